@@ -1,0 +1,1 @@
+"""The four roles: rollout, executor, scorer and learner."""

@@ -1,0 +1,51 @@
+"""Executors as a pool of Ray actors."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+
+import ray
+
+from repairgym.actors.executor.config import ExecutorConfig
+from repairgym.actors.executor.worker import Executor
+from repairgym.cluster.errors import WorkDropped
+from repairgym.cluster.host import Ref
+from repairgym.cluster.plan import Allocation
+from repairgym.cluster.pool import Call, Pool
+from repairgym.sandbox.grader import LOOK_AHEAD
+from repairgym.sandbox.judge import unrun
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Submission, Verdict
+
+
+class ExecutorPool(Pool):
+    """It is also a `Grader`."""
+
+    def __init__(self, config: ExecutorConfig, allocation: Allocation) -> None:
+        slots = config.slots or allocation.threads
+        super().__init__(
+            allocation,
+            Executor,
+            (config.model_copy(update={"slots": slots}),),
+            lanes=slots + 1,  # One call waits in the actor, so that a slot is never idle.
+            deadline=config.deadline_seconds,
+            fatal=(InputError,),
+        )
+
+    def grade(self, submissions: Iterable[Submission]) -> Iterator[Verdict]:
+        pending: deque[tuple[Task, Future[Ref]]] = deque()
+        for submission in submissions:
+            pending.append((submission.task, self.submit(Call("grade", ([submission],)))))
+            if len(pending) >= LOOK_AHEAD:
+                yield _verdict(*pending.popleft())
+        while pending:
+            yield _verdict(*pending.popleft())
+
+
+def _verdict(task: Task, future: Future[Ref]) -> Verdict:
+    try:
+        verdicts: list[Verdict] = ray.get(future.result())
+    except WorkDropped as error:
+        return unrun(task, "executor_error", str(error))
+    return verdicts[0]

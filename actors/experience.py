@@ -1,0 +1,23 @@
+"""The token records that pass from sampler to learner. They need nothing but Python."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Sample:
+    token_ids: tuple[int, ...]
+    """Ends with the stop token, unless it was cut off."""
+    logprobs: tuple[float, ...] = ()
+    """The sampler's, at its temperature. A demonstration has none."""
+    stop_reason: Literal["stop", "length"] = "stop"
+    policy_version: int = 0
+
+
+@dataclass(frozen=True)
+class Experience:
+    """One prompt, its replies, and a reward for each token of each reply."""
+
+    prompt_ids: tuple[int, ...]
+    samples: tuple[Sample, ...]
+    rewards: tuple[tuple[float, ...], ...] = ()

@@ -1,0 +1,1 @@
+"""Updates the policy, on a group of DeepSpeed ranks."""

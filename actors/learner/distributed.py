@@ -1,0 +1,72 @@
+"""Joining the ranks, and all that we ask of DeepSpeed's settings and internals."""
+
+import logging
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed
+
+from repairgym.actors.learner.config import LearnerConfig, Optimization
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    host: str
+    port: int
+
+
+def listen(host: str) -> socket.socket:
+    """Rank 0's socket. It is bound before the others hear of it, so that no other job can take the port."""
+    return socket.create_server((host, 0))
+
+
+def join(config: LearnerConfig, rank: int, rendezvous: Rendezvous, listener: socket.socket | None) -> None:
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(config.ranks), LOCAL_RANK="0")  # A rank sees one GPU.
+    os.environ["DS_ACCELERATOR"] = "cuda" if config.gpus else "cpu"
+    if rendezvous.host == "127.0.0.1":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # On a CPU DeepSpeed compiles a shared-memory all-reduce at start-up, which is slow and needs a compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    timeout = timedelta(seconds=config.deadline_seconds)
+    descriptor = None if listener is None else listener.detach()
+    store = torch.distributed.TCPStore(
+        rendezvous.host, rendezvous.port, config.ranks, rank == 0, timeout, master_listen_fd=descriptor
+    )
+    backend = "nccl" if config.gpus else "gloo"
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=config.ranks, timeout=timeout)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+
+
+def dtype_of(config: LearnerConfig) -> torch.dtype:
+    is_half = config.precision == "bfloat16" or (config.precision == "auto" and config.gpus > 0)
+    return torch.bfloat16 if is_half else torch.float32
+
+
+def deepspeed_settings(config: LearnerConfig, optimization: Optimization) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": config.zero_stage}
+    if not config.gpus:  # The default buckets take gigabytes.
+        zero |= {"reduce_bucket_size": 1 << 24, "allgather_bucket_size": 1 << 24, "overlap_comm": False}
+    elif config.zero_stage == 3:
+        zero["overlap_comm"] = False  # DeepSpeed allows it with caller-managed accumulation in stage 2 only.
+    if config.offload != "none":
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": bool(config.gpus)}
+    if config.offload == "all":
+        zero["offload_param"] = {"device": "cpu", "pin_memory": bool(config.gpus)}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        # Micro-batches follow a token budget, so we say when a step ends.
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": optimization.max_grad_norm,
+        "bf16": {"enabled": dtype_of(config) == torch.bfloat16},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }

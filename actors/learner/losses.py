@@ -1,0 +1,72 @@
+"""The mathematics, as pure functions. Tensors hold one value for each reply token, unless they say otherwise.
+
+Every loss is a sum divided by the token count of the whole optimizer step, so that the gradient does not depend on
+how the step is cut into micro-batches or ranks.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+def sft_loss(logprobs: Tensor, num_tokens: int) -> Tensor:
+    return -logprobs.sum() / num_tokens
+
+
+def policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, weights: Tensor, clip: float, num_tokens: int
+) -> Tensor:
+    ratio = (logprobs - old_logprobs).exp()
+    gain = torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+    return -(weights * gain).sum() / num_tokens
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float, num_tokens: int) -> Tensor:
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2).sum() / num_tokens
+
+
+def kl_loss(logprobs: Tensor, reference_logprobs: Tensor, num_tokens: int) -> Tensor:
+    """The estimate of KL(policy, reference) that is never negative."""
+    log_ratio = (reference_logprobs - logprobs).clamp(max=20)
+    return (log_ratio.expm1() - log_ratio).sum() / num_tokens
+
+
+def sampler_correction(learner_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
+    """Truncated importance weights. They are per token: a product over a reply would discard the long ones."""
+    return (learner_logprobs - sampler_logprobs).exp().clamp(max=cap)
+
+
+def gae(rewards: Tensor, values: Tensor, lengths: list[int], gamma: float, lam: float) -> Tensor:
+    """Generalised advantages. A reply that was cut off is judged as it stands, so nothing follows its last token."""
+    padded_rewards, padded_values = (pad_sequence(list(x.double().split(lengths))) for x in (rewards, values))
+    next_values = torch.cat([padded_values[1:], torch.zeros_like(padded_values[:1])])
+    advantages = padded_rewards + gamma * next_values - padded_values
+    for position in reversed(range(len(advantages) - 1)):
+        advantages[position] += gamma * lam * advantages[position + 1]
+    return torch.cat([advantages[:length, column] for column, length in enumerate(lengths)]).float()
+
+
+def whiten(advantages: Tensor, sizes: list[int]) -> Tensor:
+    """Mean 0 within each run of `sizes` tokens, and a standard deviation of 1 over all."""
+    centered = torch.cat([part - part.mean() for part in advantages.double().split(sizes)])
+    return (centered / (centered.square().mean().sqrt() + 1e-6)).float()
+
+
+def group_advantages(scores: Tensor) -> Tensor:
+    """One for each reply of a group. Equal scores, or a lone one, give 0."""
+    centered = scores.double() - scores.double().mean()
+    return (centered / (centered.square().mean().sqrt() + 1e-4)).float()
+
+
+def adapt_kl_coefficient(coefficient: float, kl: float, target: float, num_samples: int, horizon: int) -> float:
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    return coefficient * (1 + error * min(num_samples / horizon, 1))
+
+
+def lr_share(step: int, num_steps: int, warmup_steps: int, final_share: float) -> float:
+    """For steps counted from 0."""
+    cosine = (1 + math.cos(math.pi * step / num_steps)) / 2
+    return min((step + 1) / (warmup_steps + 1), 1) * (final_share + (1 - final_share) * cosine)

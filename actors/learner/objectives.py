@@ -1,0 +1,141 @@
+"""What the learner can optimise. Each objective turns a step's experience into per-token targets and a loss."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from repairgym.actors.experience import Experience
+from repairgym.actors.learner import losses
+from repairgym.actors.learner.config import GrpoConfig, ObjectiveConfig, PolicyGradient, PpoConfig
+from repairgym.actors.learner.networks import Needs
+from repairgym.tasks.errors import InfrastructureError
+
+Columns = dict[str, Tensor]
+"""Named tensors with one value for each reply token."""
+
+
+@dataclass(frozen=True)
+class Step:
+    groups: Sequence[Experience]
+    policy_version: int
+    evaluate: Callable[[], Columns]
+    """Runs the networks, without gradients, on every token of the step."""
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(sample.token_ids) for group in self.groups for sample in group.samples]
+
+    def per_token(self, per_sample: Tensor) -> Tensor:
+        return per_sample.repeat_interleave(torch.tensor(self.lengths))
+
+
+@dataclass(frozen=True)
+class Targets:
+    columns: Columns = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class Objective:
+    """On its own it is SFT."""
+
+    needs = Needs()
+    temperature = 1.0
+    epochs = minibatches = 1
+
+    def __init__(self) -> None:
+        self.state: dict[str, float] = {}
+        """Saved with each checkpoint."""
+
+    def targets(self, step: Step) -> Targets:
+        return Targets()
+
+    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+        """Named terms, whose sum is minimised."""
+        return {"loss": losses.sft_loss(outputs["logprobs"], num_tokens)}
+
+
+class _PolicyGradient(Objective):
+    def __init__(self, config: PolicyGradient) -> None:
+        super().__init__()
+        self._shared = config
+        self.temperature, self.epochs, self.minibatches = config.temperature, config.epochs, config.minibatches
+
+    def targets(self, step: Step) -> Targets:
+        old = step.evaluate()
+        samples = [sample for group in step.groups for sample in group.samples]
+        sampler_logprobs = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
+        is_current = step.per_token(torch.tensor([sample.policy_version == step.policy_version for sample in samples]))
+        reference = old.get("reference_logprobs", old["logprobs"])
+        weights = losses.sampler_correction(old["logprobs"], sampler_logprobs, self._shared.max_correction)
+        columns = {**old, "reference_logprobs": reference, "weights": weights}
+        metrics = {"kl": (old["logprobs"] - reference).mean().item(), "entropy": -old["logprobs"].mean().item()}
+        if is_current.any():
+            gap = metrics["logprob_gap"] = (old["logprobs"] - sampler_logprobs)[is_current].abs().mean().item()
+            if not gap <= self._shared.max_logprob_gap:
+                raise InfrastructureError(
+                    f"the sampler has drifted from the learner: logprob_gap is {gap:.3g}, "
+                    f"and max_logprob_gap is {self._shared.max_logprob_gap}"
+                )
+        return Targets(columns, metrics)
+
+    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+        old, advantages, weights = targets["logprobs"], targets["advantages"], targets["weights"]
+        clip = self._shared.clip
+        return {"policy_loss": losses.policy_loss(outputs["logprobs"], old, advantages, weights, clip, num_tokens)}
+
+
+class Ppo(_PolicyGradient):
+    def __init__(self, config: PpoConfig) -> None:
+        super().__init__(config)
+        self._config = config
+        self.needs = Needs(config.critic, reference=config.kl_coefficient > 0)
+        self.state["kl_coefficient"] = config.kl_coefficient
+
+    def targets(self, step: Step) -> Targets:
+        config, shared, coefficient = self._config, super().targets(step), self.state["kl_coefficient"]
+        old, lengths = shared.columns, step.lengths
+        rewards = torch.tensor([reward for group in step.groups for reply in group.rewards for reward in reply])
+        rewards = rewards - coefficient * (old["logprobs"] - old["reference_logprobs"])
+        advantages = losses.gae(rewards, old["values"], lengths, config.gamma, config.gae_lambda)
+        returns = advantages + old["values"]
+        sizes = [sum(len(sample.token_ids) for sample in group.samples) for group in step.groups]
+        whitened = losses.whiten(advantages, sizes if config.center == "group" else [sum(sizes)])
+        if config.kl_target is not None:
+            self.state["kl_coefficient"] = losses.adapt_kl_coefficient(
+                coefficient, shared.metrics["kl"], config.kl_target, len(lengths), config.kl_horizon
+            )
+        metrics = {**shared.metrics, "kl_coefficient": coefficient, "value": old["values"].mean().item()}
+        return Targets({**old, "advantages": whitened, "returns": returns}, metrics)
+
+    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+        config = self._config
+        error = losses.value_loss(outputs["values"], targets["values"], targets["returns"], config.value_clip, num_tokens)
+        return {**super().losses(outputs, targets, num_tokens), "value_loss": config.value_coefficient * error}
+
+
+class Grpo(_PolicyGradient):
+    def __init__(self, config: GrpoConfig) -> None:
+        super().__init__(config)
+        self.needs = Needs(reference=config.kl_coefficient > 0)
+
+    def targets(self, step: Step) -> Targets:
+        shared = super().targets(step)
+        scores = [torch.tensor([sum(reply) for reply in group.rewards], dtype=torch.float64) for group in step.groups]
+        advantages = step.per_token(torch.cat([losses.group_advantages(group) for group in scores]))
+        return Targets({**shared.columns, "advantages": advantages}, shared.metrics)
+
+    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+        kl = losses.kl_loss(outputs["logprobs"], targets["reference_logprobs"], num_tokens)
+        return {**super().losses(outputs, targets, num_tokens), "kl_loss": self._shared.kl_coefficient * kl}
+
+
+def make_objective(config: ObjectiveConfig) -> Objective:
+    match config:
+        case PpoConfig():
+            return Ppo(config)
+        case GrpoConfig():
+            return Grpo(config)
+        case _:
+            return Objective()

@@ -1,0 +1,1 @@
+"""Samples replies from the policy."""

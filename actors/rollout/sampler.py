@@ -1,0 +1,41 @@
+"""What a sampler does, whichever engine is behind it: token ids in, token ids out."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from repairgym.actors.experience import Sample
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: tuple[int, ...]
+    seeds: tuple[int, ...]
+    """One for each sample."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float
+    """0 is greedy."""
+    stop_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    path: str
+    max_tokens: int
+    """The longest prompt and reply together."""
+    has_weights: bool = True
+    """Otherwise the folder holds only the configuration, and `load_weights` must come before sampling."""
+
+
+class Sampler(Protocol):
+    version: int
+
+    def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]: ...
+
+    def load_weights(self, version: int, chunks: Iterable[bytes]) -> None:
+        """Takes every tensor, as safetensors. One that is unknown, missing or of the wrong shape raises."""
+        ...

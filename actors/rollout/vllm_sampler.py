@@ -1,0 +1,93 @@
+"""Sampling with vLLM."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from repairgym.actors.experience import Sample
+from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.rollout.manifest import Manifest
+from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
+from repairgym.tasks.errors import InputError
+
+_DEFAULTS = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+class VllmSampler:
+    def __init__(self, config: RolloutConfig, model: ModelSource) -> None:
+        for name, value in _DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        if config.gpus <= 1:  # The engine talks only to itself.
+            os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        try:
+            import vllm
+        except ImportError as error:
+            raise InputError(f"rollout.backend is vllm, which cannot be imported: {error}") from None
+        on_gpus = {"gpu_memory_utilization": config.gpu_memory_share, "weight_transfer_config": {"backend": "nccl"}}
+        self._engine = vllm.LLM(
+            model.path,
+            load_format="auto" if model.has_weights else "dummy",
+            dtype=config.dtype,
+            max_model_len=model.max_tokens,
+            skip_tokenizer_init=True,
+            generation_config="vllm",  # The model's own top-p or penalty would change the distribution.
+            logprobs_mode="processed_logprobs",
+            enable_prefix_caching=True,
+            tensor_parallel_size=max(config.gpus, 1),
+            distributed_executor_backend="mp" if config.gpus > 1 else "uni",
+            enforce_eager=not config.gpus,
+            worker_extension_cls="repairgym.actors.rollout.vllm_extension.WeightLoader",
+            use_tqdm_on_load=False,
+            **(on_gpus if config.gpus else {}),
+        )
+        self._manifest = Manifest(model.path)
+        self.version = 0
+
+    def load_weights(self, version: int, chunks: Iterable[bytes]) -> None:
+        self._engine.collective_rpc("begin_loading")
+        for chunk in self._manifest.check(chunks):
+            self._engine.collective_rpc("load_chunk", args=(chunk,))
+        self._engine.collective_rpc("finish_loading")
+        self.adopt(version)
+
+    def transfer(self, method: str, *arguments: Any) -> None:
+        """One step of vLLM's own weight transfer, which the learner drives."""
+        self._engine.collective_rpc(method, args=arguments)
+
+    def adopt(self, version: int) -> None:
+        """What is cached for prompts belongs to the old weights."""
+        if not self._engine.reset_prefix_cache():
+            raise RuntimeError("vLLM did not clear its prefix cache")
+        self.version = version
+
+    def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]:
+        from vllm import SamplingParams
+
+        settings = [
+            SamplingParams(
+                temperature=sampling.temperature,
+                max_tokens=sampling.max_tokens,
+                stop_token_ids=list(sampling.stop_ids),
+                seed=seed,
+                logprobs=0,
+                detokenize=False,
+            )
+            for prompt in prompts
+            for seed in prompt.seeds
+        ]
+        inputs = [{"prompt_token_ids": list(prompt.token_ids)} for prompt in prompts for _ in prompt.seeds]
+        results = self._engine.generate(inputs, settings, use_tqdm=False)
+        samples = (self._sample(result.outputs[0]) for result in results)
+        return [tuple(next(samples) for _ in prompt.seeds) for prompt in prompts]
+
+    def _sample(self, output: Any) -> Sample:
+        logprobs = tuple(step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True))
+        has_stopped = output.finish_reason == "stop"
+        return Sample(tuple(output.token_ids), logprobs, "stop" if has_stopped else "length", self.version)

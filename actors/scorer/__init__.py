@@ -1,0 +1,1 @@
+"""Turns verdicts and text into per-token rewards."""

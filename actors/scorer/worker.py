@@ -1,0 +1,43 @@
+"""Turns a judged group into experience for the learner and a report for the driver. It needs no Ray."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from repairgym.actors.experience import Experience
+from repairgym.actors.group import Group, GroupReport, SampleReport
+from repairgym.rewards.attempt import Reward
+from repairgym.rewards.credit import token_rewards
+from repairgym.rewards.registry import RewardConfig, make_reward
+from repairgym.tasks.errors import InputError
+
+
+class Scorer:
+    def __init__(self, device: str = "cpu") -> None:
+        self._device = device
+        self._rewards: dict[RewardConfig, Reward] = {}
+
+    def prepare(self, configs: Sequence[RewardConfig]) -> None:
+        for config in configs:
+            if config not in self._rewards:
+                self._rewards[config] = make_reward(config, self._device)
+
+    def score(self, group: Group, configs: Sequence[RewardConfig]) -> tuple[Experience, GroupReport]:
+        self.prepare(configs)
+        totals = [np.zeros(len(sample.token_ids)) for sample in group.samples]
+        parts: list[dict[str, float]] = [{} for _ in group.samples]
+        for config in configs:
+            scores = self._rewards[config](group.attempts)
+            for total, part, score, token_ends in zip(totals, parts, scores, group.token_ends, strict=True):
+                try:
+                    rewards = config.weight * token_rewards(score, token_ends)
+                except ValueError as error:
+                    raise InputError(f"the reward {config.label}, on task {group.task.id}: {error}") from None
+                total += rewards
+                part[config.label] = float(rewards.sum())
+        reports = tuple(
+            SampleReport(a.text, a.reply.form, a.verdict, part, len(s.token_ids), s.stop_reason, s.policy_version)
+            for a, s, part in zip(group.attempts, group.samples, parts, strict=True)
+        )
+        experience = Experience(group.prompt_ids, group.samples, tuple(tuple(total.tolist()) for total in totals))
+        return experience, GroupReport(group.task.id, reports)

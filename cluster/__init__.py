@@ -1,0 +1,1 @@
+"""Ray: sessions, the resource plan and pools of actors."""

@@ -1,0 +1,54 @@
+"""The repair environment: a task becomes a prompt, and a reply becomes a patch."""
+
+from dataclasses import dataclass, replace
+
+from pydantic import Field
+
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.replies import DIVIDER, REPLACE, SEARCH, Reply, ReplyFormat, fence, read_reply, write_reply
+from repairgym.tasks.schema import Record
+from repairgym.tasks.task import Task
+
+_INSTRUCTIONS: dict[ReplyFormat, str] = {
+    "whole": "Reply with the whole corrected file in one code block.",
+    "diff": "Reply with a unified diff in one code block.",
+    "edits": f"Reply with edits in this form:\n{SEARCH}\nold lines\n{DIVIDER}\nnew lines\n{REPLACE}",
+}
+_NAME_THE_FILE = "Put the path of each file on the line before its change."
+
+
+class EnvConfig(Record):
+    reply_format: ReplyFormat = "edits"
+    system_prompt: str | None = None
+    """None leaves it to the model's chat template."""
+    max_prompt_tokens: int = Field(2048, ge=1)
+    """Longer prompts are never cut: they are left out of training, fail in evaluation, and are reported."""
+    max_reply_tokens: int = Field(256, ge=1)
+
+
+@dataclass(frozen=True)
+class RepairEnv:
+    config: EnvConfig
+
+    def messages(self, task: Task) -> list[dict[str, str]]:
+        # What all tasks share comes first, where prefix caches can reuse it.
+        parts = [f"Fix the bug in the code. {_INSTRUCTIONS[self.config.reply_format]}"]
+        if len(task.files) > 1 and self.config.reply_format != "diff":
+            parts.append(_NAME_THE_FILE)
+        if task.description:
+            parts.append(task.description.strip())
+        parts += [f"{path}\n{fence(text, task.language)}" for path, text in task.files.items()]
+        system = [] if self.config.system_prompt is None else [{"role": "system", "content": self.config.system_prompt}]
+        return [*system, {"role": "user", "content": "\n\n".join(parts)}]
+
+    def demonstration(self, task: Task) -> str:
+        """The reference repair, as the policy should write it."""
+        if task.reference is None:
+            raise InputError(f"task {task.id} has no reference repair to learn from")
+        changes = {path: text for path, text in task.reference.items() if text != task.files.get(path)}
+        return write_reply(task.files, changes, self.config.reply_format)
+
+    def read(self, task: Task, text: str, *, mend: bool) -> Reply:
+        """A patch in another format than the one asked for is still run, but counts as missing."""
+        reply = read_reply(text, task.files, mend=mend)
+        return reply if reply.format in (None, self.config.reply_format) else replace(reply, form="missing")

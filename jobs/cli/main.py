@@ -1,0 +1,40 @@
+"""The `repairgym` command."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from repairgym.cluster.errors import ClusterError, DoesNotFit
+from repairgym.jobs.cli import machine, tasks, training
+from repairgym.tasks.errors import InfrastructureError, InputError
+
+app = typer.Typer(
+    help="Train language models to repair code, with rewards from running tests.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(training.demo)
+app.command()(training.train)
+app.add_typer(tasks.app, name="tasks")
+app.command()(machine.doctor)
+
+
+def main() -> None:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app()
+    except (InputError, DoesNotFit) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (InfrastructureError, ClusterError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(3)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""`demo` and `train`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 or stages.ppo.steps=20.")
+]
+
+
+def demo(overrides: Overrides = None) -> None:
+    """Teach a small pretrained model to repair built-in tasks, on this machine."""
+    train("demo", overrides)
+
+
+def train(
+    recipe: Annotated[str, Argument(help="A shipped recipe's name, or a YAML file.")],
+    overrides: Overrides = None,
+    stage: Annotated[str | None, Option(help="Run only this stage.")] = None,
+    rerun: Annotated[bool, Option("--rerun", help="First discard the stage, and those that started from it.")] = False,
+) -> None:
+    """Run a recipe. Run again with the same run_dir, it resumes."""
+    from repairgym.jobs import train as job
+    from repairgym.jobs.console import say
+    from repairgym.jobs.display import show_run
+    from repairgym.jobs.recipe_files import load_recipe
+    from repairgym.jobs.run_folder import RunFolder
+
+    loaded = load_recipe(recipe, overrides or ())
+    try:
+        summary = job.train(loaded, stage=stage, rerun=rerun)
+    except KeyboardInterrupt:
+        say(f"Stopped. Run the same command{', without --rerun,' if rerun else ''} to resume {loaded.run_dir}")
+        raise
+    show_run(RunFolder(loaded.run_dir), summary)

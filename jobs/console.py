@@ -1,0 +1,42 @@
+"""Messages and progress, on standard error."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+_LOG_SECONDS = 15
+
+Advance = Callable[[str], None]
+"""Counts one more unit, and shows a note beside the bar."""
+
+
+def say(message: str) -> None:
+    console.print(message, soft_wrap=True)
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
+    """A live bar in a terminal; in a log, a line now and then."""
+    text = [TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[note]}")]
+    left = TimeRemainingColumn(elapsed_when_finished=True)
+    columns = (text[0], BarColumn(20), MofNCompleteColumn(), left, text[1])
+    began = last_logged = time.monotonic()
+    count = done
+    with Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600) as bar:
+        line = bar.add_task(title, total=total, completed=done, note="")
+
+        def advance(note: str) -> None:
+            nonlocal count, last_logged
+            count, now = count + 1, time.monotonic()
+            bar.update(line, completed=count, note=note)
+            if not console.is_terminal and now - last_logged > _LOG_SECONDS:
+                remaining = timedelta(seconds=round((now - began) / (count - done) * (total - count)))
+                say(f"{title} {count}/{total}, {remaining} left  {note}".rstrip())
+                last_logged = now
+
+        yield advance

@@ -1,0 +1,50 @@
+"""The end of a run, for a person: pass rates by stage, and one repair."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.syntax import Syntax
+from rich.table import Table
+
+from repairgym.jobs.run_folder import RunFolder
+from repairgym.tasks.diffs import write_diff
+from repairgym.tasks.replies import read_reply
+from repairgym.tasks.rows import read_rows
+from repairgym.tasks.sources import load_tasks
+
+
+def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
+    output, stages = Console(markup=False, highlight=False, emoji=False), summary["stages"]
+    output.print(_table("Held-out", stages, stages))
+    for benchmark in stages[0]["benchmarks"]:
+        output.print(_table(benchmark, stages, [stage["benchmarks"][benchmark] for stage in stages]))
+    if len(stages) > 1:
+        _show_repair(output, folder, stages[-1]["name"])
+        output.print(f"The model is in {folder.path / 'model'}", soft_wrap=True)
+
+
+def _table(title: str, stages: list[dict[str, Any]], scores: list[dict[str, Any]]) -> Table:
+    title = f"{title} pass@1, greedy, on {scores[0]['num_tasks']} tasks"
+    table = Table("Stage", "Format", "pass@1", "95% interval", "Gain in points (95% interval)", title=title)
+    for stage, score in zip(stages, scores, strict=True):
+        change = ""
+        if gain := score.get("gain"):
+            low, high = (100 * bound for bound in gain["interval"])
+            change = f"{100 * gain['value']:+.1f} ({low:+.1f} to {high:+.1f}) over {gain['over']}"
+        interval = "{:.1%} to {:.1%}".format(*score["interval"])
+        table.add_row(stage["name"], stage["reply_format"], f"{score['pass_at_1']:.1%}", interval, change)
+    return table
+
+
+def _show_repair(output: Console, folder: RunFolder, stage: str) -> None:
+    """By preference, one that the untrained model could not make."""
+    held_out = folder.eval_folder()
+    before, after = ([row.fields for row in read_rows(held_out / f"{name}.jsonl")] for name in ("base", stage))
+    repaired = [number for number, row in enumerate(after) if row["status"] == "passed"]
+    if repaired:
+        number = min(repaired, key=lambda number: before[number]["status"] == "passed")
+        task = load_tasks(held_out / "tasks.jsonl")[number]
+        output.print(f"A held-out repair by {stage}, which passes its tests. {task.id}: {task.description}")
+        if task.files:
+            changes = read_reply(after[number]["completion"], task.files).patch.apply(task.files)
+            output.print(Syntax(write_diff(task.files, changes).rstrip(), "diff", background_color="default"))

@@ -1,0 +1,76 @@
+"""Greedy evaluation of the weights that the rollout workers hold."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import ray
+
+from repairgym.actors.group import SampleReport
+from repairgym.actors.rollout.worker import Mode, Request
+from repairgym.envs.chat import Chat
+from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.console import progress, say
+from repairgym.jobs.roles import Roles
+from repairgym.jobs.run_folder import FORMAT_VERSION
+from repairgym.jobs.statistics import pass_rate
+from repairgym.sandbox.judge import unrun
+from repairgym.tasks.rows import write_rows
+from repairgym.tasks.task import Task
+
+TOO_LONG = "prompt_too_long"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    tasks: Sequence[Task]
+    samples: Sequence[SampleReport]
+
+    @property
+    def passes(self) -> list[bool]:
+        return [sample.verdict.status == "passed" for sample in self.samples]
+
+    def summary(self) -> dict[str, Any]:
+        estimate = pass_rate(self.passes, [task.family for task in self.tasks])
+        return {
+            "pass_at_1": estimate.value,
+            "interval": [estimate.low, estimate.high],
+            "num_tasks": len(self.tasks),
+            "well_formed": fmean(sample.form == "valid" for sample in self.samples),
+            "prompts_too_long": sum(sample.stop_reason == TOO_LONG for sample in self.samples),
+            "statuses": dict(Counter(sample.verdict.status for sample in self.samples)),
+        }
+
+    def save(self, path: Path) -> None:
+        """As predictions that `repairgym grade` reads."""
+        rows = (
+            {"version": FORMAT_VERSION, "task_id": task.id, "completion": s.completion, "status": s.verdict.status}
+            for task, s in zip(self.tasks, self.samples, strict=True)
+        )
+        write_rows(path, rows)
+
+
+def evaluate(title: str, tasks: Sequence[Task], env: RepairEnv, chat: Chat, roles: Roles) -> Evaluation:
+    """A task whose prompt is too long counts as failed."""
+    lengths = {task.id: len(chat.prompt_ids(env.messages(task))) for task in tasks}
+    fitting = [task for task in tasks if lengths[task.id] <= env.config.max_prompt_tokens]
+    if len(fitting) < len(tasks):
+        say(f"{title}: {len(tasks) - len(fitting)} prompts are longer than env.max_prompt_tokens, and count as failed")
+    requests = [Request(task, (0,)) for task in sorted(fitting, key=lambda task: lengths[task.id])]
+    samples: dict[str, SampleReport] = {}
+    num_passed = 0
+    with progress(title, len(requests)) as advance:
+        for flight in roles.attempt(requests, Mode(env, temperature=0, mend=False), rewards=()) if requests else ():
+            assert flight.report is not None
+            [sample] = ray.get(flight.report.result()).samples
+            samples[flight.task.id] = sample
+            num_passed += sample.verdict.status == "passed"
+            advance(f"{num_passed} passed")
+    return Evaluation(tasks, [samples.get(task.id) or _too_long(task) for task in tasks])
+
+
+def _too_long(task: Task) -> SampleReport:
+    return SampleReport("", "missing", unrun(task, "patch_error", "the prompt is too long"), {}, 0, TOO_LONG, 0)

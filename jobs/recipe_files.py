@@ -1,0 +1,85 @@
+"""Reads a recipe, by shipped name or path, with `key=value` overrides."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from repairgym.jobs.recipe import Recipe
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.schema import explain, suggest
+
+SHIPPED = Path(__file__).parent / "recipes"
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML lets the second of two equal keys win, which would silently lose settings."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for number, (key, _) in enumerate(node.value):
+            if key.value in keys[:number]:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """A stage or a reward is addressed by its name: `stages.ppo.lr=1e-5`."""
+    path = Path(source)
+    if not path.is_file():
+        if str(source) not in shipped_recipes():
+            raise InputError(f"there is no recipe or file {source}; {suggest(str(source), shipped_recipes())}")
+        path = SHIPPED / f"{source}.yaml"
+    data = _parse(path.read_bytes(), str(source))
+    if not isinstance(data, dict):
+        raise InputError(f"{source}: expected keys and values, such as `model: NAME`")
+    data.setdefault("run_dir", f"runs/{path.stem}")
+    for override in overrides:
+        _override(data, override)
+    try:
+        return Recipe.model_validate(data)
+    except ValidationError as error:
+        raise InputError(f"{source}: {explain(error)}") from None
+
+
+def _parse(text: str | bytes, place: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{place}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{place}: not valid YAML in UTF-8: {error}") from None
+
+
+def _override(data: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"expected key=value, got {override!r}")
+    *parents, last = key.split(".")
+    node: Any = data
+    for part in parents:
+        slot = _slot(node, part, key)
+        if isinstance(node, dict) and node.get(slot) is None:
+            node[slot] = {}
+        node = node[slot]
+    node[_slot(node, last, key)] = text if key == "run_dir" else _parse(text, override)
+
+
+def _slot(node: Any, part: str, key: str) -> str | int:
+    if isinstance(node, dict):
+        return part
+    if not isinstance(node, list):
+        raise InputError(f"{key}: {node!r} is a single value, with no {part!r} in it")
+    if part.isdecimal() and int(part) < len(node):
+        return int(part)
+    names = [str(item.get("name") or item.get("kind")) if isinstance(item, dict) else "" for item in node]
+    if part not in names:
+        raise InputError(f"{key}: there is no {part!r}; {suggest(part, names)}")
+    return names.index(part)

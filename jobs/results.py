@@ -1,0 +1,20 @@
+"""Verdicts as they are stored."""
+
+from typing import Any
+
+from repairgym.tasks.verdict import TestResult, Verdict
+
+
+def verdict_row(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "status": verdict.status,
+        "passed": verdict.passed,
+        "total": verdict.total,
+        **({"message": verdict.message} if verdict.message else {}),
+        "tests": [_test_row(test) for test in verdict.tests],
+    }
+
+
+def _test_row(test: TestResult) -> dict[str, Any]:
+    evidence = {"message": test.message, "frames": [vars(frame) for frame in test.frames], "covered": test.covered}
+    return {"name": test.name, "status": test.status, "seconds": test.seconds} | {k: v for k, v in evidence.items() if v}

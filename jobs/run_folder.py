@@ -1,0 +1,148 @@
+"""A run's folder: what is stored where, and what counts as finished."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from repairgym.jobs.recipe import BASE, Recipe
+from repairgym.jobs.recipe_files import load_recipe
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.rows import write_whole
+
+FORMAT_VERSION = 1
+_FREE_TO_CHANGE = {"checkpoint_every", "max_dropped_share", "max_logprob_gap"}
+_CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora"}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().resolve()
+        self.recipe = self.path / "recipe.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.samples = self.path / "samples.jsonl"
+        self.summary = self.path / "summary.json"
+        self.training_tasks = self.path / "tasks.jsonl"
+
+    def eval_folder(self, benchmark: str | None = None) -> Path:
+        return self.path / "eval" / (benchmark or "")
+
+    def stage_folder(self, stage: str) -> Path:
+        return self.path / "stages" / stage
+
+    def model_of(self, stage: str) -> Path:
+        return self.stage_folder(stage) / "model"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        if self.path.is_dir() and not self.recipe.exists() and any(self.path.iterdir()):
+            raise InputError(f"{self.path} is not empty and is not a run folder; choose another run_dir")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"cannot use {self.path} as run_dir: {error.strerror}") from None
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another run is using {self.path}") from None
+            yield
+        finally:
+            os.close(descriptor)
+
+    def adopt(self, recipe: Recipe, discarded: list[str]) -> None:
+        """Stores the recipe, unless it contradicts work that is here and is not about to be `discarded`."""
+        if self.recipe.exists():
+            stored = load_recipe(self.recipe)
+            kept = [name for name in (BASE, *stored.named_stages) if name not in discarded and self._has_work(name)]
+            old, new = (self._commitments(each, kept) for each in (stored, recipe))
+            if changed := next((key for key in old if old[key] != new.get(key)), None):
+                stage = changed.split(".")[1] if changed.startswith("stages.") else None
+                remedy = f"add `--stage {stage} --rerun`, or " if stage in recipe.named_stages else ""
+                raise InputError(
+                    f"{self.path} holds a run with {changed}={old[changed]}, not {new.get(changed)}; "
+                    f"{remedy}choose another run_dir"
+                )
+            if not kept:
+                for stale in (self.eval_folder(), self.stage_folder(BASE)):
+                    shutil.rmtree(stale, ignore_errors=True)
+                self.training_tasks.unlink(missing_ok=True)
+        for name in discarded:
+            shutil.rmtree(self.stage_folder(name), ignore_errors=True)
+        write_whole(self.recipe, [yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False)])
+
+    def result(self, stage: str) -> dict[str, Any] | None:
+        """A stage is finished once it has one."""
+        return read_json(self.stage_folder(stage) / "result.json")
+
+    def finish(self, stage: str, result: dict[str, Any]) -> None:
+        write_json(self.stage_folder(stage) / "result.json", result)
+
+    def checkpoint(self, stage: str) -> tuple[Path, dict[str, Any]] | None:
+        """The latest one that has its manifest."""
+        manifests = sorted(self.stage_folder(stage).glob("checkpoints/step-*/manifest.json"))
+        return (manifests[-1].parent, read_json(manifests[-1]) or {}) if manifests else None
+
+    @contextlib.contextmanager
+    def new_checkpoint(self, stage: str, step: int, manifest: dict[str, Any]) -> Iterator[Path]:
+        """Older checkpoints go only when the new one is whole."""
+        folder = self.stage_folder(stage) / "checkpoints" / f"step-{step:08}"
+        yield folder
+        write_json(folder / "manifest.json", manifest)
+        for other in folder.parent.iterdir():
+            if other != folder:
+                shutil.rmtree(other)
+
+    def publish_model(self, stage: str) -> None:
+        """Makes `model/` the model of this stage."""
+        partial, final = self.path / ".model.partial", self.path / "model"
+        shutil.rmtree(partial, ignore_errors=True)
+        shutil.copytree(self.model_of(stage), partial, copy_function=_link_or_copy)
+        shutil.rmtree(final, ignore_errors=True)
+        partial.rename(final)
+
+    def _has_work(self, stage: str) -> bool:
+        return self.result(stage) is not None or self.checkpoint(stage) is not None
+
+    def _commitments(self, recipe: Recipe, stages: list[str]) -> dict[str, Any]:
+        """The settings, by dotted key, that the work of these stages rests on."""
+        shared = {"seed", "model", "scratch", "tasks", "env", "base"} if stages else set()
+        settings = recipe.model_dump(mode="json", include=shared)
+        for name, stage in recipe.named_stages.items():
+            if name in stages:
+                own = stage.model_dump(mode="json", exclude=_FREE_TO_CHANGE)
+                settings[f"stages.{name}"] = {**own, "name": name, "start_from": recipe.parent_of(name)}
+                if self.result(name) is None:
+                    settings["learner"] = recipe.learner.model_dump(mode="json", include=_CHECKPOINT_LAYOUT)
+        flat = {key: value for key, value in settings.items() if not isinstance(value, dict)}
+        return flat | {f"{key}.{k}": v for key, part in settings.items() if key not in flat for k, v in part.items()}
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_whole(path, [json.dumps({"version": FORMAT_VERSION, **content}, indent=2), "\n"])
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        content: dict[str, Any] = json.loads(path.read_text())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    if (version := content.pop("version", None)) != FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}; this release reads version {FORMAT_VERSION}")
+    return content
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

@@ -1,0 +1,121 @@
+"""Writes metrics and samples: to the run folder, TensorBoard and Weights & Biases."""
+
+import hashlib
+import json
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from repairgym.actors.group import GroupReport
+from repairgym.jobs.recipe import Recipe
+from repairgym.jobs.results import verdict_row
+from repairgym.jobs.run_folder import FORMAT_VERSION, RunFolder
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.rows import write_whole
+
+_SHOWN = ("loss", "pass_rate", "reward", "kl")
+
+
+class RunLog:
+    def __init__(self, folder: RunFolder, recipe: Recipe) -> None:
+        self._folder, self._config = folder, recipe.logging
+        self._board: Any = None
+        self._wandb = _start_wandb(folder, recipe) if recipe.logging.wandb_project else None
+
+    def begin(self, stage: str, step: int) -> None:
+        """Forgets what the stage logged after the step that it starts from."""
+        for path in (self._folder.metrics, self._folder.samples):
+            if path.exists():
+                write_whole(path, _lines_until(path, stage, step))
+        if self._config.tensorboard:
+            from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+            from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+            if self._board is not None:
+                self._board.close()
+            events = self._folder.path / "tensorboard" / stage
+            if step == 0:
+                shutil.rmtree(events, ignore_errors=True)
+            self._board = EventFileWriter(str(events), flush_secs=10)
+            self._board.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
+
+    def step(self, stage: str, step: int, metrics: dict[str, float], reports: Sequence[GroupReport]) -> str:
+        """Returns the main figures, for the progress bar."""
+        metrics = {**_summarise(reports), **metrics}
+        _append(self._folder.metrics, stage, step, [metrics])
+        rows = [
+            {"task_id": report.task_id, **vars(sample), "verdict": verdict_row(sample.verdict)}
+            for report in reports[: self._config.groups_per_step]
+            for sample in report.samples
+        ]
+        _append(self._folder.samples, stage, step, rows)
+        if self._board is not None:
+            from tensorboard.compat.proto.event_pb2 import Event
+            from tensorboard.compat.proto.summary_pb2 import Summary
+
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+            self._board.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+        if self._wandb is not None:
+            self._wandb.log({f"{stage}/{name}": value for name, value in {"step": step, **metrics}.items()})
+        return "  ".join(f"{name} {metrics[name]:.3f}" for name in _SHOWN if name in metrics)
+
+    def dropped(self, stage: str, step: int, task_id: str, cause: str) -> None:
+        _append(self._folder.samples, stage, step, [{"task_id": task_id, "dropped": cause}])
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
+        if self._wandb is not None:
+            self._wandb.finish()
+
+
+def _summarise(reports: Sequence[GroupReport]) -> dict[str, float]:
+    samples = [sample for report in reports for sample in report.samples]
+    if not samples:
+        return {}
+    return {
+        "pass_rate": fmean(sample.verdict.status == "passed" for sample in samples),
+        "reward": fmean(sum(sample.rewards.values()) for sample in samples),
+        **{f"reward/{name}": fmean(sample.rewards[name] for sample in samples) for name in samples[0].rewards},
+        "well_formed": fmean(sample.form == "valid" for sample in samples),
+        "cut_off": fmean(sample.stop_reason == "length" for sample in samples),
+        "reply_tokens": fmean(sample.num_tokens for sample in samples),
+    }
+
+
+def _append(path: Path, stage: str, step: int, rows: Sequence[dict[str, Any]]) -> None:
+    with path.open("a") as file:
+        file.writelines(json.dumps({"version": FORMAT_VERSION, "stage": stage, "step": step, **r}) + "\n" for r in rows)
+
+
+def _lines_until(path: Path, stage: str, step: int) -> Iterator[str]:
+    with path.open() as file:
+        for line in file:
+            if line.endswith("\n"):  # A killed run may have left half a line.
+                row = json.loads(line)
+                if row["stage"] != stage or row["step"] <= step:
+                    yield line
+
+
+def _start_wandb(folder: RunFolder, recipe: Recipe) -> Any:
+    try:
+        import wandb
+    except ImportError:
+        raise InputError("logging.wandb_project needs the `wandb` extra: pip install '.[wandb]'") from None
+    try:
+        run = wandb.init(
+            project=recipe.logging.wandb_project,
+            name=folder.path.name,
+            id=hashlib.sha256(f"{folder.path}/{folder.path.stat().st_ino}".encode()).hexdigest()[:16],
+            resume="allow",
+            dir=folder.path,
+            config=recipe.model_dump(mode="json"),
+        )
+    except wandb.Error as error:
+        raise InputError(f"cannot log to Weights & Biases: {error}") from None
+    for stage in recipe.named_stages:
+        run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
+    return run

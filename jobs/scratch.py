@@ -1,0 +1,59 @@
+"""A small Llama with random weights, and a tokenizer learnt from the training tasks."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from repairgym.jobs.recipe import ScratchModel
+
+_END, _REPLY = "<|end|>", "<|reply|>"
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.content }}"
+    "{{ {'system': '\\n', 'user': '<|reply|>', 'assistant': '<|end|>'}[message.role] }}"
+    "{% endfor %}"
+)
+
+
+def create_model(shape: ScratchModel, texts: Iterable[str], seed: int, folder: Path) -> None:
+    tokenizer = _learn_tokenizer(texts, shape.vocabulary)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=shape.width,
+        intermediate_size=3 * shape.width,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.heads,
+        max_position_embeddings=4096,
+        initializer_range=shape.width**-0.5 / 2,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(seed)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _learn_tokenizer(texts: Iterable[str], size: int) -> PreTrainedTokenizerFast:
+    """Byte-level BPE. One-letter names, digits and line ends stay apart, so they look the same wherever they are."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(r"\b\w\b|\n"), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=[_END, _REPLY], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_CHAT_TEMPLATE
+    )

@@ -1,0 +1,97 @@
+"""Plans the resources of a run and starts its roles, side by side."""
+
+from contextlib import ExitStack, closing
+
+from rich.table import Table
+
+from repairgym.actors.executor.actor import ExecutorPool
+from repairgym.actors.learner.actor import LearnerGroup
+from repairgym.actors.rollout.actor import RolloutPool
+from repairgym.actors.scorer.actor import scorer_pool
+from repairgym.cluster.plan import Allocation, Demand, check_free, make_plan, node_resources
+from repairgym.cluster.pool import START_SECONDS, Call
+from repairgym.envs.chat import Chat
+from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.console import console, say
+from repairgym.jobs.recipe import BASE, Recipe, SftStage
+from repairgym.jobs.roles import Roles
+from repairgym.jobs.run_folder import RunFolder
+from repairgym.jobs.run_log import RunLog
+from repairgym.jobs.stages import StageRunner
+from repairgym.jobs.task_sets import TaskSets, complete_task_sets
+from repairgym.tasks.errors import InputError
+
+_TOKENIZER_TASKS = 2000
+
+
+def start_run(recipe: Recipe, sets: TaskSets, folder: RunFolder, log: RunLog, stack: ExitStack) -> StageRunner:
+    """The roles end when `stack` does. What could fail in a later stage is tried now."""
+    plan = _plan(recipe)
+    executor = stack.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"])))
+    scorer = stack.enter_context(closing(scorer_pool(recipe.scorer, plan["scorer"])))
+    learner = stack.enter_context(closing(LearnerGroup(recipe.learner, plan["learner"])))
+    executor.wait_until_ready()
+    scorer.wait_until_ready()
+    rewards = [reward for stage in recipe.stages if not isinstance(stage, SftStage) for reward in stage.rewards]
+    scorer.broadcast(Call("prepare", (rewards,)))
+
+    sets = complete_task_sets(sets, recipe.tasks, folder, executor)
+    say(f"Tasks: {len(sets.train)} to train on, {len(sets.held_out)} held out")
+    model = recipe.model or _scratch_model(recipe, sets, folder)
+    chat, max_tokens = Chat(model), recipe.env.max_prompt_tokens + recipe.env.max_reply_tokens
+    rollout = RolloutPool(recipe.rollout, plan["rollout"], _model_config(model, max_tokens), max_tokens, chat)
+    stack.enter_context(closing(rollout))
+    roles = Roles(rollout, executor, scorer, learner, recipe.rollout.batch_samples)
+    runner = StageRunner(recipe, model, sets, chat, roles, folder, log)
+    for stage in recipe.stages:
+        runner.tasks_for(stage)
+    learner.wait_until_ready(START_SECONDS)
+    rollout.wait_until_ready()
+    return runner
+
+
+def _plan(recipe: Recipe) -> dict[str, Allocation]:
+    rollout, executor, scorer, learner = recipe.rollout, recipe.executor, recipe.scorer, recipe.learner
+    demands = [
+        Demand("rollout", rollout.workers, rollout.cpus, rollout.gpus),
+        Demand("executor", executor.workers, executor.cpus),
+        Demand("scorer", scorer.workers, scorer.cpus, scorer.gpus),
+        Demand("learner", learner.ranks, learner.cpus, learner.gpus),
+    ]
+    plan = make_plan(demands, node_resources())
+    check_free(plan)
+    engines = {
+        "rollout": "vLLM" if rollout.uses_vllm else "transformers",
+        "executor": executor.backend,
+        "learner": f"DeepSpeed ZeRO-{learner.zero_stage}{', LoRA' if learner.lora else ''}",
+    }
+    table = Table("Role", "Workers", "CPUs each", "Threads", "GPUs each", "Runs on", title="Resource plan")
+    for role, share in plan.items():
+        numbers = (share.workers, share.cpus, share.threads, share.gpus)
+        table.add_row(role, *(f"{number:g}" for number in numbers), engines.get(role, ""))
+    console.print(table)
+    return plan
+
+
+def _scratch_model(recipe: Recipe, sets: TaskSets, folder: RunFolder) -> str:
+    from repairgym.jobs.scratch import create_model
+
+    assert recipe.scratch is not None
+    if folder.result(BASE) is None:
+        env, tasks = RepairEnv(recipe.env), sets.train[:_TOKENIZER_TASKS]
+        texts = [message["content"] for task in tasks for message in env.messages(task)]
+        texts += [env.demonstration(task) for task in tasks if task.reference is not None]
+        create_model(recipe.scratch, texts, recipe.seed, folder.model_of(BASE))
+    return str(folder.model_of(BASE))
+
+
+def _model_config(model: str, max_tokens: int) -> str:
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the model {model}: {error}") from None
+    if max_tokens > (context := getattr(config, "max_position_embeddings", max_tokens)):
+        raise InputError(f"env.max_prompt_tokens and max_reply_tokens add up to {max_tokens}; the model takes {context}")
+    return str(config.to_json_string(use_diff=False))

@@ -1,0 +1,43 @@
+"""Pass rates and their 95% intervals.
+
+Tasks made from one program tend to pass or fail together, so the intervals count programs, not tasks, as independent.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+
+def pass_rate(scores: Sequence[float], families: Sequence[str]) -> Estimate:
+    """Wilson's interval, at the number of independent tasks that would be as noisy as these. Scores are in [0, 1]."""
+    rate, variance = fmean(scores), _variance_of_mean(scores, families)
+    size = min(len(scores), rate * (1 - rate) / variance) if variance > 0 else len(set(families))
+    centre = (rate + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
+    margin = _Z * math.sqrt(rate * (1 - rate) / size + (_Z / size) ** 2 / 4) / (1 + _Z**2 / size)
+    return Estimate(rate, max(min(centre - margin, rate), 0), min(max(centre + margin, rate), 1))
+
+
+def paired_gain(before: Sequence[float], after: Sequence[float], families: Sequence[str]) -> Estimate:
+    """The change on the same tasks, which is far less noisy than two separate rates."""
+    changes = [new - old for old, new in zip(before, after, strict=True)]
+    gain, margin = fmean(changes), _Z * math.sqrt(_variance_of_mean(changes, families))
+    return Estimate(gain, max(gain - margin, -1), min(gain + margin, 1))
+
+
+def _variance_of_mean(scores: Sequence[float], families: Sequence[str]) -> float:
+    mean = fmean(scores)
+    residuals: dict[str, float] = defaultdict(float)
+    for score, family in zip(scores, families, strict=True):
+        residuals[family] += score - mean
+    return sum(residual**2 for residual in residuals.values()) / len(scores) ** 2

@@ -1,0 +1,60 @@
+"""The tasks of a run. They are stored in its folder, so that a resumed run sees the very same ones."""
+
+from dataclasses import dataclass, replace
+
+from repairgym.jobs.console import say
+from repairgym.jobs.recipe import TasksConfig
+from repairgym.jobs.run_folder import RunFolder
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.inject import inject_bugs
+from repairgym.tasks.sources import load_tasks, save_tasks
+from repairgym.tasks.split import split_tasks
+from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Grader
+
+
+@dataclass(frozen=True)
+class TaskSets:
+    train: list[Task]
+    held_out: list[Task]
+    benchmarks: dict[str, list[Task]]
+    is_stored: bool = False
+
+    @property
+    def all(self) -> list[Task]:
+        return [*self.train, *self.held_out, *(task for tasks in self.benchmarks.values() for task in tasks)]
+
+
+def read_task_sets(config: TasksConfig, folder: RunFolder) -> TaskSets:
+    """Needs no sandbox, so that a bad file is reported before anything starts."""
+    if folder.training_tasks.exists():
+        stored = {name: load_tasks(folder.eval_folder(name) / "tasks.jsonl") for name in config.benchmarks}
+        return TaskSets(load_tasks(folder.training_tasks), load_tasks(folder.eval_folder() / "tasks.jsonl"), stored, True)
+    held_out = load_tasks(config.held_out) if isinstance(config.held_out, str) else []
+    sets = TaskSets(load_tasks(config.train), held_out, {name: load_tasks(s) for name, s in config.benchmarks.items()})
+    if shared := {task.family for task in sets.train} & {task.family for task in held_out}:
+        raise InputError(f"{len(shared)} programs are in both tasks.train and tasks.held_out, such as {min(shared)}")
+    return sets
+
+
+def complete_task_sets(sets: TaskSets, config: TasksConfig, folder: RunFolder, grader: Grader) -> TaskSets:
+    """Injects bugs, splits and stores."""
+    if sets.is_stored:
+        return sets
+    train, held_out = sets.train, sets.held_out
+    if config.inject is not None:
+        injection = inject_bugs(train, grader, config.inject)
+        say(f"Injected bugs: {injection.describe()}")
+        if not (train := injection.tasks):
+            raise InputError(f"no task could be made from {config.train}")
+    if unbroken := [task.id for task in train if task.reference and task.reference.items() <= task.files.items()]:
+        raise InputError(
+            f"{len(unbroken)} tasks, such as {unbroken[0]}, are the same as their reference; "
+            "to put bugs in correct programs, set tasks.inject"
+        )
+    if not isinstance(config.held_out, str):
+        train, held_out = split_tasks(train, config.held_out)
+    for name, tasks in [(None, held_out), *sets.benchmarks.items()]:
+        save_tasks(folder.eval_folder(name) / "tasks.jsonl", tasks)
+    save_tasks(folder.training_tasks, train)  # Last, because it says that the rest is there.
+    return replace(sets, train=train, held_out=held_out, is_stored=True)

@@ -1,0 +1,73 @@
+"""Runs a recipe: decides what is left to do, starts the roles, and goes through the stages."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from repairgym.jobs.console import say
+from repairgym.jobs.recipe import BASE, Recipe
+from repairgym.jobs.run_folder import RunFolder, write_json
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.schema import suggest
+
+
+def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> dict[str, Any]:
+    """Runs the unfinished stages, or only `stage`, and returns the summary.
+
+    `rerun` first discards that stage, and those that started from it.
+    """
+    folder, names = RunFolder(recipe.run_dir), [BASE, *recipe.named_stages]
+    if stage is not None and stage not in names:
+        raise InputError(f"the recipe has no stage {stage!r}; {suggest(stage, names)}")
+    if rerun and stage is None:
+        raise InputError("say which stage to run again: --stage NAME")
+    if stage not in (None, BASE) and (parent := recipe.parent_of(str(stage))) != BASE and not folder.result(parent):
+        raise InputError(f"{stage} starts from {parent}, which has not finished; run that first")
+    discarded = _descendants(recipe, str(stage)) if rerun else []
+    with folder.locked():
+        folder.adopt(recipe, discarded)
+        pending = [name for name in names if stage in (None, name) or name == BASE if folder.result(name) is None]
+        if discarded:
+            _summarise(recipe, folder)
+        if pending:
+            _run_stages(recipe, folder, pending)
+        else:
+            say(f"Nothing is left to run in {folder.path}")
+        return _summarise(recipe, folder)
+
+
+def _descendants(recipe: Recipe, stage: str) -> list[str]:
+    found = [stage]
+    for name in recipe.named_stages:
+        if recipe.parent_of(name) in found:
+            found.append(name)
+    return found
+
+
+def _run_stages(recipe: Recipe, folder: RunFolder, pending: list[str]) -> None:
+    from repairgym.cluster.session import ray_session
+    from repairgym.jobs.task_sets import read_task_sets
+
+    sets = read_task_sets(recipe.tasks, folder)
+    if recipe.model is not None and Path(recipe.model).expanduser().is_dir():
+        recipe = recipe.model_copy(update={"model": str(Path(recipe.model).expanduser().resolve())})
+    with ExitStack() as stack:
+        if dashboard := stack.enter_context(ray_session(recipe.cluster.address, dashboard=recipe.cluster.dashboard)):
+            say(f"Ray dashboard: {dashboard}")
+        # Ray reads its settings as it is imported, so the session comes before these.
+        from repairgym.jobs.run_log import RunLog
+        from repairgym.jobs.startup import start_run
+
+        log = stack.enter_context(closing(RunLog(folder, recipe)))
+        runner = start_run(recipe, sets, folder, log, stack)
+        for name in pending:
+            runner.run(name)
+            _summarise(recipe, folder)
+
+
+def _summarise(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
+    results = [result for name in (BASE, *recipe.named_stages) if (result := folder.result(name))]
+    if len(results) > 1:
+        folder.publish_model(results[-1]["name"])
+    write_json(folder.summary, {"stages": results})
+    return {"stages": results}

@@ -1,0 +1,18 @@
+"""Rewards that need no model."""
+
+from repairgym.rewards.attempt import Attempt
+from repairgym.tasks.replies import Form
+
+FORMAT_PENALTIES: dict[Form, float] = {"valid": 0.0, "recoverable": -0.4, "malformed": -1.0, "missing": -1.5}
+
+
+def execution_reward(attempt: Attempt, partial_credit: float) -> float:
+    """1 when every test passes, and otherwise `partial_credit` times the share that do."""
+    verdict = attempt.verdict
+    if verdict.status in ("executor_error", "not_run"):
+        raise ValueError(f"a verdict of {verdict.status} says nothing about the repair")
+    return 1.0 if verdict.status == "passed" else partial_credit * verdict.passed / max(verdict.total, 1)
+
+
+def format_penalty(attempt: Attempt) -> float:
+    return FORMAT_PENALTIES[attempt.reply.form]

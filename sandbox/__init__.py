@@ -1,0 +1,1 @@
+"""Runs a candidate's tests in a container and returns a verdict."""

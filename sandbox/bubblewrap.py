@@ -1,0 +1,117 @@
+"""The embedded backend: the host's toolchains, read-only, in new namespaces."""
+
+import contextlib
+import os
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+from repairgym.sandbox.command import ROOT
+from repairgym.sandbox.config import SandboxConfig
+from repairgym.sandbox.container import ENVIRONMENT, Container, Environment, guest_source
+from repairgym.sandbox.seccomp import seccomp_program
+from repairgym.tasks.errors import InfrastructureError
+
+PYTHON = Path(sys.executable).resolve()
+_LIBRARIES = "/opt/repairgym"
+_PYTEST_MODULES = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
+_TOOLCHAIN_SETTINGS = ("alternatives", "ld.so.cache", "java*", "python3*")
+# As root the runner keeps what it needs to give candidates another user and to clean up after them.
+RUNNER_CAPABILITIES = ("SETUID", "SETGID", "KILL", "DAC_OVERRIDE", "FOWNER")
+
+
+def bwrap_command(environment: Environment) -> list[str]:
+    """The start of a command line: namespaces, toolchains and the environment's mounts."""
+    bwrap = shutil.which("bwrap")
+    if bwrap is None:
+        raise InfrastructureError("bubblewrap is not installed, and tests never run unisolated; see `repairgym doctor`")
+    command = [bwrap, "--die-with-parent", "--new-session", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
+    command += ["--unshare-cgroup-try", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
+    command += ["--perms", "1777", "--tmpfs", "/var/tmp", "--remount-ro", "/var/tmp", "--ro-bind", "/usr", "/usr"]
+    for folder in map(Path, ("/bin", "/sbin", "/lib", "/lib64")):
+        if folder.is_symlink():
+            command += ["--symlink", os.readlink(folder), str(folder)]
+        elif folder.is_dir():
+            command += _read_only(folder)
+    for pattern in _TOOLCHAIN_SETTINGS:
+        for setting in Path("/etc").glob(pattern):
+            command += _read_only(setting)
+    prefix = Path(sys.base_prefix).resolve()
+    for part in {PYTHON.parent, prefix / "lib"}:
+        if not part.is_relative_to("/usr"):
+            command += _read_only(part)
+    # The host's Python packages are hidden, so that a verdict does not depend on what happens to be installed.
+    for packages in site.getsitepackages([str(prefix)]):
+        if os.path.isdir(packages):
+            command += ["--tmpfs", packages, "--remount-ro", packages]
+    for name in _PYTEST_MODULES:
+        if (spec := find_spec(name)) and spec.origin:
+            path = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+            command += _read_only(path, f"{_LIBRARIES}/{path.name}")
+    for mount in environment.mounts:
+        command += _read_only(mount.source, mount.target)
+    return command
+
+
+def _read_only(source: Path, target: str | None = None) -> list[str]:
+    return ["--perms", "755", "--dir", str(Path(target or source).parent), "--ro-bind", str(source), target or str(source)]
+
+
+def bwrap_variables() -> dict[str, str]:
+    return {**ENVIRONMENT, "PATH": f"{PYTHON.parent}:/usr/local/bin:/usr/bin:/bin", "PYTHONPATH": _LIBRARIES}
+
+
+class BubblewrapContainer(Container):
+    """It ends with the thread that started it."""
+
+    def __init__(self, config: SandboxConfig, environment: Environment) -> None:
+        start, *rest = bwrap_command(environment)
+        scratch = ["--size", str(config.scratch_mb << 20), "--perms", "1777", "--tmpfs"]
+        # /tmp comes first, because a mount may be inside it.
+        command = [start, *scratch, "/tmp", *rest, *scratch, ROOT, *scratch, "/dev/shm", "--mqueue", "/dev/mqueue"]
+        command += ["--unshare-net", "--as-pid-1", "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"]
+        if os.geteuid() == 0:
+            command += ["--cap-drop", "ALL", *(f for name in RUNNER_CAPABILITIES for f in ("--cap-add", f"CAP_{name}"))]
+        else:
+            command += ["--unshare-user"]
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        with tempfile.TemporaryFile() as rules:
+            rules.write(seccomp_program())
+            rules.seek(0)
+            self._process = subprocess.Popen(
+                [*command, "--seccomp", str(rules.fileno()), str(PYTHON), "-s", "-c", guest_source("bootstrap.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                env=bwrap_variables(),
+                pass_fds=[rules.fileno()],
+                start_new_session=True,
+            )
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._input, self._output = self._process.stdin, self._process.stdout
+        self._greet(config.start_seconds)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for stream in (self._input, self._output, self._errors):
+            with contextlib.suppress(OSError):
+                stream.close()
+
+    def _fileno(self) -> int:
+        return self._output.fileno()
+
+    def _send(self, data: bytes) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `_receive` says why.
+            self._input.write(data)
+            self._input.flush()
+
+    def _receive(self) -> bytes:
+        if data := os.read(self._output.fileno(), 1 << 16):
+            return data
+        self._errors.seek(0)
+        raise EOFError(self._errors.read()[-1000:].decode(errors="replace").strip() or "it was killed")

@@ -1,0 +1,56 @@
+"""What is asked of a container, and what it answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from repairgym.tasks.task import Limits
+from repairgym.tasks.verdict import TestStatus
+
+ROOT = "/testbed"
+"""The task's folder, and the working directory."""
+HARNESS = "/tmp/.harness"
+"""Where our own files go."""
+
+
+class BuildError(Exception):
+    """The candidate does not compile."""
+
+
+@dataclass(frozen=True)
+class Command:
+    """One run, in a clean workspace. Relative paths are in the task's folder."""
+
+    argv: tuple[str, ...] = ()
+    python: Mapping[str, Any] | None = None
+    """A job for a fork of the warm interpreter, in place of `argv`."""
+    ask: str | None = None
+    """A line for the long-lived helper that `argv` starts, in place of a run."""
+    files: Mapping[str, str | None] = field(default_factory=dict)
+    blobs: Mapping[str, bytes] = field(default_factory=dict)
+    pristine: bool = False
+    """Whether to start from a copy of the container's repository."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    stdin: str = ""
+    keep_stdout: bool = False
+    """Otherwise only its tail is kept, with that of standard error."""
+    collect: tuple[str, ...] = ()
+    """Glob patterns of files to bring back."""
+    limits: Limits = field(default_factory=Limits)
+    runtime_mb: int = 0
+    """Memory for the language's runtime, on top of the limit."""
+    num_tests: int = 0
+    """How many times a report may renew the limits."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int | None = None
+    """Negative for a signal, and None when stopped at a limit."""
+    limit: TestStatus | None = None
+    seconds: float = 0.0
+    """Since the last test began."""
+    stdout: str = ""
+    stderr: str = ""
+    reports: list[dict[str, Any]] = field(default_factory=list)
+    collected: Mapping[str, bytes] = field(default_factory=dict)

@@ -1,0 +1,141 @@
+"""A long-lived container with a warm runner in it, whichever backend started it."""
+
+import base64
+import errno
+import json
+import secrets
+import select
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from repairgym.sandbox.command import Command, Outcome
+from repairgym.tasks.errors import InfrastructureError
+from repairgym.tasks.patch import PatchError
+
+ENVIRONMENT = {
+    "HOME": "/tmp",
+    "LANG": "C.UTF-8",
+    "PYTHONHASHSEED": "0",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_GUEST_MODULES = ("evidence", "interpreter", "workspace", "supervisor", "runner")
+_GRACE_SECONDS = 60
+
+
+class ContainerError(InfrastructureError):
+    """The container died or stopped answering. It says nothing about the candidate."""
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A host folder that the container sees, read-only."""
+
+    source: Path
+    target: str
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a container holds beside the toolchains. Tasks with equal environments share containers."""
+
+    image: str | None = None
+    mounts: tuple[Mount, ...] = ()
+
+
+@cache
+def guest_source(name: str) -> str:
+    return (files("repairgym.sandbox.guest") / name).read_text()
+
+
+class Container(ABC):
+    """Serves one command at a time."""
+
+    is_clean = True
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends the container and all that runs in it. It may be called twice, and from any thread."""
+
+    @abstractmethod
+    def _fileno(self) -> int: ...
+
+    @abstractmethod
+    def _send(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def _receive(self) -> bytes:
+        """Some of the runner's output, possibly none. Raises EOFError, with its last words, once it has ended."""
+
+    def run(self, command: Command) -> Outcome:
+        request = _request(command)
+        patience = request["limits"]["wall"] * (command.num_tests + 1) + _GRACE_SECONDS
+        answer = self._exchange(request, patience, "finish a run")
+        self.is_clean = answer.pop("is_clean")
+        if "layout_error" in answer:
+            if answer["errno"] in (None, errno.EEXIST, errno.EISDIR, errno.ENOTDIR):
+                raise PatchError(f"the files cannot be written: {answer['layout_error']}")
+            raise ContainerError(f"the task's files cannot be written in the sandbox: {answer['layout_error']}")
+        collected = {path: base64.b64decode(data) for path, data in answer.pop("collected", {}).items()}
+        return Outcome(**answer, collected=collected)
+
+    def _greet(self, seconds: float) -> None:
+        try:
+            self._exchange([(name, guest_source(f"{name}.py")) for name in _GUEST_MODULES], seconds, "become ready")
+        except BaseException:
+            self.close()
+            raise
+
+    def _exchange(self, message: object, seconds: float, purpose: str) -> dict[str, Any]:
+        deadline = time.monotonic() + seconds
+        received = bytearray()
+        try:
+            poller = select.poll()
+            poller.register(self._fileno(), select.POLLIN)
+            self._send(json.dumps(message).encode() + b"\n")
+            while not received.endswith(b"\n"):
+                if time.monotonic() > deadline:
+                    raise ContainerError(f"the sandbox did not {purpose} within {seconds:.0f} s")
+                if poller.poll(250):
+                    received += self._receive()
+            return dict(json.loads(received))
+        except (OSError, EOFError, ValueError) as error:
+            raise ContainerError(f"the sandbox ended before it could {purpose}: {error}") from None
+
+
+def _request(command: Command) -> dict[str, Any]:
+    limits = command.limits
+    memory = (limits.memory_mb + command.runtime_mb) << 20
+    is_fork = command.python is not None
+    return {
+        "argv": command.argv,
+        "python": command.python,
+        "ask": command.ask,
+        "files": command.files,
+        "blobs": {path: base64.b64encode(data).decode() for path, data in command.blobs.items()},
+        "pristine": command.pristine,
+        "env": command.env,
+        "stdin": command.stdin,
+        "keep_stdout": command.keep_stdout,
+        "collect": command.collect,
+        "key": secrets.token_hex(8),
+        "limits": {
+            "cpu": limits.cpu_seconds,
+            "wall": limits.wall_seconds or 4 * limits.cpu_seconds + 2,
+            "memory": memory,
+            # Python turns a refused allocation into MemoryError. Other runtimes crash on one, or reserve far more
+            # than they use, so for them this is only a backstop behind the watch on resident memory.
+            "data": memory if is_fork else 4 * memory + (2 << 30),
+            "check_peak": command.num_tests == 0 and not is_fork,
+            "output": int(limits.output_mb * (1 << 20)),
+            "disk": limits.disk_mb << 20,
+            "processes": limits.processes,
+            "num_tests": command.num_tests,
+        },
+    }

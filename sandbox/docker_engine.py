@@ -1,0 +1,117 @@
+"""The Docker backend."""
+
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import docker
+from docker.errors import DockerException, ImageNotFound, NotFound
+from docker.models.images import Image
+from docker.types import LogConfig
+
+from repairgym.sandbox.bubblewrap import RUNNER_CAPABILITIES
+from repairgym.sandbox.command import ROOT
+from repairgym.sandbox.config import SandboxConfig
+from repairgym.sandbox.container import ENVIRONMENT, Container, ContainerError, Environment, guest_source
+from repairgym.tasks.errors import InputError
+
+LABEL = "repairgym.owner"
+_STDOUT = 1
+
+
+@contextlib.contextmanager
+def engine() -> Iterator[docker.DockerClient]:
+    """A client of the engine that DOCKER_HOST names."""
+    try:
+        with contextlib.closing(docker.from_env(timeout=120)) as client:
+            yield client
+    except (DockerException, OSError) as error:
+        raise ContainerError(f"Docker failed: {error}; see `repairgym doctor`") from None
+
+
+def find_image(client: docker.DockerClient, name: str) -> Image:
+    try:
+        return client.images.get(name)
+    except ImageNotFound:
+        try:
+            return client.images.pull(name)
+        except NotFound as error:
+            raise InputError(f"there is no Docker image {name}: {error.explanation}") from None
+
+
+class DockerContainer(Container):
+    """It ends, and is removed, when our connection to it closes, even if this process is killed."""
+
+    def __init__(self, config: SandboxConfig, environment: Environment) -> None:
+        scratch = f"rw,exec,nosuid,nodev,mode=1777,size={config.scratch_mb}m"
+        self._last_words = b""
+        with engine() as client:
+            image = find_image(client, environment.image or config.image)
+            host_config = client.api.create_host_config(
+                network_mode="none",
+                read_only=True,
+                tmpfs=dict.fromkeys((ROOT, "/tmp", "/dev/shm"), scratch),
+                binds=[f"{mount.source}:{mount.target}:ro" for mount in environment.mounts],
+                cap_drop=["ALL"],
+                cap_add=list(RUNNER_CAPABILITIES),
+                security_opt=["no-new-privileges"],
+                pids_limit=2048,
+                init=False,
+                auto_remove=True,
+                log_config=LogConfig(type="none"),
+            )
+            self.id = client.api.create_container(
+                image.id or "",
+                entrypoint=["python3", "-s", "-c", guest_source("bootstrap.py")],
+                user="0:0",
+                working_dir="/",
+                hostname="sandbox",
+                stdin_open=True,
+                environment=ENVIRONMENT,
+                use_config_proxy=False,
+                labels={LABEL: f"{socket.gethostname()}:{os.getpid()}"},
+                host_config=host_config,
+            )["Id"]
+            try:
+                streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+                self._attachment: Any = client.api.attach_socket(self.id, streams)
+                self._socket = getattr(self._attachment, "_sock", self._attachment)
+                client.api.start(self.id)
+            except BaseException:
+                self._remove()
+                raise
+        self._greet(config.start_seconds)
+
+    def close(self) -> None:
+        self._remove()
+        self._attachment.close()
+        self._socket.close()
+
+    def _remove(self) -> None:
+        with contextlib.suppress(ContainerError), engine() as client:  # It may be removing itself.
+            client.api.remove_container(self.id, force=True, v=True)
+
+    def _fileno(self) -> int:
+        return int(self._socket.fileno())
+
+    def _send(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def _receive(self) -> bytes:
+        stream, size = struct.unpack(">BxxxI", self._read(8))
+        data = self._read(size)
+        if stream == _STDOUT:
+            return data
+        self._last_words = (self._last_words + data)[-1000:]
+        return b""
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := self._socket.recv(size - len(data))):
+                raise EOFError(self._last_words.decode(errors="replace").strip() or "it was killed")
+            data += more
+        return data

@@ -1,0 +1,153 @@
+"""The warm runner: takes one JSON request a line, forks for it, and answers with one JSON line."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+from typing import Any, NoReturn
+
+from . import evidence, interpreter, supervisor, workspace
+
+_PR_SET_DUMPABLE = 4
+_prctl = ctypes.CDLL(None).prctl
+
+
+def serve() -> None:
+    if os.getpid() != 1:
+        raise SystemExit("the runner must be process 1 of its own namespace")
+    # Where candidates share our user, these keep them from reading our memory or interrupting us.
+    _prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    child_exits, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    user = _pick_user()
+    services: dict[str, subprocess.Popen[bytes]] = {}
+    interpreter.warm_up()
+    clean = workspace.fingerprint()
+    gc.freeze()
+    _answer({"ready": True})
+    for line in sys.stdin.buffer:
+        request = json.loads(line)
+        try:
+            with workspace.acting_as(user):
+                workspace.lay_out(request)
+        except (OSError, UnicodeError) as error:
+            answer: dict[str, Any] = {"layout_error": str(error), "errno": getattr(error, "errno", None)}
+        else:
+            answer = _ask(request, user, services) if request["ask"] else _run(request, user, child_exits)
+            if request["collect"]:
+                with workspace.acting_as(user):
+                    answer["collected"] = workspace.collect(request["collect"])
+        try:
+            workspace.wipe()
+            answer["is_clean"] = workspace.fingerprint() == clean
+        except (OSError, RecursionError):
+            answer["is_clean"] = False
+        _answer(answer)
+        del request, answer, line
+
+
+def _answer(answer: dict[str, Any]) -> None:
+    sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def _pick_user() -> int | None:
+    """As root, an id that no one else has: the kernel counts processes by user across containers."""
+    if os.getuid() != 0:
+        return None
+    with open("/proc/self/uid_map") as file:
+        num_ids = max(int(row.split()[0]) + int(row.split()[2]) for row in file)
+    first, end = (1 << 30, 1 << 31) if num_ids > 1 << 31 else (20000, 60000)
+    return first + int.from_bytes(os.urandom(4), "big") % (end - first)
+
+
+def _drop_rights(user: int | None) -> None:
+    if user is not None:
+        os.setgroups([])
+        os.setgid(user)
+        os.setuid(user)
+
+
+def _run(request: dict[str, Any], user: int | None, child_exits: int) -> dict[str, Any]:
+    stdin = os.memfd_create("stdin")
+    if request["stdin"]:
+        with open(stdin, "wb", closefd=False) as file:
+            file.write(request["stdin"].encode("utf-8", "surrogateescape"))
+        os.lseek(stdin, 0, os.SEEK_SET)
+    readers, writers = zip(*(os.pipe() for _ in range(3)))
+    for writer in writers:
+        os.fchmod(writer, 0o666)  # So that /dev/stdout opens.
+    watcher = supervisor.Supervisor(request, list(readers))
+    pid = os.fork()
+    if pid == 0:
+        _become_candidate(request, user, [stdin, *writers])
+    for descriptor in (stdin, *writers):
+        os.close(descriptor)
+    answer = watcher.watch(pid, child_exits)
+    for descriptor in readers:
+        os.close(descriptor)
+    return answer
+
+
+def _become_candidate(request: dict[str, Any], user: int | None, descriptors: list[int]) -> NoReturn:
+    status, exit_now = 126, os._exit
+    try:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for number, descriptor in enumerate(descriptors):
+            os.dup2(descriptor, number)
+        os.closerange(evidence.REPORT_FD + 1, 256)
+        os.setsid()
+        _drop_rights(user)
+        _prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+            file.write(b"1000")
+        limits = request["limits"]
+        for kind, value in (
+            (resource.RLIMIT_CORE, 0),
+            (resource.RLIMIT_FSIZE, limits["disk"]),
+            (resource.RLIMIT_NPROC, limits["processes"]),
+            (resource.RLIMIT_DATA, limits["data"]),
+        ):
+            ceiling = resource.getrlimit(kind)[1]
+            allowed = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
+            resource.setrlimit(kind, (allowed, allowed))
+        os.chdir(workspace.ROOT)
+        os.environ.update(request["env"], REPAIRGYM_KEY=request["key"])
+        if request["python"] is None:
+            for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(ignored, signal.SIG_DFL)
+            status = 127
+            os.execvp(request["argv"][0], request["argv"])
+        status = interpreter.run(request["python"])
+    except BaseException as error:
+        os.write(2, evidence.describe(error).encode("utf-8", "replace"))
+    finally:
+        exit_now(status)
+
+
+def _ask(request: dict[str, Any], user: int | None, services: dict[str, subprocess.Popen[bytes]]) -> dict[str, Any]:
+    """Sends a line to a long-lived helper, such as a compiler. No candidate runs in a container that has one."""
+    name = " ".join(request["argv"])
+    if name not in services:
+        services[name] = subprocess.Popen(
+            request["argv"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=workspace.ROOT,
+            preexec_fn=lambda: _drop_rights(user),
+        )
+    service = services[name]
+    assert service.stdin is not None and service.stdout is not None
+    service.stdin.write(request["ask"].encode() + b"\n")
+    service.stdin.flush()
+    return dict(json.loads(service.stdout.readline()))

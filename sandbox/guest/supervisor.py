@@ -1,0 +1,127 @@
+"""Watches a run: gathers its output and reports, and stops it at a limit."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import time
+from typing import Any
+
+from . import workspace
+
+POLL_SECONDS = 0.02
+MAX_REPORT_BYTES = 64 << 20
+MAX_STDERR_BYTES = 16 << 10
+_TICKS, _PAGE = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+
+
+class Supervisor:
+    """Each report of a test's start renews the allowances, so that limits hold per test."""
+
+    def __init__(self, request: dict[str, Any], pipes: list[int]) -> None:
+        self._limits, self._key = request["limits"], request["key"].encode()
+        self._keeps_stdout = request["keep_stdout"]
+        self._pipes = pipes
+        self._stdout, self._stderr, self._unread = bytearray(), bytearray(), bytearray()
+        self._reports: list[dict[str, Any]] = []
+        self._started: set[str] = set()
+        self._num_report_bytes = self._num_output_bytes = 0
+        self._cpu = self._cpu_at_start = 0.0
+        self._test_began = time.monotonic()
+        self._disk_at_start = workspace.bytes_used()
+
+    def watch(self, pid: int, child_exits: int) -> dict[str, Any]:
+        """`child_exits` becomes readable on SIGCHLD."""
+        poller = select.poll()
+        for descriptor in (*self._pipes, child_exits):
+            poller.register(descriptor, select.POLLIN)
+        poller.register(0, 0)  # Only a hang-up is reported: the host is gone.
+        limit, exit_code, peak_memory = None, None, 0
+        next_measure = time.monotonic() + POLL_SECONDS
+        while limit is None and exit_code is None:
+            for descriptor, _ in poller.poll(POLL_SECONDS * 1000):
+                if descriptor == 0:
+                    raise SystemExit
+                if descriptor == child_exits:
+                    os.read(child_exits, 4096)
+                    done, status, usage = os.wait4(pid, os.WNOHANG)
+                    if done:
+                        exit_code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+                        peak_memory = usage.ru_maxrss << 10
+                elif not self._read(descriptor):
+                    poller.unregister(descriptor)
+            if self._has_said_too_much():
+                limit = "output_limit"
+            elif exit_code is None and time.monotonic() >= next_measure:
+                limit = self._measure()
+                next_measure = time.monotonic() + POLL_SECONDS
+        seconds = time.monotonic() - self._test_began
+        workspace.kill_everything()
+        for descriptor in self._pipes:
+            while self._read(descriptor, late=limit is not None):
+                pass
+        if limit is None and self._has_said_too_much():
+            limit = "output_limit"
+        if limit is None and self._limits["check_peak"] and peak_memory > self._limits["memory"]:
+            limit = "out_of_memory"
+        return {
+            "exit_code": exit_code,
+            "limit": limit,
+            "seconds": seconds,
+            "stdout": "" if limit == "output_limit" else self._stdout.decode("utf-8", "surrogateescape"),
+            "stderr": self._stderr.decode("utf-8", "replace"),
+            "reports": self._reports,
+        }
+
+    def _has_said_too_much(self) -> bool:
+        return bool(self._num_output_bytes > self._limits["output"] or self._num_report_bytes > MAX_REPORT_BYTES)
+
+    def _read(self, descriptor: int, late: bool = False) -> bool:
+        """Reports that arrive `late`, after a limit was passed, do not count."""
+        data = os.read(descriptor, 1 << 16)
+        stdout, stderr, _ = self._pipes
+        if descriptor in (stdout, stderr):
+            self._num_output_bytes += len(data)
+            kept = self._stdout if descriptor == stdout and self._keeps_stdout else self._stderr
+            kept += data
+            del self._stderr[:-MAX_STDERR_BYTES]
+        elif not late:
+            self._num_report_bytes += len(data)
+            self._unread += data
+            if b"\n" in data:
+                *lines, self._unread = self._unread.split(b"\n")
+                for line in lines:
+                    if line.startswith(self._key):
+                        with contextlib.suppress(ValueError, TypeError, RecursionError):
+                            self._note(dict(json.loads(line[len(self._key) :])))
+        return bool(data)
+
+    def _note(self, report: dict[str, Any]) -> None:
+        now = time.monotonic()
+        report["seconds"] = now - self._test_began
+        self._reports.append(report)
+        is_new = "start" in report and report["start"] not in self._started
+        if is_new and len(self._started) < self._limits["num_tests"]:
+            self._started.add(report["start"])
+            self._test_began, self._cpu_at_start = now, self._cpu
+            if not self._keeps_stdout:
+                self._num_output_bytes = 0
+
+    def _measure(self) -> str | None:
+        """Sums over all of the candidate's processes."""
+        ticks = pages = 0
+        pids = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
+        for pid in pids:
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+                fields = file.read(1024).rpartition(b")")[2].split()
+                ticks += sum(map(int, fields[11:15]))
+                pages += int(fields[21])
+        self._cpu = max(self._cpu, ticks / _TICKS)
+        if pages * _PAGE > self._limits["memory"]:
+            return "out_of_memory"
+        if workspace.bytes_used() - self._disk_at_start > self._limits["disk"]:
+            return "output_limit"
+        is_late = time.monotonic() - self._test_began > self._limits["wall"]
+        return "timeout" if is_late or self._cpu - self._cpu_at_start > self._limits["cpu"] else None

@@ -1,0 +1,107 @@
+"""Lays out a run's files, and removes every trace of the run afterwards."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import glob
+import os
+import shutil
+import signal
+import stat
+from typing import Any, Iterator
+
+ROOT = "/testbed"
+PRISTINE = "/pristine"
+SCRATCH = (ROOT, "/tmp", "/dev/shm")
+MAX_COLLECTED_BYTES = 64 << 20
+
+
+@contextlib.contextmanager
+def acting_as(user: int | None) -> Iterator[None]:
+    """Files are written and read with the candidate's rights, never with the runner's."""
+    if user is None:
+        yield
+        return
+    os.setegid(user)
+    os.seteuid(user)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(0)
+
+
+def lay_out(request: dict[str, Any]) -> None:
+    if request["pristine"]:
+        for entry in os.scandir(PRISTINE):
+            target = os.path.join(ROOT, entry.name)
+            if entry.is_dir(follow_symlinks=False):
+                shutil.copytree(entry.path, target, symlinks=True)
+            else:
+                shutil.copy2(entry.path, target, follow_symlinks=False)
+    for path, text in request["files"].items():
+        _put(path, None if text is None else text.encode("utf-8", "surrogateescape"), 0o644)
+    for path, encoded in request["blobs"].items():
+        _put(path, base64.b64decode(encoded), 0o755)
+
+
+def _put(path: str, data: bytes | None, mode: int) -> None:
+    path = os.path.join(ROOT, path)
+    if os.path.islink(path) or (data is None and os.path.exists(path)):
+        os.unlink(path)
+    if data is not None:
+        if os.path.dirname(path) != ROOT:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+            file.write(data)
+
+
+def collect(patterns: list[str]) -> dict[str, str]:
+    found, room = {}, MAX_COLLECTED_BYTES
+    for pattern in patterns:
+        for path in sorted(glob.glob(os.path.join(ROOT, pattern), recursive=True)):
+            with contextlib.suppress(OSError):
+                status = os.lstat(path)
+                if stat.S_ISREG(status.st_mode) and status.st_size <= room and not path.startswith("/proc"):
+                    room -= status.st_size
+                    with open(path, "rb") as file:
+                        found[path] = base64.b64encode(file.read()).decode()
+    return found
+
+
+def bytes_used() -> int:
+    """An empty file takes a kilobyte of the kernel's memory."""
+    disks = [os.statvfs(folder) for folder in SCRATCH]
+    return sum((disk.f_blocks - disk.f_bfree) * disk.f_frsize + (disk.f_files - disk.f_ffree) * 1024 for disk in disks)
+
+
+def kill_everything() -> None:
+    """The runner is process 1 of its own namespace: every other process in it is a candidate's."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(-1, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-1, 0)
+
+
+def wipe() -> None:
+    for folder in (*SCRATCH, "/dev/mqueue"):
+        for entry in os.scandir(folder):
+            if entry.is_dir(follow_symlinks=False):
+                shutil.rmtree(entry.path)
+            else:
+                os.unlink(entry.path)
+
+
+def fingerprint() -> list[object]:
+    """State that a candidate can change and `wipe` cannot restore. If it changes, the container is replaced."""
+    state: list[object] = [os.getpriority(os.PRIO_PROCESS, 0), os.sched_getaffinity(0), os.sched_getscheduler(0)]
+    for path in ("/proc/self/limits", "/proc/sysvipc/shm", "/proc/sysvipc/sem", "/proc/sysvipc/msg"):
+        with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+            state.append(file.read(4096))
+    for folder in SCRATCH:
+        state.append(os.stat(folder).st_mode)
+        with contextlib.suppress(OSError):
+            state.append(os.listxattr(folder))
+    return state

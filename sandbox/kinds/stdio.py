@@ -1,0 +1,40 @@
+"""Programs judged by their output. The expected output never enters the sandbox."""
+
+from dataclasses import replace
+
+from repairgym.sandbox.candidate import Candidate
+from repairgym.sandbox.command import Outcome
+from repairgym.sandbox.compare import outputs_match
+from repairgym.sandbox.languages import toolchain
+from repairgym.sandbox.reports import check_build, printable, reported_result, unfinished_result
+from repairgym.tasks.task import StdioTests
+from repairgym.tasks.verdict import TestResult
+
+
+def run(candidate: Candidate, tests: StdioTests) -> list[TestResult]:
+    program = toolchain(candidate.task.language).program(candidate)
+    results: list[TestResult] = []
+    for number, case in enumerate(tests.cases):
+        if candidate.should_stop(results):
+            results.append(TestResult(str(number), "not_run"))
+        else:
+            outcome = candidate.run(replace(program, stdin=case.input, keep_stdout=True))
+            results.append(_judge(str(number), outcome, case.output, tests))
+    return results
+
+
+def _judge(name: str, outcome: Outcome, expected: str, tests: StdioTests) -> TestResult:
+    result = unfinished_result(name, outcome)
+    for report in outcome.reports:
+        check_build(report)
+        if "test" in report and outcome.limit is None:  # Evidence only: it cannot pass the test.
+            evidence = reported_result(report)
+            result = replace(result, frames=evidence.frames, covered=evidence.covered)
+            if evidence.status == "out_of_memory":
+                result = replace(result, status="out_of_memory")
+    if outcome.limit is not None or outcome.exit_code != 0:
+        return result
+    if outputs_match(outcome.stdout, expected, tests):
+        return replace(result, status="passed", message="")
+    message = f"expected {expected[:400]!r}, got {outcome.stdout[:400]!r}"
+    return replace(result, status="failed", message=printable(message))

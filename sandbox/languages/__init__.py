@@ -1,0 +1,28 @@
+"""One module for each language, named after it, that satisfies `Toolchain`."""
+
+from importlib import import_module
+from typing import Protocol, cast
+
+from repairgym.sandbox.candidate import Candidate
+from repairgym.sandbox.command import Command
+from repairgym.sandbox.reports import Harness
+from repairgym.tasks.task import AssertTests, Language
+
+
+class Toolchain(Protocol):
+    """Both functions compile once for all of a candidate's cases, and may raise BuildError."""
+
+    TOOLS: tuple[str, ...]
+    """The programs that the sandbox must have."""
+
+    def program(self, candidate: Candidate) -> Command:
+        """The command that runs the candidate as a program."""
+        ...
+
+    def asserts(self, candidate: Candidate, tests: AssertTests) -> Harness:
+        """The harness that runs the cases, which are named by their number from 0."""
+        ...
+
+
+def toolchain(language: Language) -> Toolchain:
+    return cast(Toolchain, import_module(f"{__name__}.{language}"))

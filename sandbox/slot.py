@@ -1,0 +1,52 @@
+"""One place where tests run: a few warm containers, used by one thread."""
+
+import threading
+from collections import OrderedDict
+
+from repairgym.sandbox.bubblewrap import BubblewrapContainer
+from repairgym.sandbox.command import Command, Outcome
+from repairgym.sandbox.config import SandboxConfig
+from repairgym.sandbox.container import Container, ContainerError, Environment
+
+MAX_CONTAINERS = 4
+
+
+class Slot:
+    def __init__(self, config: SandboxConfig) -> None:
+        self.config = config
+        self._containers: OrderedDict[tuple[Environment, bool], Container] = OrderedDict()
+        self._closed = threading.Event()
+
+    def run(self, command: Command, environment: Environment) -> Outcome:
+        """A container that fails, or that cannot be made clean again, is replaced at its next use."""
+        # Long-lived helpers get a container of their own, out of every candidate's reach.
+        key = (environment, command.ask is not None)
+        container = self._containers.pop(key, None) or self._start(environment)
+        self._containers[key] = container
+        try:
+            if self._closed.is_set():
+                raise ContainerError("the sandbox was closed")
+            return container.run(command)
+        except ContainerError:
+            container.is_clean = False
+            raise
+        finally:
+            if not container.is_clean:
+                self._containers.pop(key).close()
+
+    def close(self) -> None:
+        """May be called from another thread, to interrupt a run."""
+        self._closed.set()
+        for container in list(self._containers.values()):
+            container.close()
+
+    def _start(self, environment: Environment) -> Container:
+        if self._closed.is_set():
+            raise ContainerError("the sandbox was closed")
+        if len(self._containers) >= MAX_CONTAINERS:
+            self._containers.popitem(last=False)[1].close()
+        if self.config.backend == "bubblewrap":
+            return BubblewrapContainer(self.config, environment)
+        from repairgym.sandbox.docker_engine import DockerContainer
+
+        return DockerContainer(self.config, environment)

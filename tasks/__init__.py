@@ -1,0 +1,1 @@
+"""The records (task, patch, verdict) and their sources."""

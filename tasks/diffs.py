@@ -1,0 +1,125 @@
+"""Reading and writing unified diffs."""
+
+import codecs
+import difflib
+import re
+from collections.abc import Mapping
+
+import unidiff
+
+from repairgym.tasks.patch import MAX_PATCH_BYTES, FileEdit, Hunk, Patch, PatchError, split_lines
+
+NO_NEWLINE = "\\ No newline at end of file\n"
+_HUNK_HEADER = re.compile(r"@@(?: -(\d+)(?:,\d+)? \+(\d+))?")
+
+
+def parse_diff(text: str) -> Patch:
+    """Reads a diff exactly as written, or raises PatchError. An empty diff changes nothing."""
+    if len(text) > MAX_PATCH_BYTES:
+        raise PatchError(f"the patch is larger than {MAX_PATCH_BYTES >> 20} MB")
+    if not text.strip():
+        return Patch()
+    lines = [line.rstrip("\r\n") + "\n" for line in split_lines(text)]
+    try:
+        files = unidiff.PatchSet(lines)
+    except unidiff.UnidiffParseError as error:
+        raise PatchError(f"not a valid diff: {str(error).strip()}") from None
+    # unidiff passes over lines that follow a full hunk; they mean that its header undercounts.
+    for file in files:
+        if file.is_binary_file:
+            raise PatchError(f"{file.path}: binary patches are not supported")
+        for hunk in file:
+            end = max((line.diff_line_no or 0 for line in hunk), default=0)
+            after = end + (lines[end : end + 1] == [NO_NEWLINE])
+            if after < len(lines) and _is_change(lines, after):
+                raise PatchError(f"not a valid diff: the hunk that ends at line {end} is longer than its header says")
+    if sum(len(file) for file in files) != sum(line.startswith("@@") for line in lines):
+        raise PatchError("not a valid diff: a hunk header is malformed")
+    edits = tuple(_edit(file) for file in files)
+    if not any(edit.hunks or edit.source != edit.target for edit in edits) and "\nnew mode " not in text:
+        raise PatchError("not a valid diff: it has no changes")
+    return Patch(edits)
+
+
+def mend_diff(text: str, only_path: str | None = None) -> str:
+    """Repairs what is mechanical: hunk counts, context lines that lost their space, a missing file header."""
+    lines = split_lines(text.rstrip("\r\n") + "\n")
+    mended: list[str] = []
+    at = 0
+    while at < len(lines):
+        header = _HUNK_HEADER.match(lines[at])
+        if header is None:
+            mended.append(lines[at])
+            at += 1
+            continue
+        if only_path is not None and not any(line.startswith("+++ ") for line in mended):
+            mended += [f"--- a/{only_path}\n", f"+++ b/{only_path}\n"]
+        end = at + 1
+        while end < len(lines) and not lines[end].startswith(("@@", "diff ")) and not _is_file_header(lines, end):
+            end += 1
+        body = [line if line[0] in " +-\\" else " " + line for line in lines[at + 1 : end]]
+        num_old, num_new = (sum(line[0] in signs for line in body) for signs in (" -", " +"))
+        mended += [f"@@ -{header[1] or 1},{num_old} +{header[2] or 1},{num_new} @@\n", *body]
+        at = end
+    return "".join(mended)
+
+
+def write_diff(files: Mapping[str, str], changes: Mapping[str, str | None], context: int = 3) -> str:
+    """A diff that `git apply` accepts."""
+    lines = []
+    for path, after in changes.items():
+        before = files.get(path)
+        lines += difflib.unified_diff(
+            split_lines(before or ""),
+            split_lines(after or ""),
+            "/dev/null" if before is None else f"a/{path}",
+            "/dev/null" if after is None else f"b/{path}",
+            n=context,
+        )
+    return "".join(line if line.endswith("\n") else f"{line}\n{NO_NEWLINE}" for line in lines)
+
+
+def _is_file_header(lines: list[str], at: int) -> bool:
+    return lines[at].startswith("--- ") and at + 1 < len(lines) and lines[at + 1].startswith("+++ ")
+
+
+def _is_change(lines: list[str], at: int) -> bool:
+    is_mail_signature = lines[at] == "-- \n"
+    return lines[at][0] in "+-" and not _is_file_header(lines, at) and not is_mail_signature
+
+
+def _edit(file: unidiff.PatchedFile) -> FileEdit:
+    source, target = _path(file.source_file, "a/"), _path(file.target_file, "b/")
+    if source is None and target is None:
+        raise PatchError("not a valid diff: a file has no name")
+    info = str(file.patch_info or "")
+    if source and target and "rename from" not in info:
+        if "copy from" in info:
+            raise PatchError(f"{target}: copied files are not supported")
+        source = target  # As in `diff -u main.py.orig main.py`.
+    return FileEdit(source, target, tuple(_hunk(hunk) for hunk in file))
+
+
+def _path(name: str, prefix: str) -> str | None:
+    name = name.strip()
+    if len(name) > 1 and name[0] == name[-1] == '"':  # git's quoting of unusual names
+        try:
+            name = codecs.decode(name[1:-1].encode(), "unicode_escape").encode("latin-1").decode()
+        except UnicodeError:
+            raise PatchError(f"not a valid diff: cannot read the file name {name}") from None
+    return None if name == "/dev/null" else name.removeprefix(prefix)
+
+
+def _hunk(hunk: unidiff.Hunk) -> Hunk:
+    old, new = [], []
+    final_newline, previous = None, " "
+    for line in hunk:
+        if line.line_type == "\\":
+            final_newline = previous == "-"
+        if line.line_type in (" ", "-"):
+            old.append(line.value.rstrip("\n"))
+        if line.line_type in (" ", "+"):
+            new.append(line.value.rstrip("\n"))
+        previous = line.line_type
+    start = hunk.source_start - 1 if old else hunk.source_start
+    return Hunk(tuple(old), tuple(new), start, final_newline)

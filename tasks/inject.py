@@ -1,0 +1,78 @@
+"""Makes repair tasks from correct programs."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from repairgym.tasks.errors import InfrastructureError
+from repairgym.tasks.mutations import mutate, mutations
+from repairgym.tasks.patch import Patch
+from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Grader, Submission, Verdict
+
+NUM_ROUNDS = 4
+"""How many times a program gets new mutants in place of those that were no use."""
+
+
+@dataclass(frozen=True)
+class Injection:
+    tasks: list[Task]
+    skipped: Counter[str]
+    """How many programs and mutants were left out, by reason."""
+
+    def describe(self) -> str:
+        programs = len({task.family for task in self.tasks})
+        reasons = "".join(f"; left out {count} {reason}" for reason, count in self.skipped.items())
+        return f"{len(self.tasks)} tasks from {programs} programs{reasons}"
+
+
+def inject_bugs(programs: Sequence[Task], grader: Grader, per_program: int, seed: int = 0) -> Injection:
+    """A task's correct program is its reference, or else its files. A mutant is kept when a test fails on it."""
+    skipped: Counter[str] = Counter()
+    correct = [task.model_copy(update={"files": {**task.files, **(task.reference or {})}}) for task in programs]
+    sound = []
+    for task, verdict in zip(correct, _grade(grader, correct), strict=True):
+        if task.language != "python":
+            skipped["programs not in Python"] += 1
+        elif verdict.status != "passed":
+            skipped["programs that fail their own tests"] += 1
+        else:
+            sound.append(task)
+    untried = [_mutants(task, seed) for task in sound]
+    kept: list[list[Task]] = [[] for _ in sound]
+    for _ in range(NUM_ROUNDS):
+        trials = [
+            (own, mutant)
+            for own, mutants in zip(kept, untried, strict=True)
+            for mutant in islice(mutants, per_program - len(own))
+        ]
+        for (own, mutant), verdict in zip(trials, _grade(grader, [mutant for _, mutant in trials]), strict=True):
+            # A bug that only hangs would cost its whole time limit at every unchanged sample.
+            if all(test.status in ("passed", "failed") for test in verdict.tests) and verdict.status == "failed":
+                own.append(mutant)
+            else:
+                skipped["mutants that no test catches" if verdict.status == "passed" else "mutants that hit a limit"] += 1
+    skipped["programs with no useful mutant"] += sum(not own for own in kept)
+    return Injection([task for own in kept for task in own], +skipped)
+
+
+def _grade(grader: Grader, tasks: Sequence[Task]) -> Iterator[Verdict]:
+    for verdict in grader.grade(Submission(task, Patch()) for task in tasks):
+        if verdict.status == "executor_error":
+            raise InfrastructureError(verdict.message)
+        yield verdict
+
+
+def _mutants(task: Task, seed: int) -> Iterator[Task]:
+    try:
+        options = [(path, m) for path, text in task.files.items() if path.endswith(".py") for m in mutations(text)]
+    except SyntaxError:  # The sandbox's Python may be newer than ours.
+        return
+    numbered = list(enumerate(options))
+    random.Random(f"{seed}/{task.id}").shuffle(numbered)
+    for number, (path, mutation) in numbered:
+        changed = {"files": {**task.files, path: mutate(task.files[path], [mutation])}}
+        names = {"id": f"{task.id}/bug-{number}", "program": task.family, "reference": {path: task.files[path]}}
+        yield task.model_copy(update=changed | names)

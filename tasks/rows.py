@@ -1,0 +1,117 @@
+"""Records from files as users have them: JSON Lines, a JSON array or Parquet, gzipped or not."""
+
+import codecs
+import gzip
+import io
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.task import MAX_TASK_BYTES
+
+MAX_DOCUMENT_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    """For messages, such as `tasks.jsonl, line 3`."""
+    fields: dict[str, Any]
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """The format is told from the content, so a pipe works too."""
+    try:
+        with path.open("rb") as raw:
+            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            start = stream.peek(4)[:4]
+            if start == b"PAR1":
+                yield from _parquet_rows(path, stream)
+            else:
+                is_utf16 = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+                text = io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape")
+                yield from _json_rows(path, text)
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """JSON Lines. The file is replaced only once all of it is written."""
+    write_whole(path, (json.dumps(row) + "\n" for row in rows))
+
+
+def write_whole(path: Path, parts: Iterable[str]) -> None:
+    if path.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    is_special = path.exists() and not path.is_file()  # Such as /dev/stdout.
+    target = path if is_special else path.resolve()
+    partial = target if is_special else target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file = gzip.open(partial, "wt", encoding="utf-8") if path.suffix == ".gz" else partial.open("w", encoding="utf-8")  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    try:
+        with file:
+            file.writelines(parts)
+        if not is_special:
+            partial.replace(target)
+    finally:
+        if not is_special:
+            partial.unlink(missing_ok=True)
+
+
+def _parquet_rows(path: Path, stream: IO[bytes]) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(stream if path.is_file() else io.BytesIO(stream.read())).iter_batches(64)
+        for number, fields in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+            yield Row(f"{path}, row {number}", fields)
+    except pyarrow.ArrowException as error:
+        raise InputError(f"cannot read {path} as Parquet: {error}") from None
+
+
+def _json_rows(path: Path, text: IO[str]) -> Iterator[Row]:
+    is_first = True
+    for number, line in enumerate(iter(lambda: text.readline(MAX_TASK_BYTES + 1), ""), 1):
+        bare = line.strip().removeprefix("\ufeff")
+        if not bare:
+            continue
+        if is_first and (bare[0] == "[" or bare == "{"):
+            document = line + text.read(MAX_DOCUMENT_BYTES)
+            parsed = _parse(document, path, number)
+            for index, fields in enumerate(parsed if isinstance(parsed, list) else [parsed], 1):
+                yield _row(f"{path}, record {index}", fields)
+            return
+        if len(line) > MAX_TASK_BYTES:
+            raise InputError(f"{path}, line {number}: the record is larger than {MAX_TASK_BYTES >> 20} MB")
+        is_first = False
+        yield _row(f"{path}, line {number}", _parse(bare, path, number))
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        text.encode()
+        return json.loads(text)
+    except UnicodeEncodeError as error:
+        line = first_line + text.count("\n", 0, error.start)
+        raise InputError(f"{path}, line {line}: the text is not UTF-8; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise InputError(f"{path}, line {line}: not valid JSON: {error.msg} (column {error.colno})") from None
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path}, line {first_line}: not valid JSON: {error}") from None
+
+
+def _row(place: str, fields: Any) -> Row:
+    if not isinstance(fields, dict):
+        raise InputError(f"{place}: expected a JSON object, got {type(fields).__name__}")
+    return Row(place, fields)

@@ -1,0 +1,26 @@
+"""Splits tasks by program, so that no two mutants of one program end on different sides."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.task import Task
+
+
+def split_tasks(tasks: Sequence[Task], held_out: float) -> tuple[list[Task], list[Task]]:
+    """Training tasks and held-out ones. `held_out` is a number of tasks or, below 1, a share of them.
+
+    It depends on the programs' names alone, so every run on the same tasks holds out the same ones.
+    """
+    wanted = held_out if held_out >= 1 else held_out * len(tasks)
+    sizes = Counter(task.family for task in tasks)
+    chosen, count = set(), 0
+    for family in sorted(sizes, key=lambda name: hashlib.sha256(name.encode()).digest()):
+        if count >= wanted:
+            break
+        chosen.add(family)
+        count += sizes[family]
+    if len(chosen) == len(sizes):
+        raise InputError(f"holding out {wanted:g} of {len(tasks)} tasks, by whole programs, leaves none to train on")
+    return [task for task in tasks if task.family not in chosen], [task for task in tasks if task.family in chosen]

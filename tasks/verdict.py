@@ -1,0 +1,66 @@
+"""What running the tests showed, and the protocol of anything that can run them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from repairgym.tasks.patch import Patch
+from repairgym.tasks.task import Task
+
+TestStatus = Literal["passed", "failed", "timeout", "out_of_memory", "output_limit", "not_run"]
+Status = TestStatus | Literal["patch_error", "build_error", "executor_error"]
+
+
+@dataclass(frozen=True)
+class Frame:
+    path: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class TestResult:
+    name: str
+    status: TestStatus
+    seconds: float = 0.0
+    message: str = ""
+    frames: tuple[Frame, ...] = ()
+    """The traceback, outermost call first."""
+    covered: dict[str, list[int]] | None = None
+    """The lines that ran, by path, where coverage was asked for."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    tests: tuple[TestResult, ...]
+    message: str = ""
+
+    @classmethod
+    def of(cls, tests: Iterable[TestResult]) -> "Verdict":
+        """The status is that of the first test that ran and did not pass."""
+        results = tuple(tests)
+        unpassed = [test for test in results if test.status != "passed"]
+        if results and not unpassed:
+            return cls("passed", results)
+        return cls(next((test.status for test in unpassed if test.status != "not_run"), "failed"), results)
+
+    @property
+    def passed(self) -> int:
+        return sum(test.status == "passed" for test in self.tests)
+
+    @property
+    def total(self) -> int:
+        return len(self.tests)
+
+
+@dataclass(frozen=True)
+class Submission:
+    task: Task
+    patch: Patch
+
+
+class Grader(Protocol):
+    def grade(self, submissions: Iterable[Submission]) -> Iterator[Verdict]:
+        """One verdict for each submission, in order. A failure of ours is the status `executor_error`."""
+        ...
