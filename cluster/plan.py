@@ -52,7 +52,9 @@ def make_plan(demands: Sequence[Demand], nodes: Sequence[Mapping[str, float]]) -
         supply = sum(node.get(resource, 0) for node in nodes)
         if sum(needs.values()) > supply + 1e-9:
             detail = ", ".join(f"{role} {need:g}" for role, need in needs.items() if need)
-            raise DoesNotFit(f"the job needs {sum(needs.values()):g} {resource}s ({detail}); the cluster has {supply:g}")
+            raise DoesNotFit(
+                f"the job needs {sum(needs.values()):g} {resource}s ({detail}); the cluster has {supply:g}"
+            )
     _check_placement(list(plan.values()), nodes)
     return plan
 

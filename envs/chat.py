@@ -31,7 +31,9 @@ class Chat:
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(stops))
 
     def prompt_ids(self, messages: list[dict[str, str]]) -> tuple[int, ...]:
-        return self.encode(str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)))
+        return self.encode(
+            str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+        )
 
     def reply_ids(self, text: str) -> tuple[int, ...]:
         """For demonstrations. Sampled text is never tokenised again."""

@@ -17,4 +17,6 @@ def verdict_row(verdict: Verdict) -> dict[str, Any]:
 
 def _test_row(test: TestResult) -> dict[str, Any]:
     evidence = {"message": test.message, "frames": [vars(frame) for frame in test.frames], "covered": test.covered}
-    return {"name": test.name, "status": test.status, "seconds": test.seconds} | {k: v for k, v in evidence.items() if v}
+    return {"name": test.name, "status": test.status, "seconds": test.seconds} | {
+        k: v for k, v in evidence.items() if v
+    }

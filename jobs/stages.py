@@ -44,7 +44,9 @@ class StageRunner:
         limit = self.recipe.env.max_prompt_tokens
         lengths = [len(self.chat.prompt_ids(self.env.messages(task))) for task in self.sets.train]
         if min(lengths) > limit:
-            raise InputError(f"every prompt is longer than env.max_prompt_tokens={limit}; the shortest is {min(lengths)}")
+            raise InputError(
+                f"every prompt is longer than env.max_prompt_tokens={limit}; the shortest is {min(lengths)}"
+            )
         if num_long := sum(length > limit for length in lengths):
             say(f"{num_long} of {len(lengths)} training tasks are left out: their prompts are over {limit} tokens")
         return [task for task, length in zip(self.sets.train, lengths, strict=True) if length <= limit]

@@ -93,5 +93,7 @@ def _model_config(model: str, max_tokens: int) -> str:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the model {model}: {error}") from None
     if max_tokens > (context := getattr(config, "max_position_embeddings", max_tokens)):
-        raise InputError(f"env.max_prompt_tokens and max_reply_tokens add up to {max_tokens}; the model takes {context}")
+        raise InputError(
+            f"env.max_prompt_tokens and max_reply_tokens add up to {max_tokens}; the model takes {context}"
+        )
     return str(config.to_json_string(use_diff=False))

@@ -29,7 +29,9 @@ def read_task_sets(config: TasksConfig, folder: RunFolder) -> TaskSets:
     """Needs no sandbox, so that a bad file is reported before anything starts."""
     if folder.training_tasks.exists():
         stored = {name: load_tasks(folder.eval_folder(name) / "tasks.jsonl") for name in config.benchmarks}
-        return TaskSets(load_tasks(folder.training_tasks), load_tasks(folder.eval_folder() / "tasks.jsonl"), stored, True)
+        return TaskSets(
+            load_tasks(folder.training_tasks), load_tasks(folder.eval_folder() / "tasks.jsonl"), stored, True
+        )
     held_out = load_tasks(config.held_out) if isinstance(config.held_out, str) else []
     sets = TaskSets(load_tasks(config.train), held_out, {name: load_tasks(s) for name, s in config.benchmarks.items()})
     if shared := {task.family for task in sets.train} & {task.family for task in held_out}:

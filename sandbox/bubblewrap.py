@@ -58,7 +58,15 @@ def bwrap_command(environment: Environment) -> list[str]:
 
 
 def _read_only(source: Path, target: str | None = None) -> list[str]:
-    return ["--perms", "755", "--dir", str(Path(target or source).parent), "--ro-bind", str(source), target or str(source)]
+    return [
+        "--perms",
+        "755",
+        "--dir",
+        str(Path(target or source).parent),
+        "--ro-bind",
+        str(source),
+        target or str(source),
+    ]
 
 
 def bwrap_variables() -> dict[str, str]:

@@ -53,7 +53,9 @@ def inject_bugs(programs: Sequence[Task], grader: Grader, per_program: int, seed
             if all(test.status in ("passed", "failed") for test in verdict.tests) and verdict.status == "failed":
                 own.append(mutant)
             else:
-                skipped["mutants that no test catches" if verdict.status == "passed" else "mutants that hit a limit"] += 1
+                skipped[
+                    "mutants that no test catches" if verdict.status == "passed" else "mutants that hit a limit"
+                ] += 1
     skipped["programs with no useful mutant"] += sum(not own for own in kept)
     return Injection([task for own in kept for task in own], +skipped)
 

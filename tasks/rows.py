@@ -54,7 +54,9 @@ def write_whole(path: Path, parts: Iterable[str]) -> None:
     partial = target if is_special else target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        file = gzip.open(partial, "wt", encoding="utf-8") if path.suffix == ".gz" else partial.open("w", encoding="utf-8")  # noqa: SIM115
+        file = (
+            gzip.open(partial, "wt", encoding="utf-8") if path.suffix == ".gz" else partial.open("w", encoding="utf-8")
+        )
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     try:

@@ -93,7 +93,9 @@ class Learner:
         num_tokens = sum(len(trajectory.reply_ids) for trajectory in trajectories)
         columns: Columns = defaultdict(lambda: torch.zeros(num_tokens, device=self._engine.device))
         for batch in self._micro_batches(trajectories):
-            for name, values in self._engine(batch, self._objective.temperature, self._objective.needs.reference).items():
+            for name, values in self._engine(
+                batch, self._objective.temperature, self._objective.needs.reference
+            ).items():
                 columns[name][batch.slots] = values
         for values in columns.values():
             torch.distributed.all_reduce(values)

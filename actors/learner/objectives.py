@@ -111,7 +111,9 @@ class Ppo(_PolicyGradient):
 
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
         config = self._config
-        error = losses.value_loss(outputs["values"], targets["values"], targets["returns"], config.value_clip, num_tokens)
+        error = losses.value_loss(
+            outputs["values"], targets["values"], targets["returns"], config.value_clip, num_tokens
+        )
         return {**super().losses(outputs, targets, num_tokens), "value_loss": config.value_coefficient * error}
 
 

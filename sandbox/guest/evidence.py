@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import threading
+import time
 from types import FrameType
 from typing import Any, Dict, List, Optional, Set
 
@@ -21,6 +22,8 @@ class Reporter:
         self._lines: Dict[str, Set[int]] = {}
         # Bound now, because the candidate may replace them.
         self._write, self._encode = os.write, json.JSONEncoder().encode
+        self._clock = time.monotonic
+        self._began = self._clock()
 
     def send(self, **record: Any) -> None:
         if os.getpid() == self._pid:  # A candidate's forked child does not speak for it.
@@ -30,13 +33,14 @@ class Reporter:
 
     def start(self, name: str) -> None:
         self.send(start=name)
+        self._began = self._clock()
         if self._wants_coverage:
             self._lines = {}
             threading.settrace(self._trace)
             sys.settrace(self._trace)
 
     def finish(self, name: str, status: str, error: Optional[BaseException] = None, message: str = "") -> None:
-        covered = None
+        seconds, covered = self._clock() - self._began, None
         if self._wants_coverage:
             sys.settrace(None)
             covered = {path[len(ROOT) :]: sorted(lines) for path, lines in list(self._lines.items())}
@@ -44,7 +48,8 @@ class Reporter:
             status = "out_of_memory"
         if error is not None and not message:
             message = describe(error)
-        self.send(test=name, status=status, message=message[:MAX_MESSAGE], frames=frames(error), covered=covered)
+        evidence = {"message": message[:MAX_MESSAGE], "frames": frames(error), "covered": covered}
+        self.send(test=name, status=status, seconds=seconds, **evidence)
 
     def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
         path = frame.f_code.co_filename

@@ -100,7 +100,8 @@ class Supervisor:
 
     def _note(self, report: dict[str, Any]) -> None:
         now = time.monotonic()
-        report["seconds"] = now - self._test_began
+        if not isinstance(report.get("seconds"), float) or not 0 <= report["seconds"] < 1e6:
+            report["seconds"] = now - self._test_began
         self._reports.append(report)
         is_new = "start" in report and report["start"] not in self._started
         if is_new and len(self._started) < self._limits["num_tests"]:

@@ -74,9 +74,9 @@ def _tasks(rng: random.Random) -> Iterator[Task]:
 
 def _program(rng: random.Random) -> tuple[str, str]:
     """Each line uses the result of the one before, so that every line matters."""
-    known = rng.sample("abcd", 2)
-    lines, sentences = [f"def f({known[0]}, {known[1]}, s):"], []
-    for name in [*rng.sample("pqruvw", rng.choice((2, 3))), None]:
+    known = ["b", "a"]
+    lines, sentences = ["def f(a, b, s):"], []
+    for name in ["p", "q", None]:
         step = rng.choice(_STEPS)
         slots = {"x": known[-1], "y": rng.choice(known[:-1]), "k": rng.randint(2, 8), "s": "s"}
         code, phrase = step.code.format(**slots), rng.choice(step.phrases).format(**slots)

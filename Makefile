@@ -1,0 +1,31 @@
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+PACKAGES := actors cluster envs jobs rewards sandbox tasks
+
+.PHONY: setup demo test check lint bench-micro
+
+setup: $(READY)
+
+$(READY): pyproject.toml tools/setup
+	tools/setup $(VENV)
+	touch $@
+
+demo: setup
+	$(BIN)/repairgym demo $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+check: lint
+	$(BIN)/pytest -q -m 'not slow and not docker and not vllm'
+
+# mypy cannot follow an editable install, so it reads the packages through links.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@mkdir -p .mypy-path/repairgym && ln -sf $(addprefix ../../,$(PACKAGES)) .mypy-path/repairgym/
+	$(BIN)/mypy -p repairgym
+
+bench-micro: setup
+	$(BIN)/python benchmarks/micro.py $(ARGS)

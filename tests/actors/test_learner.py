@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from repairgym.actors.experience import Experience, Sample
+from repairgym.actors.learner.config import GrpoConfig, PpoConfig, SftConfig
+from repairgym.actors.learner.weights import plan_chunks
+from repairgym.tasks.errors import InfrastructureError
+from support import exported_weights, plain_logprobs, uneven_groups
+
+SGD = {"steps": 9, "lr": 0.5, "optimizer": "sgd", "max_grad_norm": 0}
+ARCHITECTURES = {
+    "llama": (transformers.LlamaConfig, {}, True),
+    "qwen2": (transformers.Qwen2Config, {}, True),
+    "qwen3": (transformers.Qwen3Config, {}, True),
+    "mistral": (transformers.MistralConfig, {"sliding_window": None}, True),
+    "sliding window": (transformers.MistralConfig, {"sliding_window": 8}, False),
+    "scaled logits": (transformers.GraniteConfig, {"logits_scaling": 0.1}, False),
+}
+
+
+def weights_of(learner):
+    return exported_weights(list(learner.export())[1:])
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_packed_log_probabilities_equal_plain_ones(name, new_learner, tmp_path):
+    kind, settings, shares = ARCHITECTURES[name]
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = kind(
+        vocab_size=300, num_hidden_layers=2, initializer_range=0.2, attention_dropout=0.3, **sizes, **settings
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    groups, learner = uneven_groups(tmp_path), new_learner(str(tmp_path), SftConfig(steps=1))
+    plain = [logprob for group in groups for sample in group.samples for logprob in sample.logprobs]
+    assert learner.evaluate(*groups)["logprobs"].tolist() == pytest.approx(plain, abs=1e-3)
+    assert learner.begin(str(tmp_path), SftConfig(steps=1), 0) == shares
+
+
+def test_changing_one_packed_sample_leaves_another_unchanged(new_learner, tiny_model):
+    learner = new_learner(tiny_model, SftConfig(steps=1))
+    first, second = (
+        learner.evaluate(Experience((5, 6, 7), (Sample(other), Sample((90, 91, 0)))))["logprobs"]
+        for other in [(10, 11, 12), (20, 21, 22)]
+    )
+    assert torch.equal(first[3:], second[3:])
+    assert not torch.allclose(first[:3], second[:3])
+
+
+def test_the_end_token_is_trained_on_though_it_is_also_padding(new_learner, tiny_model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
+    assert tokenizer.pad_token_id == tokenizer.eos_token_id == 0
+    learner = new_learner(tiny_model, GrpoConfig(**SGD | {"lr": 0.01}, max_logprob_gap=99))
+    # Only the end token is rewarded.
+    group = Experience((5, 6), (Sample((0,), (-5.0,)), Sample((8, 9), (-5.0, -5.0), "length")), ((1.0,), (0.0, 0.0)))
+    before = learner.evaluate(group)["logprobs"][0]
+    learner.step(group)
+    assert learner.evaluate(group)["logprobs"][0] > before
+
+
+@pytest.mark.parametrize("critic", ["separate", "shared"])
+def test_values_do_not_depend_on_temperature(critic, new_learner, tiny_model, tmp_path):
+    trained = new_learner(tiny_model, PpoConfig(**SGD, critic=critic))
+    trained.step(*(groups := uneven_groups(tiny_model)))
+    trained.save_checkpoint(tmp_path)
+    cooler = new_learner(tiny_model, PpoConfig(**SGD, critic=critic, temperature=0.5))
+    cooler.load_checkpoint(tmp_path)
+    warm, cool = trained.evaluate(*groups), cooler.evaluate(*groups)
+    assert warm["values"].std() > 1e-3
+    assert torch.equal(warm["values"], cool["values"])
+    assert not torch.allclose(warm["logprobs"], cool["logprobs"])
+
+
+@pytest.mark.parametrize("objective", [SftConfig(**SGD), PpoConfig(**SGD), GrpoConfig(**SGD)], ids=lambda o: o.kind)
+def test_gradients_do_not_depend_on_micro_batches_or_checkpointing(objective, new_learner, tiny_model):
+    groups, results = uneven_groups(tiny_model), []
+    for budget, checkpointing in [(100_000, False), (700, True), (1, False)]:
+        learner = new_learner(tiny_model, objective, micro_batch_tokens=budget, gradient_checkpointing=checkpointing)
+        learner.step(*groups)
+        results.append((weights_of(learner), learner.evaluate(*groups)))
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 4}])
+def test_the_reference_stays_and_the_saved_model_is_the_trained_one(lora, new_learner, tiny_model, tmp_path):
+    groups, learner = uneven_groups(tiny_model), new_learner(tiny_model, GrpoConfig(**SGD), lora=lora)
+    before = learner.evaluate(*groups)
+    learner.step(*groups)
+    after = learner.evaluate(*groups)
+    torch.testing.assert_close(after["reference_logprobs"], before["logprobs"])
+    assert (after["logprobs"] - before["logprobs"]).abs().mean() > 0.01
+    learner.save_model(tmp_path)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    plain = torch.cat([plain_logprobs(saved, g.prompt_ids, sample.token_ids) for g in groups for sample in g.samples])
+    torch.testing.assert_close(plain, after["logprobs"], atol=1e-4, rtol=0)
+
+
+def test_a_drifted_sampler_stops_the_run_but_a_stale_one_is_corrected(new_learner, tiny_model):
+    drifted = uneven_groups(tiny_model, temperature=0.3)
+    learner = new_learner(tiny_model, GrpoConfig(**SGD))
+    with pytest.raises(InfrastructureError, match="logprob_gap"):
+        learner.step(*drifted)
+    stale = [replace(g, samples=tuple(replace(s, policy_version=-1) for s in g.samples)) for g in drifted]
+    assert "logprob_gap" not in learner.step(*stale)
+
+
+def test_bfloat16_steps_close_to_float32(new_learner, tiny_model):
+    groups, objective = uneven_groups(tiny_model), PpoConfig(steps=2, lr=1e-3)
+    half = new_learner(tiny_model, objective, precision="bfloat16", zero_stage=2)
+    full = new_learner(tiny_model, objective)
+    assert half.step(*groups)["value_loss"] == pytest.approx(full.step(*groups)["value_loss"], rel=0.02)
+    assert {tensor.dtype for tensor in weights_of(half).values()} == {torch.bfloat16}
+    assert (half.evaluate(*groups)["logprobs"] - full.evaluate(*groups)["logprobs"]).abs().mean() < 0.05
+
+
+def test_chunks_are_bounded_and_hold_every_tensor(new_learner, tiny_model):
+    weights = new_learner(tiny_model, SftConfig(steps=1)).weights()
+    chunks = plan_chunks(weights, 60_000)
+    assert [weight.name for chunk in chunks for weight in chunk] == [weight.name for weight in weights]
+    assert all(len(chunk) == 1 or sum(w.parameter.nbytes for w in chunk) <= 60_000 for chunk in chunks)
+    assert 1 < len(chunks) < len(weights)

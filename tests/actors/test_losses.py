@@ -1,0 +1,78 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from repairgym.actors.learner import losses
+
+numbers = st.floats(-3, 3, width=32)
+
+
+def test_gae_matches_a_worked_example_for_stopped_and_cut_off_replies():
+    # The first reply stops after 3 tokens; the second is cut off after 2. Neither borrows a value past its end.
+    rewards = torch.tensor([0.0, 0.0, 1.0, 0.0, -1.0])
+    values = torch.tensor([0.5, 0.6, 0.8, 0.3, 0.4])
+    # deltas: 0.9*0.6 - 0.5 = 0.04, 0.9*0.8 - 0.6 = 0.12, 1 - 0.8 = 0.2; and 0.9*0.4 - 0.3 = 0.06, -1 - 0.4 = -1.4
+    expected = [0.04 + 0.45 * 0.21, 0.12 + 0.45 * 0.2, 0.2, 0.06 - 0.45 * 1.4, -1.4]
+    assert losses.gae(rewards, values, [3, 2], gamma=0.9, lam=0.5).tolist() == pytest.approx(expected, abs=1e-6)
+
+
+@given(st.lists(st.lists(st.tuples(numbers, numbers), min_size=1, max_size=6), min_size=1, max_size=4))
+def test_undiscounted_advantage_is_reward_to_go_less_value(replies):
+    rewards, values = torch.tensor([pair for reply in replies for pair in reply]).T
+    expected = [sum(r for r, _ in reply[at:]) - reply[at][1] for reply in replies for at in range(len(reply))]
+    actual = losses.gae(rewards, values, [len(reply) for reply in replies], 1, 1)
+    assert actual.tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_policy_loss_matches_a_worked_example_and_clipped_tokens_get_no_gradient():
+    logprobs = torch.tensor([1.5, 0.5, 1.5, 0.5]).log().requires_grad_()
+    advantages, weights = torch.tensor([1.0, 1.0, -1.0, -1.0]), torch.tensor([1.0, 2.0, 1.0, 1.0])
+    loss = losses.policy_loss(logprobs, torch.zeros(4), advantages, weights, 0.2, num_tokens=10)
+    loss.backward()
+    assert loss.item() == pytest.approx(-(1.2 + 2 * 0.5 - 1.5 - 0.8) / 10)
+    assert logprobs.grad.tolist() == pytest.approx([0, -0.1, 0.15, 0])
+
+
+def test_value_loss_takes_the_worse_of_clipped_and_unclipped():
+    loss = losses.value_loss(torch.tensor([0.9, -1.0]), torch.zeros(2), torch.ones(2), 0.2, num_tokens=4)
+    assert loss.item() == pytest.approx(0.5 * (0.8**2 + 2**2) / 4)
+
+
+@given(numbers, numbers)
+def test_kl_estimate_is_never_negative(policy, reference):
+    kl = losses.kl_loss(torch.tensor([policy]), torch.tensor([reference]), 1).item()
+    assert kl >= 0
+    assert kl == pytest.approx(math.exp(reference - policy) - 1 - (reference - policy), rel=1e-4, abs=1e-5)
+
+
+def test_the_correction_keeps_the_same_share_of_long_and_short_replies():
+    for length in (2, 2000):
+        gaps = torch.tensor([-0.05, 1.0] * (length // 2))
+        weights = losses.sampler_correction(gaps, torch.zeros(length), cap=2)
+        assert weights.mean().item() == pytest.approx((math.exp(-0.05) + 2) / 2)
+
+
+@pytest.mark.parametrize("scores", [[0.7] * 3, [0.0, 0.0], [0.3], [0.0, 1.0, 0.0], [100.0, 100.001], [1.0, 1 - 1e-9]])
+def test_group_advantages_match_float64(scores):
+    expected = (np.array(scores) - np.mean(scores)) / (np.std(scores) + 1e-4)
+    actual = losses.group_advantages(torch.tensor(scores, dtype=torch.float64))
+    assert actual.tolist() == pytest.approx(expected.tolist(), rel=1e-6, abs=1e-10)
+
+
+def test_whitening_centres_each_group():
+    whitened = losses.whiten(torch.tensor([10.0, 12.0, -1.0, 1.0]), [2, 2])
+    assert whitened.tolist() == pytest.approx([-1, 1, -1, 1], abs=1e-5)
+
+
+def test_the_kl_coefficient_moves_towards_its_target_by_bounded_steps():
+    adapted = [losses.adapt_kl_coefficient(1.0, kl, 0.1, 50, 100) for kl in (0.0, 0.1, 0.11, 9.0)]
+    assert adapted == pytest.approx([0.9, 1.0, 1.05, 1.1])
+
+
+def test_the_learning_rate_warms_up_then_falls():
+    assert losses.lr_share(0, 100, 3, 1.0) == 0.25
+    assert losses.lr_share(50, 100, 3, 0.2) == pytest.approx(0.6)

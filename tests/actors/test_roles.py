@@ -1,0 +1,75 @@
+"""The rollout and executor pools, on Ray."""
+
+import os
+import signal
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+import torch
+
+from repairgym.actors.executor.actor import ExecutorPool
+from repairgym.actors.executor.config import ExecutorConfig
+from repairgym.actors.experience import Experience
+from repairgym.actors.learner.actor import LearnerGroup
+from repairgym.actors.learner.config import LearnerConfig, SftConfig
+from repairgym.actors.rollout.actor import RolloutPool
+from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.rollout.worker import Mode, Request
+from repairgym.cluster.plan import Allocation
+from repairgym.cluster.pool import Call
+from repairgym.envs.chat import Chat
+from repairgym.envs.repair import EnvConfig, RepairEnv
+from repairgym.jobs.schedule import sample_seeds
+from repairgym.tasks.patch import Patch
+from repairgym.tasks.verdict import Submission
+from support import asserts_task, uneven_groups, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
+
+
+def test_every_worker_gets_the_weights_and_so_does_one_that_restarts(tiny_model):
+    config, model_config = RolloutConfig(backend="transformers"), (Path(tiny_model) / "config.json").read_text()
+    with (
+        closing(LearnerGroup(LearnerConfig(), Allocation("learner", 1, 0.1, 0, 1))) as learner,
+        closing(RolloutPool(config, Allocation("rollout", 2, 0.1, 0, 1), model_config, 512, Chat(tiny_model))) as pool,
+    ):
+        learner.call("begin", tiny_model, SftConfig(steps=9, lr=1e-2), 0)
+        pool.wait_until_ready()
+        pool.follow(learner)
+        learner.call("step", *uneven_groups(tiny_model))
+        pool.follow(learner)
+        task, mode = asserts_task("x = 1"), Mode(RepairEnv(EnvConfig(max_reply_tokens=8)), 1.0, mend=True)
+
+        def sample_on_each_worker():
+            replies = []
+            for position, actor in enumerate(pool.living_actors()):
+                request = Request(task, sample_seeds("run", 0, position, task, 2))
+                _, [group] = ray.get(actor.call.remote("roll_out", None, [request], mode))
+                sampled = torch.tensor([logprob for sample in group.samples for logprob in sample.logprobs])
+                learned = learner.call("evaluate", Experience(group.prompt_ids, group.samples))["logprobs"]
+                assert (learned - sampled).abs().mean() < 1e-4
+                replies += [sample.token_ids for sample in group.samples]
+            return replies
+
+        assert len(set(sample_on_each_worker())) == 4
+        ray.kill(pool.living_actors()[0])
+        wait_for(lambda: pool.living_actors() and pool.num_restarts)
+        pool.wait_until_ready()
+        assert len(set(sample_on_each_worker())) == 4
+
+
+def test_a_killed_executor_gives_a_retry_and_leaves_no_sandbox():
+    with closing(ExecutorPool(ExecutorConfig(slots=1), Allocation("executor", 1, 0.1, 0, 1))) as pool:
+        pool.wait_until_ready()
+        actor = psutil.Process(ray.get(pool.living_actors()[0].__ray_call__.remote(lambda _: os.getpid())))
+        num_idle = len(actor.children(recursive=True))
+        result = pool.submit(Call("grade", ([Submission(asserts_task("import time", "time.sleep(2)"), Patch())],)))
+        wait_for(lambda: len(actor.children(recursive=True)) > num_idle)
+        sandbox = actor.children(recursive=True)
+        actor.send_signal(signal.SIGKILL)
+        assert ray.get(result.result(60))[0].status == "passed"
+        assert pool.num_restarts == 1
+        assert not [process for process in sandbox if process.is_running() and process.status() != "zombie"]

@@ -1,0 +1,105 @@
+"""Both samplers, against the real learner."""
+
+import pytest
+import torch
+from safetensors.torch import save
+from transformers import AutoModelForCausalLM
+
+from repairgym.actors.experience import Experience
+from repairgym.actors.learner.config import SftConfig
+from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
+from repairgym.actors.rollout.worker import make_sampler
+from repairgym.tasks.errors import InfrastructureError
+from support import exported_weights, plain_logprobs, uneven_groups
+
+LONG = Prompt(tuple(range(2, 302)), (1, 2, 3, 4))
+SHORT = Prompt((7, 8, 9), (5, 6))
+STOPS = tuple(range(0, 320, 9))
+
+
+@pytest.fixture(scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+def engine(request, tiny_model):
+    return make_sampler(RolloutConfig(backend=request.param), ModelSource(tiny_model, 400, has_weights=False))
+
+
+@pytest.fixture
+def sampler(engine, network):
+    engine.load_weights(0, [save({name: tensor.detach() for name, tensor in network.named_parameters()})])
+    return engine
+
+
+@pytest.fixture(scope="module")
+def network(tiny_model):
+    return AutoModelForCausalLM.from_pretrained(tiny_model).requires_grad_(False)
+
+
+def gap(network, prompts, groups, temperature=1.0):
+    gaps = [
+        plain_logprobs(network, prompt.token_ids, sample.token_ids, temperature) - torch.tensor(sample.logprobs)
+        for prompt, samples in zip(prompts, groups, strict=True)
+        for sample in samples
+    ]
+    return torch.cat(gaps).abs().mean().item()
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])
+def test_log_probabilities_include_the_temperature(sampler, network, temperature):
+    groups = sampler.sample([LONG, SHORT], Sampling(12, temperature, STOPS))
+    assert gap(network, [LONG, SHORT], groups, temperature) < 1e-4
+
+
+def test_a_sample_ends_with_its_stop_token_or_says_that_it_was_cut_off(sampler):
+    [samples] = sampler.sample([Prompt((7, 8), tuple(range(24)))], Sampling(6, 1.0, STOPS))
+    assert {sample.stop_reason for sample in samples} == {"stop", "length"}
+    for sample in samples:
+        assert not set(sample.token_ids[:-1]) & set(STOPS)
+        assert (sample.token_ids[-1] in STOPS) == (sample.stop_reason == "stop")
+        assert sample.stop_reason == "stop" or len(sample.token_ids) == 6
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_the_batch(sampler):
+    sampling = Sampling(10, 1.0, (0,))
+    together, [alone] = sampler.sample([LONG, SHORT], sampling), sampler.sample([SHORT], sampling)
+    assert [sample.token_ids for sample in together[1]] == [sample.token_ids for sample in alone]
+    assert len({sample.token_ids for samples in together for sample in samples}) == 6
+
+
+def test_tokens_are_drawn_from_the_distribution(sampler, network):
+    probabilities = (network(torch.tensor([SHORT.token_ids])).logits[0, -1] / 0.3).softmax(-1)
+    [samples] = sampler.sample([Prompt(SHORT.token_ids, tuple(range(600)))], Sampling(1, 0.3, (0,)))
+    counts = torch.bincount(torch.tensor([sample.token_ids[0] for sample in samples]), minlength=len(probabilities))
+    assert (counts / 600 - probabilities).cumsum(0).abs().max() < 0.07
+
+
+def test_greedy_sampling_is_that_of_transformers(sampler, network):
+    expected = network.generate(torch.tensor([SHORT.token_ids]), max_new_tokens=8, do_sample=False)[0, 3:]
+    assert sampler.sample([LONG, SHORT], Sampling(8, 0, (0,)))[1][0].token_ids == tuple(expected.tolist())
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 4}])
+def test_changed_weights_reach_a_sampler_whose_prefix_cache_is_warm(sampler, network, new_learner, tiny_model, lora):
+    sampling = Sampling(12, 1.0, (0,))
+    sampler.sample([LONG], sampling)
+    learner = new_learner(tiny_model, SftConfig(steps=9, lr=1e-2), lora=lora)
+    learner.step(*uneven_groups(tiny_model))
+    version, *chunks = learner.export()
+    sampler.load_weights(version, chunks)
+    [samples] = sampler.sample([LONG], sampling)
+    sampled = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
+    assert (learner.evaluate(Experience(LONG.token_ids, samples))["logprobs"] - sampled).abs().mean() < 1e-4
+    assert gap(network, [LONG], [samples]) > 0.05
+    assert {sample.policy_version for sample in samples} == {1}
+
+
+def test_unknown_missing_and_misshapen_tensors_raise(sampler, network):
+    good = exported_weights([save({name: tensor.detach() for name, tensor in network.named_parameters()})])
+    name = "model.norm.weight"
+    for bad, message in [
+        (good | {"model.lora_A.weight": torch.ones(1)}, "no tensor model.lora_A.weight"),
+        (good | {name: torch.ones(3)}, f"no tensor {name} of shape"),
+        ({key: tensor for key, tensor in good.items() if key != name}, f"lack {name}"),
+    ]:
+        with pytest.raises(InfrastructureError, match=message):
+            sampler.load_weights(5, [save(bad)])
+    assert sampler.version == 0

@@ -1,0 +1,76 @@
+"""From sampled ids to the learner's input, through the three workers, without Ray."""
+
+from contextlib import closing
+
+import pytest
+
+from repairgym.actors.executor.worker import Executor
+from repairgym.actors.experience import Sample
+from repairgym.actors.rollout.worker import Mode, Request, RolloutWorker
+from repairgym.actors.scorer.worker import Scorer
+from repairgym.envs.chat import Chat
+from repairgym.envs.repair import EnvConfig, RepairEnv
+from repairgym.rewards.registry import ExecutionReward, FormatReward, FunctionReward
+from repairgym.sandbox.config import SandboxConfig
+from repairgym.tasks.errors import InfrastructureError, InputError
+from support import asserts_task
+
+ENV = RepairEnv(EnvConfig(reply_format="whole"))
+TASK = asserts_task("def f(n):\n    return 0\n", *(f"assert f({n}) == {n}" for n in range(11)))
+
+
+class Script:
+    """A policy whose replies are given."""
+
+    def __init__(self, *replies):
+        self.samples = tuple(Sample(ids, (0.0,) * len(ids)) for ids in replies)
+
+    def sample(self, prompts, sampling):
+        return [self.samples]
+
+
+@pytest.fixture(scope="module")
+def chat(tiny_model):
+    return Chat(tiny_model)
+
+
+def judged(chat, *replies):
+    [group] = RolloutWorker(Script(*replies), chat).roll_out([Request(TASK, (0,))], Mode(ENV, 1.0, mend=True))
+    with closing(Executor(SandboxConfig(slots=1))) as executor:
+        return executor.execute(group)
+
+
+def test_an_unusual_split_reaches_the_learner_as_the_ids_sampled(chat):
+    text = "```\ndef f(n):\n    return n\n```"
+    letter_by_letter = (*(token for letter in text for token in chat.encode(letter)), 0)
+    assert letter_by_letter != chat.reply_ids(text)
+    experience, report = Scorer().score(judged(chat, letter_by_letter), [ExecutionReward()])
+    assert experience.samples[0].token_ids == letter_by_letter
+    assert experience.rewards == ((*[0.0] * len(text), 1.0),)  # The end token carries the reward.
+    assert report.samples[0].completion == text
+
+
+def test_rewards_are_a_weighted_sum_and_failing_only_the_eleventh_test_is_not_full_marks(chat):
+    group = judged(chat, chat.reply_ids("```\ndef f(n):\n    return n % 10\n```"), chat.reply_ids("No idea."))
+    experience, report = Scorer().score(group, [ExecutionReward(weight=2), FormatReward(weight=0.1)])
+    assert [sum(rewards) for rewards in experience.rewards] == pytest.approx([20 / 11, -0.15])
+    assert report.samples[1].rewards == pytest.approx({"execution": 0.0, "format": -0.15})
+
+
+def test_a_broken_sandbox_raises_rather_than_scores(chat):
+    group = judged(chat, chat.reply_ids("```\nx = 1\n```"))
+    with closing(Executor(SandboxConfig(slots=1))) as executor:
+        executor._grader._slots[0].close()
+        with pytest.raises(InfrastructureError, match="closed"):
+            executor.execute(group)
+
+
+def test_a_users_function_is_a_reward_and_its_errors_name_their_place(chat):
+    group = judged(chat, chat.reply_ids("b"))
+    assert Scorer().score(group, [FunctionReward(function="support:varied_reward")])[0].rewards == ((0.0, 0.0),)
+    with pytest.raises(InputError, match=r"support.py:\d+: ZeroDivisionError"):
+        Scorer().score(group, [FunctionReward(function="support:broken_reward")])
+    with pytest.raises(InputError, match="expected a number"):
+        Scorer().score(group, [FunctionReward(function="builtins:repr")])
+    with pytest.raises(InputError, match="cannot import the reward support:nothing"):
+        Scorer().prepare([FunctionReward(function="support:nothing")])

@@ -1,0 +1,88 @@
+from concurrent.futures import Future
+from contextlib import closing
+
+import pytest
+import ray
+
+from repairgym.cluster.errors import WorkDropped
+from repairgym.cluster.plan import Allocation
+from repairgym.cluster.pool import Call, Pool
+from support import Clerk, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
+
+
+def new_pool(role, workers=1, deadline=60, arguments=()):
+    return closing(Pool(Allocation(role, workers, 0.1, 0, 1), Clerk, arguments, deadline=deadline, fatal=(KeyError,)))
+
+
+def value(future):
+    return ray.get(future.result(60))
+
+
+@pytest.fixture(scope="module")
+def pool(cluster):
+    with new_pool("clerk") as started:
+        yield started
+
+
+def test_results_chain_by_reference(pool):
+    outputs = pool.scatter(Call("pair", (pool.submit(Call("double", (3,))),)), 2)
+    assert [value(output) for output in outputs] == [6, -6]
+
+
+def test_a_call_whose_input_is_not_ready_takes_no_worker(pool):
+    late = Future()
+    waiting = pool.submit(Call("double", (late,)))
+    assert value(pool.submit(Call("double", (1,)))) == 2
+    assert not waiting.done()
+    late.set_result(ray.put(21))
+    assert value(waiting) == 42
+
+
+@pytest.mark.parametrize(("how", "restarts"), [("raise", 0), ("die", 1), ("hang", 1)])
+def test_a_failure_is_retried(how, restarts, tmp_path):
+    with new_pool(how, deadline=3) as pool:
+        assert value(pool.submit(Call("fail_once", (tmp_path / "flag", how)))) == "recovered"
+        assert pool.num_restarts == restarts
+
+
+def test_lasting_failures_drop_the_work_and_what_depends_on_it(pool):
+    failed = pool.submit(Call("fail", (OSError("no room"),)))
+    with pytest.raises(WorkDropped, match=r"clerk's fail failed 3 times.*no room"):
+        value(pool.submit(Call("double", (failed,))))
+    with pytest.raises(KeyError):
+        value(pool.submit(Call("fail", (KeyError("fatal"),))))
+    assert value(pool.submit(Call("double", (1,)))) == 2
+
+
+def test_a_constructors_error_reaches_the_caller():
+    with new_pool("refuser", arguments=(True,)) as pool:
+        with pytest.raises(ValueError, match="this clerk cannot start"):
+            value(pool.submit(Call("pid")))
+        with pytest.raises(ValueError, match="this clerk cannot start"):
+            pool.wait_until_ready()
+
+
+def test_shrinking_drains_and_growing_adds(tmp_path):
+    gate = tmp_path / "gate"
+    with new_pool("elastic") as pool:
+        held = [pool.submit(Call("hold", (gate,))) for _ in range(2)]
+        pool.resize(2)
+        wait_for(lambda: len(list(tmp_path.glob("gate.*"))) == 2, 60)
+        pool.resize(1)
+        gate.touch()
+        assert len({value(future) for future in held}) == 2
+        wait_for(lambda: len(pool.living_actors()) == 1)
+        assert pool.num_restarts == 0
+
+
+def test_a_worker_prefers_calls_like_those_it_has_served(pool, tmp_path):
+    first = pool.submit(Call("hold", (tmp_path / "first",), affinity="a"))
+    wait_for(lambda: list(tmp_path.glob("first.*")))
+    other = pool.submit(Call("hold", (tmp_path / "second",), affinity="b"))
+    alike = pool.submit(Call("pid", affinity="a"))
+    (tmp_path / "first").touch()
+    assert value(alike) == value(first)
+    (tmp_path / "second").touch()
+    value(other)

@@ -1,0 +1,80 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+from hypothesis import settings
+
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ.pop("RAY_ADDRESS", None)
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("docker") and "REPAIRGYM_TEST_IMAGE" not in os.environ:
+        pytest.skip("set REPAIRGYM_TEST_IMAGE to an image of a running Docker engine")
+    if item.get_closest_marker("vllm") and find_spec("vllm") is None:
+        pytest.skip("vLLM is not installed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("REPAIRGYM_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"skipped, but REPAIRGYM_NO_SKIPS is set: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def data():
+    from pathlib import Path
+
+    if "REPAIRGYM_DATA" not in os.environ:
+        pytest.skip("set REPAIRGYM_DATA to the folder of public benchmark data")
+    return Path(os.environ["REPAIRGYM_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A Llama with random weights, tied embeddings, and padding equal to its end token."""
+    from repairgym.jobs.recipe import ScratchModel
+    from repairgym.jobs.scratch import create_model
+    from repairgym.tasks.suites.micro import micro_tasks
+
+    folder = tmp_path_factory.mktemp("tiny")
+    texts = [text for task in micro_tasks(30) for text in (task.description, task.files["main.py"])]
+    create_model(ScratchModel(width=64, layers=2, heads=2, vocabulary=320), texts, 0, folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One Ray for all tests that drive actors themselves. Its workers can import `support`."""
+    from repairgym.cluster.session import ray_session
+
+    os.environ["PYTHONPATH"] = os.path.dirname(__file__)
+    with ray_session():
+        yield
+
+
+@pytest.fixture(scope="session")
+def new_learner():
+    """Makes a one-rank DeepSpeed learner in this process, which can join a process group only once."""
+    import copy
+
+    from repairgym.actors.learner import distributed
+    from repairgym.actors.learner.config import LearnerConfig
+    from repairgym.actors.learner.learner import Learner
+
+    listener = distributed.listen("127.0.0.1")
+    joined = Learner(LearnerConfig(), 0, distributed.Rendezvous(*listener.getsockname()), listener)
+
+    def make(model, objective, **settings):
+        learner = copy.copy(joined)
+        learner._config = LearnerConfig(**settings)
+        learner.begin(model, objective, 0)
+        return learner
+
+    return make

@@ -1,0 +1,63 @@
+import subprocess
+import sys
+
+import pytest
+
+from repairgym.jobs.recipe_files import load_recipe, shipped_recipes
+from repairgym.jobs.run_folder import RunFolder
+from repairgym.tasks.errors import InputError
+from support import run_command
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_shipped_recipe_loads_and_survives_being_stored(name, tmp_path):
+    recipe = load_recipe(name, [f"run_dir={tmp_path}", "seed=3"])
+    RunFolder(tmp_path).adopt(recipe, [])
+    assert load_recipe(tmp_path / "recipe.yaml") == recipe
+    assert recipe.seed == 3
+
+
+def test_overrides_reach_stages_and_rewards_by_name():
+    recipe = load_recipe("demo", ["stages.ppo.lr=3e-6", "stages.1.rewards.format.weight=0", "learner.lora.rank=2"])
+    assert (recipe.stages[1].lr, recipe.stages[1].rewards[1].weight, recipe.learner.lora.rank) == (3e-6, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("stages.ppo.stpes=3", "unknown key 'stpes'; did you mean 'steps'"),
+        ("stages.pop.steps=3", "did you mean 'ppo'"),
+        ("lerner.ranks=2", "did you mean 'learner'"),
+        ("stages.ppo.top_p=0.9", "unknown key 'top_p'"),
+        ("stages.ppo.lr=.nan", "finite"),
+        ("stages.ppo.name=sft", "the name 'sft' is taken"),
+        ("stages.sft.start_from=ppo", "no earlier stage"),
+        ("learner.offload=all", "zero_stage of at least 3"),
+        ("scratch.layers=2", "either `model` or `scratch`"),
+        ("model.name=x", "single value"),
+        ("seed", "expected key=value"),
+    ],
+)
+def test_a_bad_setting_is_named(override, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe("demo", [override])
+
+
+def test_a_key_given_twice_is_refused(tmp_path):
+    (tmp_path / "r.yaml").write_text("model: a\nseed: 1\nseed: 2\n")
+    with pytest.raises(InputError, match=r"line 3.*'seed' is given twice"):
+        load_recipe(tmp_path / "r.yaml")
+
+
+def test_errors_of_the_users_making_exit_2_without_a_traceback(tmp_path):
+    result = run_command("train", "ppo-micor")
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "did you mean 'ppo-micro'" in result.stderr
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "not a run folder" in run_command("demo", f"run_dir={tmp_path}").stderr
+    assert "has not finished" in run_command("train", "demo", "--stage", "ppo", cwd=tmp_path).stderr
+
+
+def test_the_command_line_starts_without_heavy_imports():
+    code = "import sys, repairgym.jobs.cli.main; print({'torch', 'ray', 'pydantic', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

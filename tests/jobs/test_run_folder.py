@@ -1,0 +1,40 @@
+import pytest
+
+from repairgym.jobs.recipe_files import load_recipe
+from repairgym.jobs.run_folder import RunFolder
+from repairgym.tasks.errors import InputError
+
+
+def test_a_checkpoint_counts_only_once_its_manifest_is_written(tmp_path):
+    folder = RunFolder(tmp_path)
+    with folder.new_checkpoint("ppo", 9, {"step": 9}) as good:
+        good.mkdir(parents=True)
+    with pytest.raises(OSError), folder.new_checkpoint("ppo", 10, {"step": 10}) as broken:
+        broken.mkdir()
+        raise OSError("no space left")
+    assert folder.checkpoint("ppo") == (good, {"step": 9})
+
+
+def test_settings_that_stored_work_rests_on_cannot_change(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.adopt(load_recipe("demo"), [])
+    folder.adopt(load_recipe("demo", ["seed=5"]), [])  # Nothing has been done yet.
+    folder.finish("sft", {})
+    folder.adopt(load_recipe("demo", ["seed=5", "stages.ppo.steps=99", "executor.workers=3"]), [])
+    with pytest.raises(InputError, match="seed=5, not 0"):
+        folder.adopt(load_recipe("demo"), [])
+    with pytest.raises(InputError, match=r"stages.sft.lr=.*--stage sft --rerun"):
+        folder.adopt(load_recipe("demo", ["seed=5", "stages.sft.lr=1"]), [])
+    assert folder.result("sft") == {}
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with RunFolder(tmp_path).locked(), pytest.raises(InputError, match="another run"), RunFolder(tmp_path).locked():
+        pass
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "stages/sft").mkdir(parents=True)
+    (tmp_path / "stages/sft/result.json").write_text('{"version": 2}')
+    with pytest.raises(InputError, match="format version 2"):
+        RunFolder(tmp_path).result("sft")

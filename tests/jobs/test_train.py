@@ -1,0 +1,194 @@
+"""`repairgym train`, through the command line, with real actors."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from support import COMMAND, read_lines, run_command, wait_for
+
+pytestmark = pytest.mark.slow
+REWARDS = [{"kind": "execution"}, {"kind": "function", "function": "rewards:length"}]
+RL = {"steps": 6, "batch_tasks": 4, "group_size": 3, "lr": 1e-3, "temperature": 0.8, "rewards": REWARDS}
+RECIPE = {
+    "scratch": {"width": 64, "layers": 2, "heads": 2},
+    "tasks": {"train": "builtin:micro:16", "held_out": 4},  # An epoch is three steps.
+    "env": {"reply_format": "whole", "max_prompt_tokens": 200, "max_reply_tokens": 56},
+    "base": {"formats": ["whole"]},
+    "rollout": {"backend": "transformers"},
+    "stages": [
+        {"kind": "sft", "steps": 90, "batch_tasks": 6, "lr": 5e-3},
+        {"kind": "ppo", "epochs": 2, "minibatches": 2, **RL},
+    ],
+}
+# At the given call, the reward holds its step until the test has sent a signal.
+USER_REWARDS = """
+import os, pathlib, time
+calls = 0
+def length(attempt):
+    global calls
+    calls += 1
+    if calls == int(os.environ.get("PAUSE_AT_CALL", -1)):
+        pathlib.Path("paused").touch()
+        while pathlib.Path("paused").exists():
+            time.sleep(0.05)
+    return len(attempt.text) % 7 / 7
+"""
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(RECIPE))
+    (folder / "rewards.py").write_text(USER_REWARDS)
+    return folder
+
+
+def train(project, *arguments, status=0, **options):
+    result = run_command("train", "recipe.yaml", *arguments, cwd=project, **options)
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def unbroken(project):
+    env = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    result = train(project, "run_dir=unbroken", "logging.wandb_project=test", env=env)
+    assert "Resource plan" in result.stderr
+    assert "95% interval" in result.stdout
+    return project / "unbroken"
+
+
+def rows(run, stage):
+    return [row for row in read_lines(run / "metrics.jsonl") if row["stage"] == stage]
+
+
+def stop_in_step(project, run_dir, call, number):
+    """Returns the exit status, once every process of the run has gone."""
+    env = os.environ | {"PAUSE_AT_CALL": str(call)}
+    command = [*COMMAND, "train", "recipe.yaml", f"run_dir={run_dir}", "stages.ppo.checkpoint_every=2"]
+    with subprocess.Popen(command, cwd=project, env=env, start_new_session=True) as driver:
+        wait_for((project / "paused").exists, 300)
+        family = psutil.Process(driver.pid).children(recursive=True)
+        assert any("bwrap" in process.name() for process in family)
+        os.killpg(driver.pid, number) if number == signal.SIGINT else driver.send_signal(number)
+        time.sleep(0.5)
+        (project / "paused").unlink()
+        status = driver.wait(90)
+    wait_for(lambda: not [process for process in family if process.is_running() and process.status() != "zombie"], 90)
+    return status
+
+
+def test_a_run_folder_holds_all_that_it_promises(unbroken):
+    stages = json.loads((unbroken / "summary.json").read_text())["stages"]
+    assert [stage["name"] for stage in stages] == ["base", "sft", "ppo"]
+    assert all(0 <= stage["interval"][0] <= stage["pass_at_1"] <= stage["interval"][1] <= 1 for stage in stages)
+    assert len(read_lines(unbroken / "eval/ppo.jsonl")) == len(read_lines(unbroken / "eval/tasks.jsonl")) == 4
+    sft, ppo = rows(unbroken, "sft"), rows(unbroken, "ppo")
+    assert sft[-1]["loss"] < sft[0]["loss"] / 10
+    assert [row["step"] for row in ppo] == [1, 2, 3, 4, 5, 6]
+    assert ppo[0]["pass_rate"] > 0
+    for row in ppo:
+        assert row["logprob_gap"] < 1e-3
+        assert row["reward"] == pytest.approx(row["reward/execution"] + row["reward/function"])
+        assert min(row[f"{role}_seconds"] for role in ("rollout", "executor", "scorer", "learner")) > 0
+    assert ppo[-1]["kl"] != 0
+    assert AutoModelForCausalLM.from_pretrained(unbroken / "model").config.hidden_size == 64
+    assert list(unbroken.glob("wandb/offline-run-*"))
+
+
+def test_tensorboard_reads_the_metrics(unbroken):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    points = EventAccumulator(str(unbroken / "tensorboard/ppo")).Reload().Scalars("reward")
+    assert [point.value for point in points] == pytest.approx([row["reward"] for row in rows(unbroken, "ppo")])
+
+
+def test_each_task_is_trained_on_once_an_epoch(unbroken):
+    first_samples = read_lines(unbroken / "samples.jsonl")[::3]
+    epochs = [[row["task_id"] for row in first_samples[start : start + 12]] for start in (0, 12)]
+    assert len(set(epochs[0])) == 12
+    assert sorted(epochs[0]) == sorted(epochs[1])
+    assert epochs[0] != epochs[1]
+
+
+def test_a_run_that_is_interrupted_and_then_killed_ends_with_the_same_weights(project, unbroken):
+    run = project / "broken"
+    # Ctrl-C in step 3, the last of an epoch: the step finishes and is saved.
+    assert stop_in_step(project, "broken", call=2 * 12 + 1, number=signal.SIGINT) == 130
+    assert [path.name for path in (run / "stages/ppo/checkpoints").iterdir()] == ["step-00000003"]
+    # A kill in step 6: step 5 was logged but not saved, and is done again.
+    assert stop_in_step(project, "broken", call=2 * 12 + 1, number=signal.SIGKILL) == -signal.SIGKILL
+    assert "resuming after step 4" in train(project, "run_dir=broken").stderr
+    weights = [load_file(folder / "model/model.safetensors") for folder in (run, unbroken)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    for name in ("step", "reward", "kl_coefficient", "logprob_gap"):
+        assert [row[name] for row in rows(run, "ppo")] == [row[name] for row in rows(unbroken, "ppo")]
+
+
+def test_one_stage_can_be_run_again_with_other_settings(project, unbroken):
+    subprocess.run(["cp", "-r", unbroken, project / "again"], check=True)
+    assert "Nothing is left" in train(project, "run_dir=again").stderr
+    changes = ["run_dir=again", "stages.ppo.steps=3", "stages.ppo.max_staleness=1", "learner.lora.rank=4"]
+    assert "--stage ppo --rerun" in train(project, *changes, status=2).stderr
+    train(project, *changes, "--stage", "ppo", "--rerun")
+    assert rows(project / "again", "sft") == rows(unbroken, "sft")
+    assert [row["step"] for row in rows(project / "again", "ppo")] == [1, 2, 3]
+    versions = {(row["step"], row["policy_version"]) for row in read_lines(project / "again/samples.jsonl")}
+    assert all(0 <= step - 1 - version <= 1 for step, version in versions)
+    assert (2, 0) in versions
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("learner.cpus=4096", "needs 4096.3 CPUs"),
+        ("stages.ppo.rewards.function.function=rewards:nothing", "cannot import the reward rewards:nothing"),
+    ],
+)
+def test_a_run_that_cannot_work_says_why_before_it_trains(project, tmp_path, override, message):
+    assert message in train(project, f"run_dir={tmp_path}/run", override, status=2).stderr
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+@pytest.mark.vllm
+@pytest.mark.docker
+def test_ppo_and_grpo_through_vllm_docker_and_two_deepspeed_ranks(project):
+    import docker
+
+    from repairgym.actors.rollout.config import RolloutConfig
+    from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
+    from repairgym.actors.rollout.worker import make_sampler
+
+    before = set(docker.from_env().containers.list(all=True, sparse=True))
+    result = train(
+        project,
+        "run_dir=whole",
+        "rollout.backend=vllm",
+        f"executor={{backend: docker, image: {os.environ['REPAIRGYM_TEST_IMAGE']}}}",
+        "learner={ranks: 2, zero_stage: 2}",
+        f"stages={json.dumps([*RECIPE['stages'], {'kind': 'grpo', **RL, 'steps': 2}])}",
+    )
+    assert "vLLM" in result.stderr
+    run = Path(project / "whole")
+    ppo = rows(run, "ppo")
+    print("logprob_gap:", [row["logprob_gap"] for row in ppo + rows(run, "grpo")])
+    assert all(row["logprob_gap"] < 1e-3 for row in ppo + rows(run, "grpo"))
+    assert ppo[0]["pass_rate"] > 0
+    assert abs(ppo[-1]["kl"]) > 1e-3  # The weights did change, by more than the gap.
+    wait_for(lambda: set(docker.from_env().containers.list(all=True, sparse=True)) <= before)
+
+    served = make_sampler(RolloutConfig(backend="vllm"), ModelSource(str(run / "model"), 64))
+    [[sample]] = served.sample([Prompt((5, 6, 1), (0,))], Sampling(5, 0, (0,)))
+    expected = AutoModelForCausalLM.from_pretrained(run / "model").generate(torch.tensor([[5, 6, 1]]), max_new_tokens=5)
+    assert sample.token_ids == tuple(expected[0, 3:].tolist())

@@ -1,0 +1,130 @@
+"""What several test modules, and the actors they start, share."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from repairgym.actors.experience import Experience, Sample
+from repairgym.tasks.patch import Patch
+from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Submission
+
+COMMAND = [sys.executable, "-m", "repairgym.jobs.cli.main"]
+
+
+def run_command(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=550, **options)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def wait_for(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def asserts_task(code, *cases, path="main.py", language="python", **limits):
+    tests = {"kind": "asserts", "cases": cases or ["pass"]}
+    return Task(id="t", language=language, files={path: code}, tests=tests, limits=limits)
+
+
+def stdio_task(code, *cases, path="main.py", language="python", compare="lines", **limits):
+    tests = {"kind": "stdio", "compare": compare, "cases": [{"input": i, "output": o} for i, o in cases]}
+    return Task(id="t", language=language, files={path: code}, tests=tests, limits=limits)
+
+
+def grade(grader, task, patch=None):
+    [verdict] = grader.grade([Submission(task, patch or Patch())])
+    return verdict
+
+
+def statuses(verdict):
+    return [test.status for test in verdict.tests]
+
+
+def uneven_groups(model, temperature=1.0, version=0):
+    """Groups of very different sizes, with shared and repeated replies, as `model` could have sampled them."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    network, rng = AutoModelForCausalLM.from_pretrained(model), random.Random(0)
+
+    def tokens(count):
+        return tuple(rng.randrange(2, 300) for _ in range(count))
+
+    groups = []
+    for prompt_length, lengths in [(5, [1, 9, 30]), (40, [2, 3]), (270, [17, 4, 4, 25]), (9, [6]), (12, [8, 2])]:
+        prompt, replies = tokens(prompt_length), [(*tokens(length - 1), 0) for length in lengths]
+        if len(replies) > 2:
+            replies += [replies[1], replies[1][:2] + tokens(3)]
+        with torch.no_grad():
+            logprobs = [plain_logprobs(network, prompt, reply, temperature).tolist() for reply in replies]
+        samples = tuple(
+            Sample(reply, tuple(own), "stop", version) for reply, own in zip(replies, logprobs, strict=True)
+        )
+        rewards = tuple((*[0.0] * (len(reply) - 1), rng.random()) for reply in replies)
+        groups.append(Experience(prompt, samples, rewards))
+    return groups
+
+
+def plain_logprobs(network, prompt, reply, temperature=1.0):
+    """One unpadded row through transformers: what every fast path must agree with."""
+    import torch
+
+    logits = network(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(reply)), list(reply)]
+
+
+def exported_weights(chunks):
+    from safetensors.torch import load
+
+    return {name: tensor for chunk in chunks for name, tensor in load(chunk).items()}
+
+
+def varied_reward(attempt):
+    """Gives a model that repairs nothing something to learn from."""
+    return sum(map(ord, attempt.text)) % 7 / 7
+
+
+def broken_reward(attempt):
+    return 1 / 0
+
+
+class Clerk:
+    """A worker for tests of the pool."""
+
+    def __init__(self, refuse=False):
+        if refuse:
+            raise ValueError("this clerk cannot start")
+
+    def double(self, number):
+        return 2 * number
+
+    def pair(self, number):
+        return number, -number
+
+    def pid(self):
+        return os.getpid()
+
+    def hold(self, gate):
+        Path(f"{gate}.{os.getpid()}").touch()
+        wait_for(Path(gate).exists, 120)
+        return os.getpid()
+
+    def fail_once(self, flag, how):
+        if not Path(flag).exists():
+            Path(flag).touch()
+            {"die": lambda: os._exit(1), "hang": lambda: time.sleep(600), "raise": lambda: 1 / 0}[how]()
+        return "recovered"
+
+    def fail(self, error):
+        raise error

@@ -1,0 +1,68 @@
+import ast
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from repairgym.sandbox.grader import LocalGrader
+from repairgym.tasks.inject import inject_bugs
+from repairgym.tasks.mutations import mutate, mutations
+from repairgym.tasks.patch import Patch
+from repairgym.tasks.sources import load_tasks
+from repairgym.tasks.split import split_tasks
+from repairgym.tasks.verdict import Submission
+from support import asserts_task, run_command
+
+PROGRAMS = load_tasks("builtin:programs")
+
+
+def statuses(tasks, patch_of):
+    with LocalGrader() as grader:
+        return {verdict.status for verdict in grader.grade(Submission(task, patch_of(task)) for task in tasks)}
+
+
+def test_a_mutation_keeps_the_formatting():
+    source = "def f(a):\r\n\ts = 'é+'  ;  return (a)   -(\r\n  max(s) ) # a - b\r\n"
+    assert [mutate(source, [mutation]) for mutation in mutations(source)] == [
+        source.replace("   -(", "   +("),
+        source.replace("max", "min"),
+    ]
+
+
+@given(st.sampled_from(PROGRAMS))
+def test_every_mutant_is_another_program_that_differs_in_one_line(task):
+    source = task.files["main.py"]
+    for mutation in mutations(source):
+        mutant = mutate(source, [mutation])
+        assert ast.dump(ast.parse(mutant)) != ast.dump(ast.parse(source))
+        assert sum(old != new for old, new in zip(source.split("\n"), mutant.split("\n"), strict=True)) == 1
+
+
+def test_only_mutants_that_the_tests_catch_are_kept():
+    weak = asserts_task("def f(a):\n    unused = 1\n    return a + a\n", "assert f(2) == 4")
+    wrong = asserts_task("x = 1 + 1", "assert x == 3").model_copy(update={"id": "wrong"})
+    with LocalGrader() as grader:
+        injection = inject_bugs([weak, wrong], grader, per_program=9)
+    assert [task.files["main.py"] for task in injection.tasks] == [weak.files["main.py"].replace("+", "-")]
+    assert injection.skipped == {"mutants that no test catches": 3, "programs that fail their own tests": 1}
+
+
+def test_injected_tasks_are_sound_and_split_by_program(tmp_path):
+    result = run_command("tasks", "inject", "builtin:programs", "--out", tmp_path / "bugs.jsonl", "--per-program", 2)
+    assert result.returncode == 0, result.stderr
+    tasks = load_tasks(tmp_path / "bugs.jsonl")
+    assert statuses(tasks, lambda task: Patch()) == {"failed"}
+    assert statuses(tasks, lambda task: Patch.from_files(task.reference)) == {"passed"}
+    train, held_out = split_tasks(tasks, 0.25)
+    assert len(held_out) == pytest.approx(len(tasks) / 4, abs=2)
+    assert not {task.reference["main.py"] for task in train} & {task.reference["main.py"] for task in held_out}
+
+
+def test_the_micro_suite_is_sound_repeatable_and_has_no_program_twice():
+    tasks = load_tasks("builtin:micro:400")
+    assert tasks[:50] == load_tasks("builtin:micro:50")
+    assert len({task.reference["main.py"] for task in tasks}) == 400
+    pairs = [zip(t.files["main.py"].split("\n"), t.reference["main.py"].split("\n"), strict=True) for t in tasks]
+    assert {sum(old != new for old, new in lines) for lines in pairs} == {1, 2, 3}
+    assert statuses(tasks[:100], lambda task: Patch()) == {"failed"}
+    assert statuses(tasks[:100], lambda task: Patch.from_files(task.reference)) == {"passed"}
