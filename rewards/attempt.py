@@ -8,12 +8,15 @@ from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Verdict
 
 
+_UNJUDGED = Verdict("not_run", ())
+
+
 @dataclass(frozen=True)
 class Attempt:
     task: Task
     text: str
     reply: Reply
-    verdict: Verdict = Verdict("not_run", ())
+    verdict: Verdict = _UNJUDGED
 
 
 @dataclass(frozen=True)

@@ -54,9 +54,8 @@ def write_whole(path: Path, parts: Iterable[str]) -> None:
     partial = target if is_special else target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        file = (
-            gzip.open(partial, "wt", encoding="utf-8") if path.suffix == ".gz" else partial.open("w", encoding="utf-8")
-        )
+        opener: Any = gzip.open if path.suffix == ".gz" else open
+        file = opener(partial, "wt", encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     try:

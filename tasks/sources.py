@@ -15,7 +15,7 @@ from repairgym.tasks.schema import explain
 from repairgym.tasks.task import Task
 
 _PUBLISHED: tuple[type[PublishedRow], ...] = (HumanEvalFixRow, MbppRow, QuixBugsRow)
-_MICRO_SIZE = 10_000
+_MICRO_SIZE = 5000
 
 
 def load_tasks(source: str | Path) -> list[Task]:

@@ -1,0 +1,47 @@
+"""PPO on the micro suite against its SFT start, SFT continued for as long as PPO took, and GRPO."""
+
+import argparse
+import json
+import math
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from repairgym.jobs.recipe import GrpoStage
+from repairgym.jobs.recipe_files import load_recipe
+
+ARMS = ("sft", "sft-longer", "ppo", "grpo")
+
+
+def train(run_dir: Path, seed: int, *overrides: str) -> dict[str, dict]:
+    command = [sys.executable, "-m", "repairgym.jobs.cli.main", "train", "ppo-micro"]
+    subprocess.run([*command, f"run_dir={run_dir}", f"seed={seed}", *overrides], check=True, stdout=sys.stderr)
+    return {stage["name"]: stage for stage in json.loads((run_dir / "summary.json").read_text())["stages"]}
+
+
+def compare(run_dir: Path, seed: int) -> dict[str, float]:
+    began = time.monotonic()
+    shipped = train(run_dir, seed)
+    seconds = time.monotonic() - began
+    sft, ppo = (stage.model_dump(mode="json") for stage in load_recipe("ppo-micro").stages)
+    steps = math.ceil(sft["steps"] * shipped["ppo"]["train_seconds"] / shipped["sft"]["train_seconds"])
+    longer = sft | {"name": "sft-longer", "start_from": "sft", "steps": steps}
+    grpo = {key: ppo[key] for key in GrpoStage.model_fields} | {"kind": "grpo", "start_from": "sft"}
+    stages = train(run_dir, seed, f"stages={json.dumps([sft, ppo, longer, grpo])}")
+    return {
+        "seed": seed,
+        **{arm: stages[arm]["pass_at_1"] for arm in ARMS},
+        "sft_well_formed": stages["sft"]["well_formed"],
+        "recipe_seconds": round(seconds),
+        **{f"{arm}_seconds": round(stages[arm]["train_seconds"]) for arm in ARMS},
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/bench-micro"), help="a new folder for the runs")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    options = parser.parse_args()
+    for seed in options.seeds:
+        print(json.dumps(compare(options.out / f"seed-{seed}", seed)), flush=True)
