@@ -1,5 +1,6 @@
 """The actor that holds a pool's worker, and waiting on actors with a deadline."""
 
+import ctypes
 import os
 import sys
 import time
@@ -13,12 +14,13 @@ from repairgym.cluster.errors import ClusterError
 
 Ref: TypeAlias = Any
 """A Ray object ref."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Host:
     def start(self, threads: int, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         """Not a constructor, so that an error reaches the driver as itself."""
-        use_threads(threads)
+        tune_process(threads)
         self._worker = factory(*arguments)
 
     def call(self, method: str, num_outputs: int | None, *arguments: Any) -> Any:
@@ -36,11 +38,14 @@ class Host:
             close()
 
 
-def use_threads(count: int) -> None:
-    """Ray would give every actor one."""
-    os.environ["OMP_NUM_THREADS"] = str(count)
+def tune_process(threads: int) -> None:
+    """Ray would give every actor one thread. And glibc would hand each freed tensor back, to fault it in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(count)
+        torch.set_num_threads(threads)
 
 
 def await_all(refs: Sequence[Ref], seconds: float, purpose: str) -> list[Any]:
@@ -54,7 +59,7 @@ def await_all(refs: Sequence[Ref], seconds: float, purpose: str) -> list[Any]:
             ray.get(ready)
         return list(ray.get(list(refs)))
     except RayTaskError as error:
-        error.cause.add_note(error.traceback_str)
+        error.cause.add_note(str(error))
         raise error.cause from None
     except RayError as error:
         raise ClusterError(f"an actor died while we waited for {purpose}: {error}") from None

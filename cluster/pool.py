@@ -4,6 +4,7 @@ Work and results are futures of object refs. A call is queued only once the futu
 no actor waits for another, and what the refs hold is never read by the driver.
 """
 
+import contextlib
 import itertools
 import threading
 from collections import deque
@@ -205,17 +206,21 @@ class Pool:
     def _run(self, job: _Job, worker: _Worker) -> None:
         call = job.call
         arguments = [argument.result() if isinstance(argument, Future) else argument for argument in call.arguments]
+        outputs: list[Ref] = []
         try:
             method = worker.actor.call.options(num_returns=1 + len(job.futures))
             receipt, *outputs = method.remote(call.method, job.num_outputs, *arguments)
             [seconds] = await_all([receipt], self._deadline, self._describe(call))
-        except self._fatal as error:
-            job.fail(error)
         except Exception as error:
+            for output in outputs:  # Each holds the error too, and Ray prints any that nobody has read.
+                with contextlib.suppress(Exception):
+                    ray.get(output, timeout=0)
             if isinstance(error, ClusterError):
                 self._replace(worker)
             job.attempts += 1
-            if job.attempts < NUM_ATTEMPTS:
+            if isinstance(error, self._fatal):
+                job.fail(error)
+            elif job.attempts < NUM_ATTEMPTS:
                 self._enqueue(job)
             else:
                 job.fail(WorkDropped(f"{self._describe(call)} failed {NUM_ATTEMPTS} times: {error!r}"))

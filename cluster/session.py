@@ -41,11 +41,11 @@ def ray_session(address: str | None = None, *, dashboard: bool = False) -> Itera
                     include_dashboard=dashboard,
                     object_store_memory=int(memory * _OBJECT_STORE_SHARE),
                     runtime_env={"env_vars": own},
-                    **common,  # type: ignore[arg-type]
+                    **common,
                 )
         else:
             _check_reachable(address)
-            context = ray.init(address, **common)  # type: ignore[arg-type]
+            context = ray.init(address, **common)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise ClusterError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from None
     try:

@@ -1,6 +1,7 @@
 """The repair environment: a task becomes a prompt, and a reply becomes a patch."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from pydantic import Field
 
@@ -21,9 +22,11 @@ class EnvConfig(Record):
     reply_format: ReplyFormat = "edits"
     system_prompt: str | None = None
     """None leaves it to the model's chat template."""
-    max_prompt_tokens: int = Field(2048, ge=1)
+    max_prompt_tokens: int = Field(default=2048, ge=1)
     """Longer prompts are never cut: they are left out of training, fail in evaluation, and are reported."""
-    max_reply_tokens: int = Field(256, ge=1)
+    retrieval: Literal["bm25", "oracle"] = "bm25"
+    """How a repository task's code is chosen. `oracle` shows the files that the reference changes."""
+    max_reply_tokens: int = Field(default=256, ge=1)
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,11 @@ class RepairEnv:
     def messages(self, task: Task) -> list[dict[str, str]]:
         # What all tasks share comes first, where prefix caches can reuse it.
         parts = [f"Fix the bug in the code. {_INSTRUCTIONS[self.config.reply_format]}"]
-        if len(task.files) > 1 and self.config.reply_format != "diff":
+        if len(task.shown) > 1 and self.config.reply_format != "diff":
             parts.append(_NAME_THE_FILE)
         if task.description:
             parts.append(task.description.strip())
-        parts += [f"{path}\n{fence(text, task.language)}" for path, text in task.files.items()]
+        parts += [f"{path}\n{fence(text, task.language)}" for path, text in task.shown.items()]
         system = [] if self.config.system_prompt is None else [{"role": "system", "content": self.config.system_prompt}]
         return [*system, {"role": "user", "content": "\n\n".join(parts)}]
 
@@ -46,9 +49,14 @@ class RepairEnv:
         if task.reference is None:
             raise InputError(f"task {task.id} has no reference repair to learn from")
         changes = {path: text for path, text in task.reference.items() if text != task.files.get(path)}
-        return write_reply(task.files, changes, self.config.reply_format)
+        return write_reply(
+            task.files,
+            changes,
+            self.config.reply_format,
+            name_files=list(task.shown) != list(changes) or len(changes) > 1,
+        )
 
     def read(self, task: Task, text: str, *, mend: bool) -> Reply:
         """A patch in another format than the one asked for is still run, but counts as missing."""
-        reply = read_reply(text, task.files, mend=mend)
+        reply = read_reply(text, task.shown, mend=mend)
         return reply if reply.format in (None, self.config.reply_format) else replace(reply, form="missing")

@@ -23,8 +23,7 @@ def say(message: str) -> None:
 def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
     """A live bar in a terminal; in a log, a line now and then."""
     text = [TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[note]}")]
-    left = TimeRemainingColumn(elapsed_when_finished=True)
-    columns = (text[0], BarColumn(20), MofNCompleteColumn(), left, text[1])
+    columns = (text[0], BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True), text[1])
     began = last_logged = time.monotonic()
     count = done
     with Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600) as bar:
@@ -36,7 +35,8 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
             bar.update(line, completed=count, note=note)
             if not console.is_terminal and now - last_logged > _LOG_SECONDS:
                 remaining = timedelta(seconds=round((now - began) / (count - done) * (total - count)))
-                say(f"{title} {count}/{total}, {remaining} left  {note}".rstrip())
+                left = f", {remaining} left" if 20 * (count - done) >= total - done or count - done > 100 else ""
+                say(f"{title} {count}/{total}{left}  {note}".rstrip())
                 last_logged = now
 
         yield advance

@@ -1,11 +1,14 @@
-"""The end of a run, for a person: pass rates by stage, and one repair."""
+"""The results of a run or an evaluation, for a person."""
 
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.syntax import Syntax
 from rich.table import Table
 
+from repairgym.jobs.grade import describe
 from repairgym.jobs.run_folder import RunFolder
 from repairgym.tasks.diffs import write_diff
 from repairgym.tasks.replies import read_reply
@@ -23,8 +26,22 @@ def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
         output.print(f"The model is in {folder.path / 'model'}", soft_wrap=True)
 
 
+def show_evaluation(summary: dict[str, Any], out: Path) -> None:
+    output, retrieval = Console(markup=False, highlight=False, emoji=False), summary["retrieval"]
+    title = f"{summary['num_tasks']} tasks" + (f", {retrieval} retrieval" if retrieval else "")
+    table = Table("Measure", "Rate", "95% interval", title=title)
+    rows = {"greedy pass@1": {"value": summary["pass_at_1"], "interval": summary["interval"]}}
+    rows |= {f"sampled {name.replace('_at_', '@')}": row for name, row in summary["sampled"].items()}
+    for name, row in rows.items():
+        table.add_row(name, f"{row['value']:.1%}", "{:.1%} to {:.1%}".format(*row["interval"]))
+    output.print(table)
+    output.print(f"Greedy replies: {describe(Counter(summary['statuses']))}", soft_wrap=True)
+    output.print(f"Replies, results and predictions are in {out}", soft_wrap=True)
+
+
 def _table(title: str, stages: list[dict[str, Any]], scores: list[dict[str, Any]]) -> Table:
     title = f"{title} pass@1, greedy, on {scores[0]['num_tasks']} tasks"
+    title += f", {stages[0]['retrieval']} retrieval" if stages[0]["retrieval"] else ""
     table = Table("Stage", "Format", "pass@1", "95% interval", "Gain in points (95% interval)", title=title)
     for stage, score in zip(stages, scores, strict=True):
         change = ""
@@ -45,6 +62,6 @@ def _show_repair(output: Console, folder: RunFolder, stage: str) -> None:
         number = min(repaired, key=lambda number: before[number]["status"] == "passed")
         task = load_tasks(held_out / "tasks.jsonl")[number]
         output.print(f"A held-out repair by {stage}, which passes its tests. {task.id}: {task.description}")
-        if task.files:
+        if task.repository is None:
             changes = read_reply(after[number]["completion"], task.files).patch.apply(task.files)
             output.print(Syntax(write_diff(task.files, changes).rstrip(), "diff", background_color="default"))

@@ -15,10 +15,9 @@ from repairgym.envs.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.console import progress, say
 from repairgym.jobs.roles import Roles
-from repairgym.jobs.run_folder import FORMAT_VERSION
 from repairgym.jobs.statistics import pass_rate
 from repairgym.sandbox.judge import unrun
-from repairgym.tasks.rows import write_rows
+from repairgym.tasks.rows import FORMAT_VERSION, write_rows
 from repairgym.tasks.task import Task
 
 TOO_LONG = "prompt_too_long"

@@ -21,10 +21,10 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
 class ScratchModel(Record):
     """A small Llama with random weights."""
 
-    width: int = Field(128, ge=8)
-    layers: int = Field(4, ge=1)
-    heads: int = Field(4, ge=1)
-    vocabulary: int = Field(1024, ge=258)
+    width: int = Field(default=128, ge=8)
+    layers: int = Field(default=4, ge=1)
+    heads: int = Field(default=4, ge=1)
+    vocabulary: int = Field(default=1024, ge=258)
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -35,18 +35,18 @@ class ScratchModel(Record):
 
 class TasksConfig(Record):
     train: str
-    held_out: Annotated[float, Field(gt=0)] | str = Field(0.1, union_mode="left_to_right")
+    held_out: Annotated[float, Field(gt=0)] | str = Field(default=0.1, union_mode="left_to_right")
     """How many of `train` to hold out (below 1, a share), or a source of its own."""
-    inject: int | None = Field(None, ge=1)
+    inject: int | None = Field(default=None, ge=1)
     """Treats `train` as correct programs, and makes up to this many buggy tasks of each."""
     benchmarks: dict[Name, str] = Field(default_factory=dict)
     """More sources that every stage is evaluated on."""
 
 
 class BaseStage(Record):
-    formats: tuple[ReplyFormat, ...] = Field(("whole", "edits", "diff"), min_length=1)
+    formats: tuple[ReplyFormat, ...] = Field(default=("whole", "edits", "diff"), min_length=1)
     """The untrained model is scored in whichever of these does best on `trial_tasks` training tasks."""
-    trial_tasks: int = Field(32, ge=1)
+    trial_tasks: int = Field(default=32, ge=1)
 
 
 class _Stage(Record):
@@ -54,22 +54,22 @@ class _Stage(Record):
     """By default its kind."""
     start_from: Name | None = None
     """The stage whose model it starts from; by default the one before."""
-    batch_tasks: int = Field(8, ge=1)
-    checkpoint_every: int = Field(50, ge=1)
+    batch_tasks: int = Field(default=8, ge=1)
+    checkpoint_every: int = Field(default=50, ge=1)
 
 
 class SftStage(_Stage, SftConfig):
-    demonstrations: int | None = Field(None, ge=1)
+    demonstrations: int | None = Field(default=None, ge=1)
     """How many training tasks lend their reference repair; by default all that have one."""
 
 
 class _RlStage(_Stage):
-    group_size: int = Field(8, ge=1)
+    group_size: int = Field(default=8, ge=1)
     """Samples for each task."""
-    rewards: tuple[RewardConfig, ...] = Field((ExecutionReward(),), min_length=1)
-    max_staleness: int = Field(0, ge=0)
+    rewards: tuple[RewardConfig, ...] = Field(default=(ExecutionReward(),), min_length=1)
+    max_staleness: int = Field(default=0, ge=0)
     """How many steps sampling may run ahead of learning."""
-    max_dropped_share: float = Field(0.1, ge=0, le=1)
+    max_dropped_share: float = Field(default=0.1, ge=0, le=1)
     """The run stops when failures of ours have cost more than this share of the groups."""
 
     @model_validator(mode="after")
@@ -84,7 +84,7 @@ class PpoStage(_RlStage, PpoConfig):
 
 
 class GrpoStage(_RlStage, GrpoConfig):
-    group_size: int = Field(8, ge=2)
+    group_size: int = Field(default=8, ge=2)
 
 
 RlStage = PpoStage | GrpoStage
@@ -101,14 +101,14 @@ class ClusterConfig(Record):
 class LoggingConfig(Record):
     tensorboard: bool = True
     wandb_project: str | None = None
-    groups_per_step: int = Field(4, ge=0)
+    groups_per_step: int = Field(default=4, ge=0)
     """How many of each step's groups go to `samples.jsonl`."""
 
 
 class Recipe(Record):
     version: Literal[1] = 1
     run_dir: Path
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     model: str | None = None
     """A Hugging Face name or folder."""
     scratch: ScratchModel | None = None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from repairgym.actors.executor.actor import ExecutorPool
+from repairgym.actors.executor.actor import ExecutorPool, affinity
 from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.rollout.worker import Mode, Request
@@ -43,7 +43,7 @@ class Roles:
             batch = requests[start : start + size]
             groups = self.rollout.scatter(Call("roll_out", (batch, mode)), len(batch))
             for request, group in zip(batch, groups, strict=True):
-                judged = self.executor.submit(Call("execute", (group,)))
+                judged = self.executor.submit(Call("execute", (group,), affinity(request.task)))
                 flights.append(InFlight(request.task, *self.scorer.scatter(Call("score", (judged, rewards)), 2)))
         return flights
 

@@ -1,8 +1,6 @@
 """A run's folder: what is stored where, and what counts as finished."""
 
 import contextlib
-import fcntl
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,12 +9,13 @@ from typing import Any
 
 import yaml
 
+from repairgym.jobs.folders import exclusive_folder, read_json, write_json
 from repairgym.jobs.recipe import BASE, Recipe
 from repairgym.jobs.recipe_files import load_recipe
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.rows import write_whole
 
-FORMAT_VERSION = 1
+PROMPTING_FILE = "repairgym.json"
 _FREE_TO_CHANGE = {"checkpoint_every", "max_dropped_share", "max_logprob_gap"}
 _CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora"}
 
@@ -39,23 +38,8 @@ class RunFolder:
     def model_of(self, stage: str) -> Path:
         return self.stage_folder(stage) / "model"
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        if self.path.is_dir() and not self.recipe.exists() and any(self.path.iterdir()):
-            raise InputError(f"{self.path} is not empty and is not a run folder; choose another run_dir")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise InputError(f"cannot use {self.path} as run_dir: {error.strerror}") from None
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another run is using {self.path}") from None
-            yield
-        finally:
-            os.close(descriptor)
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return exclusive_folder(self.path, marker=self.recipe.name, kind="a run folder")
 
     def adopt(self, recipe: Recipe, discarded: list[str]) -> None:
         """Stores the recipe, unless it contradicts work that is here and is not about to be `discarded`."""
@@ -125,20 +109,9 @@ class RunFolder:
         return flat | {f"{key}.{k}": v for key, part in settings.items() if key not in flat for k, v in part.items()}
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_whole(path, [json.dumps({"version": FORMAT_VERSION, **content}, indent=2), "\n"])
-
-
-def read_json(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
-    try:
-        content: dict[str, Any] = json.loads(path.read_text())
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from None
-    if (version := content.pop("version", None)) != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}; this release reads version {FORMAT_VERSION}")
-    return content
+def trained_prompting(model: Path) -> dict[str, Any]:
+    """The settings of `env` that a model folder was trained with; none if it is not one of ours."""
+    return read_json(model / PROMPTING_FILE) or {}
 
 
 def _link_or_copy(source: str, target: str) -> None:

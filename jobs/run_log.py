@@ -12,9 +12,9 @@ from typing import Any
 from repairgym.actors.group import GroupReport
 from repairgym.jobs.recipe import Recipe
 from repairgym.jobs.results import verdict_row
-from repairgym.jobs.run_folder import FORMAT_VERSION, RunFolder
+from repairgym.jobs.run_folder import RunFolder
 from repairgym.tasks.errors import InputError
-from repairgym.tasks.rows import write_whole
+from repairgym.tasks.rows import FORMAT_VERSION, write_whole
 
 _SHOWN = ("loss", "pass_rate", "reward", "kl")
 

@@ -1,5 +1,6 @@
 """A small Llama with random weights, and a tokenizer learnt from the training tasks."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def create_model(shape: ScratchModel, texts: Iterable[str], seed: int, folder: P
     )
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # Saving imports it.
     LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

@@ -12,11 +12,12 @@ from repairgym.actors.learner.config import SftConfig
 from repairgym.envs.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.console import say
+from repairgym.jobs.folders import write_json
 from repairgym.jobs.held_out import evaluate
 from repairgym.jobs.loop import Loop, Position
 from repairgym.jobs.recipe import BASE, Recipe, SftStage, Stage, objective_of
 from repairgym.jobs.roles import Roles
-from repairgym.jobs.run_folder import RunFolder
+from repairgym.jobs.run_folder import PROMPTING_FILE, RunFolder
 from repairgym.jobs.run_log import RunLog
 from repairgym.jobs.statistics import paired_gain
 from repairgym.jobs.task_sets import TaskSets
@@ -90,6 +91,8 @@ class StageRunner:
         Loop(name, stage, self.tasks_for(stage), self.env, seed, self.roles, self.folder, self.log).run(at)
         shutil.rmtree(self.folder.model_of(name), ignore_errors=True)  # Its files may be linked from `model/`.
         learner.call("save_model", self.folder.model_of(name))
+        prompting = self.recipe.env.model_dump(include={"reply_format", "system_prompt"})
+        write_json(self.folder.model_of(name) / PROMPTING_FILE, prompting)
         self.roles.send_weights()
         left_out = {"training_prompts_too_long": len(self.sets.train) - len(self.trainable)}
         return {**self._evaluate(name, self.env, parent), **asdict(at), **left_out}
@@ -105,4 +108,6 @@ class StageRunner:
                 before = [row.fields["status"] == "passed" for row in read_rows(folder / f"{parent}.jsonl")]
                 gain = paired_gain(before, evaluation.passes, [task.family for task in tasks])
                 summary["gain"] = {"over": parent, "value": gain.value, "interval": [gain.low, gain.high]}
-        return {**summaries.pop(None), "reply_format": env.config.reply_format, "benchmarks": summaries}
+        retrieval = env.config.retrieval if any(task.repository for task in self.sets.all) else None
+        prompting = {"reply_format": env.config.reply_format, "retrieval": retrieval}
+        return {**summaries.pop(None), **prompting, "benchmarks": summaries}

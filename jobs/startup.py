@@ -13,12 +13,15 @@ from repairgym.cluster.pool import START_SECONDS, Call
 from repairgym.envs.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.console import console, say
+from repairgym.jobs.prompting import add_context
 from repairgym.jobs.recipe import BASE, Recipe, SftStage
 from repairgym.jobs.roles import Roles
 from repairgym.jobs.run_folder import RunFolder
 from repairgym.jobs.run_log import RunLog
 from repairgym.jobs.stages import StageRunner
-from repairgym.jobs.task_sets import TaskSets, complete_task_sets
+from repairgym.jobs.task_sets import TaskSets, complete_task_sets, store_task_sets
+from repairgym.sandbox.environments import Environments
+from repairgym.sandbox.requirements import Requirements
 from repairgym.tasks.errors import InputError
 
 _TOKENIZER_TASKS = 2000
@@ -27,7 +30,7 @@ _TOKENIZER_TASKS = 2000
 def start_run(recipe: Recipe, sets: TaskSets, folder: RunFolder, log: RunLog, stack: ExitStack) -> StageRunner:
     """The roles end when `stack` does. What could fail in a later stage is tried now."""
     plan = _plan(recipe)
-    executor = stack.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"])))
+    executor = stack.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"], Requirements.of(sets.all))))
     scorer = stack.enter_context(closing(scorer_pool(recipe.scorer, plan["scorer"])))
     learner = stack.enter_context(closing(LearnerGroup(recipe.learner, plan["learner"])))
     executor.wait_until_ready()
@@ -35,10 +38,15 @@ def start_run(recipe: Recipe, sets: TaskSets, folder: RunFolder, log: RunLog, st
     rewards = [reward for stage in recipe.stages if not isinstance(stage, SftStage) for reward in stage.rewards]
     scorer.broadcast(Call("prepare", (rewards,)))
 
-    sets = complete_task_sets(sets, recipe.tasks, folder, executor)
+    sets = complete_task_sets(sets, recipe.tasks, executor)
     say(f"Tasks: {len(sets.train)} to train on, {len(sets.held_out)} held out")
     model = recipe.model or _scratch_model(recipe, sets, folder)
     chat, max_tokens = Chat(model), recipe.env.max_prompt_tokens + recipe.env.max_reply_tokens
+    env, environments = RepairEnv(recipe.env), Environments(recipe.executor)
+    sets = sets.map(
+        lambda tasks: add_context(tasks, env, lambda messages: len(chat.prompt_ids(messages)), environments)
+    )
+    store_task_sets(sets, folder)
     rollout = RolloutPool(recipe.rollout, plan["rollout"], _model_config(model, max_tokens), max_tokens, chat)
     stack.enter_context(closing(rollout))
     roles = Roles(rollout, executor, scorer, learner, recipe.rollout.batch_samples)

@@ -28,6 +28,11 @@ def pass_rate(scores: Sequence[float], families: Sequence[str]) -> Estimate:
     return Estimate(rate, max(min(centre - margin, rate), 0), min(max(centre + margin, rate), 1))
 
 
+def pass_at_k(num_samples: int, num_passed: int, k: int) -> float:
+    """The unbiased estimate: the chance that k of the samples, drawn without replacement, hold one that passes."""
+    return 1 - math.comb(num_samples - num_passed, k) / math.comb(num_samples, k)
+
+
 def paired_gain(before: Sequence[float], after: Sequence[float], families: Sequence[str]) -> Estimate:
     """The change on the same tasks, which is far less noisy than two separate rates."""
     changes = [new - old for old, new in zip(before, after, strict=True)]

@@ -1,5 +1,6 @@
 """The tasks of a run. They are stored in its folder, so that a resumed run sees the very same ones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from repairgym.jobs.console import say
@@ -24,6 +25,10 @@ class TaskSets:
     def all(self) -> list[Task]:
         return [*self.train, *self.held_out, *(task for tasks in self.benchmarks.values() for task in tasks)]
 
+    def map(self, change: Callable[[list[Task]], list[Task]]) -> "TaskSets":
+        benchmarks = {name: change(tasks) for name, tasks in self.benchmarks.items()}
+        return replace(self, train=change(self.train), held_out=change(self.held_out), benchmarks=benchmarks)
+
 
 def read_task_sets(config: TasksConfig, folder: RunFolder) -> TaskSets:
     """Needs no sandbox, so that a bad file is reported before anything starts."""
@@ -39,8 +44,8 @@ def read_task_sets(config: TasksConfig, folder: RunFolder) -> TaskSets:
     return sets
 
 
-def complete_task_sets(sets: TaskSets, config: TasksConfig, folder: RunFolder, grader: Grader) -> TaskSets:
-    """Injects bugs, splits and stores."""
+def complete_task_sets(sets: TaskSets, config: TasksConfig, grader: Grader) -> TaskSets:
+    """Injects bugs and splits."""
     if sets.is_stored:
         return sets
     train, held_out = sets.train, sets.held_out
@@ -56,7 +61,11 @@ def complete_task_sets(sets: TaskSets, config: TasksConfig, folder: RunFolder, g
         )
     if not isinstance(config.held_out, str):
         train, held_out = split_tasks(train, config.held_out)
-    for name, tasks in [(None, held_out), *sets.benchmarks.items()]:
-        save_tasks(folder.eval_folder(name) / "tasks.jsonl", tasks)
-    save_tasks(folder.training_tasks, train)  # Last, because it says that the rest is there.
-    return replace(sets, train=train, held_out=held_out, is_stored=True)
+    return replace(sets, train=train, held_out=held_out)
+
+
+def store_task_sets(sets: TaskSets, folder: RunFolder) -> None:
+    if not sets.is_stored:
+        for name, tasks in [(None, sets.held_out), *sets.benchmarks.items()]:
+            save_tasks(folder.eval_folder(name) / "tasks.jsonl", tasks)
+        save_tasks(folder.training_tasks, sets.train)  # Last, because it says that the rest is there.

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from repairgym.jobs.console import say
+from repairgym.jobs.folders import write_json
 from repairgym.jobs.recipe import BASE, Recipe
-from repairgym.jobs.run_folder import RunFolder, write_json
+from repairgym.jobs.run_folder import RunFolder
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.schema import suggest
 

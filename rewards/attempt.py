@@ -7,7 +7,6 @@ from repairgym.tasks.replies import Reply
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Verdict
 
-
 _UNJUDGED = Verdict("not_run", ())
 
 

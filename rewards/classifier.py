@@ -53,7 +53,7 @@ class ClassifierReward:
         return scores
 
     def _text(self, attempt: Attempt) -> str:
-        question = "\n\n".join([attempt.task.description, *attempt.task.files.values()]).strip()
+        question = "\n\n".join([attempt.task.description, *attempt.task.shown.values()]).strip()
         if not self._tokenizer.chat_template:
             return f"{question}\n\n{attempt.text}"
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": attempt.text}]

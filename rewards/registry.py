@@ -28,7 +28,7 @@ class _Weighted(Record):
 
 class ExecutionReward(_Weighted):
     kind: Literal["execution"] = "execution"
-    partial_credit: float = Field(1.0, ge=0, le=1)
+    partial_credit: float = Field(default=1.0, ge=0, le=1)
     """A failing repair gets this times the share of tests that it passes."""
 
 
@@ -41,7 +41,7 @@ class ModelReward(_Weighted):
     model: str
     output: str | None = None
     """The label whose probability is the score, for a model with several."""
-    batch_size: int = Field(16, ge=1)
+    batch_size: int = Field(default=16, ge=1)
 
 
 class FunctionReward(_Weighted):

@@ -51,7 +51,8 @@ def bwrap_command(environment: Environment) -> list[str]:
     for name in _PYTEST_MODULES:
         if (spec := find_spec(name)) and spec.origin:
             path = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
-            command += _read_only(path, f"{_LIBRARIES}/{path.name}")
+            for part in (path, *path.parent.glob(f"{name}-*.dist-info")):
+                command += _read_only(part, f"{_LIBRARIES}/{part.name}")
     for mount in environment.mounts:
         command += _read_only(mount.source, mount.target)
     return command
@@ -69,8 +70,10 @@ def _read_only(source: Path, target: str | None = None) -> list[str]:
     ]
 
 
-def bwrap_variables() -> dict[str, str]:
-    return {**ENVIRONMENT, "PATH": f"{PYTHON.parent}:/usr/local/bin:/usr/bin:/bin", "PYTHONPATH": _LIBRARIES}
+def bwrap_variables(environment: Environment) -> dict[str, str]:
+    """An environment with a Python of its own brings its own pytest."""
+    path = ":".join([*environment.bin_folders, str(PYTHON.parent), "/usr/local/bin:/usr/bin:/bin"])
+    return {**ENVIRONMENT, "PATH": path, **({} if environment.bin_folders else {"PYTHONPATH": _LIBRARIES})}
 
 
 class BubblewrapContainer(Container):
@@ -95,7 +98,7 @@ class BubblewrapContainer(Container):
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
-                env=bwrap_variables(),
+                env=bwrap_variables(environment),
                 pass_fds=[rules.fileno()],
                 start_new_session=True,
             )

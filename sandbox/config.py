@@ -11,15 +11,15 @@ class SandboxConfig(Record):
     backend: Literal["bubblewrap", "docker"] = "bubblewrap"
     image: str = "python:3.11-slim-bookworm"
     """For Docker, where a task names none. It needs `python3`, and the toolchain of each task's language."""
-    slots: int | None = Field(None, ge=1)
+    slots: int | None = Field(default=None, ge=1)
     """Runs at a time. By default, one for each core."""
-    cache_size: int = Field(4096, ge=0)
+    cache_size: int = Field(default=4096, ge=0)
     """Verdicts kept, so that a repeated repair runs once. 0 runs everything."""
     coverage: bool = False
     """Records the lines that each Python test ran."""
-    max_timeouts: int | None = Field(None, ge=1)
+    max_timeouts: int | None = Field(default=None, ge=1)
     """After this many tests of a repair have timed out, the rest are `not_run`."""
-    scratch_mb: int = Field(2048, ge=16)
+    scratch_mb: int = Field(default=2048, ge=16)
     """The size of each in-memory folder of a container. A repository must fit in it."""
-    start_seconds: float = Field(60, gt=0)
+    start_seconds: float = Field(default=60, gt=0)
     """How long a container may take to become ready."""

@@ -27,6 +27,7 @@ ENVIRONMENT = {
 }
 _GUEST_MODULES = ("evidence", "interpreter", "workspace", "supervisor", "runner")
 _GRACE_SECONDS = 60
+_LONGEST_RUN_SECONDS = 36000
 
 
 class ContainerError(InfrastructureError):
@@ -47,6 +48,8 @@ class Environment:
 
     image: str | None = None
     mounts: tuple[Mount, ...] = ()
+    bin_folders: tuple[str, ...] = ()
+    """They go at the front of PATH."""
 
 
 @cache
@@ -75,9 +78,12 @@ class Container(ABC):
 
     def run(self, command: Command) -> Outcome:
         request = _request(command)
-        patience = request["limits"]["wall"] * (command.num_tests + 1) + _GRACE_SECONDS
+        patience = min(request["limits"]["wall"] * (command.num_tests + 1), _LONGEST_RUN_SECONDS) + _GRACE_SECONDS
         answer = self._exchange(request, patience, "finish a run")
         self.is_clean = answer.pop("is_clean")
+        for report in answer.get("reports", ())[:1]:
+            if "cannot_start" in report:
+                raise ContainerError(f"the sandbox cannot start {report['cannot_start']}; see `repairgym doctor`")
         if "layout_error" in answer:
             if answer["errno"] in (None, errno.EEXIST, errno.EISDIR, errno.ENOTDIR):
                 raise PatchError(f"the files cannot be written: {answer['layout_error']}")
@@ -132,7 +138,7 @@ def _request(command: Command) -> dict[str, Any]:
             # Python turns a refused allocation into MemoryError. Other runtimes crash on one, or reserve far more
             # than they use, so for them this is only a backstop behind the watch on resident memory.
             "data": memory if is_fork else 4 * memory + (2 << 30),
-            "check_peak": command.num_tests == 0 and not is_fork,
+            "check_peak": not is_fork,
             "output": int(limits.output_mb * (1 << 20)),
             "disk": limits.disk_mb << 20,
             "processes": limits.processes,

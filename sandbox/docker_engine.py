@@ -42,6 +42,12 @@ def find_image(client: docker.DockerClient, name: str) -> Image:
             raise InputError(f"there is no Docker image {name}: {error.explanation}") from None
 
 
+def docker_variables(image: Image, environment: Environment) -> dict[str, str]:
+    own = dict(entry.split("=", 1) for entry in (image.attrs.get("Config") or {}).get("Env") or ())
+    path = [*environment.bin_folders, own.get("PATH", "/usr/local/bin:/usr/bin:/bin")]
+    return {**ENVIRONMENT, "PATH": ":".join(path)}
+
+
 class DockerContainer(Container):
     """It ends, and is removed, when our connection to it closes, even if this process is killed."""
 
@@ -70,7 +76,7 @@ class DockerContainer(Container):
                 working_dir="/",
                 hostname="sandbox",
                 stdin_open=True,
-                environment=ENVIRONMENT,
+                environment=docker_variables(image, environment),
                 use_config_proxy=False,
                 labels={LABEL: f"{socket.gethostname()}:{os.getpid()}"},
                 host_config=host_config,

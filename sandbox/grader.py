@@ -1,29 +1,30 @@
 """Grades on this machine, in a few slots at once."""
 
+import contextlib
 import hashlib
 import json
 import os
-import queue
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Self
 
 from repairgym.sandbox.candidate import Candidate
-from repairgym.sandbox.command import Command
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import ContainerError, Environment
+from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.judge import judge, unrun
+from repairgym.sandbox.protection import patched_files
+from repairgym.sandbox.requirements import Requirements, check_requirements
 from repairgym.sandbox.slot import Slot
-from repairgym.tasks.patch import Changes, PatchError
-from repairgym.tasks.task import Task
+from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.tasks.patch import PatchError
 from repairgym.tasks.verdict import Submission, Verdict
 
 NUM_ATTEMPTS = 3
 LOOK_AHEAD = 4096
 """How many later verdicts may wait behind a slow one."""
-_Result = TypeVar("_Result")
 
 
 class LocalGrader:
@@ -33,10 +34,9 @@ class LocalGrader:
         self._config = config or SandboxConfig()
         num_slots = self._config.slots or len(os.sched_getaffinity(0))
         self._slots = [Slot(self._config) for _ in range(num_slots)]
-        self._free: queue.LifoQueue[Slot] = queue.LifoQueue()
-        for slot in self._slots:
-            self._free.put(slot)
+        self._free = list(self._slots)
         self._threads = ThreadPoolExecutor(num_slots, "slot")
+        self._environments = Environments(self._config)
         self._cache: OrderedDict[bytes, Future[Verdict]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -52,9 +52,14 @@ class LocalGrader:
             slot.close()
         self._threads.shutdown()
 
-    def check(self) -> None:
-        """Raises, with the cause, unless a container starts and runs a program."""
-        self._start(lambda slot: slot.run(Command(argv=("true",)), Environment())).result()
+    def check(self, requirements: Requirements | None = None) -> None:
+        """Raises, with the cause, unless a container starts and has what the tasks need."""
+
+        def in_slot() -> None:
+            with self._slot(Environment()) as slot:
+                check_requirements(requirements or Requirements(), slot)
+
+        self._threads.submit(in_slot).result()
 
     def grade(self, submissions: Iterable[Submission]) -> Iterator[Verdict]:
         pending: deque[Future[Verdict]] = deque()
@@ -66,44 +71,55 @@ class LocalGrader:
             yield pending.popleft().result()
 
     def _submit(self, submission: Submission) -> Future[Verdict]:
-        task = submission.task
-        try:
-            files = {**task.files, **submission.patch.apply(task.files)}
-        except PatchError as error:
-            refused: Future[Verdict] = Future()
-            refused.set_result(unrun(task, "patch_error", str(error)))
-            return refused
         if not self._config.cache_size:
-            return self._start(lambda slot: _judge(task, files, slot))
-        content = task.model_dump_json(exclude={"id", "program", "description", "files", "reference"})
-        key = hashlib.sha256(json.dumps([content, list(task.files), files], sort_keys=True).encode()).digest()
+            return self._threads.submit(self._judge, submission)
+        key = _content_key(submission)
         with self._lock:
             future = self._cache.pop(key, None)
             if future is None or (future.done() and not _is_reusable(future)):
-                future = self._start(lambda slot: _judge(task, files, slot))
+                future = self._threads.submit(self._judge, submission)
             self._cache[key] = future
             if len(self._cache) > self._config.cache_size:
                 self._cache.popitem(last=False)
         return future
 
-    def _start(self, work: Callable[[Slot], _Result]) -> Future[_Result]:
-        def in_free_slot() -> _Result:
-            slot = self._free.get()
-            try:
-                return work(slot)
-            finally:
-                self._free.put(slot)
-
-        return self._threads.submit(in_free_slot)
-
-
-def _judge(task: Task, files: Changes, slot: Slot) -> Verdict:
-    for _ in range(NUM_ATTEMPTS):
+    def _judge(self, submission: Submission) -> Verdict:
+        task = submission.task
         try:
-            return judge(Candidate(task, files, slot, Environment()))
-        except ContainerError as error:
-            cause = str(error)
-    return unrun(task, "executor_error", cause)
+            prepared = self._environments.prepare(task)
+            files = patched_files(task, submission.patch, prepared.tree)
+            with self._slot(prepared.environment) as slot:
+                candidate = Candidate(task, files, prepared.tree, slot, prepared.environment)
+                for _ in range(NUM_ATTEMPTS - 1):
+                    with contextlib.suppress(ContainerError):
+                        return judge(candidate)
+                return judge(candidate)
+        except PatchError as error:
+            return unrun(task, "patch_error", str(error))
+        except (InfrastructureError, InputError) as error:
+            return unrun(task, "executor_error", str(error))
+
+    @contextlib.contextmanager
+    def _slot(self, environment: Environment) -> Iterator[Slot]:
+        """There are as many slots as threads. One that is warm for the environment is preferred."""
+        with self._lock:
+            slot = next((slot for slot in self._free if slot.holds(environment)), self._free[0])
+            self._free.remove(slot)
+        try:
+            yield slot
+        finally:
+            with self._lock:
+                self._free.append(slot)
+
+
+def _content_key(submission: Submission) -> bytes:
+    """Repairs that are written differently and give the same code have one key, where that is quick to see."""
+    task, change = submission.task, repr(submission.patch)
+    if task.repository is None:
+        with contextlib.suppress(PatchError):
+            change = json.dumps({**task.files, **submission.patch.apply(task.files)})
+    content = vars(task) | dict.fromkeys(("id", "program", "description", "context"))
+    return hashlib.sha256(ascii([content, change]).encode()).digest()
 
 
 def _is_reusable(future: Future[Verdict]) -> bool:

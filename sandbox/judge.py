@@ -1,29 +1,67 @@
 """From a patched task to a verdict."""
 
+from dataclasses import replace
+
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import BuildError
-from repairgym.sandbox.kinds import asserts, stdio
+from repairgym.sandbox.kinds import asserts, command, junit, pytest, stdio
 from repairgym.sandbox.reports import printable
 from repairgym.tasks.patch import PatchError
-from repairgym.tasks.task import AssertTests, StdioTests, Task
+from repairgym.tasks.task import AssertTests, CommandTests, JunitTests, PytestTests, StdioTests, Task
 from repairgym.tasks.verdict import Status, TestResult, Verdict
 
 
 def judge(candidate: Candidate) -> Verdict:
-    """Raises ContainerError where the failure is ours."""
+    """Raises InfrastructureError where the failure is ours."""
     try:
-        match tests := candidate.task.tests:
-            case StdioTests():
-                return Verdict.of(stdio.run(candidate, tests))
-            case AssertTests():
-                return Verdict.of(asserts.run(candidate, tests))
+        results = _run(candidate)
     except BuildError as error:
         return unrun(candidate.task, "build_error", str(error))
     except PatchError as error:
         return unrun(candidate.task, "patch_error", str(error))
+    if candidate.task.language == "java" and any(result.frames for result in results):
+        results = _with_task_paths(results, candidate.paths((".java",)))
+    return Verdict.of(results)
 
 
 def unrun(task: Task, status: Status, message: str) -> Verdict:
     """The verdict when no test could run. It still lists the tests that were expected."""
-    tests = tuple(TestResult(str(number), "not_run") for number in range(len(task.tests.cases)))
-    return Verdict(status, tests, printable(message))
+    return Verdict(status, tuple(TestResult(name, "not_run") for name in _expected(task)), printable(message))
+
+
+def _run(candidate: Candidate) -> list[TestResult]:
+    match tests := candidate.task.tests:
+        case StdioTests():
+            return stdio.run(candidate, tests)
+        case AssertTests():
+            return asserts.run(candidate, tests)
+        case PytestTests():
+            return pytest.run(candidate, tests)
+        case JunitTests():
+            return junit.run(candidate, tests)
+        case CommandTests():
+            return command.run(candidate, tests)
+
+
+def _expected(task: Task) -> list[str]:
+    match tests := task.tests:
+        case StdioTests() | AssertTests():
+            return [str(number) for number in range(len(tests.cases))]
+        case _ if tests.listed:
+            return list(tests.listed)
+        case PytestTests():
+            return pytest.expected_tests(tests) or ["tests"]
+        case JunitTests():
+            return junit.expected_tests(tests) or ["tests"]
+        case _:
+            return ["command"]
+
+
+def _with_task_paths(results: list[TestResult], paths: list[str]) -> list[TestResult]:
+    """A Java frame knows its package and file name, not the folder that its sources start in."""
+
+    def locate(path: str) -> str:
+        endings = (f"/{path}", f"/{path.rpartition('/')[2]}")
+        return next((own for ending in endings for own in paths if f"/{own}".endswith(ending)), path)
+
+    return [replace(r, frames=tuple(replace(f, path=locate(f.path)) for f in r.frames)) for r in results]

@@ -5,7 +5,7 @@ A harness sends `start` before each test and `test` after it, or `build_error`. 
 
 import signal
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from repairgym.sandbox.candidate import Candidate
@@ -14,6 +14,7 @@ from repairgym.tasks.verdict import Frame, TestResult, TestStatus
 
 MAX_MESSAGE = 2000
 MAX_TESTS = 100_000
+SKIPPED = "it was skipped"
 _STATUSES: dict[str, TestStatus] = {"passed": "passed", "out_of_memory": "out_of_memory", "timeout": "timeout"}
 _OUT_OF_MEMORY = ("java.lang.OutOfMemoryError", "std::bad_alloc", "JavaScript heap out of memory")
 _LIMIT_MESSAGES = {
@@ -26,11 +27,19 @@ Harness = Callable[[list[str]], Command]
 """The command that runs all tests but those named."""
 
 
-def run_harness(candidate: Candidate, harness: Harness, num_tests: int) -> tuple[list[TestResult], TestResult]:
-    """The results, and the result that any test which did not run should get.
+@dataclass(frozen=True)
+class HarnessRun:
+    results: dict[str, TestResult]
+    absent: TestResult
+    """What a test that did not run should get, but for its name."""
+    last: Outcome
 
-    When a test ends the process, the harness is started again for the others.
-    """
+    def result(self, name: str) -> TestResult:
+        return self.results.get(name) or replace(self.absent, name=name)
+
+
+def run_harness(candidate: Candidate, harness: Harness, num_tests: int = MAX_TESTS) -> HarnessRun:
+    """When a test ends the process, the harness is started again for the others."""
     results: dict[str, TestResult] = {}
     while True:
         outcome = candidate.run(replace(harness(list(results)), num_tests=num_tests))
@@ -46,11 +55,11 @@ def run_harness(candidate: Candidate, harness: Harness, num_tests: int) -> tuple
         if running is not None:
             results[running] = unfinished_result(running, outcome)
         if candidate.should_stop(list(results.values())):
-            return list(results.values()), TestResult("", "not_run")
+            return HarnessRun(results, TestResult("", "not_run"), outcome)
         # A harness that runs one test a process says `more`.
         goes_on = running is not None or any("more" in report for report in outcome.reports)
         if not goes_on or len(results) in (num_before, num_tests):
-            return list(results.values()), replace(unfinished_result("", outcome), seconds=0.0)
+            return HarnessRun(results, replace(unfinished_result("", outcome), seconds=0.0), outcome)
 
 
 def check_build(report: dict[str, Any]) -> None:
@@ -67,7 +76,8 @@ def reported_result(report: dict[str, Any]) -> TestResult:
         status = _STATUSES.get(report["status"], "failed")
     except (TypeError, ValueError, AttributeError, KeyError):
         return TestResult(name, "failed", seconds, "its report was damaged")
-    return TestResult(name, status, seconds, printable(str(report.get("message", ""))), frames[:64], covered)
+    message = SKIPPED if report["status"] == "skipped" else printable(str(report.get("message", "")))
+    return TestResult(name, status, seconds, message, frames[:64], covered)
 
 
 def unfinished_result(name: str, outcome: Outcome) -> TestResult:

@@ -34,6 +34,9 @@ class Slot:
             if not container.is_clean:
                 self._containers.pop(key).close()
 
+    def holds(self, environment: Environment) -> bool:
+        return (environment, False) in self._containers
+
     def close(self) -> None:
         """May be called from another thread, to interrupt a run."""
         self._closed.set()
@@ -45,7 +48,7 @@ class Slot:
             raise ContainerError("the sandbox was closed")
         if len(self._containers) >= MAX_CONTAINERS:
             self._containers.popitem(last=False)[1].close()
-        if self.config.backend == "bubblewrap":
+        if self.config.backend == "bubblewrap" and environment.image is None:
             return BubblewrapContainer(self.config, environment)
         from repairgym.sandbox.docker_engine import DockerContainer
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import unidiff
 
 from repairgym.tasks.patch import MAX_PATCH_BYTES, FileEdit, Hunk, Patch, PatchError, split_lines
+from repairgym.tasks.task import Task
 
 NO_NEWLINE = "\\ No newline at end of file\n"
 _HUNK_HEADER = re.compile(r"@@(?: -(\d+)(?:,\d+)? \+(\d+))?")
@@ -66,7 +67,7 @@ def mend_diff(text: str, only_path: str | None = None) -> str:
 
 def write_diff(files: Mapping[str, str], changes: Mapping[str, str | None], context: int = 3) -> str:
     """A diff that `git apply` accepts."""
-    lines = []
+    lines: list[str] = []
     for path, after in changes.items():
         before = files.get(path)
         lines += difflib.unified_diff(
@@ -123,3 +124,17 @@ def _hunk(hunk: unidiff.Hunk) -> Hunk:
         previous = line.line_type
     start = hunk.source_start - 1 if old else hunk.source_start
     return Hunk(tuple(old), tuple(new), start, final_newline)
+
+
+def read_diff(text: str) -> Patch:
+    """Like `parse_diff`, but a diff that cannot be read gives a patch that does not apply."""
+    try:
+        return parse_diff(text)
+    except PatchError as error:
+        return Patch(problem=str(error))
+
+
+def reference_of(task: Task) -> Patch | None:
+    if task.reference_patch is not None:
+        return read_diff(task.reference_patch)
+    return None if task.reference is None else Patch.from_files(task.reference)

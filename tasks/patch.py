@@ -1,5 +1,6 @@
 """The one record for a change to code, whatever format it was written in."""
 
+import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -37,6 +38,10 @@ class FileEdit:
     text: str | None = None
     """The whole new text, in place of hunks."""
 
+    @property
+    def paths(self) -> set[str]:
+        return {posixpath.normpath(path) for path in (self.source, self.target) if path is not None}
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -47,6 +52,10 @@ class Patch:
     @classmethod
     def from_files(cls, files: Mapping[str, str]) -> "Patch":
         return cls(tuple(FileEdit(None, path, text=text) for path, text in files.items()))
+
+    @property
+    def paths(self) -> set[str]:
+        return {path for edit in self.edits for path in edit.paths}
 
     def apply(self, files: Mapping[str, str]) -> Changes:
         """All of the patch applies, or PatchError is raised. `files` is left as it is."""

@@ -55,13 +55,15 @@ def read_reply(text: str, paths: Collection[str], *, mend: bool = False) -> Repl
     return Reply(None, "missing", Patch(problem="the reply has no diff, edit or code block"))
 
 
-def write_reply(files: Mapping[str, str], changes: Mapping[str, str | None], reply_format: ReplyFormat) -> str:
+def write_reply(
+    files: Mapping[str, str], changes: Mapping[str, str | None], reply_format: ReplyFormat, *, name_files: bool = True
+) -> str:
     """The reply that makes these changes. Only a diff can delete a file."""
     if reply_format == "diff":
         return fence(write_diff(files, changes, context=1), "diff")
     parts = []
     for path, after in changes.items():
-        label = "" if list(files) == [path] else f"{path}\n"
+        label = f"{path}\n" if name_files else ""
         if reply_format == "whole":
             parts.append(label + fence(after or ""))
         else:

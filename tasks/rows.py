@@ -15,6 +15,7 @@ from typing import IO, Any
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.task import MAX_TASK_BYTES
 
+FORMAT_VERSION = 1
 MAX_DOCUMENT_BYTES = 1 << 30
 
 
@@ -39,6 +40,12 @@ def read_rows(path: Path) -> Iterator[Row]:
                 yield from _json_rows(path, text)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def data_files(folder: Path) -> list[Path]:
+    suffixes = (".jsonl", ".json", ".parquet", ".jsonl.gz", ".json.gz")
+    found = [path for path in sorted(folder.rglob("*")) if path.name.endswith(suffixes) and path.is_file()]
+    return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:

@@ -24,7 +24,9 @@ class Record(BaseModel):
 
 def suggest(word: str, known: list[str]) -> str:
     close = difflib.get_close_matches(word, known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+    return (
+        f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known[:24])}{', ...' * (len(known) > 24)}"
+    )
 
 
 def explain(error: ValidationError) -> str:

@@ -1,25 +1,31 @@
 """Loads tasks from wherever a user points."""
 
+import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from repairgym.tasks.errors import InputError
+from repairgym.tasks.readers.defects4j import defects4j_tasks
+from repairgym.tasks.readers.hub import hub_files
 from repairgym.tasks.readers.humanevalfix import HumanEvalFixRow
 from repairgym.tasks.readers.mbpp import MbppRow
 from repairgym.tasks.readers.published import PublishedRow
 from repairgym.tasks.readers.quixbugs import QuixBugsRow
-from repairgym.tasks.rows import Row, read_rows, write_rows
+from repairgym.tasks.readers.swebench import SweBenchRow
+from repairgym.tasks.readers.trees import tree_tasks
+from repairgym.tasks.rows import Row, data_files, read_rows, write_rows
 from repairgym.tasks.schema import explain
 from repairgym.tasks.task import Task
 
-_PUBLISHED: tuple[type[PublishedRow], ...] = (HumanEvalFixRow, MbppRow, QuixBugsRow)
+_PUBLISHED: tuple[type[PublishedRow], ...] = (HumanEvalFixRow, MbppRow, QuixBugsRow, SweBenchRow)
 _MICRO_SIZE = 5000
 
 
 def load_tasks(source: str | Path) -> list[Task]:
-    """A file of tasks or a published benchmark, `builtin:programs`, or `builtin:micro[:SIZE[:SEED]]`."""
+    """A file or folder, a Hugging Face data set, `defects4j:PROJECT[:BUGS]`, or `builtin:NAME`."""
     tasks: dict[str, Task] = {}
     for place, task in _read(str(source)):
         if task.id in tasks:
@@ -35,16 +41,49 @@ def save_tasks(path: Path, tasks: Iterable[Task]) -> None:
 
 
 def _as_row(task: Task) -> dict[str, object]:
-    row = task.model_dump(mode="json", exclude_defaults=True)
+    row = task.model_dump(exclude_defaults=True)
     tests = {"kind": task.tests.kind, **row["tests"]}
     return {"version": task.version, "id": task.id, "language": task.language, **row, "tests": tests}
 
 
 def _read(source: str) -> Iterator[tuple[str, Task]]:
-    if source.startswith("builtin:"):
-        yield from ((source, task) for task in _builtin(source))
-    else:
-        yield from ((row.place, _task(row)) for row in read_rows(Path(source).expanduser()))
+    tasks, files = _locate(source)
+    yield from ((source, task) for task in tasks)
+    for file in files:
+        yield from ((row.place, _anchor(_task(row), file.parent)) for row in read_rows(file))
+
+
+def _locate(source: str) -> tuple[Iterable[Task], list[Path]]:
+    """Tasks that are made directly, and files that hold tasks."""
+    path, (scheme, _, rest) = Path(source).expanduser(), source.partition(":")
+    if scheme == "builtin":
+        return _builtin(source), []
+    if scheme == "defects4j":
+        project, _, bugs = rest.partition(":")
+        return defects4j_tasks(project, bugs.split(",") if bugs else []), []
+    folder, language = (Path(scheme).expanduser(), rest) if rest in ("python", "java") else (path, None)
+    if folder.is_dir():
+        try:
+            tasks = tree_tasks(folder)
+        except ValueError as error:
+            raise InputError(f"{folder}: {error}") from None
+        if tasks or language is None:
+            return [task for task in tasks if language in (None, task.language)], [] if tasks else data_files(folder)
+    is_hub_name = re.fullmatch(r"[\w-]+/[\w.-]+", scheme) and not re.search(r"\.(jsonl?|parquet|gz|csv)$", scheme)
+    return [], hub_files(source) if is_hub_name and not path.exists() and not path.parent.exists() else [path]
+
+
+def _anchor(task: Task, folder: Path) -> Task:
+    """A repository's paths are relative to the file that names them."""
+    if (repository := task.repository) is None:
+        return task
+
+    def absolute(path: str | None) -> str | None:
+        return path and os.path.abspath(folder / os.path.expanduser(path))
+
+    paths = {"path": absolute(repository.path), "venv": absolute(repository.venv)}
+    repository = repository.model_copy(update={**paths, "mounts": tuple(map(absolute, repository.mounts))})
+    return task.model_copy(update={"repository": repository})
 
 
 def _builtin(source: str) -> list[Task]:
@@ -55,7 +94,7 @@ def _builtin(source: str) -> list[Task]:
         case ["programs"]:
             return program_tasks()
         case ["micro", *numbers] if len(numbers) <= 2 and all(number.isdecimal() for number in numbers):
-            return micro_tasks(*map(int, numbers or [_MICRO_SIZE]))
+            return micro_tasks(*[int(number) for number in numbers] or [_MICRO_SIZE])
     raise InputError(f"there is no {source}; choose builtin:programs or builtin:micro[:SIZE[:SEED]]")
 
 

@@ -4,7 +4,7 @@ import ast
 from pathlib import PurePosixPath
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from repairgym.tasks.schema import Record
 
@@ -23,19 +23,25 @@ def check_path(path: str) -> str:
 
 RelativePath = Annotated[str, AfterValidator(check_path)]
 Identifier = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
-Language = Literal["python"]
+Language = Literal["python", "java", "c", "cpp", "javascript"]
+Line = Annotated[str, Field(min_length=1, pattern=r"^[^\x00\t\r\n]*$")]
+_ALIASES = {"c++": "cpp", "js": "javascript", "python3": "python", "py": "python"}
+
+
+def _language_name(name: object) -> object:
+    return _ALIASES.get(name.strip().lower(), name.strip().lower()) if isinstance(name, str) else name
 
 
 class Limits(Record):
     """What one test may use."""
 
-    cpu_seconds: float = Field(10, gt=0, le=7200)
-    wall_seconds: float | None = Field(None, gt=0, le=36000)
+    cpu_seconds: float = Field(default=10, gt=0, le=7200)
+    wall_seconds: float | None = Field(default=None, gt=0, le=36000)
     """By default four times the CPU limit and two seconds more, so that a busy machine fails nothing."""
-    memory_mb: int = Field(1024, ge=16)
-    output_mb: float = Field(8, gt=0, le=64)
-    disk_mb: int = Field(256, ge=1)
-    processes: int = Field(128, ge=1, le=1024)
+    memory_mb: int = Field(default=1024, ge=16)
+    output_mb: float = Field(default=8, gt=0, le=64)
+    disk_mb: int = Field(default=256, ge=1)
+    processes: int = Field(default=128, ge=1, le=1024)
     """Processes and threads together."""
 
 
@@ -48,7 +54,7 @@ class StdioTests(Record):
     kind: Literal["stdio"] = "stdio"
     cases: tuple[StdioCase, ...] = Field(min_length=1)
     compare: Literal["lines", "exact", "float"] = "lines"
-    tolerance: float = Field(1e-6, ge=0)
+    tolerance: float = Field(default=1e-6, ge=0)
     """Absolute or relative, for `compare: float`."""
 
 
@@ -61,23 +67,99 @@ class AssertTests(Record):
     """Source that runs after the task's code and before each case."""
 
 
-Tests = Annotated[StdioTests | AssertTests, Field(discriminator="kind")]
+class SuiteTests(Record):
+    """Tests that a framework runs and names. A repair cannot change their files."""
+
+    files: dict[RelativePath, str] = Field(default_factory=dict)
+    patch: str | None = None
+    """A diff that adds tests to the repository."""
+    fail_to_pass: tuple[str, ...] = ()
+    pass_to_pass: tuple[str, ...] = ()
+    """These may be skipped. With neither list, every test must pass."""
+    env: dict[Annotated[str, Field(pattern=r"^\w+$")], Line] = Field(default_factory=dict)
+
+    @property
+    def listed(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.fail_to_pass + self.pass_to_pass))
+
+
+class PytestTests(SuiteTests):
+    kind: Literal["pytest"] = "pytest"
+    options: tuple[Line, ...] = ()
+    activate: str = ""
+    """Bash that puts the right Python on PATH."""
+
+
+class JunitTests(SuiteTests):
+    kind: Literal["junit"] = "junit"
+    sources: tuple[Line, ...] = (".",)
+    """Folders whose Java files are all compiled."""
+    test_sources: tuple[Line, ...] = ()
+    """Folders from which the tests that run, and what they use, are compiled."""
+    classes: tuple[Line, ...] = ()
+    """Test classes to run whole, all of whose tests are then required."""
+    classpath: tuple[Line, ...] = ("/usr/share/java/junit4.jar", "/usr/share/java/hamcrest-core.jar")
+
+
+class CommandTests(SuiteTests):
+    kind: Literal["command"] = "command"
+    command: str | tuple[str, ...] = Field(min_length=1)
+    """A line for `sh`, or a program and its arguments. The limits hold for all of it."""
+    report: RelativePath | None = None
+    """The JUnit XML file that the command writes."""
+    log_parser: str | None = None
+    """The parser of the `swebench` package that reads its output."""
+
+    @model_validator(mode="after")
+    def _lists_need_names(self) -> Self:
+        if self.listed and self.report is None and self.log_parser is None:
+            raise ValueError("fail_to_pass and pass_to_pass need a `report` that names the tests")
+        return self
+
+
+Tests = Annotated[StdioTests | AssertTests | PytestTests | JunitTests | CommandTests, Field(discriminator="kind")]
+
+
+class Repository(Record):
+    path: Line | None = None
+    """A local git repository. Without one, the code is what the task's image has in /testbed."""
+    commit: Line = "HEAD"
+    setup: str | None = None
+    """Run once by `sh`, with the network and before any repair. What it writes here or to /opt/env is kept."""
+    venv: Line | None = None
+    """A virtual environment of the host's, to mount read-only."""
+    mounts: tuple[Line, ...] = ()
+    """More of the host's folders or files, such as jars, to mount read-only at their own paths."""
 
 
 class Task(Record):
     version: Literal[1] = 1
     id: Identifier
-    language: Language = "python"
+    language: Annotated[Language, BeforeValidator(_language_name)] = "python"
     description: str = ""
     files: dict[RelativePath, str] = Field(default_factory=dict)
+    """In a repository, these replace or add to its files."""
     reference: dict[RelativePath, str] | None = None
     """The new text of each file that a correct repair changes."""
+    reference_patch: str | None = None
+    """The same as a diff, in place of `reference`."""
     tests: Tests
     limits: Limits = Limits()
     entry: RelativePath | None = None
     """The file to run or load, where there are several and none is called `main`."""
     program: Identifier | None = None
     """Tasks made from one program share this name, and are never split between training and held-out sets."""
+    compile_flags: tuple[Line, ...] | None = None
+    """In place of our flags for C and C++, and beside them for Java."""
+    image: Line | None = None
+    """A Docker image to run in."""
+    repository: Repository | None = None
+    context: dict[str, str] | None = None
+    """The code that a prompt shows, by path, if not `files`."""
+
+    @property
+    def shown(self) -> dict[str, str]:
+        return self.files if self.context is None else self.context
 
     @property
     def family(self) -> str:
@@ -92,8 +174,28 @@ class Task(Record):
 
     @model_validator(mode="after")
     def _can_be_run(self) -> Self:
-        if not self.files:
-            raise ValueError("files: a task needs at least one file")
+        if self.reference is not None and self.reference_patch is not None:
+            raise ValueError("reference_patch: give this or `reference`, not both")
+        if self.repository is None and not self.files:
+            raise ValueError("files: a task needs at least one file, or a repository")
+        if self.repository is not None and self.repository.path is None and self.image is None:
+            raise ValueError("repository: give its `path`, or the task's `image`")
+        if isinstance(self.tests, SuiteTests):
+            self._check_suite(self.tests)
+        else:
+            self._check_program()
+        return self
+
+    def _check_suite(self, tests: SuiteTests) -> None:
+        needed = {PytestTests: "python", JunitTests: "java"}.get(type(tests))
+        if needed not in (None, self.language):
+            raise ValueError(f"language: {self.tests.kind} tests need {needed}")
+        if needed and not (tests.files or tests.patch or tests.listed or getattr(tests, "classes", ())):
+            raise ValueError("tests: give the tests' `files`, or list them in `fail_to_pass`")
+
+    def _check_program(self) -> None:
+        if self.repository is not None:
+            raise ValueError("tests.kind: a repository's tests are pytest, junit or command")
         if self.entry is not None and self.entry not in self.files:
             raise ValueError(f"entry: {self.entry!r} is not one of the task's files")
         if len(self.files) > 1 and self.entry is None and PurePosixPath(self.entry_path).stem.lower() != "main":
@@ -102,7 +204,6 @@ class Task(Record):
             for number, case in enumerate(self.tests.cases):
                 if problem := _idle_case(case, self.language):
                     raise ValueError(f"tests.cases.{number}: {problem}")
-        return self
 
 
 def _idle_case(case: str, language: Language) -> str | None:

@@ -54,7 +54,7 @@ def cluster():
     """One Ray for all tests that drive actors themselves. Its workers can import `support`."""
     from repairgym.cluster.session import ray_session
 
-    os.environ["PYTHONPATH"] = os.path.dirname(__file__)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
     with ray_session():
         yield
 

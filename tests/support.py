@@ -128,3 +128,14 @@ class Clerk:
 
     def fail(self, error):
         raise error
+
+
+def git_repository(folder, files):
+    """Commits the files, and whatever else is in the folder."""
+    for path, text in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(text)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init", "-q"], ["add", "-A"], [*identity, "commit", "-qm", "A commit"]):
+        subprocess.run(["git", *arguments], cwd=folder, check=True)
+    return folder

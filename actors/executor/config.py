@@ -6,7 +6,6 @@ from repairgym.sandbox.config import SandboxConfig
 
 
 class ExecutorConfig(SandboxConfig):
-    workers: int = Field(1, ge=1)
-    cpus: float | None = Field(None, gt=0)
+    workers: int = Field(default=1, ge=1)
+    cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each worker. By default the roles share the machine's."""
-    deadline_seconds: float = Field(7200, gt=0)

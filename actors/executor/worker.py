@@ -6,14 +6,15 @@ from dataclasses import replace
 from repairgym.actors.group import Group
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.grader import LocalGrader
+from repairgym.sandbox.requirements import Requirements
 from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.verdict import Submission, Verdict
 
 
 class Executor:
-    def __init__(self, config: SandboxConfig) -> None:
+    def __init__(self, config: SandboxConfig, requirements: Requirements | None = None) -> None:
         self._grader = LocalGrader(config)
-        self._grader.check()
+        self._grader.check(requirements)
 
     def grade(self, submissions: Sequence[Submission]) -> list[Verdict]:
         return list(self._grader.grade(submissions))

@@ -10,7 +10,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from repairgym.actors.learner.config import LearnerConfig
-from repairgym.cluster.host import Ref, await_all, use_threads
+from repairgym.cluster.host import Ref, await_all, tune_process
 from repairgym.cluster.plan import Allocation
 
 
@@ -21,6 +21,9 @@ class Weights:
 
 
 class LearnerActor:
+    def __init__(self, threads: int) -> None:
+        tune_process(threads)
+
     def listen(self) -> tuple[str, int]:
         from repairgym.actors.learner.distributed import listen
 
@@ -65,11 +68,9 @@ class LearnerGroup:
                 num_gpus=allocation.gpus,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank),
             )
-            .remote()
+            .remote(allocation.threads)
             for rank in range(config.ranks)
         ]
-        for actor in self._ranks:
-            actor.__ray_call__.remote(lambda _, threads=allocation.threads: use_threads(threads))
         address = self._ranks[0].listen.remote()
         self._started = [actor.start.remote(config, rank, address) for rank, actor in enumerate(self._ranks)]
 

@@ -8,15 +8,15 @@ from repairgym.tasks.schema import Record
 
 
 class LoraConfig(Record):
-    rank: int = Field(16, ge=1)
-    alpha: float = Field(32, gt=0)
+    rank: int = Field(default=16, ge=1)
+    alpha: float = Field(default=32, gt=0)
     modules: tuple[str, ...] | None = None
     """By default every linear layer but the output head."""
 
 
 class LearnerConfig(Record):
-    ranks: int = Field(1, ge=1)
-    cpus: float | None = Field(None, gt=0)
+    ranks: int = Field(default=1, ge=1)
+    cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each rank. By default the roles share the machine's."""
     gpus: Literal[0, 1] = 0
     """For each rank."""
@@ -27,9 +27,9 @@ class LearnerConfig(Record):
     """What is kept in CPU memory; `all` adds the parameters."""
     gradient_checkpointing: bool = False
     lora: LoraConfig | None = None
-    micro_batch_tokens: int = Field(4096, ge=1)
+    micro_batch_tokens: int = Field(default=4096, ge=1)
     """The most tokens in one forward pass, unless a single sample is longer."""
-    deadline_seconds: float = Field(3600, gt=0)
+    deadline_seconds: float = Field(default=3600, gt=0)
 
     @model_validator(mode="after")
     def _offload_needs_zero(self) -> Self:
@@ -41,13 +41,13 @@ class LearnerConfig(Record):
 
 class Optimization(Record):
     steps: int = Field(ge=1)
-    lr: float = Field(1e-5, gt=0)
-    warmup_steps: int = Field(0, ge=0)
-    final_lr_share: float = Field(1.0, ge=0, le=1)
+    lr: float = Field(default=1e-5, gt=0)
+    warmup_steps: int = Field(default=0, ge=0)
+    final_lr_share: float = Field(default=1.0, ge=0, le=1)
     """The learning rate falls along a cosine to this share of `lr`."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    weight_decay: float = Field(0.0, ge=0)
-    max_grad_norm: float = Field(1.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, ge=0)
     """0 does not clip."""
 
 
@@ -56,17 +56,17 @@ class SftConfig(Optimization):
 
 
 class PolicyGradient(Optimization):
-    temperature: float = Field(1.0, gt=0)
+    temperature: float = Field(default=1.0, gt=0)
     """Training always samples from the whole distribution, so there is no top-p or top-k."""
-    epochs: int = Field(1, ge=1)
-    minibatches: int = Field(1, ge=1)
+    epochs: int = Field(default=1, ge=1)
+    minibatches: int = Field(default=1, ge=1)
     """Optimizer steps in each epoch over a step's samples."""
-    clip: float = Field(0.2, gt=0)
-    kl_coefficient: float = Field(0.02, ge=0)
+    clip: float = Field(default=0.2, gt=0)
+    kl_coefficient: float = Field(default=0.02, ge=0)
     """0 keeps no reference model."""
-    max_correction: float = Field(2.0, ge=1)
+    max_correction: float = Field(default=2.0, ge=1)
     """Caps each token's weight for the gap between sampler and learner."""
-    max_logprob_gap: float = Field(0.1, gt=0)
+    max_logprob_gap: float = Field(default=0.1, gt=0)
     """The run stops if sampler and learner, at the same weights, differ by more than this on average."""
 
 
@@ -74,17 +74,17 @@ class PpoConfig(PolicyGradient):
     kind: Literal["ppo"] = "ppo"
     critic: Literal["separate", "shared"] = "separate"
     """A copy of the model with a value head, or a value head on the policy's own trunk."""
-    critic_lr: float | None = Field(None, gt=0)
+    critic_lr: float | None = Field(default=None, gt=0)
     """By default `lr`."""
-    value_coefficient: float = Field(0.5, ge=0)
-    value_clip: float = Field(0.2, gt=0)
-    gamma: float = Field(1.0, ge=0, le=1)
-    gae_lambda: float = Field(0.95, ge=0, le=1)
+    value_coefficient: float = Field(default=0.5, ge=0)
+    value_clip: float = Field(default=0.2, gt=0)
+    gamma: float = Field(default=1.0, ge=0, le=1)
+    gae_lambda: float = Field(default=0.95, ge=0, le=1)
     center: Literal["batch", "group"] = "batch"
     """Advantages have mean 0 over the batch, or over each task's samples."""
-    kl_target: float | None = Field(0.1, gt=0)
+    kl_target: float | None = Field(default=0.1, gt=0)
     """In nats a token. The coefficient adapts towards it; with None it is fixed."""
-    kl_horizon: int = Field(10_000, ge=1)
+    kl_horizon: int = Field(default=10_000, ge=1)
     """In samples."""
 
 

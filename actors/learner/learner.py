@@ -40,6 +40,8 @@ class Learner:
     ) -> None:
         self._config, self._rank = config, rank
         self._engine: Any = None
+        self._networks: Networks
+        self._optimizer: torch.optim.Optimizer
         self.version = 0
         """The number of steps taken in this stage."""
         transformers.logging.set_verbosity_error()
@@ -119,8 +121,10 @@ class Learner:
         return dict(zip(terms, totals.tolist(), strict=True))
 
     def _micro_batches(self, trajectories: list[Trajectory]) -> Iterator[MicroBatch]:
-        budget, share = self._config.micro_batch_tokens, self._networks.shares_prefixes
-        for batch in pack(trajectories, budget, share=share, rank=self._rank, num_ranks=self._config.ranks):
+        budget, networks = self._config.micro_batch_tokens, self._networks
+        # At twice the model's width, attention is about a quarter of a row's cost.
+        row_tokens = 2 * networks.policy.config.hidden_size if networks.shares_prefixes else None
+        for batch in pack(trajectories, budget, row_tokens=row_tokens, rank=self._rank, num_ranks=self._config.ranks):
             yield batch.to(self._engine.device)
 
     def weights(self) -> list[Weight]:

@@ -11,12 +11,11 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForCausalLM
 
+from repairgym.actors.architectures import has_plain_attention
 from repairgym.actors.learner.config import LearnerConfig
 from repairgym.actors.learner.packing import MicroBatch
 
 ADAPTER = "default"
-# Plain causal attention that honours position ids and a 4-D mask: a prefix tree is exact for these.
-_TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 @dataclass(frozen=True)
@@ -42,8 +41,7 @@ class Networks(nn.Module):
         self.reference = None
         if needs.reference and config.lora is None:
             self.reference = _load(AutoModelForCausalLM, model, dtype).requires_grad_(False)
-        shape = self.policy.config
-        self.shares_prefixes = shape.model_type in _TREE_ARCHITECTURES and not getattr(shape, "sliding_window", None)
+        self.shares_prefixes = has_plain_attention(self.policy.config)
 
     def forward(self, batch: MicroBatch, temperature: float, with_reference: bool = False) -> dict[str, Tensor]:
         """`logprobs`, and where they apply `values` and `reference_logprobs`, for each reply token, in float32.
@@ -109,7 +107,7 @@ def _load(kind: Any, model: str, dtype: torch.dtype) -> Any:
 def _trainable(model: Any, config: LearnerConfig) -> Any:
     if config.lora is not None:
         modules = list(config.lora.modules) if config.lora.modules else "all-linear"
-        adapter = peft.LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=modules)  # type: ignore[arg-type]
+        adapter = peft.LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=modules)
         model = peft.get_peft_model(model, adapter, ADAPTER, autocast_adapter_dtype=False).get_base_model()
     if config.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": config.zero_stage == 3})

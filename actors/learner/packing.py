@@ -11,9 +11,6 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-ROW_TOKENS = 256
-"""Attention costs the square of a row's length, so other prompts join a row only up to this size."""
-
 
 @dataclass(frozen=True, order=True)
 class Trajectory:
@@ -70,10 +67,14 @@ class _Row:
 
 
 def pack(
-    trajectories: Sequence[Trajectory], budget: int, *, share: bool, rank: int = 0, num_ranks: int = 1
+    trajectories: Sequence[Trajectory], budget: int, *, row_tokens: int | None, rank: int = 0, num_ranks: int = 1
 ) -> list[MicroBatch]:
-    """This rank's micro-batches. Every rank gets the same number, since each one is a collective call."""
-    rows = _tree_rows(trajectories, budget) if share else [_row_of([trajectory]) for trajectory in trajectories]
+    """This rank's micro-batches. Every rank gets the same number, since each one is a collective call.
+
+    Attention costs the square of a row's length, so further prompts join a row only up to `row_tokens`. With None,
+    each trajectory is a plain row of its own.
+    """
+    rows = [_row_of([t]) for t in trajectories] if row_tokens is None else _tree_rows(trajectories, budget, row_tokens)
     rows.sort(key=lambda row: -len(row.tokens))
     shares = [_fill(rows[other::num_ranks], budget) for other in range(num_ranks)]
     idle = [[_Row([0], [0], [1])]] * (max(map(len, shares)) - len(shares[rank]))
@@ -92,12 +93,12 @@ def _row_of(trajectories: Sequence[Trajectory]) -> _Row:
     return row
 
 
-def _tree_rows(trajectories: Sequence[Trajectory], budget: int) -> list[_Row]:
+def _tree_rows(trajectories: Sequence[Trajectory], budget: int, row_tokens: int) -> list[_Row]:
     rows = [_Row()]
     for prompt, members in groupby(sorted(trajectories), key=lambda trajectory: trajectory.prompt_ids):
         group = list(members)
         size = len(_row_of(group).tokens) - rows[-1].shared_with(prompt)
-        if rows[-1].tokens and len(rows[-1].tokens) + size > min(ROW_TOKENS, budget):
+        if rows[-1].tokens and len(rows[-1].tokens) + size > min(row_tokens, budget):
             rows.append(_Row())
         for trajectory in group:
             ids, row = trajectory.input_ids, rows[-1]

@@ -33,7 +33,7 @@ class Weight:
         with torch.no_grad(), zero.GatheredParameters(parts):
             if self.adapter is None:
                 return self.parameter.detach().clone()
-            merged: Tensor = self.parameter + self.adapter.get_delta_weight(ADAPTER)  # type: ignore[attr-defined]
+            merged: Tensor = self.parameter + self.adapter.get_delta_weight(ADAPTER)
             return merged
 
 

@@ -11,19 +11,19 @@ from repairgym.tasks.schema import Record
 class RolloutConfig(Record):
     backend: Literal["auto", "vllm", "transformers"] = "auto"
     """`auto` is vLLM where it is installed."""
-    workers: int = Field(1, ge=1)
-    cpus: float | None = Field(None, gt=0)
+    workers: int = Field(default=1, ge=1)
+    cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each worker. By default the roles share the machine's."""
-    gpus: int = Field(0, ge=0)
+    gpus: int = Field(default=0, ge=0)
     """For each worker. More than one is vLLM's tensor parallelism."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on GPUs and float32 on CPUs."""
-    batch_samples: int = Field(64, ge=1)
+    batch_samples: int = Field(default=64, ge=1)
     """Samples given to a worker at a time, in whole groups."""
-    gpu_memory_share: float = Field(0.85, gt=0, le=1)
+    gpu_memory_share: float = Field(default=0.85, gt=0, le=1)
     weight_transfer: Literal["auto", "object_store"] = "auto"
     """`auto` uses vLLM's own transfer when both vLLM and the learner are on GPUs."""
-    deadline_seconds: float = Field(3600, gt=0)
+    deadline_seconds: float = Field(default=3600, gt=0)
 
     @property
     def uses_vllm(self) -> bool:

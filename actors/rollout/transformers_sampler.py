@@ -4,7 +4,9 @@ Samples whose text is the same so far share one row of the batch. So a group's p
 where samples part ways, and a finished sample costs nothing more.
 """
 
+import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -12,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from repairgym.actors.architectures import has_plain_attention
 from repairgym.actors.experience import Sample
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.manifest import Manifest
@@ -43,11 +46,7 @@ class TransformersSampler:
     @torch.inference_mode()
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]:
         device, limit = self._device, sampling.max_tokens
-        width = max(len(prompt.token_ids) for prompt in prompts)
-        lengths = torch.tensor([len(prompt.token_ids) for prompt in prompts], device=device)
-        inputs = torch.tensor([(0,) * (width - len(p.token_ids)) + p.token_ids for p in prompts], device=device)
-        mask = (torch.arange(width, device=device) >= width - lengths[:, None]).long()
-        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        inputs, mask, positions, cache = self._start([prompt.token_ids for prompt in prompts])
         # Each sample has random numbers of its own, so it does not depend on the rest of the batch.
         draws = torch.tensor(np.stack([np.random.default_rng(s).random(limit) for p in prompts for s in p.seeds]))
         draws = draws.to(device)
@@ -55,7 +54,7 @@ class TransformersSampler:
         logprobs = torch.zeros(len(draws), limit, device=device)
         live = torch.arange(len(draws), device=device)
         rows = torch.tensor([row for row, prompt in enumerate(prompts) for _ in prompt.seeds], device=device)
-        stop_ids, cache = torch.tensor(sampling.stop_ids, device=device), None
+        stop_ids = torch.tensor(sampling.stop_ids, device=device)
         for step in range(limit):
             output = self._network(
                 input_ids=inputs,
@@ -79,6 +78,20 @@ class TransformersSampler:
             mask, positions = torch.cat([mask[parents], torch.ones_like(inputs)], 1), positions[parents, -1:] + 1
         samples = (self._sample(*row, sampling) for row in zip(tokens.tolist(), logprobs.tolist(), strict=True))
         return [tuple(next(samples) for _ in prompt.seeds) for prompt in prompts]
+
+    def _start(self, prompts: list[tuple[int, ...]]) -> tuple[Tensor, Tensor, Tensor, Any]:
+        """Inputs, mask, positions and cache for the first step. What all prompts begin with is computed once."""
+        # The padding then sits after that part, where a sliding window or a recurrent state would count it.
+        can_share = len(prompts) > 1 and has_plain_attention(self._network.config)
+        shared = len(os.path.commonprefix([ids[:-1] for ids in prompts])) if can_share else 0  # noqa: RUF071
+        width, cache = max(map(len, prompts)), None
+        padded = [ids[:shared] + (-1,) * (width - len(ids)) + ids[shared:] for ids in prompts]
+        ids = torch.tensor(padded, device=self._device)
+        mask = (ids >= 0).long()
+        if shared:
+            cache = self._network(input_ids=ids[:1, :shared], use_cache=True, logits_to_keep=1).past_key_values
+            cache.reorder_cache(torch.zeros(len(prompts), dtype=torch.long, device=self._device))
+        return ids[:, shared:].clamp(min=0), mask, (mask.cumsum(1) - 1).clamp(min=0)[:, shared:], cache
 
     def _sample(self, padded_ids: list[int], logprobs: list[float], sampling: Sampling) -> Sample:
         ids = tuple(token for token in padded_ids if token >= 0)

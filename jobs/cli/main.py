@@ -7,7 +7,7 @@ import sys
 import typer
 
 from repairgym.cluster.errors import ClusterError, DoesNotFit
-from repairgym.jobs.cli import machine, tasks, training
+from repairgym.jobs.cli import grading, machine, tasks, training
 from repairgym.tasks.errors import InfrastructureError, InputError
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 app.command()(training.demo)
 app.command()(training.train)
+app.command()(grading.grade)
+app.command("eval")(grading.evaluate)
 app.add_typer(tasks.app, name="tasks")
 app.command()(machine.doctor)
 

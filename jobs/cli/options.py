@@ -1,20 +1,20 @@
-"""Options that several commands share."""
+"""Arguments and options that several commands share."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 if TYPE_CHECKING:
     from repairgym.sandbox.config import SandboxConfig
-    from repairgym.tasks.verdict import Grader
 
+Tasks = Annotated[str, Argument(help="A file or folder of tasks, a published benchmark, or a Hugging Face data set.")]
 Backend = Annotated[
     Literal["bubblewrap", "docker"] | None, Option(help="The container. By default bubblewrap, or Docker with --image.")
 ]
 Image = Annotated[str | None, Option(help="The Docker image for tasks that name none.")]
-Slots = Annotated[int | None, Option(min=1, help="Runs at a time. By default one for each core.")]
+Slots = Annotated[int | None, Option(min=1, help="Runs at a time, on each executor. By default one for each core.")]
+Address = Annotated[str | None, Option(help="A Ray cluster to spread the tests over.")]
+MaxTimeouts = Annotated[int | None, Option(min=1, help="Skip a repair's other tests once this many have timed out.")]
 
 
 def sandbox_config(**options: object) -> "SandboxConfig":
@@ -24,12 +24,3 @@ def sandbox_config(**options: object) -> "SandboxConfig":
     if "image" in given:
         given.setdefault("backend", "docker")
     return SandboxConfig.model_validate(given)
-
-
-@contextlib.contextmanager
-def open_grader(**options: object) -> Iterator["Grader"]:
-    from repairgym.sandbox.grader import LocalGrader
-
-    with LocalGrader(sandbox_config(**options)) as grader:
-        grader.check()
-        yield grader

@@ -17,7 +17,7 @@ stages:
     weight_decay: 0.1
     checkpoint_every: 200
   - kind: ppo
-    steps: 100
+    steps: 80
     batch_tasks: 24
     group_size: 6
     temperature: 1.2

@@ -126,8 +126,11 @@ def _become_candidate(request: dict[str, Any], user: int | None, descriptors: li
         if request["python"] is None:
             for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored, signal.SIG_DFL)
-            status = 127
-            os.execvp(request["argv"][0], request["argv"])
+            try:
+                os.execvp(request["argv"][0], request["argv"])
+            except OSError as error:
+                evidence.Reporter().send(cannot_start=request["argv"][0] + ": " + evidence.describe(error))
+                raise
         status = interpreter.run(request["python"])
     except BaseException as error:
         os.write(2, evidence.describe(error).encode("utf-8", "replace"))
@@ -150,4 +153,8 @@ def _ask(request: dict[str, Any], user: int | None, services: dict[str, subproce
     assert service.stdin is not None and service.stdout is not None
     service.stdin.write(request["ask"].encode() + b"\n")
     service.stdin.flush()
-    return dict(json.loads(service.stdout.readline()))
+    answer = dict(json.loads(service.stdout.readline()))
+    if answer.get("limit"):  # It may still be busy.
+        services.pop(name).kill()
+        service.wait()
+    return answer

@@ -64,8 +64,10 @@ class Supervisor:
                 pass
         if limit is None and self._has_said_too_much():
             limit = "output_limit"
+        # A peak between two measurements shows only now, and can be laid on a test only if it was the only one.
         if limit is None and self._limits["check_peak"] and peak_memory > self._limits["memory"]:
-            limit = "out_of_memory"
+            limit = "out_of_memory" if len(self._started) <= 1 else None
+            self._reports = [report for report in self._reports if limit is None or "test" not in report]
         return {
             "exit_code": exit_code,
             "limit": limit,

@@ -13,7 +13,7 @@ def test_each_token_is_predicted_once_from_exactly_its_own_prefix(pairs, budget,
     starts = accumulate((len(reply) for _, reply in pairs), initial=0)
     trajectories = [Trajectory(prompt, reply, next(starts)) for prompt, reply in pairs]
     expected = [(prompt + reply[:at], reply[at]) for prompt, reply in pairs for at in range(len(reply))]
-    shares = [pack(trajectories, budget, share=True, rank=rank, num_ranks=num_ranks) for rank in range(num_ranks)]
+    shares = [pack(trajectories, budget, row_tokens=16, rank=rank, num_ranks=num_ranks) for rank in range(num_ranks)]
     seen = []
     for batch in (batch for share in shares for batch in share):
         assert batch.input_ids.numel() <= max(budget, *(len(t.input_ids) for t in trajectories))
@@ -28,6 +28,6 @@ def test_each_token_is_predicted_once_from_exactly_its_own_prefix(pairs, budget,
 
 def test_a_group_pays_for_its_prompt_once():
     prompt = tuple(range(300))
-    [batch] = pack([Trajectory(prompt, (n,) * 5, 5 * n) for n in range(8)], 4096, share=True)
+    [batch] = pack([Trajectory(prompt, (n,) * 5, 5 * n) for n in range(8)], 4096, row_tokens=16)
     assert batch.input_ids.numel() == 300 + 8 * 4
     assert len(batch.outputs) == 1 + 8 * 4

@@ -14,12 +14,13 @@ from repairgym.tasks.errors import InfrastructureError
 from support import exported_weights, plain_logprobs, uneven_groups
 
 LONG = Prompt(tuple(range(2, 302)), (1, 2, 3, 4))
-SHORT = Prompt((7, 8, 9), (5, 6))
+SHORT = Prompt((2, 3, 9), (5, 6))  # It begins as the long one does.
 STOPS = tuple(range(0, 320, 9))
 
 
 @pytest.fixture(scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
-def engine(request, tiny_model):
+def engine(request, tiny_model, new_learner):
+    # The learner must form this process's group first: vLLM can use an existing one, and the learner cannot.
     return make_sampler(RolloutConfig(backend=request.param), ModelSource(tiny_model, 400, has_weights=False))
 
 

@@ -1,9 +1,12 @@
+from itertools import combinations
+from statistics import fmean
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from repairgym.jobs.schedule import batch_at, sample_seeds
-from repairgym.jobs.statistics import paired_gain, pass_rate
+from repairgym.jobs.statistics import paired_gain, pass_at_k, pass_rate
 from support import asserts_task
 
 
@@ -41,3 +44,9 @@ def test_seeds_differ_by_run_step_place_and_index_and_repeat():
     seeds = [seed for key in keys for seed in sample_seeds(*key)]
     assert len(set(seeds)) == 72
     assert seeds == [seed for key in keys for seed in sample_seeds(*key)]
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=7), st.integers(1, 7))
+def test_pass_at_k_is_the_share_of_subsets_that_hold_a_pass(outcomes, k):
+    k = min(k, len(outcomes))
+    assert pass_at_k(len(outcomes), sum(outcomes), k) == pytest.approx(fmean(map(any, combinations(outcomes, k))))

@@ -1,0 +1,107 @@
+"""Chooses the code that the prompt of a repository task shows."""
+
+import re
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from repairgym.tasks.diffs import reference_of
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.patch import Patch, PatchError, split_lines
+from repairgym.tasks.task import Task
+
+PASSAGE_LINES = 40
+MAX_FILE_CHARACTERS = 1 << 20
+_SUFFIXES = {
+    "python": (".py",),
+    "java": (".java",),
+    "c": (".c", ".h"),
+    "cpp": (".cpp", ".cc", ".cxx", ".h", ".hpp"),
+    "javascript": (".js", ".mjs", ".cjs"),
+}
+_TEST_PATH = re.compile(r"(^|/)(tests?/|test_|conftest\.py)|_test\.\w+$|Test\.java$")
+
+
+@dataclass(frozen=True, order=True)
+class _Passage:
+    path: str
+    first_line: int
+    text: str
+
+
+def with_context(
+    task: Task, tree: Mapping[str, str], retrieval: Literal["bm25", "oracle"], fits: Callable[[Task], bool]
+) -> Task:
+    """The task with as many of the best passages as `fits` allows, and with its reference as whole files.
+
+    Passages are ranked by BM25 against the description. `oracle` takes them from the files that the reference
+    changes, those that it changes first.
+    """
+    sources = ChainMap(task.files, tree)  # type: ignore[arg-type]
+    patch = reference_of(task)
+    try:
+        changes = (patch or Patch()).apply(sources)
+    except PatchError as error:
+        raise InputError(f"the reference of task {task.id} does not apply: {error}") from None
+    if retrieval == "oracle":
+        if patch is None:
+            raise InputError(f"oracle retrieval needs a reference, and task {task.id} has none")
+        paths = [path for path in changes if path in sources]
+    else:
+        paths = [path for path in sources if path.endswith(_SUFFIXES[task.language]) and not _TEST_PATH.search(path)]
+    ranked = _rank(task.description, [passage for path in paths for passage in _passages(path, sources[path])])
+    if retrieval == "oracle":
+        ranked.sort(key=lambda passage: passage.text in (changes[passage.path] or ""))
+
+    def showing(count: int) -> Task:
+        return task.model_copy(update={"context": _join(ranked[:count], sources)})
+
+    # Doubling first keeps the prompts that are tried close to the budget, however large the repository.
+    low, high = 1, 2
+    while high <= len(ranked) and fits(showing(high)):
+        low, high = high, 2 * high
+    high = min(high, len(ranked) + 1)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(showing(middle)) else (low, middle)
+    if patch is None or not all(text is not None and _is_text(text) for text in changes.values()):
+        return showing(low)
+    files = {**task.files, **{path: sources[path] for path in changes if path in sources}}
+    return showing(low).model_copy(update={"files": files, "reference": changes, "reference_patch": None})
+
+
+def _is_text(text: str) -> bool:
+    return re.search("[\udc80-\udcff]", text) is None
+
+
+def _passages(path: str, text: str) -> list[_Passage]:
+    lines = split_lines(text.encode("utf-8", "replace").decode()) if len(text) <= MAX_FILE_CHARACTERS else []
+    return [_Passage(path, at, "".join(lines[at : at + PASSAGE_LINES])) for at in range(0, len(lines), PASSAGE_LINES)]
+
+
+def _words(text: str) -> list[str]:
+    """Each name whole, and its snake-case and camel-case parts."""
+    return [word.lower() for word in re.findall(r"\w+", text) + re.findall(r"[A-Z]?[a-z]{2,}", text)]
+
+
+def _rank(query: str, passages: list[_Passage]) -> list[_Passage]:
+    import bm25s
+
+    if not passages or not (words := _words(query)):
+        return passages
+    index = bm25s.BM25()
+    index.index([_words(f"{passage.path} {passage.text}") for passage in passages], show_progress=False)
+    scores = index.get_scores(list(dict.fromkeys(words)))
+    return [passages[number] for number in sorted(range(len(passages)), key=lambda number: -scores[number])]
+
+
+def _join(passages: list[_Passage], sources: Mapping[str, str]) -> dict[str, str]:
+    """Each file's passages in order, with a mark wherever lines are left out."""
+    texts: dict[str, str] = {}
+    ends: dict[str, int] = {}
+    for passage in sorted(passages):
+        gap = "" if passage.first_line == ends.get(passage.path, 0) else f"[... line {passage.first_line + 1} ...]\n"
+        texts[passage.path] = texts.get(passage.path, "") + gap + passage.text
+        ends[passage.path] = passage.first_line + PASSAGE_LINES
+    return {path: text + "[...]\n" * (ends[path] < len(split_lines(sources[path]))) for path, text in texts.items()}

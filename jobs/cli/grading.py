@@ -1,0 +1,92 @@
+"""`grade` and `eval`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from repairgym.jobs.cli.options import Address, Backend, Image, MaxTimeouts, Slots, Tasks, sandbox_config
+from repairgym.tasks.errors import InfrastructureError, InputError
+
+
+def grade(
+    tasks: Tasks,
+    out: Annotated[Path, Option(help="Where to write the results, as JSON Lines.")],
+    predictions: Annotated[Path | None, Argument(help="The repairs to grade.")] = None,
+    reference: Annotated[bool, Option("--reference", help="Grade each task's reference repair.")] = False,
+    buggy: Annotated[bool, Option("--buggy", help="Grade each task as it is.")] = False,
+    coverage: Annotated[bool, Option("--coverage", help="Record the lines that each Python test ran.")] = False,
+    cache: Annotated[bool, Option(help="Run identical repairs once.")] = True,
+    max_timeouts: MaxTimeouts = None,
+    backend: Backend = None,
+    image: Image = None,
+    slots: Slots = None,
+    address: Address = None,
+) -> None:
+    """Run the tests on given repairs."""
+    from repairgym.jobs.console import say
+    from repairgym.jobs.grade import describe, grade_to_file, plan_grading
+    from repairgym.jobs.graders import open_grader
+    from repairgym.tasks.sources import load_tasks
+
+    if (predictions is not None) + reference + buggy != 1:
+        raise InputError("give exactly one of PREDICTIONS, --reference and --buggy")
+    if out.is_file() and any(os.path.exists(given) and out.samefile(given) for given in (tasks, predictions or "")):
+        raise InputError(f"--out {out} would overwrite an input")
+    work = plan_grading(load_tasks(tasks), predictions or ("reference" if reference else "buggy"))
+    options = {"coverage": coverage, "cache_size": None if cache else 0, "max_timeouts": max_timeouts}
+    config = sandbox_config(backend=backend, image=image, slots=slots, **options)
+    with open_grader(config, work.tasks, address) as grader:
+        statuses = grade_to_file(work.submissions, work.count, grader, out)
+    say(f"Wrote {out}: {describe(statuses)}")
+    if statuses["executor_error"]:
+        raise InfrastructureError(f"{statuses['executor_error']} repairs could not be run; the results say why")
+
+
+def evaluate(
+    model: Annotated[str, Argument(help="A Hugging Face name or folder, or the model's name at --endpoint.")],
+    tasks: Tasks,
+    out: Annotated[Path | None, Option(help="The folder for replies and results. By default under runs/eval.")] = None,
+    endpoint: Annotated[str | None, Option(help="An OpenAI-compatible API, such as http://localhost:8000/v1.")] = None,
+    concurrency: Annotated[int, Option(min=1, help="Requests to the endpoint at a time.")] = 8,
+    samples: Annotated[int, Option(min=0, help="Samples of each task for pass@k, beside the greedy reply.")] = 0,
+    temperature: Annotated[float, Option(min=0.001, max=100, help="For those samples.")] = 0.2,
+    seed: int = 0,
+    reply_format: Annotated[
+        Literal["diff", "edits", "whole"] | None,
+        Option(help="By default the one that RepairGym trained the model on; else edits for repositories, or whole."),
+    ] = None,
+    retrieval: Annotated[Literal["bm25", "oracle"], Option(help="How a repository's code is chosen.")] = "bm25",
+    max_prompt_tokens: Annotated[int, Option(min=1)] = 4096,
+    max_reply_tokens: Annotated[int, Option(min=1)] = 1024,
+    max_timeouts: MaxTimeouts = None,
+    backend: Backend = None,
+    image: Image = None,
+    slots: Slots = None,
+    address: Address = None,
+) -> None:
+    """Sample repairs, grade them and report pass@k. Run again with the same --out, it resumes."""
+    from repairgym.envs.repair import EnvConfig
+    from repairgym.jobs.display import show_evaluation
+    from repairgym.jobs.evaluation.policies import EndpointPolicy, LocalPolicy
+    from repairgym.jobs.evaluation.replies import EvalConfig
+    from repairgym.jobs.evaluation.run import evaluate_model
+    from repairgym.jobs.graders import open_grader
+    from repairgym.jobs.run_folder import trained_prompting
+    from repairgym.sandbox.environments import Environments
+    from repairgym.tasks.sources import load_tasks
+
+    loaded = load_tasks(tasks)
+    usual = {"reply_format": "edits" if any(task.repository for task in loaded) else "whole"}
+    chosen = {"reply_format": reply_format} if reply_format else {}
+    sizes = {"max_prompt_tokens": max_prompt_tokens, "max_reply_tokens": max_reply_tokens}
+    env = EnvConfig.model_validate(
+        {**usual, **trained_prompting(Path(model)), **chosen, **sizes, "retrieval": retrieval}
+    )
+    config = EvalConfig(model=model, env=env, samples=samples, temperature=temperature, seed=seed)
+    out = out or Path("runs/eval", "-".join(["-".join(Path(model).parts[-2:]).strip("/."), Path(tasks).stem]))
+    sandbox = sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts)
+    with open_grader(sandbox, loaded, address) as grader:
+        policy = LocalPolicy(model, env) if endpoint is None else EndpointPolicy(endpoint, model, env, concurrency)
+        show_evaluation(evaluate_model(config, loaded, policy, grader, Environments(sandbox), out), out)

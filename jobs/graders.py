@@ -1,0 +1,36 @@
+"""A grader for a command: on this machine, or spread over a Ray cluster."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from repairgym.sandbox.config import SandboxConfig
+from repairgym.sandbox.grader import LocalGrader
+from repairgym.sandbox.requirements import Requirements
+from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Grader
+
+_CORES_PER_EXECUTOR = 8
+
+
+@contextlib.contextmanager
+def open_grader(config: SandboxConfig, tasks: Sequence[Task], address: str | None = None) -> Iterator[Grader]:
+    """Raises before yielding if the sandbox lacks something that the tasks need."""
+    requirements = Requirements.of(tasks)
+    if address is None:
+        with LocalGrader(config) as grader:
+            grader.check(requirements)
+            yield grader
+        return
+    from repairgym.cluster.session import ray_session
+
+    with ray_session(address):
+        from repairgym.actors.executor.actor import ExecutorPool
+        from repairgym.cluster.plan import Demand, check_free, make_plan, node_resources
+
+        nodes = [node for node in node_resources() if node.get("CPU")]
+        workers = sum(max(int(node["CPU"]) // _CORES_PER_EXECUTOR, 1) for node in nodes)
+        plan = make_plan([Demand("executor", max(workers, 1))], nodes)
+        check_free(plan)
+        with contextlib.closing(ExecutorPool(config, plan["executor"], requirements)) as pool:
+            pool.wait_until_ready()
+            yield pool

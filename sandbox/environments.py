@@ -1,0 +1,124 @@
+"""Prepares what a repository task runs in, once, and keeps it on disk.
+
+This is the only step that may use the network, and no candidate's code is there when it runs.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from repairgym.sandbox import preparation
+from repairgym.sandbox.config import SandboxConfig
+from repairgym.sandbox.container import Environment, Mount
+from repairgym.sandbox.tree import Tree
+from repairgym.tasks.cache import cache_folder
+from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.tasks.task import Repository, Task
+
+PRISTINE = "/pristine"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    environment: Environment
+    tree: Mapping[str, str]
+
+
+class Environments:
+    """Threads may share it. A preparation that failed is not tried again."""
+
+    def __init__(self, config: SandboxConfig) -> None:
+        self._config = config
+        self._known: dict[tuple[str | None, Repository], Prepared | str] = {}
+        self._locks: dict[tuple[str | None, Repository], threading.Lock] = {}
+
+    def prepare(self, task: Task) -> Prepared:
+        if task.repository is None:
+            return Prepared(Environment(task.image), {})
+        key = (task.image, task.repository)
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._known:
+                try:
+                    self._known[key] = self._prepare(*key)
+                except (InputError, InfrastructureError, OSError) as error:
+                    self._known[key] = str(error)
+        if isinstance(known := self._known[key], str):
+            raise InfrastructureError(f"the task's environment cannot be prepared: {known}")
+        return known
+
+    def _prepare(self, image: str | None, repository: Repository) -> Prepared:
+        docker_image = image or (self._config.image if self._config.backend == "docker" else None)
+        base = _host_mounts(Environment(image), repository)
+        commit = repository.path and resolve_commit(repository)
+        runs_in = preparation.identify(docker_image) if repository.setup or not commit else None
+        identity = repr((commit, repository.setup, runs_in, base.mounts if repository.setup else ()))
+        home = cache_folder() / "environments" / hashlib.sha256(identity.encode()).hexdigest()[:24]
+        tree, own = home / "tree", home / "env"
+        if repository.setup:
+            base = replace(base, bin_folders=(f"{preparation.ENV}/bin", *base.bin_folders))
+        home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with home.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Other executors of this node share the cache.
+            if not (home / "ready").exists():
+                shutil.rmtree(home, ignore_errors=True)
+                tree.mkdir(parents=True)
+                own.mkdir()
+                if commit:
+                    _check_out(repository, commit, tree)
+                else:
+                    preparation.copy_from_image(str(image), tree)
+                if repository.setup:
+                    preparation.run(repository.setup, docker_image, base, tree, own)
+                subprocess.run(["chmod", "-R", "a+rX,u+w", "--", home], check=False, capture_output=True)
+                (home / "ready").touch()
+        if not (own / "bin").is_dir():
+            base = replace(base, bin_folders=tuple(f for f in base.bin_folders if not f.startswith(preparation.ENV)))
+        return Prepared(
+            replace(base, mounts=(*base.mounts, Mount(tree, PRISTINE), Mount(own, preparation.ENV))), Tree(tree)
+        )
+
+
+def resolve_commit(repository: Repository) -> str:
+    return _git(repository, "rev-parse", "--verify", "--end-of-options", f"{repository.commit}^{{commit}}")
+
+
+def _check_out(repository: Repository, commit: str, tree: Path) -> None:
+    """Through an index of our own, so the user's checkout is untouched. History stays behind: it may hold the fix."""
+    with tempfile.TemporaryDirectory() as folder:
+        env = {**os.environ, "GIT_INDEX_FILE": f"{folder}/index"}
+        _git(repository, "read-tree", "--no-sparse-checkout", commit, env=env)
+        _git(repository, f"--work-tree={tree}", "checkout-index", "--all", env=env)
+
+
+def _git(repository: Repository, *arguments: str, env: Mapping[str, str] | None = None) -> str:
+    command = ["git", "-C", os.path.expanduser(str(repository.path)), *arguments]
+    result = subprocess.run(command, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if result.returncode != 0:
+        raise InputError(f"cannot read commit {repository.commit} of {repository.path}: {result.stderr.strip()}")
+    return result.stdout.strip()
+
+
+def _host_mounts(environment: Environment, repository: Repository) -> Environment:
+    paths = [Path(path).expanduser().absolute() for path in repository.mounts]
+    if repository.venv is not None:
+        venv = Path(repository.venv).expanduser().absolute()
+        python = venv / "bin" / "python"
+        if not python.exists():
+            raise InputError(f"{venv} is not a virtual environment: it has no bin/python")
+        paths.append(venv)
+        # Its interpreter is a chain of links that ends in a Python installed elsewhere.
+        while python.is_symlink():
+            python = python.parent / python.readlink()
+            if not python.is_relative_to(venv) and not python.resolve().is_relative_to("/usr"):
+                paths += [part for part in (python.parent, python.parent.parent / "lib") if part.exists()]
+        environment = replace(environment, bin_folders=(str(venv / "bin"),))
+    if missing := [path for path in paths if not path.exists()]:
+        raise InputError(f"cannot mount {missing[0]}: there is no such file or folder")
+    return replace(environment, mounts=tuple(Mount(path, str(path)) for path in dict.fromkeys(paths)))

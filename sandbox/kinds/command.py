@@ -1,0 +1,78 @@
+"""Any command, judged by its JUnit XML report, by a SWE-bench log parser, or by its exit status."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from repairgym.sandbox.candidate import Candidate
+from repairgym.sandbox.command import ROOT, Command, Outcome
+from repairgym.sandbox.kinds.suite import required_results
+from repairgym.sandbox.reports import SKIPPED, HarnessRun, printable, unfinished_result
+from repairgym.tasks.errors import InfrastructureError
+from repairgym.tasks.task import CommandTests
+from repairgym.tasks.verdict import TestResult
+
+_RUNTIME_MB = 96
+
+
+def run(candidate: Candidate, tests: CommandTests) -> list[TestResult]:
+    argv = ("sh", "-c", tests.command) if isinstance(tests.command, str) else tests.command
+    env = dict(tests.env)
+    if candidate.environment.bin_folders:  # The copy must win over any installed version of the project.
+        env.setdefault("PYTHONPATH", f"{ROOT}:{ROOT}/src")
+    collect = () if tests.report is None else (tests.report,)
+    outcome = candidate.run(
+        Command(argv=argv, env=env, collect=collect, keep_stdout=bool(tests.log_parser), runtime_mb=_RUNTIME_MB)
+    )
+    ending = unfinished_result("command", outcome)
+    if tests.report is None and tests.log_parser is None:
+        succeeded = outcome.limit is None and outcome.exit_code == 0
+        return [replace(ending, status="passed", message="") if succeeded else ending]
+    results: dict[str, TestResult] = {}
+    if outcome.limit is None:
+        for result in _logged(tests, outcome) if tests.log_parser else _reported(outcome):
+            if result.name not in results or result.status != "passed":
+                results[result.name] = result
+    absent = replace(ending, message=f"no result was reported; {ending.message}")
+    return required_results(HarnessRun(results, absent, outcome), tests, results, _aliases)
+
+
+def _aliases(name: str) -> list[str]:
+    """A report's `tests.test_a.Case::test_b` may be listed in pytest's form, with a dot or #, or by its own name."""
+    owner, _, method = name.partition("::")
+    parts = owner.split(".")
+    node_ids = ["::".join(["/".join(parts[:n]) + ".py", *parts[n:], method]) for n in range(1, len(parts) + 1)]
+    return [name.split(" ")[0], f"{owner}.{method}", f"{owner}#{method}", method, *node_ids]
+
+
+def _reported(outcome: Outcome) -> Iterator[TestResult]:
+    import junitparser
+
+    for data in outcome.collected.values():
+        try:
+            cases = [case for suite in junitparser.JUnitXml.fromstring(data) for case in suite]
+            times = [float(case.time or 0) for case in cases]
+        except (SyntaxError, ValueError, junitparser.JUnitXmlError):
+            continue  # Its tests are absent, and fail.
+        for case, seconds in zip(cases, times, strict=True):
+            name = printable("::".join(filter(None, [case.classname, case.name])))
+            problem = next((entry for entry in case.result if entry.type != "pytest.xfail"), None)
+            if problem is None:
+                yield TestResult(name, "passed", seconds)
+            else:
+                is_skip = isinstance(problem, junitparser.Skipped)
+                yield TestResult(name, "failed", seconds, SKIPPED if is_skip else printable(problem.message or ""))
+
+
+def _logged(tests: CommandTests, outcome: Outcome) -> Iterator[TestResult]:
+    try:
+        from swebench.harness.log_parsers import PARSER_REGISTRY
+    except ImportError:
+        raise InfrastructureError("this task needs the `swebench` extra: pip install '.[swebench]'") from None
+    if tests.log_parser not in PARSER_REGISTRY:
+        raise InfrastructureError(f"the swebench package has no parser called {tests.log_parser}")
+    statuses = PARSER_REGISTRY[tests.log_parser](printable(outcome.stdout, len(outcome.stdout)), None)
+    # A command that failed, in a log that shows no failure, has had its log written for it.
+    if outcome.exit_code == 0 or {"FAILED", "ERROR"} & set(statuses.values()):
+        for name, status in statuses.items():
+            passed = status in ("PASSED", "XFAIL")
+            yield TestResult(name, "passed" if passed else "failed", message=SKIPPED if status == "SKIPPED" else "")

@@ -1,0 +1,89 @@
+"""pytest. Results come from a plugin, never from what is printed."""
+
+import ast
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+from repairgym.sandbox.candidate import Candidate
+from repairgym.sandbox.command import HARNESS, ROOT, Command
+from repairgym.sandbox.container import ContainerError, guest_source
+from repairgym.sandbox.kinds.suite import required_results
+from repairgym.sandbox.reports import printable, run_harness
+from repairgym.tasks.diffs import read_diff
+from repairgym.tasks.task import PytestTests
+from repairgym.tasks.verdict import TestResult
+
+_RUNTIME_MB = 96
+
+
+def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
+    script, job_file = f"{HARNESS}/run_pytest.py", f"{HARNESS}/job.json"
+    paths = _test_paths(tests)
+    # The copy must win over any installed version of the project.
+    job = {"paths": paths, "wanted": tests.listed, "options": tests.options, "import_paths": [ROOT, f"{ROOT}/src"]}
+    shell = ("bash", "-c", f'{tests.activate}\nexec "$@"', "bash") if tests.activate else ()
+
+    def harness(done: list[str]) -> Command:
+        files = {
+            script: guest_source("run_pytest.py"),
+            f"{HARNESS}/repairgym_evidence.py": guest_source("evidence.py"),
+            job_file: json.dumps({**job, "finished": done}),
+        }
+        return Command(argv=(*shell, "python3", script, job_file), files=files, env=tests.env, runtime_mb=_RUNTIME_MB)
+
+    finished = run_harness(candidate, harness)
+    reports = finished.last.reports
+    if not reports and "No module named 'pytest'" in finished.last.stderr:
+        raise ContainerError("the task's environment has no pytest")
+    found = [*finished.results, *(str(name) for report in reports for name in report.get("collected", ()))]
+    broken = {str(r["collection_error"]): str(r.get("message")) for r in reports if "collection_error" in r}
+    if broken:
+        finished = replace(finished, absent=TestResult("", "failed", message=printable(next(iter(broken.values())))))
+    for path in paths:
+        is_silent = not any(name.startswith(f"{path}::") for name in found)
+        if is_silent or path in broken:
+            found += _written_tests(path, candidate.read(path) or "")
+    if broken and not any(name not in finished.results for name in found):
+        found += broken
+    return required_results(finished, tests, found, _aliases)
+
+
+def expected_tests(tests: PytestTests) -> list[str]:
+    return [name for path in _test_paths(tests) for name in _written_tests(path, tests.files.get(path, ""))]
+
+
+def _aliases(name: str) -> list[str]:
+    """As in the plugin."""
+    return [name.split(" ")[0], name.replace("::()", ""), name.partition("[")[0]]
+
+
+def _test_paths(tests: PytestTests) -> list[str]:
+    if tests.listed:
+        return list(dict.fromkeys(name.partition("::")[0] for name in tests.listed if ".py::" in name))
+    given = [path for path in [*tests.files, *sorted(read_diff(tests.patch or "").paths)] if path.endswith(".py")]
+    usual = [path for path in given if any(fnmatchcase(PurePosixPath(path).name, p) for p in ("test*.py", "*_test.py"))]
+    return usual or [path for path in given if PurePosixPath(path).name not in ("conftest.py", "__init__.py")]
+
+
+def _written_tests(path: str, source: str) -> list[str]:
+    """The tests that a file appears to hold, for when pytest cannot load it."""
+    try:
+        return list(_names(path, ast.parse(source).body))
+    except (SyntaxError, ValueError):
+        return []
+
+
+def _names(prefix: str, statements: list[ast.stmt]) -> Iterator[str]:
+    for node in statements:
+        if isinstance(node, ast.ClassDef) and (node.name.startswith("Test") or node.bases):
+            yield from _names(f"{prefix}::{node.name}", node.body)
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name.startswith("test"):
+            count = 1
+            for decorator in node.decorator_list:
+                match decorator:
+                    case ast.Call(ast.Attribute(_, "parametrize"), [_, ast.List(values) | ast.Tuple(values), *_]):
+                        count *= len(values)
+            yield from (f"{prefix}::{node.name}{f'[{number}]' if count > 1 else ''}" for number in range(count))

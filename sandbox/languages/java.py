@@ -1,0 +1,104 @@
+"""Java: compiled in a warm JVM, and run in a new one."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
+
+from repairgym.sandbox.candidate import BUILD_LIMITS, Candidate
+from repairgym.sandbox.command import HARNESS, ROOT, BuildError, Command
+from repairgym.sandbox.container import ContainerError, guest_source
+from repairgym.sandbox.reports import Harness
+from repairgym.tasks.task import AssertTests
+
+TOOLS = ("java", "javac")
+CLASSES, HARNESS_CLASSES = f"{HARNESS}/classes", f"{HARNESS}/lib"
+_JVM = ("java", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Xshare:auto", "-XX:ActiveProcessorCount=2")
+_RUNTIME_MB = 256
+# No annotation processor may run: it would be the candidate's code inside the compiler.
+_OPTIONS = ("-proc:none", "-g", "-nowarn", "-XDstringConcat=inline", "-encoding", "UTF-8")
+_HEADER = re.compile(r"^\s*(?:package|import)\s[^;\n]*;", re.MULTILINE)
+_MAIN_CLASS = re.compile(r"\b(?:public\s+)?class\s+Main\b")
+_harnesses: dict[tuple[object, ...], Mapping[str, bytes]] = {}
+
+
+def program(candidate: Candidate) -> Command:
+    path = PurePosixPath(candidate.task.entry_path)
+    source = candidate.files.get(str(path)) or ""
+    # As on online judges, the main class need not be named after its file.
+    before_main = re.split(r"\bvoid\s+main\s*\(", source)[0]
+    outer = re.findall(r"^(?:public\s+)?(?:final\s+)?class\s+(\w+)", before_main, re.MULTILINE)
+    name = outer[-1] if outer else path.stem
+    renamed = str(path.with_stem(name))
+    is_misnamed = renamed != str(path) and re.search(rf"^public\s+(final\s+)?class\s+{name}\b", source, re.MULTILINE)
+    moved = {renamed: source} if is_misnamed else {}
+    sources = [renamed if moved and each == str(path) else each for each in candidate.paths((".java",))]
+    classes = compile_sources(candidate, sources, moved)
+    return launch(candidate, "Harness", ("program", package_of(source) + name), classes)
+
+
+def asserts(candidate: Candidate, tests: AssertTests) -> Harness:
+    """A case is statements, or a class `Main` with a main method. It shares the entry file's package and imports."""
+    source = candidate.files.get(candidate.task.entry_path) or ""
+    header = " ".join(statement.strip() for statement in _HEADER.findall(source))
+    cases = {}
+    for number, case in enumerate(tests.cases):
+        name = f"Case{number}"
+        if not _MAIN_CLASS.search(case):
+            case = f"class Main {{ public static void main(String[] a) throws Throwable {{ {tests.setup}\n{case}\n}} }}"
+        cases[f"{HARNESS}/{name}.java"] = f"{header} {tests.prelude} {_MAIN_CLASS.sub(f'class {name}', case)}"
+    classes = compile_sources(candidate, [*candidate.paths((".java",)), *cases], cases)
+
+    def harness(done: list[str]) -> Command:
+        numbers = [str(number) for number in range(len(cases)) if str(number) not in done]
+        pairs = [part for number in numbers for part in (number, f"{package_of(source)}Case{number}")]
+        return launch(candidate, "Harness", ("cases", *pairs), classes)
+
+    return harness
+
+
+def package_of(source: str) -> str:
+    """With a final dot, unless there is none."""
+    match = re.search(r"^\s*package\s+([\w.]+)\s*;", source, re.MULTILINE)
+    return f"{match[1]}." if match else ""
+
+
+def compile_sources(
+    candidate: Candidate, paths: Sequence[str], files: Mapping[str, str], options: Sequence[str] = ("-cp", CLASSES)
+) -> Mapping[str, bytes]:
+    options = (*_OPTIONS, *options, *(candidate.task.compile_flags or ()), "-d", CLASSES)
+    return candidate.build(_javac(paths, files, options, CLASSES))
+
+
+def launch(
+    candidate: Candidate, main: str, arguments: Sequence[str], classes: Mapping[str, bytes], jars: Sequence[str] = ()
+) -> Command:
+    settings = ("-ea", "-Xss16m", f"-Xmx{candidate.task.limits.memory_mb}m", "-Dfile.encoding=UTF-8")
+    argv = (*_JVM, *settings, "-cp", ":".join([HARNESS_CLASSES, CLASSES, *jars]), f"repairgym.{main}", *arguments)
+    return Command(argv=argv, blobs={**classes, **_harness_classes(candidate, main, jars)}, runtime_mb=_RUNTIME_MB)
+
+
+def _javac(paths: Sequence[str], files: Mapping[str, str], options: Sequence[str], output: str) -> Command:
+    server = f"{HARNESS}/Compiler.java"
+    sources = [str(PurePosixPath(ROOT, path)) for path in paths]
+    return Command(
+        argv=(*_JVM, "-Xmx1g", "-XX:TieredStopAtLevel=1", server),
+        ask="\t".join([f"{BUILD_LIMITS.cpu_seconds:.0f}", *options, "--", *sources]),
+        files={**files, server: guest_source("Compiler.java")},
+        collect=(f"{output}/**",),
+    )
+
+
+def _harness_classes(candidate: Candidate, main: str, jars: Sequence[str]) -> Mapping[str, bytes]:
+    """Compiled once for each environment, by its own JDK."""
+    config = candidate.slot.config
+    key = (config.backend, config.image, candidate.environment, main)
+    if key not in _harnesses:
+        files = {f"{HARNESS}/{name}.java": guest_source(f"{name}.java") for name in ("Harness", main)}
+        # The candidate's files are not there, so nothing of theirs can end up in the cached classes.
+        archives = [jar for jar in jars if jar.endswith(".jar")]
+        options = (*_OPTIONS, "-cp", ":".join([HARNESS_CLASSES, *archives]), "-d", HARNESS_CLASSES)
+        try:
+            _harnesses[key] = candidate.unpatched().build(_javac(list(files), files, options, HARNESS_CLASSES))
+        except BuildError as error:
+            raise ContainerError(f"the Java harness does not compile: {error}") from None
+    return _harnesses[key]

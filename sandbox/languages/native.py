@@ -1,0 +1,61 @@
+"""What C and C++ share."""
+
+import re
+from dataclasses import dataclass
+
+from repairgym.sandbox.candidate import Candidate
+from repairgym.sandbox.command import HARNESS, ROOT, Command
+from repairgym.sandbox.container import guest_source
+from repairgym.sandbox.reports import Harness
+from repairgym.tasks.task import AssertTests
+
+_BINARY = "/tmp/program"
+_MAIN = re.compile(r"\bint\s+main\s*\(\s*(void)?\s*\)")
+
+
+@dataclass(frozen=True)
+class Native:
+    compiler: str
+    suffixes: tuple[str, ...]
+    default_flags: tuple[str, ...]
+
+    def program(self, candidate: Candidate) -> Command:
+        return self._build(candidate, f"{ROOT}/{candidate.task.entry_path}", {})
+
+    def asserts(self, candidate: Candidate, tests: AssertTests) -> Harness:
+        """One translation unit holds the candidate and every case. Each case runs in a process of its own."""
+        names = [f"repairgym_case_{number}" for number in range(len(tests.cases))]
+        unit = [
+            tests.prelude,
+            "#define main repairgym_candidate_main",
+            f'#include "{ROOT}/{candidate.task.entry_path}"',
+            "#undef main\n#undef NDEBUG\n#undef assert\n#include <assert.h>",
+            tests.setup,
+            *map(_as_function, names, tests.cases),
+            f"static int (*repairgym_cases[])(void) = {{{', '.join(names)}}};",
+            guest_source("harness.c"),
+        ]
+        path = f"{HARNESS}/cases{self.suffixes[0]}"
+        built = self._build(candidate, path, {path: "\n".join(unit)})
+
+        def harness(done: list[str]) -> Command:
+            number = next(number for number in range(len(names) + 1) if str(number) not in done)
+            return Command(argv=(_BINARY, str(number)), blobs=built.blobs, runtime_mb=built.runtime_mb)
+
+        return harness
+
+    def _build(self, candidate: Candidate, main: str, files: dict[str, str]) -> Command:
+        task = candidate.task
+        others = [f"{ROOT}/{path}" for path in candidate.paths(self.suffixes) if path != task.entry_path]
+        flags = self.default_flags if task.compile_flags is None else task.compile_flags
+        argv = (self.compiler, "-o", _BINARY, f"-I{ROOT}", main, *others, *flags)
+        blobs = candidate.build(Command(argv=argv, files=files, collect=(_BINARY,)))
+        return Command(argv=(_BINARY,), blobs=blobs, runtime_mb=16)
+
+
+def _as_function(name: str, case: str) -> str:
+    """A case is statements, or source that ends with its own `int main()`. Only main may leave out its return."""
+    if not _MAIN.search(case):
+        return f"static int {name}(void) {{\n{case}\n; return 0; }}"
+    body, _, rest = _MAIN.sub(f"static int {name}(void)", case, count=1).rpartition("}")
+    return f"{body}; return 0; }}{rest}"

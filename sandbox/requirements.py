@@ -1,0 +1,78 @@
+"""What tasks need of the sandbox, checked before any of them runs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from repairgym.sandbox.command import Command
+from repairgym.sandbox.container import Environment
+from repairgym.sandbox.environments import resolve_commit
+from repairgym.sandbox.languages import toolchain
+from repairgym.sandbox.slot import Slot
+from repairgym.tasks.errors import InfrastructureError
+from repairgym.tasks.task import CommandTests, JunitTests, PytestTests, Repository, Task
+
+_PACKAGES = {"java": "default-jdk-headless", "javac": "default-jdk-headless", "node": "nodejs"}
+_LIST_MISSING = """
+for need; do
+  case $need in
+    pytest) python3 -c 'import importlib.util as u; exit(not u.find_spec("pytest"))' ;;
+    /*) test -e "$need" ;;
+    *) command -v "$need" >/dev/null ;;
+  esac || echo "$need"
+done
+"""
+
+
+@dataclass(frozen=True)
+class Requirements:
+    tools: frozenset[str] | None = frozenset()
+    """Programs and files of the default container; None if no task uses that container."""
+    repositories: frozenset[Repository] = frozenset()
+    needs_docker: bool = False
+    needs_swebench: bool = False
+
+    @classmethod
+    def of(cls, tasks: Iterable[Task]) -> "Requirements":
+        """What a task's own image or set-up provides cannot be known until it is prepared."""
+        tasks = list(tasks)
+        usual = [task for task in tasks if task.image is None]
+        return cls(
+            frozenset(tool for task in usual for tool in _tools(task)) if usual else None,
+            frozenset(task.repository for task in tasks if task.repository and task.repository.path),
+            len(usual) < len(tasks),
+            any(isinstance(task.tests, CommandTests) and task.tests.log_parser for task in tasks),
+        )
+
+
+def check_requirements(requirements: Requirements, slot: Slot) -> None:
+    for repository in requirements.repositories:
+        resolve_commit(repository)
+    if requirements.needs_swebench and find_spec("swebench") is None:
+        raise InfrastructureError("these tasks need the `swebench` extra: pip install '.[swebench]'")
+    if requirements.needs_docker:
+        from repairgym.sandbox.docker_engine import engine
+
+        with engine() as client:
+            client.ping()
+    if requirements.tools is None:
+        return
+    probe = Command(argv=("sh", "-c", _LIST_MISSING, "sh", *sorted(requirements.tools)), keep_stdout=True)
+    if missing := slot.run(probe, Environment()).stdout.split():
+        packages = " ".join(dict.fromkeys(_package(tool) for tool in missing))
+        place = f"in the image {slot.config.image}" if slot.config.backend == "docker" else "under /usr"
+        raise InfrastructureError(f"the sandbox has no {', '.join(missing)}; install {packages} {place}")
+
+
+def _tools(task: Task) -> list[str]:
+    tests, repository = task.tests, task.repository
+    if isinstance(tests, CommandTests) or (repository and (repository.setup or repository.venv)):
+        return []
+    if isinstance(tests, PytestTests):
+        return ["pytest"]
+    jars = [jar for jar in tests.classpath if jar.startswith("/usr/")] if isinstance(tests, JunitTests) else []
+    return [*toolchain(task.language).TOOLS, *jars]
+
+
+def _package(tool: str) -> str:
+    return "junit4" if tool.endswith(("junit4.jar", "hamcrest-core.jar")) else _PACKAGES.get(tool, tool)

@@ -1,0 +1,42 @@
+import pytest
+
+from repairgym.envs.context import with_context
+from repairgym.envs.repair import EnvConfig, RepairEnv
+from repairgym.tasks.diffs import write_diff
+from repairgym.tasks.task import Task
+
+BIG = "".join(f"value_{number} = {number}\n" for number in range(400))
+TREE = {"big.py": BIG, "dates.py": "def parseDate(text):\n    pass\n", "tests/test_dates.py": "parse date " * 9}
+FIXED = BIG.replace("value_333 = 333", "value_333 = 0")
+TASK = Task(
+    id="t",
+    description="It cannot parse a date.",
+    repository={"path": "."},
+    reference_patch=write_diff(TREE, {"big.py": FIXED}),
+    tests={"kind": "command", "command": "true"},
+)
+
+
+def shown(retrieval, budget):
+    return with_context(TASK, TREE, retrieval, lambda task: sum(map(len, task.context.values())) <= budget)
+
+
+@pytest.mark.parametrize("budget", [100, 800, 2000, 99_999])
+def test_bm25_shows_the_relevant_source_within_the_budget_and_never_tests(budget):
+    context = shown("bm25", budget).context
+    assert context["dates.py"] == TREE["dates.py"]
+    assert min(budget, len(BIG)) - 800 < sum(map(len, context.values())) <= budget
+    assert "tests/test_dates.py" not in context
+
+
+def test_the_oracle_shows_the_changed_lines_first_and_marks_what_is_left_out():
+    [(path, text)] = shown("oracle", 800).context.items()
+    assert path == "big.py"
+    assert text.startswith("[... line 321 ...]\n")
+    assert text.endswith("value_359 = 359\n[...]\n")
+    assert shown("oracle", 99_999).context == {"big.py": BIG}
+
+
+def test_a_demonstration_applies_to_the_repository_even_where_retrieval_missed():
+    env, task = RepairEnv(EnvConfig()), shown("bm25", 100)
+    assert env.read(task, env.demonstration(task), mend=False).patch.apply(TREE) == {"big.py": FIXED}

@@ -1,0 +1,119 @@
+"""Tasks in a repository or an image."""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from repairgym.tasks.diffs import parse_diff, reference_of, write_diff
+from repairgym.tasks.patch import Patch
+from repairgym.tasks.readers.swebench import SweBenchRow
+from repairgym.tasks.task import Task
+from support import git_repository, grade, statuses
+
+pytestmark = pytest.mark.slow
+FILES = {
+    "src/lib.py": "def f():\n    return 1\n",
+    "tests/test_lib.py": "from lib import f\ndef test_old():\n    assert f()\n",
+}
+FIX = write_diff(FILES, {"src/lib.py": "def f():\n    return 2\n"})
+NEW_TEST = write_diff(
+    FILES, {"tests/test_lib.py": FILES["tests/test_lib.py"] + "def test_new():\n    assert f() == 2\n"}
+)
+LISTS = {"fail_to_pass": ["tests/test_lib.py::test_new"], "pass_to_pass": ["tests/test_lib.py::test_old"]}
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    monkeypatch.setenv("REPAIRGYM_CACHE", str(tmp_path / "cache"))
+    return git_repository(tmp_path / "repository", FILES)
+
+
+def task_in(path, tests=None, **settings):
+    tests = tests or {"kind": "pytest", "patch": NEW_TEST, **LISTS}
+    return Task(id="t", repository={"path": str(path), **settings}, reference_patch=FIX, tests=tests)
+
+
+def test_each_run_gets_a_clean_copy_of_the_commit_and_the_checkout_is_untouched(grader_with, repository):
+    (repository / "src/lib.py").write_text("uncommitted")
+    task = task_in(repository)
+    with grader_with() as grader:
+        assert statuses(grade(grader, task, reference_of(task))) == ["passed", "passed"]
+        vandal = task_in(
+            repository, {"kind": "command", "command": "rm -r src && ! touch /pristine/x && ! test -e .git"}
+        )
+        assert grade(grader, vandal).status == "passed"
+        assert statuses(grade(grader, task)) == ["failed", "passed"]
+    assert subprocess.check_output(["git", "status", "--short"], cwd=repository, text=True) == " M src/lib.py\n"
+
+
+def test_files_can_be_added_deleted_and_renamed(grader_with, repository):
+    diff = "diff --git a/src/lib.py b/new.py\nsimilarity index 100%\nrename from src/lib.py\nrename to new.py\n"
+    task = task_in(repository, {"kind": "command", "command": "grep -q return new.py && ! test -e src/lib.py"})
+    with grader_with() as grader:
+        assert grade(grader, task, parse_diff(diff)).status == "passed"
+
+
+def test_a_link_does_not_lead_a_patch_out_of_the_repository(grader_with, tmp_path, repository):
+    (tmp_path / "secret").write_text("s\n")
+    (repository / "link").symlink_to(tmp_path / "secret")
+    git_repository(repository, {})
+    patch = parse_diff(write_diff({"link": "s\n"}, {"link": "s\nt\n"}))
+    with grader_with() as grader:
+        assert grade(grader, task_in(repository), patch).status == "patch_error"
+
+
+def test_set_up_runs_once_and_sees_no_candidate(grader_with, repository):
+    setup = "cp src/lib.py /opt/env/seen; head -c 9 /dev/urandom | od -An -tx1 > stamp"
+    task = task_in(repository, {"kind": "command", "command": "cat stamp /opt/env/seen; false"}, setup=setup)
+    messages = set()
+    for _ in range(2):
+        with grader_with() as grader:
+            messages.add(grade(grader, task, Patch.from_files({"src/lib.py": "candidate"})).tests[0].message)
+    [message] = messages
+    assert "return 1" in message
+
+
+def test_a_failed_set_up_is_our_failure_with_its_output(grader_with, repository):
+    with grader_with() as grader:
+        verdict = grade(grader, task_in(repository, setup="echo no such package; exit 7"))
+    assert (verdict.status, verdict.total) == ("executor_error", 2)
+    assert "status 7: no such package" in verdict.message
+
+
+def test_a_users_virtual_environment_is_mounted_read_only(grader_with, repository, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    (next((tmp_path / "venv").glob("lib/*/site-packages")) / "mine.py").write_text("")
+    command = f"python -c 'import mine, lib' && ! touch {tmp_path}/venv/x"
+    with grader_with() as grader:
+        verdict = grade(
+            grader, task_in(repository, {"kind": "command", "command": command}, venv=str(tmp_path / "venv"))
+        )
+    assert verdict.status == "passed", verdict
+
+
+@pytest.mark.docker
+def test_a_swe_gym_row_runs_in_an_image_of_the_official_layout(grader_with, repository):
+    import docker
+
+    client, archive = docker.from_env(), io.BytesIO()
+    activate = repository.parent / "activate"
+    activate.write_text("conda() { export ACTIVE=$2; }\n")
+    with tarfile.open(fileobj=archive, mode="w") as files:
+        files.add(repository, "testbed")
+        files.add(activate, "opt/miniconda3/bin/activate")
+    container = client.containers.create(os.environ["REPAIRGYM_TEST_IMAGE"], ["true"])
+    container.put_archive("/", archive.getvalue())
+    image = container.commit("xingyaoww/sweb.eval.x86_64.owner_s_lib-1")
+    container.remove()
+    row = {"instance_id": "Owner__lib-1", "repo": "", "patch": FIX, "test_patch": NEW_TEST, "problem_statement": ""}
+    task = SweBenchRow.model_validate(row | {name.upper(): ids for name, ids in LISTS.items()}).task()
+    try:
+        with grader_with() as grader:
+            assert statuses(grade(grader, task)) == ["failed", "passed"]
+            assert grade(grader, task, reference_of(task)).status == "passed"
+    finally:
+        image.remove(force=True)
