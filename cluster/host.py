@@ -11,9 +11,11 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from repairgym.cluster.errors import ClusterError
+from repairgym.cluster.plan import Allocation
 
 Ref: TypeAlias = Any
 """A Ray object ref."""
+_PLACEMENT_SECONDS = 180
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -46,6 +48,12 @@ def tune_process(threads: int) -> None:
     os.environ["OMP_NUM_THREADS"] = str(threads)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(threads)
+
+
+def await_placement(actors: Sequence[Any], share: Allocation) -> None:
+    """The plan cannot rule out that other jobs, or our own other roles, leave no node with enough room."""
+    purpose = f"a node with {share.cpus:g} CPUs and {share.gpus:g} GPUs free for the {share.role}"
+    await_all([actor.__ray_ready__.remote() for actor in actors], _PLACEMENT_SECONDS, purpose)
 
 
 def await_all(refs: Sequence[Ref], seconds: float, purpose: str) -> list[Any]:

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 import ray
 
 from repairgym.cluster.errors import ClusterError, WorkDropped
-from repairgym.cluster.host import Host, Ref, await_all
+from repairgym.cluster.host import Host, Ref, await_all, await_placement
 from repairgym.cluster.plan import Allocation
 
 NUM_ATTEMPTS = 3
@@ -79,6 +79,7 @@ class Pool:
         self._workers: list[_Worker] = []
         self._numbers = itertools.count()
         self._failure: BaseException | None = None
+        self._is_paused = False
         self.busy_seconds = 0.0
         self.num_restarts = 0
         self.resize(allocation.workers)
@@ -104,6 +105,20 @@ class Pool:
                     await_all([ref], self._deadline, self._describe(call))
                 except ClusterError:
                     self._replace(worker)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """No queued call runs meanwhile, and no worker joins. Calls under way finish first."""
+        with self._joining:
+            with self._changed:
+                self._is_paused = True
+                self._changed.wait_for(lambda: not any(worker.num_busy for worker in self._workers))
+            try:
+                yield
+            finally:
+                with self._changed:
+                    self._is_paused = False
+                    self._changed.notify_all()
 
     def wait_until_ready(self) -> None:
         for worker in list(self._workers):
@@ -156,6 +171,7 @@ class Pool:
             name=f"{share.role}-{next(self._numbers)}",
             num_cpus=share.cpus,
             num_gpus=share.gpus,
+            scheduling_strategy="DEFAULT" if share.gpus else "SPREAD",
             max_concurrency=1 if self._lanes == 1 else self._lanes + 1,  # The spare one is for `close`.
         ).remote()
         worker = _Worker(actor)
@@ -164,6 +180,7 @@ class Pool:
 
     def _start(self, worker: _Worker) -> None:
         try:
+            await_placement([worker.actor], self._allocation)
             started = worker.actor.start.remote(self._allocation.threads, self._factory, self._arguments)
             await_all([started], START_SECONDS, f"a {self._allocation.role} worker to start")
             with self._joining:
@@ -184,24 +201,32 @@ class Pool:
             del job  # It holds refs, which hold memory.
             with self._changed:
                 worker.num_busy -= 1
+                self._changed.notify_all()
         if worker.is_leaving and not worker.num_busy:
             self._dismiss(worker)
 
     def _take(self, worker: _Worker) -> _Job | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue or worker.is_leaving or self._failure)
-            if worker.is_leaving or self._failure:
-                return None
-            window = list(itertools.islice(self._queue, _AFFINITY_WINDOW))
-            # The oldest call is passed over only for one that this worker is better placed for.
-            job = window[0]
-            if job.call.affinity is not None:
-                job = next((other for other in window if other.call.affinity in worker.served), job)
-                if job.call.affinity is not None and job.call.affinity not in worker.served:
-                    worker.served.append(job.call.affinity)
-            self._queue.remove(job)
-            worker.num_busy += 1
-            return job
+            while not (worker.is_leaving or self._failure):
+                if not self._is_paused and (job := self._choose(worker)):
+                    if job.call.affinity is not None and job.call.affinity not in worker.served:
+                        worker.served.append(job.call.affinity)
+                    self._queue.remove(job)
+                    worker.num_busy += 1
+                    self._changed.notify_all()  # Others may have left calls for this worker.
+                    return job
+                self._changed.wait()
+            return None
+
+    def _choose(self, worker: _Worker) -> _Job | None:
+        """The oldest call, unless this worker is better placed for a later one, or an idle worker is for that one."""
+        window = list(itertools.islice(self._queue, _AFFINITY_WINDOW))
+        if not window or window[0].call.affinity is None:
+            return next(iter(window), None)
+        idle = [other for other in self._workers if other.num_busy < self._lanes and not other.is_leaving]
+        own = (job for job in window if job.call.affinity in worker.served)
+        unclaimed = (job for job in window if not any(job.call.affinity in other.served for other in idle))
+        return next(itertools.chain(own, unclaimed), None)
 
     def _run(self, job: _Job, worker: _Worker) -> None:
         call = job.call

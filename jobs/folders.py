@@ -14,7 +14,7 @@ from repairgym.tasks.rows import FORMAT_VERSION, write_whole
 
 @contextlib.contextmanager
 def exclusive_folder(path: Path, *, marker: str, kind: str) -> Iterator[None]:
-    """The folder must be new, empty, or hold the file `marker`: nothing of the user's is written over."""
+    """The folder must be new, empty, or hold the `marker` that we leave in it, so that no user's file is lost."""
     if path.is_dir() and not (path / marker).exists() and any(path.iterdir()):
         raise InputError(f"{path} is not empty and is not {kind}; choose another")
     try:
@@ -27,6 +27,7 @@ def exclusive_folder(path: Path, *, marker: str, kind: str) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another run is using {path}") from None
+        (path / marker).touch()
         yield
     finally:
         os.close(descriptor)

@@ -38,7 +38,7 @@ class TasksConfig(Record):
     held_out: Annotated[float, Field(gt=0)] | str = Field(default=0.1, union_mode="left_to_right")
     """How many of `train` to hold out (below 1, a share), or a source of its own."""
     inject: int | None = Field(default=None, ge=1)
-    """Treats `train` as correct programs, and makes up to this many buggy tasks of each."""
+    """Treats `train` and `held_out` as correct programs, and makes up to this many buggy tasks of each."""
     benchmarks: dict[Name, str] = Field(default_factory=dict)
     """More sources that every stage is evaluated on."""
 

@@ -23,6 +23,7 @@ _CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora"}
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().resolve()
+        self.marker = self.path / ".repairgym-run"
         self.recipe = self.path / "recipe.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
@@ -39,7 +40,7 @@ class RunFolder:
         return self.stage_folder(stage) / "model"
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
-        return exclusive_folder(self.path, marker=self.recipe.name, kind="a run folder")
+        return exclusive_folder(self.path, marker=self.marker.name, kind="a run folder")
 
     def adopt(self, recipe: Recipe, discarded: list[str]) -> None:
         """Stores the recipe, unless it contradicts work that is here and is not about to be `discarded`."""
@@ -58,6 +59,8 @@ class RunFolder:
                 for stale in (self.eval_folder(), self.stage_folder(BASE)):
                     shutil.rmtree(stale, ignore_errors=True)
                 self.training_tasks.unlink(missing_ok=True)
+        if discarded:
+            shutil.rmtree(self.path / "model", ignore_errors=True)
         for name in discarded:
             shutil.rmtree(self.stage_folder(name), ignore_errors=True)
         write_whole(self.recipe, [yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False)])

@@ -54,6 +54,8 @@ def start_run(recipe: Recipe, sets: TaskSets, folder: RunFolder, log: RunLog, st
     for stage in recipe.stages:
         runner.tasks_for(stage)
     learner.wait_until_ready(START_SECONDS)
+    if not learner.can_see(folder.marker):
+        raise InputError(f"the learner's nodes cannot see {folder.path}; run_dir must be on a disk that they share")
     rollout.wait_until_ready()
     return runner
 

@@ -48,20 +48,26 @@ def complete_task_sets(sets: TaskSets, config: TasksConfig, grader: Grader) -> T
     """Injects bugs and splits."""
     if sets.is_stored:
         return sets
-    train, held_out = sets.train, sets.held_out
     if config.inject is not None:
-        injection = inject_bugs(train, grader, config.inject)
-        say(f"Injected bugs: {injection.describe()}")
-        if not (train := injection.tasks):
-            raise InputError(f"no task could be made from {config.train}")
-    if unbroken := [task.id for task in train if task.reference and task.reference.items() <= task.files.items()]:
+        held_out = sets.held_out and _inject(sets.held_out, config.inject, grader)
+        sets = replace(sets, train=_inject(sets.train, config.inject, grader), held_out=held_out)
+    if unbroken := [task.id for task in sets.all if task.reference and task.reference.items() <= task.files.items()]:
         raise InputError(
             f"{len(unbroken)} tasks, such as {unbroken[0]}, are the same as their reference; "
-            "to put bugs in correct programs, set tasks.inject"
+            "to put bugs in correct programs, set tasks.inject or use `repairgym tasks inject`"
         )
-    if not isinstance(config.held_out, str):
-        train, held_out = split_tasks(train, config.held_out)
+    if isinstance(config.held_out, str):
+        return sets
+    train, held_out = split_tasks(sets.train, config.held_out)
     return replace(sets, train=train, held_out=held_out)
+
+
+def _inject(programs: list[Task], per_program: int, grader: Grader) -> list[Task]:
+    injection = inject_bugs(programs, grader, per_program)
+    if not injection.tasks:
+        raise InputError(f"tasks.inject made {injection.describe()}")
+    say(f"Injected bugs: {injection.describe()}")
+    return injection.tasks
 
 
 def store_task_sets(sets: TaskSets, folder: RunFolder) -> None:

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import shutil
+import signal
 import site
 import subprocess
 import sys
 import tempfile
+import threading
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -89,6 +91,7 @@ class BubblewrapContainer(Container):
             command += ["--cap-drop", "ALL", *(f for name in RUNNER_CAPABILITIES for f in ("--cap-add", f"CAP_{name}"))]
         else:
             command += ["--unshare-user"]
+        self._closing = threading.Lock()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         with tempfile.TemporaryFile() as rules:
             rules.write(seccomp_program())
@@ -107,8 +110,11 @@ class BubblewrapContainer(Container):
         self._greet(config.start_seconds)
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        # The whole group: a bwrap that is still starting has a child that is not yet bound to die with it.
+        with self._closing:
+            if self._process.returncode is None:
+                os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.wait()
         for stream in (self._input, self._output, self._errors):
             with contextlib.suppress(OSError):
                 stream.close()

@@ -39,6 +39,8 @@ class Command:
     limits: Limits = field(default_factory=Limits)
     runtime_mb: int = 0
     """Memory for the language's runtime, on top of the limit."""
+    refuse_memory: bool = False
+    """Refuses an allocation beyond the limit, rather than watching what is really used."""
     num_tests: int = 0
     """How many times a report may renew the limits."""
 

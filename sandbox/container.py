@@ -118,7 +118,6 @@ class Container(ABC):
 def _request(command: Command) -> dict[str, Any]:
     limits = command.limits
     memory = (limits.memory_mb + command.runtime_mb) << 20
-    is_fork = command.python is not None
     return {
         "argv": command.argv,
         "python": command.python,
@@ -135,10 +134,10 @@ def _request(command: Command) -> dict[str, Any]:
             "cpu": limits.cpu_seconds,
             "wall": limits.wall_seconds or 4 * limits.cpu_seconds + 2,
             "memory": memory,
-            # Python turns a refused allocation into MemoryError. Other runtimes crash on one, or reserve far more
-            # than they use, so for them this is only a backstop behind the watch on resident memory.
-            "data": memory if is_fork else 4 * memory + (2 << 30),
-            "check_peak": not is_fork,
+            # Most runtimes crash on a refused allocation, or reserve far more than they use, so for them this is only
+            # a backstop behind the watch on resident memory.
+            "data": memory if command.refuse_memory else 4 * memory + (2 << 30),
+            "check_peak": not command.refuse_memory,
             "output": int(limits.output_mb * (1 << 20)),
             "disk": limits.disk_mb << 20,
             "processes": limits.processes,

@@ -23,6 +23,7 @@ from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.task import Repository, Task
 
 PRISTINE = "/pristine"
+_NUM_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,12 @@ class Prepared:
 
 
 class Environments:
-    """Threads may share it. A preparation that failed is not tried again."""
+    """Threads may share it. A preparation that keeps failing is given up."""
 
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
-        self._known: dict[tuple[str | None, Repository], Prepared | str] = {}
+        self._known: dict[tuple[str | None, Repository], Prepared] = {}
+        self._failures: dict[tuple[str | None, Repository], list[str]] = {}
         self._locks: dict[tuple[str | None, Repository], threading.Lock] = {}
 
     def prepare(self, task: Task) -> Prepared:
@@ -44,18 +46,19 @@ class Environments:
             return Prepared(Environment(task.image), {})
         key = (task.image, task.repository)
         with self._locks.setdefault(key, threading.Lock()):
-            if key not in self._known:
+            failures = self._failures.setdefault(key, [])
+            while key not in self._known and len(failures) < _NUM_ATTEMPTS:
                 try:
                     self._known[key] = self._prepare(*key)
                 except (InputError, InfrastructureError, OSError) as error:
-                    self._known[key] = str(error)
-        if isinstance(known := self._known[key], str):
-            raise InfrastructureError(f"the task's environment cannot be prepared: {known}")
-        return known
+                    failures.append(str(error))
+        if key not in self._known:
+            raise InfrastructureError(f"the task's environment cannot be prepared: {failures[-1]}")
+        return self._known[key]
 
     def _prepare(self, image: str | None, repository: Repository) -> Prepared:
         docker_image = image or (self._config.image if self._config.backend == "docker" else None)
-        base = _host_mounts(Environment(image), repository)
+        base = host_mounts(Environment(image), repository)
         commit = repository.path and resolve_commit(repository)
         runs_in = preparation.identify(docker_image) if repository.setup or not commit else None
         identity = repr((commit, repository.setup, runs_in, base.mounts if repository.setup else ()))
@@ -105,7 +108,7 @@ def _git(repository: Repository, *arguments: str, env: Mapping[str, str] | None 
     return result.stdout.strip()
 
 
-def _host_mounts(environment: Environment, repository: Repository) -> Environment:
+def host_mounts(environment: Environment, repository: Repository) -> Environment:
     paths = [Path(path).expanduser().absolute() for path in repository.mounts]
     if repository.venv is not None:
         venv = Path(repository.venv).expanduser().absolute()

@@ -30,7 +30,8 @@ def patched_files(task: Task, patch: Patch, tree: Mapping[str, str]) -> Changes:
         test_files[tests.report] = None
     listed = {name.partition("::")[0] for name in tests.listed}
     folders = {folder for path in [*test_files, *listed] if (folder := _test_folder(path))}
-    needed = (reference_of(task) or Patch()).paths
+    own = {path for path in task.files if not any(PurePosixPath(path).match(name) for name in _RUNNER_SETTINGS)}
+    needed = (reference_of(task) or Patch()).paths | (own - listed)
 
     def is_protected(path: str) -> bool:
         pure = PurePosixPath(path)

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from repairgym.sandbox.command import Command
 from repairgym.sandbox.container import Environment
-from repairgym.sandbox.environments import resolve_commit
+from repairgym.sandbox.environments import host_mounts, resolve_commit
 from repairgym.sandbox.languages import toolchain
 from repairgym.sandbox.slot import Slot
 from repairgym.tasks.errors import InfrastructureError
@@ -48,6 +48,7 @@ class Requirements:
 def check_requirements(requirements: Requirements, slot: Slot) -> None:
     for repository in requirements.repositories:
         resolve_commit(repository)
+        host_mounts(Environment(), repository)
     if requirements.needs_swebench and find_spec("swebench") is None:
         raise InfrastructureError("these tasks need the `swebench` extra: pip install '.[swebench]'")
     if requirements.needs_docker:

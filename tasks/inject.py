@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from repairgym.tasks.errors import InfrastructureError
+from repairgym.tasks.diffs import reference_of
+from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.mutations import mutate, mutations
-from repairgym.tasks.patch import Patch
+from repairgym.tasks.patch import Patch, PatchError
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Grader, Submission, Verdict
 
@@ -31,7 +32,7 @@ class Injection:
 def inject_bugs(programs: Sequence[Task], grader: Grader, per_program: int, seed: int = 0) -> Injection:
     """A task's correct program is its reference, or else its files. A mutant is kept when a test fails on it."""
     skipped: Counter[str] = Counter()
-    correct = [task.model_copy(update={"files": {**task.files, **(task.reference or {})}}) for task in programs]
+    correct = [_repaired(task) for task in programs]
     sound = []
     for task, verdict in zip(correct, _grade(grader, correct), strict=True):
         if task.language != "python":
@@ -58,6 +59,17 @@ def inject_bugs(programs: Sequence[Task], grader: Grader, per_program: int, seed
                 ] += 1
     skipped["programs with no useful mutant"] += sum(not own for own in kept)
     return Injection([task for own in kept for task in own], +skipped)
+
+
+def _repaired(task: Task) -> Task:
+    if task.repository is not None:
+        raise InputError(f"task {task.id} is in a repository; bugs can be injected only into a task's own files")
+    try:
+        files = {**task.files, **(reference_of(task) or Patch()).apply(task.files)}
+    except PatchError as error:
+        raise InputError(f"the reference of task {task.id} does not apply: {error}") from None
+    kept = {path: text for path, text in files.items() if text is not None}
+    return task.model_copy(update={"files": kept, "reference_patch": None})
 
 
 def _grade(grader: Grader, tasks: Sequence[Task]) -> Iterator[Verdict]:

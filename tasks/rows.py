@@ -56,13 +56,13 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 def write_whole(path: Path, parts: Iterable[str]) -> None:
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
-    is_special = path.exists() and not path.is_file()  # Such as /dev/stdout.
+    is_special = path.parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file())
     target = path if is_special else path.resolve()
     partial = target if is_special else target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         opener: Any = gzip.open if path.suffix == ".gz" else open
-        file = opener(partial, "wt", encoding="utf-8")
+        file = opener(partial, "at" if is_special else "wt", encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     try:

@@ -210,7 +210,7 @@ def _idle_case(case: str, language: Language) -> str | None:
     """Why this case would pass without testing anything, if it would."""
     if not case.strip():
         return "the case is empty"
-    if language != "python" or "def " not in case:
+    if language != "python" or ("def " not in case and "__main__" not in case):
         return None
     try:
         tree = ast.parse(case)
@@ -218,6 +218,10 @@ def _idle_case(case: str, language: Language) -> str | None:
         return None  # It fails in the sandbox, whose Python may be newer than ours.
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     for node in tree.body:
+        if isinstance(node, ast.If) and "'__main__'" in ast.unparse(node.test):
+            return "a case does not run as __main__, so what it guards with that would be skipped"
+        if isinstance(node, ast.ClassDef) and any("TestCase" in ast.unparse(base) for base in node.bases):
+            return f"nothing would judge the tests of {node.name}; use the kind `pytest`"
         if isinstance(node, ast.FunctionDef) and node.name.startswith(("check", "test")) and node.name not in used:
             return f"the case defines {node.name}() and never calls it"
     return None

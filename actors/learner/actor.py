@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -10,7 +11,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from repairgym.actors.learner.config import LearnerConfig
-from repairgym.cluster.host import Ref, await_all, tune_process
+from repairgym.cluster.host import Ref, await_all, await_placement, tune_process
 from repairgym.cluster.plan import Allocation
 
 
@@ -41,6 +42,9 @@ class LearnerActor:
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._learner, method)(*arguments)
 
+    def can_see(self, path: Path) -> bool:
+        return path.exists()
+
     def export(self) -> Iterator[int | bytes]:
         yield from self._learner.export()
 
@@ -56,7 +60,7 @@ class LearnerGroup:
     """Starts in the background. Its methods run `Learner`'s on all ranks, and return rank 0's result."""
 
     def __init__(self, config: LearnerConfig, allocation: Allocation) -> None:
-        self._config = config
+        self._config, self._allocation = config, allocation
         self.has_gpus = config.gpus > 0
         self._lock = threading.Lock()  # Ranks must be given collective calls in one order.
         self._placement = placement_group([allocation.bundle] * config.ranks, strategy="PACK")
@@ -75,7 +79,12 @@ class LearnerGroup:
         self._started = [actor.start.remote(config, rank, address) for rank, actor in enumerate(self._ranks)]
 
     def wait_until_ready(self, seconds: float) -> None:
+        await_placement(self._ranks, self._allocation)
         await_all(self._started, seconds, "the learner to start")
+
+    def can_see(self, path: Path) -> bool:
+        """Whether every rank's node has this file."""
+        return all(await_all([actor.can_see.remote(path) for actor in self._ranks], 60, "the learner to answer"))
 
     def call(self, method: str, *arguments: Any) -> Any:
         with self._lock:

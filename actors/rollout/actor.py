@@ -48,7 +48,8 @@ class RolloutPool(Pool):
         """Gives every worker the learner's current weights. A worker that starts later gets them too."""
         config, self._learner = self._config, learner
         if learner.has_gpus and config.gpus and config.uses_vllm and config.weight_transfer == "auto":
-            self.broadcast(Call("adopt", (learner.send_between_gpus(self.living_actors(), config.gpus),)))
+            with self.paused():  # The transfer is several calls, and nothing may be sampled between them.
+                self.broadcast(Call("adopt", (learner.send_between_gpus(self.living_actors(), config.gpus),)))
         else:
             self.broadcast(Call("load_weights", (learner.export(),)))
 

@@ -26,10 +26,12 @@ class VllmSampler:
         if config.gpus <= 1:  # The engine talks only to itself.
             os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        try:
-            import vllm
-        except ImportError as error:
-            raise InputError(f"rollout.backend is vllm, which cannot be imported: {error}") from None
+        if not config.has_vllm_build:
+            raise InputError(
+                f"rollout.gpus is {config.gpus}, and vLLM for {'GPUs' if config.gpus else 'CPUs'} is not installed"
+            )
+        import vllm
+
         on_gpus = {"gpu_memory_utilization": config.gpu_memory_share, "weight_transfer_config": {"backend": "nccl"}}
         self._engine = vllm.LLM(
             model.path,

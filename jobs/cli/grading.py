@@ -1,12 +1,20 @@
 """`grade` and `eval`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from repairgym.jobs.cli.options import Address, Backend, Image, MaxTimeouts, Slots, Tasks, sandbox_config
+from repairgym.jobs.cli.options import (
+    Address,
+    Backend,
+    Image,
+    MaxTimeouts,
+    Slots,
+    Tasks,
+    refuse_to_overwrite,
+    sandbox_config,
+)
 from repairgym.tasks.errors import InfrastructureError, InputError
 
 
@@ -32,8 +40,7 @@ def grade(
 
     if (predictions is not None) + reference + buggy != 1:
         raise InputError("give exactly one of PREDICTIONS, --reference and --buggy")
-    if out.is_file() and any(os.path.exists(given) and out.samefile(given) for given in (tasks, predictions or "")):
-        raise InputError(f"--out {out} would overwrite an input")
+    refuse_to_overwrite(out, tasks, predictions)
     work = plan_grading(load_tasks(tasks), predictions or ("reference" if reference else "buggy"))
     options = {"coverage": coverage, "cache_size": None if cache else 0, "max_timeouts": max_timeouts}
     config = sandbox_config(backend=backend, image=image, slots=slots, **options)
@@ -84,7 +91,7 @@ def evaluate(
     env = EnvConfig.model_validate(
         {**usual, **trained_prompting(Path(model)), **chosen, **sizes, "retrieval": retrieval}
     )
-    config = EvalConfig(model=model, env=env, samples=samples, temperature=temperature, seed=seed)
+    config = EvalConfig(model=model, endpoint=endpoint, env=env, samples=samples, temperature=temperature, seed=seed)
     out = out or Path("runs/eval", "-".join(["-".join(Path(model).parts[-2:]).strip("/."), Path(tasks).stem]))
     sandbox = sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts)
     with open_grader(sandbox, loaded, address) as grader:

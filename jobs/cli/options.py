@@ -1,8 +1,11 @@
 """Arguments and options that several commands share."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
+
+from repairgym.tasks.errors import InputError
 
 if TYPE_CHECKING:
     from repairgym.sandbox.config import SandboxConfig
@@ -15,6 +18,15 @@ Image = Annotated[str | None, Option(help="The Docker image for tasks that name 
 Slots = Annotated[int | None, Option(min=1, help="Runs at a time, on each executor. By default one for each core.")]
 Address = Annotated[str | None, Option(help="A Ray cluster to spread the tests over.")]
 MaxTimeouts = Annotated[int | None, Option(min=1, help="Skip a repair's other tests once this many have timed out.")]
+
+
+def refuse_to_overwrite(out: Path | None, *inputs: str | Path | None) -> None:
+    if (
+        out is not None
+        and out.is_file()
+        and any(each and Path(each).exists() and out.samefile(each) for each in inputs)
+    ):
+        raise InputError(f"--out {out} would overwrite an input")
 
 
 def sandbox_config(**options: object) -> "SandboxConfig":

@@ -6,7 +6,16 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from repairgym.jobs.cli.options import Address, Backend, Image, MaxTimeouts, Slots, Tasks, sandbox_config
+from repairgym.jobs.cli.options import (
+    Address,
+    Backend,
+    Image,
+    MaxTimeouts,
+    Slots,
+    Tasks,
+    refuse_to_overwrite,
+    sandbox_config,
+)
 from repairgym.tasks.errors import InfrastructureError, InputError
 
 app = Typer(help="Make, check and convert tasks.", no_args_is_help=True)
@@ -30,8 +39,7 @@ def check(
     from repairgym.tasks.check import check_tasks
     from repairgym.tasks.sources import load_tasks, save_tasks
 
-    if out is not None and out.is_file() and Path(tasks).exists() and out.samefile(tasks):
-        raise InputError(f"--out {out} would overwrite the tasks")
+    refuse_to_overwrite(out, tasks)
     loaded, checks = load_tasks(tasks), []
     config = sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts, cache_size=0)
     with open_grader(config, loaded, address) as grader, progress("checking", len(loaded)) as advance:
@@ -55,6 +63,7 @@ def convert(tasks: Tasks, out: Out) -> None:
     from repairgym.jobs.console import say
     from repairgym.tasks.sources import load_tasks, save_tasks
 
+    refuse_to_overwrite(out, tasks)
     save_tasks(out, loaded := load_tasks(tasks))
     say(f"Wrote {out}: {len(loaded)} tasks")
 
@@ -76,8 +85,7 @@ def inject(
     from repairgym.tasks.inject import inject_bugs
     from repairgym.tasks.sources import load_tasks, save_tasks
 
-    if out.is_file() and Path(programs).exists() and out.samefile(programs):
-        raise InputError(f"--out {out} would overwrite the programs")
+    refuse_to_overwrite(out, programs)
     correct = load_tasks(programs)
     config = sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=1)
     with open_grader(config, correct, address) as grader:

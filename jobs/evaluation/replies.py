@@ -20,6 +20,7 @@ Replies = dict[tuple[str, int], str]
 
 class EvalConfig(Record):
     model: str
+    endpoint: str | None = None
     env: EnvConfig
     samples: int = Field(default=0, ge=0)
     """For pass@k, beside the greedy reply."""

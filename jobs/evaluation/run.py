@@ -30,7 +30,7 @@ def evaluate_model(
     config: EvalConfig, tasks: Sequence[Task], policy: Policy, grader: Grader, environments: Environments, out: Path
 ) -> dict[str, Any]:
     env = RepairEnv(config.env)
-    with exclusive_folder(out, marker="settings.json", kind="an evaluation's folder"):
+    with exclusive_folder(out, marker=".repairgym-eval", kind="an evaluation's folder"):
         _adopt(config, tasks, out)
         tasks = add_context(tasks, env, policy.count_tokens, environments)
         fitting = [task for task in tasks if policy.count_tokens(env.messages(task)) <= config.env.max_prompt_tokens]
@@ -57,6 +57,8 @@ def _adopt(config: EvalConfig, tasks: Sequence[Task], out: Path) -> None:
     """More samples can be added later; other changes would mix replies that do not belong together."""
     digest = hashlib.sha256(ascii([vars(task) for task in tasks]).encode()).hexdigest()[:16]
     settings = {**config.model_dump(exclude={"samples", "env"}), **config.env.model_dump(), "tasks": digest}
+    weights = [(file.name, file.stat().st_mtime_ns) for file in sorted(Path(config.model).glob("*.safetensors"))]
+    settings["version of the model"] = repr(weights)
     completions = out / "completions.jsonl"
     stored = read_json(out / "settings.json") if completions.exists() and completions.stat().st_size else None
     if changed := next((key for key in stored or () if stored and stored[key] != settings.get(key)), None):

@@ -29,6 +29,7 @@ def serve() -> None:
     child_exits, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     user = _pick_user()
+    workspace.open_up()
     services: dict[str, subprocess.Popen[bytes]] = {}
     interpreter.warm_up()
     clean = workspace.fingerprint()

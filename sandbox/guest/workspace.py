@@ -32,6 +32,12 @@ def acting_as(user: int | None) -> Iterator[None]:
         os.setegid(0)
 
 
+def open_up() -> None:
+    """Docker gives a scratch folder the mode of the image's own folder beneath it."""
+    for folder in SCRATCH:
+        os.chmod(folder, 0o1777)
+
+
 def lay_out(request: dict[str, Any]) -> None:
     if request["pristine"]:
         for entry in os.scandir(PRISTINE):

@@ -66,10 +66,14 @@ def _sources(candidate: Candidate, tests: JunitTests, classes: list[str]) -> lis
     def is_in(path: str, folders: tuple[str, ...]) -> bool:
         return any(PurePosixPath(path).is_relative_to(folder) for folder in folders)
 
+    def is_source(path: str) -> bool:
+        """Old projects keep a package called `enum`, which no current JDK compiles."""
+        return is_in(path, tests.sources) and "enum" not in PurePosixPath(path).parts
+
     test_files = tuple(f"/{name.partition('$')[0].replace('.', '/')}.java" for name in classes)
     return [
         path
         for path in candidate.paths((".java",))
         if path in tests.files
-        or (f"/{path}".endswith(test_files) if is_in(path, tests.test_sources) else is_in(path, tests.sources))
+        or (f"/{path}".endswith(test_files) if is_in(path, tests.test_sources) else is_source(path))
     ]

@@ -15,25 +15,31 @@ _RUNTIME_MB = 16
 
 
 def program(candidate: Candidate) -> Command:
-    return Command(python=_job(candidate), runtime_mb=_RUNTIME_MB)
+    return _fork(candidate, {})
 
 
 def asserts(candidate: Candidate, tests: AssertTests) -> Harness:
     module = PurePosixPath(candidate.task.entry_path).stem.strip("_")
-    job = {**_job(candidate), "module": module, "prelude": tests.prelude, "setup": guard_comparisons(tests.setup)}
+    job = {"module": module, "prelude": tests.prelude, "setup": guard_comparisons(tests.setup)}
 
     def harness(done: list[str]) -> Command:
         cases = [(str(n), guard_comparisons(case)) for n, case in enumerate(tests.cases) if str(n) not in done]
-        return Command(python={**job, "cases": cases}, runtime_mb=_RUNTIME_MB)
+        return _fork(candidate, {**job, "cases": cases})
 
     return harness
 
 
-def _job(candidate: Candidate) -> dict[str, object]:
+def _fork(candidate: Candidate, job: dict[str, object]) -> Command:
     entry = PurePosixPath(candidate.task.entry_path)
     paths = [PurePosixPath(path) for path, text in candidate.files.items() if text is not None]
     importable = [path.relative_to(entry.parent) if path.is_relative_to(entry.parent) else path for path in paths]
-    return {"entry": str(entry), "shadowed": [path.parts[0].removesuffix(".py") for path in importable]}
+    shadowed = [path.parts[0].removesuffix(".py") for path in importable]
+    # A refused allocation is a clean MemoryError. But threads reserve stacks that they hardly touch.
+    has_threads = any(
+        word in (text or "") for text in candidate.files.values() for word in ("hread", "asyncio", "Pool")
+    )
+    job = {**job, "entry": str(entry), "shadowed": shadowed}
+    return Command(python=job, runtime_mb=_RUNTIME_MB, refuse_memory=not has_threads)
 
 
 @lru_cache(maxsize=8192)

@@ -86,3 +86,22 @@ def test_a_worker_prefers_calls_like_those_it_has_served(pool, tmp_path):
     assert value(alike) == value(first)
     (tmp_path / "second").touch()
     value(other)
+
+
+def test_of_two_idle_workers_the_one_that_has_served_such_calls_gets_them():
+    with new_pool("picky", workers=2) as pool:
+        pool.wait_until_ready()
+        pids = set()
+        for _ in range(20):
+            pids.add(value(pool.submit(Call("pid", affinity="a"))))
+            wait_for(lambda: not any(worker.num_busy for worker in pool._workers))
+        assert len(pids) == 1
+
+
+def test_a_paused_pool_takes_broadcasts_but_no_queued_call(pool):
+    with pool.paused():
+        queued = pool.submit(Call("double", (1,)))
+        for _ in range(20):
+            pool.broadcast(Call("pid"))
+        assert not queued.done()
+    assert value(queued) == 2

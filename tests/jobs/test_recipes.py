@@ -53,7 +53,7 @@ def test_errors_of_the_users_making_exit_2_without_a_traceback(tmp_path):
     result = run_command("train", "ppo-micor")
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "did you mean 'ppo-micro'" in result.stderr
-    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "recipe.yaml").write_text("mine")
     assert "not a run folder" in run_command("demo", f"run_dir={tmp_path}").stderr
     assert "has not finished" in run_command("train", "demo", "--stage", "ppo", cwd=tmp_path).stderr
 

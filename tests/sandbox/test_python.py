@@ -38,6 +38,11 @@ def test_output_is_that_of_a_new_interpreter(grader, name, tmp_path):
     assert verdict.status == "passed", verdict
 
 
+def test_a_large_thread_stack_is_not_counted_until_it_is_used(grader):
+    code = "import threading\nthreading.stack_size(1 << 28)\nthreading.Thread(target=lambda: print(1)).start()"
+    assert grade(grader, stdio_task(code, ("", "1"), memory_mb=128)).status == "passed"
+
+
 def test_random_numbers_differ_between_runs(grader):
     task = asserts_task("import random", "assert False, random.random()")
     assert grade(grader, task).tests[0].message != grade(grader, task).tests[0].message

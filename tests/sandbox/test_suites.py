@@ -141,6 +141,12 @@ def test_junit_lists_frames_and_an_attempt_to_replace_the_framework(grader):
     assert grade(grader, junit_task("return 0;"), Patch.from_files({"org/junit/Assert.java": fake})).status == "failed"
 
 
+def test_a_package_that_no_current_jdk_compiles_is_left_out(grader):
+    task = junit_task("")
+    task = task.model_copy(update={"files": {**task.files, "src/p/enum/Old.java": "package p.enum;\nclass Old {}"}})
+    assert grade(grader, task).status == "passed"
+
+
 def command_task(**tests):
     return Task(
         id="t", files={"lib.py": BUGGY}, tests={"kind": "command", "files": {"tests/test_lib.py": TEST}, **tests}

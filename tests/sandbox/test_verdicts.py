@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from repairgym.sandbox.container import ContainerError
-from repairgym.tasks.diffs import parse_diff
+from repairgym.tasks.diffs import parse_diff, write_diff
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.verdict import Frame, Submission
 from support import asserts_task, grade, statuses, stdio_task, wait_for
@@ -77,6 +77,20 @@ def test_a_path_outside_the_tasks_folder_is_a_patch_error(grader, path):
     assert grade(grader, asserts_task("x = 1"), Patch.from_files({path: ""})).status == "patch_error"
 
 
+def test_a_windows_diff_without_a_last_newline_adds_and_deletes_files(grader):
+    task = asserts_task("x = 1\n", "import os\nassert x == 2 and sorted(os.listdir()) == ['main.py', 'new.py']")
+    task = task.model_copy(update={"files": {**task.files, "old.py": "y\n"}})
+    diff = write_diff(task.files, {"main.py": "from new import x\n", "old.py": None, "new.py": "x = 2\n"})
+    assert grade(grader, task, parse_diff(diff.replace("\n", "\r\n").rstrip())).status == "passed"
+
+
+def test_a_check_that_is_called_can_fail_and_one_that_is_not_is_refused(grader):
+    check = "def check():\n    assert x == 2\n"
+    assert grade(grader, asserts_task("x = 1", check + "check()")).status == "failed"
+    with pytest.raises(ValueError, match="never calls it"):
+        asserts_task("x = 1", check)
+
+
 def test_bytes_that_are_not_utf_8_do_no_harm(grader):
     noise = "import os; os.write({}, b'\\xff\\xfe'); print(1)"
     assert grade(grader, asserts_task(noise.format(1))).status == "passed"
@@ -145,10 +159,10 @@ def test_a_container_that_never_becomes_ready_is_removed_and_is_our_failure(grad
 
         if config.backend == "docker":
             return len(docker.from_env().containers.list(all=True, sparse=True))
-        return sum(child.name() == "bwrap" for child in psutil.Process().children())
+        return sum("7340032" in (process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"]))
 
-    before = count_containers()
-    with grader_with(start_seconds=1e-6) as grader:
+    before = count_containers()  # Under bubblewrap, ours are told by their size of 7 MB, even as orphans.
+    with grader_with(start_seconds=1e-6, scratch_mb=7) as grader:
         with pytest.raises(ContainerError, match="did not become ready"):
             grader.check()
         assert grade(grader, asserts_task("x = 1")).status == "executor_error"

@@ -42,6 +42,7 @@ def test_files_as_users_have_them(content, tmp_path):
         (TASK | {"files": {"a.py": "", "b.py": ""}}, "entry: there are several files"),
         (TASK | {"tests": {"kind": "stdio", "cases": []}}, "line 3: tests.stdio.cases"),
         (TASK | {"tests": {"kind": "asserts", "cases": ["def check(f):\n  assert f()"]}}, "never calls it"),
+        (TASK | {"tests": {"kind": "asserts", "cases": ["if __name__ == '__main__': f()"]}}, "not run as __main__"),
         ({"task_id": 1, "code": ""}, "line 3: test_list: Field required"),
     ],
 )
