@@ -11,8 +11,6 @@ from pathlib import Path
 from repairgym.jobs.recipe import GrpoStage
 from repairgym.jobs.recipe_files import load_recipe
 
-ARMS = ("sft", "sft-longer", "ppo", "grpo")
-
 
 def train(run_dir: Path, seed: int, *overrides: str) -> dict[str, dict]:
     command = [sys.executable, "-m", "repairgym.jobs.cli.main", "train", "ppo-micro"]
@@ -20,7 +18,7 @@ def train(run_dir: Path, seed: int, *overrides: str) -> dict[str, dict]:
     return {stage["name"]: stage for stage in json.loads((run_dir / "summary.json").read_text())["stages"]}
 
 
-def compare(run_dir: Path, seed: int) -> dict[str, float]:
+def compare(run_dir: Path, seed: int, with_grpo: bool) -> dict[str, float]:
     began = time.monotonic()
     shipped = train(run_dir, seed)
     seconds = time.monotonic() - began
@@ -28,13 +26,15 @@ def compare(run_dir: Path, seed: int) -> dict[str, float]:
     steps = math.ceil(sft["steps"] * shipped["ppo"]["train_seconds"] / shipped["sft"]["train_seconds"])
     longer = sft | {"name": "sft-longer", "start_from": "sft", "steps": steps}
     grpo = {key: ppo[key] for key in GrpoStage.model_fields} | {"kind": "grpo", "start_from": "sft"}
-    stages = train(run_dir, seed, f"stages={json.dumps([sft, ppo, longer, grpo])}")
+    arms = [sft, ppo, longer, *([grpo] if with_grpo else [])]
+    stages = train(run_dir, seed, f"stages={json.dumps(arms)}")
+    del stages["base"]
     return {
         "seed": seed,
-        **{arm: stages[arm]["pass_at_1"] for arm in ARMS},
+        **{name: stage["pass_at_1"] for name, stage in stages.items()},
         "sft_well_formed": stages["sft"]["well_formed"],
         "recipe_seconds": round(seconds),
-        **{f"{arm}_seconds": round(stages[arm]["train_seconds"]) for arm in ARMS},
+        **{f"{name}_seconds": round(stage["train_seconds"]) for name, stage in stages.items()},
     }
 
 
@@ -42,6 +42,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/bench-micro"), help="a new folder for the runs")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--grpo", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     for seed in options.seeds:
-        print(json.dumps(compare(options.out / f"seed-{seed}", seed)), flush=True)
+        print(json.dumps(compare(options.out / f"seed-{seed}", seed, options.grpo)), flush=True)

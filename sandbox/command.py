@@ -31,6 +31,7 @@ class Command:
     pristine: bool = False
     """Whether to start from a copy of the container's repository."""
     env: Mapping[str, str] = field(default_factory=dict)
+    """A `python` job takes only our own settings from it."""
     stdin: str = ""
     keep_stdout: bool = False
     """Otherwise only its tail is kept, with that of standard error."""

@@ -8,21 +8,22 @@ base: {formats: [whole]}
 rollout: {backend: transformers, batch_samples: 256}
 stages:
   - kind: sft
-    demonstrations: 130
-    steps: 250
-    batch_tasks: 16
+    demonstrations: 60
+    steps: 1500  # The loss is near 0 long before, but the pass rate levels off only now.
+    batch_tasks: 4
     lr: 2.0e-3
     warmup_steps: 20
     final_lr_share: 0.05
-    weight_decay: 0.1
-    checkpoint_every: 200
+    weight_decay: 0.5
+    checkpoint_every: 500
   - kind: ppo
-    steps: 80
-    batch_tasks: 24
-    group_size: 6
-    temperature: 1.2
-    lr: 3.0e-4
-    warmup_steps: 2
+    steps: 140
+    batch_tasks: 48
+    group_size: 4
+    minibatches: 2
+    temperature: 1.6  # A model that has converged on few examples is too sure of itself to explore.
+    lr: 2.5e-4
+    warmup_steps: 5
     final_lr_share: 0.1
     critic: shared
     center: group

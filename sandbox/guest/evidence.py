@@ -3,10 +3,9 @@
 import json
 import os
 import sys
-import threading
 import time
 from types import FrameType
-from typing import Any, Dict, List, Optional, Set
+from typing import Any, Dict, List, MutableMapping, Optional, Set
 
 ROOT = "/testbed/"
 REPORT_FD = 3
@@ -15,9 +14,10 @@ MAX_FRAMES = 32
 
 
 class Reporter:
-    def __init__(self) -> None:
-        self._key = os.environ.pop("REPAIRGYM_KEY", "").encode()
-        self._wants_coverage = bool(os.environ.pop("REPAIRGYM_COVERAGE", ""))
+    def __init__(self, settings: MutableMapping[str, str] = os.environ) -> None:
+        """It takes its own settings out, so that the candidate does not inherit them."""
+        self._key = settings.pop("REPAIRGYM_KEY", "").encode()
+        self._wants_coverage = bool(settings.pop("REPAIRGYM_COVERAGE", ""))
         self._pid = os.getpid()
         self._lines: Dict[str, Set[int]] = {}
         # Bound now, because the candidate may replace them.
@@ -35,6 +35,8 @@ class Reporter:
         self.send(start=name)
         self._began = self._clock()
         if self._wants_coverage:
+            import threading
+
             self._lines = {}
             threading.settrace(self._trace)
             sys.settrace(self._trace)

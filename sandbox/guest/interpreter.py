@@ -1,46 +1,56 @@
-"""Runs Python in a fork of the warm runner, so that it behaves as it would in a new interpreter."""
+"""Runs Python in a fork of the warm runner, so that it behaves as it would in a new interpreter.
+
+A fork pays a page fault for each page that it touches, even to count a reference. That is most of a short run's cost,
+so what can be done once is done in `warm_up`.
+"""
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import builtins
 import contextlib
 import gc
+import itertools
 import os
 import reprlib
-import signal
 import sys
-import threading
 import time
 import traceback
 from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import Any, TextIO
 
 from . import evidence
 
 WARM_MODULES = "bisect collections copy datetime functools heapq itertools math random re string typing"
 _PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
+_streams: list[TextIO] = []
 
 
 def warm_up() -> None:
     for name in WARM_MODULES.split():
         __import__(name)
+    # The runner never uses these, so each fork finds them empty.
+    _streams.append(open(0, encoding="utf-8", errors="surrogateescape", newline="\n", closefd=False))  # noqa: SIM115
+    _streams.append(open(1, "w", encoding="utf-8", errors="surrogateescape", closefd=False))  # noqa: SIM115
+    sys.path_importer_cache.clear()
 
 
-def run(job: dict[str, Any]) -> int:
+def run(job: dict[str, Any], reporter: evidence.Reporter) -> int:
     """Runs `entry` as a script, or `cases` against it, and returns the exit status."""
-    reporter = evidence.Reporter()
     path = evidence.ROOT + job["entry"]
     _become_fresh(path, job["shadowed"])
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             code = compile(file.read(), path, "exec", dont_inherit=True)
     except (SyntaxError, ValueError, OSError, RecursionError, MemoryError) as error:
         reporter.send(build_error=evidence.describe(error))
         return 1
     if "cases" not in job:
         return _run_script(code, reporter)
-    for name, case in job["cases"]:
+    for number, (name, case) in enumerate(job["cases"]):
+        if number:
+            _unload(job["module"])
         _run_case(name, case, code, job, reporter)
     return 0
 
@@ -48,15 +58,13 @@ def run(job: dict[str, Any]) -> int:
 def _become_fresh(path: str, shadowed: list[str]) -> None:
     sys.argv = [path]
     sys.path[:1] = dict.fromkeys([os.path.dirname(path), evidence.ROOT.rstrip("/")])
-    sys.path_importer_cache.clear()
     # A task's own heapq.py must win over the module that the runner has already imported.
     for name in shadowed:
         if name in sys.modules and name not in sys.builtin_module_names:
             for loaded in [key for key in sys.modules if key.partition(".")[0] == name]:
                 del sys.modules[loaded]
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", errors="surrogateescape", newline="\n", closefd=False)  # type: ignore[misc]  # noqa: SIM115
-    sys.stdout = sys.__stdout__ = open(1, "w", encoding="utf-8", errors="surrogateescape", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+    sys.stdin, sys.stdout = sys.__stdin__, sys.__stdout__ = _streams  # type: ignore[misc,assignment]
     depth = 2  # The call to exec, and the frame that makes it.
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -65,6 +73,7 @@ def _become_fresh(path: str, shadowed: list[str]) -> None:
 
 
 def _new_module(name: str, path: str) -> ModuleType:
+    sys.modules.pop(name, None)
     module = sys.modules[name] = ModuleType(name)
     module.__dict__.update(__file__=path, __builtins__=builtins)
     return module
@@ -85,7 +94,8 @@ def _run_script(code: CodeType, reporter: evidence.Reporter) -> int:
         with contextlib.suppress(Exception):
             traceback.print_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
     # What the interpreter does as it exits, without the cost of tearing down the warm modules.
-    threading._shutdown()  # type: ignore[attr-defined]
+    if "threading" in sys.modules:
+        getattr(sys.modules["threading"], "_shutdown", tuple)()
     atexit._run_exitfuncs()
     reporter.finish("main", "failed" if status else "passed", failure)
     _flush()
@@ -104,8 +114,6 @@ def _flush() -> None:
 
 
 def _run_case(name: str, case: str, code: CodeType, job: dict[str, Any], reporter: evidence.Reporter) -> None:
-    """Each case gets the task's modules anew."""
-    already_loaded = set(sys.modules)
     namespace = _new_module(job["module"], code.co_filename).__dict__
     compared: list[object] = []
 
@@ -129,11 +137,16 @@ def _run_case(name: str, case: str, code: CodeType, job: dict[str, Any], reporte
         reporter.finish(name, "failed", error, _explain(error, compared))
     else:
         reporter.finish(name, "passed")
-    for key in set(sys.modules) - already_loaded:
-        if str(getattr(sys.modules[key], "__file__", "")).startswith(evidence.ROOT):
-            del sys.modules[key]
+
+
+def _unload(entry: str) -> None:
+    """Each case gets the task's modules anew. They are the entry, and some of those that were loaded after it."""
+    recent = list(itertools.takewhile(entry.__ne__, reversed(sys.modules)))
+    for name in recent:
+        if str(getattr(sys.modules[name], "__file__", "")).startswith(evidence.ROOT):
+            del sys.modules[name]
+    sys.modules.pop(entry, None)
     if time.process_time() > 0.02:  # A case that did real work may have left much garbage for the next one's limit.
-        del namespace, compared[:]
         gc.collect()
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
+import _signal  # type: ignore[import-not-found]
 import ctypes
 import gc
 import json
 import os
 import resource
 import signal
-import subprocess
 import sys
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import evidence, interpreter, supervisor, workspace
+
+if TYPE_CHECKING:
+    import subprocess
 
 _PR_SET_DUMPABLE = 4
 _prctl = ctypes.CDLL(None).prctl
@@ -103,15 +105,14 @@ def _become_candidate(request: dict[str, Any], user: int | None, descriptors: li
     status, exit_now = 126, os._exit
     try:
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # The wrapper's enums cost a fork dozens of page faults.
         for number, descriptor in enumerate(descriptors):
             os.dup2(descriptor, number)
         os.closerange(evidence.REPORT_FD + 1, 256)
         os.setsid()
         _drop_rights(user)
         _prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
-        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
-            file.write(b"1000")
+        _volunteer_for_oom_killer()
         limits = request["limits"]
         for kind, value in (
             (resource.RLIMIT_CORE, 0),
@@ -123,24 +124,40 @@ def _become_candidate(request: dict[str, Any], user: int | None, descriptors: li
             allowed = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
             resource.setrlimit(kind, (allowed, allowed))
         os.chdir(workspace.ROOT)
-        os.environ.update(request["env"], REPAIRGYM_KEY=request["key"])
+        settings = {**request["env"], "REPAIRGYM_KEY": request["key"]}
         if request["python"] is None:
-            for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
-                signal.signal(ignored, signal.SIG_DFL)
-            try:
-                os.execvp(request["argv"][0], request["argv"])
-            except OSError as error:
-                evidence.Reporter().send(cannot_start=request["argv"][0] + ": " + evidence.describe(error))
-                raise
-        status = interpreter.run(request["python"])
+            _execute(request["argv"], settings)
+        status = interpreter.run(request["python"], evidence.Reporter(settings))
     except BaseException as error:
         os.write(2, evidence.describe(error).encode("utf-8", "replace"))
     finally:
         exit_now(status)
 
 
+def _volunteer_for_oom_killer() -> None:
+    try:
+        descriptor = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+        os.write(descriptor, b"1000")
+        os.close(descriptor)
+    except OSError:
+        pass  # Some sandboxed kernels lack it.
+
+
+def _execute(argv: list[str], settings: dict[str, str]) -> NoReturn:
+    os.environ.update(settings)
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored, signal.SIG_DFL)
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        evidence.Reporter().send(cannot_start=argv[0] + ": " + evidence.describe(error))
+        raise
+
+
 def _ask(request: dict[str, Any], user: int | None, services: dict[str, subprocess.Popen[bytes]]) -> dict[str, Any]:
     """Sends a line to a long-lived helper, such as a compiler. No candidate runs in a container that has one."""
+    import subprocess  # It brings in `threading`, which makes every fork slower.
+
     name = " ".join(request["argv"])
     if name not in services:
         services[name] = subprocess.Popen(
