@@ -53,13 +53,16 @@ class DockerContainer(Container):
 
     def __init__(self, config: SandboxConfig, environment: Environment) -> None:
         scratch = f"rw,exec,nosuid,nodev,mode=1777,size={config.scratch_mb}m"
+        tmpfs = dict.fromkeys((ROOT, "/tmp", "/dev/shm"), scratch)
+        if any(mount.target.startswith("/root/") for mount in environment.mounts):
+            tmpfs["/root"] = "mode=755,size=1m"  # The image's own would bar a candidate's way to the mount.
         self._last_words = b""
         with engine() as client:
             image = find_image(client, environment.image or config.image)
             host_config = client.api.create_host_config(
                 network_mode="none",
                 read_only=True,
-                tmpfs=dict.fromkeys((ROOT, "/tmp", "/dev/shm"), scratch),
+                tmpfs=tmpfs,
                 binds=[f"{mount.source}:{mount.target}:ro" for mount in environment.mounts],
                 cap_drop=["ALL"],
                 cap_add=list(RUNNER_CAPABILITIES),

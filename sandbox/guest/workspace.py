@@ -36,6 +36,9 @@ def open_up() -> None:
     """Docker gives a scratch folder the mode of the image's own folder beneath it."""
     for folder in SCRATCH:
         os.chmod(folder, 0o1777)
+    if os.path.ismount("/root"):
+        with contextlib.suppress(OSError):  # It may be the task's own read-only mount.
+            os.chmod("/root", 0o755)
 
 
 def lay_out(request: dict[str, Any]) -> None:
