@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PACKAGES := actors cluster envs jobs rewards sandbox tasks
 
-.PHONY: setup demo test check lint bench-micro bench-executor
+.PHONY: setup demo test check lint bench-micro bench-executor bench-soak
 
 setup: $(READY)
 
@@ -32,3 +32,6 @@ bench-micro: setup
 
 bench-executor: setup
 	$(BIN)/python benchmarks/executor.py $(REPAIRGYM_DATA)/humanevalpack $(addprefix --image=,$(REPAIRGYM_TEST_IMAGE)) $(ARGS)
+
+bench-soak: setup
+	$(BIN)/python benchmarks/soak.py $(ARGS)

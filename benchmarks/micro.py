@@ -7,9 +7,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import median
 
 from repairgym.jobs.recipe import GrpoStage
 from repairgym.jobs.recipe_files import load_recipe
+from repairgym.tasks.rows import read_rows
 
 
 def train(run_dir: Path, seed: int, *overrides: str) -> dict[str, dict]:
@@ -23,7 +25,10 @@ def compare(run_dir: Path, seed: int, with_grpo: bool) -> dict[str, float]:
     shipped = train(run_dir, seed)
     seconds = time.monotonic() - began
     sft, ppo = (stage.model_dump(mode="json") for stage in load_recipe("ppo-micro").stages)
-    steps = math.ceil(sft["steps"] * shipped["ppo"]["train_seconds"] / shipped["sft"]["train_seconds"])
+    # The median, so that a busy moment during SFT does not cost its continuation any steps.
+    rows = [row.fields for row in read_rows(run_dir / "metrics.jsonl")]
+    sft_step_seconds = median(row["step_seconds"] for row in rows if row["stage"] == "sft")
+    steps = math.ceil(shipped["ppo"]["train_seconds"] / sft_step_seconds)
     longer = sft | {"name": "sft-longer", "start_from": "sft", "steps": steps}
     grpo = {key: ppo[key] for key in GrpoStage.model_fields} | {"kind": "grpo", "start_from": "sft"}
     arms = [sft, ppo, longer, *([grpo] if with_grpo else [])]

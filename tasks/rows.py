@@ -50,6 +50,8 @@ def data_files(folder: Path) -> list[Path]:
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     """JSON Lines. The file is replaced only once all of it is written."""
+    if path.suffix in (".parquet", ".csv"):
+        raise InputError(f"cannot write {path}: the output is JSON Lines, so name it .jsonl or .jsonl.gz")
     write_whole(path, (json.dumps(row) + "\n" for row in rows))
 
 

@@ -61,6 +61,8 @@ class PolicyGradient(Optimization):
     epochs: int = Field(default=1, ge=1)
     minibatches: int = Field(default=1, ge=1)
     """Optimizer steps in each epoch over a step's samples."""
+    skip_tied_groups: bool = False
+    """Leaves out groups whose samples all got one reward, unless every group did. They rank no reply above another."""
     clip: float = Field(default=0.2, gt=0)
     kl_coefficient: float = Field(default=0.02, ge=0)
     """0 keeps no reference model."""

@@ -70,8 +70,9 @@ class Learner:
         self._engine, *_ = deepspeed.initialize(model=self._networks, optimizer=self._optimizer, config=settings)
         return bool(self._networks.shares_prefixes)
 
-    def step(self, *groups: Experience) -> dict[str, float]:
+    def step(self, *offered: Experience) -> dict[str, float]:
         objective, plan = self._objective, self._optimization
+        groups = objective.select(offered)
         targets = objective.targets(Step(groups, self.version, lambda: self.evaluate(*groups)))
         share = lr_share(self.version, plan.steps, plan.warmup_steps, plan.final_lr_share)
         for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
@@ -86,7 +87,7 @@ class Learner:
                 for name, value in self._update(minibatch, targets.columns).items():
                     totals[name] += value / (objective.epochs * num_minibatches)
         self.version += 1
-        return {**targets.metrics, **totals, "lr": share * plan.lr}
+        return {**targets.metrics, **totals, "lr": share * plan.lr, "groups_trained": len(groups)}
 
     @torch.no_grad()
     def evaluate(self, *groups: Experience) -> Columns:

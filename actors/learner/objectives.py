@@ -48,6 +48,10 @@ class Objective:
         self.state: dict[str, float] = {}
         """Saved with each checkpoint."""
 
+    def select(self, groups: Sequence[Experience]) -> Sequence[Experience]:
+        """Those that are worth a pass of the networks."""
+        return groups
+
     def targets(self, step: Step) -> Targets:
         return Targets()
 
@@ -61,6 +65,11 @@ class _PolicyGradient(Objective):
         super().__init__()
         self._shared = config
         self.temperature, self.epochs, self.minibatches = config.temperature, config.epochs, config.minibatches
+
+    def select(self, groups: Sequence[Experience]) -> Sequence[Experience]:
+        if not self._shared.skip_tied_groups:
+            return groups
+        return [group for group in groups if len({round(sum(reply), 9) for reply in group.rewards}) > 1] or groups
 
     def targets(self, step: Step) -> Targets:
         old = step.evaluate()

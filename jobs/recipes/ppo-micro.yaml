@@ -8,8 +8,8 @@ base: {formats: [whole]}
 rollout: {backend: transformers, batch_samples: 256}
 stages:
   - kind: sft
-    demonstrations: 60
-    steps: 1500  # The loss is near 0 long before, but the pass rate levels off only now.
+    demonstrations: 90
+    steps: 1400
     batch_tasks: 4
     lr: 2.0e-3
     warmup_steps: 20
@@ -17,12 +17,12 @@ stages:
     weight_decay: 0.5
     checkpoint_every: 500
   - kind: ppo
-    steps: 140
+    steps: 160
     batch_tasks: 48
-    group_size: 4
-    minibatches: 2
+    group_size: 8
+    skip_tied_groups: true
     temperature: 1.6  # A model that has converged on few examples is too sure of itself to explore.
-    lr: 2.5e-4
+    lr: 5.0e-4
     warmup_steps: 5
     final_lr_share: 0.1
     critic: shared

@@ -107,6 +107,15 @@ def test_a_drifted_sampler_stops_the_run_but_a_stale_one_is_corrected(new_learne
     assert "logprob_gap" not in learner.step(*stale)
 
 
+def test_tied_groups_can_be_skipped_unless_all_are_tied(new_learner, tiny_model):
+    groups = uneven_groups(tiny_model)
+    tied = [replace(g, rewards=tuple((*reply[:-1], 1.0) for reply in g.rewards)) for g in groups]
+    skipping, plain = (new_learner(tiny_model, PpoConfig(**SGD, skip_tied_groups=skip)) for skip in (True, False))
+    assert skipping.step(*groups[:2], *tied[2:])["groups_trained"] == plain.step(*groups[:2])["groups_trained"] == 2
+    torch.testing.assert_close(weights_of(skipping), weights_of(plain))
+    assert new_learner(tiny_model, GrpoConfig(**SGD, skip_tied_groups=True)).step(*tied)["groups_trained"] == 5
+
+
 def test_bfloat16_steps_close_to_float32(new_learner, tiny_model):
     groups, objective = uneven_groups(tiny_model), PpoConfig(steps=2, lr=1e-3)
     half = new_learner(tiny_model, objective, precision="bfloat16", zero_stage=2)
