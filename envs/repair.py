@@ -1,5 +1,6 @@
 """The repair environment: a task becomes a prompt, and a reply becomes a patch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,11 +16,14 @@ _INSTRUCTIONS: dict[ReplyFormat, str] = {
     "diff": "Reply with a unified diff in one code block.",
     "edits": f"Reply with edits in this form:\n{SEARCH}\nold lines\n{DIVIDER}\nnew lines\n{REPLACE}",
 }
+_REASON = "First say briefly what is wrong. "
 _NAME_THE_FILE = "Put the path of each file on the line before its change."
 
 
 class EnvConfig(Record):
     reply_format: ReplyFormat = "edits"
+    reasoning: bool = False
+    """Asks for an account of the bug before the repair."""
     system_prompt: str | None = None
     """None leaves it to the model's chat template."""
     max_prompt_tokens: int = Field(default=2048, ge=1)
@@ -35,7 +39,7 @@ class RepairEnv:
 
     def messages(self, task: Task) -> list[dict[str, str]]:
         # What all tasks share comes first, where prefix caches can reuse it.
-        parts = [f"Fix the bug in the code. {_INSTRUCTIONS[self.config.reply_format]}"]
+        parts = [f"Fix the bug in the code. {_REASON * self.config.reasoning}{_INSTRUCTIONS[self.config.reply_format]}"]
         if len(task.shown) > 1 and self.config.reply_format != "diff":
             parts.append(_NAME_THE_FILE)
         if task.description:
@@ -48,7 +52,11 @@ class RepairEnv:
         """The reference repair, as the policy should write it."""
         if task.reference is None:
             raise InputError(f"task {task.id} has no reference repair to learn from")
-        changes = {path: text for path, text in task.reference.items() if text != task.files.get(path)}
+        return self.write(task, task.reference)
+
+    def write(self, task: Task, repair: Mapping[str, str | None]) -> str:
+        """The reply that gives these files their new text."""
+        changes = {path: text for path, text in repair.items() if text != task.files.get(path)}
         return write_reply(
             task.files,
             changes,

@@ -16,6 +16,8 @@ class Attempt:
     text: str
     reply: Reply
     verdict: Verdict = _UNJUDGED
+    span_effects: tuple[float, ...] | None = None
+    """What each span of the patch adds to the share of tests passed, where that was measured."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Credit:
     start: int
     end: int
     value: float
+    also: tuple[tuple[int, int], ...] = ()
+    """More starts and ends of text that shares it."""
 
 
 Score = float | Sequence[Credit]

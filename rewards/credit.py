@@ -23,7 +23,8 @@ def token_rewards(score: Score, token_ends: Sequence[int]) -> NDArray[np.float64
     for credit in credits:
         if not math.isfinite(credit.value):
             raise ValueError(f"expected a finite number, got {credit.value}")
-        touched = np.maximum(starts, credit.start) < np.minimum(ends, credit.end)
+        extents = [(credit.start, credit.end), *credit.also]
+        touched = np.any([np.maximum(starts, start) < np.minimum(ends, end) for start, end in extents], axis=0)
         if touched.any():
             rewards[touched] += credit.value / touched.sum()
         else:

@@ -5,9 +5,9 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from repairgym.rewards.attempt import Attempt, Reward, Score
 from repairgym.rewards.rules import execution_reward, format_penalty
@@ -50,7 +50,32 @@ class FunctionReward(_Weighted):
     """`module:name`. It takes an `Attempt`, and returns a number or a list of `Credit`."""
 
 
-RewardConfig = Annotated[ExecutionReward | FormatReward | ModelReward | FunctionReward, Field(discriminator="kind")]
+class LearnedReward(_Weighted):
+    """R_seq's score. It goes to the last token, or to the spans by `line` or by `measured`."""
+
+    kind: Literal["learned"] = "learned"
+    sequence: str
+    """R_seq: an earlier stage's name, or a folder."""
+    line: str | None = None
+    """R_line, likewise."""
+    measured: bool = False
+    """In place of R_line, the patch is run without each span."""
+    temperature: float = Field(default=0.5, gt=0)
+    sign_aware: bool = False
+    """A negative score goes mostly to the worst spans. As published, it goes mostly to the best."""
+
+    @model_validator(mode="after")
+    def _has_one_allocator(self) -> Self:
+        if self.line is not None and self.measured:
+            raise ValueError("give `line` or `measured`, not both")
+        if self.sign_aware and self.line is None and not self.measured:
+            raise ValueError("sign_aware needs `line` or `measured`")
+        return self
+
+
+RewardConfig = Annotated[
+    ExecutionReward | FormatReward | ModelReward | FunctionReward | LearnedReward, Field(discriminator="kind")
+]
 
 
 def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
@@ -63,6 +88,10 @@ def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
             from repairgym.rewards.classifier import ClassifierReward
 
             return ClassifierReward(config.model, config.output, config.batch_size, device)
+        case LearnedReward():
+            from repairgym.rewards.learned import SpanCredit
+
+            return SpanCredit(config, device)
         case FunctionReward():
             return _user_reward(config.function)
 

@@ -21,10 +21,11 @@ class Candidate:
     """The repository that they are written over, if there is one."""
     slot: Slot
     environment: Environment
+    coverage: bool = False
 
     def run(self, command: Command) -> Outcome:
         """Runs in a clean copy of the candidate's files, under the task's limits."""
-        env = {"REPAIRGYM_COVERAGE": "1"} if self.slot.config.coverage else {}
+        env = {"REPAIRGYM_COVERAGE": "1"} if self.coverage or self.slot.config.coverage else {}
         return self._run(replace(command, env={**env, **command.env}, limits=self.task.limits))
 
     def build(self, command: Command) -> Mapping[str, bytes]:

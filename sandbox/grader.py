@@ -6,7 +6,7 @@ import json
 import os
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
@@ -20,6 +20,7 @@ from repairgym.sandbox.requirements import Requirements, check_requirements
 from repairgym.sandbox.slot import Slot
 from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.patch import PatchError
+from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Submission, Verdict
 
 NUM_ATTEMPTS = 3
@@ -70,6 +71,10 @@ class LocalGrader:
         while pending:
             yield pending.popleft().result()
 
+    def tree_of(self, task: Task) -> Mapping[str, str]:
+        """The files of the task's repository, if it has one."""
+        return self._environments.prepare(task).tree
+
     def _submit(self, submission: Submission) -> Future[Verdict]:
         if not self._config.cache_size:
             return self._threads.submit(self._judge, submission)
@@ -89,7 +94,7 @@ class LocalGrader:
             prepared = self._environments.prepare(task)
             files = patched_files(task, submission.patch, prepared.tree)
             with self._slot(prepared.environment) as slot:
-                candidate = Candidate(task, files, prepared.tree, slot, prepared.environment)
+                candidate = Candidate(task, files, prepared.tree, slot, prepared.environment, submission.coverage)
                 for _ in range(NUM_ATTEMPTS - 1):
                     with contextlib.suppress(ContainerError):
                         return judge(candidate)
@@ -119,7 +124,7 @@ def _content_key(submission: Submission) -> bytes:
         with contextlib.suppress(PatchError):
             change = json.dumps({**task.files, **submission.patch.apply(task.files)})
     content = vars(task) | dict.fromkeys(("id", "program", "description", "context"))
-    return hashlib.sha256(ascii([content, change]).encode()).digest()
+    return hashlib.sha256(ascii([content, change, submission.coverage]).encode()).digest()
 
 
 def _is_reusable(future: Future[Verdict]) -> bool:

@@ -123,7 +123,8 @@ def _hunk(hunk: unidiff.Hunk) -> Hunk:
             new.append(line.value.rstrip("\n"))
         previous = line.line_type
     start = hunk.source_start - 1 if old else hunk.source_start
-    return Hunk(tuple(old), tuple(new), start, final_newline)
+    signs = "".join(line.line_type for line in hunk if line.line_type in (" ", "-", "+"))
+    return Hunk(tuple(old), tuple(new), start, final_newline, signs)
 
 
 def read_diff(text: str) -> Patch:

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from repairgym.tasks.task import check_path
 
@@ -26,6 +26,8 @@ class Hunk:
     """Where `old` should start, from 0: the nearest match is taken. With None the match must be unique."""
     final_newline: bool | None = None
     """Whether the file ends with a newline afterwards, where the hunk says."""
+    signs: str | None = field(default=None, compare=False)
+    """The first character of each line, where the hunk was written as a diff."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,10 @@ def split_lines(text: str) -> list[str]:
     return [line + "\n" for line in whole] + ([last] if last else [])
 
 
+def bare_lines(text: str) -> list[str]:
+    return [line.rstrip("\r\n") for line in split_lines(text)]
+
+
 def _checked(path: str | None) -> str | None:
     try:
         return path if path is None else check_path(path)
@@ -106,7 +112,7 @@ def _apply_hunks(text: str, hunks: tuple[Hunk, ...], path: str) -> str:
     bare = [line.rstrip("\r\n") for line in lines]
     shift = 0
     for number, hunk in enumerate(hunks, 1):
-        start = _locate(bare, hunk, shift, f"{path}: change {number}")
+        start = locate_hunk(bare, hunk, shift, f"{path}: change {number}")
         span = slice(start, start + len(hunk.old))
         kept = dict(zip(bare[span], lines[span], strict=True))
         lines[span] = [kept.get(line, line + ending) for line in hunk.new]
@@ -119,7 +125,7 @@ def _apply_hunks(text: str, hunks: tuple[Hunk, ...], path: str) -> str:
     return result if final_newline else result.removesuffix("\n").removesuffix("\r")
 
 
-def _locate(lines: list[str], hunk: Hunk, shift: int, name: str) -> int:
+def locate_hunk(lines: list[str], hunk: Hunk, shift: int, name: str) -> int:
     old, new = list(hunk.old), list(hunk.new)
     expected = (hunk.line or 0) + shift
     if not old:

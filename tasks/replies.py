@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from repairgym.tasks.diffs import mend_diff, parse_diff, write_diff
-from repairgym.tasks.patch import MAX_PATCH_BYTES, FileEdit, Hunk, Patch, PatchError, split_lines
+from repairgym.tasks.patch import MAX_PATCH_BYTES, FileEdit, Hunk, Patch, PatchError, bare_lines
 
 ReplyFormat = Literal["diff", "edits", "whole"]
 Form = Literal["valid", "recoverable", "malformed", "missing"]
@@ -37,7 +37,7 @@ def read_reply(text: str, paths: Collection[str], *, mend: bool = False) -> Repl
     """Detects the format. `paths` are the files that were shown. Without `mend`, a recoverable diff does not apply."""
     if len(text) > MAX_PATCH_BYTES:
         return Reply(None, "malformed", Patch(problem=f"the reply is larger than {MAX_PATCH_BYTES >> 20} MB"))
-    lines = [line.rstrip("\r\n") for line in split_lines(text)]
+    lines = bare_lines(text)
     blocks = _code_blocks(lines)
     reply_format: ReplyFormat = "whole"
     try:
@@ -152,7 +152,7 @@ def _read_whole(blocks: list[_Block], paths: Collection[str]) -> Patch:
 
 def _write_edits(before: str, after: str) -> list[str]:
     """One edit for each run of changed lines, widened until its search text is unique."""
-    old, new = ([line.rstrip("\r\n") for line in split_lines(text)] for text in (before, after))
+    old, new = bare_lines(before), bare_lines(after)
     current, edits = list(old), []
     for tag, old_start, old_end, start, new_end in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
         if tag == "equal":

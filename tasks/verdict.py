@@ -58,6 +58,8 @@ class Verdict:
 class Submission:
     task: Task
     patch: Patch
+    coverage: bool = False
+    """Asks for the lines that each test ran, whatever the sandbox's own setting."""
 
 
 class Grader(Protocol):

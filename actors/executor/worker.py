@@ -1,13 +1,23 @@
 """Gives groups their verdicts. It needs no Ray."""
 
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from repairgym.actors.group import Group
+from repairgym.rewards.attempt import Attempt
+from repairgym.rewards.effects import measure_effects
+from repairgym.rewards.examples import PatchExample, SpanExample, TaskExamples, diff_of
+from repairgym.rewards.labels import label_spans
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.grader import LocalGrader
+from repairgym.sandbox.protection import patched_files
 from repairgym.sandbox.requirements import Requirements
 from repairgym.tasks.errors import InfrastructureError
+from repairgym.tasks.patch import Changes, PatchError
+from repairgym.tasks.spans import find_spans
+from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Submission, Verdict
 
 
@@ -19,14 +29,53 @@ class Executor:
     def grade(self, submissions: Sequence[Submission]) -> list[Verdict]:
         return list(self._grader.grade(submissions))
 
-    def execute(self, group: Group) -> Group:
+    def execute(self, group: Group, measure: bool = False, coverage: bool = False) -> Group:
         """Raises where the sandbox failed, so that our failure is retried and never becomes a reward."""
-        verdicts = self.grade([Submission(group.task, attempt.reply.patch) for attempt in group.attempts])
+        verdicts = self.grade([Submission(group.task, attempt.reply.patch, coverage) for attempt in group.attempts])
         for verdict in verdicts:
             if verdict.status == "executor_error":
                 raise InfrastructureError(verdict.message)
-        judged = (replace(attempt, verdict=v) for attempt, v in zip(group.attempts, verdicts, strict=True))
+        judged = [replace(attempt, verdict=v) for attempt, v in zip(group.attempts, verdicts, strict=True)]
+        if measure:
+            sources = self._sources(group.task)
+            judged = [
+                replace(attempt, span_effects=effects if effects and _has_same_spans(attempt, sources) else None)
+                for attempt, effects in zip(judged, measure_effects(judged, sources, self._grader), strict=True)
+            ]
         return replace(group, attempts=tuple(judged))
+
+    def label(self, group: Group, measure: bool) -> TaskExamples:
+        """Runs the group, and turns it into the reward models' data."""
+        judged = self.execute(group, measure, coverage=group.task.language == "python")
+        return TaskExamples(task_id=group.task.id, patches=tuple(map(self._example, judged.attempts)))
 
     def close(self) -> None:
         self._grader.close()
+
+    def _sources(self, task: Task) -> Mapping[str, str]:
+        return ChainMap(task.files, self._grader.tree_of(task))  # type: ignore[arg-type]
+
+    def _example(self, attempt: Attempt) -> PatchExample:
+        task, patch, verdict = attempt.task, attempt.reply.patch, attempt.verdict
+        sources, shown = self._sources(task), find_spans(patch, task.shown)
+        changes: Changes = {}
+        with suppress(PatchError):
+            changes = patched_files(task, patch, self._grader.tree_of(task))
+        labels = label_spans(task, find_spans(patch, sources), verdict, ChainMap(changes, sources))  # type: ignore[arg-type]
+        effects = attempt.span_effects or (None,) * len(shown)
+        spans = zip(shown, labels.values, effects, strict=True) if _has_same_spans(attempt, sources) else ()
+        return PatchExample(
+            completion=attempt.text,
+            diff=diff_of(attempt),
+            status=verdict.status,
+            share_passed=verdict.passed / max(verdict.total, 1),
+            changed_lines=sum(len(span.removed) + len(span.added) for span in shown),
+            rule=labels.rule,
+            spans=tuple(SpanExample(text=str(span), label=label, effect=effect) for span, label, effect in spans),
+        )
+
+
+def _has_same_spans(attempt: Attempt, sources: Mapping[str, str]) -> bool:
+    """Scorers know only what the prompt showed. A file that is rewritten from an excerpt has other spans than that."""
+    real, shown = (find_spans(attempt.reply.patch, files) for files in (sources, attempt.task.shown))
+    return [(span.removed, span.added) for span in real] == [(span.removed, span.added) for span in shown]

@@ -94,4 +94,13 @@ class GrpoConfig(PolicyGradient):
     kind: Literal["grpo"] = "grpo"
 
 
-ObjectiveConfig = SftConfig | PpoConfig | GrpoConfig
+class RankingConfig(Optimization):
+    """Trains a scalar head to order each group's samples as their rewards do."""
+
+    regression: float = Field(default=1.0, ge=0)
+    """The weight of the squared error, beside the ranking loss."""
+    pooling: str = "last"
+    imitation: float = Field(default=0.0, ge=0)
+
+
+ObjectiveConfig = SftConfig | PpoConfig | GrpoConfig | RankingConfig

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 import torch.distributed
 import transformers
+from safetensors.torch import save_file
 from transformers.integrations import HfDeepSpeedConfig
 
 from repairgym.actors.experience import Experience
@@ -119,7 +120,7 @@ class Learner:
         if not math.isfinite(totals.sum().item()):
             raise InfrastructureError(f"the loss is not finite at step {self.version + 1}; try a lower lr")
         self._engine.step()
-        return dict(zip(terms, totals.tolist(), strict=True))
+        return {name: total for name, total in zip(terms, totals.tolist(), strict=True) if not name.startswith("_")}
 
     def _micro_batches(self, trajectories: list[Trajectory]) -> Iterator[MicroBatch]:
         budget, networks = self._config.micro_batch_tokens, self._networks
@@ -162,6 +163,14 @@ class Learner:
         if self._rank == 0:
             self._networks.policy.save_pretrained(folder, state_dict=tensors)
             transformers.AutoTokenizer.from_pretrained(self._model).save_pretrained(folder)
+        torch.distributed.barrier()
+
+    def save_head(self, path: Path) -> None:
+        """The scalar head, which with the saved model makes a reward model."""
+        assert self._networks.value_head is not None
+        head = {weight.name: weight.gather().cpu() for weight in policy_weights(self._networks.value_head)}
+        if self._rank == 0:
+            save_file(head, path)
         torch.distributed.barrier()
 
 

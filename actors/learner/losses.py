@@ -34,6 +34,16 @@ def kl_loss(logprobs: Tensor, reference_logprobs: Tensor, num_tokens: int) -> Te
     return (log_ratio.expm1() - log_ratio).sum() / num_tokens
 
 
+def ranking_loss(scores: Tensor, targets: Tensor, sizes: list[int]) -> Tensor:
+    """One score for each sample. The mean over each group's pairs with different targets, then over the groups."""
+    each = [scores[:0].sum()]
+    for own, wanted in zip(scores.split(sizes), targets.split(sizes), strict=True):
+        margins = (own[:, None] - own[None, :])[wanted[:, None] > wanted[None, :]]
+        if len(margins):
+            each.append(-torch.nn.functional.logsigmoid(margins).mean())
+    return torch.stack(each).sum() / max(len(each) - 1, 1)
+
+
 def sampler_correction(learner_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
     """Truncated importance weights. They are per token: a product over a reply would discard the long ones."""
     return (learner_logprobs - sampler_logprobs).exp().clamp(max=cap)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from repairgym.actors.experience import Experience
 from repairgym.actors.learner import losses
-from repairgym.actors.learner.config import GrpoConfig, ObjectiveConfig, PolicyGradient, PpoConfig
+from repairgym.actors.learner.config import GrpoConfig, ObjectiveConfig, PolicyGradient, PpoConfig, RankingConfig
 from repairgym.actors.learner.networks import Needs
 from repairgym.tasks.errors import InfrastructureError
 
@@ -56,7 +56,7 @@ class Objective:
         return Targets()
 
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
-        """Named terms, whose sum is minimised."""
+        """Named terms, whose sum is minimised. One whose name begins with _ is not logged."""
         return {"loss": losses.sft_loss(outputs["logprobs"], num_tokens)}
 
 
@@ -142,11 +142,41 @@ class Grpo(_PolicyGradient):
         return {**super().losses(outputs, targets, num_tokens), "kl_loss": self._shared.kl_coefficient * kl}
 
 
+class Ranking(Objective):
+    """A pair's samples may fall in different micro-batches or ranks. So a first pass finds the loss's gradient with
+    respect to each score, and the second sends that back through the network.
+    """
+
+    needs = Needs(critic="shared")
+
+    def __init__(self, config: RankingConfig) -> None:
+        super().__init__()
+        self._config = config
+
+    def targets(self, step: Step) -> Targets:
+        values = step.evaluate()["values"].requires_grad_()
+        scores = torch.stack([own[-1] if self._config.pooling == "last" else own.mean() for own in values.split(step.lengths)])
+        wanted = torch.tensor([reply[-1] for group in step.groups for reply in group.rewards])
+        ranking = losses.ranking_loss(scores, wanted, [len(group.samples) for group in step.groups])
+        error = (scores - wanted).square().mean()
+        loss = ranking + self._config.regression * error
+        [slopes] = torch.autograd.grad(loss, values)
+        metrics = {"loss": loss.item(), "ranking_loss": ranking.item(), "squared_error": error.item()}
+        good = step.per_token((wanted > 0.9).float())
+        return Targets({"slopes": slopes, "good": good / good.sum().clamp(min=1)}, metrics)
+
+    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+        # The output head joins in with no weight, because ZeRO expects a gradient for every parameter.
+        return {"_surrogate": (targets["slopes"] * outputs["values"] - self._config.imitation * targets["good"] * outputs["logprobs"]).sum()}
+
+
 def make_objective(config: ObjectiveConfig) -> Objective:
     match config:
         case PpoConfig():
             return Ppo(config)
         case GrpoConfig():
             return Grpo(config)
+        case RankingConfig():
+            return Ranking(config)
         case _:
             return Objective()

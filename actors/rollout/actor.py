@@ -35,6 +35,20 @@ class RolloutActor(RolloutWorker):
         self.sampler.adopt(version)  # type: ignore[attr-defined]
 
 
+class FrozenActor(RolloutWorker):
+    """It loads a model that never changes."""
+
+    def __init__(self, config: RolloutConfig, model: ModelSource, chat: Chat) -> None:
+        try:
+            super().__init__(make_sampler(config, model), chat)
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot load the model {model.path}: {error}") from None
+
+
+def frozen_pool(config: RolloutConfig, allocation: Allocation, model: ModelSource, chat: Chat) -> Pool:
+    return Pool(allocation, FrozenActor, (config, model, chat), deadline=config.deadline_seconds, fatal=(InputError,))
+
+
 class RolloutPool(Pool):
     def __init__(
         self, config: RolloutConfig, allocation: Allocation, model_config: str, max_tokens: int, chat: Chat

@@ -21,6 +21,12 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Demonstration:
+    task: Task
+    reply: str
+
+
+@dataclass(frozen=True)
 class Mode:
     env: RepairEnv
     temperature: float
@@ -53,10 +59,13 @@ class RolloutWorker:
             groups.append(Group(task, prompt.token_ids, samples, tuple(d.token_ends for d in decoded), attempts))
         return groups
 
-    def demonstrate(self, tasks: Sequence[Task], env: RepairEnv) -> list[Experience]:
-        """Each task's reference repair, as if it had been sampled."""
+    def demonstrate(self, shown: Sequence[Demonstration], env: RepairEnv) -> list[Experience]:
+        """Each reply, as if it had been sampled."""
         chat = self._chat
         return [
-            Experience(chat.prompt_ids(env.messages(task)), (Sample(chat.reply_ids(env.demonstration(task))),))
-            for task in tasks
+            Experience(chat.prompt_ids(env.messages(d.task)), (Sample(chat.reply_ids(d.reply)),)) for d in shown
         ]
+
+    def answer(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[str]:
+        """The text of each prompt's first sample."""
+        return [self._chat.decode(samples[0].token_ids).text for samples in self.sampler.sample(prompts, sampling)]

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from repairgym.actors.experience import Experience
+from repairgym.actors.experience import Experience, Sample
 from repairgym.actors.group import Group, GroupReport, SampleReport
 from repairgym.rewards.attempt import Reward
 from repairgym.rewards.credit import token_rewards
+from repairgym.rewards.examples import Ranking
 from repairgym.rewards.registry import RewardConfig, make_reward
 from repairgym.tasks.errors import InputError
 
@@ -41,3 +42,20 @@ class Scorer:
         )
         experience = Experience(group.prompt_ids, group.samples, tuple(tuple(total.tolist()) for total in totals))
         return experience, GroupReport(group.task.id, reports)
+
+    def encode(self, rankings: Sequence[Ranking], model: str) -> list[Experience]:
+        """A reward model's training data. Each text gets a closing token, which carries its target."""
+        from repairgym.rewards.reward_model import load_encoder
+
+        experiences = []
+        for ranking in rankings:
+            start, *rows = load_encoder(model)([ranking.preamble, *ranking.texts])
+            targets = tuple((*[0.0] * len(row), target) for row, target in zip(rows, ranking.targets, strict=True))
+            experiences.append(Experience(start, tuple(Sample((*row, 0)) for row in rows), targets))
+        return experiences
+
+    def rank(self, ranking: Ranking, folder: str) -> list[float]:
+        """A saved reward model's score of each text."""
+        from repairgym.rewards.reward_model import load_reward_model
+
+        return load_reward_model(folder, self._device).score(ranking.preamble, ranking.texts)

@@ -1,6 +1,7 @@
 """Generated functions of a few lines, with a description, tests and one to three bugs: tasks for a tiny model."""
 
 import random
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
@@ -47,6 +48,15 @@ _LIMITS = Limits(cpu_seconds=1, memory_mb=256)
 def micro_tasks(size: int, seed: int = 0) -> list[Task]:
     """Each task is made from a program of its own."""
     return list(islice(_tasks(random.Random(seed)), size))
+
+
+def spaced(task: Task) -> Task:
+    """With a blank line between statements, so that a change to each is a span of its own."""
+
+    def space(files: dict[str, str]) -> dict[str, str]:
+        return {path: re.sub(r"(?<!:)\n(?=.)", "\n\n", text) for path, text in files.items()}
+
+    return task.model_copy(update={"files": space(task.files), "reference": space(task.reference or {})})
 
 
 def _tasks(rng: random.Random) -> Iterator[Task]:

@@ -1,0 +1,91 @@
+"""Executed patches as the reward models' data, and the text that each model reads."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from pydantic import Field
+
+from repairgym.rewards.attempt import Attempt
+from repairgym.rewards.labels import Rule
+from repairgym.tasks.diffs import write_diff
+from repairgym.tasks.patch import PatchError
+from repairgym.tasks.replies import fence
+from repairgym.tasks.schema import Record
+from repairgym.tasks.spans import find_spans
+from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Status
+
+Reads = Literal["diff", "description", "task"]
+"""What a reward model sees beside the change: nothing, the task's description, or that and the buggy code."""
+
+
+class SpanExample(Record):
+    text: str
+    label: float
+    effect: float | None = None
+    """Measured, in shares of the tests."""
+
+
+class PatchExample(Record):
+    completion: str
+    diff: str
+    status: Status
+    share_passed: float
+    changed_lines: int
+    rule: Rule
+    spans: tuple[SpanExample, ...]
+
+
+class TaskExamples(Record):
+    version: Literal[1] = 1
+    task_id: str
+    patches: tuple[PatchExample, ...]
+
+
+class Target(Record):
+    """BoostAPR's r*. The form is the paper's, and the numbers are ours."""
+
+    applies: float = 0.2
+    passes: float = 0.8
+    line_cost: float = Field(default=0.001, ge=0)
+    max_cost: float = Field(default=0.1, ge=0)
+
+    def of(self, patch: PatchExample) -> float:
+        cost = min(self.line_cost * patch.changed_lines, self.max_cost)
+        return self.applies * (patch.status != "patch_error") + self.passes * patch.share_passed - cost
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Changes to one task, and the score that each should get."""
+
+    preamble: str
+    texts: tuple[str, ...]
+    targets: tuple[float, ...]
+
+    @classmethod
+    def of(cls, preamble: str, scored: Sequence[tuple[str, float]]) -> "Ranking":
+        """A text that occurs several times is kept once, with its mean."""
+        targets = defaultdict(list)
+        for text, target in scored:
+            targets[text].append(target)
+        return cls(preamble, tuple(targets), tuple(map(fmean, targets.values())))
+
+
+def preamble_of(task: Task, reads: Reads) -> str:
+    parts = [] if reads == "diff" else [task.description.strip()]
+    if reads == "task":
+        parts += [f"{path}\n{fence(text, task.language)}" for path, text in task.shown.items()]
+    return "\n\n".join([*parts, "Change:\n"])
+
+
+def diff_of(attempt: Attempt) -> str:
+    """The patch without the reasoning, in one form whatever the reply's format."""
+    patch, files = attempt.reply.patch, attempt.task.shown
+    try:
+        return write_diff(files, patch.apply(files)) or "(no change)"
+    except PatchError:
+        return "\n".join(map(str, find_spans(patch, files))) or "(no patch)"

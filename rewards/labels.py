@@ -1,0 +1,90 @@
+"""Labels for a patch's spans from what its tests showed: BoostAPR's cascade, with coverage where it has no answer."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from repairgym.tasks.functions import Function, find_functions, names_in
+from repairgym.tasks.spans import Span
+from repairgym.tasks.task import AssertTests, Task
+from repairgym.tasks.verdict import TestResult, Verdict
+
+Rule = Literal["passed", "assertion", "traceback", "coverage", "not_applied", "no_evidence"]
+GOOD, UNBLAMED, SUSPECT, BLAMED = 1.0, 0.5, 0.25, 0.0
+_ASSERTION = re.compile(r"[\w.$]*(Assertion(Failed)?Error|ComparisonFailure)\b|assert ")
+
+
+@dataclass(frozen=True)
+class Labels:
+    rule: Rule
+    values: tuple[float, ...]
+    """One for each span. Only their order matters."""
+
+
+def label_spans(task: Task, spans: Sequence[Span], verdict: Verdict, patched: Mapping[str, str | None]) -> Labels:
+    """The first rule that blames a span decides. `patched` is the code that ran, tests included."""
+    if verdict.status == "passed":
+        return Labels("passed", (GOOD,) * len(spans))
+    if verdict.status == "patch_error":
+        return Labels("not_applied", (SUSPECT,) * len(spans))
+    blame = _Blame(task, spans, patched)
+    failures = [test for test in verdict.tests if test.status not in ("passed", "not_run")]
+    assertions = [test for test in failures if _ASSERTION.match(test.message)]
+    cascade: list[tuple[Rule, float, Iterator[Span]]] = [
+        ("assertion", BLAMED, (span for test in assertions for span in blame.on_call_chain(test))),
+        ("traceback", SUSPECT, (span for test in failures for span in blame.in_traceback(test))),
+        ("coverage", SUSPECT, (span for test in failures for span in blame.covered(test))),
+    ]
+    for rule, label, suspects in cascade:
+        if blamed := set(suspects):
+            return Labels(rule, tuple(label if span in blamed else UNBLAMED for span in spans))
+    return Labels("no_evidence", (SUSPECT,) * len(spans))
+
+
+class _Blame:
+    def __init__(self, task: Task, spans: Sequence[Span], patched: Mapping[str, str | None]) -> None:
+        self._task, self._spans = task, spans
+        self._functions = cache(lambda path: find_functions(patched.get(path) or "", task.language))
+
+    def covered(self, test: TestResult) -> list[Span]:
+        return [span for span in self._spans if set(span.lines) & set((test.covered or {}).get(span.path, ()))]
+
+    def in_traceback(self, test: TestResult) -> list[Span]:
+        """Spans in a function that a frame is in, or at a frame's own line outside any function."""
+        blamed = []
+        for frame in test.frames:
+            function = self._enclosing(frame.path, frame.line)
+            lines = set(function.lines if function else [frame.line])
+            blamed += [span for span in self._spans if span.path == frame.path and lines & set(span.lines)]
+        return blamed
+
+    def on_call_chain(self, test: TestResult) -> list[Span]:
+        """The calls have returned when an assertion fails, so they are followed by name from the code that made it.
+
+        Where the test has coverage, a span that did not run is spared.
+        """
+        names = self._mentioned(test)
+        paths = {span.path for span in self._spans} | {frame.path for frame in test.frames} | set(self._task.files)
+        waiting = [(path, function) for path in paths for function in self._functions(path)]
+        chain: list[tuple[str, Function]] = []
+        while reached := [(path, function) for path, function in waiting if function.name in names]:
+            chain += reached
+            waiting = [(path, function) for path, function in waiting if function.name not in names]
+            names = names.union(*(function.names for _, function in reached))
+        return [
+            span
+            for span in (self._spans if test.covered is None else self.covered(test))
+            if any(path == span.path and set(function.lines) & set(span.lines) for path, function in chain)
+        ]
+
+    def _mentioned(self, test: TestResult) -> frozenset[str]:
+        tests = self._task.tests
+        case = tests.cases[int(test.name)] if isinstance(tests, AssertTests) else ""
+        framed = (self._enclosing(frame.path, frame.line) for frame in test.frames)
+        return names_in(case).union(*(function.names for function in framed if function))
+
+    def _enclosing(self, path: str, line: int) -> Function | None:
+        around = [function for function in self._functions(path) if line in function.lines]
+        return min(around, key=lambda function: len(function.lines), default=None)

@@ -1,0 +1,34 @@
+"""What a saved reward model says about itself."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import ValidationError
+
+from repairgym.rewards.examples import Reads
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.schema import Record, explain
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CARD_FILE, HEAD_FILE = "reward_model.json", "head.safetensors"
+
+
+class ModelCard(Record):
+    version: Literal[1] = 1
+    kind: Literal["sequence_reward", "line_reward"]
+    reads: Reads
+    pooling: str = "last"
+
+    def pool(self, values: "Tensor") -> "Tensor":
+        return values[-1] if self.pooling == "last" else values.mean()
+
+    @classmethod
+    def read(cls, folder: Path) -> "ModelCard":
+        try:
+            return cls.model_validate_json((folder / CARD_FILE).read_bytes())
+        except OSError:
+            raise InputError(f"{folder} is no earlier stage, nor a reward model's folder, with {CARD_FILE}") from None
+        except ValidationError as error:
+            raise InputError(f"{folder / CARD_FILE}: {explain(error)}") from None

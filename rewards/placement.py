@@ -1,0 +1,79 @@
+"""Where in a reply's text each span of its patch was written."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from repairgym.rewards.attempt import Attempt, Credit
+from repairgym.tasks.patch import Hunk, split_lines
+from repairgym.tasks.replies import DIVIDER, REPLACE, SEARCH, ReplyFormat
+from repairgym.tasks.spans import Run, hunks_of, path_of, runs_of
+
+Extent = tuple[int, int]
+"""The start and end of some text, in characters."""
+
+
+def span_extents(attempt: Attempt) -> list[list[Extent]]:
+    """For each span, the edited lines of the reply. A whole file does not show what it removes."""
+    reply_format = attempt.reply.format or "whole"
+    lines = split_lines(attempt.text)
+    rows = [
+        (_plain(line, reply_format), (start, start + len(line)))
+        for line, start in zip(lines, accumulate(map(len, lines), initial=0), strict=False)
+        if not (reply_format == "diff" and line.startswith("\\"))
+    ]
+    texts, extents, cursor = [text for text, _ in rows], [], 0
+    for edit in attempt.reply.patch.edits:
+        for hunk in hunks_of(edit, attempt.task.shown.get(path_of(edit), "")):
+            wanted = [_plain(line, reply_format) for line in _as_written(hunk, reply_format)]
+            starts = [at for at in range(cursor, len(texts)) if texts[at : at + len(wanted)] == wanted]
+            if not starts:
+                extents += [[] for _ in runs_of(hunk)]
+                continue
+            # Of several whole files, the reader takes the last.
+            start = starts[-1 if reply_format == "whole" else 0]
+            cursor = 0 if reply_format == "whole" else start + len(wanted)
+            for run in runs_of(hunk):
+                extents.append(list(_joined([rows[start + row][1] for row in _rows_of(run, hunk, reply_format)])))
+    return extents
+
+
+def spread(attempt: Attempt, values: Sequence[float]) -> list[Credit]:
+    """Gives each span's value to its edited lines. That of a span with no text goes to the last token."""
+    return [
+        Credit(*extents[0], value, also=tuple(extents[1:])) if extents else Credit(0, 0, value)
+        for extents, value in zip(span_extents(attempt), values, strict=True)
+    ]
+
+
+def _plain(line: str, reply_format: ReplyFormat) -> str:
+    """A diff that is mended may have lost the space before a line of context."""
+    return line.strip() if reply_format == "diff" else line.rstrip()
+
+
+def _as_written(hunk: Hunk, reply_format: ReplyFormat) -> list[str]:
+    if reply_format == "whole":
+        return list(hunk.new)
+    if reply_format == "edits":
+        return [SEARCH, *hunk.old, DIVIDER, *hunk.new, REPLACE]
+    old, new, lines = iter(hunk.old), iter(hunk.new), []
+    for sign in hunk.signs or "":
+        if sign == " ":
+            next(old)
+        lines.append(sign + next(old if sign == "-" else new))
+    return lines
+
+
+def _rows_of(run: Run, hunk: Hunk, reply_format: ReplyFormat) -> list[int]:
+    old, new = range(run.old.start, run.old.stop), range(run.new.start, run.new.stop)
+    if reply_format == "whole":
+        return list(new)
+    if reply_format == "edits":
+        return [1 + row for row in old] + [2 + len(hunk.old) + row for row in new]
+    signs = hunk.signs or ""
+    old_rows, new_rows = ([row for row, sign in enumerate(signs) if sign != other] for other in "+-")
+    return sorted(old_rows[run.old] + new_rows[run.new])
+
+
+def _joined(extents: list[Extent]) -> Iterator[Extent]:
+    starts, ends = ({extent[side] for extent in extents} for side in (0, 1))
+    return zip(sorted(starts - ends), sorted(ends - starts), strict=True)

@@ -1,0 +1,56 @@
+"""A trained R_seq or R_line: a language model's trunk with a scalar head."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from repairgym.rewards.model_card import HEAD_FILE, ModelCard
+
+BATCH_TOKENS = 4096
+
+
+class Encoder:
+    """Training and scoring both tokenise through this. The preamble is tokenised apart, so that texts can share it."""
+
+    def __init__(self, model: str) -> None:
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+
+    def __call__(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
+        encoded = self._tokenizer(list(texts), add_special_tokens=False, verbose=False) if texts else {"input_ids": []}
+        return [tuple(ids) for ids in encoded["input_ids"]]
+
+
+class RewardModel:
+    def __init__(self, folder: str, device: str = "cpu") -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.card, self._encode = ModelCard.read(Path(folder)), Encoder(folder)
+        dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        self._trunk = transformers.AutoModel.from_pretrained(folder, dtype=dtype).to(device).eval()
+        self._head = {name: part.float() for name, part in load_file(Path(folder, HEAD_FILE), device).items()}
+
+    def score(self, preamble: str, texts: Sequence[str]) -> list[float]:
+        """Equal texts are scored once, and the rest in batches of like length."""
+        distinct = sorted(set(texts), key=lambda text: (-len(text), text))
+        start, *rows = self._encode([preamble, *distinct])
+        size = max(BATCH_TOKENS // (len(start) + max(map(len, rows), default=0)), 1)
+        scores = [score for at in range(0, len(rows), size) for score in self._score(start, rows[at : at + size])]
+        by_text = dict(zip(distinct, scores, strict=True))
+        return [by_text[text] for text in texts]
+
+    @torch.inference_mode()
+    def _score(self, start: tuple[int, ...], rows: list[tuple[int, ...]]) -> list[float]:
+        """Attention is causal, so padding on the right needs no mask."""
+        width = max(map(len, rows))
+        ids = torch.tensor([start + row + (0,) * (width - len(row)) for row in rows], device=self._trunk.device)
+        hidden = self._trunk(input_ids=ids, use_cache=False).last_hidden_state[:, len(start) - 1 :]
+        values = torch.nn.functional.linear(hidden.float(), **self._head)[..., 0]
+        return [self.card.pool(own[: len(row) + 1]).item() for own, row in zip(values, rows, strict=True)]
+
+
+load_encoder = lru_cache(maxsize=4)(Encoder)
+load_reward_model = lru_cache(maxsize=4)(RewardModel)

@@ -1,0 +1,58 @@
+"""Where a source file's functions begin and end."""
+
+import ast
+import re
+from dataclasses import dataclass
+
+_COMMENT_OR_STRING = re.compile(r"""//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|`[^`]*`""")
+_HEADER = re.compile(r"(\w+)\s*(?:=\s*(?:function\s*)?)?\((?:[^()]|\([^()]*\))*\)[\w\s,.=>]*$")
+_STATEMENTS = {"if", "for", "while", "switch", "catch", "try", "synchronized"}
+_MAX_HEADER = 400
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    lines: range
+    """Counted from 1."""
+    names: frozenset[str]
+    """Every name that it mentions, and so may call."""
+
+
+def names_in(text: str) -> frozenset[str]:
+    return frozenset(re.findall(r"[^\W\d]\w*", text))
+
+
+def find_functions(text: str, language: str) -> list[Function]:
+    """Nested ones too. Python is parsed; the other languages are read by their braces, which macros can defeat."""
+    extents = _python_extents(text) if language == "python" else _brace_extents(text)
+    lines = text.split("\n")
+    return [
+        Function(name, range(first, last + 1), names_in("\n".join(lines[first - 1 : last])))
+        for name, first, last in extents
+    ]
+
+
+def _python_extents(text: str) -> list[tuple[str, int, int]]:
+    try:
+        nodes = ast.walk(ast.parse(text))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
+    functions = (node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
+    return [(node.name, node.lineno, node.end_lineno or node.lineno) for node in functions]
+
+
+def _brace_extents(text: str) -> list[tuple[str, int, int]]:
+    code = _COMMENT_OR_STRING.sub(lambda found: "\n" * found[0].count("\n"), text)
+    extents: list[tuple[str, int, int]] = []
+    opened: list[tuple[str, int] | None] = []
+    line, previous = 1, 0
+    for brace in re.finditer(r"[{}]", code):
+        lead, previous = code[previous : brace.start()], brace.end()
+        line += lead.count("\n")
+        if brace[0] == "{":
+            header = _HEADER.search(lead[-_MAX_HEADER:])
+            opened.append((header[1], line - header[0].count("\n")) if header and header[1] not in _STATEMENTS else None)
+        elif opened and (start := opened.pop()):
+            extents.append((*start, line))
+    return extents

@@ -1,0 +1,109 @@
+"""A patch's spans: its maximal runs of removed and added lines."""
+
+import difflib
+import posixpath
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from repairgym.tasks.patch import FileEdit, Hunk, Patch, PatchError, bare_lines, locate_hunk, split_lines
+
+CONTEXT_LINES = 3
+
+
+@dataclass(frozen=True)
+class Run:
+    """A span's place within its hunk."""
+
+    old: slice
+    new: slice
+
+
+@dataclass(frozen=True)
+class Span:
+    path: str
+    line: int
+    """Where the added lines start in the patched file, from 1."""
+    removed: tuple[str, ...]
+    added: tuple[str, ...]
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+
+    @property
+    def lines(self) -> range:
+        """Its lines in the patched file. A removal has none, so its two neighbours stand for it."""
+        return range(self.line, self.line + len(self.added)) or range(self.line - 1, self.line + 1)
+
+    def __str__(self) -> str:
+        parts = [(" ", self.before), ("-", self.removed), ("+", self.added), (" ", self.after)]
+        return "\n".join([f"{self.path}:{self.line}", *(sign + line for sign, lines in parts for line in lines)])
+
+
+def hunks_of(edit: FileEdit, before: str) -> tuple[Hunk, ...]:
+    """A rewritten file is one hunk."""
+    return edit.hunks if edit.text is None else (Hunk(tuple(bare_lines(before)), tuple(bare_lines(edit.text)), 0),)
+
+
+def runs_of(hunk: Hunk) -> list[Run]:
+    """As a diff marked them. In the other formats, old and new lines are compared."""
+    if hunk.signs is None:
+        opcodes = difflib.SequenceMatcher(None, hunk.old, hunk.new, autojunk=False).get_opcodes()
+        return [Run(slice(*bounds[:2]), slice(*bounds[2:])) for tag, *bounds in opcodes if tag != "equal"]
+    signs = hunk.signs
+
+    def counted(run: re.Match[str], other_side: str) -> slice:
+        return slice(*(end - signs.count(other_side, 0, end) for end in run.span()))
+
+    return [Run(counted(run, "+"), counted(run, "-")) for run in re.finditer(r"[-+]+", signs)]
+
+
+def path_of(edit: FileEdit) -> str:
+    return posixpath.normpath(str(edit.target or edit.source))
+
+
+def find_spans(patch: Patch, sources: Mapping[str, str]) -> list[Span]:
+    """In the order written. A hunk that does not fit `sources` has the place and the context that it claims."""
+    spans: list[Span] = []
+    files: dict[str, list[str]] = {}
+    for edit in patch.edits:
+        path, origin = path_of(edit), posixpath.normpath(edit.source or path_of(edit))
+        text = sources.get(origin, "")
+        lines = files[path] = files[origin] if origin in files and edit.text is None else bare_lines(text)
+        shift = 0
+        for hunk in hunks_of(edit, text):
+            try:
+                start = locate_hunk(lines, hunk, shift, path)
+            except PatchError:
+                claimed = (hunk.line or 0) + shift
+                spans += [replace(s, line=s.line + claimed) for s in _hunk_spans(path, hunk, list(hunk.new), 0)]
+                shift += len(hunk.new) - len(hunk.old)
+                continue
+            lines[start : start + len(hunk.old)] = hunk.new
+            growth = len(hunk.new) - len(hunk.old)
+            below = start + len(hunk.old)
+            spans = [replace(s, line=s.line + growth) if s.path == path and s.line > below else s for s in spans]
+            spans += _hunk_spans(path, hunk, lines, start)
+            shift = shift if hunk.line is None else start - hunk.line + growth
+    return spans
+
+
+def _hunk_spans(path: str, hunk: Hunk, lines: list[str], start: int) -> Iterator[Span]:
+    """`lines` hold the hunk's new lines from `start`."""
+    for run in runs_of(hunk):
+        first, end = start + run.new.start, start + run.new.stop
+        before, after = lines[max(first - CONTEXT_LINES, 0) : first], lines[end : end + CONTEXT_LINES]
+        yield Span(path, first + 1, hunk.old[run.old], hunk.new[run.new], tuple(before), tuple(after))
+
+
+def undo_spans(patch: Patch, sources: Mapping[str, str], spans: Sequence[Span], undone: Collection[int]) -> Patch:
+    """The patch without some of its spans. Raises PatchError if it does not apply, or if its spans overlap."""
+    changes = patch.apply(sources)
+    files = {spans[number].path: split_lines(changes[spans[number].path] or "") for number in undone}
+    for number in sorted(undone, key=lambda number: (spans[number].line, len(spans[number].added)), reverse=True):
+        span, lines = spans[number], files[spans[number].path]
+        place = slice(span.line - 1, span.line - 1 + len(span.added))
+        if tuple(line.rstrip("\r\n") for line in lines[place]) != span.added:
+            raise PatchError(f"{span.path}: one change rewrites another")
+        lines[place] = span.removed
+    texts = {path: "".join(line.removesuffix("\n") + "\n" for line in lines) for path, lines in files.items()}
+    return Patch(patch.edits + Patch.from_files(texts).edits)
