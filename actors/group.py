@@ -36,3 +36,7 @@ class SampleReport:
 class GroupReport:
     task_id: str
     samples: tuple[SampleReport, ...]
+
+    @property
+    def was_executed(self) -> bool:
+        return self.samples[0].verdict.status != "not_run"

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-from repairgym.jobs.recipe import GrpoStage
 from repairgym.jobs.recipe_files import load_recipe
+from repairgym.jobs.stages.kinds import GrpoStage
 from repairgym.tasks.rows import read_rows
 
 

@@ -7,7 +7,18 @@ from typing import Literal
 from pydantic import Field
 
 from repairgym.tasks.errors import InputError
-from repairgym.tasks.replies import DIVIDER, REPLACE, SEARCH, Reply, ReplyFormat, fence, read_reply, write_reply
+from repairgym.tasks.patch import PatchError
+from repairgym.tasks.replies import (
+    DIVIDER,
+    REPLACE,
+    SEARCH,
+    Reply,
+    ReplyFormat,
+    fence,
+    read_reply,
+    reasoning_of,
+    write_reply,
+)
 from repairgym.tasks.schema import Record
 from repairgym.tasks.task import Task
 
@@ -63,6 +74,18 @@ class RepairEnv:
             self.config.reply_format,
             name_files=list(task.shown) != list(changes) or len(changes) > 1,
         )
+
+    def restate(self, task: Task, text: str) -> str:
+        """Another's reply, as the policy should write it: its reasoning if that is asked for, and then its patch.
+
+        One whose patch does not fit the task's own files is left as it is.
+        """
+        try:
+            repair = self.write(task, read_reply(text, task.shown, mend=True).patch.apply(task.files))
+        except PatchError:
+            return text
+        reasoning = reasoning_of(text, task.shown) if self.config.reasoning else ""
+        return f"{reasoning}\n\n{repair}" if reasoning else repair
 
     def read(self, task: Task, text: str, *, mend: bool) -> Reply:
         """A patch in another format than the one asked for is still run, but counts as missing."""

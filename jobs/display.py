@@ -18,6 +18,10 @@ from repairgym.tasks.sources import load_tasks
 
 def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
     output, stages = Console(markup=False, highlight=False, emoji=False), summary["stages"]
+    for result in summary["data"]:
+        output.print(_describe_data(result), soft_wrap=True)
+    if summary["reward_models"]:
+        output.print(_reward_model_table(summary["reward_models"]))
     output.print(_table("Held-out", stages, stages))
     for benchmark in stages[0]["benchmarks"]:
         output.print(_table(benchmark, stages, [stage["benchmarks"][benchmark] for stage in stages]))
@@ -50,6 +54,26 @@ def _table(title: str, stages: list[dict[str, Any]], scores: list[dict[str, Any]
             change = f"{100 * gain['value']:+.1f} ({low:+.1f} to {high:+.1f}) over {gain['over']}"
         interval = "{:.1%} to {:.1%}".format(*score["interval"])
         table.add_row(stage["name"], stage["reply_format"], f"{score['pass_at_1']:.1%}", interval, change)
+    return table
+
+
+def _describe_data(result: dict[str, Any]) -> str:
+    if result["kind"] == "demonstrations":
+        yields = ", ".join(
+            f"{own['kept']} of {own['offered']} from the {name}" for name, own in result["sources"].items()
+        )
+        return f"{result['name']}: passed the tests: {yields}"
+    rules = ", ".join(f"{rule} {share:.1%}" for rule, share in result["train"]["rules"].items())
+    return f"{result['name']}: {result['train']['num_patches']} training patches, labelled by: {rules}"
+
+
+def _reward_model_table(results: list[dict[str, Any]]) -> Table:
+    table = Table("Stage", "Reads", "Measure", "Value", "Chance", "Count", title="Reward models, on held-out tasks")
+    for result in results:
+        for number, (measure, row) in enumerate(result["held_out"].items()):
+            figures = ("" if row.get(key) is None else f"{row[key]:.3f}" for key in ("value", "chance"))
+            names = ("", "") if number else (result["name"], result["reads"])
+            table.add_row(*names, measure, *figures, str(row["count"]))
     return table
 
 

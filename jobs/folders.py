@@ -33,6 +33,16 @@ def exclusive_folder(path: Path, *, marker: str, kind: str) -> Iterator[None]:
         os.close(descriptor)
 
 
+def whole_lines(path: Path) -> list[bytes]:
+    """Of a file that is appended to. Half a line, which a killed run may have left, is cut from it."""
+    if not path.exists():
+        return []
+    with path.open("rb+") as file:
+        whole = [line for line in file if line.endswith(b"\n")]
+        file.truncate(sum(map(len, whole)))
+    return whole
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_whole(path, [json.dumps({"version": FORMAT_VERSION, **content}, indent=2), "\n"])
 

@@ -62,10 +62,10 @@ def evaluate(title: str, tasks: Sequence[Task], env: RepairEnv, chat: Chat, role
     samples: dict[str, SampleReport] = {}
     num_passed = 0
     with progress(title, len(requests)) as advance:
-        for flight in roles.attempt(requests, Mode(env, temperature=0, mend=False), rewards=()) if requests else ():
+        for flight in roles.attempt(requests, Mode(env, temperature=0, mend=False), rewards=()):
             assert flight.report is not None
             [sample] = ray.get(flight.report.result()).samples
-            samples[flight.task.id] = sample
+            samples[flight.task_id] = sample
             num_passed += sample.verdict.status == "passed"
             advance(f"{num_passed} passed")
     return Evaluation(tasks, [samples.get(task.id) or _too_long(task) for task in tasks])

@@ -4,28 +4,36 @@ tasks -> rollout -> executor -> scorer -> learner
             ^                                |
             +---------- weights -------------+
 
-SFT is the same loop, with demonstrations in place of samples.
+SFT and the reward models have the same loop, fed with stored text in place of samples.
 """
 
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Protocol
 
 import ray
 
-from repairgym.actors.rollout.worker import Mode, Request
+from repairgym.actors.group import GroupReport
 from repairgym.cluster.errors import WorkDropped
-from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.audit import Audited, Finding, audit, remember
 from repairgym.jobs.console import progress, say
 from repairgym.jobs.interrupts import deferred_interrupt
-from repairgym.jobs.recipe import SftStage, Stage
 from repairgym.jobs.roles import InFlight, Roles
 from repairgym.jobs.run_folder import RunFolder
 from repairgym.jobs.run_log import RunLog
-from repairgym.jobs.schedule import batch_at, sample_seeds
+from repairgym.jobs.stages.kinds import RlStage, TrainedStage
 from repairgym.tasks.errors import InfrastructureError
-from repairgym.tasks.task import Task
+
+
+class Feed(Protocol):
+    @property
+    def items(self) -> Sequence[object]:
+        """What an epoch goes through."""
+        ...
+
+    def launch(self, step: int) -> list[InFlight]: ...
 
 
 @dataclass
@@ -35,15 +43,17 @@ class Position:
     step: int = 0
     num_dropped: int = 0
     train_seconds: float = 0.0
+    parted_at_step: int | None = None
+    """When the audit first found reward and tests apart."""
+    audited: list[Audited] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Loop:
     name: str
-    stage: Stage
-    tasks: Sequence[Task]
-    env: RepairEnv
-    seed: str
+    stage: TrainedStage
+    num_steps: int
+    feed: Feed
     roles: Roles
     folder: RunFolder
     log: RunLog
@@ -51,17 +61,18 @@ class Loop:
     def run(self, at: Position) -> None:
         """The learner holds the weights of `at`, which advances."""
         stage, roles = self.stage, self.roles
-        samples = not isinstance(stage, SftStage)
-        lead = 1 if isinstance(stage, SftStage) else stage.max_staleness
+        samples = isinstance(stage, RlStage)
+        lead = stage.max_staleness if isinstance(stage, RlStage) else 1
+        audit_stops = isinstance(stage, RlStage) and stage.audit.action == "stop"
         ahead: deque[list[InFlight]] = deque()
-        with progress(self.name, stage.steps, at.step) as advance, deferred_interrupt() as interrupted:
-            while at.step < stage.steps:
+        with progress(self.name, self.num_steps, at.step) as advance, deferred_interrupt() as interrupted:
+            while at.step < self.num_steps:
                 began, busy = time.monotonic(), roles.busy_seconds()
                 if samples:
                     roles.send_weights()
                 sent = time.monotonic()
-                while len(ahead) <= lead and at.step + len(ahead) < stage.steps:
-                    ahead.append(self._launch(at.step + len(ahead)))
+                while len(ahead) <= lead and at.step + len(ahead) < self.num_steps:
+                    ahead.append(self.feed.launch(at.step + len(ahead)))
                 arrived = self._await(ahead.popleft(), at)
                 waited = time.monotonic()
                 metrics = roles.learner.call("step", *(flight.experience.result() for flight in arrived))
@@ -73,22 +84,35 @@ class Loop:
                 metrics |= {"weights_seconds": sent - began, "learner_seconds": ended - waited}
                 metrics |= {"step_seconds": ended - began, "dropped": stage.batch_tasks - len(arrived)}
                 reports = ray.get([flight.report.result() for flight in arrived if flight.report])
+                if finding := self._audit(reports, at):
+                    metrics["audit_gap"] = finding.gap
                 advance(self.log.step(self.name, at.step, metrics, reports))
 
-                must_stop = interrupted()
-                if must_stop or at.step % stage.checkpoint_every == 0 or at.step == stage.steps:
+                alarm = finding if finding and finding.has_parted and audit_stops else None
+                must_stop = interrupted() or alarm is not None
+                if must_stop or at.step % stage.checkpoint_every == 0 or at.step == self.num_steps:
                     with self.folder.new_checkpoint(self.name, at.step, asdict(at)) as checkpoint:
                         roles.learner.call("save_checkpoint", checkpoint)
+                if alarm is not None:
+                    raise InfrastructureError(f"the audit stopped {self.name}: {alarm.description}")
                 if must_stop:
                     raise KeyboardInterrupt
 
-    def _launch(self, step: int) -> list[InFlight]:
-        stage = self.stage
-        tasks = batch_at(self.tasks, stage.batch_tasks, step, self.seed)
-        if isinstance(stage, SftStage):
-            return self.roles.demonstrate(tasks, self.env)
-        requests = [Request(t, sample_seeds(self.seed, step, n, t, stage.group_size)) for n, t in enumerate(tasks)]
-        return self.roles.attempt(requests, Mode(self.env, stage.temperature, mend=True), stage.rewards)
+    def _audit(self, reports: Sequence[GroupReport], at: Position) -> Finding | None:
+        if not isinstance(self.stage, RlStage) or not (names := [r.label for r in self.stage.rewards if r.is_audited]):
+            return None
+        groups = [
+            [(sum(sample.rewards[name] for name in names), sample.verdict.status == "passed") for sample in r.samples]
+            for r in reports
+            if r.was_executed
+        ]
+        at.audited = remember(at.audited, groups, self.stage.audit.window)
+        finding = audit(at.audited, self.stage.audit)
+        if finding and finding.has_parted:
+            if at.parted_at_step is None:
+                say(f"Warning: at step {at.step} of {self.name}, reward and tests have parted: {finding.description}")
+            at.parted_at_step = at.parted_at_step or at.step
+        return finding
 
     def _await(self, flights: list[InFlight], at: Position) -> list[InFlight]:
         """The groups that arrived, in task order. One that we failed on is dropped, and never scored."""
@@ -99,10 +123,10 @@ class Loop:
                 arrived.append(flight)
             except WorkDropped as error:
                 at.num_dropped, cause = at.num_dropped + 1, error
-                self.log.dropped(self.name, at.step + 1, flight.task.id, str(error))
-                say(f"Dropped task {flight.task.id}: {error}")
+                self.log.dropped(self.name, at.step + 1, flight.task_id, str(error))
+                say(f"Dropped task {flight.task_id}: {error}")
         num_groups = (at.step + 1) * self.stage.batch_tasks
-        allowed = 0 if isinstance(self.stage, SftStage) else self.stage.max_dropped_share * num_groups
+        allowed = self.stage.max_dropped_share * num_groups if isinstance(self.stage, RlStage) else 0
         if cause is not None and (not arrived or at.num_dropped > allowed):
             raise InfrastructureError(f"{at.num_dropped} of {num_groups} groups were dropped; the last because {cause}")
         return arrived

@@ -1,21 +1,33 @@
 """The schema of a recipe."""
 
+from itertools import takewhile
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from repairgym.actors.executor.config import ExecutorConfig
-from repairgym.actors.learner.config import GrpoConfig, LearnerConfig, ObjectiveConfig, PpoConfig, SftConfig
+from repairgym.actors.learner.config import LearnerConfig
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.scorer.config import ScorerConfig
 from repairgym.envs.repair import EnvConfig
-from repairgym.rewards.registry import ExecutionReward, RewardConfig
+from repairgym.jobs.stages.kinds import (
+    DemonstrationsStage,
+    LineRewardStage,
+    Name,
+    PolicyStage,
+    RewardModelStage,
+    RlStage,
+    SamplesStage,
+    SequenceRewardStage,
+    SftStage,
+    Stage,
+)
+from repairgym.rewards.registry import LearnedReward
 from repairgym.tasks.replies import ReplyFormat
 from repairgym.tasks.schema import Record
 
 BASE = "base"
-Name = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
 
 
 class ScratchModel(Record):
@@ -47,48 +59,6 @@ class BaseStage(Record):
     formats: tuple[ReplyFormat, ...] = Field(default=("whole", "edits", "diff"), min_length=1)
     """The untrained model is scored in whichever of these does best on `trial_tasks` training tasks."""
     trial_tasks: int = Field(default=32, ge=1)
-
-
-class _Stage(Record):
-    name: Name | None = None
-    """By default its kind."""
-    start_from: Name | None = None
-    """The stage whose model it starts from; by default the one before."""
-    batch_tasks: int = Field(default=8, ge=1)
-    checkpoint_every: int = Field(default=50, ge=1)
-
-
-class SftStage(_Stage, SftConfig):
-    demonstrations: int | None = Field(default=None, ge=1)
-    """How many training tasks lend their reference repair; by default all that have one."""
-
-
-class _RlStage(_Stage):
-    group_size: int = Field(default=8, ge=1)
-    """Samples for each task."""
-    rewards: tuple[RewardConfig, ...] = Field(default=(ExecutionReward(),), min_length=1)
-    max_staleness: int = Field(default=0, ge=0)
-    """How many steps sampling may run ahead of learning."""
-    max_dropped_share: float = Field(default=0.1, ge=0, le=1)
-    """The run stops when failures of ours have cost more than this share of the groups."""
-
-    @model_validator(mode="after")
-    def _rewards_have_their_own_names(self) -> Self:
-        if len({reward.label for reward in self.rewards}) < len(self.rewards):
-            raise ValueError("rewards: give rewards of one kind a `name` each")
-        return self
-
-
-class PpoStage(_RlStage, PpoConfig):
-    pass
-
-
-class GrpoStage(_RlStage, GrpoConfig):
-    group_size: int = Field(default=8, ge=2)
-
-
-RlStage = PpoStage | GrpoStage
-Stage = SftStage | PpoStage | GrpoStage
 
 
 class ClusterConfig(Record):
@@ -129,25 +99,57 @@ class Recipe(Record):
         return {stage.name or stage.kind: stage for stage in self.stages}
 
     def parent_of(self, name: str) -> str:
-        names = [BASE, *self.named_stages]
-        return self.named_stages[name].start_from or names[names.index(name) - 1]
+        """The stage whose policy this one takes."""
+        latest = self._earlier(name, PolicyStage)[-1:] or [BASE]
+        return getattr(self.named_stages[name], "start_from", None) or latest[0]
+
+    def data_of(self, name: str) -> str | None:
+        """The stage that makes this one's training data."""
+        stage = self.named_stages[name]
+        if not isinstance(stage, SftStage | RewardModelStage):
+            return None
+        makers = self._earlier(name, DemonstrationsStage if isinstance(stage, SftStage) else SamplesStage)
+        return stage.data or next(reversed(makers), None)
+
+    def inputs_of(self, name: str) -> list[str]:
+        """The stages that must finish before this one."""
+        stage = self.named_stages[name]
+        has_own_model = isinstance(stage, RewardModelStage) and stage.model is not None
+        parent = BASE if has_own_model or isinstance(stage, DemonstrationsStage) else self.parent_of(name)
+        models = [model for reward in _learned_rewards(stage) for model in reward.models.values()]
+        return [parent, *(other for other in [self.data_of(name), *models] if other and other in self.named_stages)]
+
+    def _earlier(self, name: str, kind: Any) -> list[str]:
+        before = takewhile(lambda other: other != name, self.named_stages)
+        return [other for other in before if isinstance(self.named_stages[other], kind)]
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if (self.model is None) == (self.scratch is None):
             raise ValueError("give either `model` or `scratch`")
-        seen = [BASE]
-        for stage in self.stages:
-            name = stage.name or stage.kind
-            if name in (*seen, "tasks"):
-                raise ValueError(f"stages: the name {name!r} is taken; give the stage another `name`")
-            if stage.start_from not in (None, *seen):
-                raise ValueError(f"stages.{name}.start_from: no earlier stage is called {stage.start_from!r}")
-            seen.append(name)
+        names = [BASE, "tasks", *(stage.name or stage.kind for stage in self.stages)]
+        if taken := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"stages: the name {taken!r} is taken; give the stage another `name`")
+        for name, stage in self.named_stages.items():
+            if (parent := self.parent_of(name)) not in [BASE, *self._earlier(name, PolicyStage)]:
+                raise ValueError(f"stages.{name}.start_from: no earlier stage with a policy is called {parent!r}")
+            self._check_data(name, stage)
+            for role, model in (each for reward in _learned_rewards(stage) for each in reward.models.items()):
+                kind = SequenceRewardStage if role == "sequence" else LineRewardStage
+                if model in names and model not in self._earlier(name, kind):
+                    raise ValueError(f"stages.{name}.rewards: {model!r} is not an earlier {role}_reward stage")
         return self
 
+    def _check_data(self, name: str, stage: Stage) -> None:
+        source = self.data_of(name)
+        if isinstance(stage, SftStage) and source not in [None, *self._earlier(name, DemonstrationsStage)]:
+            raise ValueError(f"stages.{name}.data: {source!r} is not an earlier demonstrations stage")
+        if isinstance(stage, RewardModelStage):
+            if source is None or source not in self._earlier(name, SamplesStage):
+                raise ValueError(f"stages.{name}.data: a reward model needs an earlier samples stage")
+            if getattr(stage, "labels", None) == "measured" and vars(self.named_stages[source])["measure"] != "all":
+                raise ValueError(f"stages.{name}.labels: `measured` needs stages.{source}.measure=all")
 
-def objective_of(stage: Stage) -> ObjectiveConfig:
-    """The part of a stage that the learner needs."""
-    kind = next(kind for kind in (SftConfig, PpoConfig, GrpoConfig) if isinstance(stage, kind))
-    return kind(**{name: getattr(stage, name) for name in kind.model_fields})
+
+def _learned_rewards(stage: Stage) -> list[LearnedReward]:
+    return [r for r in stage.rewards if isinstance(r, LearnedReward)] if isinstance(stage, RlStage) else []

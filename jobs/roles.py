@@ -1,6 +1,6 @@
 """The four roles of a run, joined by object refs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -10,7 +10,6 @@ from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.rollout.worker import Mode, Request
 from repairgym.cluster.host import Ref
 from repairgym.cluster.pool import Call, Pool
-from repairgym.envs.repair import RepairEnv
 from repairgym.rewards.registry import RewardConfig
 from repairgym.tasks.task import Task
 
@@ -19,7 +18,7 @@ from repairgym.tasks.task import Task
 class InFlight:
     """One group on its way to the learner."""
 
-    task: Task
+    task_id: str
     experience: Future[Ref]
     report: Future[Ref] | None = None
 
@@ -32,24 +31,27 @@ class Roles:
     learner: LearnerGroup
     batch_samples: int
 
-    def attempt(self, requests: Sequence[Request], mode: Mode, rewards: Sequence[RewardConfig]) -> list[InFlight]:
+    def attempt(
+        self, requests: Sequence[Request], mode: Mode, rewards: Sequence[RewardConfig], num_executed: int | None = None
+    ) -> list[InFlight]:
         """rollout -> executor -> scorer. Returns at once, and each group moves on when it is ready.
 
-        What is sampled together is fixed by the order of the requests, because rounding depends on it.
+        Groups after the first `num_executed` pass the executor by.
         """
-        flights = []
-        size = max(self.batch_samples // len(requests[0].seeds), 1)
+        flights, measure = [], any(reward.needs_effects for reward in rewards)
+        for number, (task, group) in enumerate(self.roll_out(requests, mode)):
+            if num_executed is None or number < num_executed:
+                group = self.executor.submit(Call("execute", (group, measure), affinity(task)))
+            flights.append(InFlight(task.id, *self.scorer.scatter(Call("score", (group, rewards)), 2)))
+        return flights
+
+    def roll_out(self, requests: Sequence[Request], mode: Mode) -> Iterator[tuple[Task, Future[Ref]]]:
+        """What is sampled together is fixed by the order of the requests, because rounding depends on it."""
+        size = max(self.batch_samples // len(requests[0].seeds), 1) if requests else 1
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]
             groups = self.rollout.scatter(Call("roll_out", (batch, mode)), len(batch))
-            for request, group in zip(batch, groups, strict=True):
-                judged = self.executor.submit(Call("execute", (group,), affinity(request.task)))
-                flights.append(InFlight(request.task, *self.scorer.scatter(Call("score", (judged, rewards)), 2)))
-        return flights
-
-    def demonstrate(self, tasks: Sequence[Task], env: RepairEnv) -> list[InFlight]:
-        experiences = self.rollout.scatter(Call("demonstrate", (tasks, env)), len(tasks))
-        return [InFlight(task, experience) for task, experience in zip(tasks, experiences, strict=True)]
+            yield from zip((request.task for request in batch), groups, strict=True)
 
     def send_weights(self) -> None:
         self.rollout.follow(self.learner)

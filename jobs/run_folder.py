@@ -16,7 +16,11 @@ from repairgym.tasks.errors import InputError
 from repairgym.tasks.rows import write_whole
 
 PROMPTING_FILE = "repairgym.json"
-_FREE_TO_CHANGE = {"checkpoint_every", "max_dropped_share", "max_logprob_gap"}
+_FREE_TO_CHANGE: dict[str, Any] = {
+    **dict.fromkeys(["checkpoint_every", "max_dropped_share", "max_logprob_gap"], True),
+    "audit": {"share", "tolerance", "action"},
+    "teacher": {"endpoint", "concurrency", "rollout"},
+}
 _CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora"}
 
 
@@ -96,7 +100,8 @@ class RunFolder:
         partial.rename(final)
 
     def _has_work(self, stage: str) -> bool:
-        return self.result(stage) is not None or self.checkpoint(stage) is not None
+        has_rows = any(path.stat().st_size for path in self.stage_folder(stage).glob("*.jsonl"))
+        return has_rows or self.result(stage) is not None or self.checkpoint(stage) is not None
 
     def _commitments(self, recipe: Recipe, stages: list[str]) -> dict[str, Any]:
         """The settings, by dotted key, that the work of these stages rests on."""
@@ -105,8 +110,13 @@ class RunFolder:
         for name, stage in recipe.named_stages.items():
             if name in stages:
                 own = stage.model_dump(mode="json", exclude=_FREE_TO_CHANGE)
-                settings[f"stages.{name}"] = {**own, "name": name, "start_from": recipe.parent_of(name)}
-                if self.result(name) is None:
+                settings[f"stages.{name}"] = {
+                    **own,
+                    "name": name,
+                    "start_from": recipe.inputs_of(name)[0],
+                    "data": recipe.data_of(name),
+                }
+                if self.result(name) is None and self.checkpoint(name):
                     settings["learner"] = recipe.learner.model_dump(mode="json", include=_CHECKPOINT_LAYOUT)
         flat = {key: value for key, value in settings.items() if not isinstance(value, dict)}
         return flat | {f"{key}.{k}": v for key, part in settings.items() if key not in flat for k, v in part.items()}

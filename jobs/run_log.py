@@ -76,8 +76,11 @@ def _summarise(reports: Sequence[GroupReport]) -> dict[str, float]:
     samples = [sample for report in reports for sample in report.samples]
     if not samples:
         return {}
+    passes = [
+        sample.verdict.status == "passed" for report in reports if report.was_executed for sample in report.samples
+    ]
     return {
-        "pass_rate": fmean(sample.verdict.status == "passed" for sample in samples),
+        **({"pass_rate": fmean(passes), "executed": len(passes)} if passes else {}),
         "reward": fmean(sum(sample.rewards.values()) for sample in samples),
         **{f"reward/{name}": fmean(sample.rewards[name] for sample in samples) for name in samples[0].rewards},
         "well_formed": fmean(sample.form == "valid" for sample in samples),

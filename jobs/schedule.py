@@ -4,14 +4,17 @@ import hashlib
 import random
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 from repairgym.tasks.task import Task
 
+Item = TypeVar("Item")
 
-def batch_at(tasks: Sequence[Task], size: int, step: int, seed: str) -> list[Task]:
+
+def batch_at(items: Sequence[Item], size: int, step: int, seed: str) -> list[Item]:
     """Epochs follow each other without a gap, each in an order of its own."""
-    places = (divmod(position, len(tasks)) for position in range(step * size, (step + 1) * size))
-    return [tasks[_order(len(tasks), f"{seed}/{epoch}")[index]] for epoch, index in places]
+    places = (divmod(position, len(items)) for position in range(step * size, (step + 1) * size))
+    return [items[_order(len(items), f"{seed}/{epoch}")[index]] for epoch, index in places]
 
 
 def sample_seeds(seed: str, step: int, position: int, task: Task, count: int) -> tuple[int, ...]:

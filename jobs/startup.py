@@ -1,6 +1,7 @@
 """Plans the resources of a run and starts its roles, side by side."""
 
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 from rich.table import Table
 
@@ -14,12 +15,16 @@ from repairgym.envs.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.console import console, say
 from repairgym.jobs.prompting import add_context
-from repairgym.jobs.recipe import BASE, Recipe, SftStage
+from repairgym.jobs.recipe import BASE, Recipe
 from repairgym.jobs.roles import Roles
 from repairgym.jobs.run_folder import RunFolder
 from repairgym.jobs.run_log import RunLog
-from repairgym.jobs.stages import StageRunner
+from repairgym.jobs.stages.dispatch import check_stage
+from repairgym.jobs.stages.kinds import DemonstrationsStage, RewardModelStage, RlStage, Stage
+from repairgym.jobs.stages.run import Run
 from repairgym.jobs.task_sets import TaskSets, complete_task_sets, store_task_sets
+from repairgym.rewards.model_card import ModelCard
+from repairgym.rewards.registry import LearnedReward
 from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.requirements import Requirements
 from repairgym.tasks.errors import InputError
@@ -27,16 +32,25 @@ from repairgym.tasks.errors import InputError
 _TOKENIZER_TASKS = 2000
 
 
-def start_run(recipe: Recipe, sets: TaskSets, folder: RunFolder, log: RunLog, stack: ExitStack) -> StageRunner:
+def start_run(
+    recipe: Recipe, pending: list[str], sets: TaskSets, folder: RunFolder, log: RunLog, stack: ExitStack
+) -> Run:
     """The roles end when `stack` does. What could fail in a later stage is tried now."""
-    plan = _plan(recipe)
+    stages = [stage for name, stage in recipe.named_stages.items() if name in pending]
+    plan = _plan(recipe, stages)
     executor = stack.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"], Requirements.of(sets.all))))
     scorer = stack.enter_context(closing(scorer_pool(recipe.scorer, plan["scorer"])))
     learner = stack.enter_context(closing(LearnerGroup(recipe.learner, plan["learner"])))
     executor.wait_until_ready()
     scorer.wait_until_ready()
-    rewards = [reward for stage in recipe.stages if not isinstance(stage, SftStage) for reward in stage.rewards]
-    scorer.broadcast(Call("prepare", (rewards,)))
+    rewards = [reward for stage in stages if isinstance(stage, RlStage) for reward in stage.rewards]
+    scorer.broadcast(Call("prepare", ([reward for reward in rewards if not isinstance(reward, LearnedReward)],)))
+    for role, source in (each for r in rewards if isinstance(r, LearnedReward) for each in r.models.items()):
+        if source not in recipe.named_stages:
+            ModelCard.read(Path(source), f"{role}_reward")
+    for stage in stages:
+        if isinstance(stage, RewardModelStage) and stage.model is not None:
+            _model_config(stage.model, recipe.env.max_reply_tokens)
 
     sets = complete_task_sets(sets, recipe.tasks, executor)
     say(f"Tasks: {len(sets.train)} to train on, {len(sets.held_out)} held out")
@@ -50,17 +64,17 @@ def start_run(recipe: Recipe, sets: TaskSets, folder: RunFolder, log: RunLog, st
     rollout = RolloutPool(recipe.rollout, plan["rollout"], _model_config(model, max_tokens), max_tokens, chat)
     stack.enter_context(closing(rollout))
     roles = Roles(rollout, executor, scorer, learner, recipe.rollout.batch_samples)
-    runner = StageRunner(recipe, model, sets, chat, roles, folder, log)
-    for stage in recipe.stages:
-        runner.tasks_for(stage)
+    run = Run(recipe, model, sets, chat, roles, folder, log, plan)
+    for name in pending:
+        check_stage(run, name)
     learner.wait_until_ready(START_SECONDS)
     if not learner.can_see(folder.marker):
         raise InputError(f"the learner's nodes cannot see {folder.path}; run_dir must be on a disk that they share")
     rollout.wait_until_ready()
-    return runner
+    return run
 
 
-def _plan(recipe: Recipe) -> dict[str, Allocation]:
+def _plan(recipe: Recipe, stages: list[Stage]) -> dict[str, Allocation]:
     rollout, executor, scorer, learner = recipe.rollout, recipe.executor, recipe.scorer, recipe.learner
     demands = [
         Demand("rollout", rollout.workers, rollout.cpus, rollout.gpus),
@@ -68,6 +82,11 @@ def _plan(recipe: Recipe) -> dict[str, Allocation]:
         Demand("scorer", scorer.workers, scorer.cpus, scorer.gpus),
         Demand("learner", learner.ranks, learner.cpus, learner.gpus),
     ]
+    teachers = [stage.teacher for stage in stages if isinstance(stage, DemonstrationsStage) and stage.teacher]
+    pools = {teacher.rollout for teacher in teachers if teacher.endpoint is None}
+    if len(pools) > 1:
+        raise InputError("teachers that run in one command need the same `rollout` settings; use --stage for each")
+    demands += [Demand("teacher", pool.workers, pool.cpus, pool.gpus) for pool in pools]
     plan = make_plan(demands, node_resources())
     check_free(plan)
     engines = {

@@ -11,19 +11,26 @@ from repairgym.jobs.run_folder import RunFolder
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.schema import suggest
 
+_SECTIONS = {
+    "stages": (BASE, "sft", "ppo", "grpo"),
+    "data": ("demonstrations", "samples"),
+    "reward_models": ("sequence_reward", "line_reward"),
+}
+
 
 def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> dict[str, Any]:
     """Runs the unfinished stages, or only `stage`, and returns the summary.
 
-    `rerun` first discards that stage, and those that started from it.
+    `rerun` first discards that stage, and those that rest on it.
     """
     folder, names = RunFolder(recipe.run_dir), [BASE, *recipe.named_stages]
     if stage is not None and stage not in names:
         raise InputError(f"the recipe has no stage {stage!r}; {suggest(stage, names)}")
     if rerun and stage is None:
         raise InputError("say which stage to run again: --stage NAME")
-    if stage not in (None, BASE) and (parent := recipe.parent_of(str(stage))) != BASE and not folder.result(parent):
-        raise InputError(f"{stage} starts from {parent}, which has not finished; run that first")
+    for needed in recipe.inputs_of(stage) if stage and stage != BASE else ():
+        if needed != BASE and not folder.result(needed):
+            raise InputError(f"{stage} needs {needed}, which has not finished; run that first")
     discarded = _descendants(recipe, str(stage)) if rerun else []
     with folder.locked():
         folder.adopt(recipe, discarded)
@@ -40,7 +47,7 @@ def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> d
 def _descendants(recipe: Recipe, stage: str) -> list[str]:
     found = [stage]
     for name in recipe.named_stages:
-        if recipe.parent_of(name) in found:
+        if set(recipe.inputs_of(name)) & set(found):
             found.append(name)
     return found
 
@@ -57,18 +64,20 @@ def _run_stages(recipe: Recipe, folder: RunFolder, pending: list[str]) -> None:
             say(f"Ray dashboard: {dashboard}")
         # Ray reads its settings as it is imported, so the session comes before these.
         from repairgym.jobs.run_log import RunLog
+        from repairgym.jobs.stages.dispatch import run_stage
         from repairgym.jobs.startup import start_run
 
         log = stack.enter_context(closing(RunLog(folder, recipe)))
-        runner = start_run(recipe, sets, folder, log, stack)
+        run = start_run(recipe, pending, sets, folder, log, stack)
         for name in pending:
-            runner.run(name)
+            run_stage(run, name)
             _summarise(recipe, folder)
 
 
 def _summarise(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
     results = [result for name in (BASE, *recipe.named_stages) if (result := folder.result(name))]
-    if len(results) > 1:
-        folder.publish_model(results[-1]["name"])
-    write_json(folder.summary, {"stages": results})
-    return {"stages": results}
+    summary = {section: [each for each in results if each["kind"] in kinds] for section, kinds in _SECTIONS.items()}
+    if len(summary["stages"]) > 1:
+        folder.publish_model(summary["stages"][-1]["name"])
+    write_json(folder.summary, summary)
+    return summary

@@ -62,17 +62,18 @@ class Target(Record):
 class Ranking:
     """Changes to one task, and the score that each should get."""
 
+    task_id: str
     preamble: str
     texts: tuple[str, ...]
     targets: tuple[float, ...]
 
     @classmethod
-    def of(cls, preamble: str, scored: Sequence[tuple[str, float]]) -> "Ranking":
+    def of(cls, task_id: str, preamble: str, scored: Sequence[tuple[str, float]]) -> "Ranking":
         """A text that occurs several times is kept once, with its mean."""
         targets = defaultdict(list)
         for text, target in scored:
             targets[text].append(target)
-        return cls(preamble, tuple(targets), tuple(map(fmean, targets.values())))
+        return cls(task_id, preamble, tuple(targets), tuple(map(fmean, targets.values())))
 
 
 def preamble_of(task: Task, reads: Reads) -> str:

@@ -8,8 +8,7 @@ from repairgym.rewards.attempt import Attempt, Score
 from repairgym.rewards.examples import diff_of, preamble_of
 from repairgym.rewards.placement import spread
 from repairgym.rewards.registry import LearnedReward
-from repairgym.rewards.reward_model import RewardModel, load_reward_model
-from repairgym.tasks.errors import InputError
+from repairgym.rewards.reward_model import load_reward_model
 from repairgym.tasks.spans import find_spans
 
 
@@ -18,8 +17,8 @@ class SpanCredit:
 
     def __init__(self, config: LearnedReward, device: str) -> None:
         self._config = config
-        self._sequence = _load(config.sequence, "sequence_reward", device)
-        self._line = None if config.line is None else _load(config.line, "line_reward", device)
+        self._sequence = load_reward_model(config.sequence, device)
+        self._line = None if config.line is None else load_reward_model(config.line, device)
 
     def __call__(self, attempts: Sequence[Attempt]) -> list[Score]:
         config, preamble = self._config, preamble_of(attempts[0].task, self._sequence.card.reads)
@@ -42,10 +41,3 @@ class SpanCredit:
         texts = [str(span) for own in spans for span in own]
         merits = iter(self._line.score(preamble_of(task, self._line.card.reads), texts))
         return [list(islice(merits, len(own))) for own in spans]
-
-
-def _load(folder: str, kind: str, device: str) -> RewardModel:
-    model = load_reward_model(folder, device)
-    if model.card.kind != kind:
-        raise InputError(f"{folder} holds a {model.card.kind} model, where a {kind} model is needed")
-    return model

@@ -25,10 +25,13 @@ class ModelCard(Record):
         return values[-1] if self.pooling == "last" else values.mean()
 
     @classmethod
-    def read(cls, folder: Path) -> "ModelCard":
+    def read(cls, folder: Path, kind: str | None = None) -> "ModelCard":
         try:
-            return cls.model_validate_json((folder / CARD_FILE).read_bytes())
+            card = cls.model_validate_json((folder / CARD_FILE).read_bytes())
         except OSError:
             raise InputError(f"{folder} is no earlier stage, nor a reward model's folder, with {CARD_FILE}") from None
         except ValidationError as error:
             raise InputError(f"{folder / CARD_FILE}: {explain(error)}") from None
+        if kind not in (None, card.kind):
+            raise InputError(f"{folder} holds a {card.kind} model, where a {kind} model is needed")
+        return card

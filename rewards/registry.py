@@ -25,6 +25,18 @@ class _Weighted(Record):
     def label(self) -> str:
         return self.name or self.kind
 
+    @property
+    def needs_verdict(self) -> bool:
+        return self.kind in ("execution", "function") or self.needs_effects
+
+    @property
+    def needs_effects(self) -> bool:
+        return False
+
+    @property
+    def is_audited(self) -> bool:
+        return self.kind in ("learned", "model")
+
 
 class ExecutionReward(_Weighted):
     kind: Literal["execution"] = "execution"
@@ -63,6 +75,14 @@ class LearnedReward(_Weighted):
     temperature: float = Field(default=0.5, gt=0)
     sign_aware: bool = False
     """A negative score goes mostly to the worst spans. As published, it goes mostly to the best."""
+
+    @property
+    def needs_effects(self) -> bool:
+        return self.measured
+
+    @property
+    def models(self) -> dict[str, str]:
+        return {"sequence": self.sequence} | ({} if self.line is None else {"line": self.line})
 
     @model_validator(mode="after")
     def _has_one_allocator(self) -> Self:

@@ -71,6 +71,21 @@ def write_reply(
     return "\n".join(parts)
 
 
+def reasoning_of(text: str, paths: Collection[str]) -> str:
+    """The prose before a reply's patch, or before the last of its code blocks. Code that it quotes is left out."""
+    patch = re.search(f"^{SEARCH}|{_DIFF_MARKER.pattern}", text, re.MULTILINE)
+    prose: list[str] = []
+    before, ticks = [], ""
+    for line in bare_lines(text[: patch.start() if patch else None]):
+        if ticks:
+            ticks = "" if line.startswith(ticks) else ticks
+        elif opening := _FENCE.fullmatch(line):
+            ticks, before = opening[1], list(prose)
+        elif _named_path(line, paths) is None:
+            prose.append(line)
+    return "\n".join(prose if patch else before).strip()
+
+
 def fence(text: str, language: str = "") -> str:
     """A Markdown code block whose fence is longer than any in the text."""
     ticks = "`" * max([2, *(len(run) for run in re.findall(r"`+", text))]) + "`"

@@ -99,6 +99,8 @@ class RankingConfig(Optimization):
 
     regression: float = Field(default=1.0, ge=0)
     """The weight of the squared error, beside the ranking loss."""
+    head_lr: float | None = Field(default=None, gt=0)
+    """By default `lr`."""
     pooling: str = "last"
     imitation: float = Field(default=0.0, ge=0)
 

@@ -22,7 +22,7 @@ from transformers.integrations import HfDeepSpeedConfig
 
 from repairgym.actors.experience import Experience
 from repairgym.actors.learner import distributed
-from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig, PpoConfig
+from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig, PpoConfig, RankingConfig
 from repairgym.actors.learner.losses import lr_share
 from repairgym.actors.learner.networks import Networks
 from repairgym.actors.learner.objectives import Columns, Step, make_objective
@@ -180,7 +180,14 @@ def _trajectories(groups: Sequence[Experience]) -> list[list[Trajectory]]:
 
 
 def _make_optimizer(networks: Networks, config: ObjectiveConfig) -> torch.optim.Optimizer:
-    critic_lr = (config.critic_lr if isinstance(config, PpoConfig) else None) or config.lr
+    own = (
+        config.critic_lr
+        if isinstance(config, PpoConfig)
+        else config.head_lr
+        if isinstance(config, RankingConfig)
+        else None
+    )
+    critic_lr = own or config.lr
     groups: dict[tuple[float, float], list[torch.Tensor]] = defaultdict(list)
     for name, parameter in networks.named_parameters():
         if parameter.requires_grad:

@@ -155,7 +155,9 @@ class Ranking(Objective):
 
     def targets(self, step: Step) -> Targets:
         values = step.evaluate()["values"].requires_grad_()
-        scores = torch.stack([own[-1] if self._config.pooling == "last" else own.mean() for own in values.split(step.lengths)])
+        scores = torch.stack(
+            [own[-1] if self._config.pooling == "last" else own.mean() for own in values.split(step.lengths)]
+        )
         wanted = torch.tensor([reply[-1] for group in step.groups for reply in group.rewards])
         ranking = losses.ranking_loss(scores, wanted, [len(group.samples) for group in step.groups])
         error = (scores - wanted).square().mean()
@@ -167,7 +169,11 @@ class Ranking(Objective):
 
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
         # The output head joins in with no weight, because ZeRO expects a gradient for every parameter.
-        return {"_surrogate": (targets["slopes"] * outputs["values"] - self._config.imitation * targets["good"] * outputs["logprobs"]).sum()}
+        return {
+            "_surrogate": (
+                targets["slopes"] * outputs["values"] - self._config.imitation * targets["good"] * outputs["logprobs"]
+            ).sum()
+        }
 
 
 def make_objective(config: ObjectiveConfig) -> Objective:

@@ -62,9 +62,7 @@ class RolloutWorker:
     def demonstrate(self, shown: Sequence[Demonstration], env: RepairEnv) -> list[Experience]:
         """Each reply, as if it had been sampled."""
         chat = self._chat
-        return [
-            Experience(chat.prompt_ids(env.messages(d.task)), (Sample(chat.reply_ids(d.reply)),)) for d in shown
-        ]
+        return [Experience(chat.prompt_ids(env.messages(d.task)), (Sample(chat.reply_ids(d.reply)),)) for d in shown]
 
     def answer(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[str]:
         """The text of each prompt's first sample."""

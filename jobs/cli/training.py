@@ -18,7 +18,7 @@ def train(
     recipe: Annotated[str, Argument(help="A shipped recipe's name, or a YAML file.")],
     overrides: Overrides = None,
     stage: Annotated[str | None, Option(help="Run only this stage.")] = None,
-    rerun: Annotated[bool, Option("--rerun", help="First discard the stage, and those that started from it.")] = False,
+    rerun: Annotated[bool, Option("--rerun", help="First discard the stage, and those that rest on it.")] = False,
 ) -> None:
     """Run a recipe. Run again with the same run_dir, it resumes."""
     from repairgym.jobs import train as job

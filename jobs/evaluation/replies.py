@@ -9,6 +9,7 @@ from pydantic import Field
 from repairgym.envs.repair import EnvConfig, RepairEnv
 from repairgym.jobs.console import progress
 from repairgym.jobs.evaluation.policies import Policy, Question
+from repairgym.jobs.folders import whole_lines
 from repairgym.jobs.schedule import sample_seeds
 from repairgym.tasks.rows import FORMAT_VERSION
 from repairgym.tasks.schema import Record
@@ -29,7 +30,8 @@ class EvalConfig(Record):
 
 
 def collect_replies(config: EvalConfig, tasks: Sequence[Task], policy: Policy, path: Path) -> Replies:
-    replies, env = _stored(path), RepairEnv(config.env)
+    replies = {(row["task_id"], row["sample"]): row["completion"] for row in map(json.loads, whole_lines(path))}
+    env = RepairEnv(config.env)
     keys, questions = [], []
     for task in tasks:
         for number, seed in enumerate(sample_seeds(str(config.seed), 0, 0, task, config.samples + 1)):
@@ -45,12 +47,3 @@ def collect_replies(config: EvalConfig, tasks: Sequence[Task], policy: Policy, p
                 file.write(json.dumps(row) + "\n")
                 advance("")
     return replies
-
-
-def _stored(path: Path) -> Replies:
-    if not path.exists():
-        return {}
-    with path.open("rb+") as file:
-        whole = [line for line in file if line.endswith(b"\n")]
-        file.truncate(sum(map(len, whole)))  # A killed run may have left half a line.
-    return {(row["task_id"], row["sample"]): row["completion"] for row in map(json.loads, whole)}

@@ -1,0 +1,153 @@
+"""The schema of each kind of stage."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from repairgym.actors.learner.config import GrpoConfig, ObjectiveConfig, PpoConfig, RankingConfig, SftConfig
+from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.jobs.audit import AuditConfig
+from repairgym.rewards.examples import Reads, Target
+from repairgym.rewards.registry import ExecutionReward, RewardConfig
+from repairgym.tasks.schema import Record
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
+
+
+class _Stage(Record):
+    name: Name | None = None
+    """By default its kind."""
+
+
+class Teacher(Record):
+    model: str
+    """A Hugging Face name or folder, or the model's name at `endpoint`."""
+    endpoint: str | None = None
+    """An OpenAI-compatible API. Without one, the teacher gets a rollout pool of its own."""
+    concurrency: int = Field(default=8, ge=1)
+    """Requests to the endpoint at a time."""
+    rollout: RolloutConfig = RolloutConfig()
+    attempts: int = Field(default=1, ge=1)
+    """For each task. The first is greedy."""
+    temperature: float = Field(default=0.7, gt=0)
+
+
+class DemonstrationsStage(_Stage):
+    kind: Literal["demonstrations"] = "demonstrations"
+    teacher: Teacher | None = None
+    file: Path | None = None
+    """The user's own, as predictions."""
+    references: bool = False
+    """Tasks that are left without one lend their reference repair. With no teacher and no file, all do."""
+    tasks: int | None = Field(default=None, ge=1)
+    """How many training tasks the teacher and the references cover; by default all."""
+
+
+class _UsesModel(_Stage):
+    start_from: Name | None = None
+    """The stage whose policy it takes; by default the latest one."""
+
+
+class SamplesStage(_UsesModel):
+    kind: Literal["samples"] = "samples"
+    tasks: int | None = Field(default=None, ge=1)
+    """How many training tasks; by default all."""
+    held_out_tasks: int | None = Field(default=None, ge=1)
+    """How many held-out tasks, on which the reward models are judged; by default all."""
+    group_size: int = Field(default=4, ge=2)
+    temperature: float = Field(default=1.0, gt=0)
+    measure: Literal["none", "held_out", "all"] = "held_out"
+    """Whose patches are also run without each span."""
+    max_dropped_share: float = Field(default=0.1, ge=0, le=1)
+
+
+class _Trains(_UsesModel):
+    batch_tasks: int = Field(default=8, ge=1)
+    checkpoint_every: int = Field(default=50, ge=1)
+
+
+class _Supervised(_Trains):
+    steps: int | None = Field(default=None, ge=1)
+    epochs: float | None = Field(default=None, gt=0)
+    """With `steps` too, it ends at whichever comes first."""
+    data: Name | None = None
+    """The stage that made its data; by default the latest one of the right kind."""
+
+    def count_steps(self, num_items: int) -> int:
+        by_epochs = self.epochs and math.ceil(self.epochs * num_items / self.batch_tasks)
+        return int(min(filter(None, [self.steps, by_epochs])))
+
+    @model_validator(mode="after")
+    def _has_an_end(self) -> Self:
+        if self.steps is None and self.epochs is None:
+            raise ValueError("give `steps` or `epochs`")
+        return self
+
+
+class SftStage(_Supervised, SftConfig):  # type: ignore[misc]
+    demonstrations: int | None = Field(default=None, ge=1)
+    """How many to learn from; by default all. With no stage to make them, they are the tasks' reference repairs."""
+
+
+class _RewardModelStage(_Supervised, RankingConfig):  # type: ignore[misc]
+    model: str | None = None
+    """A Hugging Face name or folder to start from, in place of a stage's policy."""
+    reads: Reads = "diff"
+
+    @model_validator(mode="after")
+    def _has_one_start(self) -> Self:
+        if self.model is not None and self.start_from is not None:
+            raise ValueError("give `model` or `start_from`, not both")
+        return self
+
+
+class SequenceRewardStage(_RewardModelStage):
+    kind: Literal["sequence_reward"] = "sequence_reward"
+    target: Target = Target()
+
+
+class LineRewardStage(_RewardModelStage):
+    kind: Literal["line_reward"] = "line_reward"
+    regression: float = Field(default=0.0, ge=0)
+    labels: Literal["cascade", "measured"] = "cascade"
+
+
+class _RlStage(_Trains):
+    group_size: int = Field(default=8, ge=1)
+    """Samples for each task."""
+    rewards: tuple[RewardConfig, ...] = Field(default=(ExecutionReward(),), min_length=1)
+    audit: AuditConfig = AuditConfig()
+    max_staleness: int = Field(default=0, ge=0)
+    """How many steps sampling may run ahead of learning."""
+    max_dropped_share: float = Field(default=0.1, ge=0, le=1)
+    """The run stops when failures of ours have cost more than this share of the groups."""
+
+    @model_validator(mode="after")
+    def _rewards_have_their_own_names(self) -> Self:
+        if len({reward.label for reward in self.rewards}) < len(self.rewards):
+            raise ValueError("rewards: give rewards of one kind a `name` each")
+        return self
+
+
+class PpoStage(_RlStage, PpoConfig):
+    pass
+
+
+class GrpoStage(_RlStage, GrpoConfig):
+    group_size: int = Field(default=8, ge=2)
+
+
+RlStage = PpoStage | GrpoStage
+PolicyStage = SftStage | RlStage
+RewardModelStage = SequenceRewardStage | LineRewardStage
+TrainedStage = PolicyStage | RewardModelStage
+Stage = TrainedStage | DemonstrationsStage | SamplesStage
+
+
+def objective_of(stage: TrainedStage, num_items: int) -> ObjectiveConfig:
+    """The part of a stage that the learner needs."""
+    kind = next(kind for kind in (SftConfig, PpoConfig, GrpoConfig, RankingConfig) if isinstance(stage, kind))
+    steps = stage.steps if isinstance(stage, RlStage) else stage.count_steps(num_items)
+    return kind.model_validate({name: getattr(stage, name) for name in kind.model_fields} | {"steps": steps})

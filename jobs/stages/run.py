@@ -1,0 +1,83 @@
+"""What the stages of one run share."""
+
+import random
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from repairgym.actors.learner.config import SftConfig
+from repairgym.cluster.plan import Allocation
+from repairgym.envs.chat import Chat
+from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.console import say
+from repairgym.jobs.loop import Feed, Loop, Position
+from repairgym.jobs.recipe import BASE, Recipe
+from repairgym.jobs.roles import Roles
+from repairgym.jobs.run_folder import RunFolder
+from repairgym.jobs.run_log import RunLog
+from repairgym.jobs.stages.kinds import TrainedStage, objective_of
+from repairgym.jobs.task_sets import TaskSets
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Run:
+    recipe: Recipe
+    base_model: str
+    sets: TaskSets
+    chat: Chat
+    roles: Roles
+    folder: RunFolder
+    log: RunLog
+    plan: dict[str, Allocation]
+
+    @property
+    def env(self) -> RepairEnv:
+        return RepairEnv(self.recipe.env)
+
+    @cached_property
+    def trainable(self) -> list[Task]:
+        tasks, limit = self.sets.train, self.recipe.env.max_prompt_tokens
+        if not (fitting := self.fitting(tasks)):
+            shortest = min(map(self._prompt_length, tasks))
+            raise InputError(f"every prompt is longer than env.max_prompt_tokens={limit}; the shortest is {shortest}")
+        if num_long := len(tasks) - len(fitting):
+            say(f"{num_long} of {len(tasks)} training tasks are left out: their prompts are over {limit} tokens")
+        return fitting
+
+    def fitting(self, tasks: Sequence[Task]) -> list[Task]:
+        return [task for task in tasks if self._prompt_length(task) <= self.recipe.env.max_prompt_tokens]
+
+    def choose(self, tasks: Sequence[Task], count: int | None) -> list[Task]:
+        """By the run's seed. A larger count keeps the tasks of a smaller one."""
+        return random.Random(self.recipe.seed).sample(tasks, len(tasks))[:count]
+
+    def model_of(self, stage: str) -> str:
+        return self.base_model if stage == BASE else str(self.folder.model_of(stage))
+
+    def sample_from(self, stage: str) -> None:
+        """Gives the rollout workers this stage's policy."""
+        self.roles.learner.call("begin", self.model_of(stage), SftConfig(steps=1), self.recipe.seed)
+        self.roles.send_weights()
+
+    def train(self, name: str, stage: TrainedStage, model: str, feed: Feed) -> dict[str, Any]:
+        """Goes on from the stage's checkpoint, if it has one, and saves the model."""
+        learner, objective = self.roles.learner, objective_of(stage, len(feed.items))
+        if not learner.call("begin", model, objective, self.recipe.seed):
+            say("This architecture cannot share a prompt between samples, so the learner computes each in full.")
+        at = Position()
+        if checkpoint := self.folder.checkpoint(name):
+            learner.call("load_checkpoint", checkpoint[0])
+            at = Position(**checkpoint[1])
+            say(f"{name}: resuming after step {at.step}")
+        self.log.begin(name, at.step)
+        Loop(name, stage, objective.steps, feed, self.roles, self.folder, self.log).run(at)
+        shutil.rmtree(self.folder.model_of(name), ignore_errors=True)  # Its files may be linked from `model/`.
+        learner.call("save_model", self.folder.model_of(name))
+        return {field: value for field, value in vars(at).items() if field != "audited"}
+
+    def _prompt_length(self, task: Task) -> int:
+        return len(self.chat.prompt_ids(self.env.messages(task)))
