@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PACKAGES := actors cluster envs jobs rewards sandbox tasks
 
-.PHONY: setup demo test check lint bench-micro bench-executor bench-soak
+.PHONY: setup demo test check lint bench-micro bench-ablation bench-executor bench-soak
 
 setup: $(READY)
 
@@ -29,6 +29,9 @@ lint: setup
 
 bench-micro: setup
 	$(BIN)/python benchmarks/micro.py $(ARGS)
+
+bench-ablation: setup
+	$(BIN)/python benchmarks/ablation.py $(ARGS)
 
 bench-executor: setup
 	$(BIN)/python benchmarks/executor.py $(REPAIRGYM_DATA)/humanevalpack $(addprefix --image=,$(REPAIRGYM_TEST_IMAGE)) $(ARGS)

@@ -10,6 +10,7 @@ from repairgym.actors.executor.config import ExecutorConfig
 from repairgym.actors.learner.config import LearnerConfig
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.scorer.config import ScorerConfig
+from repairgym.cluster.plan import Demand
 from repairgym.envs.repair import EnvConfig
 from repairgym.jobs.stages.kinds import (
     DemonstrationsStage,
@@ -97,6 +98,16 @@ class Recipe(Record):
     @property
     def named_stages(self) -> dict[str, Stage]:
         return {stage.name or stage.kind: stage for stage in self.stages}
+
+    @property
+    def demands(self) -> list[Demand]:
+        rollout, executor, scorer, learner = self.rollout, self.executor, self.scorer, self.learner
+        return [
+        Demand("rollout", rollout.workers, rollout.cpus, rollout.gpus),
+        Demand("executor", executor.workers, executor.cpus),
+        Demand("scorer", scorer.workers, scorer.cpus, scorer.gpus),
+        Demand("learner", learner.ranks, learner.cpus, learner.gpus),
+    ]
 
     def parent_of(self, name: str) -> str:
         """The stage whose policy this one takes."""

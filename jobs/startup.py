@@ -75,18 +75,12 @@ def start_run(
 
 
 def _plan(recipe: Recipe, stages: list[Stage]) -> dict[str, Allocation]:
-    rollout, executor, scorer, learner = recipe.rollout, recipe.executor, recipe.scorer, recipe.learner
-    demands = [
-        Demand("rollout", rollout.workers, rollout.cpus, rollout.gpus),
-        Demand("executor", executor.workers, executor.cpus),
-        Demand("scorer", scorer.workers, scorer.cpus, scorer.gpus),
-        Demand("learner", learner.ranks, learner.cpus, learner.gpus),
-    ]
+    rollout, executor, learner = recipe.rollout, recipe.executor, recipe.learner
     teachers = [stage.teacher for stage in stages if isinstance(stage, DemonstrationsStage) and stage.teacher]
     pools = {teacher.rollout for teacher in teachers if teacher.endpoint is None}
     if len(pools) > 1:
         raise InputError("teachers that run in one command need the same `rollout` settings; use --stage for each")
-    demands += [Demand("teacher", pool.workers, pool.cpus, pool.gpus) for pool in pools]
+    demands = recipe.demands + [Demand("teacher", pool.workers, pool.cpus, pool.gpus) for pool in pools]
     plan = make_plan(demands, node_resources())
     check_free(plan)
     engines = {

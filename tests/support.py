@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -139,3 +140,16 @@ def git_repository(folder, files):
     for arguments in (["init", "-q"], ["add", "-A"], [*identity, "commit", "-qm", "A commit"]):
         subprocess.run(["git", *arguments], cwd=folder, check=True)
     return folder
+
+
+def random_reward_model(model, folder, kind):
+    import torch
+    from safetensors.torch import save_file
+
+    from repairgym.rewards.model_card import CARD_FILE, HEAD_FILE, ModelCard
+
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    weight = torch.randn(1, 64, generator=torch.Generator().manual_seed(len(kind))) / 8
+    save_file({"weight": weight, "bias": torch.zeros(1)}, folder / HEAD_FILE)
+    (folder / CARD_FILE).write_text(ModelCard(kind=kind, reads="task").model_dump_json())
+    return str(folder)

@@ -61,7 +61,7 @@ class LearnerGroup:
 
     def __init__(self, config: LearnerConfig, allocation: Allocation) -> None:
         self._config, self._allocation = config, allocation
-        self.has_gpus = config.gpus > 0
+        self.owns_gpus = config.gpus == 1  # NCCL cannot join two processes on one GPU.
         self._lock = threading.Lock()  # Ranks must be given collective calls in one order.
         self._placement = placement_group([allocation.bundle] * config.ranks, strategy="PACK")
         self._ranks: list[Any] = [

@@ -18,8 +18,8 @@ class LearnerConfig(Record):
     ranks: int = Field(default=1, ge=1)
     cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each rank. By default the roles share the machine's."""
-    gpus: Literal[0, 1] = 0
-    """For each rank."""
+    gpus: float = Field(default=0, ge=0, le=1)
+    """For each rank. A single rank can take a share, and leave the rest to other roles."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on GPUs and float32 on CPUs."""
     zero_stage: Literal[0, 1, 2, 3] = 0
@@ -32,7 +32,9 @@ class LearnerConfig(Record):
     deadline_seconds: float = Field(default=3600, gt=0)
 
     @model_validator(mode="after")
-    def _offload_needs_zero(self) -> Self:
+    def _is_possible(self) -> Self:
+        if self.ranks > 1 and self.gpus % 1:
+            raise ValueError("gpus: several ranks need a whole GPU each")
         lowest = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
         if self.zero_stage < lowest:
             raise ValueError(f"offload: {self.offload} needs a zero_stage of at least {lowest}")

@@ -61,9 +61,9 @@ class RolloutPool(Pool):
     def follow(self, learner: LearnerGroup) -> None:
         """Gives every worker the learner's current weights. A worker that starts later gets them too."""
         config, self._learner = self._config, learner
-        if learner.has_gpus and config.gpus and config.uses_vllm and config.weight_transfer == "auto":
+        if learner.owns_gpus and config.gpus >= 1 and config.uses_vllm and config.weight_transfer == "auto":
             with self.paused():  # The transfer is several calls, and nothing may be sampled between them.
-                self.broadcast(Call("adopt", (learner.send_between_gpus(self.living_actors(), config.gpus),)))
+                self.broadcast(Call("adopt", (learner.send_between_gpus(self.living_actors(), int(config.gpus)),)))
         else:
             self.broadcast(Call("load_weights", (learner.export(),)))
 

@@ -14,15 +14,15 @@ class RolloutConfig(Record):
     workers: int = Field(default=1, ge=1)
     cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each worker. By default the roles share the machine's."""
-    gpus: int = Field(default=0, ge=0)
-    """For each worker. More than one is vLLM's tensor parallelism."""
+    gpus: float = Field(default=0, ge=0)
+    """For each worker. Less than one shares a GPU with other roles, and more is vLLM's tensor parallelism."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on GPUs and float32 on CPUs."""
     batch_samples: int = Field(default=64, ge=1)
     """Samples given to a worker at a time, in whole groups."""
     gpu_memory_share: float = Field(default=0.85, gt=0, le=1)
     weight_transfer: Literal["auto", "object_store"] = "auto"
-    """`auto` uses vLLM's own transfer when both vLLM and the learner are on GPUs."""
+    """`auto` uses vLLM's own transfer when both vLLM and the learner have GPUs of their own."""
     deadline_seconds: float = Field(default=3600, gt=0)
 
     @property
@@ -43,6 +43,10 @@ class RolloutConfig(Record):
 
     @model_validator(mode="after")
     def _parallelism_needs_vllm(self) -> Self:
+        if self.gpus > 1 and self.gpus % 1:
+            raise ValueError("gpus: give a share of one GPU, or a whole number")
+        if 0 < self.gpus < 1 and self.uses_vllm and self.gpu_memory_share > self.gpus:
+            raise ValueError(f"gpu_memory_share: a worker with {self.gpus:g} of a GPU may use at most that much of it")
         if self.gpus > 1 and self.backend != "vllm":
             raise ValueError("more than one GPU a worker needs `backend: vllm`")
         return self

@@ -42,7 +42,7 @@ class VllmSampler:
             generation_config="vllm",  # The model's own top-p or penalty would change the distribution.
             logprobs_mode="processed_logprobs",
             enable_prefix_caching=True,
-            tensor_parallel_size=max(config.gpus, 1),
+            tensor_parallel_size=max(int(config.gpus), 1),
             distributed_executor_backend="mp" if config.gpus > 1 else "uni",
             enforce_eager=not config.gpus,
             worker_extension_cls="repairgym.actors.rollout.vllm_extension.WeightLoader",

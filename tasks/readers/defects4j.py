@@ -15,13 +15,14 @@ _TIME_ZONE = {"TZ": "America/Los_Angeles"}
 
 
 def defects4j_tasks(project: str, bugs: list[str]) -> Iterator[Task]:
-    """With no `bugs`, all of the project's active ones."""
+    """With no `bugs`, all of the project's active ones. The project `all` stands for every one."""
     if shutil.which("defects4j") is None:
         raise InputError("the `defects4j` command is not on PATH: install Defects4J first")
     if not project.isalnum() or not all(bug.isdecimal() for bug in bugs):
         raise InputError("expected defects4j:PROJECT or defects4j:PROJECT:1,2,3")
-    for bug in bugs or _run("defects4j", "bids", "-p", project).split():
-        yield _task(project, bug)
+    for name in _run("defects4j", "pids").split() if project == "all" else [project]:
+        for bug in bugs or _run("defects4j", "bids", "-p", name).split():
+            yield _task(name, bug)
 
 
 def _task(project: str, bug: str) -> Task:

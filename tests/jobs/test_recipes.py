@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from repairgym.cluster.errors import DoesNotFit
+from repairgym.cluster.plan import make_plan
 from repairgym.jobs.recipe_files import load_recipe, shipped_recipes
 from repairgym.jobs.run_folder import RunFolder
 from repairgym.tasks.errors import InputError
@@ -61,3 +63,29 @@ def test_errors_of_the_users_making_exit_2_without_a_traceback(tmp_path):
 def test_the_command_line_starts_without_heavy_imports():
     code = "import sys, repairgym.jobs.cli.main; print({'torch', 'ray', 'pydantic', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("stages.ppo.start_from=line_reward", "no earlier stage with a policy"),
+        ("stages.ppo.rewards.learned.sequence=line_reward", "not an earlier sequence_reward stage"),
+        ("stages.ppo.rewards.learned.measured=true", "`line` or `measured`, not both"),
+        ("stages.sequence_reward.data=sft", "needs an earlier samples stage"),
+        ("stages.sft.data=samples", "not an earlier demonstrations stage"),
+        ("stages.sft.epochs=null", "give `steps` or `epochs`"),
+        ("stages.line_reward.labels=measured", "needs stages.samples.measure=all"),
+        ("learner.gpus=0.5", "several ranks need a whole GPU each"),
+    ],
+)
+def test_stages_that_cannot_work_together_are_refused(override, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe("boostapr", [override])
+
+
+@pytest.mark.parametrize(("name", "nodes", "gpus"), [("boostapr-1gpu", 1, 1), ("boostapr-8gpu", 1, 8), ("boostapr", 4, 8)])
+def test_a_gpu_recipe_fits_the_machines_that_it_names_and_no_fewer_gpus(name, nodes, gpus):
+    demands = load_recipe(name).demands
+    assert make_plan(demands, [{"CPU": 64, "GPU": gpus}] * nodes)["learner"].gpus > 0
+    with pytest.raises(DoesNotFit):
+        make_plan(demands, [{"CPU": 64, "GPU": gpus - 1}] * nodes)

@@ -94,12 +94,13 @@ def test_defects4j_is_read_through_its_command(tmp_path, monkeypatch):
         subprocess.run(["git", "tag", f"D4J_Lang_7_{version}_VERSION"], cwd=source, check=True)
     answers = {"dir.src.classes": "src", "dir.src.tests": "test", "tests.trigger": "p.T::t", "tests.relevant": "p.T"}
     cases = "".join(f"export:{name}) printf {answer};;\n" for name, answer in answers.items())
-    script = f'#!/bin/sh\ncase $1:$3 in\nbids:Lang) echo 7;;\ncheckout:Lang) cp -r {source} "$7";;\n{cases}esac\n'
+    script = f'#!/bin/sh\ncase $1:$3 in\npids:) echo Lang;;\nbids:Lang) echo 7;;\ncheckout:Lang) cp -r {source} "$7";;\n{cases}esac\n'
     (tmp_path / "defects4j").write_text(script)
     (tmp_path / "defects4j").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("REPAIRGYM_CACHE", str(tmp_path / "cache"))
     assert findings(load_tasks("defects4j:Lang")) == [("sound", "")]
+    assert load_tasks("defects4j:all") == load_tasks("defects4j:Lang")
 
 
 def test_a_hugging_face_data_set_is_read_by_name(tmp_path):

@@ -1,0 +1,82 @@
+"""BoostAPR's ablation on the micro suite. A seed's arms share its SFT and reward models, and take as many samples.
+
+It prints a Markdown table and draws each arm's pass rate during training. Run again, it resumes.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+from statistics import fmean, stdev
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from repairgym.jobs.recipe_files import load_recipe
+from repairgym.tasks.rows import read_rows
+
+SEQUENCE = {"kind": "learned", "sequence": "sequence_reward"}
+FORMAT = {"kind": "format"}
+ARMS = {
+    "sequence": ("PPO, R_seq", [SEQUENCE, FORMAT]),
+    "line": ("PPO, R_seq by R_line", [SEQUENCE | {"line": "line_reward"}, FORMAT]),
+    "sign-aware": ("PPO, R_seq by R_line, sign-aware", [SEQUENCE | {"line": "line_reward", "sign_aware": True}, FORMAT]),
+    "measured": ("PPO, R_seq by measured credit", [SEQUENCE | {"measured": True, "sign_aware": True}, FORMAT]),
+    "execution": ("PPO, execution reward alone", [{"kind": "execution", "partial_credit": 0}]),
+}
+SMOOTHING_STEPS = 10
+
+
+def run_arms(run_dir: Path, seed: int) -> dict[str, float]:
+    """Pass@1 of SFT and of each arm. The arm that the recipe ships keeps its name in the run folder."""
+    recipe = load_recipe("boostapr-micro")
+    *shared, ppo = (stage.model_dump(mode="json") for stage in recipe.stages)
+    arms = [ppo | {"name": stage_name(arm), "start_from": "sft", "rewards": rewards} for arm, (_, rewards) in ARMS.items()]
+    command = [sys.executable, "-m", "repairgym.jobs.cli.main", "train", "boostapr-micro", f"run_dir={run_dir}"]
+    subprocess.run([*command, f"seed={seed}", f"stages={json.dumps(shared + arms)}"], check=True, stdout=sys.stderr)
+    stages = json.loads((run_dir / "summary.json").read_text())["stages"]
+    return {stage["name"]: 100 * stage["pass_at_1"] for stage in stages}
+
+
+def stage_name(arm: str) -> str:
+    return "ppo" if arm == "line" else arm
+
+
+def print_table(seeds: list[int], results: list[dict[str, float]]) -> None:
+    def spread(values: list[float], sign: str = "") -> str:
+        return f"{fmean(values):{sign}.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
+
+    print("| Arm |", *(f"Seed {seed} |" for seed in seeds), "Mean | Gain over SFT |")
+    print("|---" * (len(seeds) + 3) + "|")
+    for name, title in {"sft": "SFT", **{stage_name(arm): title for arm, (title, _) in ARMS.items()}}.items():
+        rates = [result[name] for result in results]
+        gain = "" if name == "sft" else spread([result[name] - result["sft"] for result in results], "+")
+        print(f"| {title} |", *(f"{rate:.1f} |" for rate in rates), f"{spread(rates)} | {gain} |")
+
+
+def draw_curves(runs: list[Path], path: Path) -> None:
+    rows = [[row.fields for row in read_rows(run / "metrics.jsonl")] for run in runs]
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    panels = {"pass_rate": "Pass rate of executed training samples", "reward/learned": "R_seq of training samples"}
+    for axes, (metric, label) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        for number, (arm, (title, _)) in enumerate(ARMS.items()):
+            series = [[row[metric] for row in own if row["stage"] == stage_name(arm) and metric in row] for own in rows]
+            if all(series):
+                curves = np.lib.stride_tricks.sliding_window_view(series, SMOOTHING_STEPS, axis=1).mean(-1)
+                steps = np.arange(curves.shape[1]) + SMOOTHING_STEPS
+                axes.plot(steps, curves.mean(0), label=title, color=f"C{number}")
+                axes.fill_between(steps, curves.min(0), curves.max(0), alpha=0.1, color=f"C{number}", linewidth=0)
+        axes.set(xlabel=f"Step (mean of the last {SMOOTHING_STEPS}; bands span the seeds)", title=label)
+    figure.axes[0].legend(fontsize="small")
+    figure.savefig(path, dpi=90)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/bench-ablation"), help="a folder for the runs")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    options = parser.parse_args()
+    runs = [options.out / f"seed-{seed}" for seed in options.seeds]
+    print_table(options.seeds, [run_arms(run, seed) for run, seed in zip(runs, options.seeds, strict=True)])
+    draw_curves(runs, options.out / "ablation.png")

@@ -1,0 +1,23 @@
+# BoostAPR with a million-parameter model, from scratch, on generated functions. No test runs in PPO's reward.
+scratch: {width: 128, layers: 4, heads: 4}
+tasks:
+  train: builtin:micro-spaced:5000
+  held_out: 1000
+env: {reply_format: whole, max_prompt_tokens: 128, max_reply_tokens: 60}
+base: {formats: [whole]}
+rollout: {backend: transformers, batch_samples: 256}
+stages:
+  - kind: demonstrations
+    tasks: 90
+  - kind: sft
+    steps: 1400
+    batch_tasks: 4
+    lr: 2.0e-3
+    warmup_steps: 20
+    final_lr_share: 0.05
+    weight_decay: 0.5
+    checkpoint_every: 500
+  - kind: samples
+    held_out_tasks: 400
+    group_size: 8
+    temperature: 1.6

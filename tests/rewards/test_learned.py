@@ -1,0 +1,120 @@
+"""R_seq spread over a reply's tokens, with saved reward models and a real tokenizer."""
+
+import math
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from repairgym.actors.experience import Sample
+from repairgym.actors.group import Group
+from repairgym.actors.scorer.worker import Scorer
+from repairgym.envs.chat import Chat
+from repairgym.envs.repair import EnvConfig, RepairEnv
+from repairgym.rewards.allocation import allocate
+from repairgym.rewards.attempt import Attempt
+from repairgym.rewards.examples import diff_of, preamble_of
+from repairgym.rewards.model_card import ModelCard
+from repairgym.rewards.placement import span_extents
+from repairgym.rewards.registry import FormatReward, LearnedReward
+from repairgym.rewards.reward_model import load_reward_model
+from repairgym.rewards.rules import FORMAT_PENALTIES
+from repairgym.tasks.errors import InputError
+from support import asserts_task, random_reward_model
+
+CODE = "".join(f"old{number} = {number}\n" for number in range(8))
+TASK = asserts_task(CODE)
+formats = st.sampled_from(["diff", "edits", "whole"])
+repairs = st.lists(st.sampled_from(["keep", "keep", "change", "drop", "add"]), min_size=8, max_size=8)
+
+
+def repaired(actions):
+    ways = {"keep": "{0}", "change": "new{1}é\n", "drop": "", "add": "{0}new{1}\n"}
+    return "".join(ways[way].format(line, n) for n, (way, line) in enumerate(zip(actions, CODE.splitlines(True), strict=True)))
+
+
+@pytest.fixture(scope="module")
+def score(tiny_model, tmp_path_factory):
+    chat, scorer = Chat(tiny_model), Scorer()
+    models = {role: random_reward_model(tiny_model, tmp_path_factory.mktemp(role), f"{role}_reward") for role in ("sequence", "line")}
+
+    def score(text, reply_format, effects=None, **settings):
+        """Returns R_seq, the reply's form, and each token's start, end and reward."""
+        ids, env = chat.reply_ids(text), RepairEnv(EnvConfig(reply_format=reply_format))
+        ends, attempt = chat.decode(ids).token_ends, Attempt(TASK, text, env.read(TASK, text, mend=True), span_effects=effects)
+        group = Group(TASK, (1,), (Sample(ids),), (ends,), (attempt,))
+        [rewards] = scorer.score(group, [LearnedReward(**models | settings), FormatReward()])[0].rewards
+        [whole] = load_reward_model(models["sequence"]).score(preamble_of(TASK, "task"), [diff_of(attempt)])
+        return whole, attempt.reply.form, list(zip((0, *ends), ends, rewards, strict=False))
+
+    return score
+
+
+def reply(actions, reply_format):
+    return "It said old3 = 3.\n" + RepairEnv(EnvConfig(reply_format=reply_format)).write(TASK, {"main.py": repaired(actions)})
+
+
+@given(repairs, formats, st.booleans(), st.integers(0, 400), st.integers(0, 40))
+def test_token_rewards_sum_to_r_seq_plus_the_format_penalty_however_the_reply_is_damaged(
+    score, actions, reply_format, sign_aware, cut_at, cut_length
+):
+    text = reply(actions, reply_format)
+    whole, form, tokens = score(text[:cut_at] + text[cut_at + cut_length :], reply_format, sign_aware=sign_aware)
+    assert math.fsum(reward for *_, reward in tokens) == pytest.approx(whole + FORMAT_PENALTIES[form])
+
+
+@given(repairs, formats)
+def test_the_tokens_of_edited_lines_get_span_credit_and_no_others(score, actions, reply_format):
+    assume(set(actions) != {"keep"})
+    text, after = reply(actions, reply_format), repaired(actions).splitlines()
+    edited = set(CODE.splitlines()) ^ set(after)
+    is_edited = [line.lstrip("+-").rstrip("\n") in edited for line in text.splitlines(True) for _ in line]
+    *tokens, (*_, at_end) = score(text, reply_format)[2]
+    assert [reward != 0 for *_, reward in tokens] == [any(is_edited[start : max(end, start + 1)]) for start, end, _ in tokens]
+    assert at_end == 0 or (reply_format == "whole" and "drop" in actions)  # A whole file has no text for a removal.
+
+
+DIFF = "--- a/main.py\n+++ b/main.py\n@@ -2,3 +2,3 @@\n-old1 = 1\n+x\n old2 = 2\n-old3 = 3\n+y\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "penalty"),
+    [
+        (DIFF, 0),
+        (DIFF.replace("-2,3 +2,3", "-2,7 +2,7"), -0.4),
+        ("--- a/main.py\n+++ b/main.py\n", -1.0),
+        ("Change the second line.", -1.5),
+    ],
+)
+def test_each_format_class_pays_its_penalty_on_the_last_token_with_the_score_if_there_is_no_span(score, text, penalty):
+    whole, _, tokens = score(text, "diff")
+    assert tokens[-1][2] == pytest.approx(penalty + (whole if penalty <= -1 else 0))
+
+
+def test_measured_effects_take_the_place_of_r_line(score):
+    whole, _, tokens = score(DIFF, "diff", effects=(0.5, -0.5), line=None, measured=True)
+    first = sum(reward for _, end, reward in tokens if end <= DIFF.index(" old2"))
+    assert first == pytest.approx(whole / (1 + math.exp(-2)))
+
+
+def test_a_hunk_that_is_written_twice_has_two_places():
+    text = "<<<<<<< SEARCH\nold1 = 1\n=======\nx\n>>>>>>> REPLACE\n" * 2
+    [first, second] = span_extents(Attempt(TASK, text, RepairEnv(EnvConfig()).read(TASK, text, mend=True)))
+    assert [text[start:end] for start, end in first] == [text[start:end] for start, end in second] == ["old1 = 1\n", "x\n"]
+    assert first[-1] < second[0]
+
+
+@given(st.floats(-5, 5), st.lists(st.floats(-900, 900), min_size=1, max_size=6), st.booleans())
+def test_allocation_keeps_the_total_and_only_the_sign_aware_form_always_favours_the_better_span(total, merits, aware):
+    parts = allocate(total, merits, 0.5, sign_aware=aware)
+    assert math.fsum(parts) == pytest.approx(total)
+    by_merit = [part for _, part in sorted(zip(merits, parts, strict=True))]
+    assert by_merit == sorted(parts, reverse=total < 0 and not aware)
+
+
+def test_scores_in_a_batch_equal_scores_alone(tiny_model, tmp_path):
+    model, texts = load_reward_model(random_reward_model(tiny_model, tmp_path, "line_reward")), ["a", CODE, "b + c", "a"]
+    assert model.score("Change:", texts) == pytest.approx([model.score("Change:", [t])[0] for t in texts], abs=1e-4)
+    assert model.score("Change:", []) == []
+    with pytest.raises(InputError, match="holds a line_reward model, where a sequence_reward"):
+        ModelCard.read(tmp_path, "sequence_reward")

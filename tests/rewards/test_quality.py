@@ -1,0 +1,32 @@
+import pytest
+
+from repairgym.rewards.examples import PatchExample, SpanExample, Target
+from repairgym.rewards.quality import calibration, concordance, line_quality, sequence_quality
+
+
+def patch(status, *effects):
+    spans = tuple(SpanExample(text="", label=0, effect=effect) for effect in effects)
+    return PatchExample(completion="", diff="", status=status, share_passed=status == "passed", changed_lines=0, rule="passed", spans=spans)
+
+
+def test_concordance_counts_a_tie_as_half_and_needs_two_truths():
+    assert concordance([1, 1, 0, 0], [3, 1, 1, 2]) == 2.5 / 4
+    assert concordance([1, 1], [0, 5]) is None
+
+
+def test_knowing_only_which_tasks_are_easy_and_which_patches_apply_earns_chance():
+    easy = [(patch("passed"), 0.9)] * 3 + [(patch("failed"), 0.9)]
+    hard = [(patch("passed"), 0.1), (patch("failed"), 0.1), (patch("failed"), 0.1), (patch("patch_error"), 0.0)]
+    quality = sequence_quality([easy, hard], Target())
+    assert quality["auc"] == {"value": 0.5, "chance": 0.5, "count": 2}
+    assert quality["best_of_k"] == pytest.approx({"value": (3 / 4 + 1 / 3) / 2, "chance": 0.5, "ceiling": 1, "count": 2})
+
+
+def test_the_harmful_span_counts_only_in_failing_patches_with_one_among_several():
+    counted = [(patch("failed", 1, -1), [5, 2]), (patch("failed", 0, 0, 1, -1), [1, 1, 1, 1])]
+    others = [(patch("failed", -1), [0]), (patch("failed", -1, -1), [0, 1]), (patch("passed", 1, -1), [0, 1])]
+    assert line_quality([counted + others])["harmful_span_lowest"] == {"value": 0.625, "chance": 0.375, "count": 2}
+
+
+def test_calibration_compares_means_within_bins_of_the_score():
+    assert calibration([(1, 0.5), (0, 0.5), (1, 1.4), (1, 1.4)])["value"] == pytest.approx(0.2)
