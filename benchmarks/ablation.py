@@ -21,7 +21,10 @@ FORMAT = {"kind": "format"}
 ARMS = {
     "sequence": ("PPO, R_seq", [SEQUENCE, FORMAT]),
     "line": ("PPO, R_seq by R_line", [SEQUENCE | {"line": "line_reward"}, FORMAT]),
-    "sign-aware": ("PPO, R_seq by R_line, sign-aware", [SEQUENCE | {"line": "line_reward", "sign_aware": True}, FORMAT]),
+    "sign-aware": (
+        "PPO, R_seq by R_line, sign-aware",
+        [SEQUENCE | {"line": "line_reward", "sign_aware": True}, FORMAT],
+    ),
     "measured": ("PPO, R_seq by measured credit", [SEQUENCE | {"measured": True, "sign_aware": True}, FORMAT]),
     "execution": ("PPO, execution reward alone", [{"kind": "execution", "partial_credit": 0}]),
 }
@@ -32,7 +35,9 @@ def run_arms(run_dir: Path, seed: int) -> dict[str, float]:
     """Pass@1 of SFT and of each arm. The arm that the recipe ships keeps its name in the run folder."""
     recipe = load_recipe("boostapr-micro")
     *shared, ppo = (stage.model_dump(mode="json") for stage in recipe.stages)
-    arms = [ppo | {"name": stage_name(arm), "start_from": "sft", "rewards": rewards} for arm, (_, rewards) in ARMS.items()]
+    arms = [
+        ppo | {"name": stage_name(arm), "start_from": "sft", "rewards": rewards} for arm, (_, rewards) in ARMS.items()
+    ]
     command = [sys.executable, "-m", "repairgym.jobs.cli.main", "train", "boostapr-micro", f"run_dir={run_dir}"]
     subprocess.run([*command, f"seed={seed}", f"stages={json.dumps(shared + arms)}"], check=True, stdout=sys.stderr)
     stages = json.loads((run_dir / "summary.json").read_text())["stages"]

@@ -103,11 +103,11 @@ class Recipe(Record):
     def demands(self) -> list[Demand]:
         rollout, executor, scorer, learner = self.rollout, self.executor, self.scorer, self.learner
         return [
-        Demand("rollout", rollout.workers, rollout.cpus, rollout.gpus),
-        Demand("executor", executor.workers, executor.cpus),
-        Demand("scorer", scorer.workers, scorer.cpus, scorer.gpus),
-        Demand("learner", learner.ranks, learner.cpus, learner.gpus),
-    ]
+            Demand("rollout", rollout.workers, rollout.cpus, rollout.gpus),
+            Demand("executor", executor.workers, executor.cpus),
+            Demand("scorer", scorer.workers, scorer.cpus, scorer.gpus),
+            Demand("learner", learner.ranks, learner.cpus, learner.gpus),
+        ]
 
     def parent_of(self, name: str) -> str:
         """The stage whose policy this one takes."""

@@ -21,7 +21,8 @@ def span_extents(attempt: Attempt) -> list[list[Extent]]:
         for line, start in zip(lines, accumulate(map(len, lines), initial=0), strict=False)
         if not (reply_format == "diff" and line.startswith("\\"))
     ]
-    texts, extents, cursor = [text for text, _ in rows], [], 0
+    texts, cursor = [text for text, _ in rows], 0
+    extents: list[list[Extent]] = []
     for edit in attempt.reply.patch.edits:
         for hunk in hunks_of(edit, attempt.task.shown.get(path_of(edit), "")):
             wanted = [_plain(line, reply_format) for line in _as_written(hunk, reply_format)]

@@ -24,7 +24,8 @@ _KEPT = "demonstrations.jsonl"
 
 
 def gather_demonstrations(run: Run, name: str, stage: DemonstrationsStage) -> dict[str, Any]:
-    folder, kept, sources = run.folder.stage_folder(name), [], {}
+    folder, sources = run.folder.stage_folder(name), {}
+    kept: list[tuple[str, Demonstration]] = []
     folder.mkdir(parents=True, exist_ok=True)
 
     def verify(source: str, offered: Sequence[Demonstration]) -> None:

@@ -17,7 +17,15 @@ pytestmark = pytest.mark.slow
 SOURCE = "builtin:micro-spaced:16"
 TASKS = load_tasks(SOURCE)
 LEARNED = {"kind": "learned", "sequence": "sequence_reward"}
-PPO = {"kind": "ppo", "start_from": "sft", "steps": 2, "batch_tasks": 4, "group_size": 3, "lr": 1e-4, "critic": "shared"}
+PPO = {
+    "kind": "ppo",
+    "start_from": "sft",
+    "steps": 2,
+    "batch_tasks": 4,
+    "group_size": 3,
+    "lr": 1e-4,
+    "critic": "shared",
+}
 RANKING = {"epochs": 8, "batch_tasks": 4, "lr": 2e-3, "reads": "task"}
 STAGES = [
     {"kind": "demonstrations", "references": True},

@@ -83,7 +83,9 @@ def test_stages_that_cannot_work_together_are_refused(override, message):
         load_recipe("boostapr", [override])
 
 
-@pytest.mark.parametrize(("name", "nodes", "gpus"), [("boostapr-1gpu", 1, 1), ("boostapr-8gpu", 1, 8), ("boostapr", 4, 8)])
+@pytest.mark.parametrize(
+    ("name", "nodes", "gpus"), [("boostapr-1gpu", 1, 1), ("boostapr-8gpu", 1, 8), ("boostapr", 4, 8)]
+)
 def test_a_gpu_recipe_fits_the_machines_that_it_names_and_no_fewer_gpus(name, nodes, gpus):
     demands = load_recipe(name).demands
     assert make_plan(demands, [{"CPU": 64, "GPU": gpus}] * nodes)["learner"].gpus > 0

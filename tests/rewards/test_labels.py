@@ -26,9 +26,16 @@ JUNIT = "public class STest {\n  @org.junit.Test public void a() { org.junit.Ass
 PYTEST = "from lib import f\ndef test_f():\n    assert f(1) == 1\n"
 TASKS = {
     "python": asserts_task(PYTHON % (0, 0), "assert f(1) == 1"),
-    "pytest": Task(id="t", files={"lib.py": PYTHON % (0, 0)}, tests={"kind": "pytest", "files": {"test_lib.py": PYTEST}}),
+    "pytest": Task(
+        id="t", files={"lib.py": PYTHON % (0, 0)}, tests={"kind": "pytest", "files": {"test_lib.py": PYTEST}}
+    ),
     "java": asserts_task(JAVA % (0, 0), "assert S.f(1) == 1;", path="S.java", language="java"),
-    "junit": Task(id="t", language="java", files={"S.java": JAVA % (0, 0)}, tests={"kind": "junit", "files": {"STest.java": JUNIT}}),
+    "junit": Task(
+        id="t",
+        language="java",
+        files={"S.java": JAVA % (0, 0)},
+        tests={"kind": "junit", "files": {"STest.java": JUNIT}},
+    ),
 }
 
 

@@ -30,18 +30,26 @@ repairs = st.lists(st.sampled_from(["keep", "keep", "change", "drop", "add"]), m
 
 def repaired(actions):
     ways = {"keep": "{0}", "change": "new{1}é\n", "drop": "", "add": "{0}new{1}\n"}
-    return "".join(ways[way].format(line, n) for n, (way, line) in enumerate(zip(actions, CODE.splitlines(True), strict=True)))
+    return "".join(
+        ways[way].format(line, n) for n, (way, line) in enumerate(zip(actions, CODE.splitlines(True), strict=True))
+    )
 
 
 @pytest.fixture(scope="module")
 def score(tiny_model, tmp_path_factory):
     chat, scorer = Chat(tiny_model), Scorer()
-    models = {role: random_reward_model(tiny_model, tmp_path_factory.mktemp(role), f"{role}_reward") for role in ("sequence", "line")}
+    models = {
+        role: random_reward_model(tiny_model, tmp_path_factory.mktemp(role), f"{role}_reward")
+        for role in ("sequence", "line")
+    }
 
     def score(text, reply_format, effects=None, **settings):
         """Returns R_seq, the reply's form, and each token's start, end and reward."""
         ids, env = chat.reply_ids(text), RepairEnv(EnvConfig(reply_format=reply_format))
-        ends, attempt = chat.decode(ids).token_ends, Attempt(TASK, text, env.read(TASK, text, mend=True), span_effects=effects)
+        ends, attempt = (
+            chat.decode(ids).token_ends,
+            Attempt(TASK, text, env.read(TASK, text, mend=True), span_effects=effects),
+        )
         group = Group(TASK, (1,), (Sample(ids),), (ends,), (attempt,))
         [rewards] = scorer.score(group, [LearnedReward(**models | settings), FormatReward()])[0].rewards
         [whole] = load_reward_model(models["sequence"]).score(preamble_of(TASK, "task"), [diff_of(attempt)])
@@ -51,7 +59,9 @@ def score(tiny_model, tmp_path_factory):
 
 
 def reply(actions, reply_format):
-    return "It said old3 = 3.\n" + RepairEnv(EnvConfig(reply_format=reply_format)).write(TASK, {"main.py": repaired(actions)})
+    return "It said old3 = 3.\n" + RepairEnv(EnvConfig(reply_format=reply_format)).write(
+        TASK, {"main.py": repaired(actions)}
+    )
 
 
 @given(repairs, formats, st.booleans(), st.integers(0, 400), st.integers(0, 40))
@@ -70,7 +80,9 @@ def test_the_tokens_of_edited_lines_get_span_credit_and_no_others(score, actions
     edited = set(CODE.splitlines()) ^ set(after)
     is_edited = [line.lstrip("+-").rstrip("\n") in edited for line in text.splitlines(True) for _ in line]
     *tokens, (*_, at_end) = score(text, reply_format)[2]
-    assert [reward != 0 for *_, reward in tokens] == [any(is_edited[start : max(end, start + 1)]) for start, end, _ in tokens]
+    assert [reward != 0 for *_, reward in tokens] == [
+        any(is_edited[start : max(end, start + 1)]) for start, end, _ in tokens
+    ]
     assert at_end == 0 or (reply_format == "whole" and "drop" in actions)  # A whole file has no text for a removal.
 
 
@@ -100,7 +112,9 @@ def test_measured_effects_take_the_place_of_r_line(score):
 def test_a_hunk_that_is_written_twice_has_two_places():
     text = "<<<<<<< SEARCH\nold1 = 1\n=======\nx\n>>>>>>> REPLACE\n" * 2
     [first, second] = span_extents(Attempt(TASK, text, RepairEnv(EnvConfig()).read(TASK, text, mend=True)))
-    assert [text[start:end] for start, end in first] == [text[start:end] for start, end in second] == ["old1 = 1\n", "x\n"]
+    assert (
+        [text[start:end] for start, end in first] == [text[start:end] for start, end in second] == ["old1 = 1\n", "x\n"]
+    )
     assert first[-1] < second[0]
 
 
@@ -113,7 +127,10 @@ def test_allocation_keeps_the_total_and_only_the_sign_aware_form_always_favours_
 
 
 def test_scores_in_a_batch_equal_scores_alone(tiny_model, tmp_path):
-    model, texts = load_reward_model(random_reward_model(tiny_model, tmp_path, "line_reward")), ["a", CODE, "b + c", "a"]
+    model, texts = (
+        load_reward_model(random_reward_model(tiny_model, tmp_path, "line_reward")),
+        ["a", CODE, "b + c", "a"],
+    )
     assert model.score("Change:", texts) == pytest.approx([model.score("Change:", [t])[0] for t in texts], abs=1e-4)
     assert model.score("Change:", []) == []
     with pytest.raises(InputError, match="holds a line_reward model, where a sequence_reward"):

@@ -6,7 +6,15 @@ from repairgym.rewards.quality import calibration, concordance, line_quality, se
 
 def patch(status, *effects):
     spans = tuple(SpanExample(text="", label=0, effect=effect) for effect in effects)
-    return PatchExample(completion="", diff="", status=status, share_passed=status == "passed", changed_lines=0, rule="passed", spans=spans)
+    return PatchExample(
+        completion="",
+        diff="",
+        status=status,
+        share_passed=status == "passed",
+        changed_lines=0,
+        rule="passed",
+        spans=spans,
+    )
 
 
 def test_concordance_counts_a_tie_as_half_and_needs_two_truths():
@@ -19,7 +27,9 @@ def test_knowing_only_which_tasks_are_easy_and_which_patches_apply_earns_chance(
     hard = [(patch("passed"), 0.1), (patch("failed"), 0.1), (patch("failed"), 0.1), (patch("patch_error"), 0.0)]
     quality = sequence_quality([easy, hard], Target())
     assert quality["auc"] == {"value": 0.5, "chance": 0.5, "count": 2}
-    assert quality["best_of_k"] == pytest.approx({"value": (3 / 4 + 1 / 3) / 2, "chance": 0.5, "ceiling": 1, "count": 2})
+    assert quality["best_of_k"] == pytest.approx(
+        {"value": (3 / 4 + 1 / 3) / 2, "chance": 0.5, "ceiling": 1, "count": 2}
+    )
 
 
 def test_the_harmful_span_counts_only_in_failing_patches_with_one_among_several():

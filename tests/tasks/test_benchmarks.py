@@ -94,7 +94,8 @@ def test_defects4j_is_read_through_its_command(tmp_path, monkeypatch):
         subprocess.run(["git", "tag", f"D4J_Lang_7_{version}_VERSION"], cwd=source, check=True)
     answers = {"dir.src.classes": "src", "dir.src.tests": "test", "tests.trigger": "p.T::t", "tests.relevant": "p.T"}
     cases = "".join(f"export:{name}) printf {answer};;\n" for name, answer in answers.items())
-    script = f'#!/bin/sh\ncase $1:$3 in\npids:) echo Lang;;\nbids:Lang) echo 7;;\ncheckout:Lang) cp -r {source} "$7";;\n{cases}esac\n'
+    cases += "pids:) echo Lang;;\n"
+    script = f'#!/bin/sh\ncase $1:$3 in\nbids:Lang) echo 7;;\ncheckout:Lang) cp -r {source} "$7";;\n{cases}esac\n'
     (tmp_path / "defects4j").write_text(script)
     (tmp_path / "defects4j").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
