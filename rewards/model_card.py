@@ -1,16 +1,13 @@
 """What a saved reward model says about itself."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import ValidationError
 
 from repairgym.rewards.examples import Reads
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.schema import Record, explain
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 CARD_FILE, HEAD_FILE = "reward_model.json", "head.safetensors"
 
@@ -19,10 +16,7 @@ class ModelCard(Record):
     version: Literal[1] = 1
     kind: Literal["sequence_reward", "line_reward"]
     reads: Reads
-    pooling: str = "last"
-
-    def pool(self, values: "Tensor") -> "Tensor":
-        return values[-1] if self.pooling == "last" else values.mean()
+    pooling: Literal["last", "mean"] = "last"
 
     @classmethod
     def read(cls, folder: Path, kind: str | None = None) -> "ModelCard":

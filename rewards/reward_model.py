@@ -49,7 +49,8 @@ class RewardModel:
         ids = torch.tensor([start + row + (0,) * (width - len(row)) for row in rows], device=self._trunk.device)
         hidden = self._trunk(input_ids=ids, use_cache=False).last_hidden_state[:, len(start) - 1 :]
         values = torch.nn.functional.linear(hidden.float(), **self._head)[..., 0]
-        return [self.card.pool(own[: len(row) + 1]).item() for own, row in zip(values, rows, strict=True)]
+        unpadded = [own[: len(row) + 1] for own, row in zip(values, rows, strict=True)]
+        return [(own[-1] if self.card.pooling == "last" else own.mean()).item() for own in unpadded]
 
 
 load_encoder = lru_cache(maxsize=4)(Encoder)

@@ -103,8 +103,10 @@ class RankingConfig(Optimization):
     """The weight of the squared error, beside the ranking loss."""
     head_lr: float | None = Field(default=None, gt=0)
     """By default `lr`."""
-    pooling: str = "last"
+    pooling: Literal["last", "mean"] = "last"
+    """The score is the head's output after the last token, or its mean over the tokens."""
     imitation: float = Field(default=0.0, ge=0)
+    """The weight of a language-model loss on the samples whose reward is near 1."""
 
 
 ObjectiveConfig = SftConfig | PpoConfig | GrpoConfig | RankingConfig

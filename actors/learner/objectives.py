@@ -12,6 +12,8 @@ from repairgym.actors.learner.config import GrpoConfig, ObjectiveConfig, PolicyG
 from repairgym.actors.learner.networks import Needs
 from repairgym.tasks.errors import InfrastructureError
 
+_IMITATED_FROM = 0.9
+
 Columns = dict[str, Tensor]
 """Named tensors with one value for each reply token."""
 
@@ -154,25 +156,24 @@ class Ranking(Objective):
         self._config = config
 
     def targets(self, step: Step) -> Targets:
-        values = step.evaluate()["values"].requires_grad_()
+        config, values = self._config, step.evaluate()["values"].requires_grad_()
         scores = torch.stack(
-            [own[-1] if self._config.pooling == "last" else own.mean() for own in values.split(step.lengths)]
+            [own[-1] if config.pooling == "last" else own.mean() for own in values.split(step.lengths)]
         )
         wanted = torch.tensor([reply[-1] for group in step.groups for reply in group.rewards])
         ranking = losses.ranking_loss(scores, wanted, [len(group.samples) for group in step.groups])
         error = (scores - wanted).square().mean()
-        loss = ranking + self._config.regression * error
+        loss = ranking + config.regression * error
         [slopes] = torch.autograd.grad(loss, values)
-        metrics = {"loss": loss.item(), "ranking_loss": ranking.item(), "squared_error": error.item()}
-        good = step.per_token((wanted > 0.9).float())
-        return Targets({"slopes": slopes, "good": good / good.sum().clamp(min=1)}, metrics)
+        imitated = step.per_token((wanted >= _IMITATED_FROM).float())
+        columns = {"slopes": slopes, "imitation": config.imitation * imitated / imitated.sum().clamp(min=1)}
+        return Targets(columns, {"loss": loss.item(), "ranking_loss": ranking.item(), "squared_error": error.item()})
 
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
-        # The output head joins in with no weight, because ZeRO expects a gradient for every parameter.
+        # The second term stays even with no weight, because ZeRO expects a gradient for every parameter.
         return {
-            "_surrogate": (
-                targets["slopes"] * outputs["values"] - self._config.imitation * targets["good"] * outputs["logprobs"]
-            ).sum()
+            "_surrogate": (targets["slopes"] * outputs["values"]).sum(),
+            "imitation_loss": -(targets["imitation"] * outputs["logprobs"]).sum(),
         }
 
 

@@ -21,3 +21,30 @@ stages:
     held_out_tasks: 400
     group_size: 8
     temperature: 1.6
+  - kind: sequence_reward
+    reads: description
+    pooling: mean
+    imitation: 1
+    epochs: 1
+    lr: 1.5e-3
+    warmup_steps: 20
+    final_lr_share: 0.05
+    weight_decay: 0.1
+    checkpoint_every: 500
+  - kind: ppo
+    steps: 50
+    batch_tasks: 48
+    group_size: 8
+    skip_tied_groups: true
+    temperature: 1.6
+    lr: 4.0e-4
+    warmup_steps: 5
+    final_lr_share: 0.1
+    critic: shared
+    center: group
+    gae_lambda: 1.0
+    value_coefficient: 0.1
+    kl_coefficient: 0.001
+    rewards:
+      - {kind: learned, sequence: sequence_reward}
+      - {kind: format}

@@ -3,10 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from torch.nn.functional import logsigmoid
 
 from repairgym.actors.experience import Experience, Sample
-from repairgym.actors.learner.config import GrpoConfig, PpoConfig, SftConfig
+from repairgym.actors.learner.config import GrpoConfig, PpoConfig, RankingConfig, SftConfig
 from repairgym.actors.learner.weights import plan_chunks
+from repairgym.actors.scorer.worker import Scorer
+from repairgym.rewards.examples import Ranking
+from repairgym.rewards.model_card import CARD_FILE, HEAD_FILE, ModelCard
 from repairgym.tasks.errors import InfrastructureError
 from support import exported_weights, plain_logprobs, uneven_groups
 
@@ -131,3 +135,38 @@ def test_chunks_are_bounded_and_hold_every_tensor(new_learner, tiny_model):
     assert [weight.name for chunk in chunks for weight in chunk] == [weight.name for weight in weights]
     assert all(len(chunk) == 1 or sum(w.parameter.nbytes for w in chunk) <= 60_000 for chunk in chunks)
     assert 1 < len(chunks) < len(weights)
+
+
+@pytest.mark.parametrize(("pooling", "imitation"), [("last", 0), ("mean", 0.5)])
+def test_a_reward_model_steps_as_plain_autograd_does_and_scores_alike_once_saved(
+    pooling, imitation, new_learner, tiny_model, tmp_path
+):
+    targets = [(1.0, 0.2, 0.2), (0.0, 0.6), (0.3, 0.3)]
+    texts = ("-a\n+b", "-a\n+c + 1", "a much longer change than those")
+    rankings = [Ranking("t", f"task {n}\n", texts[: len(own)], own) for n, own in enumerate(targets)]
+    groups = Scorer().encode(rankings, tiny_model)
+    config = RankingConfig(**SGD | {"lr": 0.01}, regression=0.7, pooling=pooling, imitation=imitation)
+    learner = new_learner(tiny_model, config, micro_batch_tokens=16)  # Pairs are split between micro-batches.
+    plain, head = transformers.AutoModelForCausalLM.from_pretrained(tiny_model), torch.nn.Linear(64, 1)
+    torch.nn.init.zeros_(head.weight), torch.nn.init.zeros_(head.bias)
+    optimizer = torch.optim.SGD([*plain.parameters(), *head.parameters()], lr=0.01)
+
+    def scores(group):
+        rows = (plain.model(torch.tensor([group.prompt_ids + s.token_ids[:-1]]))[0][0] for s in group.samples)
+        values = [head(row[len(group.prompt_ids) - 1 :]) for row in rows]
+        return torch.stack([own[-1, 0] if pooling == "last" else own.mean() for own in values])
+
+    for _ in range(3):
+        a, b, c = map(scores, groups)
+        ranking = -(logsigmoid(a[0] - a[1:]).mean() + logsigmoid(b[1] - b[0])) / 2
+        error = (torch.cat([a, b, c]) - torch.tensor(sum(targets, ()))).square().mean()
+        likelihood = plain_logprobs(plain, groups[0].prompt_ids, groups[0].samples[0].token_ids).mean()
+        optimizer.zero_grad()
+        (ranking + 0.7 * error - imitation * likelihood).backward()
+        optimizer.step()
+        learner.step(*groups)
+    torch.testing.assert_close(weights_of(learner), dict(plain.named_parameters()), atol=1e-5, rtol=1e-4)
+    learner.save_model(tmp_path)
+    learner.save_head(tmp_path / HEAD_FILE)
+    (tmp_path / CARD_FILE).write_text(ModelCard(kind="line_reward", reads="diff", pooling=pooling).model_dump_json())
+    assert Scorer().rank(rankings[0], str(tmp_path)) == pytest.approx(scores(groups[0]).tolist(), abs=1e-4)

@@ -5,10 +5,11 @@ from contextlib import closing
 import pytest
 import ray
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from repairgym.actors.learner.actor import LearnerGroup
-from repairgym.actors.learner.config import LearnerConfig, PpoConfig, SftConfig
+from repairgym.actors.learner.config import LearnerConfig, PpoConfig, RankingConfig, SftConfig
 from repairgym.cluster.plan import Allocation
 from support import exported_weights, plain_logprobs, uneven_groups
 
@@ -89,3 +90,14 @@ def test_values_are_equal_after_a_reload_in_a_new_process(lora, configure, new_l
     values = here.evaluate(*groups)["values"]
     assert values.std() > 1e-3
     torch.testing.assert_close(values, ranks.call("evaluate", *groups)["values"], atol=1e-5, rtol=0)
+
+
+def test_a_reward_model_on_two_zero_3_ranks_equals_one_rank(configure, new_learner, tiny_model, tmp_path):
+    groups, objective = uneven_groups(tiny_model), RankingConfig(**SGD | {"lr": 0.01})
+    one, two = new_learner(tiny_model, objective), configure(zero_stage=3)
+    two.call("begin", tiny_model, objective, 0)
+    for _ in range(2):
+        assert two.call("step", *groups) == pytest.approx(one.step(*groups), abs=1e-4)
+    one.save_head(tmp_path / "one")
+    two.call("save_head", tmp_path / "two")
+    torch.testing.assert_close(load_file(tmp_path / "two"), load_file(tmp_path / "one"), atol=1e-5, rtol=0)
