@@ -23,6 +23,7 @@ from repairgym.jobs.stages.kinds import (
     SequenceRewardStage,
     SftStage,
     Stage,
+    TrainedStage,
 )
 from repairgym.rewards.registry import LearnedReward
 from repairgym.tasks.replies import ReplyFormat
@@ -110,7 +111,7 @@ class Recipe(Record):
         ]
 
     def parent_of(self, name: str) -> str:
-        """The stage whose policy this one takes."""
+        """The stage whose model this one takes."""
         latest = self._earlier(name, PolicyStage)[-1:] or [BASE]
         return getattr(self.named_stages[name], "start_from", None) or latest[0]
 
@@ -142,7 +143,8 @@ class Recipe(Record):
         if taken := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"stages: the name {taken!r} is taken; give the stage another `name`")
         for name, stage in self.named_stages.items():
-            if (parent := self.parent_of(name)) not in [BASE, *self._earlier(name, PolicyStage)]:
+            starts = self._earlier(name, TrainedStage if isinstance(stage, RewardModelStage) else PolicyStage)
+            if (parent := self.parent_of(name)) not in [BASE, *starts]:
                 raise ValueError(f"stages.{name}.start_from: no earlier stage with a policy is called {parent!r}")
             self._check_data(name, stage)
             for role, model in (each for reward in _learned_rewards(stage) for each in reward.models.items()):

@@ -25,8 +25,20 @@ stages:
     reads: description
     pooling: mean
     imitation: 1
-    epochs: 1
+    epochs: 2.5
     lr: 1.5e-3
+    warmup_steps: 20
+    final_lr_share: 0.05
+    weight_decay: 0.1
+    checkpoint_every: 500
+  - kind: line_reward
+    start_from: sequence_reward
+    reads: description
+    pooling: mean
+    imitation: 1
+    regression: 1
+    steps: 250
+    lr: 1.0e-3
     warmup_steps: 20
     final_lr_share: 0.05
     weight_decay: 0.1

@@ -47,7 +47,7 @@ class DemonstrationsStage(_Stage):
 
 class _UsesModel(_Stage):
     start_from: Name | None = None
-    """The stage whose policy it takes; by default the latest one."""
+    """The stage whose model it takes; by default the latest policy. A reward model may start from another."""
 
 
 class SamplesStage(_UsesModel):
