@@ -12,7 +12,7 @@ from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.labels import Rule
 from repairgym.tasks.diffs import write_diff
 from repairgym.tasks.patch import PatchError
-from repairgym.tasks.replies import fence
+from repairgym.tasks.replies import fence, write_reply
 from repairgym.tasks.schema import Record
 from repairgym.tasks.spans import find_spans
 from repairgym.tasks.task import Task
@@ -20,6 +20,8 @@ from repairgym.tasks.verdict import Status
 
 Reads = Literal["diff", "description", "task"]
 """What a reward model sees beside the change: nothing, the task's description, or that and the buggy code."""
+Change = Literal["diff", "result"]
+"""How R_seq sees a patch: as a diff, or as the files that it leaves."""
 
 
 class SpanExample(Record):
@@ -31,7 +33,7 @@ class SpanExample(Record):
 
 class PatchExample(Record):
     completion: str
-    diff: str
+    changes: dict[Change, str]
     status: Status
     share_passed: float
     changed_lines: int
@@ -83,10 +85,13 @@ def preamble_of(task: Task, reads: Reads) -> str:
     return "\n\n".join([*parts, "Change:\n"])
 
 
-def diff_of(attempt: Attempt) -> str:
+def change_of(attempt: Attempt, change: Change) -> str:
     """The patch without the reasoning, in one form whatever the reply's format."""
     patch, files = attempt.reply.patch, attempt.task.shown
     try:
-        return write_diff(files, patch.apply(files)) or "(no change)"
+        after = patch.apply(files)
     except PatchError:
         return "\n".join(map(str, find_spans(patch, files))) or "(no patch)"
+    if change == "diff":
+        return write_diff(files, after) or "(no change)"
+    return write_reply(files, after, "whole", name_files=list(after) != list(files) or len(after) > 1) or "(no change)"

@@ -5,7 +5,7 @@ from itertools import islice
 
 from repairgym.rewards.allocation import allocate
 from repairgym.rewards.attempt import Attempt, Score
-from repairgym.rewards.examples import diff_of, preamble_of
+from repairgym.rewards.examples import change_of, preamble_of
 from repairgym.rewards.placement import spread
 from repairgym.rewards.registry import LearnedReward
 from repairgym.rewards.reward_model import load_reward_model
@@ -22,7 +22,9 @@ class SpanCredit:
 
     def __call__(self, attempts: Sequence[Attempt]) -> list[Score]:
         config, preamble = self._config, preamble_of(attempts[0].task, self._sequence.card.reads)
-        scores = self._sequence.score(preamble, [diff_of(attempt) for attempt in attempts])
+        scores = self._sequence.score(
+            preamble, [change_of(attempt, self._sequence.card.change) for attempt in attempts]
+        )
         return [
             spread(attempt, allocate(score, merits, config.temperature, sign_aware=config.sign_aware))
             if merits

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from repairgym.rewards.examples import Reads
+from repairgym.rewards.examples import Change, Reads
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.schema import Record, explain
 
@@ -16,7 +16,9 @@ class ModelCard(Record):
     version: Literal[1] = 1
     kind: Literal["sequence_reward", "line_reward"]
     reads: Reads
+    change: Change = "diff"
     pooling: Literal["last", "mean"] = "last"
+    likelihood: float = 0.0
 
     @classmethod
     def read(cls, folder: Path, kind: str | None = None) -> "ModelCard":

@@ -1,4 +1,4 @@
-"""A trained R_seq or R_line: a language model's trunk with a scalar head."""
+"""A trained R_seq or R_line: a language model with a scalar head."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from repairgym.rewards.model_card import HEAD_FILE, ModelCard
+from repairgym.rewards.pooling import pooled_score
 
 BATCH_TOKENS = 4096
 
@@ -30,7 +31,7 @@ class RewardModel:
         transformers.logging.disable_progress_bar()
         self.card, self._encode = ModelCard.read(Path(folder)), Encoder(folder)
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
-        self._trunk = transformers.AutoModel.from_pretrained(folder, dtype=dtype).to(device).eval()
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
         self._head = {name: part.float() for name, part in load_file(Path(folder, HEAD_FILE), device).items()}
 
     def score(self, preamble: str, texts: Sequence[str]) -> list[float]:
@@ -46,11 +47,19 @@ class RewardModel:
     def _score(self, start: tuple[int, ...], rows: list[tuple[int, ...]]) -> list[float]:
         """Attention is causal, so padding on the right needs no mask."""
         width = max(map(len, rows))
-        ids = torch.tensor([start + row + (0,) * (width - len(row)) for row in rows], device=self._trunk.device)
-        hidden = self._trunk(input_ids=ids, use_cache=False).last_hidden_state[:, len(start) - 1 :]
+        ids = torch.tensor([start + row + (0,) * (width - len(row)) for row in rows], device=self._model.device)
+        hidden = self._model.base_model(input_ids=ids, use_cache=False).last_hidden_state[:, len(start) - 1 :]
         values = torch.nn.functional.linear(hidden.float(), **self._head)[..., 0]
-        unpadded = [own[: len(row) + 1] for own, row in zip(values, rows, strict=True)]
-        return [(own[-1] if self.card.pooling == "last" else own.mean()).item() for own in unpadded]
+        logprobs = torch.zeros_like(values)
+        if self.card.likelihood:
+            logits = self._model.get_output_embeddings()(hidden[:, :-1]).float()
+            logprobs = logits.log_softmax(-1).gather(-1, ids[:, len(start) :, None])[..., 0]
+        return [
+            pooled_score(
+                values[n, : len(row) + 1], logprobs[n, : len(row)], self.card.pooling, self.card.likelihood
+            ).item()
+            for n, row in enumerate(rows)
+        ]
 
 
 load_encoder = lru_cache(maxsize=4)(Encoder)

@@ -4,11 +4,12 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import get_args
 
 from repairgym.actors.group import Group
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.effects import measure_effects
-from repairgym.rewards.examples import PatchExample, SpanExample, TaskExamples, diff_of
+from repairgym.rewards.examples import Change, PatchExample, SpanExample, TaskExamples, change_of
 from repairgym.rewards.labels import label_spans
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.grader import LocalGrader
@@ -66,7 +67,7 @@ class Executor:
         spans = zip(shown, labels.values, effects, strict=True) if _has_same_spans(attempt, sources) else ()
         return PatchExample(
             completion=attempt.text,
-            diff=diff_of(attempt),
+            changes={change: change_of(attempt, change) for change in get_args(Change)},
             status=verdict.status,
             share_passed=verdict.passed / max(verdict.total, 1),
             changed_lines=sum(len(span.removed) + len(span.added) for span in shown),

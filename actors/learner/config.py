@@ -105,6 +105,8 @@ class RankingConfig(Optimization):
     """By default `lr`."""
     pooling: Literal["last", "mean"] = "last"
     """The score is the head's output after the last token, or its mean over the tokens."""
+    likelihood: float = Field(default=0.0, ge=0)
+    """The score adds this times the language model's log-probability of the sample."""
     imitation: float = Field(default=0.0, ge=0)
     """The weight of a language-model loss on the samples whose reward is near 1."""
 

@@ -10,6 +10,7 @@ from repairgym.actors.experience import Experience
 from repairgym.actors.learner import losses
 from repairgym.actors.learner.config import GrpoConfig, ObjectiveConfig, PolicyGradient, PpoConfig, RankingConfig
 from repairgym.actors.learner.networks import Needs
+from repairgym.rewards.pooling import pooled_score
 from repairgym.tasks.errors import InfrastructureError
 
 _IMITATED_FROM = 0.9
@@ -146,7 +147,7 @@ class Grpo(_PolicyGradient):
 
 class Ranking(Objective):
     """A pair's samples may fall in different micro-batches or ranks. So a first pass finds the loss's gradient with
-    respect to each score, and the second sends that back through the network.
+    respect to each output, and the second sends that back through the network.
     """
 
     needs = Needs(critic="shared")
@@ -156,25 +157,23 @@ class Ranking(Objective):
         self._config = config
 
     def targets(self, step: Step) -> Targets:
-        config, values = self._config, step.evaluate()["values"].requires_grad_()
-        scores = torch.stack(
-            [own[-1] if config.pooling == "last" else own.mean() for own in values.split(step.lengths)]
-        )
+        config, outputs = self._config, step.evaluate()
+        values, logprobs = outputs["values"].requires_grad_(), outputs["logprobs"].requires_grad_()
+        is_text = torch.ones_like(values).index_fill(0, torch.tensor(step.lengths).cumsum(0) - 1, 0)
+        each = zip(values.split(step.lengths), (is_text * logprobs).split(step.lengths), strict=True)
+        scores = torch.stack([pooled_score(*own, config.pooling, config.likelihood) for own in each])
         wanted = torch.tensor([reply[-1] for group in step.groups for reply in group.rewards])
         ranking = losses.ranking_loss(scores, wanted, [len(group.samples) for group in step.groups])
         error = (scores - wanted).square().mean()
-        loss = ranking + config.regression * error
-        [slopes] = torch.autograd.grad(loss, values)
-        imitated = step.per_token((wanted >= _IMITATED_FROM).float())
-        columns = {"slopes": slopes, "imitation": config.imitation * imitated / imitated.sum().clamp(min=1)}
-        return Targets(columns, {"loss": loss.item(), "ranking_loss": ranking.item(), "squared_error": error.item()})
+        imitated = is_text * step.per_token(wanted >= _IMITATED_FROM)
+        imitation = losses.sft_loss(imitated * logprobs, max(int(imitated.sum()), 1))
+        loss = ranking + config.regression * error + config.imitation * imitation
+        slopes = dict(zip(("values", "logprobs"), torch.autograd.grad(loss, [values, logprobs]), strict=True))
+        terms = {"loss": loss, "ranking_loss": ranking, "squared_error": error, "imitation_loss": imitation}
+        return Targets(slopes, {name: term.item() for name, term in terms.items()})
 
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
-        # The second term stays even with no weight, because ZeRO expects a gradient for every parameter.
-        return {
-            "_surrogate": (targets["slopes"] * outputs["values"]).sum(),
-            "imitation_loss": -(targets["imitation"] * outputs["logprobs"]).sum(),
-        }
+        return {f"_{name}": (slopes * outputs[name]).sum() for name, slopes in targets.items()}
 
 
 def make_objective(config: ObjectiveConfig) -> Objective:

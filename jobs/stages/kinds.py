@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from repairgym.actors.learner.config import GrpoConfig, ObjectiveConfig, PpoConfig, RankingConfig, SftConfig
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.jobs.audit import AuditConfig
-from repairgym.rewards.examples import Reads, Target
+from repairgym.rewards.examples import Change, Reads, Target
 from repairgym.rewards.registry import ExecutionReward, RewardConfig
 from repairgym.tasks.schema import Record
 
@@ -105,6 +105,7 @@ class _RewardModelStage(_Supervised, RankingConfig):  # type: ignore[misc]
 
 class SequenceRewardStage(_RewardModelStage):
     kind: Literal["sequence_reward"] = "sequence_reward"
+    change: Change = "diff"
     target: Target = Target()
 
 

@@ -30,10 +30,8 @@ def train_reward_model(run: Run, name: str, stage: RewardModelStage) -> dict[str
     feed = RankingFeed(useful, stage.batch_tasks, f"{run.recipe.seed}/{name}", model, run.roles)
     training = run.train(name, stage, model, feed)
     run.roles.learner.call("save_head", folder / HEAD_FILE)
-    write_whole(
-        folder / CARD_FILE,
-        [ModelCard(kind=stage.kind, reads=stage.reads, pooling=stage.pooling).model_dump_json(indent=2), "\n"],
-    )
+    card = ModelCard.model_validate(stage.model_dump(include=set(ModelCard.model_fields)))
+    write_whole(folder / CARD_FILE, [card.model_dump_json(indent=2), "\n"])
     quality = _judge(run, name, stage, read_examples(run, source, "held_out"))
     return {"reads": stage.reads, "training_tasks": len(useful), **training, "held_out": quality}
 
@@ -43,7 +41,7 @@ def _rankings(run: Run, stage: RewardModelStage, examples: Sequence[TaskExamples
 
     def scored(own: TaskExamples) -> list[tuple[str, float]]:
         if isinstance(stage, SequenceRewardStage):
-            return [(patch.diff, stage.target.of(patch)) for patch in own.patches]
+            return [(patch.changes[stage.change], stage.target.of(patch)) for patch in own.patches]
         spans = [span for patch in own.patches for span in patch.spans]
         if stage.labels == "measured":
             return [(span.text, span.effect) for span in spans if span.effect is not None]
@@ -62,5 +60,6 @@ def _judge(run: Run, name: str, stage: RewardModelStage, examples: Sequence[Task
             advance("")
     tasks = [(own.patches, score) for own, score in zip(examples, scores, strict=True)]
     if isinstance(stage, SequenceRewardStage):
-        return sequence_quality([[(p, score[p.diff]) for p in patches] for patches, score in tasks], stage.target)
+        scored = [[(p, score[p.changes[stage.change]]) for p in patches] for patches, score in tasks]
+        return sequence_quality(scored, stage.target)
     return line_quality([[(p, [score[span.text] for span in p.spans]) for p in patches] for patches, score in tasks])

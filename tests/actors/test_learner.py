@@ -137,36 +137,42 @@ def test_chunks_are_bounded_and_hold_every_tensor(new_learner, tiny_model):
     assert 1 < len(chunks) < len(weights)
 
 
-@pytest.mark.parametrize(("pooling", "imitation"), [("last", 0), ("mean", 0.5)])
+@pytest.mark.parametrize(("pooling", "imitation", "likelihood"), [("last", 0, 0), ("mean", 0.5, 0.02)])
 def test_a_reward_model_steps_as_plain_autograd_does_and_scores_alike_once_saved(
-    pooling, imitation, new_learner, tiny_model, tmp_path
+    pooling, imitation, likelihood, new_learner, tiny_model, tmp_path
 ):
     targets = [(1.0, 0.2, 0.2), (0.0, 0.6), (0.3, 0.3)]
     texts = ("-a\n+b", "-a\n+c + 1", "a much longer change than those")
     rankings = [Ranking("t", f"task {n}\n", texts[: len(own)], own) for n, own in enumerate(targets)]
     groups = Scorer().encode(rankings, tiny_model)
-    config = RankingConfig(**SGD | {"lr": 0.01}, regression=0.7, pooling=pooling, imitation=imitation)
+    config = RankingConfig(
+        **SGD | {"lr": 0.01}, regression=0.7, pooling=pooling, imitation=imitation, likelihood=likelihood
+    )
     learner = new_learner(tiny_model, config, micro_batch_tokens=16)  # Pairs are split between micro-batches.
     plain, head = transformers.AutoModelForCausalLM.from_pretrained(tiny_model), torch.nn.Linear(64, 1)
     torch.nn.init.zeros_(head.weight), torch.nn.init.zeros_(head.bias)
     optimizer = torch.optim.SGD([*plain.parameters(), *head.parameters()], lr=0.01)
 
+    def logprobs(group):
+        return [plain_logprobs(plain, group.prompt_ids, sample.token_ids[:-1]) for sample in group.samples]
+
     def scores(group):
         rows = (plain.model(torch.tensor([group.prompt_ids + s.token_ids[:-1]]))[0][0] for s in group.samples)
         values = [head(row[len(group.prompt_ids) - 1 :]) for row in rows]
-        return torch.stack([own[-1, 0] if pooling == "last" else own.mean() for own in values])
+        pooled = torch.stack([own[-1, 0] if pooling == "last" else own.mean() for own in values])
+        return pooled + likelihood * torch.stack([own.sum() for own in logprobs(group)])
 
     for _ in range(3):
         a, b, c = map(scores, groups)
         ranking = -(logsigmoid(a[0] - a[1:]).mean() + logsigmoid(b[1] - b[0])) / 2
         error = (torch.cat([a, b, c]) - torch.tensor(sum(targets, ()))).square().mean()
-        likelihood = plain_logprobs(plain, groups[0].prompt_ids, groups[0].samples[0].token_ids).mean()
         optimizer.zero_grad()
-        (ranking + 0.7 * error - imitation * likelihood).backward()
+        (ranking + 0.7 * error - imitation * logprobs(groups[0])[0].mean()).backward()
         optimizer.step()
         learner.step(*groups)
     torch.testing.assert_close(weights_of(learner), dict(plain.named_parameters()), atol=1e-5, rtol=1e-4)
     learner.save_model(tmp_path)
     learner.save_head(tmp_path / HEAD_FILE)
-    (tmp_path / CARD_FILE).write_text(ModelCard(kind="line_reward", reads="diff", pooling=pooling).model_dump_json())
+    card = ModelCard(kind="line_reward", reads="diff", pooling=pooling, likelihood=likelihood)
+    (tmp_path / CARD_FILE).write_text(card.model_dump_json())
     assert Scorer().rank(rankings[0], str(tmp_path)) == pytest.approx(scores(groups[0]).tolist(), abs=1e-4)

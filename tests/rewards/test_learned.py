@@ -13,7 +13,7 @@ from repairgym.envs.chat import Chat
 from repairgym.envs.repair import EnvConfig, RepairEnv
 from repairgym.rewards.allocation import allocate
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.examples import diff_of, preamble_of
+from repairgym.rewards.examples import change_of, preamble_of
 from repairgym.rewards.model_card import ModelCard
 from repairgym.rewards.placement import span_extents
 from repairgym.rewards.registry import FormatReward, LearnedReward
@@ -52,7 +52,7 @@ def score(tiny_model, tmp_path_factory):
         )
         group = Group(TASK, (1,), (Sample(ids),), (ends,), (attempt,))
         [rewards] = scorer.score(group, [LearnedReward(**models | settings), FormatReward()])[0].rewards
-        [whole] = load_reward_model(models["sequence"]).score(preamble_of(TASK, "task"), [diff_of(attempt)])
+        [whole] = load_reward_model(models["sequence"]).score(preamble_of(TASK, "task"), [change_of(attempt, "diff")])
         return whole, attempt.reply.form, list(zip((0, *ends), ends, rewards, strict=False))
 
     return score

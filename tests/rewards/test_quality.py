@@ -8,7 +8,7 @@ def patch(status, *effects):
     spans = tuple(SpanExample(text="", label=0, effect=effect) for effect in effects)
     return PatchExample(
         completion="",
-        diff="",
+        changes={},
         status=status,
         share_passed=status == "passed",
         changed_lines=0,
