@@ -22,11 +22,13 @@ stages:
     group_size: 8
     temperature: 1.6
   - kind: sequence_reward
-    reads: description
+    reads: task
+    change: result
     pooling: mean
-    imitation: 1
-    epochs: 2.5
-    lr: 1.5e-3
+    imitation: 20
+    likelihood: 0.2
+    epochs: 1
+    lr: 1.0e-3
     warmup_steps: 20
     final_lr_share: 0.05
     weight_decay: 0.1
@@ -44,12 +46,12 @@ stages:
     weight_decay: 0.1
     checkpoint_every: 500
   - kind: ppo
-    steps: 50
+    steps: 40
     batch_tasks: 48
     group_size: 8
     skip_tied_groups: true
     temperature: 1.6
-    lr: 4.0e-4
+    lr: 3.0e-4
     warmup_steps: 5
     final_lr_share: 0.1
     critic: shared

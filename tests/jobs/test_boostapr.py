@@ -124,7 +124,9 @@ def test_reward_models_learn_are_judged_on_held_out_tasks_and_drive_ppo(finished
 def test_later_stages_take_a_local_teacher_and_a_users_file_and_a_rerun_discards_what_rests_on_it(finished, tmp_path):
     folder, stages, *_ = finished
     shutil.copytree(folder / "run", tmp_path / "run")
-    own = [{"task_id": task.id, "files": files} for task in TASKS for files in (task.files, task.reference)]
+    own = [
+        {"task_id": task.id, "files": files} for task in TASKS for files in ({"main.py": "f = max\n"}, task.reference)
+    ]
     write_rows(tmp_path / "own.jsonl", own)
     teacher = {"model": "run/stages/sft/model", "attempts": 2}
     more = {"kind": "demonstrations", "name": "more", "file": "own.jsonl", "teacher": teacher}
