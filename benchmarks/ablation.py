@@ -31,15 +31,16 @@ ARMS = {
 SMOOTHING_STEPS = 10
 
 
-def run_arms(run_dir: Path, seed: int) -> dict[str, float]:
+def run_arms(run_dir: Path, seed: int, overrides: list[str]) -> dict[str, float]:
     """Pass@1 of SFT and of each arm. The arm that the recipe ships keeps its name in the run folder."""
-    recipe = load_recipe("boostapr-micro")
+    recipe = load_recipe("boostapr-micro", overrides)
     *shared, ppo = (stage.model_dump(mode="json") for stage in recipe.stages)
     arms = [
         ppo | {"name": stage_name(arm), "start_from": "sft", "rewards": rewards} for arm, (_, rewards) in ARMS.items()
     ]
-    command = [sys.executable, "-m", "repairgym.jobs.cli.main", "train", "boostapr-micro", f"run_dir={run_dir}"]
-    subprocess.run([*command, f"seed={seed}", f"stages={json.dumps(shared + arms)}"], check=True, stdout=sys.stderr)
+    settings = [*overrides, f"run_dir={run_dir}", f"seed={seed}", f"stages={json.dumps(shared + arms)}"]
+    command = [sys.executable, "-m", "repairgym.jobs.cli.main", "train", "boostapr-micro", *settings]
+    subprocess.run(command, check=True, stdout=sys.stderr)
     stages = json.loads((run_dir / "summary.json").read_text())["stages"]
     return {stage["name"]: 100 * stage["pass_at_1"] for stage in stages}
 
@@ -81,7 +82,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/bench-ablation"), help="a folder for the runs")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to boostapr-micro")
     options = parser.parse_args()
     runs = [options.out / f"seed-{seed}" for seed in options.seeds]
-    print_table(options.seeds, [run_arms(run, seed) for run, seed in zip(runs, options.seeds, strict=True)])
+    print_table(
+        options.seeds, [run_arms(run, seed, options.set) for run, seed in zip(runs, options.seeds, strict=True)]
+    )
     draw_curves(runs, options.out / "ablation.png")
