@@ -1,6 +1,7 @@
 """The embedded backend: the host's toolchains, read-only, in new namespaces."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -93,6 +94,8 @@ class BubblewrapContainer(Container):
             command += ["--unshare-user"]
         self._closing = threading.Lock()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._info = tempfile.TemporaryFile()  # noqa: SIM115
+        command += ["--info-fd", str(self._info.fileno())]
         with tempfile.TemporaryFile() as rules:
             rules.write(seccomp_program())
             rules.seek(0)
@@ -102,7 +105,7 @@ class BubblewrapContainer(Container):
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
                 env=bwrap_variables(environment),
-                pass_fds=[rules.fileno()],
+                pass_fds=[rules.fileno(), self._info.fileno()],
                 start_new_session=True,
             )
         assert self._process.stdin is not None and self._process.stdout is not None
@@ -110,14 +113,22 @@ class BubblewrapContainer(Container):
         self._greet(config.start_seconds)
 
     def close(self) -> None:
-        # The whole group: a bwrap that is still starting has a child that is not yet bound to die with it.
         with self._closing:
-            if self._process.returncode is None:
+            if self._process.returncode is None and not self._end_runner():
+                # The whole group: a bwrap that is still starting has a child that is not yet bound to die with it.
                 os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
-        for stream in (self._input, self._output, self._errors):
+        for stream in (self._input, self._output, self._errors, self._info):
             with contextlib.suppress(OSError):
                 stream.close()
+
+    def _end_runner(self) -> bool:
+        """bwrap then reaps it and exits, so no zombie is left to the host's init."""
+        with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
+            if os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+                os.kill(json.loads(os.pread(self._info.fileno(), 4096, 0))["child-pid"], signal.SIGKILL)
+                self._process.wait(2)
+        return self._process.returncode is not None
 
     def _fileno(self) -> int:
         return self._output.fileno()

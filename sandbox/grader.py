@@ -47,10 +47,9 @@ class LocalGrader:
         self.close()
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for slot in self._slots:
+        for slot in self._slots:  # First, since a thread that ends takes its containers along, unreaped.
             slot.close()
-        self._threads.shutdown()
+        self._threads.shutdown(cancel_futures=True)
 
     def check(self, requirements: Requirements | None = None) -> None:
         """Raises, with the cause, unless a container starts and has what the tasks need."""
