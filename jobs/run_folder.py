@@ -21,6 +21,7 @@ _FREE_TO_CHANGE: dict[str, Any] = {
     "audit": {"share", "tolerance", "action"},
     "teacher": {"endpoint", "concurrency", "rollout"},
 }
+_FREE_UNTIL_FINISHED = {"references": True, "file": True}  # A teacher's replies are not lost over these.
 _CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora"}
 
 
@@ -109,7 +110,8 @@ class RunFolder:
         settings = recipe.model_dump(mode="json", include=shared)
         for name, stage in recipe.named_stages.items():
             if name in stages:
-                own = stage.model_dump(mode="json", exclude=_FREE_TO_CHANGE)
+                free = _FREE_TO_CHANGE if self.result(name) else _FREE_TO_CHANGE | _FREE_UNTIL_FINISHED
+                own = stage.model_dump(mode="json", exclude=free)
                 settings[f"stages.{name}"] = {
                     **own,
                     "name": name,

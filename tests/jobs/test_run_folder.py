@@ -38,3 +38,14 @@ def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "stages/sft/result.json").write_text('{"version": 2}')
     with pytest.raises(InputError, match="format version 2"):
         RunFolder(tmp_path).result("sft")
+
+
+def test_a_teachers_replies_bind_its_model_but_not_its_address_or_the_fallback(tmp_path):
+    folder, teacher = RunFolder(tmp_path), "stages.demonstrations.teacher"
+    folder.adopt(load_recipe("boostapr"), [])
+    folder.stage_folder("demonstrations").mkdir(parents=True)
+    (folder.stage_folder("demonstrations") / "replies.jsonl").write_text("{}\n")
+    free = [f"{teacher}.endpoint=http://localhost:9/v1", "stages.demonstrations.references=true"]
+    folder.adopt(load_recipe("boostapr", free), [])
+    with pytest.raises(InputError, match="--stage demonstrations --rerun"):
+        folder.adopt(load_recipe("boostapr", [f"{teacher}.model=another"]), [])
