@@ -11,7 +11,7 @@ learner: {micro_batch_tokens: 768}
 stages:
   - {kind: demonstrations, tasks: 96, references: true}
   - {kind: sft, epochs: 1, batch_tasks: 8, lr: 1.0e-4, warmup_steps: 2, final_lr_share: 0.2}
-  - {kind: samples, tasks: 48, held_out_tasks: 24, group_size: 4, temperature: 0.8}
+  - {kind: samples, tasks: 32, held_out_tasks: 16, group_size: 4, temperature: 0.8}
   - {kind: sequence_reward, epochs: 1, batch_tasks: 4, lr: 3.0e-5, head_lr: 1.0e-3}
   - {kind: line_reward, epochs: 1, batch_tasks: 4, lr: 3.0e-5, head_lr: 1.0e-3}
   - kind: ppo
