@@ -62,7 +62,7 @@ def evaluate(title: str, tasks: Sequence[Task], env: RepairEnv, chat: Chat, role
     samples: dict[str, SampleReport] = {}
     num_passed = 0
     with progress(title, len(requests)) as advance:
-        for flight in roles.attempt(requests, Mode(env, temperature=0, mend=False), rewards=()):
+        for flight in roles.attempt(requests, Mode(env, temperature=0, mend=False), rewards=()) if requests else ():
             assert flight.report is not None
             [sample] = ray.get(flight.report.result()).samples
             samples[flight.task_id] = sample
