@@ -72,4 +72,4 @@ def _plan(attempt: Attempt, sources: Mapping[str, str]) -> dict[Subset, Submissi
 def _share(verdict: Verdict) -> float:
     if verdict.status == "executor_error":
         raise InfrastructureError(verdict.message)
-    return verdict.passed / max(verdict.total, 1)
+    return verdict.share_passed

@@ -53,6 +53,10 @@ class Verdict:
     def total(self) -> int:
         return len(self.tests)
 
+    @property
+    def share_passed(self) -> float:
+        return self.passed / max(self.total, 1)
+
 
 @dataclass(frozen=True)
 class Submission:

@@ -17,7 +17,7 @@ from repairgym.sandbox.protection import patched_files
 from repairgym.sandbox.requirements import Requirements
 from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.patch import Changes, PatchError
-from repairgym.tasks.spans import find_spans
+from repairgym.tasks.spans import Span, find_spans
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Submission, Verdict
 
@@ -59,17 +59,18 @@ class Executor:
     def _example(self, attempt: Attempt) -> PatchExample:
         task, patch, verdict = attempt.task, attempt.reply.patch, attempt.verdict
         sources, shown = self._sources(task), find_spans(patch, task.shown)
+        real = find_spans(patch, sources)
         changes: Changes = {}
         with suppress(PatchError):
             changes = patched_files(task, patch, self._grader.tree_of(task))
-        labels = label_spans(task, find_spans(patch, sources), verdict, ChainMap(changes, sources))  # type: ignore[arg-type]
+        labels = label_spans(task, real, verdict, ChainMap(changes, sources))  # type: ignore[arg-type]
         effects = attempt.span_effects or (None,) * len(shown)
-        spans = zip(shown, labels.values, effects, strict=True) if _has_same_spans(attempt, sources) else ()
+        spans = zip(shown, labels.values, effects, strict=True) if _edits(real) == _edits(shown) else ()
         return PatchExample(
             completion=attempt.text,
             changes={change: change_of(attempt, change) for change in get_args(Change)},
             status=verdict.status,
-            share_passed=verdict.passed / max(verdict.total, 1),
+            share_passed=verdict.share_passed,
             changed_lines=sum(len(span.removed) + len(span.added) for span in shown),
             rule=labels.rule,
             spans=tuple(SpanExample(text=str(span), label=label, effect=effect) for span, label, effect in spans),
@@ -79,4 +80,8 @@ class Executor:
 def _has_same_spans(attempt: Attempt, sources: Mapping[str, str]) -> bool:
     """Scorers know only what the prompt showed. A file that is rewritten from an excerpt has other spans than that."""
     real, shown = (find_spans(attempt.reply.patch, files) for files in (sources, attempt.task.shown))
-    return [(span.removed, span.added) for span in real] == [(span.removed, span.added) for span in shown]
+    return _edits(real) == _edits(shown)
+
+
+def _edits(spans: Sequence[Span]) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+    return [(span.removed, span.added) for span in spans]

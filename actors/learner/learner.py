@@ -180,14 +180,11 @@ def _trajectories(groups: Sequence[Experience]) -> list[list[Trajectory]]:
 
 
 def _make_optimizer(networks: Networks, config: ObjectiveConfig) -> torch.optim.Optimizer:
-    own = (
-        config.critic_lr
-        if isinstance(config, PpoConfig)
-        else config.head_lr
-        if isinstance(config, RankingConfig)
-        else None
-    )
-    critic_lr = own or config.lr
+    critic_lr = config.lr
+    if isinstance(config, PpoConfig):
+        critic_lr = config.critic_lr or config.lr
+    elif isinstance(config, RankingConfig):
+        critic_lr = config.head_lr or config.lr
     groups: dict[tuple[float, float], list[torch.Tensor]] = defaultdict(list)
     for name, parameter in networks.named_parameters():
         if parameter.requires_grad:
