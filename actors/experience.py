@@ -21,3 +21,5 @@ class Experience:
     prompt_ids: tuple[int, ...]
     samples: tuple[Sample, ...]
     rewards: tuple[tuple[float, ...], ...] = ()
+    bonuses: tuple[tuple[float, ...], ...] = ()
+    """Added to each token's advantage, in the units of the rewards. Empty where there are none."""

@@ -17,26 +17,26 @@ from repairgym.jobs.recipe_files import load_recipe
 from repairgym.tasks.rows import read_rows
 
 SEQUENCE = {"kind": "learned", "sequence": "sequence_reward"}
-FORMAT = {"kind": "format"}
+LINE = SEQUENCE | {"line": "line_reward"}
+FORMAT, CUT_OFF = {"kind": "format"}, {"kind": "cut_off"}
+# By stage name. The arm that the recipe ships keeps its own, so a finished `boostapr-micro` can be extended.
 ARMS = {
-    "sequence": ("PPO, R_seq", [SEQUENCE, FORMAT]),
-    "line": ("PPO, R_seq by R_line", [SEQUENCE | {"line": "line_reward"}, FORMAT]),
-    "sign-aware": (
-        "PPO, R_seq by R_line, sign-aware",
-        [SEQUENCE | {"line": "line_reward", "sign_aware": True}, FORMAT],
-    ),
-    "measured": ("PPO, R_seq by measured credit", [SEQUENCE | {"measured": True, "sign_aware": True}, FORMAT]),
-    "execution": ("PPO, execution reward alone", [{"kind": "execution", "partial_credit": 0}]),
+    "sequence": ("R_seq on the last token", [SEQUENCE, FORMAT, CUT_OFF]),
+    "line": ("R_line, as published", [LINE, FORMAT, CUT_OFF]),
+    "sign-aware": ("R_line, sign-aware", [LINE | {"sign_aware": True}, FORMAT, CUT_OFF]),
+    "ppo": ("R_line, as advantage", [LINE | {"credit": "advantage"}, FORMAT, CUT_OFF]),
+    "measured": ("Measured credit, as advantage", [SEQUENCE | {"measured": True, "credit": "advantage"}, FORMAT, CUT_OFF]),
+    "execution": ("Execution reward", [{"kind": "execution", "partial_credit": 0}, CUT_OFF]),
 }
 SMOOTHING_STEPS = 10
 
 
 def run_arms(run_dir: Path, seed: int, overrides: list[str]) -> dict[str, float]:
-    """Pass@1 of SFT and of each arm. The arm that the recipe ships keeps its name in the run folder."""
+    """Pass@1 of SFT and of each arm."""
     recipe = load_recipe("boostapr-micro", overrides)
     *shared, ppo = (stage.model_dump(mode="json") for stage in recipe.stages)
     arms = [
-        ppo | {"name": stage_name(arm), "start_from": "sft", "rewards": rewards} for arm, (_, rewards) in ARMS.items()
+        ppo | {"name": arm, "start_from": "sft", "rewards": rewards} for arm, (_, rewards) in ARMS.items()
     ]
     settings = [*overrides, f"run_dir={run_dir}", f"seed={seed}", f"stages={json.dumps(shared + arms)}"]
     command = [sys.executable, "-m", "repairgym.jobs.cli.main", "train", "boostapr-micro", *settings]
@@ -45,17 +45,13 @@ def run_arms(run_dir: Path, seed: int, overrides: list[str]) -> dict[str, float]
     return {stage["name"]: 100 * stage["pass_at_1"] for stage in stages}
 
 
-def stage_name(arm: str) -> str:
-    return "ppo" if arm == "line" else arm
-
-
 def print_table(seeds: list[int], results: list[dict[str, float]]) -> None:
     def spread(values: list[float], sign: str = "") -> str:
         return f"{fmean(values):{sign}.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
 
     print("| Arm |", *(f"Seed {seed} |" for seed in seeds), "Mean | Gain over SFT |")
     print("|---" * (len(seeds) + 3) + "|")
-    for name, title in {"sft": "SFT", **{stage_name(arm): title for arm, (title, _) in ARMS.items()}}.items():
+    for name, title in {"sft": "SFT", **{arm: title for arm, (title, _) in ARMS.items()}}.items():
         rates = [result[name] for result in results]
         gain = "" if name == "sft" else spread([result[name] - result["sft"] for result in results], "+")
         print(f"| {title} |", *(f"{rate:.1f} |" for rate in rates), f"{spread(rates)} | {gain} |")
@@ -67,7 +63,7 @@ def draw_curves(runs: list[Path], path: Path) -> None:
     panels = {"pass_rate": "Pass rate of executed training samples", "reward/learned": "R_seq of training samples"}
     for axes, (metric, label) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for number, (arm, (title, _)) in enumerate(ARMS.items()):
-            series = [[row[metric] for row in own if row["stage"] == stage_name(arm) and metric in row] for own in rows]
+            series = [[row[metric] for row in own if row["stage"] == arm and metric in row] for own in rows]
             if all(series):
                 curves = np.lib.stride_tricks.sliding_window_view(series, SMOOTHING_STEPS, axis=1).mean(-1)
                 steps = np.arange(curves.shape[1]) + SMOOTHING_STEPS

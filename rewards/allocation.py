@@ -13,3 +13,11 @@ def allocate(score: float, merits: Sequence[float], temperature: float, *, sign_
     logits = [sign * merit / temperature for merit in merits]
     weights = [math.exp(logit - max(logits)) for logit in logits]
     return [score * weight / math.fsum(weights) for weight in weights]
+
+
+def tilt(advantage: float, merits: Sequence[float], temperature: float) -> list[float]:
+    """What to add to each span's advantage, so that the best spans earn a lead and the worst answer for a deficit.
+
+    The additions sum to 0, and are all 0 where the merits are equal. No span's advantage changes its sign.
+    """
+    return [len(merits) * part - advantage for part in allocate(advantage, merits, temperature, sign_aware=True)]

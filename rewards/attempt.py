@@ -18,6 +18,8 @@ class Attempt:
     verdict: Verdict = _UNJUDGED
     span_effects: tuple[float, ...] | None = None
     """What each span of the patch adds to the share of tests passed, where that was measured."""
+    was_cut_off: bool = False
+    """The reply reached the token limit before its end."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Credit:
     value: float
     also: tuple[tuple[int, int], ...] = ()
     """More starts and ends of text that shares it."""
+    is_bonus: bool = False
+    """A bonus is no reward. Each of those tokens has `value` added to its advantage, and no other token is affected."""
 
 
 Score = float | Sequence[Credit]

@@ -38,10 +38,10 @@ def span_extents(attempt: Attempt) -> list[list[Extent]]:
     return extents
 
 
-def spread(attempt: Attempt, values: Sequence[float]) -> list[Credit]:
-    """Gives each span's value to its edited lines. That of a span with no text goes to the last token."""
+def spread(attempt: Attempt, values: Sequence[float], *, is_bonus: bool = False) -> list[Credit]:
+    """Gives each span's value to its edited lines."""
     return [
-        Credit(*extents[0], value, also=tuple(extents[1:])) if extents else Credit(0, 0, value)
+        Credit(*(extents[0] if extents else (0, 0)), value, tuple(extents[1:]), is_bonus)
         for extents, value in zip(span_extents(attempt), values, strict=True)
     ]
 

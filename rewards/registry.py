@@ -48,6 +48,12 @@ class FormatReward(_Weighted):
     kind: Literal["format"] = "format"
 
 
+class CutOffReward(_Weighted):
+    """-1 for a reply that reaches the token limit. Nothing else stops a policy from running on after its patch."""
+
+    kind: Literal["cut_off"] = "cut_off"
+
+
 class ModelReward(_Weighted):
     kind: Literal["model"] = "model"
     model: str
@@ -73,6 +79,9 @@ class LearnedReward(_Weighted):
     measured: bool = False
     """In place of R_line, the patch is run without each span."""
     temperature: float = Field(default=0.5, gt=0)
+    credit: Literal["reward", "advantage"] = "reward"
+    """As published, the spans are paid the score. With `advantage` the last token is, and the spans share out the
+    patch's lead over its group, always by its sign."""
     sign_aware: bool = False
     """A negative score goes mostly to the worst spans. As published, it goes mostly to the best."""
 
@@ -88,13 +97,14 @@ class LearnedReward(_Weighted):
     def _has_one_allocator(self) -> Self:
         if self.line is not None and self.measured:
             raise ValueError("give `line` or `measured`, not both")
-        if self.sign_aware and self.line is None and not self.measured:
-            raise ValueError("sign_aware needs `line` or `measured`")
+        if (self.sign_aware or self.credit == "advantage") and self.line is None and not self.measured:
+            raise ValueError(f"{'sign_aware' if self.sign_aware else 'credit: advantage'} needs `line` or `measured`")
         return self
 
 
 RewardConfig = Annotated[
-    ExecutionReward | FormatReward | ModelReward | FunctionReward | LearnedReward, Field(discriminator="kind")
+    ExecutionReward | FormatReward | CutOffReward | ModelReward | FunctionReward | LearnedReward,
+    Field(discriminator="kind"),
 ]
 
 
@@ -104,6 +114,8 @@ def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
             return lambda attempts: [execution_reward(attempt, partial_credit) for attempt in attempts]
         case FormatReward():
             return lambda attempts: [format_penalty(attempt) for attempt in attempts]
+        case CutOffReward():
+            return lambda attempts: [-1.0 if attempt.was_cut_off else 0.0 for attempt in attempts]
         case ModelReward():
             from repairgym.rewards.classifier import ClassifierReward
 

@@ -12,6 +12,7 @@ from repairgym.rewards.model_card import HEAD_FILE, ModelCard
 from repairgym.rewards.pooling import pooled_score
 
 BATCH_TOKENS = 4096
+_WORTH_SHARING = 128  # The tokens that a separate pass over the preamble must save.
 
 
 class Encoder:
@@ -46,9 +47,14 @@ class RewardModel:
     @torch.inference_mode()
     def _score(self, start: tuple[int, ...], rows: list[tuple[int, ...]]) -> list[float]:
         """Attention is causal, so padding on the right needs no mask."""
-        width = max(map(len, rows))
+        trunk, width, cache = self._model.base_model, max(map(len, rows)), None
         ids = torch.tensor([start + row + (0,) * (width - len(row)) for row in rows], device=self._model.device)
-        hidden = self._model.base_model(input_ids=ids, use_cache=False).last_hidden_state[:, len(start) - 1 :]
+        shared = len(start) - 1 if (len(rows) - 1) * len(start) >= _WORTH_SHARING else 0
+        if shared:
+            cache = trunk(input_ids=ids[:1, :shared], use_cache=True).past_key_values
+            cache.reorder_cache(torch.zeros_like(ids[:, 0]))
+        output = trunk(input_ids=ids[:, shared:], past_key_values=cache, use_cache=bool(shared))
+        hidden = output.last_hidden_state[:, -width - 1 :]
         values = torch.nn.functional.linear(hidden.float(), **self._head)[..., 0]
         logprobs = torch.zeros_like(values)
         if self.card.likelihood:

@@ -71,6 +71,12 @@ def group_advantages(scores: Tensor) -> Tensor:
     return (centered / (centered.square().mean().sqrt() + 1e-4)).float()
 
 
+def group_bonuses(bonuses: Tensor, scores: Tensor) -> Tensor:
+    """On the scale of `group_advantages`, or on their own where the scores lie closer together than they do."""
+    scale = max(scores.double().std(correction=0).item(), bonuses.square().mean().sqrt().item())
+    return bonuses / (scale + 1e-4)
+
+
 def adapt_kl_coefficient(coefficient: float, kl: float, target: float, num_samples: int, horizon: int) -> float:
     error = min(max(kl / target - 1, -0.2), 0.2)
     return coefficient * (1 + error * min(num_samples / horizon, 1))

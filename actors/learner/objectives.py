@@ -72,7 +72,7 @@ class _PolicyGradient(Objective):
     def select(self, groups: Sequence[Experience]) -> Sequence[Experience]:
         if not self._shared.skip_tied_groups:
             return groups
-        return [group for group in groups if len({round(sum(reply), 9) for reply in group.rewards}) > 1] or groups
+        return [g for g in groups if g.bonuses or len({round(sum(reply), 9) for reply in g.rewards}) > 1] or groups
 
     def targets(self, step: Step) -> Targets:
         old = step.evaluate()
@@ -113,7 +113,8 @@ class Ppo(_PolicyGradient):
         advantages = losses.gae(rewards, old["values"], lengths, config.gamma, config.gae_lambda)
         returns = advantages + old["values"]
         sizes = [sum(len(sample.token_ids) for sample in group.samples) for group in step.groups]
-        whitened = losses.whiten(advantages, sizes if config.center == "group" else [sum(sizes)])
+        bonuses = torch.cat([_bonuses(group) for group in step.groups])
+        whitened = losses.whiten(advantages + bonuses, sizes if config.center == "group" else [sum(sizes)])
         if config.kl_target is not None:
             self.state["kl_coefficient"] = losses.adapt_kl_coefficient(
                 coefficient, shared.metrics["kl"], config.kl_target, len(lengths), config.kl_horizon
@@ -138,7 +139,8 @@ class Grpo(_PolicyGradient):
         shared = super().targets(step)
         scores = [torch.tensor([sum(reply) for reply in group.rewards], dtype=torch.float64) for group in step.groups]
         advantages = step.per_token(torch.cat([losses.group_advantages(group) for group in scores]))
-        return Targets({**shared.columns, "advantages": advantages}, shared.metrics)
+        bonuses = [losses.group_bonuses(_bonuses(group), own) for group, own in zip(step.groups, scores, strict=True)]
+        return Targets({**shared.columns, "advantages": advantages + torch.cat(bonuses)}, shared.metrics)
 
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
         kl = losses.kl_loss(outputs["logprobs"], targets["reference_logprobs"], num_tokens)
@@ -174,6 +176,12 @@ class Ranking(Objective):
 
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
         return {f"_{name}": (slopes * outputs[name]).sum() for name, slopes in targets.items()}
+
+
+def _bonuses(group: Experience) -> Tensor:
+    if not group.bonuses:
+        return torch.zeros(sum(len(sample.token_ids) for sample in group.samples))
+    return torch.tensor([bonus for reply in group.bonuses for bonus in reply])
 
 
 def make_objective(config: ObjectiveConfig) -> Objective:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from repairgym.actors.experience import Experience, Sample
 from repairgym.actors.group import Group, GroupReport, SampleReport
 from repairgym.rewards.attempt import Reward
-from repairgym.rewards.credit import token_rewards
+from repairgym.rewards.credit import token_bonuses, token_rewards
 from repairgym.rewards.examples import Ranking
 from repairgym.rewards.registry import RewardConfig, make_reward
 from repairgym.tasks.errors import InputError
@@ -26,21 +27,24 @@ class Scorer:
     def score(self, group: Group, configs: Sequence[RewardConfig]) -> tuple[Experience, GroupReport]:
         self.prepare(configs)
         totals = [np.zeros(len(sample.token_ids)) for sample in group.samples]
+        bonuses = [np.zeros(len(sample.token_ids)) for sample in group.samples]
         parts: list[dict[str, float]] = [{} for _ in group.samples]
         for config in configs:
             scores = self._rewards[config](group.attempts)
-            for total, part, score, token_ends in zip(totals, parts, scores, group.token_ends, strict=True):
+            for number, (score, token_ends) in enumerate(zip(scores, group.token_ends, strict=True)):
                 try:
                     rewards = config.weight * token_rewards(score, token_ends)
                 except ValueError as error:
                     raise InputError(f"the reward {config.label}, on task {group.task.id}: {error}") from None
-                total += rewards
-                part[config.label] = float(rewards.sum())
+                totals[number] += rewards
+                bonuses[number] += config.weight * token_bonuses(score, token_ends)
+                parts[number][config.label] = float(rewards.sum())
         reports = tuple(
             SampleReport(a.text, a.reply.form, a.verdict, part, len(s.token_ids), s.stop_reason, s.policy_version)
             for a, s, part in zip(group.attempts, group.samples, parts, strict=True)
         )
-        experience = Experience(group.prompt_ids, group.samples, tuple(tuple(total.tolist()) for total in totals))
+        given = _plain(bonuses) if any(own.any() for own in bonuses) else ()
+        experience = Experience(group.prompt_ids, group.samples, _plain(totals), given)
         return experience, GroupReport(group.task.id, reports)
 
     def encode(self, rankings: Sequence[Ranking], model: str) -> list[Experience]:
@@ -59,3 +63,7 @@ class Scorer:
         from repairgym.rewards.reward_model import load_reward_model
 
         return load_reward_model(folder, self._device).score(ranking.preamble, ranking.texts)
+
+
+def _plain(arrays: Sequence[NDArray[np.float64]]) -> tuple[tuple[float, ...], ...]:
+    return tuple(tuple(array.tolist()) for array in arrays)

@@ -60,5 +60,6 @@ stages:
     value_coefficient: 0.1
     kl_coefficient: 0.001
     rewards:
-      - {kind: learned, sequence: sequence_reward, line: line_reward}
+      - {kind: learned, sequence: sequence_reward, line: line_reward, credit: advantage}
       - {kind: format}
+      - {kind: cut_off}

@@ -11,7 +11,7 @@ from repairgym.actors.group import Group
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.envs.chat import Chat
 from repairgym.envs.repair import EnvConfig, RepairEnv
-from repairgym.rewards.allocation import allocate
+from repairgym.rewards.allocation import allocate, tilt
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.examples import change_of, preamble_of
 from repairgym.rewards.model_card import ModelCard
@@ -126,12 +126,41 @@ def test_allocation_keeps_the_total_and_only_the_sign_aware_form_always_favours_
     assert by_merit == sorted(parts, reverse=total < 0 and not aware)
 
 
+@given(st.floats(-5, 5), st.lists(st.floats(-900, 900), min_size=1, max_size=6))
+def test_tilting_favours_the_better_span_and_keeps_the_mean_and_the_sign_of_the_advantage(advantage, merits):
+    bonuses = tilt(advantage, merits, 0.5)
+    assert math.fsum(bonuses) == pytest.approx(0, abs=1e-9)
+    assert [bonus for _, bonus in sorted(zip(merits, bonuses, strict=True))] == sorted(bonuses)
+    assert all((advantage + bonus) * advantage >= 0 for bonus in bonuses)
+    assert tilt(advantage, [1.0] * len(merits), 0.5) == pytest.approx([0] * len(merits), abs=1e-9)
+
+
+def test_credit_as_advantage_pays_the_last_token_and_tilts_only_edited_lines(tiny_model, tmp_path):
+    chat, env = Chat(tiny_model), RepairEnv(EnvConfig(reply_format="diff"))
+    texts = [DIFF, DIFF.replace("+y", "+z = 3")]
+    attempts = tuple(Attempt(TASK, text, env.read(TASK, text, mend=True), span_effects=(0.5, -0.5)) for text in texts)
+    samples = tuple(Sample(chat.reply_ids(text)) for text in texts)
+    group = Group(TASK, (1,), samples, tuple(chat.decode(s.token_ids).token_ends for s in samples), attempts)
+    sequence = random_reward_model(tiny_model, tmp_path, "sequence_reward")
+    plain, _ = Scorer().score(group, [LearnedReward(sequence=sequence)])
+    tilted, _ = Scorer().score(group, [LearnedReward(sequence=sequence, measured=True, credit="advantage", weight=2)])
+    assert plain.bonuses == ()
+    assert tilted.rewards == tuple(tuple(2 * reward for reward in reply) for reply in plain.rewards)
+    size = abs(plain.rewards[0][-1] - plain.rewards[1][-1]) * math.tanh(1)
+    assert size > 1e-3
+    for text, ends, bonuses in zip(texts, group.token_ends, tilted.bonuses, strict=True):
+        first, between, second = (text.index(mark) for mark in ("-old1", " old2", "-old3"))
+        expected = [size * ((first < end <= between) - (second < end)) for end in ends[:-1]]
+        assert bonuses == pytest.approx([*expected, 0], abs=1e-6)
+
+
 def test_scores_in_a_batch_equal_scores_alone(tiny_model, tmp_path):
     model, texts = (
         load_reward_model(random_reward_model(tiny_model, tmp_path, "line_reward")),
         ["a", CODE, "b + c", "a"],
     )
-    assert model.score("Change:", texts) == pytest.approx([model.score("Change:", [t])[0] for t in texts], abs=1e-4)
+    for preamble in ("Change:", 4 * CODE):  # The long one is computed once for the batch.
+        assert model.score(preamble, texts) == pytest.approx([model.score(preamble, [t])[0] for t in texts], abs=1e-4)
     assert model.score("Change:", []) == []
     with pytest.raises(InputError, match="holds a line_reward model, where a sequence_reward"):
         ModelCard.read(tmp_path, "sequence_reward")
