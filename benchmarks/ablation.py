@@ -25,7 +25,10 @@ ARMS = {
     "line": ("R_line, as published", [LINE, FORMAT, CUT_OFF]),
     "sign-aware": ("R_line, sign-aware", [LINE | {"sign_aware": True}, FORMAT, CUT_OFF]),
     "ppo": ("R_line, as advantage", [LINE | {"credit": "advantage"}, FORMAT, CUT_OFF]),
-    "measured": ("Measured credit, as advantage", [SEQUENCE | {"measured": True, "credit": "advantage"}, FORMAT, CUT_OFF]),
+    "measured": (
+        "Measured credit, as advantage",
+        [SEQUENCE | {"measured": True, "credit": "advantage"}, FORMAT, CUT_OFF],
+    ),
     "execution": ("Execution reward", [{"kind": "execution", "partial_credit": 0}, CUT_OFF]),
 }
 SMOOTHING_STEPS = 10
@@ -35,9 +38,7 @@ def run_arms(run_dir: Path, seed: int, overrides: list[str]) -> dict[str, float]
     """Pass@1 of SFT and of each arm."""
     recipe = load_recipe("boostapr-micro", overrides)
     *shared, ppo = (stage.model_dump(mode="json") for stage in recipe.stages)
-    arms = [
-        ppo | {"name": arm, "start_from": "sft", "rewards": rewards} for arm, (_, rewards) in ARMS.items()
-    ]
+    arms = [ppo | {"name": arm, "start_from": "sft", "rewards": rewards} for arm, (_, rewards) in ARMS.items()]
     settings = [*overrides, f"run_dir={run_dir}", f"seed={seed}", f"stages={json.dumps(shared + arms)}"]
     command = [sys.executable, "-m", "repairgym.jobs.cli.main", "train", "boostapr-micro", *settings]
     subprocess.run(command, check=True, stdout=sys.stderr)

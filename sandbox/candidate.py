@@ -22,6 +22,7 @@ class Candidate:
     slot: Slot
     environment: Environment
     coverage: bool = False
+    keep_output: bool = False
 
     def run(self, command: Command) -> Outcome:
         """Runs in a clean copy of the candidate's files, under the task's limits."""

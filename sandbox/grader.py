@@ -93,7 +93,8 @@ class LocalGrader:
             prepared = self._environments.prepare(task)
             files = patched_files(task, submission.patch, prepared.tree)
             with self._slot(prepared.environment) as slot:
-                candidate = Candidate(task, files, prepared.tree, slot, prepared.environment, submission.coverage)
+                wishes = (submission.coverage, submission.keep_output)
+                candidate = Candidate(task, files, prepared.tree, slot, prepared.environment, *wishes)
                 for _ in range(NUM_ATTEMPTS - 1):
                     with contextlib.suppress(ContainerError):
                         return judge(candidate)
@@ -122,8 +123,8 @@ def _content_key(submission: Submission) -> bytes:
     if task.repository is None:
         with contextlib.suppress(PatchError):
             change = json.dumps({**task.files, **submission.patch.apply(task.files)})
-    content = vars(task) | dict.fromkeys(("id", "program", "description", "context"))
-    return hashlib.sha256(ascii([content, change, submission.coverage]).encode()).digest()
+    content = vars(task) | dict.fromkeys(("id", "program", "description", "context", "feedback"))
+    return hashlib.sha256(ascii([content, change, submission.coverage, submission.keep_output]).encode()).digest()
 
 
 def _is_reusable(future: Future[Verdict]) -> bool:

@@ -93,6 +93,11 @@ def fence(text: str, language: str = "") -> str:
     return f"{ticks}{language}\n{text}{ending}{ticks}"
 
 
+def code_blocks(text: str) -> list[str]:
+    """The contents of those that are closed."""
+    return [block.text for block in _code_blocks(bare_lines(text)) if block.closed]
+
+
 def _code_blocks(lines: list[str]) -> list[_Block]:
     blocks = []
     ticks, start = "", 0

@@ -42,8 +42,8 @@ def read_rows(path: Path) -> Iterator[Row]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def data_files(folder: Path) -> list[Path]:
-    suffixes = (".jsonl", ".json", ".parquet", ".jsonl.gz", ".json.gz")
+def data_files(folder: Path, more_suffixes: tuple[str, ...] = ()) -> list[Path]:
+    suffixes = (".jsonl", ".json", ".parquet", ".jsonl.gz", ".json.gz", *more_suffixes)
     found = [path for path in sorted(folder.rglob("*")) if path.name.endswith(suffixes) and path.is_file()]
     return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
 

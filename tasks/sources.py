@@ -40,6 +40,15 @@ def save_tasks(path: Path, tasks: Iterable[Task]) -> None:
     write_rows(path, (_as_row(task) for task in tasks))
 
 
+def source_files(source: str, more_suffixes: tuple[str, ...] = ()) -> list[Path]:
+    """A file, or the data files of a folder or a Hugging Face data set."""
+    path, name = Path(source).expanduser(), source.partition(":")[0]
+    if path.is_dir():
+        return data_files(path, more_suffixes)
+    is_hub_name = re.fullmatch(r"[\w-]+/[\w.-]+", name) and not re.search(r"\.(jsonl?|parquet|gz|[ct]sv)$", name)
+    return hub_files(source) if is_hub_name and not path.exists() and not path.parent.exists() else [path]
+
+
 def _as_row(task: Task) -> dict[str, object]:
     row = task.model_dump(exclude_defaults=True)
     tests = {"kind": task.tests.kind, **row["tests"]}
@@ -69,8 +78,7 @@ def _locate(source: str) -> tuple[Iterable[Task], list[Path]]:
             raise InputError(f"{folder}: {error}") from None
         if tasks or language is None:
             return [task for task in tasks if language in (None, task.language)], [] if tasks else data_files(folder)
-    is_hub_name = re.fullmatch(r"[\w-]+/[\w.-]+", scheme) and not re.search(r"\.(jsonl?|parquet|gz|csv)$", scheme)
-    return [], hub_files(source) if is_hub_name and not path.exists() and not path.parent.exists() else [path]
+    return [], source_files(source)
 
 
 def _anchor(task: Task, folder: Path) -> Task:

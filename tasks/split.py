@@ -9,12 +9,14 @@ from repairgym.tasks.task import Task
 
 
 def split_tasks(tasks: Sequence[Task], held_out: float) -> tuple[list[Task], list[Task]]:
-    """Training tasks and held-out ones. `held_out` is a number of tasks or, below 1, a share of them.
+    """Training tasks and held-out ones. `held_out` is a number of tasks or, below 1, a share of them."""
+    chosen = held_out_families(Counter(task.family for task in tasks), held_out)
+    return [task for task in tasks if task.family not in chosen], [task for task in tasks if task.family in chosen]
 
-    It depends on the programs' names alone, so every run on the same tasks holds out the same ones.
-    """
-    wanted = held_out if held_out >= 1 else held_out * len(tasks)
-    sizes = Counter(task.family for task in tasks)
+
+def held_out_families(sizes: Counter[str], held_out: float) -> set[str]:
+    """It depends on the names and sizes alone, so every run on the same tasks holds out the same ones."""
+    wanted = held_out if held_out >= 1 else held_out * sizes.total()
     chosen, count = set(), 0
     for family in sorted(sizes, key=lambda name: hashlib.sha256(name.encode()).digest()):
         if count >= wanted:
@@ -22,5 +24,5 @@ def split_tasks(tasks: Sequence[Task], held_out: float) -> tuple[list[Task], lis
         chosen.add(family)
         count += sizes[family]
     if len(chosen) == len(sizes):
-        raise InputError(f"holding out {wanted:g} of {len(tasks)} tasks, by whole programs, leaves none to train on")
-    return [task for task in tasks if task.family not in chosen], [task for task in tasks if task.family in chosen]
+        raise InputError(f"holding out {wanted:g} of {sizes.total()} tasks, by whole programs, leaves none to train on")
+    return chosen

@@ -132,6 +132,17 @@ class Repository(Record):
     """More of the host's folders or files, such as jars, to mount read-only at their own paths."""
 
 
+class Feedback(Record):
+    """Advice on a task's bug."""
+
+    text: str = Field(min_length=1)
+    correct: bool
+    repair: dict[RelativePath, str] | None = None
+    """The files that following it gives. For correct feedback, by default the task's reference."""
+    source: str = ""
+    """Who wrote it, such as `model:NAME`."""
+
+
 class Task(Record):
     version: Literal[1] = 1
     id: Identifier
@@ -156,6 +167,7 @@ class Task(Record):
     repository: Repository | None = None
     context: dict[str, str] | None = None
     """The code that a prompt shows, by path, if not `files`."""
+    feedback: tuple[Feedback, ...] = ()
 
     @property
     def shown(self) -> dict[str, str]:

@@ -28,6 +28,8 @@ class TestResult:
     """The traceback, outermost call first."""
     covered: dict[str, list[int]] | None = None
     """The lines that ran, by path, where coverage was asked for."""
+    output: str | None = None
+    """What a `stdio` program printed, where that was asked for and it ended well."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Submission:
     patch: Patch
     coverage: bool = False
     """Asks for the lines that each test ran, whatever the sandbox's own setting."""
+    keep_output: bool = False
 
 
 class Grader(Protocol):

@@ -56,7 +56,9 @@ class RolloutWorker:
             task = request.task
             decoded = [self._chat.decode(sample.token_ids) for sample in samples]
             attempts = tuple(
-                Attempt(task, d.text, mode.env.read(task, d.text, mend=mode.mend), was_cut_off=s.stop_reason == "length")
+                Attempt(
+                    task, d.text, mode.env.read(task, d.text, mend=mode.mend), was_cut_off=s.stop_reason == "length"
+                )
                 for d, s in zip(decoded, samples, strict=True)
             )
             groups.append(Group(task, prompt.token_ids, samples, tuple(d.token_ends for d in decoded), attempts))

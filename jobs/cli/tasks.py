@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from repairgym.jobs.cli import histories
 from repairgym.jobs.cli.options import (
     Address,
     Backend,
@@ -94,3 +95,8 @@ def inject(
         raise InputError(f"made {injection.describe()}")
     save_tasks(out, injection.tasks)
     say(f"Wrote {out}: {injection.describe()}")
+
+
+app.command()(histories.pairs)
+app.command()(histories.add_tests)
+app.command()(histories.add_feedback)

@@ -19,7 +19,11 @@ def run(candidate: Candidate, tests: StdioTests) -> list[TestResult]:
             results.append(TestResult(str(number), "not_run"))
         else:
             outcome = candidate.run(replace(program, stdin=case.input, keep_stdout=True))
-            results.append(_judge(str(number), outcome, case.output, tests))
+            result = _judge(str(number), outcome, case.output, tests)
+            has_ended_well = outcome.limit is None and outcome.exit_code == 0
+            results.append(
+                replace(result, output=outcome.stdout) if candidate.keep_output and has_ended_well else result
+            )
     return results
 
 

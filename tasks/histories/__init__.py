@@ -1,0 +1,1 @@
+"""Programmers' submission histories, from a log to pairs of a rejected and an accepted program."""

@@ -1,0 +1,107 @@
+"""From judged traces to pairs of a rejected and an accepted program."""
+
+import hashlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import pairwise
+
+from pygments.lexer import Lexer
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Comment, Name
+
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.histories.records import Pair, Trace
+from repairgym.tasks.split import held_out_families
+from repairgym.tasks.task import Language
+
+_SHORTEST_NAME = 4
+
+
+def pseudonymise(traces: Sequence[Trace]) -> list[Trace]:
+    """Authors are numbered by their code, so a pseudonym tells nothing of the name or of the order of the rows."""
+    work = defaultdict(list)
+    for trace in traces:
+        work[trace.author].append([trace.problem, *(version.code for version in trace.submissions)])
+    authors = sorted(work, key=lambda author: hashlib.sha256(ascii(sorted(work[author])).encode()).digest())
+    numbers = {author: number for number, author in enumerate(authors, 1)}
+    ordered = sorted(traces, key=lambda trace: (trace.problem, numbers[trace.author], trace.language))
+    return [trace.model_copy(update={"author": f"author-{numbers[trace.author]}"}) for trace in ordered]
+
+
+def count_signed(traces: Sequence[Trace]) -> int:
+    """How many submissions hold their author's name, which pseudonyms do not hide."""
+    return sum(
+        trace.author.casefold() in version.code.casefold()
+        for trace in traces
+        if len(trace.author) >= _SHORTEST_NAME
+        for version in trace.submissions
+    )
+
+
+def make_pairs(traces: Sequence[Trace], held_out: float) -> tuple[list[Pair], int]:
+    """Also returns how many were dropped, because their rejected program nearly duplicates another for the problem."""
+    every = [pair for trace in traces for pair in _pairs_of(trace)]
+    distinct: dict[tuple[str, str, tuple[str, ...]], Pair] = {}
+    for pair in every:
+        key = (pair.problem, pair.language, skeleton(pair.rejected, pair.language))
+        # Of near-duplicates, one that shows a failed attempt at a repair is worth more.
+        if key not in distinct or (pair.next_rejected and not distinct[key].next_rejected):
+            distinct[key] = pair
+    sizes = Counter(pair.problem for pair in distinct.values())
+    try:
+        chosen = held_out_families(sizes, held_out) if sizes else set()
+    except InputError:
+        raise InputError(
+            f"holding out whole problems, of {len(sizes)}, leaves none to train on; lower --held-out"
+        ) from None
+    numbers, pairs = Counter[str](), []
+    for pair in distinct.values():
+        numbers[pair.id] += 1
+        pairs.append(
+            pair.model_copy(update={"id": f"{pair.id}/{numbers[pair.id]}", "held_out": pair.problem in chosen})
+        )
+    return pairs, len(every) - len(pairs)
+
+
+def skeleton(code: str, language: Language) -> tuple[str, ...]:
+    """The same for programs that differ only in comments, layout and the names of variables."""
+    tokens = [
+        (kind, text.strip() or text)
+        for kind, text in _lexer(language).get_tokens(code)
+        if (kind not in Comment or kind in Comment.Preproc or kind in Comment.PreprocFile)
+        and (text.strip() or "String" in kind)
+    ]
+    texts = ["", *(text for _, text in tokens), ""]
+    names: dict[str, str] = {}
+    return tuple(
+        names.setdefault(text, f"${len(names)}")
+        if kind is Name and re.fullmatch(r"\w+", text) and texts[at] != "." and texts[at + 2] != "("
+        else text
+        for at, (kind, text) in enumerate(tokens)
+    )
+
+
+@cache
+def _lexer(language: Language) -> Lexer:
+    return get_lexer_by_name(language)
+
+
+def _pairs_of(trace: Trace) -> Iterator[Pair]:
+    """Each rejection before the first acceptance. What comes after that repairs nothing."""
+    end = next((at for at, version in enumerate(trace.submissions) if version.accepted), 0)
+    accepted = trace.submissions[end].code
+    rejected = {v.code: v for v in trace.submissions[:end] if v.accepted is False and v.code != accepted}
+    for code, following in pairwise([*rejected, None]):
+        assert code is not None
+        yield Pair(
+            id=f"{trace.problem}/{trace.author}",
+            problem=trace.problem,
+            author=trace.author,
+            language=trace.language,
+            rejected=code,
+            accepted=accepted,
+            next_rejected=following,
+            feedback=rejected[code].feedback,
+        )

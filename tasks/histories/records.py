@@ -1,0 +1,79 @@
+"""What is kept of a submission log."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import Field
+
+from repairgym.tasks.schema import Record
+from repairgym.tasks.task import Identifier, Language, Limits, Line, Task, Tests
+
+_FILES: dict[Language, str] = {
+    "python": "main.py",
+    "java": "Main.java",
+    "c": "main.c",
+    "cpp": "main.cpp",
+    "javascript": "main.js",
+}
+
+
+class Problem(Record):
+    version: Literal[1] = 1
+    id: Identifier
+    description: str = ""
+    tests: Tests | None = None
+    limits: Limits = Limits(cpu_seconds=2)
+    compile_flags: tuple[Line, ...] | None = None
+
+    def task(self, language: Language, code: str, tests: Tests) -> Task:
+        settings = {"description": self.description, "limits": self.limits, "compile_flags": self.compile_flags}
+        own = {"language": language, "files": files_of(language, code), "tests": tests}
+        return Task.model_validate({"id": self.id, "program": self.id, **own, **settings})
+
+
+class Version(Record):
+    """One submission."""
+
+    code: str
+    accepted: bool | None = None
+    """None until it is judged."""
+    place: str = Field(default="", exclude=True)
+    """Its row in the log. It is not stored, since it would lead back to the author."""
+    feedback: str | None = None
+    """Correct feedback that was published with it."""
+
+
+class Trace(Record):
+    """One author's submissions to one problem, oldest first."""
+
+    version: Literal[1] = 1
+    problem: str
+    author: str
+    language: Language
+    submissions: tuple[Version, ...]
+
+
+class Pair(Record):
+    version: Literal[1] = 1
+    id: str
+    problem: str
+    author: str
+    language: Language
+    rejected: str
+    accepted: str
+    next_rejected: str | None = None
+    """What the author changed it into, if that failed too."""
+    feedback: str | None = None
+    held_out: bool = False
+
+
+@dataclass
+class Log:
+    traces: list[Trace]
+    problems: dict[str, Problem]
+    notes: list[str] = field(default_factory=list)
+    """What the reader assumed or left out."""
+
+
+def files_of(language: Language, code: str) -> dict[str, str]:
+    return {_FILES[language]: code}

@@ -1,0 +1,94 @@
+"""Records from a table: CSV as spreadsheets save it, or anything that `read_rows` reads."""
+
+import codecs
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.rows import MAX_DOCUMENT_BYTES, Row, read_rows
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN_LINES = 50
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def column_key(name: str) -> str:
+    """The same for `Problem ID` and `problem_id`."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def read_table(path: Path, known: Collection[str]) -> Iterator[Row]:
+    """A CSV file's header is the line, among its first, that names most of the `known` column keys."""
+    if not path.is_file():
+        raise InputError(f"cannot read {path}: {'it is not a regular file' if path.exists() else 'no such file'}")
+    start = _content(path, 4096)
+    if start.startswith(_WORKBOOKS):
+        raise InputError(f"{path} is a workbook or an archive; save the sheet as CSV, in UTF-8")
+    is_json = re.match(r"\s*(\{|\[\s*[{\]])", start.decode(_encoding(start), errors="replace"))
+    if start.startswith(b"PAR1") or is_json:
+        return read_rows(path)
+    content = _content(path, MAX_DOCUMENT_BYTES + 1)
+    if len(content) > MAX_DOCUMENT_BYTES:
+        raise InputError(f"{path} is larger than {MAX_DOCUMENT_BYTES >> 20} MB; split it into a folder of files")
+    try:
+        return _csv_rows(path, content.decode(_encoding(content)), known)
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise InputError(f"{path}, line {line}: the text is not UTF-8; save the file as UTF-8") from None
+
+
+def _content(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as raw:
+            return (gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw).read(limit)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _encoding(start: bytes) -> str:
+    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+
+
+def _csv_rows(path: Path, text: str, known: Collection[str]) -> Iterator[Row]:
+    csv.field_size_limit(MAX_DOCUMENT_BYTES)
+    if "\0" in text[:200]:
+        raise InputError(f"{path} is not UTF-8 text; save it as CSV, in UTF-8")
+    lines = io.StringIO(text, newline="").readlines()
+    skipped, delimiter = _find_header(path, lines, known)
+    reader, line = csv.reader(lines[skipped:], delimiter=delimiter, strict=True), skipped + 1
+    try:
+        header = [name.strip() for name in next(reader)]
+        keys = [column_key(name) for name in header]
+        if twice := next((key for key in keys if key in known and keys.count(key) > 1), None):
+            raise InputError(f"{path}, line {line}: two columns are called {twice}")
+        num_named = max(at for at, name in enumerate(header) if name) + 1
+        line = skipped + reader.line_num + 1
+        for cells in reader:
+            place, line = f"{path}, line {line}", skipped + reader.line_num + 1
+            if not "".join(cells).strip() or list(map(column_key, cells)) == keys:
+                continue
+            if len(cells) < num_named or "".join(cells[len(header) :]).strip():
+                raise InputError(f"{place}: {len(cells)} cells, where the header has {num_named}")
+            yield Row(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: a quoted cell is not closed as it should be ({error})") from None
+
+
+def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
+    def num_known(choice: tuple[int, str]) -> int:
+        return len({column_key(cell) for cell in lines[choice[0]].split(choice[1])}.intersection(known))
+
+    choices = [(at, delimiter) for at in range(min(len(lines), _HEADER_WITHIN_LINES)) for delimiter in _DELIMITERS]
+    if not (found := [choice for choice in choices if num_known(choice)]):
+        first = next((line.strip()[:200] for line in lines if line.strip()), None)
+        raise InputError(
+            f"{path}: no line names a column that is known (map yours with --column); the first is {first!r}"
+            if first
+            else f"{path} is empty"
+        )
+    return max(found, key=num_known)
