@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
-from pygments.token import Comment, Name
+from pygments.token import Comment, Name, String
 
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.histories.records import Pair, Trace
@@ -68,10 +68,10 @@ def make_pairs(traces: Sequence[Trace], held_out: float) -> tuple[list[Pair], in
 def skeleton(code: str, language: Language) -> tuple[str, ...]:
     """The same for programs that differ only in comments, layout and the names of variables."""
     tokens = [
-        (kind, text.strip() or text)
+        (kind, text if kind in String else text.strip())
         for kind, text in _lexer(language).get_tokens(code)
         if (kind not in Comment or kind in Comment.Preproc or kind in Comment.PreprocFile)
-        and (text.strip() or "String" in kind)
+        and (text.strip() or kind in String)
     ]
     texts = ["", *(text for _, text in tokens), ""]
     names: dict[str, str] = {}
