@@ -167,6 +167,9 @@ class Ranking(Objective):
         wanted = torch.tensor([reply[-1] for group in step.groups for reply in group.rewards])
         ranking = losses.ranking_loss(scores, wanted, [len(group.samples) for group in step.groups])
         error = (scores - wanted).square().mean()
+        if config.pooling == "mean":
+            # Each token is held to the target. Were only their mean, a policy could end its text where they run high.
+            error = error + torch.stack([own.var(correction=0) for own in values.split(step.lengths)]).mean()
         imitated = is_text * step.per_token(wanted >= _IMITATED_FROM)
         imitation = losses.sft_loss(imitated * logprobs, max(int(imitated.sum()), 1))
         loss = ranking + config.regression * error + config.imitation * imitation

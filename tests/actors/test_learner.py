@@ -156,16 +156,19 @@ def test_a_reward_model_steps_as_plain_autograd_does_and_scores_alike_once_saved
     def logprobs(group):
         return [plain_logprobs(plain, group.prompt_ids, sample.token_ids[:-1]) for sample in group.samples]
 
-    def scores(group):
+    def token_scores(group):
         rows = (plain.model(torch.tensor([group.prompt_ids + s.token_ids[:-1]]))[0][0] for s in group.samples)
-        values = [head(row[len(group.prompt_ids) - 1 :]) for row in rows]
-        pooled = torch.stack([own[-1, 0] if pooling == "last" else own.mean() for own in values])
-        return pooled + likelihood * torch.stack([own.sum() for own in logprobs(group)])
+        values = [head(row[-1 if pooling == "last" else len(group.prompt_ids) - 1 :]) for row in rows]
+        return [own + likelihood * text.sum() for own, text in zip(values, logprobs(group), strict=True)]
+
+    def scores(group):
+        return torch.stack([own.mean() for own in token_scores(group)])
 
     for _ in range(3):
         a, b, c = map(scores, groups)
         ranking = -(logsigmoid(a[0] - a[1:]).mean() + logsigmoid(b[1] - b[0])) / 2
-        error = (torch.cat([a, b, c]) - torch.tensor(sum(targets, ()))).square().mean()
+        each = zip((own for group in groups for own in token_scores(group)), sum(targets, ()), strict=True)
+        error = torch.stack([(own - target).square().mean() for own, target in each]).mean()
         optimizer.zero_grad()
         (ranking + 0.7 * error - imitation * logprobs(groups[0])[0].mean()).backward()
         optimizer.step()
