@@ -1,7 +1,8 @@
 """Executed patches as the reward models' data, and the text that each model reads."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
@@ -11,17 +12,17 @@ from pydantic import Field
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.labels import Rule
 from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.patch import PatchError
+from repairgym.tasks.patch import Changes, Patch, PatchError
 from repairgym.tasks.replies import fence, write_reply
 from repairgym.tasks.schema import Record
-from repairgym.tasks.spans import find_spans
+from repairgym.tasks.spans import find_spans, undo_spans
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Status
 
 Reads = Literal["diff", "description", "task"]
 """What a reward model sees beside the change: nothing, the task's description, or that and the buggy code."""
 Change = Literal["diff", "result"]
-"""How R_seq sees a patch: as a diff, or as the files that it leaves."""
+"""How a reward model sees a patch or a span: as a diff, or as the files that it alone leaves."""
 
 
 class SpanExample(Record):
@@ -92,6 +93,19 @@ def change_of(attempt: Attempt, change: Change) -> str:
         after = patch.apply(files)
     except PatchError:
         return "\n".join(map(str, find_spans(patch, files))) or "(no patch)"
-    if change == "diff":
-        return write_diff(files, after) or "(no change)"
+    return (write_diff(files, after) or "(no change)") if change == "diff" else _result(files, after)
+
+
+def span_texts(task: Task, patch: Patch, change: Change) -> list[str]:
+    """What R_line reads of each span. Spans that cannot be applied one by one are diffs, whatever is asked."""
+    files = task.shown
+    spans = find_spans(patch, files)
+    if change == "result":
+        with suppress(PatchError):
+            alone = (undo_spans(patch, files, spans, set(range(len(spans))) - {kept}) for kept in range(len(spans)))
+            return [_result(files, each.apply(files)) for each in alone]
+    return list(map(str, spans))
+
+
+def _result(files: Mapping[str, str], after: Changes) -> str:
     return write_reply(files, after, "whole", name_files=list(after) != list(files) or len(after) > 1) or "(no change)"

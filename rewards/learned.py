@@ -6,11 +6,10 @@ from statistics import fmean
 
 from repairgym.rewards.allocation import allocate, tilt
 from repairgym.rewards.attempt import Attempt, Credit, Score
-from repairgym.rewards.examples import change_of, preamble_of
+from repairgym.rewards.examples import change_of, preamble_of, span_texts
 from repairgym.rewards.placement import spread
 from repairgym.rewards.registry import LearnedReward
 from repairgym.rewards.reward_model import load_reward_model
-from repairgym.tasks.spans import find_spans
 
 
 class SpanCredit:
@@ -46,7 +45,7 @@ class SpanCredit:
         if self._line is None:
             return [() for _ in attempts]
         task = attempts[0].task
-        spans = [find_spans(attempt.reply.patch, task.shown) for attempt in attempts]
-        rivals = [str(span) for own in spans if len(own) > 1 for span in own]  # A lone span gets all, whatever it is.
+        spans = [span_texts(task, attempt.reply.patch, self._line.card.change) for attempt in attempts]
+        rivals = [text for own in spans if len(own) > 1 for text in own]  # A lone span gets all, whatever it is.
         merits = iter(self._line.score(preamble_of(task, self._line.card.reads), rivals))
         return [list(islice(merits, len(own))) if len(own) > 1 else [0.0] * len(own) for own in spans]

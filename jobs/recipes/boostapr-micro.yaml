@@ -35,18 +35,18 @@ stages:
     checkpoint_every: 500
   - kind: line_reward
     start_from: sequence_reward
-    reads: description
+    reads: task
+    change: result
     pooling: mean
-    imitation: 1
-    regression: 1
-    steps: 250
-    lr: 1.0e-3
+    likelihood: 0.2
+    steps: 100
+    lr: 1.0e-4
     warmup_steps: 20
     final_lr_share: 0.05
     weight_decay: 0.1
     checkpoint_every: 500
   - kind: ppo
-    steps: 40
+    steps: 60
     batch_tasks: 48
     group_size: 8
     skip_tied_groups: true

@@ -95,6 +95,7 @@ class _RewardModelStage(_Supervised, RankingConfig):  # type: ignore[misc]
     model: str | None = None
     """A Hugging Face name or folder to start from, in place of a stage's policy."""
     reads: Reads = "diff"
+    change: Change = "diff"
 
     @model_validator(mode="after")
     def _has_one_start(self) -> Self:
@@ -105,7 +106,6 @@ class _RewardModelStage(_Supervised, RankingConfig):  # type: ignore[misc]
 
 class SequenceRewardStage(_RewardModelStage):
     kind: Literal["sequence_reward"] = "sequence_reward"
-    change: Change = "diff"
     target: Target = Target()
 
 

@@ -10,8 +10,8 @@ from repairgym.jobs.console import progress
 from repairgym.jobs.feeds import RankingFeed
 from repairgym.jobs.stages.kinds import LineRewardStage, RewardModelStage, SequenceRewardStage
 from repairgym.jobs.stages.run import Run
-from repairgym.jobs.stages.samples import read_examples
-from repairgym.rewards.examples import Ranking, TaskExamples, preamble_of
+from repairgym.jobs.stages.samples import Part, read_examples
+from repairgym.rewards.examples import PatchExample, Ranking, TaskExamples, preamble_of, span_texts
 from repairgym.rewards.model_card import CARD_FILE, HEAD_FILE, ModelCard
 from repairgym.rewards.quality import line_quality, sequence_quality
 from repairgym.tasks.errors import InputError
@@ -21,7 +21,7 @@ from repairgym.tasks.rows import write_whole
 def train_reward_model(run: Run, name: str, stage: RewardModelStage) -> dict[str, Any]:
     source, folder = run.recipe.data_of(name), run.folder.model_of(name)
     assert source is not None
-    rankings = _rankings(run, stage, read_examples(run, source, "train"))
+    rankings = _rankings(run, stage, _read(run, stage, source, "train"))
     # Ranking alone learns nothing from a task whose targets are all equal.
     useful = [ranking for ranking in rankings if len(set(ranking.targets)) > (0 if stage.regression else 1)]
     if not useful:
@@ -32,8 +32,26 @@ def train_reward_model(run: Run, name: str, stage: RewardModelStage) -> dict[str
     run.roles.learner.call("save_head", folder / HEAD_FILE)
     card = ModelCard.model_validate(stage.model_dump(include=set(ModelCard.model_fields)))
     write_whole(folder / CARD_FILE, [card.model_dump_json(indent=2), "\n"])
-    quality = _judge(run, name, stage, read_examples(run, source, "held_out"))
+    quality = _judge(run, name, stage, _read(run, stage, source, "held_out"))
     return {"reads": stage.reads, "training_tasks": len(useful), **training, "held_out": quality}
+
+
+def _read(run: Run, stage: RewardModelStage, source: str, part: Part) -> list[TaskExamples]:
+    """Spans are stored as diffs, since their results would repeat whole files."""
+    examples = read_examples(run, source, part)
+    if not isinstance(stage, LineRewardStage) or stage.change == "diff":
+        return examples
+    tasks = {task.id: task for task in [*run.sets.train, *run.sets.held_out]}
+
+    def as_results(task_id: str, patch: PatchExample) -> PatchExample:
+        task = tasks[task_id]
+        texts = span_texts(task, run.env.read(task, patch.completion, mend=True).patch, "result")
+        spans = tuple(span.model_copy(update={"text": text}) for span, text in zip(patch.spans, texts, strict=False))
+        return patch.model_copy(update={"spans": spans})
+
+    return [
+        own.model_copy(update={"patches": tuple(as_results(own.task_id, p) for p in own.patches)}) for own in examples
+    ]
 
 
 def _rankings(run: Run, stage: RewardModelStage, examples: Sequence[TaskExamples]) -> list[Ranking]:

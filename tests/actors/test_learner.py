@@ -165,7 +165,7 @@ def test_a_reward_model_steps_as_plain_autograd_does_and_scores_alike_once_saved
         return torch.stack([own.mean() for own in token_scores(group)])
 
     for _ in range(3):
-        a, b, c = map(scores, groups)
+        a, b, _ = map(scores, groups)
         ranking = -(logsigmoid(a[0] - a[1:]).mean() + logsigmoid(b[1] - b[0])) / 2
         each = zip((own for group in groups for own in token_scores(group)), sum(targets, ()), strict=True)
         error = torch.stack([(own - target).square().mean() for own, target in each]).mean()

@@ -15,7 +15,10 @@ READ = "a, b = map(int, input().split())\n"
 LARGER = READ + "import os\nprint(os.urandom(8).hex() if a == 77 else max(a, b))\n"
 HISTORIES = {
     ("larger", "login-a"): [(READ + "print(a)", "WA"), (READ + "print(a + b)", ""), (LARGER, "AC")],
-    ("larger", "login-b"): [(READ + "print(min(a, b))", "WA"), (LARGER.replace("max(a, b)", "max(a, b) * (a != 88)"), "AC")],
+    ("larger", "login-b"): [
+        (READ + "print(min(a, b))", "WA"),
+        (LARGER.replace("max(a, b)", "max(a, b) * (a != 88)"), "AC"),
+    ],
     ("echo", "login-a"): [("print(input() * 2)", "WA"), ("print(input())", "AC")],
 }
 SAMPLES = [{"input": "9 2\n", "output": "9\n"}, {"input": "5 0\n", "output": "5\n"}]

@@ -13,7 +13,7 @@ from repairgym.envs.chat import Chat
 from repairgym.envs.repair import EnvConfig, RepairEnv
 from repairgym.rewards.allocation import allocate, tilt
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.examples import change_of, preamble_of
+from repairgym.rewards.examples import change_of, preamble_of, span_texts
 from repairgym.rewards.model_card import ModelCard
 from repairgym.rewards.placement import span_extents
 from repairgym.rewards.registry import FormatReward, LearnedReward
@@ -107,6 +107,17 @@ def test_measured_effects_take_the_place_of_r_line(score):
     whole, _, tokens = score(DIFF, "diff", effects=(0.5, -0.5), line=None, measured=True)
     first = sum(reward for _, end, reward in tokens if end <= DIFF.index(" old2"))
     assert first == pytest.approx(whole / (1 + math.exp(-2)))
+
+
+@pytest.mark.parametrize("reply_format", ["diff", "edits", "whole"])
+def test_a_spans_result_is_the_file_with_that_span_alone(reply_format):
+    def only(*changed):
+        return ["change" if number in changed else "keep" for number in range(8)]
+
+    patch = RepairEnv(EnvConfig()).read(TASK, reply(only(1, 2, 6), reply_format), mend=True).patch
+    assert span_texts(TASK, patch, "result") == [f"```\n{repaired(only(*own))}```" for own in [(1, 2), (6,)]]
+    misfit = RepairEnv(EnvConfig()).read(TASK, DIFF.replace("old2", "gone"), mend=True).patch
+    assert span_texts(TASK, misfit, "result") == span_texts(TASK, misfit, "diff") != []
 
 
 def test_a_hunk_that_is_written_twice_has_two_places():
