@@ -10,7 +10,7 @@ from repairgym.actors.rollout.worker import Mode, Request, RolloutWorker
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.envs.chat import Chat
 from repairgym.envs.repair import EnvConfig, RepairEnv
-from repairgym.rewards.registry import ExecutionReward, FormatReward, FunctionReward
+from repairgym.rewards.registry import CutOffReward, ExecutionReward, FormatReward, FunctionReward
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.tasks.errors import InfrastructureError, InputError
 from support import asserts_task
@@ -23,7 +23,7 @@ class Script:
     """A policy whose replies are given."""
 
     def __init__(self, *replies):
-        self.samples = tuple(Sample(ids, (0.0,) * len(ids)) for ids in replies)
+        self.samples = tuple(Sample(ids, (0.0,) * len(ids), "length" if ids[-1] else "stop") for ids in replies)
 
     def sample(self, prompts, sampling):
         return [self.samples]
@@ -55,6 +55,12 @@ def test_rewards_are_a_weighted_sum_and_failing_only_the_eleventh_test_is_not_fu
     experience, report = Scorer().score(group, [ExecutionReward(weight=2), FormatReward(weight=0.1)])
     assert [sum(rewards) for rewards in experience.rewards] == pytest.approx([20 / 11, -0.15])
     assert report.samples[1].rewards == pytest.approx({"execution": 0.0, "format": -0.15})
+
+
+def test_only_a_reply_that_reaches_the_token_limit_pays_for_it(chat):
+    ended, endless = chat.reply_ids("No idea."), chat.encode("No idea.")
+    _, report = Scorer().score(judged(chat, ended, endless), [CutOffReward(weight=0.5)])
+    assert [sample.rewards for sample in report.samples] == [{"cut_off": 0}, {"cut_off": -0.5}]
 
 
 def test_a_broken_sandbox_raises_rather_than_scores(chat):
