@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PACKAGES := actors cluster envs jobs rewards sandbox tasks
 
-.PHONY: setup demo test check lint bench-micro bench-ablation bench-executor bench-soak
+.PHONY: setup demo test check lint bench-micro bench-ablation bench-coffee bench-executor bench-soak
 
 setup: $(READY)
 
@@ -32,6 +32,9 @@ bench-micro: setup
 
 bench-ablation: setup
 	$(BIN)/python benchmarks/ablation.py $(ARGS)
+
+bench-coffee: setup
+	$(BIN)/python benchmarks/coffee.py $(ARGS)
 
 bench-executor: setup
 	$(BIN)/python benchmarks/executor.py $(REPAIRGYM_DATA)/humanevalpack $(addprefix --image=,$(REPAIRGYM_TEST_IMAGE)) $(ARGS)

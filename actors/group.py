@@ -30,6 +30,9 @@ class SampleReport:
     num_tokens: int
     stop_reason: str
     policy_version: int
+    edit: str | None = None
+    """Where the completion is feedback, the editor's reply that the verdict is for."""
+    leak: float | None = None
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,10 @@
 It prints a Markdown table and draws each arm's pass rate during training. Run again, it resumes.
 """
 
-import argparse
-import json
-import subprocess
-import sys
 from pathlib import Path
-from statistics import fmean, stdev
 
 import numpy as np
+from arms import parse_options, print_table, train_stages
 from matplotlib.figure import Figure
 
 from repairgym.jobs.recipe_files import load_recipe
@@ -39,23 +35,7 @@ def run_arms(run_dir: Path, seed: int, overrides: list[str]) -> dict[str, float]
     recipe = load_recipe("boostapr-micro", overrides)
     *shared, ppo = (stage.model_dump(mode="json") for stage in recipe.stages)
     arms = [ppo | {"name": arm, "start_from": "sft", "rewards": rewards} for arm, (_, rewards) in ARMS.items()]
-    settings = [*overrides, f"run_dir={run_dir}", f"seed={seed}", f"stages={json.dumps(shared + arms)}"]
-    command = [sys.executable, "-m", "repairgym.jobs.cli.main", "train", "boostapr-micro", *settings]
-    subprocess.run(command, check=True, stdout=sys.stderr)
-    stages = json.loads((run_dir / "summary.json").read_text())["stages"]
-    return {stage["name"]: 100 * stage["pass_at_1"] for stage in stages}
-
-
-def print_table(seeds: list[int], results: list[dict[str, float]]) -> None:
-    def spread(values: list[float], sign: str = "") -> str:
-        return f"{fmean(values):{sign}.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
-
-    print("| Arm |", *(f"Seed {seed} |" for seed in seeds), "Mean | Gain over SFT |")
-    print("|---" * (len(seeds) + 3) + "|")
-    for name, title in {"sft": "SFT", **{arm: title for arm, (title, _) in ARMS.items()}}.items():
-        rates = [result[name] for result in results]
-        gain = "" if name == "sft" else spread([result[name] - result["sft"] for result in results], "+")
-        print(f"| {title} |", *(f"{rate:.1f} |" for rate in rates), f"{spread(rates)} | {gain} |")
+    return train_stages("boostapr-micro", shared + arms, run_dir, seed, overrides)[0]
 
 
 def draw_curves(runs: list[Path], path: Path) -> None:
@@ -76,13 +56,8 @@ def draw_curves(runs: list[Path], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/bench-ablation"), help="a folder for the runs")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to boostapr-micro")
-    options = parser.parse_args()
+    options = parse_options(__doc__, "runs/bench-ablation")
     runs = [options.out / f"seed-{seed}" for seed in options.seeds]
-    print_table(
-        options.seeds, [run_arms(run, seed, options.set) for run, seed in zip(runs, options.seeds, strict=True)]
-    )
+    results = [run_arms(run, seed, options.set) for run, seed in zip(runs, options.seeds, strict=True)]
+    print_table({"sft": "SFT", **{arm: title for arm, (title, _) in ARMS.items()}}, options.seeds, results)
     draw_curves(runs, options.out / "ablation.png")

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from repairgym.envs.policy import RAW, Messages
 from repairgym.tasks.errors import InputError
 
 
@@ -15,14 +16,14 @@ class Decoded:
 
 
 class Chat:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, *, needs_template: bool = True) -> None:
         from transformers import AutoTokenizer, GenerationConfig
 
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(model)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the model {model}: {str(error).splitlines()[0]}") from None
-        if not self._tokenizer.chat_template or self._tokenizer.eos_token_id is None:
+        if (needs_template and not self._tokenizer.chat_template) or self._tokenizer.eos_token_id is None:
             raise InputError(f"the model {model} has no chat template or no end token; use an instruction-tuned one")
         stops = [self._tokenizer.eos_token_id]
         with contextlib.suppress(OSError):  # The file is optional.
@@ -30,7 +31,9 @@ class Chat:
             stops += [] if more is None else [more] if isinstance(more, int) else more
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(stops))
 
-    def prompt_ids(self, messages: list[dict[str, str]]) -> tuple[int, ...]:
+    def prompt_ids(self, messages: Messages) -> tuple[int, ...]:
+        if messages[0]["role"] == RAW:
+            return tuple(self._tokenizer.encode(messages[0]["content"], verbose=False))
         return self.encode(
             str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
         )

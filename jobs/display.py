@@ -22,6 +22,10 @@ def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
         output.print(_describe_data(result), soft_wrap=True)
     if summary["reward_models"]:
         output.print(_reward_model_table(summary["reward_models"]))
+    if summary["editors"]:
+        output.print(_editor_table(summary["editors"]))
+    if not stages:
+        return
     output.print(_table("Held-out", stages, stages))
     for benchmark in stages[0]["benchmarks"]:
         output.print(_table(benchmark, stages, [stage["benchmarks"][benchmark] for stage in stages]))
@@ -41,6 +45,27 @@ def show_evaluation(summary: dict[str, Any], out: Path) -> None:
     output.print(table)
     output.print(f"Greedy replies: {describe(Counter(summary['statuses']))}", soft_wrap=True)
     output.print(f"Replies, results and predictions are in {out}", soft_wrap=True)
+
+
+def show_rounds(summary: dict[str, Any], out: Path) -> None:
+    title = f"{summary['num_tasks']} tasks, feedback: {summary['feedback']}"
+    table = Table("Round", "pass@1 so far", "95% interval", "Given feedback", "Fix given away", title=title)
+    for row in summary["rounds"]:
+        rates = f"{row['pass_at_1']:.1%}", "{:.1%} to {:.1%}".format(*row["interval"])
+        table.add_row(str(row["round"]), *rates, str(row["with_feedback"]), f"{row['leak']:.1%}")
+    Console(markup=False, highlight=False, emoji=False).print(table, f"Feedback, edits and predictions are in {out}")
+
+
+def show_reward_accuracy(summary: dict[str, Any], out: Path) -> None:
+    output, scorers = Console(markup=False, highlight=False, emoji=False), summary["scorers"]
+    labels = [f"{each['kind']} {number}" for number, each in enumerate(scorers, 1)]
+    table = Table("Measure", *labels, title=f"Correct and wrong feedback on {summary['num_tasks']} tasks")
+    for measure in (name for name in scorers[0] if name not in ("kind", "model")):
+        table.add_row(measure, *("undefined" if each[measure] is None else f"{each[measure]:.3f}" for each in scorers))
+    output.print(table)
+    for label, each in zip(labels, scorers, strict=True):
+        output.print(f"{label}: {each['model']}", soft_wrap=True)
+    output.print(f"The figures are in {out / 'summary.json'}", soft_wrap=True)
 
 
 def _table(title: str, stages: list[dict[str, Any]], scores: list[dict[str, Any]]) -> Table:
@@ -63,8 +88,21 @@ def _describe_data(result: dict[str, Any]) -> str:
             f"{own['kept']} of {own['offered']} from the {name}" for name, own in result["sources"].items()
         )
         return f"{result['name']}: passed the tests: {yields}"
+    if result["kind"] == "candidates":
+        return "{name}: the mean reward is {mean_reward:.3f}, and of each task's best {best_reward:.3f}".format(
+            **result
+        )
     rules = ", ".join(f"{rule} {share:.1%}" for rule, share in result["train"]["rules"].items())
     return f"{result['name']}: {result['train']['num_patches']} training patches, labelled by: {rules}"
+
+
+def _editor_table(results: list[dict[str, Any]]) -> Table:
+    table = Table("Stage", "Feedback", "pass@1", "95% interval", "Tasks", title="Editors, on held-out tasks")
+    for result in results:
+        for number, (kind, row) in enumerate(result["held_out"].items()):
+            figures = f"{row['pass_at_1']:.1%}", "{:.1%} to {:.1%}".format(*row["interval"]), str(row["num_tasks"])
+            table.add_row("" if number else result["name"], kind, *figures)
+    return table
 
 
 def _reward_model_table(results: list[dict[str, Any]]) -> Table:
@@ -86,6 +124,8 @@ def _show_repair(output: Console, folder: RunFolder, stage: str) -> None:
         number = min(repaired, key=lambda number: before[number]["status"] == "passed")
         task = load_tasks(held_out / "tasks.jsonl")[number]
         output.print(f"A held-out repair by {stage}, which passes its tests. {task.id}: {task.description}")
+        if feedback := after[number].get("feedback"):
+            output.print(f"Its feedback: {feedback}")
         if task.repository is None:
             changes = read_reply(after[number]["completion"], task.files).patch.apply(task.files)
             output.print(Syntax(write_diff(task.files, changes).rstrip(), "diff", background_color="default"))

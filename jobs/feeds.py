@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from repairgym.actors.rollout.worker import Demonstration, Mode, Request
 from repairgym.cluster.pool import Call
-from repairgym.envs.repair import RepairEnv
+from repairgym.envs.feedback import Env
 from repairgym.jobs.roles import InFlight, Roles
 from repairgym.jobs.schedule import batch_at, sample_seeds
 from repairgym.jobs.stages.kinds import RlStage
@@ -21,7 +21,7 @@ class SampleFeed:
     items: Sequence[Task]
     stage: RlStage
     seed: str
-    env: RepairEnv
+    env: Env
     roles: Roles
 
     def launch(self, step: int) -> list[InFlight]:
@@ -37,12 +37,14 @@ class DemonstrationFeed:
     items: Sequence[Demonstration]
     batch_size: int
     seed: str
-    env: RepairEnv
+    env: Env
     roles: Roles
+    model: str | None = None
+    """Whose tokens, if not the policy's."""
 
     def launch(self, step: int) -> list[InFlight]:
         batch = batch_at(self.items, self.batch_size, step, self.seed)
-        experiences = self.roles.rollout.scatter(Call("demonstrate", (batch, self.env)), len(batch))
+        experiences = self.roles.rollout.scatter(Call("demonstrate", (batch, self.env, self.model)), len(batch))
         return [InFlight(shown.task.id, experience) for shown, experience in zip(batch, experiences, strict=True)]
 
 

@@ -1,7 +1,7 @@
 """Grades repairs and stores the results."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,12 +9,12 @@ from typing import Literal
 from repairgym.jobs.console import progress
 from repairgym.jobs.results import verdict_row
 from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.errors import InputError
+from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.predictions import read_predictions
 from repairgym.tasks.rows import FORMAT_VERSION, write_rows
 from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Grader, Submission
+from repairgym.tasks.verdict import Grader, Submission, Verdict
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,18 @@ def grade_to_file(submissions: Iterable[Submission], count: int, grader: Grader,
 
     write_rows(out, rows())
     return statuses
+
+
+def grade_all(submissions: Sequence[Submission], grader: Grader, title: str) -> list[Verdict]:
+    """Raises where the sandbox failed, so that our failure is never counted against a repair."""
+    verdicts = []
+    with progress(title, len(submissions)) as advance:
+        for submission, verdict in zip(submissions, grader.grade(submissions), strict=True):
+            if verdict.status == "executor_error":
+                raise InfrastructureError(f"a repair of {submission.task.id} could not be run: {verdict.message}")
+            verdicts.append(verdict)
+            advance("")
+    return verdicts
 
 
 def describe(statuses: Counter[str]) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,7 +12,7 @@ import ray
 from repairgym.actors.group import SampleReport
 from repairgym.actors.rollout.worker import Mode, Request
 from repairgym.envs.chat import Chat
-from repairgym.envs.repair import RepairEnv
+from repairgym.envs.feedback import Env
 from repairgym.jobs.console import progress, say
 from repairgym.jobs.roles import Roles
 from repairgym.jobs.statistics import pass_rate
@@ -34,6 +34,7 @@ class Evaluation:
 
     def summary(self) -> dict[str, Any]:
         estimate = pass_rate(self.passes, [task.family for task in self.tasks])
+        leaks = [sample.leak for sample in self.samples if sample.leak is not None]
         return {
             "pass_at_1": estimate.value,
             "interval": [estimate.low, estimate.high],
@@ -41,18 +42,20 @@ class Evaluation:
             "well_formed": fmean(sample.form == "valid" for sample in self.samples),
             "prompts_too_long": sum(sample.stop_reason == TOO_LONG for sample in self.samples),
             "statuses": dict(Counter(sample.verdict.status for sample in self.samples)),
+            **({"leak": fmean(leaks)} if leaks else {}),
         }
 
     def save(self, path: Path) -> None:
         """As predictions that `repairgym grade` reads."""
         rows = (
             {"version": FORMAT_VERSION, "task_id": task.id, "completion": s.completion, "status": s.verdict.status}
+            | ({} if s.edit is None else {"completion": s.edit, "feedback": s.completion})
             for task, s in zip(self.tasks, self.samples, strict=True)
         )
         write_rows(path, rows)
 
 
-def evaluate(title: str, tasks: Sequence[Task], env: RepairEnv, chat: Chat, roles: Roles) -> Evaluation:
+def evaluate(title: str, tasks: Sequence[Task], env: Env, chat: Chat, roles: Roles) -> Evaluation:
     """A task whose prompt is too long counts as failed."""
     lengths = {task.id: len(chat.prompt_ids(env.messages(task))) for task in tasks}
     fitting = [task for task in tasks if lengths[task.id] <= env.config.max_prompt_tokens]
@@ -65,7 +68,7 @@ def evaluate(title: str, tasks: Sequence[Task], env: RepairEnv, chat: Chat, role
         for flight in roles.attempt(requests, Mode(env, temperature=0, mend=False), rewards=()) if requests else ():
             assert flight.report is not None
             [sample] = ray.get(flight.report.result()).samples
-            samples[flight.task_id] = sample
+            samples[flight.task_id] = replace(sample, completion=env.config.reply_prefix + sample.completion)
             num_passed += sample.verdict.status == "passed"
             advance(f"{num_passed} passed")
     return Evaluation(tasks, [samples.get(task.id) or _too_long(task) for task in tasks])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from repairgym.envs.context import with_context
-from repairgym.envs.repair import RepairEnv
+from repairgym.envs.feedback import Env
 from repairgym.jobs.console import progress
 from repairgym.sandbox.environments import Environments
 from repairgym.tasks.task import Task
@@ -11,7 +11,7 @@ from repairgym.tasks.task import Task
 CountTokens = Callable[[list[dict[str, str]]], int]
 
 
-def add_context(tasks: Sequence[Task], env: RepairEnv, count: CountTokens, environments: Environments) -> list[Task]:
+def add_context(tasks: Sequence[Task], env: Env, count: CountTokens, environments: Environments) -> list[Task]:
     def fits(task: Task) -> bool:
         return count(env.messages(task)) <= env.config.max_prompt_tokens
 

@@ -9,23 +9,24 @@ from pydantic import Field, model_validator
 from repairgym.actors.executor.config import ExecutorConfig
 from repairgym.actors.learner.config import LearnerConfig
 from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.rollout.frozen import EditorConfig
 from repairgym.actors.scorer.config import ScorerConfig
 from repairgym.cluster.plan import Demand
-from repairgym.envs.repair import EnvConfig
+from repairgym.envs.config import EnvConfig
 from repairgym.jobs.stages.kinds import (
     DemonstrationsStage,
+    EditorStage,
     LineRewardStage,
     Name,
     PolicyStage,
     RewardModelStage,
-    RlStage,
-    SamplesStage,
     SequenceRewardStage,
     SftStage,
     Stage,
     TrainedStage,
+    learned_rewards,
+    makers_for,
 )
-from repairgym.rewards.registry import LearnedReward
 from repairgym.tasks.replies import ReplyFormat
 from repairgym.tasks.schema import Record
 
@@ -87,6 +88,8 @@ class Recipe(Record):
     """In place of `model`."""
     tasks: TasksConfig
     env: EnvConfig = EnvConfig()
+    editor: EditorConfig | None = None
+    """With one, the policy writes feedback, and the editor writes the patch."""
     base: BaseStage = BaseStage()
     stages: tuple[Annotated[Stage, Field(discriminator="kind")], ...] = Field(min_length=1)
     rollout: RolloutConfig = RolloutConfig()
@@ -101,37 +104,53 @@ class Recipe(Record):
         return {stage.name or stage.kind: stage for stage in self.stages}
 
     @property
+    def order(self) -> list[str]:
+        """The untrained policy is scored as soon as there is an editor to score it with."""
+        names, num_editors = list(self.named_stages), sum(isinstance(stage, EditorStage) for stage in self.stages)
+        return [*names[:num_editors], BASE, *names[num_editors:]]
+
+    @property
     def demands(self) -> list[Demand]:
         rollout, executor, scorer, learner = self.rollout, self.executor, self.scorer, self.learner
+        editors = [] if self.editor is None else [self.editor.rollout]
         return [
             Demand("rollout", rollout.workers, rollout.cpus, rollout.gpus),
+            *(Demand("editor", pool.workers, pool.cpus, pool.gpus) for pool in editors),
             Demand("executor", executor.workers, executor.cpus),
             Demand("scorer", scorer.workers, scorer.cpus, scorer.gpus),
             Demand("learner", learner.ranks, learner.cpus, learner.gpus),
         ]
 
+    @property
+    def editor_stage(self) -> str | None:
+        """The stage that trains the editor in use, if one does."""
+        is_ours = self.editor is not None and self.editor.endpoint is None and self.editor.model in self.named_stages
+        return self.editor.model if self.editor and is_ours else None
+
     def parent_of(self, name: str) -> str:
         """The stage whose model this one takes."""
-        latest = self._earlier(name, PolicyStage)[-1:] or [BASE]
-        return getattr(self.named_stages[name], "start_from", None) or latest[0]
+        stage = self.named_stages[name]
+        latest = self.earlier(name, EditorStage if isinstance(stage, EditorStage) else PolicyStage)[-1:] or [BASE]
+        return BASE if getattr(stage, "model", None) else getattr(stage, "start_from", None) or latest[0]
 
     def data_of(self, name: str) -> str | None:
         """The stage that makes this one's training data."""
         stage = self.named_stages[name]
-        if not isinstance(stage, SftStage | RewardModelStage):
+        if (makers := makers_for(stage)) is None:
             return None
-        makers = self._earlier(name, DemonstrationsStage if isinstance(stage, SftStage) else SamplesStage)
-        return stage.data or next(reversed(makers), None)
+        named: str | None = vars(stage)["data"]
+        return named or next(reversed(self.earlier(name, makers)), None)
 
     def inputs_of(self, name: str) -> list[str]:
-        """The stages that must finish before this one."""
-        stage = self.named_stages[name]
-        has_own_model = isinstance(stage, RewardModelStage) and stage.model is not None
-        parent = BASE if has_own_model or isinstance(stage, DemonstrationsStage) else self.parent_of(name)
-        models = [model for reward in _learned_rewards(stage) for model in reward.models.values()]
-        return [parent, *(other for other in [self.data_of(name), *models] if other and other in self.named_stages)]
+        """The stages that must finish before this one. The first gives its model."""
+        if (stage := self.named_stages.get(name)) is None:
+            return [self.editor_stage] if self.editor_stage else []
+        parent = BASE if isinstance(stage, DemonstrationsStage) else self.parent_of(name)
+        models = [model for reward in learned_rewards(stage) for model in reward.models.values()]
+        others = [self.data_of(name), *models, None if isinstance(stage, EditorStage) else self.editor_stage]
+        return [parent, *(other for other in others if other and other in self.named_stages)]
 
-    def _earlier(self, name: str, kind: Any) -> list[str]:
+    def earlier(self, name: str, kind: Any) -> list[str]:
         before = takewhile(lambda other: other != name, self.named_stages)
         return [other for other in before if isinstance(self.named_stages[other], kind)]
 
@@ -142,27 +161,47 @@ class Recipe(Record):
         names = [BASE, "tasks", *(stage.name or stage.kind for stage in self.stages)]
         if taken := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"stages: the name {taken!r} is taken; give the stage another `name`")
+        if self.editor_stage and not isinstance(self.named_stages[self.editor_stage], EditorStage):
+            raise ValueError(f"editor.model: {self.editor_stage!r} is not an editor stage")
         for name, stage in self.named_stages.items():
-            starts = self._earlier(name, TrainedStage if isinstance(stage, RewardModelStage) else PolicyStage)
-            if (parent := self.parent_of(name)) not in [BASE, *starts]:
-                raise ValueError(f"stages.{name}.start_from: no earlier stage with a policy is called {parent!r}")
+            self._check_purpose(name, stage)
+            self._check_models(name, stage, names)
             self._check_data(name, stage)
-            for role, model in (each for reward in _learned_rewards(stage) for each in reward.models.items()):
-                kind = SequenceRewardStage if role == "sequence" else LineRewardStage
-                if model in names and model not in self._earlier(name, kind):
-                    raise ValueError(f"stages.{name}.rewards: {model!r} is not an earlier {role}_reward stage")
         return self
 
+    def _check_purpose(self, name: str, stage: Stage) -> None:
+        """With an `editor` the policy writes feedback, and without one it writes patches."""
+        uses = {stage.kind, getattr(stage, "pairs", ""), *(reward.kind for reward in getattr(stage, "rewards", ()))}
+        if self.editor is None and (misfits := uses & {"editor", "correct_wrong", "leak"}):
+            raise ValueError(f"stages.{name}: `{min(misfits)}` is for feedback, and needs the recipe's `editor`")
+        if self.editor is not None and (misfits := uses & {"demonstrations", "samples", "learned"}):
+            raise ValueError(
+                f"stages.{name}: `{min(misfits)}` is for patches; with an `editor` the policy writes feedback"
+            )
+        if isinstance(stage, EditorStage) and self.earlier(name, EditorStage) != self.earlier(name, object):
+            raise ValueError(f"stages.{name}: editor stages come before all others")
+
+    def _check_models(self, name: str, stage: Stage, names: list[str]) -> None:
+        kinds, wanted = (EditorStage, "an editor") if isinstance(stage, EditorStage) else (PolicyStage, "a policy")
+        starts = self.earlier(name, TrainedStage | PolicyStage if isinstance(stage, RewardModelStage) else kinds)
+        if (parent := self.parent_of(name)) not in [BASE, *starts]:
+            raise ValueError(f"stages.{name}.start_from: no earlier stage with {wanted} is called {parent!r}")
+        for role, model in (each for reward in learned_rewards(stage) for each in reward.models.items()):
+            kind = SequenceRewardStage if role == "sequence" else LineRewardStage
+            if model in names and model not in self.earlier(name, kind):
+                raise ValueError(f"stages.{name}.rewards: {model!r} is not an earlier {role}_reward stage")
+
     def _check_data(self, name: str, stage: Stage) -> None:
-        source = self.data_of(name)
-        if isinstance(stage, SftStage) and source not in [None, *self._earlier(name, DemonstrationsStage)]:
-            raise ValueError(f"stages.{name}.data: {source!r} is not an earlier demonstrations stage")
-        if isinstance(stage, RewardModelStage):
-            if source is None or source not in self._earlier(name, SamplesStage):
-                raise ValueError(f"stages.{name}.data: a reward model needs an earlier samples stage")
-            if getattr(stage, "labels", None) == "measured" and vars(self.named_stages[source])["measure"] != "all":
+        source, makers = self.data_of(name), makers_for(stage)
+        if makers is None and getattr(stage, "data", None):
+            raise ValueError(f"stages.{name}.data: this stage learns from the tasks' own feedback")
+        if makers is None or source in self.earlier(name, makers):
+            is_measured = getattr(stage, "labels", None) == "measured"
+            if is_measured and vars(self.named_stages[str(source)])["measure"] != "all":
                 raise ValueError(f"stages.{name}.labels: `measured` needs stages.{source}.measure=all")
-
-
-def _learned_rewards(stage: Stage) -> list[LearnedReward]:
-    return [r for r in stage.rewards if isinstance(r, LearnedReward)] if isinstance(stage, RlStage) else []
+        elif not isinstance(stage, SftStage):
+            raise ValueError(f"stages.{name}.data: it needs an earlier {makers.model_fields['kind'].default} stage")
+        elif source is not None:
+            raise ValueError(
+                f"stages.{name}.data: {source!r} is not an earlier demonstrations stage or candidates stage"
+            )

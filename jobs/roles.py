@@ -10,6 +10,7 @@ from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.rollout.worker import Mode, Request
 from repairgym.cluster.host import Ref
 from repairgym.cluster.pool import Call, Pool
+from repairgym.jobs.editors import Editors
 from repairgym.rewards.registry import RewardConfig
 from repairgym.tasks.task import Task
 
@@ -30,11 +31,12 @@ class Roles:
     scorer: Pool
     learner: LearnerGroup
     batch_samples: int
+    editors: Editors | None = None
 
     def attempt(
         self, requests: Sequence[Request], mode: Mode, rewards: Sequence[RewardConfig], num_executed: int | None = None
     ) -> list[InFlight]:
-        """rollout -> executor -> scorer. Returns at once, and each group moves on when it is ready.
+        """rollout -> (editor ->) executor -> scorer. Returns at once, and each group moves on when it is ready.
 
         Groups after the first `num_executed` pass the executor by.
         """
@@ -51,6 +53,8 @@ class Roles:
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]
             groups = self.rollout.scatter(Call("roll_out", (batch, mode)), len(batch))
+            if self.editors is not None:
+                groups = self.editors.edit(groups, [request.seeds[0] for request in batch], greedy=not mode.temperature)
             yield from zip((request.task for request in batch), groups, strict=True)
 
     def send_weights(self) -> None:
@@ -59,4 +63,5 @@ class Roles:
     def busy_seconds(self) -> dict[str, float]:
         """So far, summed over each pool's calls."""
         pools = {"rollout": self.rollout, "executor": self.executor, "scorer": self.scorer}
-        return {f"{role}_seconds": pool.busy_seconds for role, pool in pools.items()}
+        seconds = {f"{role}_seconds": pool.busy_seconds for role, pool in pools.items()}
+        return seconds | ({} if self.editors is None else {"editor_seconds": self.editors.busy_seconds})

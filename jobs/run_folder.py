@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 
+from repairgym.envs.config import EnvConfig
 from repairgym.jobs.folders import exclusive_folder, read_json, write_json
 from repairgym.jobs.recipe import BASE, Recipe
 from repairgym.jobs.recipe_files import load_recipe
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.rows import write_whole
+from repairgym.tasks.schema import explain
 
 PROMPTING_FILE = "repairgym.json"
 _FREE_TO_CHANGE: dict[str, Any] = {
@@ -108,6 +111,9 @@ class RunFolder:
         """The settings, by dotted key, that the work of these stages rests on."""
         shared = {"seed", "model", "scratch", "tasks", "env", "base"} if stages else set()
         settings = recipe.model_dump(mode="json", include=shared)
+        if stages:
+            editor = recipe.editor and recipe.editor.model_dump(mode="json", exclude=_FREE_TO_CHANGE["teacher"])
+            settings["editor"] = editor or {"model": None}
         for name, stage in recipe.named_stages.items():
             if name in stages:
                 free = _FREE_TO_CHANGE if self.result(name) else _FREE_TO_CHANGE | _FREE_UNTIL_FINISHED
@@ -124,9 +130,14 @@ class RunFolder:
         return flat | {f"{key}.{k}": v for key, part in settings.items() if key not in flat for k, v in part.items()}
 
 
-def trained_prompting(model: Path) -> dict[str, Any]:
-    """The settings of `env` that a model folder was trained with; none if it is not one of ours."""
-    return read_json(model / PROMPTING_FILE) or {}
+def trained_env(model: str | None, usual_format: str = "whole", **settings: object) -> EnvConfig:
+    """How to prompt a model: as its folder says that it was trained, if it says, but for the `settings` given."""
+    trained = None if model is None else read_json(Path(model, PROMPTING_FILE))
+    given = {name: value for name, value in settings.items() if value is not None}
+    try:
+        return EnvConfig.model_validate({"reply_format": usual_format, **(trained or {}), **given})
+    except ValidationError as error:
+        raise InputError(f"{model}/{PROMPTING_FILE}: {explain(error)}") from None
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -51,6 +51,7 @@ class RunLog:
             for report in reports[: self._config.groups_per_step]
             for sample in report.samples
         ]
+        rows = [{name: value for name, value in row.items() if value is not None} for row in rows]
         _append(self._folder.samples, stage, step, rows)
         if self._board is not None:
             from tensorboard.compat.proto.event_pb2 import Event
@@ -79,7 +80,9 @@ def _summarise(reports: Sequence[GroupReport]) -> dict[str, float]:
     passes = [
         sample.verdict.status == "passed" for report in reports if report.was_executed for sample in report.samples
     ]
+    leaks = [sample.leak for sample in samples if sample.leak is not None]
     return {
+        **({"leak": fmean(leaks)} if leaks else {}),
         **({"pass_rate": fmean(passes), "executed": len(passes)} if passes else {}),
         "reward": fmean(sum(sample.rewards.values()) for sample in samples),
         **{f"reward/{name}": fmean(sample.rewards[name] for sample in samples) for name in samples[0].rewards},

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -34,10 +35,15 @@ def create_model(shape: ScratchModel, texts: Iterable[str], seed: int, folder: P
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
-    transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
+    save_model(LlamaForCausalLM(config), tokenizer, folder)
+
+
+def save_model(network: Any, tokenizer: Any, folder: Path) -> None:
+    """From the driver, quietly."""
+    transformers.logging.disable_progress_bar()
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # Saving imports it.
-    LlamaForCausalLM(config).save_pretrained(folder)
+    network.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 

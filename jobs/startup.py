@@ -8,20 +8,25 @@ from rich.table import Table
 from repairgym.actors.executor.actor import ExecutorPool
 from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.rollout.actor import RolloutPool
+from repairgym.actors.rollout.frozen import anchored
 from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.cluster.plan import Allocation, Demand, check_free, make_plan, node_resources
 from repairgym.cluster.pool import START_SECONDS, Call
 from repairgym.envs.chat import Chat
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.feedback import hinted
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.console import console, say
+from repairgym.jobs.editors import Editors
+from repairgym.jobs.folders import read_json
 from repairgym.jobs.prompting import add_context
 from repairgym.jobs.recipe import BASE, Recipe
 from repairgym.jobs.roles import Roles
-from repairgym.jobs.run_folder import RunFolder
+from repairgym.jobs.run_folder import PROMPTING_FILE, RunFolder
 from repairgym.jobs.run_log import RunLog
 from repairgym.jobs.stages.dispatch import check_stage
-from repairgym.jobs.stages.kinds import DemonstrationsStage, RewardModelStage, RlStage, Stage
-from repairgym.jobs.stages.run import Run
+from repairgym.jobs.stages.kinds import DemonstrationsStage, EditorStage, RewardModelStage, ScoredStage, Stage
+from repairgym.jobs.stages.run import Run, env_of
 from repairgym.jobs.task_sets import TaskSets, complete_task_sets, store_task_sets
 from repairgym.rewards.model_card import ModelCard
 from repairgym.rewards.registry import LearnedReward
@@ -43,27 +48,33 @@ def start_run(
     learner = stack.enter_context(closing(LearnerGroup(recipe.learner, plan["learner"])))
     executor.wait_until_ready()
     scorer.wait_until_ready()
-    rewards = [reward for stage in stages if isinstance(stage, RlStage) for reward in stage.rewards]
+    rewards = [reward for stage in stages if isinstance(stage, ScoredStage) for reward in stage.rewards]
     scorer.broadcast(Call("prepare", ([reward for reward in rewards if not isinstance(reward, LearnedReward)],)))
     for role, source in (each for r in rewards if isinstance(r, LearnedReward) for each in r.models.items()):
         if source not in recipe.named_stages:
             ModelCard.read(Path(source), f"{role}_reward")
     for stage in stages:
-        if isinstance(stage, RewardModelStage) and stage.model is not None:
+        if isinstance(stage, RewardModelStage | EditorStage) and stage.model is not None:
             _model_config(stage.model, recipe.env.max_reply_tokens)
+    if recipe.editor is not None and recipe.editor.endpoint is None and recipe.editor_stage is None:
+        _check_editor(anchored(recipe.editor.model), recipe.editor.env)
 
     sets = complete_task_sets(sets, recipe.tasks, executor)
     say(f"Tasks: {len(sets.train)} to train on, {len(sets.held_out)} held out")
     model = recipe.model or _scratch_model(recipe, sets, folder)
-    chat, max_tokens = Chat(model), recipe.env.max_prompt_tokens + recipe.env.max_reply_tokens
-    env, environments = RepairEnv(recipe.env), Environments(recipe.executor)
+    chat, max_tokens = (
+        Chat(model, needs_template=recipe.env.chat),
+        recipe.env.max_prompt_tokens + recipe.env.max_reply_tokens,
+    )
+    env, environments = env_of(recipe), Environments(recipe.executor)
     sets = sets.map(
         lambda tasks: add_context(tasks, env, lambda messages: len(chat.prompt_ids(messages)), environments)
     )
     store_task_sets(sets, folder)
     rollout = RolloutPool(recipe.rollout, plan["rollout"], _model_config(model, max_tokens), max_tokens, chat)
     stack.enter_context(closing(rollout))
-    roles = Roles(rollout, executor, scorer, learner, recipe.rollout.batch_samples)
+    editors = stack.enter_context(closing(Editors(recipe.editor, plan["editor"]))) if recipe.editor else None
+    roles = Roles(rollout, executor, scorer, learner, recipe.rollout.batch_samples, editors)
     run = Run(recipe, model, sets, chat, roles, folder, log, plan)
     for name in pending:
         check_stage(run, name)
@@ -96,14 +107,27 @@ def _plan(recipe: Recipe, stages: list[Stage]) -> dict[str, Allocation]:
     return plan
 
 
+def _check_editor(model: str, env: EnvConfig) -> None:
+    _model_config(model, env.max_prompt_tokens + env.max_reply_tokens)
+    trained = read_json(Path(model, PROMPTING_FILE)) or {}
+    if changed := next((key for key, value in env.prompting.items() if trained.get(key, value) != value), None):
+        raise InputError(f"{model} was trained with {changed}={trained[changed]!r}; set editor.env.{changed} to that")
+
+
 def _scratch_model(recipe: Recipe, sets: TaskSets, folder: RunFolder) -> str:
     from repairgym.jobs.scratch import create_model
 
     assert recipe.scratch is not None
     if folder.result(BASE) is None:
-        env, tasks = RepairEnv(recipe.env), sets.train[:_TOKENIZER_TASKS]
+        env, tasks = env_of(recipe), sets.train[:_TOKENIZER_TASKS]
         texts = [message["content"] for task in tasks for message in env.messages(task)]
-        texts += [env.demonstration(task) for task in tasks if task.reference is not None]
+        texts += [env.demonstration(task) for task in tasks if env.can_demonstrate(task)]
+        if recipe.editor is not None:
+            editor = RepairEnv(recipe.editor.env)
+            texts += [
+                m["content"] for task in tasks for f in task.feedback for m in editor.messages(hinted(task, f.text))
+            ]
+            texts += [editor.demonstration(task) for task in tasks if editor.can_demonstrate(task)]
         create_model(recipe.scratch, texts, recipe.seed, folder.model_of(BASE))
     return str(folder.model_of(BASE))
 
@@ -116,7 +140,5 @@ def _model_config(model: str, max_tokens: int) -> str:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the model {model}: {error}") from None
     if max_tokens > (context := getattr(config, "max_position_embeddings", max_tokens)):
-        raise InputError(
-            f"env.max_prompt_tokens and max_reply_tokens add up to {max_tokens}; the model takes {context}"
-        )
+        raise InputError(f"max_prompt_tokens and max_reply_tokens add up to {max_tokens}; {model} takes {context}")
     return str(config.to_json_string(use_diff=False))

@@ -1,9 +1,9 @@
 """Runs a recipe: decides what is left to do, starts the roles, and goes through the stages."""
 
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
+from repairgym.actors.rollout.frozen import anchored
 from repairgym.jobs.console import say
 from repairgym.jobs.folders import write_json
 from repairgym.jobs.recipe import BASE, Recipe
@@ -12,8 +12,9 @@ from repairgym.tasks.errors import InputError
 from repairgym.tasks.schema import suggest
 
 _SECTIONS = {
-    "stages": (BASE, "sft", "ppo", "grpo"),
-    "data": ("demonstrations", "samples"),
+    "stages": (BASE, "sft", "dpo", "ppo", "grpo", "rllib"),
+    "data": ("demonstrations", "samples", "candidates"),
+    "editors": ("editor",),
     "reward_models": ("sequence_reward", "line_reward"),
 }
 
@@ -23,18 +24,19 @@ def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> d
 
     `rerun` first discards that stage, and those that rest on it.
     """
-    folder, names = RunFolder(recipe.run_dir), [BASE, *recipe.named_stages]
+    folder, names = RunFolder(recipe.run_dir), recipe.order
     if stage is not None and stage not in names:
         raise InputError(f"the recipe has no stage {stage!r}; {suggest(stage, names)}")
     if rerun and stage is None:
         raise InputError("say which stage to run again: --stage NAME")
-    for needed in recipe.inputs_of(stage) if stage and stage != BASE else ():
+    wanted = names if stage is None else [name for name in names[: names.index(stage) + 1] if name in (BASE, stage)]
+    for needed in recipe.inputs_of(stage) if stage else ():
         if needed != BASE and not folder.result(needed):
             raise InputError(f"{stage} needs {needed}, which has not finished; run that first")
     discarded = _descendants(recipe, str(stage)) if rerun else []
     with folder.locked():
         folder.adopt(recipe, discarded)
-        pending = [name for name in names if stage in (None, name) or name == BASE if folder.result(name) is None]
+        pending = [name for name in wanted if folder.result(name) is None]
         if discarded:
             _summarise(recipe, folder)
         if pending:
@@ -46,7 +48,7 @@ def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> d
 
 def _descendants(recipe: Recipe, stage: str) -> list[str]:
     found = [stage]
-    for name in recipe.named_stages:
+    for name in recipe.order[recipe.order.index(stage) + 1 :]:
         if set(recipe.inputs_of(name)) & set(found):
             found.append(name)
     return found
@@ -57,8 +59,7 @@ def _run_stages(recipe: Recipe, folder: RunFolder, pending: list[str]) -> None:
     from repairgym.jobs.task_sets import read_task_sets
 
     sets = read_task_sets(recipe.tasks, folder)
-    if recipe.model is not None and Path(recipe.model).expanduser().is_dir():
-        recipe = recipe.model_copy(update={"model": str(Path(recipe.model).expanduser().resolve())})
+    recipe = recipe.model_copy(update={"model": recipe.model and anchored(recipe.model)})
     with ExitStack() as stack:
         if dashboard := stack.enter_context(ray_session(recipe.cluster.address, dashboard=recipe.cluster.dashboard)):
             say(f"Ray dashboard: {dashboard}")

@@ -1,8 +1,9 @@
 """What a reward reads, and what it returns."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
+from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.replies import Reply
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Verdict
@@ -20,6 +21,8 @@ class Attempt:
     """What each span of the patch adds to the share of tests passed, where that was measured."""
     was_cut_off: bool = False
     """The reply reached the token limit before its end."""
+    edits: tuple["Attempt", ...] = ()
+    """Where the text is feedback, what the editor made of it. The verdict is then that of the first."""
 
 
 @dataclass(frozen=True)
@@ -38,3 +41,15 @@ class Credit:
 Score = float | Sequence[Credit]
 """A number goes to the reply's last token."""
 Reward = Callable[[Sequence[Attempt]], Sequence[Score]]
+
+
+def with_verdicts(attempts: Sequence[Attempt], grade: Callable[[list[Attempt]], Iterable[Verdict]]) -> list[Attempt]:
+    """`grade` is given each attempt, or for feedback its edits. Raises where the sandbox failed."""
+    verdicts = list(grade([each for attempt in attempts for each in attempt.edits or [attempt]]))
+    if failure := next((verdict for verdict in verdicts if verdict.status == "executor_error"), None):
+        raise InfrastructureError(failure.message)
+    remaining, judged = iter(verdicts), []
+    for attempt in attempts:
+        edits = tuple(replace(edit, verdict=next(remaining)) for edit in attempt.edits)
+        judged.append(replace(attempt, edits=edits, verdict=edits[0].verdict if edits else next(remaining)))
+    return judged

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from repairgym.rewards.attempt import Attempt, Reward, Score
+from repairgym.rewards.leak import leak_of
 from repairgym.rewards.rules import execution_reward, format_penalty
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.schema import Record
@@ -27,7 +28,7 @@ class _Weighted(Record):
 
     @property
     def needs_verdict(self) -> bool:
-        return self.kind in ("execution", "function") or self.needs_effects
+        return self.kind in ("execution", "function", "leak") or self.needs_effects
 
     @property
     def needs_effects(self) -> bool:
@@ -52,6 +53,12 @@ class CutOffReward(_Weighted):
     """-1 for a reply that reaches the token limit. Nothing else stops a policy from running on after its patch."""
 
     kind: Literal["cut_off"] = "cut_off"
+
+
+class LeakReward(_Weighted):
+    """Minus the share of the fix that a feedback gives away as code."""
+
+    kind: Literal["leak"] = "leak"
 
 
 class ModelReward(_Weighted):
@@ -103,7 +110,7 @@ class LearnedReward(_Weighted):
 
 
 RewardConfig = Annotated[
-    ExecutionReward | FormatReward | CutOffReward | ModelReward | FunctionReward | LearnedReward,
+    ExecutionReward | FormatReward | CutOffReward | LeakReward | ModelReward | FunctionReward | LearnedReward,
     Field(discriminator="kind"),
 ]
 
@@ -116,6 +123,8 @@ def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
             return lambda attempts: [format_penalty(attempt) for attempt in attempts]
         case CutOffReward():
             return lambda attempts: [-1.0 if attempt.was_cut_off else 0.0 for attempt in attempts]
+        case LeakReward():
+            return lambda attempts: [-leak_of(attempt) for attempt in attempts]
         case ModelReward():
             from repairgym.rewards.classifier import ClassifierReward
 

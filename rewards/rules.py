@@ -1,5 +1,7 @@
 """Rewards that need no model."""
 
+from statistics import fmean
+
 from repairgym.rewards.attempt import Attempt
 from repairgym.tasks.replies import Form
 
@@ -7,7 +9,12 @@ FORMAT_PENALTIES: dict[Form, float] = {"valid": 0.0, "recoverable": -0.4, "malfo
 
 
 def execution_reward(attempt: Attempt, partial_credit: float) -> float:
-    """1 when every test passes, and otherwise `partial_credit` times the share that do."""
+    """1 when every test passes, and otherwise `partial_credit` times the share that do.
+
+    Feedback gets the mean over its edits, which with full partial credit is CoffeeEval.
+    """
+    if attempt.edits:
+        return fmean(execution_reward(edit, partial_credit) for edit in attempt.edits)
     verdict = attempt.verdict
     if verdict.status in ("executor_error", "not_run"):
         raise ValueError(f"a verdict of {verdict.status} says nothing about the repair")

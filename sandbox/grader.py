@@ -123,7 +123,7 @@ def _content_key(submission: Submission) -> bytes:
     if task.repository is None:
         with contextlib.suppress(PatchError):
             change = json.dumps({**task.files, **submission.patch.apply(task.files)})
-    content = vars(task) | dict.fromkeys(("id", "program", "description", "context", "feedback"))
+    content = vars(task) | dict.fromkeys(("id", "program", "description", "context", "hint", "feedback"))
     return hashlib.sha256(ascii([content, change, submission.coverage, submission.keep_output]).encode()).digest()
 
 

@@ -96,15 +96,19 @@ def _anchor(task: Task, folder: Path) -> Task:
 
 def _builtin(source: str) -> list[Task]:
     from repairgym.tasks.suites.micro import micro_tasks, spaced
+    from repairgym.tasks.suites.micro_feedback import feedback_tasks
     from repairgym.tasks.suites.programs import program_tasks
 
     match source.split(":")[1:]:
         case ["programs"]:
             return program_tasks()
-        case ["micro" | "micro-spaced" as name, *numbers] if len(numbers) <= 2 and all(map(str.isdecimal, numbers)):
-            tasks = micro_tasks(*[int(number) for number in numbers] or [_MICRO_SIZE])
-            return tasks if name == "micro" else [spaced(task) for task in tasks]
-    raise InputError(f"there is no {source}; choose builtin:programs or builtin:micro[-spaced][:SIZE[:SEED]]")
+        case ["micro" | "micro-spaced" | "micro-feedback" as name, *numbers] if len(numbers) <= 2 and all(
+            map(str.isdecimal, numbers)
+        ):
+            make = feedback_tasks if name == "micro-feedback" else micro_tasks
+            tasks = make(*[int(number) for number in numbers] or [_MICRO_SIZE])
+            return [spaced(task) for task in tasks] if name == "micro-spaced" else tasks
+    raise InputError(f"there is no {source}; choose builtin:programs or builtin:micro[-spaced|-feedback][:SIZE[:SEED]]")
 
 
 def _task(row: Row) -> Task:

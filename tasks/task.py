@@ -167,7 +167,10 @@ class Task(Record):
     repository: Repository | None = None
     context: dict[str, str] | None = None
     """The code that a prompt shows, by path, if not `files`."""
+    hint: str | None = None
+    """Feedback that a prompt shows."""
     feedback: tuple[Feedback, ...] = ()
+    """What editors and feedback models learn from."""
 
     @property
     def shown(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import get_args
 
 from repairgym.actors.group import Group
-from repairgym.rewards.attempt import Attempt
+from repairgym.rewards.attempt import Attempt, with_verdicts
 from repairgym.rewards.effects import measure_effects
 from repairgym.rewards.examples import Change, PatchExample, SpanExample, TaskExamples, change_of
 from repairgym.rewards.labels import label_spans
@@ -15,7 +15,6 @@ from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.grader import LocalGrader
 from repairgym.sandbox.protection import patched_files
 from repairgym.sandbox.requirements import Requirements
-from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.patch import Changes, PatchError
 from repairgym.tasks.spans import Span, find_spans
 from repairgym.tasks.task import Task
@@ -32,11 +31,9 @@ class Executor:
 
     def execute(self, group: Group, measure: bool = False, coverage: bool = False) -> Group:
         """Raises where the sandbox failed, so that our failure is retried and never becomes a reward."""
-        verdicts = self.grade([Submission(group.task, attempt.reply.patch, coverage) for attempt in group.attempts])
-        for verdict in verdicts:
-            if verdict.status == "executor_error":
-                raise InfrastructureError(verdict.message)
-        judged = [replace(attempt, verdict=v) for attempt, v in zip(group.attempts, verdicts, strict=True)]
+        judged = with_verdicts(
+            group.attempts, lambda runs: self.grade([Submission(r.task, r.reply.patch, coverage) for r in runs])
+        )
         if measure:
             sources = self._sources(group.task)
             judged = [

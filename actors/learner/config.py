@@ -57,6 +57,13 @@ class SftConfig(Optimization):
     kind: Literal["sft"] = "sft"
 
 
+class DpoConfig(Optimization):
+    """Each group is a chosen reply and a rejected one."""
+
+    kind: Literal["dpo"] = "dpo"
+    beta: float = Field(default=0.1, gt=0)
+
+
 class PolicyGradient(Optimization):
     temperature: float = Field(default=1.0, gt=0)
     """Training always samples from the whole distribution, so there is no top-p or top-k."""
@@ -111,4 +118,4 @@ class RankingConfig(Optimization):
     """The weight of a language-model loss on the samples whose reward is near 1."""
 
 
-ObjectiveConfig = SftConfig | PpoConfig | GrpoConfig | RankingConfig
+ObjectiveConfig = SftConfig | DpoConfig | PpoConfig | GrpoConfig | RankingConfig

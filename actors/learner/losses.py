@@ -44,6 +44,11 @@ def ranking_loss(scores: Tensor, targets: Tensor, sizes: list[int]) -> Tensor:
     return torch.stack(each).sum() / max(len(each) - 1, 1)
 
 
+def dpo_loss(log_ratios: Tensor, beta: float) -> Tensor:
+    """One row for each pair: the chosen and the rejected reply's log-probability, less the reference's."""
+    return -torch.nn.functional.logsigmoid(beta * (log_ratios[:, 0] - log_ratios[:, 1])).mean()
+
+
 def sampler_correction(learner_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
     """Truncated importance weights. They are per token: a product over a reply would discard the long ones."""
     return (learner_logprobs - sampler_logprobs).exp().clamp(max=cap)

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from repairgym.actors.experience import Experience
 from repairgym.actors.learner import losses
-from repairgym.actors.learner.config import GrpoConfig, ObjectiveConfig, PolicyGradient, PpoConfig, RankingConfig
+from repairgym.actors.learner.config import (
+    DpoConfig,
+    GrpoConfig,
+    ObjectiveConfig,
+    PolicyGradient,
+    PpoConfig,
+    RankingConfig,
+)
 from repairgym.actors.learner.networks import Needs
 from repairgym.rewards.pooling import pooled_score
 from repairgym.tasks.errors import InfrastructureError
@@ -147,11 +154,39 @@ class Grpo(_PolicyGradient):
         return {**super().losses(outputs, targets, num_tokens), "kl_loss": self._shared.kl_coefficient * kl}
 
 
-class Ranking(Objective):
+class _Comparing(Objective):
     """A pair's samples may fall in different micro-batches or ranks. So a first pass finds the loss's gradient with
-    respect to each output, and the second sends that back through the network.
+    respect to each output, as the targets, and the second sends that back through the network.
     """
 
+    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+        return {f"_{name}": (slopes * outputs[name]).sum() for name, slopes in targets.items()}
+
+
+class Dpo(_Comparing):
+    needs = Needs(reference=True)
+
+    def __init__(self, config: DpoConfig) -> None:
+        super().__init__()
+        self._beta = config.beta
+
+    def targets(self, step: Step) -> Targets:
+        outputs = step.evaluate()
+        logprobs = outputs["logprobs"].requires_grad_()
+        each = (logprobs - outputs["reference_logprobs"]).split(step.lengths)
+        log_ratios = torch.stack([own.sum() for own in each]).view(-1, 2)
+        loss, (chosen, rejected) = losses.dpo_loss(log_ratios, self._beta), log_ratios.T
+        terms = {
+            "loss": loss,
+            "chosen_log_ratio": chosen,
+            "rejected_log_ratio": rejected,
+            "accuracy": chosen > rejected,
+        }
+        [slopes] = torch.autograd.grad(loss, [logprobs])
+        return Targets({"logprobs": slopes}, {name: term.float().mean().item() for name, term in terms.items()})
+
+
+class Ranking(_Comparing):
     needs = Needs(critic="shared")
 
     def __init__(self, config: RankingConfig) -> None:
@@ -177,9 +212,6 @@ class Ranking(Objective):
         terms = {"loss": loss, "ranking_loss": ranking, "squared_error": error, "imitation_loss": imitation}
         return Targets(slopes, {name: term.item() for name, term in terms.items()})
 
-    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
-        return {f"_{name}": (slopes * outputs[name]).sum() for name, slopes in targets.items()}
-
 
 def _bonuses(group: Experience) -> Tensor:
     if not group.bonuses:
@@ -193,6 +225,8 @@ def make_objective(config: ObjectiveConfig) -> Objective:
             return Ppo(config)
         case GrpoConfig():
             return Grpo(config)
+        case DpoConfig():
+            return Dpo(config)
         case RankingConfig():
             return Ranking(config)
         case _:

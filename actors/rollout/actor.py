@@ -8,11 +8,13 @@ import ray
 
 from repairgym.actors.learner.actor import LearnerGroup, Weights
 from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.rollout.frozen import FrozenModel, FrozenWorker
 from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.actors.rollout.worker import RolloutWorker, make_sampler
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Call, Pool
 from repairgym.envs.chat import Chat
+from repairgym.envs.config import EnvConfig
 from repairgym.tasks.errors import InputError
 
 
@@ -35,18 +37,8 @@ class RolloutActor(RolloutWorker):
         self.sampler.adopt(version)  # type: ignore[attr-defined]
 
 
-class FrozenActor(RolloutWorker):
-    """It loads a model that never changes."""
-
-    def __init__(self, config: RolloutConfig, model: ModelSource, chat: Chat) -> None:
-        try:
-            super().__init__(make_sampler(config, model), chat)
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the model {model.path}: {error}") from None
-
-
-def frozen_pool(config: RolloutConfig, allocation: Allocation, model: ModelSource, chat: Chat) -> Pool:
-    return Pool(allocation, FrozenActor, (config, model, chat), deadline=config.deadline_seconds, fatal=(InputError,))
+def frozen_pool(model: FrozenModel, env: EnvConfig, allocation: Allocation) -> Pool:
+    return Pool(allocation, FrozenWorker, (model, env), deadline=model.rollout.deadline_seconds, fatal=(InputError,))
 
 
 class RolloutPool(Pool):

@@ -20,6 +20,7 @@ class Sampling:
     temperature: float
     """0 is greedy."""
     stop_ids: tuple[int, ...]
+    top_p: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class TransformersSampler:
                 logits_to_keep=1,
             )
             cache, logits = output.past_key_values, output.logits[:, -1].float()
-            chosen, logprobs[live, step] = _choose(logits, rows, draws[live, step], sampling.temperature)
+            chosen, logprobs[live, step] = _choose(logits, rows, draws[live, step], sampling)
             tokens[live, step] = chosen
             goes_on = ~torch.isin(chosen, stop_ids)
             if not goes_on.any():
@@ -99,10 +99,14 @@ class TransformersSampler:
         return Sample(ids, tuple(logprobs[: len(ids)]), "stop" if has_stopped else "length", self.version)
 
 
-def _choose(logits: Tensor, rows: Tensor, draws: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def _choose(logits: Tensor, rows: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """A token and its log-probability for each sample, by inverting the distribution function of its row."""
-    logprobs = (logits / (temperature or 1)).log_softmax(-1)
-    if temperature == 0:
+    logprobs = (logits / (sampling.temperature or 1)).log_softmax(-1)
+    if sampling.top_p < 1 and sampling.temperature:
+        ranked, tokens = logprobs.exp().sort(descending=True)
+        is_beyond = ranked.cumsum(-1) - ranked >= sampling.top_p
+        logprobs = logprobs.masked_fill(is_beyond.scatter(-1, tokens, is_beyond), -torch.inf).log_softmax(-1)
+    if sampling.temperature == 0:
         chosen = logprobs.argmax(-1)[rows]
     else:
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)[rows]

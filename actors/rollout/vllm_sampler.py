@@ -75,6 +75,7 @@ class VllmSampler:
         settings = [
             SamplingParams(
                 temperature=sampling.temperature,
+                top_p=sampling.top_p,
                 max_tokens=sampling.max_tokens,
                 stop_token_ids=list(sampling.stop_ids),
                 seed=seed,

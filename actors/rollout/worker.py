@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from repairgym.actors.experience import Experience, Sample
 from repairgym.actors.group import Group
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampler, Sampling
 from repairgym.envs.chat import Chat
-from repairgym.envs.repair import RepairEnv
+from repairgym.envs.feedback import Env
 from repairgym.rewards.attempt import Attempt
 from repairgym.tasks.task import Task
 
@@ -24,11 +25,13 @@ class Request:
 class Demonstration:
     task: Task
     reply: str
+    rejected: str | None = None
+    """For DPO, a worse reply."""
 
 
 @dataclass(frozen=True)
 class Mode:
-    env: RepairEnv
+    env: Env
     temperature: float
     mend: bool
     """Whether a diff that parses only once mended is run. Evaluation is strict."""
@@ -64,11 +67,16 @@ class RolloutWorker:
             groups.append(Group(task, prompt.token_ids, samples, tuple(d.token_ends for d in decoded), attempts))
         return groups
 
-    def demonstrate(self, shown: Sequence[Demonstration], env: RepairEnv) -> list[Experience]:
-        """Each reply, as if it had been sampled."""
-        chat = self._chat
-        return [Experience(chat.prompt_ids(env.messages(d.task)), (Sample(chat.reply_ids(d.reply)),)) for d in shown]
+    def demonstrate(self, shown: Sequence[Demonstration], env: Env, model: str | None = None) -> list[Experience]:
+        """Each reply, as if it had been sampled: by `model`, if that is not the policy."""
+        chat = self._chat if model is None else _load_chat(model, needs_template=env.config.chat)
+        return [
+            Experience(
+                chat.prompt_ids(env.messages(each.task)),
+                tuple(Sample(chat.reply_ids(text)) for text in (each.reply, each.rejected) if text is not None),
+            )
+            for each in shown
+        ]
 
-    def answer(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[str]:
-        """The text of each prompt's first sample."""
-        return [self._chat.decode(samples[0].token_ids).text for samples in self.sampler.sample(prompts, sampling)]
+
+_load_chat = lru_cache(maxsize=1)(Chat)

@@ -1,15 +1,17 @@
 """Turns a judged group into experience for the learner and a report for the driver. It needs no Ray."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from repairgym.actors.experience import Experience, Sample
 from repairgym.actors.group import Group, GroupReport, SampleReport
-from repairgym.rewards.attempt import Reward
+from repairgym.rewards.attempt import Attempt, Reward
 from repairgym.rewards.credit import token_bonuses, token_rewards
 from repairgym.rewards.examples import Ranking
+from repairgym.rewards.leak import leak_of
 from repairgym.rewards.registry import RewardConfig, make_reward
 from repairgym.tasks.errors import InputError
 
@@ -39,10 +41,7 @@ class Scorer:
                 totals[number] += rewards
                 bonuses[number] += config.weight * token_bonuses(score, token_ends)
                 parts[number][config.label] = float(rewards.sum())
-        reports = tuple(
-            SampleReport(a.text, a.reply.form, a.verdict, part, len(s.token_ids), s.stop_reason, s.policy_version)
-            for a, s, part in zip(group.attempts, group.samples, parts, strict=True)
-        )
+        reports = tuple(map(_report, group.attempts, group.samples, parts))
         given = _plain(bonuses) if any(own.any() for own in bonuses) else ()
         experience = Experience(group.prompt_ids, group.samples, _plain(totals), given)
         return experience, GroupReport(group.task.id, reports)
@@ -63,6 +62,12 @@ class Scorer:
         from repairgym.rewards.reward_model import load_reward_model
 
         return load_reward_model(folder, self._device).score(ranking.preamble, ranking.texts)
+
+
+def _report(attempt: Attempt, sample: Sample, rewards: dict[str, float]) -> SampleReport:
+    sampling = (len(sample.token_ids), sample.stop_reason, sample.policy_version)
+    report = SampleReport(attempt.text, attempt.reply.form, attempt.verdict, rewards, *sampling)
+    return replace(report, edit=attempt.edits[0].text, leak=leak_of(attempt)) if attempt.edits else report
 
 
 def _plain(arrays: Sequence[NDArray[np.float64]]) -> tuple[tuple[float, ...], ...]:

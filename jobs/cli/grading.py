@@ -62,6 +62,11 @@ def evaluate(
     samples: Annotated[int, Option(min=0, help="Samples of each task for pass@k, beside the greedy reply.")] = 0,
     temperature: Annotated[float, Option(min=0.001, max=100, help="For those samples.")] = 0.2,
     seed: int = 0,
+    feedback: Annotated[
+        str | None,
+        Option(help="Makes MODEL an editor, given: none, execution, self, or a model's (a name, folder or NAME@URL)."),
+    ] = None,
+    rounds: Annotated[int, Option(min=1, help="What still fails is given feedback and edited again.")] = 1,
     reply_format: Annotated[
         Literal["diff", "edits", "whole"] | None,
         Option(help="By default the one that RepairGym trained the model on; else edits for repositories, or whole."),
@@ -76,26 +81,35 @@ def evaluate(
     address: Address = None,
 ) -> None:
     """Sample repairs, grade them and report pass@k. Run again with the same --out, it resumes."""
-    from repairgym.envs.repair import EnvConfig
-    from repairgym.jobs.display import show_evaluation
-    from repairgym.jobs.evaluation.policies import EndpointPolicy, LocalPolicy
+    from repairgym.actors.rollout.frozen import open_here
+    from repairgym.jobs.display import show_evaluation, show_rounds
     from repairgym.jobs.evaluation.replies import EvalConfig
+    from repairgym.jobs.evaluation.rounds import evaluate_editor
     from repairgym.jobs.evaluation.run import evaluate_model
     from repairgym.jobs.graders import open_grader
-    from repairgym.jobs.run_folder import trained_prompting
+    from repairgym.jobs.run_folder import trained_env
     from repairgym.sandbox.environments import Environments
     from repairgym.tasks.sources import load_tasks
 
-    loaded = load_tasks(tasks)
-    usual = {"reply_format": "edits" if any(task.repository for task in loaded) else "whole"}
-    chosen = {"reply_format": reply_format} if reply_format else {}
+    loaded, as_editor = load_tasks(tasks), feedback is not None or rounds > 1
+    has_repository = any(task.repository for task in loaded)
+    if as_editor and (samples or has_repository):
+        raise InputError("--feedback and --rounds take one greedy reply a round: no --samples, and no repository tasks")
     sizes = {"max_prompt_tokens": max_prompt_tokens, "max_reply_tokens": max_reply_tokens}
-    env = EnvConfig.model_validate(
-        {**usual, **trained_prompting(Path(model)), **chosen, **sizes, "retrieval": retrieval}
+    env = trained_env(
+        model, "edits" if has_repository else "whole", reply_format=reply_format, retrieval=retrieval, **sizes
     )
     config = EvalConfig(model=model, endpoint=endpoint, env=env, samples=samples, temperature=temperature, seed=seed)
-    out = out or Path("runs/eval", "-".join(["-".join(Path(model).parts[-2:]).strip("/."), Path(tasks).stem]))
+    names = [_short_name(model), Path(tasks).stem, *([_short_name(feedback or "none")] if as_editor else [])]
+    out = out or Path("runs/eval", "-".join(names))
     sandbox = sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts)
     with open_grader(sandbox, loaded, address) as grader:
-        policy = LocalPolicy(model, env) if endpoint is None else EndpointPolicy(endpoint, model, env, concurrency)
-        show_evaluation(evaluate_model(config, loaded, policy, grader, Environments(sandbox), out), out)
+        if as_editor:
+            show_rounds(evaluate_editor(config, feedback or "none", rounds, concurrency, loaded, grader, out), out)
+        else:
+            policy = open_here(model, endpoint, concurrency, env)
+            show_evaluation(evaluate_model(config, loaded, policy, grader, Environments(sandbox), out), out)
+
+
+def _short_name(model: str) -> str:
+    return "-".join(Path(model.partition("@")[0]).parts[-2:]).strip("/.")

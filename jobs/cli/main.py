@@ -7,7 +7,7 @@ import sys
 import typer
 
 from repairgym.cluster.errors import ClusterError, DoesNotFit
-from repairgym.jobs.cli import grading, machine, tasks, training
+from repairgym.jobs.cli import feedback, grading, machine, tasks, training
 from repairgym.tasks.errors import InfrastructureError, InputError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command()(training.demo)
 app.command()(training.train)
 app.command()(grading.grade)
 app.command("eval")(grading.evaluate)
+app.command()(feedback.reward_accuracy)
 app.add_typer(tasks.app, name="tasks")
 app.command()(machine.doctor)
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from pydantic import Field
 
-from repairgym.envs.repair import EnvConfig, RepairEnv
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.policy import Policy, Question
+from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.console import progress
-from repairgym.jobs.evaluation.policies import Policy, Question
 from repairgym.jobs.folders import whole_lines
 from repairgym.jobs.schedule import sample_seeds
 from repairgym.tasks.rows import FORMAT_VERSION

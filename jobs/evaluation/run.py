@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from repairgym.envs.policy import Policy
 from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.asking import version_of
 from repairgym.jobs.console import say
-from repairgym.jobs.evaluation.policies import Policy
 from repairgym.jobs.evaluation.replies import EvalConfig, collect_replies
 from repairgym.jobs.folders import exclusive_folder, read_json, write_json
 from repairgym.jobs.grade import grade_to_file
@@ -57,8 +58,7 @@ def _adopt(config: EvalConfig, tasks: Sequence[Task], out: Path) -> None:
     """More samples can be added later; other changes would mix replies that do not belong together."""
     digest = hashlib.sha256(ascii([vars(task) for task in tasks]).encode()).hexdigest()[:16]
     settings = {**config.model_dump(exclude={"samples", "env"}), **config.env.model_dump(), "tasks": digest}
-    weights = [(file.name, file.stat().st_mtime_ns) for file in sorted(Path(config.model).glob("*.safetensors"))]
-    settings["version of the model"] = repr(weights)
+    settings["version of the model"] = version_of(config.model)
     completions = out / "completions.jsonl"
     stored = read_json(out / "settings.json") if completions.exists() and completions.stat().st_size else None
     if changed := next((key for key in stored or () if stored and stored[key] != settings.get(key)), None):

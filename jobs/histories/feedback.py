@@ -29,7 +29,7 @@ def add_feedback(folder: DataFolder, writer: Writer) -> None:
     prompts = [(_prompt(problems[pair.problem].description, pair, target), 0) for pair, _, target in wanted]
     written: dict[str, list[Feedback]] = defaultdict(list)
     counts = Counter[str]()
-    replies = writer.ask("writing feedback", prompts, 0, folder.path)
+    replies = writer.ask(prompts, 0, folder.path)
     for (pair, is_correct, target), reply in zip(wanted, replies, strict=True):
         if not (text := (reply or "").strip()):
             counts["prompts too long" if reply is None else "empty replies"] += 1

@@ -90,7 +90,7 @@ def _propose(drafts: Sequence[_Draft], writer: Writer, folder: DataFolder, seed:
         return "\n\n".join(filter(None, [draft.problem.description, program, example, _REQUEST]))
 
     prompts = [(prompt(draft), _REQUESTS * seed + number) for draft in drafts for number in range(_REQUESTS)]
-    replies = writer.ask("proposing inputs", prompts, _TEMPERATURE, folder.path)
+    replies = writer.ask(prompts, _TEMPERATURE, folder.path)
     if num_long := replies.count(None) // _REQUESTS:
         say(f"{num_long} problems get no inputs from the model: their prompts are over --max-prompt-tokens")
     each = (replies[at : at + _REQUESTS] for at in range(0, len(replies), _REQUESTS))

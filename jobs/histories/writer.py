@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from repairgym.envs.repair import EnvConfig
-from repairgym.jobs.evaluation.policies import EndpointPolicy, LocalPolicy, Policy, Question
-from repairgym.jobs.ledger import Ledger, digest
+from repairgym.actors.rollout.frozen import open_here
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.policy import Question
+from repairgym.jobs.asking import KeptPolicy
 
 
 @dataclass(frozen=True)
@@ -17,19 +18,8 @@ class Writer:
     max_prompt_tokens: int = 4096
     max_reply_tokens: int = 256
 
-    def ask(self, title: str, prompts: Sequence[tuple[str, int]], temperature: float, folder: Path) -> list[str | None]:
+    def ask(self, prompts: Sequence[tuple[str, int]], temperature: float, folder: Path) -> list[str | None]:
         """The reply to each text and seed, or None where the text is too long. No reply is asked for twice."""
-        policy, ledger = self._policy(), Ledger(folder / "replies.jsonl")
-        questions = [Question([{"role": "user", "content": text}], temperature, seed) for text, seed in prompts]
-        fits = [policy.count_tokens(question.messages) <= self.max_prompt_tokens for question in questions]
-        keyed = [
-            (digest(self.model, self.max_reply_tokens, vars(q)), q) for q, ok in zip(questions, fits, strict=True) if ok
-        ]
-        replies = iter(ledger.resolve(title, keyed, policy.answer))
-        return [next(replies) if ok else None for ok in fits]
-
-    def _policy(self) -> Policy:
-        env = EnvConfig(max_reply_tokens=self.max_reply_tokens)
-        if self.endpoint is None:
-            return LocalPolicy(self.model, env)
-        return EndpointPolicy(self.endpoint, self.model, env, self.concurrency)
+        env = EnvConfig(max_prompt_tokens=self.max_prompt_tokens, max_reply_tokens=self.max_reply_tokens)
+        model = KeptPolicy(open_here(self.model, self.endpoint, self.concurrency, env), self.model, env, folder)
+        return model.ask([Question([{"role": "user", "content": text}], temperature, seed) for text, seed in prompts])

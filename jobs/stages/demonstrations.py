@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from repairgym.actors.rollout.worker import Demonstration
-from repairgym.jobs.console import progress, say
-from repairgym.jobs.grade import describe
-from repairgym.jobs.stages.kinds import DemonstrationsStage, SftStage
+from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.console import say
+from repairgym.jobs.grade import describe, grade_all
+from repairgym.jobs.stages.candidates import best_candidates
+from repairgym.jobs.stages.kinds import CandidatesStage, DemonstrationsStage, SftStage
 from repairgym.jobs.stages.run import Run
 from repairgym.jobs.stages.teacher import ask_teacher
-from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.tasks.errors import InputError
 from repairgym.tasks.patch import PatchError
 from repairgym.tasks.predictions import read_predictions
 from repairgym.tasks.replies import fence
@@ -29,7 +31,9 @@ def gather_demonstrations(run: Run, name: str, stage: DemonstrationsStage) -> di
     folder.mkdir(parents=True, exist_ok=True)
 
     def verify(source: str, offered: Sequence[Demonstration]) -> None:
-        restated = [Demonstration(each.task, run.env.restate(each.task, each.reply)) for each in offered]
+        restated = [
+            Demonstration(each.task, RepairEnv(run.recipe.env).restate(each.task, each.reply)) for each in offered
+        ]
         statuses = _judge(run, f"{name}, from the {source}", restated)
         kept.extend((source, each) for each, status in zip(restated, statuses, strict=True) if status == "passed")
         counts = Counter(statuses)
@@ -56,13 +60,17 @@ def gather_demonstrations(run: Run, name: str, stage: DemonstrationsStage) -> di
 
 
 def demonstrations_for(run: Run, name: str, stage: SftStage) -> list[Demonstration]:
-    if (source := run.recipe.data_of(name)) is not None:
+    source = run.recipe.data_of(name)
+    if source is not None and isinstance(run.recipe.named_stages[source], CandidatesStage):
+        return best_candidates(run, source, stage.min_reward)[: stage.demonstrations]
+    if source is not None:
         tasks, rows = {task.id: task for task in run.sets.train}, read_rows(run.folder.stage_folder(source) / _KEPT)
         return [Demonstration(tasks[row.fields["task_id"]], row.fields["completion"]) for row in rows][
             : stage.demonstrations
         ]
-    if not (solved := [task for task in run.trainable if task.reference is not None]):
-        raise InputError("an sft stage needs tasks with a `reference`, and there are none")
+    if not (solved := [task for task in run.trainable if run.env.can_demonstrate(task)]):
+        wanted = "correct `feedback`" if run.recipe.editor else "a `reference`"
+        raise InputError(f"an sft stage needs tasks with {wanted}, and there are none")
     return _references(run, run.choose(solved, stage.demonstrations))
 
 
@@ -75,7 +83,7 @@ def read_own(run: Run, path: Path) -> list[Demonstration]:
         if text is None:
             text = fence(prediction.patch or "", "diff")
             with suppress(PatchError):
-                text = run.env.write(task, prediction.to_patch(task).apply(task.files))
+                text = RepairEnv(run.recipe.env).write(task, prediction.to_patch(task).apply(task.files))
         own += [Demonstration(task, text)] * (task.id in trainable)
     if len(own) < len(predictions):
         say(f"{path}: {len(predictions) - len(own)} are left out, because their tasks are held out or too long")
@@ -83,20 +91,16 @@ def read_own(run: Run, path: Path) -> list[Demonstration]:
 
 
 def _references(run: Run, tasks: Sequence[Task]) -> list[Demonstration]:
-    return [Demonstration(task, run.env.demonstration(task)) for task in tasks if task.reference is not None]
+    return [Demonstration(task, run.env.demonstration(task)) for task in tasks if run.env.can_demonstrate(task)]
 
 
 def _judge(run: Run, title: str, offered: Sequence[Demonstration]) -> list[str]:
     """The very text that would be learnt is run, as evaluation would run it."""
     replies = [run.env.read(each.task, each.reply, mend=False) for each in offered]
-    verdicts = run.roles.executor.grade(Submission(o.task, r.patch) for o, r in zip(offered, replies, strict=True))
+    submissions = [Submission(each.task, reply.patch) for each, reply in zip(offered, replies, strict=True)]
     statuses: list[str] = []
-    with progress(title, len(offered)) as advance:
-        for each, reply, verdict in zip(offered, replies, verdicts, strict=True):
-            if verdict.status == "executor_error":
-                raise InfrastructureError(f"a demonstration for {each.task.id} could not be run: {verdict.message}")
-            is_long = len(run.chat.reply_ids(each.reply)) > run.recipe.env.max_reply_tokens
-            flaw = "wrong_format" if reply.form != "valid" else "too_long" if is_long else None
-            statuses.append(flaw if flaw and verdict.status == "passed" else verdict.status)
-            advance("")
+    for each, reply, verdict in zip(offered, replies, grade_all(submissions, run.roles.executor, title), strict=True):
+        is_long = len(run.chat.reply_ids(each.reply)) > run.recipe.env.max_reply_tokens
+        flaw = "wrong_format" if reply.form != "valid" else "too_long" if is_long else None
+        statuses.append(flaw if flaw and verdict.status == "passed" else verdict.status)
     return statuses

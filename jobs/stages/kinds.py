@@ -2,15 +2,23 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from repairgym.actors.learner.config import GrpoConfig, ObjectiveConfig, PpoConfig, RankingConfig, SftConfig
-from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.learner.config import (
+    DpoConfig,
+    GrpoConfig,
+    ObjectiveConfig,
+    Optimization,
+    PpoConfig,
+    RankingConfig,
+    SftConfig,
+)
+from repairgym.actors.rollout.frozen import FrozenModel
 from repairgym.jobs.audit import AuditConfig
 from repairgym.rewards.examples import Change, Reads, Target
-from repairgym.rewards.registry import ExecutionReward, RewardConfig
+from repairgym.rewards.registry import ExecutionReward, LearnedReward, RewardConfig
 from repairgym.tasks.schema import Record
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
@@ -21,14 +29,7 @@ class _Stage(Record):
     """By default its kind."""
 
 
-class Teacher(Record):
-    model: str
-    """A Hugging Face name or folder, or the model's name at `endpoint`."""
-    endpoint: str | None = None
-    """An OpenAI-compatible API. Without one, the teacher gets a rollout pool of its own."""
-    concurrency: int = Field(default=8, ge=1)
-    """Requests to the endpoint at a time."""
-    rollout: RolloutConfig = RolloutConfig()
+class Teacher(FrozenModel):
     attempts: int = Field(default=1, ge=1)
     """For each task. The first is greedy."""
     temperature: float = Field(default=0.7, gt=0)
@@ -89,19 +90,36 @@ class _Supervised(_Trains):
 class SftStage(_Supervised, SftConfig):  # type: ignore[misc]
     demonstrations: int | None = Field(default=None, ge=1)
     """How many to learn from; by default all. With no stage to make them, they are the tasks' reference repairs."""
+    min_reward: float = 1.0
+    """From a `candidates` stage it learns each task's best sample, if that has this reward."""
 
 
-class _RewardModelStage(_Supervised, RankingConfig):  # type: ignore[misc]
+class DpoStage(_Supervised, DpoConfig):  # type: ignore[misc]
+    pairs: Literal["best_worst", "teacher_student", "correct_wrong"] = "best_worst"
+    """The best and worst candidate; the task's own demonstration and a candidate; or its two kinds of feedback."""
+
+
+class _MayBringModel(_Supervised):
     model: str | None = None
-    """A Hugging Face name or folder to start from, in place of a stage's policy."""
-    reads: Reads = "diff"
-    change: Change = "diff"
+    """A Hugging Face name or folder to start from, in place of a stage's."""
 
     @model_validator(mode="after")
     def _has_one_start(self) -> Self:
         if self.model is not None and self.start_from is not None:
             raise ValueError("give `model` or `start_from`, not both")
         return self
+
+
+class EditorStage(_MayBringModel, Optimization):  # type: ignore[misc]
+    kind: Literal["editor"] = "editor"
+    feedback: Literal["both", "correct"] = "both"
+    keywords: bool = False
+    """The first of the paper's two phases: each target begins with [Correct] or [Wrong]."""
+
+
+class _RewardModelStage(_MayBringModel, RankingConfig):  # type: ignore[misc]
+    reads: Reads = "diff"
+    change: Change = "diff"
 
 
 class SequenceRewardStage(_RewardModelStage):
@@ -115,21 +133,32 @@ class LineRewardStage(_RewardModelStage):
     labels: Literal["cascade", "measured"] = "cascade"
 
 
-class _RlStage(_Trains):
-    group_size: int = Field(default=8, ge=1)
-    """Samples for each task."""
+class _Scored(_UsesModel):
     rewards: tuple[RewardConfig, ...] = Field(default=(ExecutionReward(),), min_length=1)
-    audit: AuditConfig = AuditConfig()
-    max_staleness: int = Field(default=0, ge=0)
-    """How many steps sampling may run ahead of learning."""
-    max_dropped_share: float = Field(default=0.1, ge=0, le=1)
-    """The run stops when failures of ours have cost more than this share of the groups."""
 
     @model_validator(mode="after")
     def _rewards_have_their_own_names(self) -> Self:
         if len({reward.label for reward in self.rewards}) < len(self.rewards):
             raise ValueError("rewards: give rewards of one kind a `name` each")
         return self
+
+
+class CandidatesStage(_Scored):
+    kind: Literal["candidates"] = "candidates"
+    tasks: int | None = Field(default=None, ge=1)
+    """How many training tasks; by default all."""
+    group_size: int = Field(default=10, ge=1)
+    temperature: float = Field(default=1.0, gt=0)
+
+
+class _RlStage(_Trains, _Scored):
+    group_size: int = Field(default=8, ge=1)
+    """Samples for each task."""
+    audit: AuditConfig = AuditConfig()
+    max_staleness: int = Field(default=0, ge=0)
+    """How many steps sampling may run ahead of learning."""
+    max_dropped_share: float = Field(default=0.1, ge=0, le=1)
+    """The run stops when failures of ours have cost more than this share of the groups."""
 
 
 class PpoStage(_RlStage, PpoConfig):
@@ -140,15 +169,46 @@ class GrpoStage(_RlStage, GrpoConfig):
     group_size: int = Field(default=8, ge=2)
 
 
+class RllibStage(_UsesModel):
+    kind: Literal["rllib"] = "rllib"
+    steps: int = Field(ge=1)
+    batch_tasks: int = Field(default=128, ge=2)
+    """Episodes in each step, one for each task."""
+    temperature: float = Field(default=1.0, gt=0)
+    lr: float = Field(default=1e-5, gt=0)
+    epochs: int = Field(default=1, ge=1)
+    clip: float = Field(default=0.2, gt=0)
+    value_coefficient: float = Field(default=0.1, ge=0)
+    partial_credit: float = Field(default=1.0, ge=0, le=1)
+
+
 RlStage = PpoStage | GrpoStage
-PolicyStage = SftStage | RlStage
+PolicyStage = SftStage | DpoStage | RlStage | RllibStage
 RewardModelStage = SequenceRewardStage | LineRewardStage
-TrainedStage = PolicyStage | RewardModelStage
-Stage = TrainedStage | DemonstrationsStage | SamplesStage
+TrainedStage = SftStage | DpoStage | RlStage | RewardModelStage | EditorStage
+ScoredStage = RlStage | CandidatesStage
+Stage = TrainedStage | RllibStage | DemonstrationsStage | SamplesStage | CandidatesStage
+
+
+def makers_for(stage: Stage) -> Any:
+    """The kind of stage that can make this one's training data, if any can."""
+    if isinstance(stage, SftStage):
+        return DemonstrationsStage | CandidatesStage
+    if isinstance(stage, DpoStage) and stage.pairs != "correct_wrong":
+        return CandidatesStage
+    return SamplesStage if isinstance(stage, RewardModelStage) else None
+
+
+def learned_rewards(stage: Stage) -> list[LearnedReward]:
+    return [r for r in stage.rewards if isinstance(r, LearnedReward)] if isinstance(stage, ScoredStage) else []
 
 
 def objective_of(stage: TrainedStage, num_items: int) -> ObjectiveConfig:
     """The part of a stage that the learner needs."""
-    kind = next(kind for kind in (SftConfig, PpoConfig, GrpoConfig, RankingConfig) if isinstance(stage, kind))
+    kind = next(
+        (kind for kind in (DpoConfig, PpoConfig, GrpoConfig, RankingConfig) if isinstance(stage, kind)), SftConfig
+    )
     steps = stage.steps if isinstance(stage, RlStage) else stage.count_steps(num_items)
-    return kind.model_validate({name: getattr(stage, name) for name in kind.model_fields} | {"steps": steps})
+    return kind.model_validate(
+        {name: getattr(stage, name) for name in kind.model_fields if name != "kind"} | {"steps": steps}
+    )

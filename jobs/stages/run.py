@@ -8,8 +8,11 @@ from functools import cached_property
 from typing import Any
 
 from repairgym.actors.learner.config import SftConfig
+from repairgym.actors.rollout.frozen import FrozenModel, anchored
 from repairgym.cluster.plan import Allocation
 from repairgym.envs.chat import Chat
+from repairgym.envs.editor import Editor
+from repairgym.envs.feedback import Env, FeedbackEnv
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.console import say
 from repairgym.jobs.loop import Feed, Loop, Position
@@ -18,9 +21,15 @@ from repairgym.jobs.roles import Roles
 from repairgym.jobs.run_folder import RunFolder
 from repairgym.jobs.run_log import RunLog
 from repairgym.jobs.stages.kinds import TrainedStage, objective_of
+from repairgym.jobs.stages.pooled import PooledPolicy
 from repairgym.jobs.task_sets import TaskSets
+from repairgym.rewards.registry import LearnedReward, RewardConfig
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.task import Task
+
+
+def env_of(recipe: Recipe) -> Env:
+    return RepairEnv(recipe.env) if recipe.editor is None else FeedbackEnv(recipe.env)
 
 
 @dataclass(frozen=True)
@@ -35,8 +44,8 @@ class Run:
     plan: dict[str, Allocation]
 
     @property
-    def env(self) -> RepairEnv:
-        return RepairEnv(self.recipe.env)
+    def env(self) -> Env:
+        return env_of(self.recipe)
 
     @cached_property
     def trainable(self) -> list[Task]:
@@ -54,6 +63,29 @@ class Run:
     def choose(self, tasks: Sequence[Task], count: int | None) -> list[Task]:
         """By the run's seed. A larger count keeps the tasks of a smaller one."""
         return random.Random(self.recipe.seed).sample(tasks, len(tasks))[:count]
+
+    def unfamiliar(self, count: int | None) -> list[Task]:
+        """From the far end of that order, away from the tasks whose demonstrations the policy knows by heart."""
+        return self.choose(self.trainable, None)[::-1][:count]
+
+    def with_folders(self, rewards: Sequence[RewardConfig]) -> tuple[RewardConfig, ...]:
+        """Reward models that are named by their stage get its folder."""
+
+        def folders(reward: RewardConfig) -> dict[str, str]:
+            models = reward.models if isinstance(reward, LearnedReward) else {}
+            return {role: self.model_of(name) for role, name in models.items() if name in self.recipe.named_stages}
+
+        return tuple(reward.model_copy(update=folders(reward)) for reward in rewards)
+
+    def start_editor(self, stage: str | None = None) -> Editor:
+        """The recipe's, or that of an editor stage. The policy's feedback goes to the one started last."""
+        config, ours = self.recipe.editor, stage or self.recipe.editor_stage
+        assert config is not None and self.roles.editors is not None
+        source = FrozenModel.model_validate(config.model_dump(include=set(FrozenModel.model_fields)))
+        if ours or config.endpoint is None:
+            source = FrozenModel(model=anchored(self.model_of(ours) if ours else config.model), rollout=config.rollout)
+        policy = PooledPolicy(self.roles.editors.use(source), source.open(config.env), config.rollout.batch_samples)
+        return Editor(policy, config.env)
 
     def model_of(self, stage: str) -> str:
         return self.base_model if stage == BASE else str(self.folder.model_of(stage))

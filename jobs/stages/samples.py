@@ -30,9 +30,7 @@ _BATCHES_AHEAD = 2
 def sample_patches(run: Run, name: str, stage: SamplesStage) -> dict[str, Any]:
     run.sample_from(run.recipe.parent_of(name))
     run.folder.stage_folder(name).mkdir(parents=True, exist_ok=True)
-    # From the far end of the order, away from the tasks whose demonstrations the policy knows by heart.
-    train = run.choose(run.trainable, None)[::-1][: stage.tasks]
-    _collect(run, name, stage, "train", train)
+    _collect(run, name, stage, "train", run.unfamiliar(stage.tasks))
     _collect(run, name, stage, "held_out", run.choose(run.fitting(run.sets.held_out), stage.held_out_tasks))
     return {part: _summarise(read_examples(run, name, part)) for part in ("train", "held_out")}
 

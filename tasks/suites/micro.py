@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 
 from repairgym.tasks.mutations import mutate, mutations
@@ -47,7 +48,7 @@ _LIMITS = Limits(cpu_seconds=1, memory_mb=256)
 
 def micro_tasks(size: int, seed: int = 0) -> list[Task]:
     """Each task is made from a program of its own."""
-    return list(islice(_tasks(random.Random(seed)), size))
+    return list(islice(endless_tasks(random.Random(seed)), size))
 
 
 def spaced(task: Task) -> Task:
@@ -59,7 +60,17 @@ def spaced(task: Task) -> Task:
     return task.model_copy(update={"files": space(task.files), "reference": space(task.reference or {})})
 
 
-def _tasks(rng: random.Random) -> Iterator[Task]:
+def passes(task: Task, source: str) -> bool:
+    """For a mutant of one of these programs."""
+    assert isinstance(task.tests, AssertTests)
+    try:
+        exec("\n".join([source, *task.tests.cases]), {})
+    except (AssertionError, ArithmeticError):
+        return False
+    return True
+
+
+def endless_tasks(rng: random.Random, bug_counts: tuple[int, ...] = (1, 1, 2, 2, 3)) -> Iterator[Task]:
     seen: set[str] = set()
     numbers = count()
     while True:
@@ -69,7 +80,7 @@ def _tasks(rng: random.Random) -> Iterator[Task]:
         seen.add(source)
         inputs = [_arguments(rng) for _ in range(_NUM_TESTS)]
         expected = _results(source, inputs)
-        buggy = _break(source, rng, lambda mutant, args=inputs, right=expected: _results(mutant, args) != right)  # type: ignore[misc]
+        buggy = _break(source, rng, bug_counts, partial(_differs, inputs, expected))
         if buggy is not None and len(set(expected)) > 1:
             cases = tuple(f"assert f{args} == {result}" for args, result in zip(inputs, expected, strict=True))
             yield Task(
@@ -100,14 +111,18 @@ def _arguments(rng: random.Random) -> tuple[object, ...]:
     return rng.randint(-9, 20), rng.randint(-9, 20), [rng.randint(-5, 12) for _ in range(rng.randint(2, 4))]
 
 
-def _break(source: str, rng: random.Random, is_caught: Callable[[str], bool]) -> str | None:
+def _break(source: str, rng: random.Random, counts: tuple[int, ...], is_caught: Callable[[str], bool]) -> str | None:
     """Bugs on different lines, which the tests catch singly and together."""
     options = mutations(source)
     lines = sorted({mutation.line for mutation in options})
-    chosen_lines = rng.sample(lines, rng.choice((1, 1, 2, 2, 3)))
+    chosen_lines = rng.sample(lines, rng.choice(counts))
     bugs = [rng.choice([mutation for mutation in options if mutation.line == line]) for line in chosen_lines]
     trials = [[bug] for bug in bugs] + ([bugs] if len(bugs) > 1 else [])
     return mutate(source, bugs) if all(is_caught(mutate(source, trial)) for trial in trials) else None
+
+
+def _differs(inputs: list[tuple[object, ...]], expected: list[int], mutant: str) -> bool:
+    return _results(mutant, inputs) != expected
 
 
 def _results(source: str, inputs: list[tuple[object, ...]]) -> list[int]:

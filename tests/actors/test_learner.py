@@ -6,7 +6,7 @@ import transformers
 from torch.nn.functional import logsigmoid
 
 from repairgym.actors.experience import Experience, Sample
-from repairgym.actors.learner.config import GrpoConfig, PpoConfig, RankingConfig, SftConfig
+from repairgym.actors.learner.config import DpoConfig, GrpoConfig, PpoConfig, RankingConfig, SftConfig
 from repairgym.actors.learner.weights import plan_chunks
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.rewards.examples import Ranking
@@ -179,3 +179,22 @@ def test_a_reward_model_steps_as_plain_autograd_does_and_scores_alike_once_saved
     card = ModelCard(kind="line_reward", reads="diff", pooling=pooling, likelihood=likelihood)
     (tmp_path / CARD_FILE).write_text(card.model_dump_json())
     assert Scorer().rank(rankings[0], str(tmp_path)) == pytest.approx(scores(groups[0]).tolist(), abs=1e-4)
+
+
+def test_dpo_steps_as_plain_autograd_does(new_learner, tiny_model):
+    pairs = [replace(group, samples=group.samples[:2]) for group in uneven_groups(tiny_model) if len(group.samples) > 1]
+    learner = new_learner(tiny_model, DpoConfig(**SGD | {"lr": 0.05}, beta=0.2), micro_batch_tokens=16)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.05)
+
+    def log_ratio(group, sample):
+        return plain_logprobs(plain, group.prompt_ids, sample.token_ids).sum() - sum(sample.logprobs)
+
+    for _ in range(3):
+        margins = torch.stack([log_ratio(g, g.samples[0]) - log_ratio(g, g.samples[1]) for g in pairs])
+        optimizer.zero_grad()
+        (loss := -logsigmoid(0.2 * margins).mean()).backward()
+        optimizer.step()
+        assert learner.step(*pairs)["loss"] == pytest.approx(loss.item(), abs=1e-4)
+    assert loss.item() < 0.6
+    torch.testing.assert_close(weights_of(learner), dict(plain.named_parameters()), atol=1e-5, rtol=1e-4)

@@ -76,3 +76,13 @@ def test_the_kl_coefficient_moves_towards_its_target_by_bounded_steps():
 def test_the_learning_rate_warms_up_then_falls():
     assert losses.lr_share(0, 100, 3, 1.0) == 0.25
     assert losses.lr_share(50, 100, 3, 0.2) == pytest.approx(0.6)
+
+
+def test_dpo_loss_matches_a_worked_example():
+    # The policy gives the two replies -10 and -14, and the reference -12 and -11: a margin of 0.1 * (2 + 3).
+    # The second pair has a margin of 0.1 * (-1 - 1).
+    log_ratios = (torch.tensor([[-10.0, -14], [-6, -4]]) - torch.tensor([[-12.0, -11], [-5, -5]])).requires_grad_()
+    loss = losses.dpo_loss(log_ratios, beta=0.1)
+    loss.backward()
+    assert loss.item() == pytest.approx((0.474077 + 0.798139) / 2)
+    assert log_ratios.grad[0].tolist() == pytest.approx([-0.05 * 0.377541, 0.05 * 0.377541], abs=1e-7)

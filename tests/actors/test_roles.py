@@ -21,7 +21,8 @@ from repairgym.actors.rollout.worker import Mode, Request
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Call
 from repairgym.envs.chat import Chat
-from repairgym.envs.repair import EnvConfig, RepairEnv
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.schedule import sample_seeds
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.verdict import Submission

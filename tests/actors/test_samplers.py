@@ -104,3 +104,10 @@ def test_unknown_missing_and_misshapen_tensors_raise(sampler, network):
         with pytest.raises(InfrastructureError, match=message):
             sampler.load_weights(5, [save(bad)])
     assert sampler.version == 0
+
+
+def test_top_p_samples_the_smallest_set_of_tokens_that_holds_that_share(sampler, network):
+    ranked, tokens = (network(torch.tensor([SHORT.token_ids])).logits[0, -1] / 0.2).softmax(-1).sort(descending=True)
+    top_p = (ranked[:2].sum() + ranked[2] / 2).item()
+    [samples] = sampler.sample([Prompt(SHORT.token_ids, tuple(range(200)))], Sampling(1, 0.2, STOPS, top_p))
+    assert {sample.token_ids[0] for sample in samples} == set(tokens[:3].tolist())

@@ -9,7 +9,8 @@ from repairgym.actors.experience import Sample
 from repairgym.actors.rollout.worker import Mode, Request, RolloutWorker
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.envs.chat import Chat
-from repairgym.envs.repair import EnvConfig, RepairEnv
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.repair import RepairEnv
 from repairgym.rewards.registry import CutOffReward, ExecutionReward, FormatReward, FunctionReward
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.tasks.errors import InfrastructureError, InputError

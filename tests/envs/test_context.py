@@ -1,7 +1,8 @@
 import pytest
 
+from repairgym.envs.config import EnvConfig
 from repairgym.envs.context import with_context
-from repairgym.envs.repair import EnvConfig, RepairEnv
+from repairgym.envs.repair import RepairEnv
 from repairgym.tasks.diffs import write_diff
 from repairgym.tasks.task import Task
 

@@ -1,7 +1,8 @@
 import pytest
 
 from repairgym.envs.chat import Chat
-from repairgym.envs.repair import EnvConfig, RepairEnv
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.repair import RepairEnv
 from repairgym.tasks.suites.micro import micro_tasks
 
 TASKS = micro_tasks(20)

@@ -6,7 +6,8 @@ import pytest
 
 from repairgym.cluster.errors import WorkDropped
 from repairgym.envs.chat import Chat
-from repairgym.envs.repair import EnvConfig, RepairEnv
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.held_out import evaluate
 from repairgym.jobs.loop import Loop, Position
 from repairgym.jobs.recipe_files import load_recipe

@@ -84,10 +84,36 @@ def test_stages_that_cannot_work_together_are_refused(override, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "nodes", "gpus"), [("boostapr-1gpu", 1, 1), ("boostapr-8gpu", 1, 8), ("boostapr", 4, 8)]
+    ("name", "nodes", "gpus"),
+    [
+        ("coffee-1gpu", 1, 1),
+        ("coffee-8gpu", 1, 8),
+        ("coffee", 1, 8),
+        ("boostapr-1gpu", 1, 1),
+        ("boostapr-8gpu", 1, 8),
+        ("boostapr", 4, 8),
+    ],
 )
 def test_a_gpu_recipe_fits_the_machines_that_it_names_and_no_fewer_gpus(name, nodes, gpus):
     demands = load_recipe(name).demands
     assert make_plan(demands, [{"CPU": 64, "GPU": gpus}] * nodes)["learner"].gpus > 0
     with pytest.raises(DoesNotFit):
         make_plan(demands, [{"CPU": 64, "GPU": gpus - 1}] * nodes)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("editor=null", "`editor` is for feedback, and needs the recipe's `editor`"),
+        ("editor.env.template=Fix it.", "must show {{ feedback }}"),
+        ("editor.model=sft", "'sft' is not an editor stage"),
+        ("stages.sft.start_from=editor", "no earlier stage with a policy"),
+        ("stages.0={kind: sft, name: first, steps: 1}", "editor stages come before all others"),
+        ("stages.ppo={kind: samples}", "`samples` is for patches"),
+        ("stages.ppo={kind: dpo, steps: 1}", "needs an earlier candidates stage"),
+        ("stages.ppo={kind: dpo, steps: 1, pairs: correct_wrong, data: sft}", "learns from the tasks' own feedback"),
+    ],
+)
+def test_feedback_stages_that_cannot_work_together_are_refused(override, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe("coffee-micro", [override])

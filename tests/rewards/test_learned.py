@@ -10,7 +10,8 @@ from repairgym.actors.experience import Sample
 from repairgym.actors.group import Group
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.envs.chat import Chat
-from repairgym.envs.repair import EnvConfig, RepairEnv
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.repair import RepairEnv
 from repairgym.rewards.allocation import allocate, tilt
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.examples import change_of, preamble_of, span_texts

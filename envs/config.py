@@ -1,0 +1,64 @@
+"""How a model is prompted."""
+
+from functools import lru_cache
+from typing import Literal
+
+from jinja2 import StrictUndefined, Template, TemplateError
+from jinja2.sandbox import SandboxedEnvironment
+from pydantic import Field, field_validator
+
+from repairgym.envs.policy import RAW, Messages
+from repairgym.tasks.replies import ReplyFormat
+from repairgym.tasks.schema import Record
+from repairgym.tasks.task import Task
+
+_VARIABLES = ("description", "code", "language", "feedback")
+
+
+class EnvConfig(Record):
+    reply_format: ReplyFormat = "edits"
+    reasoning: bool = False
+    """Asks for an account of the bug before the repair."""
+    system_prompt: str | None = None
+    """None leaves it to the model's chat template."""
+    template: str | None = None
+    """In place of our prompt: Jinja, with `description`, `code`, `language` and `feedback`."""
+    chat: bool = True
+    """False gives the model the prompt as it stands, without its chat template."""
+    reply_prefix: str = ""
+    """The start of the reply, such as an opening fence, where the template has already written it."""
+    max_prompt_tokens: int = Field(default=2048, ge=1)
+    """Longer prompts are never cut: they are left out of training, fail in evaluation, and are reported."""
+    retrieval: Literal["bm25", "oracle"] = "bm25"
+    """How a repository task's code is chosen. `oracle` shows the files that the reference changes."""
+    max_reply_tokens: int = Field(default=256, ge=1)
+
+    @property
+    def prompting(self) -> dict[str, object]:
+        """What a trained model must be asked with."""
+        return self.model_dump(exclude={"max_prompt_tokens", "max_reply_tokens", "retrieval"})
+
+    def messages(self, task: Task, usual: str) -> Messages:
+        text = usual
+        if self.template is not None:
+            values = (task.description.strip(), "\n".join(task.shown.values()).rstrip(), task.language, task.hint or "")
+            text = _compile(self.template).render(dict(zip(_VARIABLES, values, strict=True)))
+        system = [] if self.system_prompt is None else [{"role": "system", "content": self.system_prompt}]
+        if not self.chat:
+            return [{"role": RAW, "content": "\n\n".join([*(message["content"] for message in system), text])}]
+        return [*system, {"role": "user", "content": text}]
+
+    @field_validator("template")
+    @classmethod
+    def _renders(cls, template: str | None) -> str | None:
+        try:
+            for value in ("", "text"):
+                _compile(template or "").render(dict.fromkeys(_VARIABLES, value))
+        except TemplateError as error:
+            raise ValueError(f"{error}; a template is Jinja, with {', '.join(_VARIABLES)}") from None
+        return template
+
+
+@lru_cache(maxsize=8)
+def _compile(template: str) -> Template:
+    return SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True).from_string(template)

@@ -1,0 +1,31 @@
+"""A model that answers prompts with text, wherever it runs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+Messages = list[dict[str, str]]
+RAW = "raw"
+"""The role of a lone message that the model is given as it stands, without its chat template."""
+_CHARACTERS_PER_TOKEN = 3
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: Messages
+    temperature: float
+    seed: int
+    top_p: float = 1.0
+
+
+class Policy(Protocol):
+    def count_tokens(self, messages: Messages) -> int: ...
+
+    def answer(self, questions: Sequence[Question]) -> Iterator[tuple[int, str]]:
+        """Each question's number and its reply, as they finish."""
+        ...
+
+
+def estimate_tokens(messages: Messages) -> int:
+    """Where the tokenizer is unknown."""
+    return sum(len(message["content"]) for message in messages) // _CHARACTERS_PER_TOKEN

@@ -1,0 +1,42 @@
+"""The editor's pool, which sits between the policy and the executor."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from repairgym.actors.rollout.actor import frozen_pool
+from repairgym.actors.rollout.frozen import EditorConfig, FrozenModel
+from repairgym.cluster.host import Ref
+from repairgym.cluster.plan import Allocation
+from repairgym.cluster.pool import Call, Pool
+from repairgym.envs.editor import GREEDY, Editing
+
+
+class Editors:
+    """It holds one model at a time, and none until a stage needs one."""
+
+    def __init__(self, config: EditorConfig, allocation: Allocation) -> None:
+        self._config, self._allocation = config, allocation
+        self._model: FrozenModel | None = None
+        self._pool: Pool | None = None
+
+    @property
+    def busy_seconds(self) -> float:
+        return self._pool.busy_seconds if self._pool else 0.0
+
+    def use(self, model: FrozenModel) -> Pool:
+        if self._pool is None or model != self._model:
+            self.close()
+            self._model, self._pool = model, frozen_pool(model, self._config.env, self._allocation)
+        return self._pool
+
+    def edit(self, groups: Sequence[Future[Ref]], seeds: Sequence[int], *, greedy: bool) -> list[Future[Ref]]:
+        assert self._pool is not None
+        editing = (
+            GREEDY if greedy else Editing.model_validate(self._config.model_dump(include=set(Editing.model_fields)))
+        )
+        return self._pool.scatter(Call("edit", (editing, seeds, *groups)), len(groups))
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+        self._pool = None

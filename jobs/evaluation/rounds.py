@@ -1,0 +1,136 @@
+"""Evaluates an editor that is given feedback, and tries again on what still fails."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from repairgym.actors.rollout.frozen import open_here
+from repairgym.envs.editor import GREEDY, Advice, Editor
+from repairgym.envs.feedback import FeedbackEnv
+from repairgym.envs.policy import Question
+from repairgym.jobs.asking import KeptPolicy, ask_here
+from repairgym.jobs.console import say
+from repairgym.jobs.evaluation.replies import EvalConfig
+from repairgym.jobs.folders import exclusive_folder, write_json
+from repairgym.jobs.grade import grade_all
+from repairgym.jobs.results import verdict_row
+from repairgym.jobs.run_folder import trained_env
+from repairgym.jobs.statistics import pass_rate
+from repairgym.rewards.attempt import Attempt
+from repairgym.rewards.leak import leak_of
+from repairgym.tasks.patch import Patch, PatchError
+from repairgym.tasks.rows import FORMAT_VERSION, write_rows
+from repairgym.tasks.task import AssertTests, StdioTests, Task
+from repairgym.tasks.verdict import Grader, Submission, Verdict
+
+_MAX_QUOTED = 600
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A task whose files are the latest attempt, and how that did."""
+
+    task: Task
+    verdict: Verdict
+
+
+Adviser = Callable[[Sequence[Draft]], Sequence[str | None]]
+
+
+def no_feedback(drafts: Sequence[Draft]) -> list[None]:
+    return [None] * len(drafts)
+
+
+def execution_feedback(drafts: Sequence[Draft]) -> list[str]:
+    """The first test that failed, which the other sources never see."""
+    return [_failure(draft.task, draft.verdict) for draft in drafts]
+
+
+def model_feedback(model: KeptPolicy) -> Adviser:
+    env = FeedbackEnv(model.env)
+    return lambda drafts: model.ask([Question(env.messages(draft.task), 0, 0) for draft in drafts])
+
+
+def evaluate_editor(
+    config: EvalConfig, source: str, num_rounds: int, concurrency: int, tasks: Sequence[Task], grader: Grader, out: Path
+) -> dict[str, Any]:
+    """`source` of feedback is none, execution, self, or a model."""
+    env = config.env
+    advisers: dict[str, Adviser] = {"none": no_feedback, "execution": execution_feedback}
+    num_loaded = 1 if source in (*advisers, "self") else 2
+    model = KeptPolicy(open_here(config.model, config.endpoint, concurrency, env, num_loaded), config.model, env, out)
+    if source == "self":  # Its template asks for code.
+        advisers[source] = model_feedback(replace(model, env=env.model_copy(update={"template": None})))
+    elif source not in advisers:
+        own = trained_env(source, max_prompt_tokens=env.max_prompt_tokens, max_reply_tokens=env.max_reply_tokens)
+        advisers[source] = model_feedback(ask_here(source, concurrency, own, out, num_loaded))
+    with exclusive_folder(out, marker=".repairgym-rounds", kind="the folder of an evaluation with feedback"):
+        rounds = _run_rounds(tasks, Editor(model, env), advisers[source], num_rounds, grader, out)
+        final = {name: rounds[-1][name] for name in ("pass_at_1", "interval")}
+        summary = {"model": config.model, "feedback": source, "num_tasks": len(tasks), **final, "rounds": rounds}
+        write_json(out / "summary.json", summary)
+    return summary
+
+
+def _run_rounds(
+    tasks: Sequence[Task], editor: Editor, adviser: Adviser, num_rounds: int, grader: Grader, out: Path
+) -> list[dict[str, Any]]:
+    """A task that passes is left alone. Returns each round's figures, which count the rounds before it."""
+    as_given = grade_all([Submission(task, Patch()) for task in tasks], grader, "running the bugs")
+    drafts = {task.id: Draft(task, verdict) for task, verdict in zip(tasks, as_given, strict=True)}
+    waiting, rows, rounds = list(tasks), [], []
+    for number in range(1, num_rounds + 1):
+        current = [drafts[task.id] for task in waiting]
+        advice = [Advice(draft.task, text) for draft, text in zip(current, adviser(current), strict=True)]
+        edits = [edit for [edit] in editor.follow(advice, GREEDY)]
+        patches = [_whole_patch(edit) for edit in edits]
+        verdicts = grade_all(list(map(Submission, waiting, patches)), grader, f"round {number}")
+        for each, edit, verdict in zip(advice, edits, verdicts, strict=True):
+            if verdict.status != "patch_error":
+                drafts[each.task.id] = Draft(_edited(edit), verdict)
+            texts = {"feedback": each.text, "completion": edit.text}
+            rows.append({"task_id": each.task.id, "round": number, **texts, **verdict_row(verdict)})
+        waiting = [task for task, verdict in zip(waiting, verdicts, strict=True) if verdict.status != "passed"]
+        failing = {task.id for task in waiting}
+        rate = pass_rate([task.id not in failing for task in tasks], [task.family for task in tasks])
+        leaks = [
+            leak_of(Attempt(each.task, each.text, e.reply)) for each, e in zip(advice, edits, strict=True) if each.text
+        ]
+        figures = {"round": number, "pass_at_1": rate.value, "interval": [rate.low, rate.high]}
+        statuses = dict(Counter(verdict.status for verdict in verdicts))
+        rounds.append({**figures, "with_feedback": len(leaks), "leak": fmean(leaks or [0]), "statuses": statuses})
+        say(f"round {number}: {rate.value:.1%} pass")
+    write_rows(out / "results.jsonl", ({"version": FORMAT_VERSION, **row} for row in rows))
+    final = ({"version": FORMAT_VERSION, "task_id": name, "files": draft.task.files} for name, draft in drafts.items())
+    write_rows(out / "predictions.jsonl", final)
+    return rounds
+
+
+def _edited(edit: Attempt) -> Task:
+    files = {**edit.task.files, **edit.reply.patch.apply(edit.task.files)}
+    return edit.task.model_copy(update={"files": {path: text or "" for path, text in files.items()}})
+
+
+def _whole_patch(edit: Attempt) -> Patch:
+    """Against the task as it was given, so that its tests stay protected in every round."""
+    with suppress(PatchError):
+        return Patch.from_files(_edited(edit).files)
+    return Patch(problem=edit.reply.patch.problem or "the edit does not apply")
+
+
+def _failure(task: Task, verdict: Verdict) -> str:
+    failed = next(((n, test) for n, test in enumerate(verdict.tests) if test.status not in ("passed", "not_run")), None)
+    if failed is None:
+        return f"The code gets {verdict.status.replace('_', ' ')}. {verdict.message[:_MAX_QUOTED]}".strip()
+    number, test = failed
+    case = test.name
+    if isinstance(task.tests, StdioTests):
+        case = f"the input {task.tests.cases[number].input!r}"
+    elif isinstance(task.tests, AssertTests):
+        case = task.tests.cases[number]
+    outcome = test.message[:_MAX_QUOTED] or test.status.replace("_", " ")
+    return f"This test fails:\n{case[:_MAX_QUOTED]}\n{outcome}"

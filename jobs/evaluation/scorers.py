@@ -1,0 +1,62 @@
+"""Compares scorers of feedback: editors, by CoffeeEval, and judges, by their rating."""
+
+import re
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from repairgym.envs.editor import Advice, Editing, Editor
+from repairgym.envs.feedback import feedback_of
+from repairgym.envs.policy import Question
+from repairgym.envs.repair import statement_of
+from repairgym.jobs.asking import KeptPolicy
+from repairgym.jobs.grade import grade_all
+from repairgym.jobs.schedule import sample_seeds
+from repairgym.rewards.accuracy import reward_accuracy
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Grader, Submission
+
+_RATE = "Would following this feedback make the code correct? Reply with one digit, from 1 (no) to 5 (yes)."
+JUDGE_TOKENS = 32
+_APPROVAL = 0.75
+"""A rating of 4."""
+
+
+def paired_advice(tasks: Sequence[Task], seed: int) -> list[Advice]:
+    """Correct, then wrong, for each task that has both."""
+    advice = [
+        Advice(task, feedback.text, *sample_seeds(str(seed), 0, 0, task, 1))
+        for task in tasks
+        if (correct := feedback_of(task, correct=True)) and (wrong := feedback_of(task, correct=False))
+        for feedback in (correct, wrong)
+    ]
+    if not advice:
+        raise InputError("no task has both correct and wrong feedback; `repairgym tasks add-feedback` writes it")
+    return advice
+
+
+def judge_editor(model: KeptPolicy, advice: Sequence[Advice], editing: Editing, grader: Grader) -> dict[str, Any]:
+    """Feedback is called correct when its edits pass every test."""
+    edits = [edit for own in Editor(model, model.env).follow(advice, editing) for edit in own]
+    verdicts = grade_all([Submission(edit.task, edit.reply.patch) for edit in edits], grader, "running the edits")
+    shares = [verdict.share_passed for verdict in verdicts]
+    scores = [fmean(shares[at : at + editing.edits]) for at in range(0, len(shares), editing.edits)]
+    unusable = fmean(verdict.status == "patch_error" for verdict in verdicts)
+    return {**reward_accuracy(scores[::2], scores[1::2], 1), "unusable": unusable}
+
+
+def judge_judge(model: KeptPolicy, advice: Sequence[Advice]) -> dict[str, Any]:
+    """Ratings are scaled to [0, 1]. A reply without one counts as the middle."""
+    prompts = ["\n\n".join([*statement_of(each.task), f"Feedback: {each.text}", _RATE]) for each in advice]
+    replies = model.ask([Question([{"role": "user", "content": prompt}], 0, 0) for prompt in prompts])
+    ratings = [rating_of(reply or "") for reply in replies]
+    scores = [((rating or 3) - 1) / 4 for rating in ratings]
+    return {**reward_accuracy(scores[::2], scores[1::2], _APPROVAL), "unusable": ratings.count(None) / len(ratings)}
+
+
+def rating_of(reply: str) -> int | None:
+    """The first lone digit from 1 to 5, outside code and outside a restatement of the scale."""
+    prose = re.sub(r"(?s)```.*?(```|$)|\b1\s*(\(no\))?\s*(to|-)\s*5\b|(/|out of)\s*5", "", reply)
+    match = re.search(r"(?<![\w.])[1-5](?!\w|\.\d)", prose)
+    return int(match[0]) if match else None

@@ -1,0 +1,69 @@
+"""Registers the environments with Gymnasium: `gymnasium.make("repairgym.jobs.gym:RepairGym/Repair-v0", tasks=...)`."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from repairgym.actors.rollout.frozen import open_here, split_source
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.editor import Editing, Editor
+from repairgym.envs.feedback import Env, FeedbackEnv
+from repairgym.envs.gym import Game, TextEnv, TextVectorEnv
+from repairgym.envs.policy import estimate_tokens
+from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.graders import open_grader
+from repairgym.jobs.prompting import add_context
+from repairgym.jobs.run_folder import trained_env
+from repairgym.sandbox.config import SandboxConfig
+from repairgym.sandbox.environments import Environments
+from repairgym.tasks.sources import load_tasks
+
+Settings = Mapping[str, Any] | None
+_CONCURRENCY, _EDITOR_TOKENS = 8, {"max_prompt_tokens": 4096, "max_reply_tokens": 1024}
+
+
+def _repair(tasks: str | Path, env: Settings = None, sandbox: Settings = None, partial_credit: float = 1.0) -> Game:
+    return _game(tasks, RepairEnv(EnvConfig.model_validate(env or {})), sandbox, partial_credit)
+
+
+def _feedback(
+    tasks: str | Path,
+    editor: str | Path,
+    env: Settings = None,
+    editor_env: Settings = None,
+    editing: Settings = None,
+    sandbox: Settings = None,
+    partial_credit: float = 1.0,
+) -> Game:
+    config = trained_env(str(editor), **{**_EDITOR_TOKENS, **(editor_env or {})})
+    follower = Editor(open_here(*split_source(str(editor)), _CONCURRENCY, config), config)
+    sampling = Editing.model_validate(editing or {})
+    game = _game(tasks, FeedbackEnv(EnvConfig.model_validate(env or {})), sandbox, partial_credit)
+    return replace(game, editor=follower, editing=sampling)
+
+
+def _game(source: str | Path, env: Env, sandbox: Settings, partial_credit: float) -> Game:
+    tasks, config = load_tasks(source), SandboxConfig.model_validate(sandbox or {})
+    with ExitStack() as stack:
+        grader = stack.enter_context(open_grader(config, tasks))
+        tasks = add_context(tasks, env, estimate_tokens, Environments(config))
+        return Game(tasks, env, grader, partial_credit=partial_credit, close=stack.pop_all().close)
+
+
+def _register(name: str, make: Callable[..., Game]) -> None:
+    def single(**settings: Any) -> TextEnv:
+        return TextEnv(make(**settings))
+
+    def vector(**settings: Any) -> TextVectorEnv:
+        num_envs = settings.pop("num_envs")
+        return TextVectorEnv(make(**settings), num_envs)
+
+    gymnasium.register(f"RepairGym/{name}-v0", entry_point=single, vector_entry_point=vector)
+
+
+_register("Repair", _repair)
+_register("Feedback", _feedback)
