@@ -1,6 +1,6 @@
 """BoostAPR's ablation on the micro suite. A seed's arms share its SFT and reward models, and take as many samples.
 
-It prints a Markdown table and draws each arm's pass rate during training. Run again, it resumes.
+It prints Markdown tables and draws each arm's pass rate during training. Run again, it resumes.
 """
 
 from pathlib import Path
@@ -27,15 +27,36 @@ ARMS = {
     ),
     "execution": ("Execution reward", [{"kind": "execution", "partial_credit": 0}, CUT_OFF]),
 }
+MEASURES = {
+    "R_seq reading the task: AUC": ("sequence_reward", "auc"),
+    "R_seq reading the task: best of 8 passes": ("sequence_reward", "best_of_k"),
+    "R_seq reading the diff alone: AUC": ("diff-only", "auc"),
+    "R_seq reading the diff alone: best of 8 passes": ("diff-only", "best_of_k"),
+    "R_line: the one harmful span is lowest": ("line_reward", "harmful_span_lowest"),
+}
 SMOOTHING_STEPS = 10
 
 
-def run_arms(run_dir: Path, seed: int, overrides: list[str]) -> dict[str, float]:
-    """Pass@1 of SFT and of each arm."""
+def run_arms(run_dir: Path, seed: int, overrides: list[str]) -> tuple[dict[str, float], dict]:
+    """Pass@1 of SFT and of each arm, and the summary. An R_seq that reads only the diff is trained for comparison."""
     recipe = load_recipe("boostapr-micro", overrides)
     *shared, ppo = (stage.model_dump(mode="json") for stage in recipe.stages)
     arms = [ppo | {"name": arm, "start_from": "sft", "rewards": rewards} for arm, (_, rewards) in ARMS.items()]
-    return train_stages("boostapr-micro", shared + arms, run_dir, seed, overrides)[0]
+    sequence = next(stage for stage in shared if stage["kind"] == "sequence_reward")
+    diff_only = sequence | {"name": "diff-only", "start_from": "sft", "reads": "diff", "change": "diff"}
+    return train_stages("boostapr-micro", [*shared, *arms, diff_only], run_dir, seed, overrides)
+
+
+def print_reward_models(seeds: list[int], summaries: list[dict]) -> None:
+    reports = [{model["name"]: model["held_out"] for model in summary["reward_models"]} for summary in summaries]
+    print("\n| Reward model (chance) |", *(f"Seed {seed} |" for seed in seeds))
+    print("|---" * (len(seeds) + 1) + "|")
+    for title, (stage, measure) in MEASURES.items():
+        rows = [report[stage][measure] for report in reports]
+        print(
+            f"| {title} |",
+            *("none |" if r["value"] is None else f"{r['value']:.2f} ({r['chance']:.2f}) |" for r in rows),
+        )
 
 
 def draw_curves(runs: list[Path], path: Path) -> None:
@@ -59,5 +80,10 @@ if __name__ == "__main__":
     options = parse_options(__doc__, "runs/bench-ablation")
     runs = [options.out / f"seed-{seed}" for seed in options.seeds]
     results = [run_arms(run, seed, options.set) for run, seed in zip(runs, options.seeds, strict=True)]
-    print_table({"sft": "SFT", **{arm: title for arm, (title, _) in ARMS.items()}}, options.seeds, results)
+    print_table(
+        {"sft": "SFT", **{arm: title for arm, (title, _) in ARMS.items()}},
+        options.seeds,
+        [rates for rates, _ in results],
+    )
+    print_reward_models(options.seeds, [summary for _, summary in results])
     draw_curves(runs, options.out / "ablation.png")
