@@ -60,7 +60,8 @@ def _csv_rows(path: Path, text: str, known: Collection[str]) -> Iterator[Row]:
         raise InputError(f"{path} is not UTF-8 text; save it as CSV, in UTF-8")
     lines = io.StringIO(text, newline="").readlines()
     skipped, delimiter = _find_header(path, lines, known)
-    reader, line = csv.reader(lines[skipped:], delimiter=delimiter, strict=True), skipped + 1
+    is_padded, line = f"{delimiter} " in lines[skipped], skipped + 1
+    reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=is_padded, strict=True)
     try:
         header = [name.strip() for name in next(reader)]
         keys = [column_key(name) for name in header]

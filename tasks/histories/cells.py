@@ -79,8 +79,9 @@ def required(row: Row, column: str) -> str:
 
 
 def plain_id(name: str) -> str:
-    """Without the leading zeros that a spreadsheet would drop."""
-    return (name.strip().lstrip("0") or "0") if name.strip().isdecimal() else name.strip()
+    """Without the leading zeros that a spreadsheet would drop, or the `.0` that a data frame would add."""
+    whole = re.fullmatch(r"0*(\d+?)(\.0)?", name.strip())
+    return whole[1] if whole else name.strip()
 
 
 def plain_code(code: str) -> str:

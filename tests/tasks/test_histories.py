@@ -103,6 +103,11 @@ def test_columns_are_mapped_and_a_date_is_joined_with_its_time(read):
     assert pairs_of(read(text, columns={"problem": "aufgabe", "author": "Wer"})) == pairs_of(read(as_csv(ROWS)))
 
 
+def test_spaces_after_commas_and_ids_as_decimals_change_nothing(read):
+    padded = 'problem, user, order, code, verdict\n10.0, u, 1, "a, b", WA\n010, u, 2, c, AC\n'
+    assert [(p.problem, p.rejected, p.accepted) for p in pairs_of(read(padded))] == [("10", "a, b\n", "c\n")]
+
+
 def two(first, second, verdict="AC"):
     return as_csv([["p", "u", first, "a", "WA"], ["p", "u", second, "b", verdict]])
 
