@@ -8,7 +8,6 @@ from repairgym.tasks.mutations import Mutation, mutate, mutations
 from repairgym.tasks.suites.micro import endless_tasks, passes
 from repairgym.tasks.task import Feedback, Task
 
-_STEPS = {2: "first", 3: "second", 4: "last"}
 _SOURCE = "generated"
 
 
@@ -37,4 +36,5 @@ def _is_plain(code: str, change: Mutation) -> bool:
 
 
 def _say(code: str, change: Mutation) -> str:
-    return f"In the {_STEPS[change.line]} step, change {code[change.start : change.end]} to {change.text} ."
+    """On three lines, or a tokenizer that is learnt from these would make one token of each whole sentence."""
+    return f"Use {change.text}\nin step {change.line - 1}\nin place of {code[change.start : change.end]}"

@@ -52,7 +52,7 @@ def finished(tmp_path_factory):
     save_tasks(folder / "tasks.jsonl", TASKS)
     save_tasks(folder / "twins.jsonl", [task.model_copy(update={"id": f"twin-{task.id}"}) for task in TASKS])
     (folder / "recipe.yaml").write_text(yaml.safe_dump(RECIPE))
-    assert "Its feedback: In the" in command(folder, "train", "recipe.yaml", "editor.edits=2").stdout
+    assert "Its feedback: Use" in command(folder, "train", "recipe.yaml", "editor.edits=2").stdout
     return folder
 
 
