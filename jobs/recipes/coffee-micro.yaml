@@ -28,7 +28,7 @@ stages:
     weight_decay: 0.1
     checkpoint_every: 500
   - kind: editor
-    steps: 300
+    steps: 500
     batch_tasks: 12
     lr: 1.0e-3
     warmup_steps: 10
@@ -36,20 +36,20 @@ stages:
     weight_decay: 0.1
     checkpoint_every: 500
   - kind: sft
-    demonstrations: 1000
+    demonstrations: 400
     steps: 1200
     batch_tasks: 8
-    lr: 2.0e-3
+    lr: 1.0e-3
     warmup_steps: 20
     final_lr_share: 0.05
-    weight_decay: 0.5
+    weight_decay: 0.3
     checkpoint_every: 500
   - kind: ppo
-    steps: 80
+    steps: 40
     batch_tasks: 32
     group_size: 8
     skip_tied_groups: true
-    temperature: 1.3
+    temperature: 1.5
     lr: 3.0e-4
     warmup_steps: 5
     final_lr_share: 0.1

@@ -8,6 +8,10 @@ from repairgym.tasks.mutations import Mutation, mutate, mutations
 from repairgym.tasks.suites.micro import endless_tasks, passes
 from repairgym.tasks.task import Feedback, Task
 
+_STEPS = {2: "first", 3: "second", 4: "last"}
+_NUMBERS = dict(
+    zip("0123456789", ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"), strict=True)
+)
 _SOURCE = "generated"
 
 
@@ -36,5 +40,6 @@ def _is_plain(code: str, change: Mutation) -> bool:
 
 
 def _say(code: str, change: Mutation) -> str:
-    """On three lines, or a tokenizer that is learnt from these would make one token of each whole sentence."""
-    return f"Use {change.text}\nin step {change.line - 1}\nin place of {code[change.start : change.end]}"
+    """A tokenizer that is learnt from these makes a token of each line. On one line, a whole sentence would be one."""
+    new, old = (_NUMBERS.get(text, text) for text in (change.text, code[change.start : change.end]))
+    return f"Use {new}\nin the {_STEPS[change.line]} step\nin place of {old}"
