@@ -9,5 +9,13 @@ class DoesNotFit(ClusterError):
     """The job asks for more than the cluster has."""
 
 
+class ActorLost(ClusterError):
+    """An actor died, or missed its deadline. A new one can take over."""
+
+
+class WorkLost(ClusterError):
+    """An object went with the node that held it. Whoever asked for it can ask again."""
+
+
 class WorkDropped(ClusterError):
     """One piece of work failed at every attempt. The pool goes on."""

@@ -1,22 +1,28 @@
 """The actor that holds a pool's worker, and waiting on actors with a deadline."""
 
 import ctypes
+import itertools
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
-from repairgym.cluster.errors import ClusterError
+from repairgym.cluster.errors import ActorLost, ClusterError, WorkLost
 from repairgym.cluster.plan import Allocation
+from repairgym.cluster.session import restore_proxies
 
 Ref: TypeAlias = Any
 """A Ray object ref."""
-_PLACEMENT_SECONDS = 180
+_FETCH_SECONDS = 600
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_NAMESPACE = f"repairgym-{uuid.uuid4().hex[:8]}"
+_numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 class Host:
@@ -42,6 +48,7 @@ class Host:
 
 def tune_process(threads: int) -> None:
     """Ray would give every actor one thread. And glibc would hand each freed tensor back, to fault it in again."""
+    restore_proxies()
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)
@@ -50,24 +57,44 @@ def tune_process(threads: int) -> None:
         torch.set_num_threads(threads)
 
 
-def await_placement(actors: Sequence[Any], share: Allocation) -> None:
-    """The plan cannot rule out that other jobs, or our own other roles, leave no node with enough room."""
-    purpose = f"a node with {share.cpus:g} CPUs and {share.gpus:g} GPUs free for the {share.role}"
-    await_all([actor.__ray_ready__.remote() for actor in actors], _PLACEMENT_SECONDS, purpose)
+def actor_options(share: Allocation) -> dict[str, Any]:
+    """A name is never used twice, since Ray frees that of a dead actor only after a while."""
+    return {
+        "name": f"{share.run}/{share.role}-{next(_numbers[share.role])}",
+        "namespace": _NAMESPACE,
+        "num_cpus": share.bundle.get("CPU", 0),
+        "num_gpus": share.gpus,
+        "resources": {name: need for name, need in share.bundle.items() if name not in ("CPU", "GPU")},
+    }
+
+
+def no_room(share: Allocation) -> ClusterError:
+    """The plan cannot rule out that other jobs, or lost nodes, leave no node with enough room."""
+    return ClusterError(f"waited {share.wait_seconds:g} s for a node with {share.needs} free for the {share.role}")
 
 
 def await_all(refs: Sequence[Ref], seconds: float, purpose: str) -> list[Any]:
     """The results. The first failure is raised at once, as the actor raised it."""
-    deadline, pending = time.monotonic() + seconds, list(refs)
+    deadline, pending, results = time.monotonic() + seconds, list(refs), {}
     try:
         while pending:
             ready, pending = ray.wait(pending, timeout=max(deadline - time.monotonic(), 0), fetch_local=False)
             if not ready:
-                raise ClusterError(f"waited {seconds:g} s for {purpose}")
-            ray.get(ready)
-        return list(ray.get(list(refs)))
+                raise ActorLost(f"waited {seconds:g} s for {purpose}")
+            results[ready[0]] = ray.get(ready[0])
+        return [results[ref] for ref in refs]
     except RayTaskError as error:
+        if isinstance(error.cause, ObjectLostError):
+            raise WorkLost(f"the input of {purpose} was lost with its node") from None
         error.cause.add_note(str(error))
         raise error.cause from None
+    except ObjectLostError:
+        raise WorkLost(f"the result of {purpose} was lost with its node") from None
     except RayError as error:
-        raise ClusterError(f"an actor died while we waited for {purpose}: {error}") from None
+        cause = next((line.strip() for line in reversed(str(error).splitlines()) if line.strip()), "")
+        raise ActorLost(f"an actor died while we waited for {purpose}: {cause}") from None
+
+
+def fetch(ref: Ref) -> Any:
+    """What a finished call returned."""
+    return await_all([ref], _FETCH_SECONDS, "a finished call")[0]

@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from repairgym.cluster.errors import DoesNotFit
 
 _RELEASE_SECONDS = 5
+WAIT_SECONDS = 180
+SANDBOX = "sandbox"
+"""A node's resource: its cores that are set aside for running tests."""
+_UNITS = {"GPU": "GPUs", "CPU": "CPUs", SANDBOX: "sandbox cores"}
 SHARED_CPUS = 0.1
 """What a worker reserves when it asks for nothing. Roles mostly take turns, so each may use all of a node's cores."""
 
@@ -17,6 +21,8 @@ class Demand:
     workers: int
     cpus: float | None = None
     gpus: float = 0
+    dedicated: bool | None = False
+    """Whether it takes its cores from the nodes' `sandbox` resource. None: if any node offers that."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +32,19 @@ class Allocation:
     cpus: float
     gpus: float
     threads: int
+    dedicated: bool = False
+    run: str = "repairgym"
+    """Names its actors and their metrics."""
+    wait_seconds: float = WAIT_SECONDS
+    """How long the role may be without a node."""
 
     @property
     def bundle(self) -> dict[str, float]:
-        return {"CPU": self.cpus, **({"GPU": self.gpus} if self.gpus else {})}
+        return {SANDBOX if self.dedicated else "CPU": self.cpus, **({"GPU": self.gpus} if self.gpus else {})}
+
+    @property
+    def needs(self) -> str:
+        return _describe(self.bundle)
 
 
 def node_resources() -> list[dict[str, float]]:
@@ -38,40 +53,46 @@ def node_resources() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def make_plan(demands: Sequence[Demand], nodes: Sequence[Mapping[str, float]]) -> dict[str, Allocation]:
-    """Raises DoesNotFit, with need against supply."""
-    cores = [int(node["CPU"]) for node in nodes if node.get("CPU")] or [1]
-    plan = {}
+def make_plan(
+    demands: Sequence[Demand], nodes: Sequence[Mapping[str, float]], run: str = "repairgym", wait_seconds: float = 0
+) -> dict[str, Allocation]:
+    """Raises DoesNotFit, with need against supply, unless the run is willing to wait for more nodes."""
+    plan, has_sandbox = {}, any(node.get(SANDBOX) for node in nodes)
     for demand in demands:
-        threads = int(demand.cpus or min(min(cores), sum(cores) // demand.workers))
-        plan[demand.role] = Allocation(
-            demand.role, demand.workers, demand.cpus or SHARED_CPUS, demand.gpus, max(threads, 1)
-        )
-    for resource in ("GPU", "CPU"):
+        dedicated = has_sandbox if demand.dedicated is None else demand.dedicated
+        resource = SANDBOX if dedicated else "CPU"
+        cores = [int(node[resource]) for node in nodes if node.get(resource)] or [1]
+        threads = max(int(demand.cpus or min(min(cores), sum(cores) // demand.workers)), 1)
+        sizes = (demand.workers, demand.cpus or SHARED_CPUS, demand.gpus, threads)
+        plan[demand.role] = Allocation(demand.role, *sizes, dedicated, run, max(wait_seconds, WAIT_SECONDS))
+    if not wait_seconds:
+        _check_totals(plan, nodes)
+        _check_placement(list(plan.values()), nodes)
+    return plan
+
+
+def _check_totals(plan: Mapping[str, Allocation], nodes: Sequence[Mapping[str, float]]) -> None:
+    for resource, unit in _UNITS.items():
         needs = {role: share.workers * share.bundle.get(resource, 0) for role, share in plan.items()}
         supply = sum(node.get(resource, 0) for node in nodes)
         if sum(needs.values()) > supply + 1e-9:
             detail = ", ".join(f"{role} {need:g}" for role, need in needs.items() if need)
-            raise DoesNotFit(
-                f"the job needs {sum(needs.values()):g} {resource}s ({detail}); the cluster has {supply:g}"
-            )
-    _check_placement(list(plan.values()), nodes)
-    return plan
+            raise DoesNotFit(f"the job needs {sum(needs.values()):g} {unit} ({detail}); the cluster has {supply:g}")
 
 
 def _check_placement(allocations: list[Allocation], nodes: Sequence[Mapping[str, float]]) -> None:
     """Largest first, each worker on the node with the most room."""
-    free = [{name: node.get(name, 0) for name in ("GPU", "CPU")} for node in nodes]
+    free = [{name: node.get(name, 0) for name in _UNITS} for node in nodes]
     for share in sorted(allocations, key=lambda share: (-share.gpus, -share.cpus)):
+        cores = next(iter(share.bundle))
         for _ in range(share.workers):
             fitting = [node for node in free if all(node[name] + 1e-9 >= need for name, need in share.bundle.items())]
             if not fitting:
-                room = "; ".join(f"{node['CPU']:g} CPUs and {node['GPU']:g} GPUs" for node in free[:8])
+                room = "; ".join(_describe({name: node[name] for name in share.bundle}) for node in free[:8])
                 raise DoesNotFit(
-                    f"each {share.role} worker needs {share.cpus:g} CPUs and {share.gpus:g} GPUs on one node; "
-                    f"the nodes have {room} left"
+                    f"each {share.role} worker needs {share.needs} on one node; the nodes have {room} left"
                 )
-            node = max(fitting, key=lambda node: (node["GPU"] if share.gpus else -node["GPU"], node["CPU"]))
+            node = max(fitting, key=lambda node: (node["GPU"] if share.gpus else -node["GPU"], node[cores]))
             for name, need in share.bundle.items():
                 node[name] -= need
 
@@ -81,9 +102,13 @@ def check_free(plan: Mapping[str, Allocation]) -> None:
     import ray
 
     deadline = time.monotonic() + _RELEASE_SECONDS
-    for resource in ("GPU", "CPU"):
+    for resource, unit in _UNITS.items():
         need = sum(share.workers * share.bundle.get(resource, 0) for share in plan.values())
         while (free := ray.available_resources().get(resource, 0)) + 1e-3 < need:
             if time.monotonic() > deadline:
-                raise DoesNotFit(f"the job needs {need:g} {resource}s; other jobs leave {free:g} free")
+                raise DoesNotFit(f"the job needs {need:g} {unit}; other jobs leave {free:g} free")
             time.sleep(0.2)
+
+
+def _describe(resources: Mapping[str, float]) -> str:
+    return " and ".join(f"{amount:g} {_UNITS[name]}" for name, amount in resources.items())

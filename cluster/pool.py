@@ -5,52 +5,36 @@ no actor waits for another, and what the refs hold is never read by the driver.
 """
 
 import contextlib
-import itertools
+import logging
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 
-from repairgym.cluster.errors import ClusterError, WorkDropped
-from repairgym.cluster.host import Host, Ref, await_all, await_placement
+from repairgym.cluster import metrics
+from repairgym.cluster.calls import Call, Job, choose
+from repairgym.cluster.errors import ActorLost, ClusterError, WorkDropped, WorkLost
+from repairgym.cluster.host import Ref, await_all, no_room
 from repairgym.cluster.plan import Allocation
+from repairgym.cluster.worker import START_SECONDS, Worker
 
 NUM_ATTEMPTS = 3
-START_SECONDS = 1800
-_AFFINITY_WINDOW = 64
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Call:
-    method: str
-    arguments: tuple[Any, ...] = ()
-    affinity: Hashable | None = None
-    """A free worker prefers calls like those it has served."""
-
-
-@dataclass(eq=False)
-class _Job:
-    call: Call
-    num_outputs: int | None
-    futures: list[Future[Ref]]
-    attempts: int = 0
-
-    def fail(self, error: BaseException) -> None:
-        for future in self.futures:
-            future.set_exception(error)
-
-
-@dataclass(eq=False)
-class _Worker:
-    actor: Any
-    ready: Future[None] = field(default_factory=Future)
-    is_leaving: bool = False
-    num_busy: int = 0
-    served: deque[Hashable] = field(default_factory=lambda: deque(maxlen=16))
+class Load:
+    ready: int
+    starting: int
+    """These include workers that wait for a node, which is what Ray's autoscaler acts on."""
+    draining: int
+    queued: int
+    running: int
 
 
 class Pool:
@@ -70,40 +54,45 @@ class Pool:
         lanes: int = 1,
         fatal: tuple[type[Exception], ...] = (),
     ) -> None:
-        self._allocation, self._factory, self._arguments = allocation, factory, arguments
-        self._deadline, self._lanes, self._fatal = deadline, lanes, fatal
-        self._actor_class = ray.remote(type(f"{allocation.role.title()}Actor", (Host,), {}))
+        self.allocation, self.lanes = allocation, lanes
+        self._factory, self._arguments, self._deadline, self._fatal = factory, arguments, deadline, fatal
+        self._tags = {"run": allocation.run, "role": allocation.role}
         self._changed = threading.Condition()
         self._joining = threading.RLock()  # No worker joins halfway through a broadcast.
-        self._queue: deque[_Job] = deque()
-        self._workers: list[_Worker] = []
-        self._numbers = itertools.count()
-        self._failure: BaseException | None = None
-        self._is_paused = False
+        self._queue: deque[Job] = deque()
+        self._workers: list[Worker] = []
+        self._is_paused = self._has_started = False
+        self.failure: BaseException | None = None
         self.busy_seconds = 0.0
         self.num_restarts = 0
         self.resize(allocation.workers)
+        self._stop_reporting = metrics.report(self._report)
 
     def catch_up(self) -> Call | None:
         """What a new worker must be told before it takes work."""
         return None
 
     def submit(self, call: Call) -> Future[Ref]:
-        return self._submit(_Job(call, None, [Future()]))[0]
+        return self._submit(Job(call, None, [Future()]))[0]
 
     def scatter(self, call: Call, num_outputs: int) -> list[Future[Ref]]:
         """For a method that returns a sequence: each item becomes an object of its own."""
-        return self._submit(_Job(call, num_outputs, [Future() for _ in range(num_outputs)]))
+        return self._submit(Job(call, num_outputs, [Future() for _ in range(num_outputs)]))
+
+    def withdraw(self, future: Future[Ref]) -> bool:
+        """Cancels a call, if it is still in the queue."""
+        with self._changed:
+            if job := next((job for job in self._queue if job.futures == [future]), None):
+                self._queue.remove(job)
+        return job is not None and future.cancel()
 
     def broadcast(self, call: Call) -> None:
         """Runs the call on every worker that has joined. One that dies is replaced, and catches up."""
         with self._joining:
-            joined = [worker for worker in list(self._workers) if worker.ready.done()]
-            refs = [worker.actor.call.remote(call.method, 0, *call.arguments) for worker in joined]
-            for worker, ref in zip(joined, refs, strict=True):
+            for worker, receipt in [(worker, worker.tell(call)) for worker in list(self._workers) if worker.is_ready]:
                 try:
-                    await_all([ref], self._deadline, self._describe(call))
-                except ClusterError:
+                    worker.hear(receipt, call)
+                except ActorLost:
                     self._replace(worker)
 
     @contextlib.contextmanager
@@ -120,31 +109,43 @@ class Pool:
                     self._is_paused = False
                     self._changed.notify_all()
 
-    def wait_until_ready(self) -> None:
-        for worker in list(self._workers):
-            worker.ready.result()
+    def wait_until_ready(self, count: int | None = None) -> None:
+        """Until that many workers are; by default all."""
+        with self._changed:
+            while self.failure is None and (load := self.load()).ready < (count or load.ready + load.starting):
+                if not self._changed.wait(self.allocation.wait_seconds) and not all(w.is_placed for w in self._workers):
+                    raise no_room(self.allocation)
+            if self.failure is not None:
+                raise self.failure
 
     def living_actors(self) -> list[Any]:
         """The actors that answer now. The others are replaced."""
         self.broadcast(Call("__repr__"))
-        return [worker.actor for worker in list(self._workers) if worker.ready.done()]
+        return [worker.actor for worker in list(self._workers) if worker.is_ready]
+
+    def load(self) -> Load:
+        with self._changed:
+            staying = [worker.is_ready for worker in self._workers if not worker.is_leaving]
+            workers = (sum(staying), len(staying) - sum(staying), len(self._workers) - len(staying))
+            return Load(*workers, len(self._queue), sum(worker.num_busy for worker in self._workers))
 
     def resize(self, size: int) -> None:
-        """Workers that must leave first finish what they are doing."""
+        """The youngest workers leave, once they have finished what they are doing."""
         with self._changed:
-            staying = [worker for worker in self._workers if not worker.is_leaving]
+            staying = sorted((w for w in self._workers if not w.is_leaving), key=lambda worker: not worker.is_ready)
             for worker in staying[size:]:
                 worker.is_leaving = True
-            for _ in range(size - len(staying)):
+            for _ in range(size - len(staying) if self.failure is None else 0):
                 self._add_worker()
             self._changed.notify_all()
 
     def close(self) -> None:
-        self._stop(ClusterError(f"the {self._allocation.role} pool was closed"))
+        self._stop(ClusterError(f"the {self.allocation.role} pool was closed"))
+        self._stop_reporting()
         for worker in list(self._workers):
             self._dismiss(worker)
 
-    def _submit(self, job: _Job) -> list[Future[Ref]]:
+    def _submit(self, job: Job) -> list[Future[Ref]]:
         def enqueue_when_ready(_: object = None) -> None:
             inputs = [argument for argument in job.call.arguments if isinstance(argument, Future)]
             if waiting := next((future for future in inputs if not future.done()), None):
@@ -157,45 +158,56 @@ class Pool:
         enqueue_when_ready()
         return job.futures
 
-    def _enqueue(self, job: _Job) -> None:
+    def _enqueue(self, job: Job) -> None:
         with self._changed:
-            if self._failure is None:
+            if self.failure is None:
                 self._queue.insert(0 if job.attempts else len(self._queue), job)
                 self._changed.notify_all()
                 return
-        job.fail(self._failure)
+        job.fail(self.failure)
 
-    def _add_worker(self) -> None:
-        share = self._allocation
-        actor = self._actor_class.options(
-            name=f"{share.role}-{next(self._numbers)}",
-            num_cpus=share.cpus,
-            num_gpus=share.gpus,
-            scheduling_strategy="DEFAULT" if share.gpus else "SPREAD",
-            max_concurrency=1 if self._lanes == 1 else self._lanes + 1,  # The spare one is for `close`.
-        ).remote()
-        worker = _Worker(actor)
-        self._workers.append(worker)
-        threading.Thread(target=self._start, args=(worker,), daemon=True).start()
+    def _add_worker(self, attempt: int = 1) -> None:
+        self._workers.append(worker := Worker(self.allocation, self.lanes, self._deadline))
+        threading.Thread(target=self._start, args=(worker, attempt), daemon=True).start()
 
-    def _start(self, worker: _Worker) -> None:
+    def _start(self, worker: Worker, attempt: int) -> None:
+        """A node may die under a starting worker. But if the very first one raises, no other would do better."""
+        share, may_retry = self.allocation, False
         try:
-            await_placement([worker.actor], self._allocation)
-            started = worker.actor.start.remote(self._allocation.threads, self._factory, self._arguments)
-            await_all([started], START_SECONDS, f"a {self._allocation.role} worker to start")
+            if not self._await_node(worker):
+                return self._dismiss(worker)
+            may_retry = attempt < NUM_ATTEMPTS
+            started = worker.actor.start.remote(share.threads, self._factory, self._arguments)
+            await_all([started], START_SECONDS, f"a {share.role} worker to start")
             with self._joining:
-                if call := self.catch_up():
-                    caught_up = worker.actor.call.remote(call.method, 0, *call.arguments)
-                    await_all([caught_up], self._deadline, self._describe(call))
-                worker.ready.set_result(None)
+                try:
+                    call = self.catch_up()
+                except ClusterError as error:  # It is no fault of the worker's.
+                    return self._stop(error)
+                if call:
+                    worker.hear(worker.tell(call), call)
+                with self._changed:
+                    worker.is_ready = self._has_started = True
+                    self._changed.notify_all()
         except Exception as error:
-            worker.ready.set_exception(error)
-            self._stop(error)
-            return
-        for _ in range(self._lanes):
+            if worker.is_leaving or (may_retry and (self._has_started or isinstance(error, ActorLost))):
+                return self._replace(worker, attempt + 1)
+            return self._stop(error)
+        for _ in range(self.lanes):
             threading.Thread(target=self._serve, args=(worker,), daemon=True).start()
 
-    def _serve(self, worker: _Worker) -> None:
+    def _await_node(self, worker: Worker) -> bool:
+        """False if it is no longer wanted. It may wait for ever while others do the work."""
+        placed, last_served = worker.actor.__ray_ready__.remote(), time.monotonic()
+        while not (worker.is_leaving or self.failure or ray.wait([placed], timeout=1)[0]):
+            if any(other.is_placed for other in list(self._workers)):
+                last_served = time.monotonic()
+            elif time.monotonic() - last_served > self.allocation.wait_seconds:
+                raise no_room(self.allocation)
+        worker.is_placed = not (worker.is_leaving or self.failure)
+        return worker.is_placed
+
+    def _serve(self, worker: Worker) -> None:
         while job := self._take(worker):
             self._run(job, worker)
             del job  # It holds refs, which hold memory.
@@ -205,10 +217,11 @@ class Pool:
         if worker.is_leaving and not worker.num_busy:
             self._dismiss(worker)
 
-    def _take(self, worker: _Worker) -> _Job | None:
+    def _take(self, worker: Worker) -> Job | None:
         with self._changed:
-            while not (worker.is_leaving or self._failure):
-                if not self._is_paused and (job := self._choose(worker)):
+            while not (worker.is_leaving or self.failure):
+                idle = [other.served for other in self._workers if other.num_busy < self.lanes and not other.is_leaving]
+                if not self._is_paused and (job := choose(self._queue, worker.served, idle)):
                     if job.call.affinity is not None and job.call.affinity not in worker.served:
                         worker.served.append(job.call.affinity)
                     self._queue.remove(job)
@@ -218,71 +231,61 @@ class Pool:
                 self._changed.wait()
             return None
 
-    def _choose(self, worker: _Worker) -> _Job | None:
-        """The oldest call, unless this worker is better placed for a later one, or an idle worker is for that one."""
-        window = list(itertools.islice(self._queue, _AFFINITY_WINDOW))
-        if not window or window[0].call.affinity is None:
-            return next(iter(window), None)
-        idle = [other for other in self._workers if other.num_busy < self._lanes and not other.is_leaving]
-        own = (job for job in window if job.call.affinity in worker.served)
-        unclaimed = (job for job in window if not any(job.call.affinity in other.served for other in idle))
-        return next(itertools.chain(own, unclaimed), None)
-
-    def _run(self, job: _Job, worker: _Worker) -> None:
-        call = job.call
-        arguments = [argument.result() if isinstance(argument, Future) else argument for argument in call.arguments]
-        outputs: list[Ref] = []
+    def _run(self, job: Job, worker: Worker) -> None:
         try:
-            method = worker.actor.call.options(num_returns=1 + len(job.futures))
-            receipt, *outputs = method.remote(call.method, job.num_outputs, *arguments)
-            [seconds] = await_all([receipt], self._deadline, self._describe(call))
-        except Exception as error:
-            for output in outputs:  # Each holds the error too, and Ray prints any that nobody has read.
-                with contextlib.suppress(Exception):
-                    ray.get(output, timeout=0)
-            if isinstance(error, ClusterError):
-                self._replace(worker)
+            if job.attempts:  # A node takes many workers with it, and they must not use up the call's attempts.
+                worker.ping()
             job.attempts += 1
-            if isinstance(error, self._fatal):
+            seconds, outputs = worker.run(job)
+        except Exception as error:
+            if isinstance(error, ActorLost):
+                self._replace(worker)
+            if isinstance(error, (WorkLost, *self._fatal)):
                 job.fail(error)
             elif job.attempts < NUM_ATTEMPTS:
                 self._enqueue(job)
             else:
-                job.fail(WorkDropped(f"{self._describe(call)} failed {NUM_ATTEMPTS} times: {error!r}"))
+                call = f"the {self.allocation.role}'s {job.call.method}"
+                job.fail(WorkDropped(f"{call} failed {NUM_ATTEMPTS} times: {error!r}"))
         else:
             with self._changed:
                 self.busy_seconds += seconds
+            metrics.time_call(seconds, **self._tags)
             for future, output in zip(job.futures, outputs, strict=True):
                 future.set_result(output)
 
-    def _replace(self, worker: _Worker) -> None:
+    def _replace(self, worker: Worker, attempt: int = 1) -> None:
         with self._changed:
-            if worker not in self._workers or self._failure:
+            if worker not in self._workers or self.failure:
                 return
             self._workers.remove(worker)
-            ray.kill(worker.actor)
+            worker.end(gently=False)
             if not worker.is_leaving:
                 self.num_restarts += 1
-                self._add_worker()
+                metrics.count("restarts", **self._tags)
+                _log.warning(f"Lost one {self.allocation.role} worker; another is starting")
+                self._add_worker(attempt)
             worker.is_leaving = True
             self._changed.notify_all()
 
-    def _dismiss(self, worker: _Worker) -> None:
+    def _dismiss(self, worker: Worker) -> None:
         with self._changed:
             if worker not in self._workers:
                 return
             self._workers.remove(worker)
-        if self._lanes > 1 or not worker.num_busy:
-            ray.wait([worker.actor.close.remote()], timeout=10 if worker.ready.done() else 0)
-        ray.kill(worker.actor)
+            self._changed.notify_all()
+        worker.end(gently=True)
 
     def _stop(self, error: BaseException) -> None:
         with self._changed:
-            self._failure = self._failure or error
+            self.failure = self.failure or error
             abandoned, self._queue = self._queue, deque()
             self._changed.notify_all()
         for job in abandoned:
             job.fail(error)
 
-    def _describe(self, call: Call) -> str:
-        return f"the {self._allocation.role}'s {call.method}"
+    def _report(self) -> None:
+        load = self.load()
+        metrics.gauge("queued_calls", load.queued, **self._tags)
+        for state in ("ready", "starting", "draining"):
+            metrics.gauge("workers", getattr(load, state), state=state, **self._tags)

@@ -1,20 +1,39 @@
 """Starts a Ray of our own, or joins a cluster."""
 
 import contextlib
+import json
 import logging
 import os
 import socket
-import uuid
 from collections.abc import Iterator
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from repairgym.cluster.errors import ClusterError
 
 _OBJECT_STORE_SHARE = 0.2
 # Ray asks the cloud metadata addresses which provider it is on, even with usage statistics off. A proxy with no
-# host makes those requests fail before they open a socket. Actors get the user's own settings back.
+# host makes those requests fail before they open a socket. Jobs and actors get the user's own settings back.
 _NO_PROBES = {"http_proxy": "http://", "no_proxy": "localhost,127.0.0.1", "grpc_proxy": ""}
+_OWN_PROXIES = "REPAIRGYM_PROXIES"
+
+
+def job_id() -> str | None:
+    """Where this process is a job that was submitted to Ray."""
+    config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
+    return config.get("metadata", {}).get("job_submission_id") or None
+
+
+def without_probes() -> dict[str, str]:
+    """Variables for a Ray head that we start. Its jobs undo them, with `restore_proxies`."""
+    return {**_NO_PROBES, _OWN_PROXIES: json.dumps(_own_proxies())}
+
+
+def restore_proxies() -> None:
+    os.environ.update(json.loads(os.environ.pop(_OWN_PROXIES, "{}")))
+
+
+def _own_proxies() -> dict[str, str]:
+    return {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in _NO_PROBES}
 
 
 @contextlib.contextmanager
@@ -24,28 +43,26 @@ def ray_session(address: str | None = None, *, dashboard: bool = False) -> Itera
     if address is None:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system, this means loopback only.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    from unittest.mock import patch
+
     import ray
 
     if ray.is_initialized():
         yield None
         return
-    # Actors' names are unique within a namespace.
-    common = {"namespace": f"repairgym-{uuid.uuid4().hex[:8]}", "logging_level": logging.ERROR}
     try:
         if address is None:
-            own = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in _NO_PROBES}
             memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-            with patch.dict(os.environ, _NO_PROBES):
+            with patch.dict(os.environ, without_probes()):
                 context = ray.init(
                     "local",
                     include_dashboard=dashboard,
                     object_store_memory=int(memory * _OBJECT_STORE_SHARE),
-                    runtime_env={"env_vars": own},
-                    **common,
+                    logging_level=logging.ERROR,
                 )
         else:
             _check_reachable(address)
-            context = ray.init(address, **common)
+            context = ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise ClusterError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from None
     try:

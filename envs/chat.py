@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from repairgym.envs.policy import RAW, Messages
 from repairgym.tasks.errors import InputError
+from repairgym.tasks.storage import local_copy
 
 
 @dataclass(frozen=True)
@@ -19,15 +20,16 @@ class Chat:
     def __init__(self, model: str, *, needs_template: bool = True) -> None:
         from transformers import AutoTokenizer, GenerationConfig
 
+        folder = local_copy(model, weights=False)
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(model)
+            self._tokenizer = AutoTokenizer.from_pretrained(folder)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the model {model}: {str(error).splitlines()[0]}") from None
         if (needs_template and not self._tokenizer.chat_template) or self._tokenizer.eos_token_id is None:
             raise InputError(f"the model {model} has no chat template or no end token; use an instruction-tuned one")
         stops = [self._tokenizer.eos_token_id]
         with contextlib.suppress(OSError):  # The file is optional.
-            more = GenerationConfig.from_pretrained(model).eos_token_id
+            more = GenerationConfig.from_pretrained(folder).eos_token_id
             stops += [] if more is None else [more] if isinstance(more, int) else more
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(stops))
 

@@ -31,7 +31,7 @@ def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
         output.print(_table(benchmark, stages, [stage["benchmarks"][benchmark] for stage in stages]))
     if len(stages) > 1:
         _show_repair(output, folder, stages[-1]["name"])
-        output.print(f"The model is in {folder.path / 'model'}", soft_wrap=True)
+        output.print(f"The model is in {folder.location}/model", soft_wrap=True)
 
 
 def show_evaluation(summary: dict[str, Any], out: Path) -> None:

@@ -5,10 +5,11 @@ from concurrent.futures import Future
 
 from repairgym.actors.rollout.actor import frozen_pool
 from repairgym.actors.rollout.frozen import EditorConfig, FrozenModel
+from repairgym.cluster.calls import Call
 from repairgym.cluster.host import Ref
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Call, Pool
-from repairgym.envs.editor import GREEDY, Editing
+from repairgym.cluster.pool import Pool
+from repairgym.envs.editor import GREEDY
 
 
 class Editors:
@@ -31,10 +32,7 @@ class Editors:
 
     def edit(self, groups: Sequence[Future[Ref]], seeds: Sequence[int], *, greedy: bool) -> list[Future[Ref]]:
         assert self._pool is not None
-        editing = (
-            GREEDY if greedy else Editing.model_validate(self._config.model_dump(include=set(Editing.model_fields)))
-        )
-        return self._pool.scatter(Call("edit", (editing, seeds, *groups)), len(groups))
+        return self._pool.scatter(Call("edit", (GREEDY if greedy else self._config, seeds, *groups)), len(groups))
 
     def close(self) -> None:
         if self._pool is not None:

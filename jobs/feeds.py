@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from repairgym.actors.rollout.worker import Demonstration, Mode, Request
-from repairgym.cluster.pool import Call
+from repairgym.cluster.calls import Call
 from repairgym.envs.feedback import Env
 from repairgym.jobs.roles import InFlight, Roles
 from repairgym.jobs.schedule import batch_at, sample_seeds

@@ -25,12 +25,15 @@ def open_grader(config: SandboxConfig, tasks: Sequence[Task], address: str | Non
 
     with ray_session(address):
         from repairgym.actors.executor.actor import ExecutorPool
-        from repairgym.cluster.plan import Demand, check_free, make_plan, node_resources
+        from repairgym.actors.executor.config import ExecutorConfig
+        from repairgym.cluster.plan import SANDBOX, check_free, make_plan, node_resources
 
-        nodes = [node for node in node_resources() if node.get("CPU")]
-        workers = sum(max(int(node["CPU"]) // _CORES_PER_EXECUTOR, 1) for node in nodes)
-        plan = make_plan([Demand("executor", max(workers, 1))], nodes)
+        nodes = node_resources()
+        cores = SANDBOX if any(node.get(SANDBOX) for node in nodes) else "CPU"
+        workers = sum(max(int(node[cores]) // _CORES_PER_EXECUTOR, 1) for node in nodes if node.get(cores))
+        executor = ExecutorConfig(**config.model_dump(), workers=max(workers, 1))
+        plan = make_plan([executor.demand], nodes, "grade")
         check_free(plan)
-        with contextlib.closing(ExecutorPool(config, plan["executor"], requirements)) as pool:
+        with contextlib.closing(ExecutorPool(executor, plan["executor"], requirements)) as pool:
             pool.wait_until_ready()
             yield pool

@@ -7,10 +7,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import ray
-
 from repairgym.actors.group import SampleReport
 from repairgym.actors.rollout.worker import Mode, Request
+from repairgym.cluster.host import fetch
 from repairgym.envs.chat import Chat
 from repairgym.envs.feedback import Env
 from repairgym.jobs.console import progress, say
@@ -67,7 +66,7 @@ def evaluate(title: str, tasks: Sequence[Task], env: Env, chat: Chat, roles: Rol
     with progress(title, len(requests)) as advance:
         for flight in roles.attempt(requests, Mode(env, temperature=0, mend=False), rewards=()) if requests else ():
             assert flight.report is not None
-            [sample] = ray.get(flight.report.result()).samples
+            [sample] = fetch(flight.report.result()).samples
             samples[flight.task_id] = replace(sample, completion=env.config.reply_prefix + sample.completion)
             num_passed += sample.verdict.status == "passed"
             advance(f"{num_passed} passed")

@@ -22,6 +22,9 @@ def deferred_interrupt() -> Iterator[Callable[[], bool]]:
     previous = {number: signal.signal(number, handle) for number in signals}
     try:
         yield asked.is_set
+    except Exception:
+        if not asked.is_set():  # Otherwise the signal went to our Ray too, and that is why the step failed.
+            raise
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -7,16 +7,16 @@ tasks -> rollout -> executor -> scorer -> learner
 SFT and the reward models have the same loop, fed with stored text in place of samples.
 """
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
-import ray
-
 from repairgym.actors.group import GroupReport
-from repairgym.cluster.errors import WorkDropped
+from repairgym.cluster.errors import WorkDropped, WorkLost
+from repairgym.cluster.host import fetch
 from repairgym.jobs.audit import Audited, Finding, audit, remember
 from repairgym.jobs.console import progress, say
 from repairgym.jobs.interrupts import deferred_interrupt
@@ -73,7 +73,8 @@ class Loop:
                 sent = time.monotonic()
                 while len(ahead) <= lead and at.step + len(ahead) < self.num_steps:
                     ahead.append(self.feed.launch(at.step + len(ahead)))
-                arrived = self._await(ahead.popleft(), at)
+                flights, reports = self._settle(ahead.popleft(), at.step)
+                arrived = self._arrived(flights, at)
                 waited = time.monotonic()
                 metrics = roles.learner.call("step", *(flight.experience.result() for flight in arrived))
                 ended = time.monotonic()
@@ -83,7 +84,6 @@ class Loop:
                 metrics |= {role: seconds - busy[role] for role, seconds in roles.busy_seconds().items()}
                 metrics |= {"weights_seconds": sent - began, "learner_seconds": ended - waited}
                 metrics |= {"step_seconds": ended - began, "dropped": stage.batch_tasks - len(arrived)}
-                reports = ray.get([flight.report.result() for flight in arrived if flight.report])
                 if finding := self._audit(reports, at):
                     metrics["audit_gap"] = finding.gap
                 advance(self.log.step(self.name, at.step, metrics, reports))
@@ -92,7 +92,7 @@ class Loop:
                 must_stop = interrupted() or alarm is not None
                 if must_stop or at.step % stage.checkpoint_every == 0 or at.step == self.num_steps:
                     with self.folder.new_checkpoint(self.name, at.step, asdict(at)) as checkpoint:
-                        roles.learner.call("save_checkpoint", checkpoint)
+                        roles.learner.save("save_checkpoint", checkpoint)
                 if alarm is not None:
                     raise InfrastructureError(f"the audit stopped {self.name}: {alarm.description}")
                 if must_stop:
@@ -114,7 +114,15 @@ class Loop:
             at.parted_at_step = at.parted_at_step or at.step
         return finding
 
-    def _await(self, flights: list[InFlight], at: Position) -> list[InFlight]:
+    def _settle(self, flights: list[InFlight], step: int) -> tuple[list[InFlight], list[GroupReport]]:
+        """Waits for a step's groups. If a node took some with it, the step is launched once more."""
+        with contextlib.suppress(WorkLost):
+            return flights, _reports(flights)
+        say(f"{self.name}: work for step {step + 1} was lost with a node, and is done again")
+        flights = self.feed.launch(step)
+        return flights, _reports(flights)
+
+    def _arrived(self, flights: list[InFlight], at: Position) -> list[InFlight]:
         """The groups that arrived, in task order. One that we failed on is dropped, and never scored."""
         arrived, cause = [], None
         for flight in flights:
@@ -130,3 +138,12 @@ class Loop:
         if cause is not None and (not arrived or at.num_dropped > allowed):
             raise InfrastructureError(f"{at.num_dropped} of {num_groups} groups were dropped; the last because {cause}")
         return arrived
+
+
+def _reports(flights: Sequence[InFlight]) -> list[GroupReport]:
+    reports = []
+    for flight in flights:
+        with contextlib.suppress(WorkDropped):
+            flight.experience.result()
+            reports += [] if flight.report is None else [fetch(flight.report.result())]
+    return reports

@@ -67,8 +67,12 @@ class BaseStage(Record):
 class ClusterConfig(Record):
     address: str | None = None
     """A Ray cluster to join. By default RAY_ADDRESS, or else a Ray of the run's own."""
-    dashboard: bool = False
+    dashboard: bool = True
     """Whether a Ray of the run's own serves its dashboard."""
+    wait_seconds: float = Field(default=0, ge=0)
+    """How long to wait for room, from an autoscaler or other jobs. With 0, a run that does not fit fails at once."""
+    max_restarts: int = Field(default=3, ge=0)
+    """How often in a row the run may go back to one checkpoint, after losing its learner."""
 
 
 class LoggingConfig(Record):
@@ -80,7 +84,8 @@ class LoggingConfig(Record):
 
 class Recipe(Record):
     version: Literal[1] = 1
-    run_dir: Path
+    run_dir: Annotated[str, Field(pattern="://")] | Path = Field(union_mode="left_to_right")
+    """A folder, or one in object storage, as s3://BUCKET/PATH or gs://BUCKET/PATH."""
     seed: int = Field(default=0, ge=0)
     model: str | None = None
     """A Hugging Face name or folder."""
@@ -116,7 +121,7 @@ class Recipe(Record):
         return [
             Demand("rollout", rollout.workers, rollout.cpus, rollout.gpus),
             *(Demand("editor", pool.workers, pool.cpus, pool.gpus) for pool in editors),
-            Demand("executor", executor.workers, executor.cpus),
+            executor.demand,
             Demand("scorer", scorer.workers, scorer.cpus, scorer.gpus),
             Demand("learner", learner.ranks, learner.cpus, learner.gpus),
         ]

@@ -8,8 +8,9 @@ from repairgym.actors.executor.actor import ExecutorPool, affinity
 from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.rollout.worker import Mode, Request
+from repairgym.cluster.calls import Call
 from repairgym.cluster.host import Ref
-from repairgym.cluster.pool import Call, Pool
+from repairgym.cluster.pool import Pool
 from repairgym.jobs.editors import Editors
 from repairgym.rewards.registry import RewardConfig
 from repairgym.tasks.task import Task

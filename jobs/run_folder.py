@@ -10,15 +10,21 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from repairgym.cluster.session import job_id
 from repairgym.envs.config import EnvConfig
 from repairgym.jobs.folders import exclusive_folder, read_json, write_json
+from repairgym.jobs.mirror import Mirror
 from repairgym.jobs.recipe import BASE, Recipe
 from repairgym.jobs.recipe_files import load_recipe
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.rows import write_whole
 from repairgym.tasks.schema import explain
+from repairgym.tasks.storage import copy_folder, is_remote, local_copy
 
 PROMPTING_FILE = "repairgym.json"
+MARKER = ".repairgym-run"
+FOLDER_LINE = "Run folder: "
+"""`jobs fetch` finds a job's folder by this line of its log."""
 _FREE_TO_CHANGE: dict[str, Any] = {
     **dict.fromkeys(["checkpoint_every", "max_dropped_share", "max_logprob_gap"], True),
     "audit": {"share", "tolerance", "action"},
@@ -29,9 +35,14 @@ _CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora"}
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().resolve()
-        self.marker = self.path / ".repairgym-run"
+    """Its paths are the driver's. Other nodes are given `where(path)`, which may be in object storage."""
+
+    def __init__(self, run_dir: str | Path) -> None:
+        self.location = locate(run_dir)
+        self.path = copy_folder(self.location, "runs") if is_remote(self.location) else Path(self.location)
+        self._mirror = Mirror(self.location, self.path) if is_remote(self.location) else None
+        self._published: str | None = None
+        self.marker = self.path / MARKER
         self.recipe = self.path / "recipe.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
@@ -47,8 +58,26 @@ class RunFolder:
     def model_of(self, stage: str) -> Path:
         return self.stage_folder(stage) / "model"
 
-    def locked(self) -> contextlib.AbstractContextManager[None]:
-        return exclusive_folder(self.path, marker=self.marker.name, kind="a run folder")
+    def where(self, path: Path) -> str:
+        return f"{self.location}/{path.relative_to(self.path)}"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with (
+            exclusive_folder(self.path, marker=MARKER, kind="a run folder"),
+            self._mirror.opened(MARKER) if self._mirror else contextlib.nullcontext(),
+        ):
+            yield
+
+    def push(self) -> None:
+        """Lets other nodes see what the driver has written."""
+        if self._mirror:
+            self._mirror.push()
+
+    def remove(self, path: Path) -> None:
+        if self._mirror:
+            self._mirror.remove(str(path.relative_to(self.path)))
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
     def adopt(self, recipe: Recipe, discarded: list[str]) -> None:
         """Stores the recipe, unless it contradicts work that is here and is not about to be `discarded`."""
@@ -64,14 +93,14 @@ class RunFolder:
                     f"{remedy}choose another run_dir"
                 )
             if not kept:
-                for stale in (self.eval_folder(), self.stage_folder(BASE)):
-                    shutil.rmtree(stale, ignore_errors=True)
-                self.training_tasks.unlink(missing_ok=True)
+                for stale in (self.training_tasks, self.eval_folder(), self.stage_folder(BASE)):
+                    self.remove(stale)
         if discarded:
-            shutil.rmtree(self.path / "model", ignore_errors=True)
+            self.remove(self.path / "model")
         for name in discarded:
-            shutil.rmtree(self.stage_folder(name), ignore_errors=True)
+            self.remove(self.stage_folder(name))
         write_whole(self.recipe, [yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False)])
+        self.push()
 
     def result(self, stage: str) -> dict[str, Any] | None:
         """A stage is finished once it has one."""
@@ -79,6 +108,7 @@ class RunFolder:
 
     def finish(self, stage: str, result: dict[str, Any]) -> None:
         write_json(self.stage_folder(stage) / "result.json", result)
+        self.push()
 
     def checkpoint(self, stage: str) -> tuple[Path, dict[str, Any]] | None:
         """The latest one that has its manifest."""
@@ -86,22 +116,38 @@ class RunFolder:
         return (manifests[-1].parent, read_json(manifests[-1]) or {}) if manifests else None
 
     @contextlib.contextmanager
-    def new_checkpoint(self, stage: str, step: int, manifest: dict[str, Any]) -> Iterator[Path]:
-        """Older checkpoints go only when the new one is whole."""
+    def new_checkpoint(self, stage: str, step: int, manifest: dict[str, Any]) -> Iterator[str]:
+        """Yields where to save it. Older checkpoints go only when the new one is whole, and a broken one at once."""
         folder = self.stage_folder(stage) / "checkpoints" / f"step-{step:08}"
-        yield folder
-        write_json(folder / "manifest.json", manifest)
-        for other in folder.parent.iterdir():
-            if other != folder:
-                shutil.rmtree(other)
+        self.remove(folder)
+        try:
+            yield self.where(folder)
+            write_json(folder / "manifest.json", manifest)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.remove(folder)
+            raise
+        self.push()
+        remote = self._mirror.bucket.listing(f"stages/{stage}/checkpoints") if self._mirror else {}
+        for other in {*folder.parent.iterdir(), *(folder.with_name(name.split("/")[3]) for name in remote)} - {folder}:
+            self.remove(other)
 
     def publish_model(self, stage: str) -> None:
         """Makes `model/` the model of this stage."""
+        if self._mirror:
+            return self._publish_remotely(self._mirror, stage)
         partial, final = self.path / ".model.partial", self.path / "model"
         shutil.rmtree(partial, ignore_errors=True)
         shutil.copytree(self.model_of(stage), partial, copy_function=_link_or_copy)
         shutil.rmtree(final, ignore_errors=True)
         partial.rename(final)
+
+    def _publish_remotely(self, mirror: Mirror, stage: str) -> None:
+        if self._published != stage:
+            mirror.remove("model")
+            for name in mirror.bucket.listing(f"stages/{stage}/model"):
+                mirror.bucket.copy(name, name.removeprefix(f"stages/{stage}/"))
+        self._published = stage
 
     def _has_work(self, stage: str) -> bool:
         has_rows = any(path.stat().st_size for path in self.stage_folder(stage).glob("*.jsonl"))
@@ -130,9 +176,16 @@ class RunFolder:
         return flat | {f"{key}.{k}": v for key, part in settings.items() if key not in flat for k, v in part.items()}
 
 
+def locate(run_dir: str | Path) -> str:
+    """A Ray job's working directory does not last, so there a relative path is in the cluster's storage."""
+    if not is_remote(run_dir) and not Path(run_dir).expanduser().is_absolute() and job_id():
+        run_dir = f"{(os.environ.get('REPAIRGYM_STORAGE') or '~/repairgym').rstrip('/')}/{Path(run_dir)}"
+    return str(run_dir).rstrip("/") if is_remote(run_dir) else str(Path(run_dir).expanduser().resolve())
+
+
 def trained_env(model: str | None, usual_format: str = "whole", **settings: object) -> EnvConfig:
     """How to prompt a model: as its folder says that it was trained, if it says, but for the `settings` given."""
-    trained = None if model is None else read_json(Path(model, PROMPTING_FILE))
+    trained = None if model is None else read_json(Path(local_copy(model, weights=False), PROMPTING_FILE))
     given = {name: value for name, value in settings.items() if value is not None}
     try:
         return EnvConfig.model_validate({"reply_format": usual_format, **(trained or {}), **given})

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,20 +9,30 @@ from statistics import fmean
 from typing import Any
 
 from repairgym.actors.group import GroupReport
+from repairgym.cluster import metrics as gauges
 from repairgym.jobs.recipe import Recipe
 from repairgym.jobs.results import verdict_row
 from repairgym.jobs.run_folder import RunFolder
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.rows import FORMAT_VERSION, write_whole
+from repairgym.tasks.storage import is_remote
 
 _SHOWN = ("loss", "pass_rate", "reward", "kl")
+_EXPORTED = ("step", "loss", "pass_rate", "reward", "kl", "logprob_gap", "step_seconds", "samples_per_second")
 
 
 class RunLog:
     def __init__(self, folder: RunFolder, recipe: Recipe) -> None:
         self._folder, self._config = folder, recipe.logging
+        self._latest: tuple[str, dict[str, float]] = ("", {})
         self._board: Any = None
         self._wandb = _start_wandb(folder, recipe) if recipe.logging.wandb_project else None
+
+    def export(self, run: str) -> None:
+        """The latest step's figures, to Ray's metrics."""
+        stage, figures = self._latest
+        for name in figures.keys() & _EXPORTED:
+            gauges.gauge(name, figures[name], run=run, stage=stage)
 
     def begin(self, stage: str, step: int) -> None:
         """Forgets what the stage logged after the step that it starts from."""
@@ -38,13 +47,16 @@ class RunLog:
                 self._board.close()
             events = self._folder.path / "tensorboard" / stage
             if step == 0:
-                shutil.rmtree(events, ignore_errors=True)
+                self._folder.remove(events)
             self._board = EventFileWriter(str(events), flush_secs=10)
             self._board.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
 
     def step(self, stage: str, step: int, metrics: dict[str, float], reports: Sequence[GroupReport]) -> str:
         """Returns the main figures, for the progress bar."""
         metrics = {**_summarise(reports), **metrics}
+        if num_samples := sum(len(report.samples) for report in reports):
+            metrics["samples_per_second"] = num_samples / metrics["step_seconds"]
+        self._latest = (stage, {"step": step, **metrics})
         _append(self._folder.metrics, stage, step, [metrics])
         rows = [
             {"task_id": report.task_id, **vars(sample), "verdict": verdict_row(sample.verdict)}
@@ -111,11 +123,13 @@ def _start_wandb(folder: RunFolder, recipe: Recipe) -> Any:
         import wandb
     except ImportError:
         raise InputError("logging.wandb_project needs the `wandb` extra: pip install '.[wandb]'") from None
+    # A folder that was deleted and made again holds a new run.
+    identity = folder.location if is_remote(folder.location) else f"{folder.path}/{folder.path.stat().st_ino}"
     try:
         run = wandb.init(
             project=recipe.logging.wandb_project,
-            name=folder.path.name,
-            id=hashlib.sha256(f"{folder.path}/{folder.path.stat().st_ino}".encode()).hexdigest()[:16],
+            name=Path(folder.location).name,
+            id=hashlib.sha256(identity.encode()).hexdigest()[:16],
             resume="allow",
             dir=folder.path,
             config=recipe.model_dump(mode="json"),

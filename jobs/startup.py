@@ -10,8 +10,10 @@ from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.rollout.frozen import anchored
 from repairgym.actors.scorer.actor import scorer_pool
+from repairgym.cluster.calls import Call
+from repairgym.cluster.elastic import Scaler
 from repairgym.cluster.plan import Allocation, Demand, check_free, make_plan, node_resources
-from repairgym.cluster.pool import START_SECONDS, Call
+from repairgym.cluster.worker import START_SECONDS
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.feedback import hinted
@@ -25,7 +27,7 @@ from repairgym.jobs.roles import Roles
 from repairgym.jobs.run_folder import PROMPTING_FILE, RunFolder
 from repairgym.jobs.run_log import RunLog
 from repairgym.jobs.stages.dispatch import check_stage
-from repairgym.jobs.stages.kinds import DemonstrationsStage, EditorStage, RewardModelStage, ScoredStage, Stage
+from repairgym.jobs.stages.kinds import DemonstrationsStage, EditorStage, RewardModelStage, ScoredStage
 from repairgym.jobs.stages.run import Run, env_of
 from repairgym.jobs.task_sets import TaskSets, complete_task_sets, store_task_sets
 from repairgym.rewards.model_card import ModelCard
@@ -33,26 +35,34 @@ from repairgym.rewards.registry import LearnedReward
 from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.requirements import Requirements
 from repairgym.tasks.errors import InputError
+from repairgym.tasks.storage import is_remote, local_copy
 
 _TOKENIZER_TASKS = 2000
 
 
 def start_run(
-    recipe: Recipe, pending: list[str], sets: TaskSets, folder: RunFolder, log: RunLog, stack: ExitStack
+    recipe: Recipe,
+    pending: list[str],
+    sets: TaskSets,
+    plan: dict[str, Allocation],
+    scaler: Scaler,
+    folder: RunFolder,
+    log: RunLog,
+    stack: ExitStack,
 ) -> Run:
     """The roles end when `stack` does. What could fail in a later stage is tried now."""
     stages = [stage for name, stage in recipe.named_stages.items() if name in pending]
-    plan = _plan(recipe, stages)
     executor = stack.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"], Requirements.of(sets.all))))
     scorer = stack.enter_context(closing(scorer_pool(recipe.scorer, plan["scorer"])))
     learner = stack.enter_context(closing(LearnerGroup(recipe.learner, plan["learner"])))
-    executor.wait_until_ready()
+    scaler.follow(executor)
+    executor.wait_until_ready(1)
     scorer.wait_until_ready()
     rewards = [reward for stage in stages if isinstance(stage, ScoredStage) for reward in stage.rewards]
     scorer.broadcast(Call("prepare", ([reward for reward in rewards if not isinstance(reward, LearnedReward)],)))
     for role, source in (each for r in rewards if isinstance(r, LearnedReward) for each in r.models.items()):
         if source not in recipe.named_stages:
-            ModelCard.read(Path(source), f"{role}_reward")
+            ModelCard.read(Path(local_copy(source, weights=False)), f"{role}_reward")
     for stage in stages:
         if isinstance(stage, RewardModelStage | EditorStage) and stage.model is not None:
             _model_config(stage.model, recipe.env.max_reply_tokens)
@@ -79,24 +89,26 @@ def start_run(
     for name in pending:
         check_stage(run, name)
     learner.wait_until_ready(START_SECONDS)
-    if not learner.can_see(folder.marker):
-        raise InputError(f"the learner's nodes cannot see {folder.path}; run_dir must be on a disk that they share")
+    if not is_remote(folder.location) and not learner.can_see(folder.marker):
+        raise InputError(f"the learner's nodes cannot see {folder.path}; run_dir needs a shared disk or object storage")
     rollout.wait_until_ready()
     return run
 
 
-def _plan(recipe: Recipe, stages: list[Stage]) -> dict[str, Allocation]:
+def plan_run(recipe: Recipe, pending: list[str], name: str) -> dict[str, Allocation]:
+    stages = [recipe.named_stages.get(each) for each in pending]
     rollout, executor, learner = recipe.rollout, recipe.executor, recipe.learner
     teachers = [stage.teacher for stage in stages if isinstance(stage, DemonstrationsStage) and stage.teacher]
     pools = {teacher.rollout for teacher in teachers if teacher.endpoint is None}
     if len(pools) > 1:
         raise InputError("teachers that run in one command need the same `rollout` settings; use --stage for each")
     demands = recipe.demands + [Demand("teacher", pool.workers, pool.cpus, pool.gpus) for pool in pools]
-    plan = make_plan(demands, node_resources())
-    check_free(plan)
+    plan = make_plan(demands, node_resources(), name, recipe.cluster.wait_seconds)
+    if not recipe.cluster.wait_seconds:
+        check_free(plan)
     engines = {
         "rollout": "vLLM" if rollout.uses_vllm else "transformers",
-        "executor": executor.backend,
+        "executor": executor.backend + ", on sandbox nodes" * plan["executor"].dedicated,
         "learner": f"DeepSpeed ZeRO-{learner.zero_stage}{', LoRA' if learner.lora else ''}",
     }
     table = Table("Role", "Workers", "CPUs each", "Threads", "GPUs each", "Runs on", title="Resource plan")
@@ -109,7 +121,7 @@ def _plan(recipe: Recipe, stages: list[Stage]) -> dict[str, Allocation]:
 
 def _check_editor(model: str, env: EnvConfig) -> None:
     _model_config(model, env.max_prompt_tokens + env.max_reply_tokens)
-    trained = read_json(Path(model, PROMPTING_FILE)) or {}
+    trained = read_json(Path(local_copy(model, weights=False), PROMPTING_FILE)) or {}
     if changed := next((key for key, value in env.prompting.items() if trained.get(key, value) != value), None):
         raise InputError(f"{model} was trained with {changed}={trained[changed]!r}; set editor.env.{changed} to that")
 
@@ -129,14 +141,15 @@ def _scratch_model(recipe: Recipe, sets: TaskSets, folder: RunFolder) -> str:
             ]
             texts += [editor.demonstration(task) for task in tasks if editor.can_demonstrate(task)]
         create_model(recipe.scratch, texts, recipe.seed, folder.model_of(BASE))
-    return str(folder.model_of(BASE))
+        folder.push()
+    return folder.where(folder.model_of(BASE))
 
 
 def _model_config(model: str, max_tokens: int) -> str:
     from transformers import AutoConfig
 
     try:
-        config = AutoConfig.from_pretrained(model)
+        config = AutoConfig.from_pretrained(local_copy(model, weights=False))
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the model {model}: {error}") from None
     if max_tokens > (context := getattr(config, "max_position_embeddings", max_tokens)):

@@ -1,13 +1,17 @@
 """Runs a recipe: decides what is left to do, starts the roles, and goes through the stages."""
 
+from collections import Counter
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 from repairgym.actors.rollout.frozen import anchored
+from repairgym.cluster.errors import ActorLost, WorkLost
+from repairgym.cluster.session import job_id, ray_session
 from repairgym.jobs.console import say
 from repairgym.jobs.folders import write_json
 from repairgym.jobs.recipe import BASE, Recipe
-from repairgym.jobs.run_folder import RunFolder
+from repairgym.jobs.run_folder import FOLDER_LINE, RunFolder
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.schema import suggest
 
@@ -30,11 +34,12 @@ def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> d
     if rerun and stage is None:
         raise InputError("say which stage to run again: --stage NAME")
     wanted = names if stage is None else [name for name in names[: names.index(stage) + 1] if name in (BASE, stage)]
-    for needed in recipe.inputs_of(stage) if stage else ():
-        if needed != BASE and not folder.result(needed):
-            raise InputError(f"{stage} needs {needed}, which has not finished; run that first")
     discarded = _descendants(recipe, str(stage)) if rerun else []
     with folder.locked():
+        for needed in recipe.inputs_of(stage) if stage else ():
+            if needed != BASE and not folder.result(needed):
+                raise InputError(f"{stage} needs {needed}, which has not finished; run that first")
+        say(f"{FOLDER_LINE}{folder.location}")
         folder.adopt(recipe, discarded)
         pending = [name for name in wanted if folder.result(name) is None]
         if discarded:
@@ -42,7 +47,7 @@ def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> d
         if pending:
             _run_stages(recipe, folder, pending)
         else:
-            say(f"Nothing is left to run in {folder.path}")
+            say(f"Nothing is left to run in {folder.location}")
         return _summarise(recipe, folder)
 
 
@@ -54,25 +59,43 @@ def _descendants(recipe: Recipe, stage: str) -> list[str]:
     return found
 
 
-def _run_stages(recipe: Recipe, folder: RunFolder, pending: list[str]) -> None:
-    from repairgym.cluster.session import ray_session
+def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str]) -> None:
+    """When the learner is lost, every role starts anew, and the run goes on from what its folder holds."""
     from repairgym.jobs.task_sets import read_task_sets
 
     sets = read_task_sets(recipe.tasks, folder)
     recipe = recipe.model_copy(update={"model": recipe.model and anchored(recipe.model)})
     with ExitStack() as stack:
-        if dashboard := stack.enter_context(ray_session(recipe.cluster.address, dashboard=recipe.cluster.dashboard)):
-            say(f"Ray dashboard: {dashboard}")
+        dashboard = stack.enter_context(ray_session(recipe.cluster.address, dashboard=recipe.cluster.dashboard))
+        say(f"Ray dashboard: {dashboard or 'none is running'}")
         # Ray reads its settings as it is imported, so the session comes before these.
+        from repairgym.actors.executor.actor import scaler_for
+        from repairgym.cluster import metrics
         from repairgym.jobs.run_log import RunLog
         from repairgym.jobs.stages.dispatch import run_stage
-        from repairgym.jobs.startup import start_run
+        from repairgym.jobs.startup import plan_run, start_run
 
+        name = job_id() or Path(folder.location).name
+        plan = plan_run(recipe, wanted, name)
         log = stack.enter_context(closing(RunLog(folder, recipe)))
-        run = start_run(recipe, pending, sets, folder, log, stack)
-        for name in pending:
-            run_stage(run, name)
-            _summarise(recipe, folder)
+        stack.callback(metrics.report(lambda: log.export(name)))
+        scaler = stack.enter_context(closing(scaler_for(recipe.executor, name)))
+        losses: Counter[object] = Counter()
+        while pending := [stage for stage in wanted if folder.result(stage) is None]:
+            try:
+                with ExitStack() as roles:
+                    run = start_run(recipe, pending, sets, plan, scaler, folder, log, roles)
+                    for stage in pending:
+                        run_stage(run, stage)
+                        _summarise(recipe, folder)
+            except (ActorLost, WorkLost) as error:
+                stage = next(stage for stage in pending if folder.result(stage) is None)
+                losses[place := (stage, str(folder.checkpoint(stage)))] += 1
+                if losses[place] > recipe.cluster.max_restarts:
+                    raise
+                say(f"Starting the roles again, from the last checkpoint, because {error}")
+                metrics.count("restarts", run=name, role="learner")
+                sets = read_task_sets(recipe.tasks, folder)
 
 
 def _summarise(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:

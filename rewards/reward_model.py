@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from repairgym.rewards.model_card import HEAD_FILE, ModelCard
 from repairgym.rewards.pooling import pooled_score
+from repairgym.tasks.storage import local_copy
 
 BATCH_TOKENS = 4096
 _WORTH_SHARING = 128  # The tokens that a separate pass over the preamble must save.
@@ -19,7 +20,7 @@ class Encoder:
     """Training and scoring both tokenise through this. The preamble is tokenised apart, so that texts can share it."""
 
     def __init__(self, model: str) -> None:
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(local_copy(model, weights=False))
 
     def __call__(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
         encoded = self._tokenizer(list(texts), add_special_tokens=False, verbose=False) if texts else {"input_ids": []}
@@ -30,6 +31,7 @@ class RewardModel:
     def __init__(self, folder: str, device: str = "cpu") -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        folder = local_copy(folder)
         self.card, self._encode = ModelCard.read(Path(folder)), Encoder(folder)
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()

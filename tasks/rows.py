@@ -71,6 +71,8 @@ def write_whole(path: Path, parts: Iterable[str]) -> None:
         with file:
             file.writelines(parts)
         if not is_special:
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())
             partial.replace(target)
     finally:
         if not is_special:

@@ -1,16 +1,18 @@
 """Executors as a pool of Ray actors."""
 
-from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
-import ray
-
+from repairgym.actors.executor.config import ExecutorConfig
 from repairgym.actors.executor.worker import Executor
-from repairgym.cluster.errors import WorkDropped
-from repairgym.cluster.host import Ref
+from repairgym.cluster import metrics
+from repairgym.cluster.calls import Call
+from repairgym.cluster.elastic import Bounds, Scaler
+from repairgym.cluster.errors import WorkDropped, WorkLost
+from repairgym.cluster.host import Ref, fetch
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Call, Pool
+from repairgym.cluster.pool import Pool
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.grader import LOOK_AHEAD
 from repairgym.sandbox.judge import unrun
@@ -19,42 +21,62 @@ from repairgym.tasks.errors import InputError
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Submission, Verdict
 
-DEADLINE_SECONDS = 6 * 3600
-"""A backstop: each test has its own limits, and a call may first have to prepare an environment."""
-
 
 def affinity(task: Task) -> Hashable | None:
     """Work goes by preference to an executor that already holds its environment."""
     return (task.image, task.repository) if task.image or task.repository else None
 
 
+def scaler_for(config: ExecutorConfig, run: str) -> Scaler:
+    return Scaler(run, Bounds(config.workers, config.max_workers or config.workers), config.idle_seconds)
+
+
+class CountingExecutor(Executor):
+    def __init__(self, config: SandboxConfig, requirements: Requirements | None, run: str) -> None:
+        super().__init__(config, requirements)
+        self._run = run
+
+    def grade(self, submissions: Sequence[Submission]) -> list[Verdict]:
+        verdicts = super().grade(submissions)
+        for status, count in Counter(verdict.status for verdict in verdicts).items():
+            metrics.count("verdicts", count, run=self._run, status=status)
+        return verdicts
+
+
 class ExecutorPool(Pool):
     """It is also a `Grader`."""
 
-    def __init__(self, config: SandboxConfig, allocation: Allocation, requirements: Requirements | None = None) -> None:
+    def __init__(
+        self, config: ExecutorConfig, allocation: Allocation, requirements: Requirements | None = None
+    ) -> None:
         slots = config.slots or allocation.threads
         super().__init__(
             allocation,
-            Executor,
-            (config.model_copy(update={"slots": slots}), requirements),
+            CountingExecutor,
+            (config.model_copy(update={"slots": slots}), requirements, allocation.run),
             lanes=slots + 1,  # One call waits in the actor, so that a slot is never idle.
-            deadline=DEADLINE_SECONDS,
+            deadline=config.deadline_seconds,
             fatal=(InputError,),
         )
 
     def grade(self, submissions: Iterable[Submission]) -> Iterator[Verdict]:
-        pending: deque[tuple[Task, Future[Ref]]] = deque()
+        pending: deque[tuple[Submission, Future[Ref]]] = deque()
         for submission in submissions:
-            pending.append((submission.task, self.submit(Call("grade", ([submission],), affinity(submission.task)))))
+            pending.append((submission, self._grade(submission)))
             if len(pending) >= LOOK_AHEAD:
-                yield _verdict(*pending.popleft())
+                yield self._verdict(*pending.popleft())
         while pending:
-            yield _verdict(*pending.popleft())
+            yield self._verdict(*pending.popleft())
 
+    def _grade(self, submission: Submission) -> Future[Ref]:
+        return self.submit(Call("grade", ([submission],), affinity(submission.task)))
 
-def _verdict(task: Task, future: Future[Ref]) -> Verdict:
-    try:
-        verdicts: list[Verdict] = ray.get(future.result())
-    except WorkDropped as error:
-        return unrun(task, "executor_error", str(error))
-    return verdicts[0]
+    def _verdict(self, submission: Submission, future: Future[Ref]) -> Verdict:
+        try:
+            try:
+                verdicts: list[Verdict] = fetch(future.result())
+            except WorkLost:
+                verdicts = fetch(self._grade(submission).result())
+        except (WorkDropped, WorkLost) as error:
+            return unrun(submission.task, "executor_error", str(error))
+        return verdicts[0]

@@ -1,11 +1,32 @@
 """Settings of the executor pool."""
 
-from pydantic import Field
+from typing import Self
 
+from pydantic import Field, model_validator
+
+from repairgym.cluster.plan import Demand
 from repairgym.sandbox.config import SandboxConfig
 
 
 class ExecutorConfig(SandboxConfig):
     workers: int = Field(default=1, ge=1)
+    max_workers: int | None = Field(default=None, ge=1)
+    """With this, the pool follows its queue, between `workers` and this."""
+    idle_seconds: float = Field(default=120, gt=0)
+    """How long a worker above `workers` stays once it is not needed."""
     cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each worker. By default the roles share the machine's."""
+    dedicated: bool | None = None
+    """Whether executors go only to nodes that offer `sandbox`. By default, if any does when the run starts."""
+    deadline_seconds: float = Field(default=6 * 3600, gt=0)
+    """A backstop: each test has its own limits, and a call may first have to prepare an environment."""
+
+    @property
+    def demand(self) -> Demand:
+        return Demand("executor", self.workers, self.cpus, dedicated=self.dedicated)
+
+    @model_validator(mode="after")
+    def _bounds_are_in_order(self) -> Self:
+        if self.max_workers is not None and self.max_workers < self.workers:
+            raise ValueError(f"max_workers is below workers={self.workers}")
+        return self

@@ -1,5 +1,6 @@
 """The learner's ranks as Ray actors in one placement group."""
 
+import shutil
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,10 +10,18 @@ from typing import Any
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from safetensors import SafetensorError
 
 from repairgym.actors.learner.config import LearnerConfig
-from repairgym.cluster.host import Ref, await_all, await_placement, tune_process
+from repairgym.cluster.errors import ClusterError
+from repairgym.cluster.host import Ref, actor_options, await_all, no_room, tune_process
 from repairgym.cluster.plan import Allocation
+from repairgym.tasks.cache import cache_folder
+from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.tasks.storage import copy_folder, is_remote, local_copy, writable
+
+_NOTICE_SECONDS = 30
+"""Ray may take this long to find that a node is gone."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,22 @@ class LearnerActor:
     def can_see(self, path: Path) -> bool:
         return path.exists()
 
+    def save(self, method: str, location: str, name: str) -> None:
+        try:
+            with writable(location) as folder:
+                self.call(method, folder / name)
+        except (OSError, RuntimeError, SafetensorError) as error:  # torch reports a full disk as a failed assertion.
+            disk = cache_folder() if is_remote(location) else Path(location)
+            existing = next(path for path in (disk, *disk.parents) if path.exists())
+            free = f"{shutil.disk_usage(existing).free >> 20} MB are free on its disk"
+            raise InfrastructureError(f"cannot save to {location} ({free}): {error}") from None
+
+    def resume(self, location: str) -> None:
+        self.call("load_checkpoint", Path(local_copy(location)))
+
+    def forget(self, location: str) -> None:
+        shutil.rmtree(copy_folder(location), ignore_errors=True)
+
     def export(self) -> Iterator[int | bytes]:
         yield from self._learner.export()
 
@@ -67,9 +92,7 @@ class LearnerGroup:
         self._ranks: list[Any] = [
             ray.remote(LearnerActor)
             .options(
-                name=f"learner-{rank}",
-                num_cpus=allocation.cpus,
-                num_gpus=allocation.gpus,
+                **actor_options(allocation),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank),
             )
             .remote(allocation.threads)
@@ -79,34 +102,57 @@ class LearnerGroup:
         self._started = [actor.start.remote(config, rank, address) for rank, actor in enumerate(self._ranks)]
 
     def wait_until_ready(self, seconds: float) -> None:
-        await_placement(self._ranks, self._allocation)
-        await_all(self._started, seconds, "the learner to start")
+        if not self._placement.wait(self._allocation.wait_seconds):
+            raise no_room(self._allocation)
+        self._await(self._started, seconds, "the learner to start")
 
     def can_see(self, path: Path) -> bool:
         """Whether every rank's node has this file."""
         return all(await_all([actor.can_see.remote(path) for actor in self._ranks], 60, "the learner to answer"))
 
     def call(self, method: str, *arguments: Any) -> Any:
-        with self._lock:
-            refs = [actor.call.remote(method, *arguments) for actor in self._ranks]
-        return await_all(refs, self._config.deadline_seconds, f"the learner's {method}")[0]
+        return self._on_all("call", method, *arguments, purpose=f"the learner's {method}")
+
+    def save(self, method: str, location: str, name: str = "") -> None:
+        """For a method that writes a folder, or the file `name` in it. The folder may be in object storage."""
+        self._on_all("save", method, location, name, purpose=f"the learner's {method}")
+
+    def resume(self, location: str) -> None:
+        self._on_all("resume", location, purpose="the learner to load its checkpoint")
+        if is_remote(location):
+            self._on_all("forget", location, purpose="the learner to delete its copy of the checkpoint")
 
     def export(self) -> Weights:
         """Puts the current weights in the object store, one chunk at a time."""
         num_returns = 1 + self.call("count_chunks")
         with self._lock:
             refs = [actor.export.options(num_returns=num_returns).remote() for actor in self._ranks]
-        versions = await_all([first for first, *_ in refs], self._config.deadline_seconds, "the learner's weights")
+        versions = self._await([first for first, *_ in refs], self._config.deadline_seconds, "the learner's weights")
         return Weights(versions[0], refs[0][1:])
 
     def send_between_gpus(self, receivers: list[Any], gpus_each: int) -> int:
         """Returns the version that was sent."""
-        deadline = self._config.deadline_seconds
-        with self._lock:
-            refs = [actor.send_between_gpus.remote(receivers, gpus_each, deadline) for actor in self._ranks]
-        return int(await_all(refs, deadline, "the transfer of weights between GPUs")[0])
+        arguments = (receivers, gpus_each, self._config.deadline_seconds)
+        return int(self._on_all("send_between_gpus", *arguments, purpose="the transfer of weights between GPUs"))
 
     def close(self) -> None:
         for actor in self._ranks:
             ray.kill(actor)
         remove_placement_group(self._placement)
+
+    def _on_all(self, method: str, *arguments: Any, purpose: str) -> Any:
+        with self._lock:
+            refs = [getattr(actor, method).remote(*arguments) for actor in self._ranks]
+        return self._await(refs, self._config.deadline_seconds, purpose)[0]
+
+    def _await(self, refs: list[Ref], seconds: float, purpose: str) -> list[Any]:
+        """When a rank dies, the first news is often another's broken connection."""
+        try:
+            return await_all(refs, seconds, purpose)
+        except (ClusterError, InputError):
+            raise
+        except Exception:
+            pings = [actor.__ray_ready__.remote() for actor in self._ranks]
+            for ping in ray.wait(pings, num_returns=len(pings), timeout=_NOTICE_SECONDS)[0]:
+                await_all([ping], 1, purpose)
+            raise

@@ -29,6 +29,7 @@ from repairgym.actors.learner.objectives import Columns, Step, make_objective
 from repairgym.actors.learner.packing import MicroBatch, Trajectory, pack
 from repairgym.actors.learner.weights import Weight, encode_chunks, plan_chunks, policy_weights
 from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.tasks.storage import local_copy
 
 _TAG = "state"
 
@@ -57,13 +58,14 @@ class Learner:
             self._engine.destroy()
             del self._engine, self._networks, self._optimizer
             gc.collect()
-        self._model, self._optimization, self._seed, self.version = model, objective, seed, 0
+        self._model, self._optimization, self._seed, self.version = local_copy(model), objective, seed, 0
         self._objective = make_objective(objective)
         settings = distributed.deepspeed_settings(self._config, objective)
         self._sharded_loading = HfDeepSpeedConfig(settings)  # While it lives, ZeRO-3 models are loaded in shards.
         torch.manual_seed(seed)
         try:
-            self._networks = Networks(model, self._config, self._objective.needs, distributed.dtype_of(self._config))
+            dtype = distributed.dtype_of(self._config)
+            self._networks = Networks(self._model, self._config, self._objective.needs, dtype)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the model {model}: {error}") from None
         self._optimizer = _make_optimizer(self._networks, objective)
@@ -143,6 +145,7 @@ class Learner:
     def save_checkpoint(self, folder: Path) -> None:
         """Frozen weights are left out: `begin` loads them again."""
         state = {"version": self.version, "objective": self._objective.state}
+        (folder / _TAG).mkdir(parents=True, exist_ok=True)  # DeepSpeed makes it on rank 0's disk alone.
         self._engine.save_checkpoint(
             str(folder), _TAG, {"repairgym": state}, save_latest=False, exclude_frozen_parameters=True
         )

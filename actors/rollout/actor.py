@@ -11,8 +11,9 @@ from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.frozen import FrozenModel, FrozenWorker
 from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.actors.rollout.worker import RolloutWorker, make_sampler
+from repairgym.cluster.calls import Call
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Call, Pool
+from repairgym.cluster.pool import Pool
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.tasks.errors import InputError

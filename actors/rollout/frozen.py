@@ -23,6 +23,7 @@ from repairgym.envs.policy import Messages, Policy, Question
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.replies import ReplyFormat
 from repairgym.tasks.schema import Record
+from repairgym.tasks.storage import local_copy
 
 
 class FrozenModel(Record):
@@ -110,10 +111,10 @@ class LocalPolicy:
     def _sampler(self) -> Sampler:
         from transformers import AutoConfig
 
-        wanted = self._env.max_prompt_tokens + self._env.max_reply_tokens
+        wanted, folder = self._env.max_prompt_tokens + self._env.max_reply_tokens, local_copy(self._model)
         try:
-            context = getattr(AutoConfig.from_pretrained(self._model), "max_position_embeddings", wanted)
-            return make_sampler(self._config, ModelSource(self._model, min(wanted, context)))
+            context = getattr(AutoConfig.from_pretrained(folder), "max_position_embeddings", wanted)
+            return make_sampler(self._config, ModelSource(folder, min(wanted, context)))
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the model {self._model}: {error}") from None
 

@@ -7,6 +7,7 @@ import sys
 import typer
 
 from repairgym.cluster.errors import ClusterError, DoesNotFit
+from repairgym.cluster.session import restore_proxies
 from repairgym.jobs.cli import feedback, grading, machine, tasks, training
 from repairgym.tasks.errors import InfrastructureError, InputError
 
@@ -28,6 +29,7 @@ app.command()(machine.doctor)
 
 def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    restore_proxies()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app()

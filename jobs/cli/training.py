@@ -25,12 +25,12 @@ def train(
     from repairgym.jobs.console import say
     from repairgym.jobs.display import show_run
     from repairgym.jobs.recipe_files import load_recipe
-    from repairgym.jobs.run_folder import RunFolder
+    from repairgym.jobs.run_folder import RunFolder, locate
 
     loaded = load_recipe(recipe, overrides or ())
     try:
         summary = job.train(loaded, stage=stage, rerun=rerun)
     except KeyboardInterrupt:
-        say(f"Stopped. Run the same command{', without --rerun,' if rerun else ''} to resume {loaded.run_dir}")
+        say(f"Stopped. Run the same command{', without --rerun,' if rerun else ''} to resume {locate(loaded.run_dir)}")
         raise
     show_run(RunFolder(loaded.run_dir), summary)

@@ -5,9 +5,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-import ray
-
 from repairgym.actors.rollout.worker import Demonstration, Mode, Request
+from repairgym.cluster.host import fetch
 from repairgym.envs.feedback import feedback_of
 from repairgym.jobs.console import progress
 from repairgym.jobs.folders import whole_lines
@@ -54,7 +53,7 @@ def sample_candidates(run: Run, name: str, stage: CandidatesStage) -> dict[str, 
                     Candidate(
                         completion=s.completion, reward=sum(s.rewards.values()), was_cut_off=s.stop_reason != "stop"
                     )
-                    for s in ray.get(flight.report.result()).samples
+                    for s in fetch(flight.report.result()).samples
                 )
                 file.write(Candidates(task_id=flight.task_id, samples=samples).model_dump_json() + "\n")
                 advance("")

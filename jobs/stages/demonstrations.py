@@ -80,8 +80,8 @@ def read_own(run: Run, path: Path) -> list[Demonstration]:
     predictions, own = list(read_predictions(path.expanduser(), tasks)), []
     for prediction in predictions:
         task, text = tasks[prediction.task_id], prediction.completion
-        if text is None:
-            text = fence(prediction.patch or "", "diff")
+        if text is None or run.recipe.env.reply_prefix:  # A whole reply would repeat the prefix.
+            text = text or fence(prediction.patch or "", "diff")
             with suppress(PatchError):
                 text = RepairEnv(run.recipe.env).write(task, prediction.to_patch(task).apply(task.files))
         own += [Demonstration(task, text)] * (task.id in trainable)

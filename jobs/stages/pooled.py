@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import ray
-
-from repairgym.cluster.pool import Call, Pool
+from repairgym.cluster.calls import Call
+from repairgym.cluster.host import fetch
+from repairgym.cluster.pool import Pool
 from repairgym.envs.policy import Messages, Policy, Question
 
 
@@ -24,4 +24,4 @@ class PooledPolicy:
         batches = [order[start : start + self.batch_size] for start in range(0, len(order), self.batch_size)]
         calls = [self.pool.submit(Call("answer", ([questions[number] for number in batch],))) for batch in batches]
         for batch, call in zip(batches, calls, strict=True):
-            yield from ((batch[index], text) for index, text in ray.get(call.result()))
+            yield from ((batch[index], text) for index, text in fetch(call.result()))

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import ray
-
-from repairgym.cluster.pool import Call
+from repairgym.cluster.calls import Call
+from repairgym.cluster.host import fetch
 from repairgym.jobs.console import progress
 from repairgym.jobs.feeds import RankingFeed
 from repairgym.jobs.stages.kinds import LineRewardStage, RewardModelStage, SequenceRewardStage
@@ -29,9 +28,10 @@ def train_reward_model(run: Run, name: str, stage: RewardModelStage) -> dict[str
     model = stage.model or run.model_of(run.recipe.parent_of(name))
     feed = RankingFeed(useful, stage.batch_tasks, f"{run.recipe.seed}/{name}", model, run.roles)
     training = run.train(name, stage, model, feed)
-    run.roles.learner.call("save_head", folder / HEAD_FILE)
+    run.roles.learner.save("save_head", run.model_of(name), HEAD_FILE)
     card = ModelCard.model_validate(stage.model_dump(include=set(ModelCard.model_fields)))
     write_whole(folder / CARD_FILE, [card.model_dump_json(indent=2), "\n"])
+    run.folder.push()
     quality = _judge(run, name, stage, _read(run, stage, source, "held_out"))
     return {"reads": stage.reads, "training_tasks": len(useful), **training, "held_out": quality}
 
@@ -74,7 +74,7 @@ def _judge(run: Run, name: str, stage: RewardModelStage, examples: Sequence[Task
     calls = [run.roles.scorer.submit(Call("rank", (ranking, run.model_of(name)))) for ranking in rankings]
     with progress(f"{name}, held-out", len(calls)) as advance:
         for ranking, call in zip(rankings, calls, strict=True):
-            scores.append(dict(zip(ranking.texts, ray.get(call.result()), strict=True)))
+            scores.append(dict(zip(ranking.texts, fetch(call.result()), strict=True)))
             advance("")
     tasks = [(own.patches, score) for own, score in zip(examples, scores, strict=True)]
     if isinstance(stage, SequenceRewardStage):

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shutil
 import time
 import uuid
 from pathlib import Path
@@ -19,6 +18,7 @@ from repairgym.jobs.console import progress
 from repairgym.jobs.scratch import save_model
 from repairgym.jobs.stages.kinds import RllibStage
 from repairgym.jobs.stages.run import Run
+from repairgym.tasks.storage import local_copy
 
 _LOGGED = {"policy_loss": "policy_loss", "vf_loss": "value_loss"}
 
@@ -28,7 +28,8 @@ def train_with_rllib(run: Run, name: str, stage: RllibStage) -> dict[str, Any]:
     logging.getLogger("ray.rllib").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model, game, env_id = run.model_of(run.recipe.parent_of(name)), _game(run, stage), f"tokens-{uuid.uuid4().hex}"
+    model = local_copy(run.model_of(run.recipe.parent_of(name)))
+    game, env_id = _game(run, stage), f"tokens-{uuid.uuid4().hex}"
     gymnasium.register(env_id, vector_entry_point=lambda **size: TokenVectorEnv(TextVectorEnv(game, **size), run.chat))
     algorithm, began = _configure(run, stage, env_id, model).build_algo(), time.monotonic()
     try:
@@ -39,10 +40,11 @@ def train_with_rllib(run: Run, name: str, stage: RllibStage) -> dict[str, Any]:
                 metrics = {ours: float(result["learners"]["default_policy"][own]) for own, ours in _LOGGED.items()}
                 metrics |= {"reward": float(result["env_runners"]["episode_return_mean"])}
                 advance(run.log.step(name, step, metrics | {"step_seconds": result["time_this_iter_s"]}, ()))
-        shutil.rmtree(folder := run.folder.model_of(name), ignore_errors=True)
+        run.folder.remove(folder := run.folder.model_of(name))
         network = algorithm.get_module().network
         network.generation_config = transformers.GenerationConfig(eos_token_id=list(run.chat.stop_ids))
         save_model(network, transformers.AutoTokenizer.from_pretrained(model), folder)
+        run.folder.push()
     finally:
         algorithm.stop()
         with contextlib.suppress(OSError):  # RLlib makes an empty folder in the user's home.

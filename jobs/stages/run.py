@@ -1,7 +1,6 @@
 """What the stages of one run share."""
 
 import random
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -88,7 +87,7 @@ class Run:
         return Editor(policy, config.env)
 
     def model_of(self, stage: str) -> str:
-        return self.base_model if stage == BASE else str(self.folder.model_of(stage))
+        return self.base_model if stage == BASE else self.folder.where(self.folder.model_of(stage))
 
     def sample_from(self, stage: str) -> None:
         """Gives the rollout workers this stage's policy."""
@@ -102,13 +101,13 @@ class Run:
             say("This architecture cannot share a prompt between samples, so the learner computes each in full.")
         at = Position()
         if checkpoint := self.folder.checkpoint(name):
-            learner.call("load_checkpoint", checkpoint[0])
+            learner.resume(self.folder.where(checkpoint[0]))
             at = Position(**checkpoint[1])
             say(f"{name}: resuming after step {at.step}")
         self.log.begin(name, at.step)
         Loop(name, stage, objective.steps, feed, self.roles, self.folder, self.log).run(at)
-        shutil.rmtree(self.folder.model_of(name), ignore_errors=True)  # Its files may be linked from `model/`.
-        learner.call("save_model", self.folder.model_of(name))
+        self.folder.remove(self.folder.model_of(name))  # Its files may be linked from `model/`.
+        learner.save("save_model", self.model_of(name))
         return {field: value for field, value in vars(at).items() if field != "audited"}
 
     def _prompt_length(self, task: Task) -> int:

@@ -7,13 +7,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal
 
-import ray
-
 from repairgym.actors.executor.actor import affinity
 from repairgym.actors.rollout.worker import Mode, Request
+from repairgym.cluster.calls import Call
 from repairgym.cluster.errors import WorkDropped
-from repairgym.cluster.host import Ref
-from repairgym.cluster.pool import Call
+from repairgym.cluster.host import Ref, fetch
 from repairgym.jobs.console import progress, say
 from repairgym.jobs.folders import whole_lines
 from repairgym.jobs.schedule import sample_seeds
@@ -53,7 +51,7 @@ def _collect(run: Run, name: str, stage: SamplesStage, part: Part, tasks: Sequen
     ):
         for task, labelled in _label(run, f"{run.recipe.seed}/{name}", stage, waiting, measure):
             try:
-                file.write(json.dumps(ray.get(labelled.result()).model_dump()) + "\n")
+                file.write(json.dumps(fetch(labelled.result()).model_dump()) + "\n")
             except WorkDropped as error:
                 num_dropped += 1
                 if num_dropped > stage.max_dropped_share * len(tasks):

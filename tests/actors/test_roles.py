@@ -18,8 +18,8 @@ from repairgym.actors.learner.config import LearnerConfig, SftConfig
 from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.worker import Mode, Request
+from repairgym.cluster.calls import Call
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Call
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.repair import RepairEnv

@@ -4,9 +4,10 @@ from contextlib import closing
 import pytest
 import ray
 
+from repairgym.cluster.calls import Call
 from repairgym.cluster.errors import WorkDropped
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Call, Pool
+from repairgym.cluster.pool import Pool
 from support import Clerk, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]

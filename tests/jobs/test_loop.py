@@ -29,10 +29,10 @@ def test_dropped_groups_are_recorded_and_too_many_stop_the_run(tmp_path):
     for flight in flights[1:]:
         flight.experience.set_result("a ref")
     at = Position()
-    assert loop._await(flights, at) == flights[1:]
+    assert loop._arrived(flights, at) == flights[1:]
     assert read_lines(folder.samples)[0]["dropped"] == "the sandbox died"
     with pytest.raises(InfrastructureError, match=r"2 of 4 groups were dropped.*the sandbox died"):
-        loop._await(flights, at)
+        loop._arrived(flights, at)
 
 
 def test_long_prompts_are_reported_left_out_of_training_and_failed_in_evaluation(tiny_model, capsys):

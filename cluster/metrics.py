@@ -1,0 +1,42 @@
+"""Figures for Prometheus, through Ray's metrics. Each is named `ray_repairgym_NAME`."""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import ray.util.metrics
+
+_REPORT_SECONDS = 1
+_LATENCY_BOUNDS = [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000]
+
+
+def gauge(name: str, value: float, **tags: str) -> None:
+    _metric(ray.util.metrics.Gauge, name, tuple(tags)).set(value, tags)
+
+
+def count(name: str, amount: float = 1, **tags: str) -> None:
+    if amount:  # Ray refuses 0.
+        _metric(ray.util.metrics.Counter, name, tuple(tags)).inc(amount, tags)
+
+
+def time_call(seconds: float, **tags: str) -> None:
+    _metric(ray.util.metrics.Histogram, "call_seconds", tuple(tags)).observe(seconds, tags)
+
+
+def report(set_gauges: Callable[[], None]) -> Callable[[], None]:
+    """Ray forgets a gauge that is not set again, so this sets them until the function that it returns is called."""
+    stopped = threading.Event()
+
+    def repeat() -> None:
+        while not stopped.wait(_REPORT_SECONDS):
+            set_gauges()
+
+    threading.Thread(target=repeat, daemon=True).start()
+    return stopped.set
+
+
+@cache
+def _metric(kind: Any, name: str, tag_keys: tuple[str, ...]) -> Any:
+    bounds = {"boundaries": _LATENCY_BOUNDS} if kind is ray.util.metrics.Histogram else {}
+    return kind(f"repairgym_{name}", tag_keys=tag_keys, **bounds)

@@ -1,0 +1,68 @@
+"""One actor of a pool, as the pool sees it."""
+
+import contextlib
+from collections import deque
+from collections.abc import Hashable
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+
+from repairgym.cluster.calls import Call, Job
+from repairgym.cluster.host import Host, Ref, actor_options, await_all
+from repairgym.cluster.plan import Allocation
+
+START_SECONDS = 1800
+PING_SECONDS = 60
+"""An actor that takes longer than this to say that it is there has hung."""
+
+
+class Worker:
+    def __init__(self, allocation: Allocation, lanes: int, deadline: float) -> None:
+        self._role, self._lanes, self._deadline = allocation.role, lanes, deadline
+        self.actor = (
+            ray.remote(type(f"{allocation.role.title()}Actor", (Host,), {}))
+            .options(
+                **actor_options(allocation),
+                scheduling_strategy="DEFAULT" if allocation.gpus else "SPREAD",
+                max_concurrency=1 if lanes == 1 else lanes + 1,  # The spare one is for pings and `close`.
+            )
+            .remote()
+        )
+        self.is_placed = self.is_ready = self.is_leaving = False
+        self.num_busy = 0
+        self.served: deque[Hashable] = deque(maxlen=16)
+
+    def tell(self, call: Call) -> Ref:
+        """Outside the queue. The ref only says that the call succeeded."""
+        return self.actor.call.remote(call.method, 0, *call.arguments)
+
+    def hear(self, receipt: Ref, call: Call) -> float:
+        """The seconds that the call took. A worker with a spare lane must answer pings meanwhile."""
+        remaining = self._deadline
+        while self._lanes > 1 and remaining > PING_SECONDS and not ray.wait([receipt], timeout=PING_SECONDS / 4)[0]:
+            remaining -= PING_SECONDS / 4
+            self.ping()
+        return float(await_all([receipt], remaining, f"the {self._role}'s {call.method}")[0])
+
+    def ping(self) -> None:
+        await_all([self.actor.__ray_ready__.remote()], PING_SECONDS, f"a sign of life from a {self._role} worker")
+
+    def run(self, job: Job) -> tuple[float, list[Ref]]:
+        call = job.call
+        arguments: list[Any] = [each.result() if isinstance(each, Future) else each for each in call.arguments]
+        method = self.actor.call.options(num_returns=1 + len(job.futures))
+        receipt, *outputs = method.remote(call.method, job.num_outputs, *arguments)
+        try:
+            return self.hear(receipt, call), outputs
+        except Exception:
+            for output in outputs:  # Each holds the error too, and Ray prints any that nobody has read.
+                with contextlib.suppress(Exception):
+                    ray.get(output, timeout=0)
+            raise
+
+    def end(self, *, gently: bool) -> None:
+        if gently and self.is_ready and (self._lanes > 1 or not self.num_busy):
+            with contextlib.suppress(Exception):
+                ray.get(self.actor.close.remote(), timeout=10)
+        ray.kill(self.actor)
