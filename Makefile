@@ -18,7 +18,7 @@ test: setup
 	$(BIN)/pytest $(ARGS)
 
 check: lint
-	$(BIN)/pytest -q -m 'not slow and not docker and not vllm'
+	$(BIN)/pytest -q -m 'not slow and not docker and not vllm and not service'
 
 # mypy cannot follow an editable install, so it reads the packages through links.
 lint: setup

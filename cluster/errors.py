@@ -5,7 +5,11 @@ class ClusterError(Exception):
     """Ray, or an actor, failed in a way that ends the job."""
 
 
-class DoesNotFit(ClusterError):
+class Refused(ClusterError):
+    """What the user asked for cannot be done."""
+
+
+class DoesNotFit(Refused):
     """The job asks for more than the cluster has."""
 
 

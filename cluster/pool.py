@@ -172,27 +172,32 @@ class Pool:
 
     def _start(self, worker: Worker, attempt: int) -> None:
         """A node may die under a starting worker. But if the very first one raises, no other would do better."""
-        share, may_retry = self.allocation, False
         try:
-            if not self._await_node(worker):
-                return self._dismiss(worker)
-            may_retry = attempt < NUM_ATTEMPTS
-            started = worker.actor.start.remote(share.threads, self._factory, self._arguments)
-            await_all([started], START_SECONDS, f"a {share.role} worker to start")
-            with self._joining:
-                try:
-                    call = self.catch_up()
-                except ClusterError as error:  # It is no fault of the worker's.
-                    return self._stop(error)
-                if call:
-                    worker.hear(worker.tell(call), call)
-                with self._changed:
-                    worker.is_ready = self._has_started = True
-                    self._changed.notify_all()
+            if self._await_node(worker):
+                started = worker.actor.start.remote(self.allocation.threads, self._factory, self._arguments)
+                await_all([started], START_SECONDS, f"a {self.allocation.role} worker to start")
+                self._join(worker)
+            else:
+                self._dismiss(worker)
         except Exception as error:
-            if worker.is_leaving or (may_retry and (self._has_started or isinstance(error, ActorLost))):
-                return self._replace(worker, attempt + 1)
-            return self._stop(error)
+            may_pass = worker.is_placed and (self._has_started or isinstance(error, ActorLost))
+            if worker.is_leaving or (may_pass and attempt < NUM_ATTEMPTS):
+                self._replace(worker, attempt + 1)
+            else:
+                self._stop(error)
+
+    def _join(self, worker: Worker) -> None:
+        with self._joining:
+            try:
+                call = self.catch_up()
+            except ClusterError as error:  # It is no fault of the worker's, so another would not help.
+                self._stop(error)
+                return
+            if call:
+                worker.hear(worker.tell(call), call)
+            with self._changed:
+                worker.is_ready = self._has_started = True
+                self._changed.notify_all()
         for _ in range(self.lanes):
             threading.Thread(target=self._serve, args=(worker,), daemon=True).start()
 

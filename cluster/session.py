@@ -61,7 +61,7 @@ def ray_session(address: str | None = None, *, dashboard: bool = False) -> Itera
                     logging_level=logging.ERROR,
                 )
         else:
-            _check_reachable(address)
+            check_reachable(address)
             context = ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise ClusterError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from None
@@ -71,7 +71,7 @@ def ray_session(address: str | None = None, *, dashboard: bool = False) -> Itera
         ray.shutdown(wait_for_processes=True)
 
 
-def _check_reachable(address: str) -> None:
+def check_reachable(address: str) -> None:
     """Ray itself would try for many minutes."""
     parts = urlsplit(address if "://" in address else f"//{address}")
     if parts.hostname and parts.port:

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
 
 from repairgym.jobs.recipe import Recipe
 from repairgym.tasks.errors import InputError
-from repairgym.tasks.schema import explain, suggest
+from repairgym.tasks.schema import Record, explain, suggest
 
 SHIPPED = Path(__file__).parent / "recipes"
+_Config = TypeVar("_Config", bound=Record)
 
 
 class _Loader(yaml.SafeLoader):
@@ -40,10 +41,14 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     if not isinstance(data, dict):
         raise InputError(f"{source}: expected keys and values, such as `model: NAME`")
     data.setdefault("run_dir", f"runs/{path.stem}")
+    return overridden(Recipe, data, overrides, str(source))
+
+
+def overridden(kind: type[_Config], data: dict[str, Any], overrides: Sequence[str], source: str) -> _Config:
     for override in overrides:
         _override(data, override)
     try:
-        return Recipe.model_validate(data)
+        return kind.model_validate(data)
     except ValidationError as error:
         raise InputError(f"{source}: {explain(error)}") from None
 

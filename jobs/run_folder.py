@@ -135,7 +135,8 @@ class RunFolder:
     def publish_model(self, stage: str) -> None:
         """Makes `model/` the model of this stage."""
         if self._mirror:
-            return self._publish_remotely(self._mirror, stage)
+            self._publish_remotely(self._mirror, stage)
+            return
         partial, final = self.path / ".model.partial", self.path / "model"
         shutil.rmtree(partial, ignore_errors=True)
         shutil.copytree(self.model_of(stage), partial, copy_function=_link_or_copy)

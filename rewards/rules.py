@@ -4,6 +4,7 @@ from statistics import fmean
 
 from repairgym.rewards.attempt import Attempt
 from repairgym.tasks.replies import Form
+from repairgym.tasks.verdict import Verdict
 
 FORMAT_PENALTIES: dict[Form, float] = {"valid": 0.0, "recoverable": -0.4, "malformed": -1.0, "missing": -1.5}
 
@@ -15,7 +16,10 @@ def execution_reward(attempt: Attempt, partial_credit: float) -> float:
     """
     if attempt.edits:
         return fmean(execution_reward(edit, partial_credit) for edit in attempt.edits)
-    verdict = attempt.verdict
+    return verdict_reward(attempt.verdict, partial_credit)
+
+
+def verdict_reward(verdict: Verdict, partial_credit: float) -> float:
     if verdict.status in ("executor_error", "not_run"):
         raise ValueError(f"a verdict of {verdict.status} says nothing about the repair")
     return 1.0 if verdict.status == "passed" else partial_credit * verdict.passed / max(verdict.total, 1)

@@ -132,7 +132,7 @@ def _request(command: Command) -> dict[str, Any]:
         "key": secrets.token_hex(8),
         "limits": {
             "cpu": limits.cpu_seconds,
-            "wall": limits.wall_seconds or 4 * limits.cpu_seconds + 2,
+            "wall": limits.resolved.wall_seconds,
             "memory": memory,
             # Most runtimes crash on a refused allocation, or reserve far more than they use, so for them this is only
             # a backstop behind the watch on resident memory.

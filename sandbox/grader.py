@@ -15,6 +15,7 @@ from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import ContainerError, Environment
 from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.judge import judge, unrun
+from repairgym.sandbox.program import Program, ProgramRun, run_program
 from repairgym.sandbox.protection import patched_files
 from repairgym.sandbox.requirements import Requirements, check_requirements
 from repairgym.sandbox.slot import Slot
@@ -69,6 +70,18 @@ class LocalGrader:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+    def run_program(self, program: Program) -> ProgramRun:
+        """Raises InfrastructureError where the failure is ours."""
+
+        def in_slot() -> ProgramRun:
+            with self._slot(Environment()) as slot:
+                return run_program(program, slot)
+
+        try:
+            return self._threads.submit(in_slot).result()
+        except PatchError as error:
+            raise InputError(str(error)) from None
 
     def tree_of(self, task: Task) -> Mapping[str, str]:
         """The files of the task's repository, if it has one."""

@@ -44,6 +44,10 @@ class Limits(Record):
     processes: int = Field(default=128, ge=1, le=1024)
     """Processes and threads together."""
 
+    @property
+    def resolved(self) -> "Limits":
+        return self.model_copy(update={"wall_seconds": self.wall_seconds or 4 * self.cpu_seconds + 2})
+
 
 class StdioCase(Record):
     input: str = ""

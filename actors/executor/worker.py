@@ -13,6 +13,7 @@ from repairgym.rewards.examples import Change, PatchExample, SpanExample, TaskEx
 from repairgym.rewards.labels import label_spans
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.grader import LocalGrader
+from repairgym.sandbox.program import Program, ProgramRun
 from repairgym.sandbox.protection import patched_files
 from repairgym.sandbox.requirements import Requirements
 from repairgym.tasks.patch import Changes, PatchError
@@ -28,6 +29,9 @@ class Executor:
 
     def grade(self, submissions: Sequence[Submission]) -> list[Verdict]:
         return list(self._grader.grade(submissions))
+
+    def run_program(self, program: Program) -> ProgramRun:
+        return self._grader.run_program(program)
 
     def execute(self, group: Group, measure: bool = False, coverage: bool = False) -> Group:
         """Raises where the sandbox failed, so that our failure is retried and never becomes a reward."""

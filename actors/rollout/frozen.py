@@ -20,6 +20,7 @@ from repairgym.envs.config import EnvConfig
 from repairgym.envs.editor import Advice, Editing, Editor
 from repairgym.envs.endpoint import EndpointPolicy
 from repairgym.envs.policy import Messages, Policy, Question
+from repairgym.rewards.attempt import Attempt
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.replies import ReplyFormat
 from repairgym.tasks.schema import Record
@@ -107,6 +108,9 @@ class LocalPolicy:
                 texts = (self._chat.decode(sample.token_ids).text for group in groups for sample in group)
                 yield from zip(batch, texts, strict=True)
 
+    def load(self) -> Sampler:
+        return self._sampler
+
     @cached_property
     def _sampler(self) -> Sampler:
         from transformers import AutoConfig
@@ -125,6 +129,19 @@ class FrozenWorker:
 
     def answer(self, questions: Sequence[Question]) -> list[tuple[int, str]]:
         return list(self._editor.policy.answer(questions))
+
+    def answer_if_fits(self, questions: Sequence[Question]) -> list[tuple[int, str]]:
+        limit = self._editor.config.max_prompt_tokens
+        if (longest := max(self._editor.policy.count_tokens(question.messages) for question in questions)) > limit:
+            raise InputError(f"the prompt has {longest} tokens, and max_prompt_tokens is {limit}")
+        return self.answer(questions)
+
+    def warm_up(self) -> None:
+        if isinstance(policy := self._editor.policy, LocalPolicy):
+            policy.load()
+
+    def follow(self, advice: Advice, editing: Editing) -> tuple[Attempt, ...]:
+        return self._editor.follow([advice], editing)[0]
 
     def edit(self, editing: Editing, seeds: Sequence[int], *groups: Group) -> list[Group]:
         """A group's feedbacks share its seed, so that their scores differ by what they say, and less by luck."""

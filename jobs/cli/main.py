@@ -6,9 +6,9 @@ import sys
 
 import typer
 
-from repairgym.cluster.errors import ClusterError, DoesNotFit
+from repairgym.cluster.errors import ClusterError, Refused
 from repairgym.cluster.session import restore_proxies
-from repairgym.jobs.cli import feedback, grading, machine, tasks, training
+from repairgym.jobs.cli import cluster, feedback, grading, machine, serving, submitting, tasks, training
 from repairgym.tasks.errors import InfrastructureError, InputError
 
 app = typer.Typer(
@@ -24,6 +24,12 @@ app.command()(grading.grade)
 app.command("eval")(grading.evaluate)
 app.command()(feedback.reward_accuracy)
 app.add_typer(tasks.app, name="tasks")
+app.add_typer(cluster.app, name="cluster")
+app.command()(submitting.submit)
+app.add_typer(submitting.app, name="jobs")
+app.command()(cluster.scale)
+app.command()(serving.serve)
+app.add_typer(cluster.errands, name="errand", hidden=True)
 app.command()(machine.doctor)
 
 
@@ -33,7 +39,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app()
-    except (InputError, DoesNotFit) as error:
+    except (InputError, Refused) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     except (InfrastructureError, ClusterError, OSError) as error:

@@ -17,6 +17,9 @@ Backend = Annotated[
 Image = Annotated[str | None, Option(help="The Docker image for tasks that name none.")]
 Slots = Annotated[int | None, Option(min=1, help="Runs at a time, on each executor. By default one for each core.")]
 Address = Annotated[str | None, Option(help="A Ray cluster to spread the tests over.")]
+DashboardAddress = Annotated[
+    str | None, Option(help="The cluster's dashboard, as http://HOST:8265. By default that of `cluster up`.")
+]
 Endpoint = Annotated[str | None, Option(help="An OpenAI-compatible API, such as http://localhost:8000/v1.")]
 Concurrency = Annotated[int, Option(min=1, help="Requests to the endpoint at a time.")]
 MaxTimeouts = Annotated[int | None, Option(min=1, help="Skip a repair's other tests once this many have timed out.")]

@@ -7,6 +7,9 @@ from typer import Argument, Option
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 or stages.ppo.steps=20.")
 ]
+RecipeSource = Annotated[str, Argument(help="A shipped recipe's name, or a YAML file.")]
+OnlyStage = Annotated[str | None, Option(help="Run only this stage.")]
+Rerun = Annotated[bool, Option("--rerun", help="First discard the stage, and those that rest on it.")]
 
 
 def demo(overrides: Overrides = None) -> None:
@@ -14,12 +17,7 @@ def demo(overrides: Overrides = None) -> None:
     train("demo", overrides)
 
 
-def train(
-    recipe: Annotated[str, Argument(help="A shipped recipe's name, or a YAML file.")],
-    overrides: Overrides = None,
-    stage: Annotated[str | None, Option(help="Run only this stage.")] = None,
-    rerun: Annotated[bool, Option("--rerun", help="First discard the stage, and those that rest on it.")] = False,
-) -> None:
+def train(recipe: RecipeSource, overrides: Overrides = None, stage: OnlyStage = None, rerun: Rerun = False) -> None:
     """Run a recipe. Run again with the same run_dir, it resumes."""
     from repairgym.jobs import train as job
     from repairgym.jobs.console import say

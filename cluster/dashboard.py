@@ -1,0 +1,134 @@
+"""A cluster as a user reaches it: through the dashboard's port alone, which serves Ray's Jobs and State APIs."""
+
+import asyncio
+import contextlib
+import logging
+import shlex
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.job_submission import JobSubmissionClient
+from ray.util import state
+from ray.util.state.exception import RayStateApiException
+
+from repairgym.cluster.errors import ClusterError, Refused
+from repairgym.cluster.session import check_reachable
+
+STOP_SECONDS = 600
+"""A job that is told to stop has this long to finish its step and save it."""
+_ERRAND = "repairgym_errand"
+_POLL_SECONDS = 0.3
+
+
+class Dashboard:
+    def __init__(self, address: str) -> None:
+        self.address = (address if "://" in address else f"http://{address}").rstrip("/")
+        logging.getLogger("ray").setLevel(logging.ERROR)
+        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+        logging.getLogger("ray._private.runtime_env.packaging").setLevel(logging.ERROR)
+        try:
+            check_reachable(self.address)
+            self._jobs = JobSubmissionClient(self.address)
+        except (OSError, ValueError) as error:
+            raise ClusterError(
+                f"no Ray dashboard answers at {self.address} ({error}); use --address, or `repairgym cluster up`"
+            ) from None
+        except (RuntimeError, RayError) as error:
+            raise ClusterError(
+                f"{self.address} refused us; set RAY_AUTH_TOKEN to the cluster's token: {error}"
+            ) from None
+
+    def nodes(self) -> list[Any]:
+        with self._explained():
+            return list(state.list_nodes(self.address, limit=10_000, raise_on_missing_output=False))
+
+    def jobs(self) -> list[Any]:
+        """Those that were submitted, oldest first."""
+        with self._explained():
+            found = [job for job in self._jobs.list_jobs() if job.submission_id and _ERRAND not in (job.metadata or {})]
+        return sorted(found, key=lambda job: job.start_time or 0)
+
+    def job(self, job_id: str) -> Any:
+        with self._explained():
+            try:
+                return self._jobs.get_job_info(job_id)
+            except RuntimeError as error:
+                if "does not exist" not in str(error):
+                    raise
+        raise Refused(f"there is no job {job_id} at {self.address}; see `repairgym jobs list`")
+
+    def submit(self, name: str, command: Sequence[str], folder: Path) -> str:
+        """The command runs in a copy of the folder, and so do its actors."""
+        environment = {"working_dir": str(folder), "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)}}
+        with self._explained():
+            job_id = f"{name}-{uuid.uuid4().hex[:6]}"
+            # With `exec`, the signal to stop reaches the command alone, and the job lasts as long as it does.
+            self._jobs.submit_job(
+                entrypoint=f"exec {shlex.join(command)}", submission_id=job_id, runtime_env=environment
+            )
+        return job_id
+
+    def logs(self, job_id: str) -> str:
+        with self._explained():
+            return str(self._jobs.get_job_logs(self.job(job_id).submission_id))
+
+    def follow(self, job_id: str, show: Callable[[str], object]) -> Any:
+        """Shows the log until the job ends, and returns the job."""
+
+        async def tail() -> None:
+            async for text in self._jobs.tail_job_logs(self.job(job_id).submission_id):
+                show(text)
+
+        with self._explained():
+            asyncio.run(tail())
+        return self._await_end(job_id, 30)
+
+    def stop(self, job_id: str) -> Any:
+        with self._explained():
+            self._jobs.stop_job(self.job(job_id).submission_id)
+        return self._await_end(job_id, STOP_SECONDS + 30)
+
+    @contextlib.contextmanager
+    def errand(self, command: Sequence[str], last_words: str, seconds: float) -> Iterator[tuple[Any, str]]:
+        """Runs a short job on the head, and yields it and what it printed after `last_words`. It is not listed."""
+        with self._explained():
+            job_id = self._jobs.submit_job(entrypoint=f"exec {shlex.join(command)}", metadata={_ERRAND: ""})
+        try:
+            deadline = time.monotonic() + seconds
+            while True:
+                job, log = self.job(job_id), self.logs(job_id)
+                if log.endswith("\n") and (answer := log.partition(f"\n{last_words}")[2]):
+                    break
+                if job.status.is_terminal() or time.monotonic() > deadline:
+                    cause = (log.splitlines()[1:] or [job.message])[-1].removeprefix("error: ")
+                    raise (Refused if job.driver_exit_code == 2 else ClusterError)(cause)
+                time.sleep(_POLL_SECONDS)
+            yield self.job(job_id), answer.splitlines()[0]
+        finally:
+            with contextlib.suppress(ClusterError), self._explained():
+                self.stop(job_id)
+                self._jobs.delete_job(job_id)
+
+    def read_file(self, node_id: str, name: str) -> Iterator[bytes]:
+        """One from a node's folder of logs."""
+        with self._explained():
+            yield from state.get_log(self.address, node_id=node_id, filename=name, encoding=None, timeout=24 * 3600)
+
+    def _await_end(self, job_id: str, seconds: float) -> Any:
+        deadline = time.monotonic() + seconds
+        while not (job := self.job(job_id)).status.is_terminal():
+            if time.monotonic() > deadline:
+                raise ClusterError(f"waited {seconds:g} s for the job {job_id} to end")
+            time.sleep(_POLL_SECONDS)
+        return job
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, RayError, RayStateApiException) as error:
+            raise ClusterError(f"the dashboard at {self.address} failed: {str(error)[-500:]}") from None

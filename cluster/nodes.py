@@ -1,0 +1,169 @@
+"""Starts Ray on this machine, as a head or as a node that joins one, and stops what it started."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil
+
+from repairgym.cluster.errors import ClusterError, Refused
+from repairgym.cluster.plan import SANDBOX
+from repairgym.cluster.session import check_reachable, without_probes
+
+_START_SECONDS, _STOP_SECONDS = 180, 20
+_MARK = "REPAIRGYM_NODE"
+"""Every process of a node inherits it, so they are found even if their parent was killed."""
+
+
+@dataclass(frozen=True)
+class NodeConfig:
+    join: str | None = None
+    host: str | None = None
+    port: int = 6379
+    dashboard_port: int = 8265
+    cpus: int | None = None
+    gpus: int | None = None
+    sandbox: int = 0
+    storage: str | None = None
+    ray_options: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Node:
+    mark: str
+    address: str
+    """The head's."""
+    dashboard: str | None
+    """None unless this is the head."""
+
+    def processes(self) -> list[psutil.Process]:
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_MARK) == self.mark:
+                    found += [process, *process.children(recursive=True)]
+        return list(dict.fromkeys(found))
+
+
+def started_nodes(records: Path) -> list[Node]:
+    return [Node(**json.loads(path.read_text())) for path in sorted(records.glob("*.json"))]
+
+
+def start_node(config: NodeConfig, records: Path) -> Node:
+    """It outlives this process. Without `host`, a head listens on loopback, and no other node can join."""
+    host, mark = config.host or "127.0.0.1", uuid.uuid4().hex
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", **os.environ, **without_probes(), _MARK: mark}
+    variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{variables.get('PATH', '')}"
+    variables.pop("RAY_ADDRESS", None)
+    if config.storage is not None:
+        variables["REPAIRGYM_STORAGE"] = config.storage
+    if config.join is None:
+        _prepare_head(host, config)
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = str(int(host != "127.0.0.1"))
+        node = Node(mark, f"{host}:{config.port}", f"http://{host}:{config.dashboard_port}")
+    else:
+        _prepare_to_join(config.join)
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"
+        node = Node(mark, config.join, None)
+    records.mkdir(parents=True, exist_ok=True)
+    (records / f"{mark}.json").write_text(json.dumps(asdict(node)))
+    try:
+        with (log := records / f"{mark}.log").open("w") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            process = subprocess.Popen(_command(config, host), env=variables, start_new_session=True, **streams)  # type: ignore[call-overload]
+        deadline = time.monotonic() + _START_SECONDS
+        while "Ray runtime started" not in (said := log.read_text(errors="replace")):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise ClusterError("Ray did not start. Its last words:\n" + "\n".join(said.splitlines()[-8:]))
+            time.sleep(0.2)
+    except BaseException:
+        stop_node(node, records)
+        raise
+    return node
+
+
+def stop_node(node: Node, records: Path) -> None:
+    processes = node.processes()
+    for stop, seconds in ((psutil.Process.terminate, _STOP_SECONDS), (psutil.Process.kill, 5)):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                stop(process)
+        deadline = time.monotonic() + seconds
+        while (processes := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
+            time.sleep(0.1)
+    for path in records.glob(f"{node.mark}.*"):
+        path.unlink()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _command(config: NodeConfig, host: str) -> list[str]:
+    cpus = (
+        max(len(os.sched_getaffinity(0)) - config.sandbox, 0) if config.cpus is None and config.sandbox else config.cpus
+    )
+    options = {"node-ip-address": config.host, "num-cpus": cpus, "num-gpus": config.gpus}
+    options["resources"] = json.dumps({SANDBOX: config.sandbox}) if config.sandbox else None
+    if config.join is None:
+        options |= {"port": config.port, "dashboard-host": host, "dashboard-port": config.dashboard_port}
+    role = "--head" if config.join is None else f"--address={config.join}"
+    given = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    return [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", role, *given, *config.ray_options]
+
+
+def _prepare_head(host: str, config: NodeConfig) -> None:
+    for option, port in (("--port", config.port), ("--dashboard-port", config.dashboard_port)):
+        check_listenable(host, port, option)
+    if not _has_token():
+        _token_file().parent.mkdir(parents=True, exist_ok=True)
+        _token_file().touch(mode=0o600)
+        _token_file().write_text(secrets.token_hex(32))
+
+
+def _prepare_to_join(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal()):
+        raise Refused(f"--join takes the head's HOST:PORT, such as 10.0.0.1:6379, not {address}")
+    if host in ("127.0.0.1", "localhost"):
+        raise Refused("no node can join a head on 127.0.0.1; start the head with --host ADDRESS")
+    if not _has_token():
+        raise Refused("set RAY_AUTH_TOKEN to the head's token, which is in ~/.ray/auth_token there")
+    try:
+        check_reachable(address)
+    except OSError as error:
+        raise ClusterError(f"cannot reach the head at {address}: {error}") from None
+
+
+def check_listenable(host: str, port: int, option: str) -> None:
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        raise Refused(f"cannot listen on {host}:{port}: {error.strerror}; check --host and {option}") from None
+
+
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _token_file() -> Path:
+    return Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+
+
+def _has_token() -> bool:
+    is_off = os.environ.get("RAY_AUTH_MODE") == "disabled"
+    return is_off or bool(os.environ.get("RAY_AUTH_TOKEN")) or _token_file().exists()

@@ -1,0 +1,105 @@
+"""The pools behind the routes."""
+
+import asyncio
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from repairgym.actors.executor.actor import ExecutorPool, affinity, scaler_for
+from repairgym.actors.rollout.actor import frozen_pool
+from repairgym.actors.scorer.actor import scorer_pool
+from repairgym.cluster.calls import Call
+from repairgym.cluster.host import fetch
+from repairgym.cluster.plan import make_plan, node_resources
+from repairgym.cluster.pool import Pool
+from repairgym.jobs.api.config import ServiceConfig
+from repairgym.jobs.run_folder import trained_env
+from repairgym.rewards.model_card import ModelCard
+from repairgym.sandbox.requirements import Requirements
+from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.tasks.patch import Patch
+from repairgym.tasks.schema import suggest
+from repairgym.tasks.sources import load_tasks
+from repairgym.tasks.storage import local_copy
+from repairgym.tasks.task import AssertTests, Limits, StdioTests, Task
+from repairgym.tasks.verdict import Submission, Verdict
+
+RUN_NAME = "serve"
+
+
+class Backend:
+    """It raises InputError for what a request got wrong, and any other error for what may work at a second try."""
+
+    def __init__(self, config: ServiceConfig) -> None:
+        self.config = config
+        self._tasks = {task.id: task for task in load_tasks(config.tasks)} if config.tasks else {}
+        sizes = {"max_prompt_tokens": config.max_prompt_tokens, "max_reply_tokens": config.max_reply_tokens}
+        self.envs = {role: trained_env(model.model, "whole", **sizes) for role, model in config.models.items()}
+        folders = {"sequence_reward": config.sequence_reward, "line_reward": config.line_reward}
+        self.cards = {k: ModelCard.read(Path(local_copy(f, weights=False)), k) for k, f in folders.items() if f}
+        plan = make_plan(config.demands, node_resources(), RUN_NAME, config.wait_seconds)
+        with ExitStack() as stack:
+            executors = ExecutorPool(config.executor, plan["executor"], Requirements.of(self._tasks.values()))
+            self._pools: dict[str, Pool] = {"executor": stack.enter_context(closing(executors))}
+            stack.enter_context(closing(scaler_for(config.executor, RUN_NAME))).follow(executors)
+            for role, model in config.models.items():
+                self._pools[role] = stack.enter_context(closing(frozen_pool(model, self.envs[role], plan[role])))
+            if self.cards:
+                self._pools["scorer"] = stack.enter_context(closing(scorer_pool(config.scorer, plan["scorer"])))
+            for role, pool in self._pools.items():
+                pool.wait_until_ready(1)
+                if role in config.models:
+                    pool.broadcast(Call("warm_up"))
+            self.close = stack.pop_all().close
+
+    def check_health(self) -> None:
+        for pool in self._pools.values():
+            if pool.failure is not None:
+                raise pool.failure
+
+    def need(self, role: str) -> None:
+        if role not in self._pools:
+            option = {"repair": "--model", "feedback": "--feedback-model", "scorer": "--sequence-reward"}
+            raise InputError(f"this server has no {role} model; start it with {option.get(role, f'--{role}')}")
+
+    def task(self, given: Task | str) -> Task:
+        """One of the server's own by its id, or a request's, within the server's bounds."""
+        if isinstance(given, str):
+            if given not in self._tasks:
+                hint = suggest(given, list(self._tasks)[:1000]) if self._tasks else "it was started without --tasks"
+                raise InputError(f"the server has no task {given[:100]!r}; {hint}")
+            return self._tasks[given]
+        if given.repository is not None or given.image is not None:
+            raise InputError("a request's task may have no `repository` or `image`; give such tasks to `serve --tasks`")
+        if isinstance(given.tests, StdioTests | AssertTests) and len(given.tests.cases) > self.config.max_tests:
+            raise InputError(f"tests.cases: the server runs at most {self.config.max_tests}")
+        return given.model_copy(update={"limits": self._within_ours(given.limits)})
+
+    async def call(self, role: str, call: Call, patience: float | None = None) -> Any:
+        """With `patience`, a call that is still queued after that many seconds is given up."""
+        pool = self._pools[role]
+        future = asyncio.wrap_future(queued := pool.submit(call))
+        try:
+            await asyncio.wait([future], timeout=patience)
+            if not future.done() and pool.withdraw(queued):
+                raise InfrastructureError(f"no {role} was free within {patience:g} s")
+            return await asyncio.to_thread(fetch, await asyncio.shield(future))
+        except asyncio.CancelledError:  # The client has gone.
+            pool.withdraw(queued)
+            raise
+
+    async def grade(self, task: Task, *patches: Patch, patient: bool = False) -> list[Verdict]:
+        """A request that has already waited for a model is `patient`, so that the model's work is not thrown away."""
+        call = Call("grade", ([Submission(task, patch) for patch in patches],), affinity(task))
+        verdicts: list[Verdict] = await self.call("executor", call, None if patient else self.config.queue_seconds)
+        if failure := next((verdict for verdict in verdicts if verdict.status == "executor_error"), None):
+            raise InfrastructureError(failure.message)
+        return verdicts
+
+    def _within_ours(self, limits: Limits) -> Limits:
+        """A limit that was asked for must fit. One that was left at its default is lowered."""
+        asked, ours = limits.resolved.model_dump(), self.config.limits.resolved.model_dump()
+        for name, value in limits.model_dump(exclude_defaults=True).items():
+            if value > ours[name]:
+                raise InputError(f"limits.{name}: the server allows at most {ours[name]:g}")
+        return Limits.model_validate({name: min(asked[name], ours[name]) for name in asked})

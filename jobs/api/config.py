@@ -1,0 +1,54 @@
+"""Settings of the API."""
+
+from pydantic import Field
+
+from repairgym.actors.executor.config import ExecutorConfig
+from repairgym.actors.rollout.frozen import FrozenModel
+from repairgym.actors.scorer.config import ScorerConfig
+from repairgym.cluster.plan import Demand
+from repairgym.envs.editor import Editing
+from repairgym.tasks.schema import Record
+from repairgym.tasks.task import Limits
+
+TOKEN_VARIABLE = "REPAIRGYM_TOKEN"
+
+
+class ServedEditor(FrozenModel, Editing):
+    pass
+
+
+class ServiceConfig(Record):
+    tasks: str | None = None
+    """Tasks that a request may name by id. Only these may have repositories, images or higher limits."""
+    repair: FrozenModel | None = None
+    feedback: FrozenModel | None = None
+    editor: ServedEditor | None = None
+    sequence_reward: str | None = None
+    line_reward: str | None = None
+    max_prompt_tokens: int = Field(default=4096, ge=1)
+    max_reply_tokens: int = Field(default=1024, ge=1)
+    executor: ExecutorConfig = ExecutorConfig()
+    scorer: ScorerConfig = ScorerConfig()
+    limits: Limits = Limits()
+    """The most that a request may ask for, for each test."""
+    max_tests: int = Field(default=256, ge=1)
+    """Cases in a request's own task."""
+    max_body_mb: float = Field(default=16, gt=0)
+    max_requests: int = Field(default=256, ge=1)
+    """In progress at a time. More are answered with 504."""
+    queue_seconds: float = Field(default=15, gt=0)
+    """A test that has not begun by then is answered with 504, before verl's client gives up at 30 s."""
+    wait_seconds: float = Field(default=0, ge=0)
+    """How long to wait for an autoscaler to bring nodes."""
+
+    @property
+    def models(self) -> dict[str, FrozenModel]:
+        models = {"repair": self.repair, "feedback": self.feedback, "editor": self.editor}
+        return {role: model for role, model in models.items() if model is not None}
+
+    @property
+    def demands(self) -> list[Demand]:
+        pools = {role: model.rollout for role, model in self.models.items()}
+        scorers = {"scorer": self.scorer} if self.sequence_reward or self.line_reward else {}
+        others = [Demand(role, pool.workers, pool.cpus, pool.gpus) for role, pool in [*pools.items(), *scorers.items()]]  # type: ignore[attr-defined]
+        return [self.executor.demand, *others]

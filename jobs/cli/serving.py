@@ -1,0 +1,61 @@
+"""`serve`."""
+
+import contextlib
+import os
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from repairgym.jobs.cli.options import Backend, Image
+from repairgym.tasks.errors import InputError
+
+_MODEL = "A Hugging Face name or folder, or NAME@URL."
+
+
+def serve(
+    overrides: Annotated[
+        list[str] | None,
+        Argument(metavar="[KEY=VALUE]...", help="Such as executor.max_workers=8 or limits.memory_mb=512."),
+    ] = None,
+    port: Annotated[int, Option(min=1, max=65535)] = 8000,
+    host: Annotated[str, Option(help="Any but loopback needs a token in REPAIRGYM_TOKEN.")] = "127.0.0.1",
+    tasks: Annotated[str | None, Option(help="Tasks that a request may name by id.")] = None,
+    model: Annotated[str | None, Option(help=f"Writes repairs. {_MODEL}")] = None,
+    feedback_model: Annotated[str | None, Option(help=f"Writes feedback. {_MODEL}")] = None,
+    editor: Annotated[str | None, Option(help=f"Follows feedback, for CoffeeEval. {_MODEL}")] = None,
+    sequence_reward: Annotated[str | None, Option(help="R_seq's folder.")] = None,
+    line_reward: Annotated[str | None, Option(help="R_line's folder.")] = None,
+    backend: Backend = None,
+    image: Image = None,
+    address: Annotated[str | None, Option(help="A Ray cluster to join. The API then listens on its head.")] = None,
+) -> None:
+    """Grade, score and repair over HTTP, also for verl, OpenRLHF and TRL."""
+    from repairgym.actors.rollout.frozen import anchored, split_source
+    from repairgym.cluster.nodes import check_listenable, is_loopback
+    from repairgym.cluster.session import ray_session
+    from repairgym.jobs.api.config import TOKEN_VARIABLE, ServiceConfig
+    from repairgym.jobs.console import say
+    from repairgym.jobs.recipe_files import overridden
+    from repairgym.tasks.sources import load_tasks
+
+    if not (token := os.environ.get(TOKEN_VARIABLE)) and not is_loopback(host):
+        raise InputError(f"this API runs code, so on {host} it needs a token: set {TOKEN_VARIABLE}")
+    executor = {"backend": backend or ("docker" if image else None), "image": image}
+    data: dict[str, Any] = {"executor": {name: value for name, value in executor.items() if value}}
+    for role, source in {"repair": model, "feedback": feedback_model, "editor": editor}.items():
+        if source is not None:
+            name, endpoint = split_source(source)
+            data[role] = {"model": name if endpoint else anchored(name), "endpoint": endpoint}
+    data |= {"sequence_reward": sequence_reward and anchored(sequence_reward)}
+    data |= {"line_reward": line_reward and anchored(line_reward)}
+    data["tasks"] = tasks and (os.path.abspath(tasks) if os.path.exists(tasks.partition(":")[0]) else tasks)
+    config = overridden(ServiceConfig, data, overrides or (), "serve")
+    if config.tasks:
+        load_tasks(config.tasks)
+    if not (address or os.environ.get("RAY_ADDRESS")):
+        check_listenable(host, port, "--port")
+    with contextlib.suppress(KeyboardInterrupt), ray_session(address, dashboard=True) as dashboard:
+        from repairgym.jobs.api.app import run
+
+        say(f"Ray dashboard: {dashboard or 'none is running'}")
+        run(config, host, port, token)

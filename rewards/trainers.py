@@ -1,0 +1,117 @@
+"""The execution reward for other trainers: `trl_reward` for TRL, and `compute_score` for verl.
+
+Tests run in a sandbox on this machine or, given `url`, on a `repairgym serve`. A failure of ours raises.
+"""
+
+import json
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import requests
+from pydantic import ValidationError
+
+from repairgym.sandbox.grader import LocalGrader
+from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.tasks.replies import read_reply
+from repairgym.tasks.schema import explain
+from repairgym.tasks.sources import load_tasks
+from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Submission
+
+Label = Task | Mapping[str, Any] | str | int
+"""A task, as an object or as JSON, or its id."""
+_CONCURRENCY = 32
+_RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60)
+_REPLY_SECONDS = 3600
+_graders: dict[int, LocalGrader] = {}
+
+
+def trl_reward(
+    *, url: str | None = None, tasks: str | None = None, partial_credit: float = 1.0, column: str = "task"
+) -> Callable[..., list[float]]:
+    """A function for `reward_funcs`. The data set's `column` holds tasks as JSON, or ids of `tasks` or the server's."""
+
+    def repair(completions: Sequence[Any], **columns: Any) -> list[float]:
+        if column not in columns:
+            raise InputError(f"the data set needs a column {column!r}, with each task as JSON or its id")
+
+        def score(completion: Any, label: Label) -> float:
+            text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
+            return compute_score("", text, label, url=url, tasks=tasks, partial_credit=partial_credit)["score"]
+
+        with ThreadPoolExecutor(_CONCURRENCY) as threads:
+            return list(threads.map(score, completions, columns[column]))
+
+    return repair
+
+
+def compute_score(
+    data_source: str,
+    solution_str: str,
+    ground_truth: Label,
+    extra_info: object = None,
+    *,
+    url: str | None = None,
+    tasks: str | None = None,
+    partial_credit: float = 1.0,
+    **_: object,
+) -> dict[str, float]:
+    """verl's custom reward function. `acc` is whether every test passed."""
+    task = read_label(ground_truth)
+    if isinstance(task, str) and (tasks or not url):
+        if not tasks or task not in _tasks_by_id(tasks):
+            raise InputError(f"there is no task {task!r}; give the `tasks` that have it, or the task itself as JSON")
+        task = _tasks_by_id(tasks)[task]
+    if url or isinstance(task, str):
+        named = {"task_id": task} if isinstance(task, str) else {"task": task.model_dump(mode="json")}
+        row = _post(f"{str(url).rstrip('/')}/v1/grade", {**named, "completion": solution_str})
+        has_passed, share = row["status"] == "passed", row["passed"] / max(row["total"], 1)
+    else:
+        [verdict] = _grader().grade([Submission(task, read_reply(solution_str, task.shown).patch)])
+        if verdict.status == "executor_error":
+            raise InfrastructureError(verdict.message)
+        has_passed, share = verdict.status == "passed", verdict.share_passed
+    return {"score": 1.0 if has_passed else partial_credit * share, "acc": float(has_passed)}
+
+
+def read_label(label: Label) -> Task | str:
+    try:
+        if isinstance(label, str) and label.lstrip().startswith("{"):
+            label = json.loads(label)
+        if isinstance(label, Mapping):
+            return Task.model_validate({name: value for name, value in label.items() if value is not None})
+    except ValidationError as error:
+        raise InputError(f"the label is no task: {explain(error)}") from None
+    except ValueError as error:
+        raise InputError(f"the label is not valid JSON: {error}") from None
+    return label if isinstance(label, Task) else str(label)
+
+
+@cache
+def _tasks_by_id(source: str) -> dict[str, Task]:
+    return {task.id: task for task in load_tasks(source)}
+
+
+def _grader() -> LocalGrader:
+    """One for each process, since a trainer may fork. It starts no sandbox until it is used."""
+    return _graders.get(os.getpid()) or _graders.setdefault(os.getpid(), LocalGrader())
+
+
+def _post(url: str, body: Mapping[str, Any]) -> Any:
+    headers = {"Authorization": f"Bearer {token}"} if (token := os.environ.get("REPAIRGYM_TOKEN")) else {}
+    for pause in (*_RETRY_SECONDS, 0):
+        try:
+            reply = requests.post(url, json=body, headers=headers, timeout=(10, _REPLY_SECONDS))
+            if reply.ok:
+                return reply.json()
+            if reply.status_code < 500:
+                raise InputError(f"the server refused the request: {reply.text[:500]}")
+            cause = reply.text[:500]
+        except (requests.ConnectionError, requests.Timeout) as error:
+            cause = type(error).__name__
+        time.sleep(pause)
+    raise InfrastructureError(f"the server gave no verdict in {len(_RETRY_SECONDS) + 1} tries: {cause}")
