@@ -1,4 +1,5 @@
 import os
+import shutil
 from importlib.util import find_spec
 
 import pytest
@@ -7,6 +8,8 @@ from hypothesis import settings
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ.pop("RAY_ADDRESS", None)
+
+SERVICE_TOOLS = ("ip", "nsenter", "kube-apiserver", "kubectl", "etcd", "prometheus", "rclone")
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -17,6 +20,8 @@ def pytest_runtest_setup(item):
         pytest.skip("set REPAIRGYM_TEST_IMAGE to an image of a running Docker engine")
     if item.get_closest_marker("vllm") and find_spec("vllm") is None:
         pytest.skip("vLLM is not installed")
+    if item.get_closest_marker("service") and (os.geteuid() or not all(map(shutil.which, SERVICE_TOOLS))):
+        pytest.skip(f"run as root, with {', '.join(SERVICE_TOOLS)} on PATH; see .ci/tools")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,0 +1,11 @@
+# Moves the RayCluster into a RayJob. It goes after the components that change the cluster.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources: [rayjob.yaml]
+patches:
+  - target: {kind: RayCluster}
+    patch: '[{"op": "add", "path": "/metadata/annotations/config.kubernetes.io~1local-config", "value": "true"}]'
+replacements:
+  - source: {kind: RayCluster, fieldPath: spec}
+    targets:
+      - {select: {kind: RayJob}, fieldPaths: [spec.rayClusterSpec]}

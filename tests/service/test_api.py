@@ -1,0 +1,175 @@
+"""`repairgym serve`, over HTTP, with real pools behind it."""
+
+import base64
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from network import HUB, answers, http, network
+from repairgym.rewards.trainers import compute_score, trl_reward
+from repairgym.tasks.replies import fence
+from repairgym.tasks.sources import load_tasks
+from support import COMMAND, random_reward_model, stdio_task, wait_for
+
+pytestmark = pytest.mark.service
+URL, SECRET = f"http://{HUB}:8000", "a-secret"
+ADD = stdio_task("print(int(input()) - 1)\n", ("1\n", "2\n"), ("0\n", "1\n")).model_dump(mode="json")
+FIXED = "print(int(input()) + 1)\n"
+HALF = "print(2)\n"
+
+
+@pytest.fixture(scope="module")
+def hub(tiny_model, tmp_path_factory):
+    with network(0, REPAIRGYM_TOKEN=SECRET) as [hub]:
+        options = ["--host", HUB, "--tasks", "builtin:micro:5", "--model", tiny_model, "--editor", tiny_model]
+        options += ["--feedback-model", tiny_model]
+        for kind in ("sequence_reward", "line_reward"):
+            options += [f"--{kind.replace('_', '-')}", random_reward_model(tiny_model, hub.home / kind, kind)]
+        settings = ["executor.slots=2", "max_requests=8", "queue_seconds=2", "max_body_mb=1", "max_reply_tokens=8"]
+        server = hub.start(*COMMAND, "serve", *options, *settings, "limits.memory_mb=256", "max_prompt_tokens=600")
+        wait_for(lambda: server.poll() is not None or answers(f"{URL}/v1/ping"), 400)
+        assert server.poll() is None
+        yield hub
+        server.send_signal(signal.SIGTERM)
+        assert server.wait(90) == 0
+        wait_for(lambda: not hub.pids(), 60)
+
+
+@pytest.fixture
+def post(hub):
+    def post(route, status=200, token=SECRET, **body):
+        reply = http().post(URL + route, json=body, headers={"Authorization": f"Bearer {token}"}, timeout=120)
+        assert status in (None, reply.status_code), reply.text
+        return reply.json() if status else reply.status_code
+
+    return post
+
+
+def test_repairs_are_graded_in_every_form(post):
+    assert post("/v1/grade", task=ADD, files={"main.py": FIXED})["status"] == "passed"
+    row = post("/v1/grade", task=ADD, completion=fence(HALF, "python"))
+    assert (row["status"], row["passed"], row["total"]) == ("failed", 1, 2)
+    assert (
+        post("/v1/grade", task=ADD, patch="--- a/other.py\n+++ b/other.py\n@@ -1 +1 @@\n-a\n+b\n")["status"]
+        == "patch_error"
+    )
+    task = load_tasks("builtin:micro:5")[3]
+    assert post("/v1/grade", task_id=task.id, files=task.reference)["status"] == "passed"
+    assert "/v1/coffee-eval" in http().get(f"{URL}/openapi.json").json()["paths"]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"task": ADD | {"image": "debian"}}, "no `repository` or `image`"),
+        (
+            {"task": ADD | {"repository": {"path": "."}, "tests": {"kind": "command", "command": "true"}}},
+            "no `repository`",
+        ),
+        ({"task": ADD | {"limits": {"memory_mb": 512}}}, "limits.memory_mb: the server allows at most 256"),
+        ({"task": ADD | {"limits": {"wall_seconds": 600}}}, "limits.wall_seconds"),
+        ({"task": ADD | {"tests": {"kind": "asserts", "cases": ["1"] * 257}}}, "at most 256"),
+        ({"task": ADD | {"files": {"../x.py": ""}}}, "not inside"),
+        ({"task_id": "micro/33"}, "did you mean 'micro/3'"),
+        ({"task_id": "\ud800"}, "task_id"),
+        ({}, "exactly one of `task` and `task_id`"),
+    ],
+)
+def test_a_request_stays_within_the_servers_bounds(post, body, message):
+    assert message in post("/v1/grade", 422, **body, patch="")["detail"]
+
+
+def test_the_servers_limits_hold_where_a_request_names_none(post):
+    assert (
+        post("/v1/grade", task=ADD, files={"main.py": "x = bytearray(600 << 20)\n" + FIXED})["status"]
+        == "out_of_memory"
+    )
+
+
+def test_a_token_is_needed_and_may_be_in_the_url(hub, post):
+    post("/run_code", 401, token="wrong", code="", language="python")
+    assert http().post(f"{URL}/run_code", json={}).status_code == 401
+    reply = http().post(f"http://verl:{SECRET}@{HUB}:8000/run_code", json={"code": "", "language": "python"})
+    assert reply.json()["status"] == "Success"
+    said = hub.repairgym("serve", "--host", HUB, status=2, env=hub.env | {"REPAIRGYM_TOKEN": ""})
+    assert "needs a token" in said
+    assert "cannot listen" in hub.repairgym("serve", "--host", HUB, status=2)
+
+
+def test_a_large_body_is_refused_with_or_without_a_length(post):
+    post("/run_code", 413, code="#" * (2 << 20), language="python")
+    headers = {"Authorization": f"Bearer {SECRET}", "Content-Type": "application/json"}
+    assert http().post(f"{URL}/run_code", data=iter([b" " * (1 << 19)] * 3), headers=headers).status_code == 413
+
+
+def test_run_code_speaks_sandbox_fusion(post):
+    def run(code, language="python", **more):
+        return post("/run_code", code=code, language=language, **more)
+
+    files = {"in.bin": base64.b64encode(b"\xff\x00").decode()}
+    code = "print(input()); open('out', 'wb').write(open('in.bin', 'rb').read())"
+    reply = run(code, stdin="hi\n", files=files, fetch_files=["out", "absent"], memory_limit_MB=-1)
+    assert (reply["status"], reply["run_result"]["stdout"], reply["files"]) == (
+        "Success",
+        "hi\n",
+        {"out": files["in.bin"]},
+    )
+    for code, cause in (("1 / 0", "ZeroDivisionError"), ("def", "SyntaxError")):
+        result = run(code)["run_result"]
+        assert (result["status"], result["return_code"]) == ("Finished", 1)
+        assert cause in result["stderr"]
+    assert run("while True: pass", run_timeout=0.3)["run_result"]["status"] == "TimeLimitExceeded"
+    assert run("x = bytearray(600 << 20)", memory_limit_MB=4096)["status"] == "Failed"
+    assert "secret" not in run("import os; print(os.environ)")["run_result"]["stdout"]
+    broken = run("int main() { return x; }", "cpp")
+    assert (broken["status"], broken["compile_result"]["return_code"], broken["run_result"]) == ("Failed", 1, None)
+    assert run("int main() { return 3; }", "c")["run_result"]["return_code"] == 3
+    assert run("console.log(1 + 1)", "nodejs")["run_result"]["stdout"] == "2\n"
+    java = "public class Main { public static void main(String[] a) { System.out.println(7); } }"
+    assert run(java, "java")["run_result"]["stdout"] == "7\n"
+
+
+def test_openrlhf_gets_the_reply_graded_and_not_the_prompt(post):
+    prompt = f"<|im_start|>user\n{fence(FIXED, 'python')}<|im_end|>\n<|im_start|>assistant\n"
+    replies = [fence(FIXED, "python"), fence(HALF, "python"), "No idea."]
+    queries = [f"<pad>{prompt}{reply.strip()}<|im_end|><pad>" for reply in replies]
+    reply = post("/get_reward", query=queries, prompts=[prompt] * 3, labels=[json.dumps(ADD)] * 3)
+    assert (reply["rewards"], reply["scores"]) == ([1, 0.5, 0], [1, 0, 0])
+    assert post("/get_reward", query=[], prompts=[], labels=[])["rewards"] == []
+
+
+def test_models_score_repair_and_give_feedback(post):
+    scores = post("/v1/score", task=ADD, files={"main.py": FIXED})
+    assert scores["sequence"] != post("/v1/score", task=ADD, files={"main.py": HALF})["sequence"]
+    assert FIXED.strip() in scores["spans"][0]["diff"]
+    repairs = post("/v1/repair", task=ADD, samples=3, temperature=1)["repairs"]
+    assert len({repair["completion"] for repair in repairs}) == 3
+    assert {repair["status"] for repair in repairs} == {"patch_error"}  # The model's weights are random.
+    assert len(post("/v1/feedback", task=ADD, samples=2, temperature=1)["feedback"]) == 2
+    judged = post("/v1/coffee-eval", task=ADD, feedback="Add one.")
+    assert (judged["score"], len(judged["edits"])) == (0, 1)
+    assert "max_prompt_tokens is 600" in post("/v1/repair", 422, task=ADD | {"description": "word " * 900})["detail"]
+
+
+def test_overload_is_answered_with_504_and_a_dead_executor_with_a_retry(hub, post):
+    def sleep(_):
+        return post("/run_code", None, code="import time; time.sleep(3)", language="python")
+
+    with ThreadPoolExecutor(16) as threads:
+        statuses = list(threads.map(sleep, range(16)))
+    assert set(statuses) == {200, 504}
+    [executor] = [pid for pid in hub.pids() if psutil.Process(pid).cmdline()[0].startswith("ray::ExecutorActor")]
+    os.kill(executor, signal.SIGKILL)
+    url = URL.replace("//", f"//user:{SECRET}@")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("no_proxy", "*")
+        assert compute_score("", fence(HALF, "python"), json.dumps(ADD), url=url) == {"score": 0.5, "acc": 0}
+        assert trl_reward(url=url)(completions=["No idea."], task=["micro/0"]) == [0]
+
+
+def test_the_services_pool_can_be_resized(hub):
+    assert "serve has 2 executors" in hub.repairgym("scale", "executors", 2)
