@@ -4,7 +4,9 @@ import contextlib
 import json
 import logging
 import os
+import signal
 import socket
+import threading
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
@@ -37,9 +39,12 @@ def _own_proxies() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None = None, *, dashboard: bool = False) -> Iterator[str | None]:
-    """Yields the dashboard's address, if there is one. A Ray that we start listens on loopback, and ends with us."""
-    address = address or os.environ.get("RAY_ADDRESS")
+def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bool = True) -> Iterator[str | None]:
+    """Yields the dashboard's address, if there is one. A Ray that we start listens on loopback, and ends with us.
+
+    With `echo`, what actors print is shown.
+    """
+    address = address or _job_cluster() or os.environ.get("RAY_ADDRESS")
     if address is None:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system, this means loopback only.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -50,6 +55,7 @@ def ray_session(address: str | None = None, *, dashboard: bool = False) -> Itera
     if ray.is_initialized():
         yield None
         return
+    options, on_terminate = {"logging_level": logging.ERROR, "log_to_driver": echo}, signal.getsignal(signal.SIGTERM)
     try:
         if address is None:
             memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -58,17 +64,31 @@ def ray_session(address: str | None = None, *, dashboard: bool = False) -> Itera
                     "local",
                     include_dashboard=dashboard,
                     object_store_memory=int(memory * _OBJECT_STORE_SHARE),
-                    logging_level=logging.ERROR,
+                    **options,
                 )
         else:
             check_reachable(address)
-            context = ray.init(address, logging_level=logging.ERROR)
+            context = ray.init(address, **options)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise ClusterError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from None
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray's own prints a stack, and exits with 15.
     try:
         yield context.dashboard_url and f"http://{context.dashboard_url}"
     finally:
         ray.shutdown(wait_for_processes=True)
+
+
+def _job_cluster() -> str | None:
+    """The Ray that runs this job. Where a machine has several, the RAY_ADDRESS that a job is given may be another's."""
+    if job_id() is None:
+        return None
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        for raylet in (process for process in psutil.Process().parents() if process.name() == "raylet"):
+            return next((o.partition("=")[2] for o in raylet.cmdline() if o.startswith("--gcs-address=")), None)
+    return None
 
 
 def check_reachable(address: str) -> None:

@@ -9,6 +9,8 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import psutil
+
 from support import COMMAND, wait_for
 
 HUB = "10.77.0.100"
@@ -49,6 +51,13 @@ class Machine:
 
     def pids(self):
         return [int(pid) for pid in ip("netns", "pids", self.name).split() if int(pid) != os.getpid()]
+
+    def find(self, title):
+        """The processes whose command line has this in it."""
+        pids = self.pids()
+        return [
+            p for p in psutil.process_iter(["cmdline"]) if p.pid in pids and title in " ".join(p.info["cmdline"] or ())
+        ]
 
     def pull_the_plug(self):
         def kill_all():

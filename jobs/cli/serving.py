@@ -54,7 +54,7 @@ def serve(
         load_tasks(config.tasks)
     if not (address or os.environ.get("RAY_ADDRESS")):
         check_listenable(host, port, "--port")
-    with contextlib.suppress(KeyboardInterrupt), ray_session(address, dashboard=True) as dashboard:
+    with contextlib.suppress(KeyboardInterrupt), ray_session(address, dashboard=True, echo=False) as dashboard:
         from repairgym.jobs.api.app import run
 
         say(f"Ray dashboard: {dashboard or 'none is running'}")

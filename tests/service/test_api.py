@@ -2,14 +2,12 @@
 
 import base64
 import json
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
-
 from network import HUB, answers, http, network
+
 from repairgym.rewards.trainers import compute_score, trl_reward
 from repairgym.tasks.replies import fence
 from repairgym.tasks.sources import load_tasks
@@ -162,8 +160,7 @@ def test_overload_is_answered_with_504_and_a_dead_executor_with_a_retry(hub, pos
     with ThreadPoolExecutor(16) as threads:
         statuses = list(threads.map(sleep, range(16)))
     assert set(statuses) == {200, 504}
-    [executor] = [pid for pid in hub.pids() if psutil.Process(pid).cmdline()[0].startswith("ray::ExecutorActor")]
-    os.kill(executor, signal.SIGKILL)
+    hub.find("ray::ExecutorActor")[0].kill()
     url = URL.replace("//", f"//user:{SECRET}@")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("no_proxy", "*")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-
 from network import TOKEN, answers, network
+
 from repairgym.jobs.recipe_files import load_recipe
 from support import wait_for
 
