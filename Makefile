@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PACKAGES := actors cluster envs jobs rewards sandbox tasks
 
-.PHONY: setup demo test check lint bench-micro bench-ablation bench-coffee bench-executor bench-soak
+.PHONY: setup demo test check lint bench-micro bench-ablation bench-coffee bench-executor bench-soak bench-service
 
 setup: $(READY)
 
@@ -41,3 +41,6 @@ bench-executor: setup
 
 bench-soak: setup
 	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+bench-service: setup
+	$(BIN)/python benchmarks/service.py $(ARGS)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -23,7 +24,9 @@ from repairgym.cluster.plan import Allocation
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.run_folder import RunFolder
 from repairgym.jobs.schedule import sample_seeds
+from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.verdict import Submission
 from support import asserts_task, uneven_groups, wait_for
@@ -74,3 +77,28 @@ def test_a_killed_executor_gives_a_retry_and_leaves_no_sandbox():
         assert ray.get(result.result(60))[0].status == "passed"
         assert pool.num_restarts == 1
         assert not [process for process in sandbox if process.is_running() and process.status() != "zombie"]
+
+
+@pytest.mark.service
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_model, tmp_path):
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2500k", "none", tmp_path], check=True)  # One fits, not two.
+    try:
+        with closing(LearnerGroup(LearnerConfig(), Allocation("learner", 1, 0.1, 0, 1))) as learner:
+            folder, groups = RunFolder(tmp_path), uneven_groups(tiny_model)
+            learner.call("begin", tiny_model, SftConfig(steps=9, lr=1e-2), 0)
+            learner.call("step", *groups)
+            saved = learner.call("evaluate", *groups)
+            with folder.new_checkpoint("sft", 1, {"step": 1}) as place:
+                learner.save("save_checkpoint", place)
+            learner.call("step", *groups)
+            with (
+                pytest.raises(InfrastructureError, match="0 MB are free"),
+                folder.new_checkpoint("sft", 2, {"step": 2}) as place,
+            ):
+                learner.save("save_checkpoint", place)
+            [kept] = (tmp_path / "stages/sft/checkpoints").iterdir()
+            assert folder.checkpoint("sft") == (kept, {"step": 1})
+            learner.resume(str(kept))
+            torch.testing.assert_close(learner.call("evaluate", *groups), saved)
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)

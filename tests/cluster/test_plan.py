@@ -19,3 +19,21 @@ def test_a_worker_must_fit_on_one_node():
     assert make_plan([Demand("learner", 2, gpus=1), Demand("rollout", 1, gpus=2)], nodes)["rollout"].gpus == 2
     with pytest.raises(DoesNotFit, match="4 GPUs on one node"):
         make_plan([Demand("rollout", 1, gpus=4)], nodes)
+
+
+def test_executors_take_sandbox_cores_where_any_node_offers_them():
+    demands = [Demand("rollout", 1), Demand("executor", 2, dedicated=None)]
+    assert make_plan(demands, [{"CPU": 8}])["executor"].bundle == {"CPU": 0.1}
+    plan = make_plan(demands, [{"CPU": 8}, {"sandbox": 4}])
+    assert (plan["executor"].bundle, plan["executor"].threads, plan["rollout"].bundle) == (
+        {"sandbox": 0.1},
+        2,
+        {"CPU": 0.1},
+    )
+
+
+def test_a_run_that_will_wait_is_planned_for_nodes_that_are_not_there_yet():
+    demands = [Demand("executor", 2, cpus=4, dedicated=True)]
+    with pytest.raises(DoesNotFit, match="needs 8 sandbox cores"):
+        make_plan(demands, [{"CPU": 8}])
+    assert make_plan(demands, [{"CPU": 8}], wait_seconds=900)["executor"].wait_seconds == 900

@@ -1,13 +1,17 @@
+import os
+import signal
+import time
 from concurrent.futures import Future
 from contextlib import closing
 
+import psutil
 import pytest
 import ray
 
 from repairgym.cluster.calls import Call
 from repairgym.cluster.errors import WorkDropped
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Pool
+from repairgym.cluster.pool import Load, Pool
 from support import Clerk, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
@@ -106,3 +110,40 @@ def test_a_paused_pool_takes_broadcasts_but_no_queued_call(pool):
             pool.broadcast(Call("pid"))
         assert not queued.done()
     assert value(queued) == 2
+
+
+def test_workers_that_die_together_do_not_use_up_a_calls_attempts():
+    with new_pool("doomed", workers=4) as pool:
+        pool.wait_until_ready()
+        for actor in pool.living_actors():
+            os.kill(ray.get(actor.call.remote("pid", None))[1], signal.SIGKILL)
+        assert value(pool.submit(Call("double", (1,)))) == 2
+
+
+def test_a_worker_that_stops_answering_is_replaced_long_before_the_deadline(monkeypatch):
+    monkeypatch.setattr("repairgym.cluster.worker.PING_SECONDS", 4)
+    with closing(Pool(Allocation("frozen", 1, 0.1, 0, 1), Clerk, deadline=3600, lanes=2)) as pool:
+        frozen = psutil.Process(value(pool.submit(Call("pid"))))
+        frozen.suspend()
+        assert value(pool.submit(Call("pid"))) != frozen.pid
+        wait_for(lambda: not frozen.is_running() or frozen.status() == "zombie", 60)
+
+
+def test_a_worker_without_a_node_neither_stops_the_pool_nor_outstays_a_resize():
+    with closing(
+        Pool(Allocation("greedy", 1, 0.6 * ray.cluster_resources()["CPU"], 0, 1, wait_seconds=1), Clerk, deadline=60)
+    ) as pool:
+        pool.resize(2)
+        assert value(pool.submit(Call("double", (1,)))) == 2
+        time.sleep(2.5)
+        assert (pool.failure, pool.load().starting) == (None, 1)
+        pool.resize(1)
+        wait_for(lambda: pool.load() == Load(1, 0, 0, 0, 0))
+
+
+def test_only_a_call_that_is_still_queued_can_be_withdrawn(pool, tmp_path):
+    running, queued = pool.submit(Call("hold", (tmp_path / "gate",))), pool.submit(Call("pid"))
+    wait_for(lambda: list(tmp_path.glob("gate.*")))
+    assert (pool.withdraw(running), pool.withdraw(queued), queued.cancelled()) == (False, True, True)
+    (tmp_path / "gate").touch()
+    value(running)

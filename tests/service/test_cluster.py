@@ -62,6 +62,7 @@ def await_turn():
             (gate / "waiting").touch()
             time.sleep(0.05)
 """
+SMALL = ["--", f"--object-store-memory={200 << 20}"]
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
@@ -111,12 +112,8 @@ class Site:
 
     def join(self, node):
         options = ["--sandbox", 2, "--cpus", 0] if node is self.sandbox else ["--cpus", 6]
-        return node.start(
-            *COMMAND, "cluster", "up", "--join", "10.77.0.1:6379", "--host", node.address, *options, *SMALL
-        )
-
-
-SMALL = ["--", f"--object-store-memory={200 << 20}"]
+        options += [*SMALL, f"--temp-dir={node.home}"]
+        return node.start(*COMMAND, "cluster", "up", "--join", "10.77.0.1:6379", "--host", node.address, *options)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,77 @@
+"""What `submit` carries, and where a job's folder goes."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from repairgym.jobs.api.peers import reply_in
+from repairgym.jobs.recipe_files import load_recipe
+from repairgym.jobs.remote.luggage import RECIPE_FILE, pack
+from repairgym.jobs.run_folder import locate
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.sources import load_tasks, save_tasks
+
+OWN_REWARD = "stages.ppo.rewards=[{kind: function, function: 'rewards:mine'}]"
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    files = {
+        "rewards.py": "import os, helpers.text",
+        "helpers/text.py": "from deep import x",
+        "deep.py": "import rewards",
+    }
+    for name, text in (files | {"unrelated.py": "", "words.txt": "a", "model/config.json": "{}"}).items():
+        (path := tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    save_tasks(tmp_path / "tasks.jsonl", load_tasks("builtin:micro:6"))
+    monkeypatch.chdir(tmp_path / "project")
+    return tmp_path
+
+
+def packed(folder, *overrides, includes=()):
+    folder.mkdir()
+    pack(load_recipe("ppo-micro", ["tasks.train=../tasks.jsonl", *overrides]), includes, folder)
+    return load_recipe(folder / RECIPE_FILE)
+
+
+def test_a_job_carries_its_tasks_and_the_code_that_its_reward_imports(project):
+    recipe = packed(job := project / "job", OWN_REWARD, "scratch=null", "model=model", includes=[Path("words.txt")])
+    assert load_tasks(job / recipe.tasks.train) == load_tasks(project / "tasks.jsonl")
+    carried = {str(path.relative_to(job)) for path in job.rglob("*.*") if path.parent.name != "carried"}
+    assert carried == {"rewards.py", "helpers/text.py", "deep.py", "words.txt"}
+    assert recipe.model == str(project / "project/model")
+
+
+def test_the_same_tasks_get_the_same_name_and_others_another(project):
+    first, again = (packed(project / name).tasks.train for name in ("first", "again"))
+    save_tasks(project / "tasks.jsonl", load_tasks("builtin:micro:7"))
+    assert first == again != packed(project / "changed").tasks.train
+
+
+def test_bad_input_is_reported_before_anything_is_sent(project):
+    with pytest.raises(InputError, match="inside the working directory"):
+        packed(project / "outside", includes=[Path("../tasks.jsonl")])
+    (project / "tasks.jsonl").write_text("{oops")
+    with pytest.raises(InputError, match="line 1: not valid JSON"):
+        packed(project / "damaged")
+
+
+def test_only_in_a_job_does_a_relative_folder_go_to_the_clusters_storage(monkeypatch):
+    monkeypatch.setenv("REPAIRGYM_STORAGE", "s3://bucket/team/")
+    assert locate(Path("runs/a")) == str(Path.cwd() / "runs/a")
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", json.dumps({"metadata": {"job_submission_id": "a"}}))
+    assert [locate(each) for each in ("runs/a", "/data/a", "gs://b/a/")] == [
+        "s3://bucket/team/runs/a",
+        "/data/a",
+        "gs://b/a",
+    ]
+    assert load_recipe("demo", ["run_dir=s3://bucket/a"]).run_dir == "s3://bucket/a"
+
+
+@given(st.text("ab \n", min_size=1).map("Q{}:".format), st.text("ab \n`"), st.integers(0, 40))
+def test_a_querys_reply_is_what_follows_its_prompt_however_that_was_respaced(prompt, reply, num_pads):
+    assert reply_in(f"<s> {prompt.replace(' ', '')}{reply}<|im_end|>\n{'<pad>' * num_pads}", prompt) == reply
