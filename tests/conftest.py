@@ -9,7 +9,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ.pop("RAY_ADDRESS", None)
 
-SERVICE_TOOLS = ("ip", "nsenter", "kube-apiserver", "kubectl", "etcd", "prometheus", "rclone")
+SERVICE_TOOLS = ("ip", "nsenter", "kube-apiserver", "kubectl", "etcd", "prometheus", "minio")
 
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

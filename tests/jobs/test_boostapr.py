@@ -38,6 +38,7 @@ STAGES = [
 ]
 RECIPE = {
     "scratch": {"width": 64, "layers": 2, "heads": 2},
+    "cluster": {"dashboard": False},
     "tasks": {"train": SOURCE, "held_out": 4},
     "env": {"reply_format": "whole", "reasoning": True, "max_prompt_tokens": 200, "max_reply_tokens": 72},
     "base": {"formats": ["whole"]},

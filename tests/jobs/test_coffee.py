@@ -30,6 +30,7 @@ STAGES = [
 RECIPE = load_recipe("coffee-micro").model_dump(mode="json", include={"env", "editor", "rollout"}) | {
     "run_dir": "run",
     "scratch": {"width": 64, "layers": 2, "heads": 2},
+    "cluster": {"dashboard": False},
     "tasks": {"train": "tasks.jsonl", "held_out": "twins.jsonl"},
     "stages": STAGES,
 }

@@ -20,6 +20,7 @@ REWARDS = [{"kind": "execution"}, {"kind": "function", "function": "rewards:leng
 RL = {"steps": 6, "batch_tasks": 4, "group_size": 3, "lr": 1e-3, "temperature": 0.8, "rewards": REWARDS}
 RECIPE = {
     "scratch": {"width": 64, "layers": 2, "heads": 2},
+    "cluster": {"dashboard": False},
     "tasks": {"train": "builtin:micro:16", "held_out": 4},  # An epoch is three steps.
     "env": {"reply_format": "whole", "max_prompt_tokens": 200, "max_reply_tokens": 56},
     "base": {"formats": ["whole"]},

@@ -25,3 +25,38 @@ def test_trl_gives_text_or_messages():
     assert trl_reward()(prompts=["p"] * 3, completions=completions, task=[ADD] * 3, trainer_state=None) == [1, 0.5, 0]
     with pytest.raises(InputError, match="needs a column 'task'"):
         trl_reward()(prompts=["p"], completions=[RIGHT])
+
+
+@pytest.mark.slow
+def test_trls_grpo_trainer_takes_steps_on_the_reward(tiny_model, tmp_path):
+    """The model is first taught two replies to one prompt, so that its samples earn different rewards."""
+    import torch
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from trl import GRPOConfig, GRPOTrainer
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_model), AutoTokenizer.from_pretrained(tiny_model)
+    texts = [f"Fix{fence(f'print({n})', '')}{tokenizer.eos_token}" for n in (2, 5)]
+    batch, optimizer = tokenizer(texts, return_tensors="pt")["input_ids"], torch.optim.AdamW(model.parameters(), 5e-3)
+    for _ in range(60):
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    sizes = {"per_device_train_batch_size": 16, "num_generations": 16, "max_completion_length": 24, "max_steps": 8}
+    config = GRPOConfig(
+        tmp_path,
+        learning_rate=1e-3,
+        logging_steps=1,
+        use_cpu=True,
+        bf16=False,
+        report_to=[],
+        save_strategy="no",
+        **sizes,
+    )
+    rows = Dataset.from_list([{"prompt": "Fix", "task": json.dumps(ADD)}] * 8)
+    trainer = GRPOTrainer(model, reward_funcs=trl_reward(), args=config, train_dataset=rows, processing_class=tokenizer)
+    trainer.train()
+    rewards = [row["rewards/repair/mean"] for row in trainer.state.log_history if "reward" in row]
+    print(rewards)
+    assert len(rewards) == 8
+    assert 0 < rewards[0] < rewards[-1] <= 0.5

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.service
 DASHBOARD, PROMETHEUS = "http://10.77.0.1:8265", f"http://{HUB}:9090"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 STORAGE = {"AWS_ENDPOINT_URL": f"http://{HUB}:9000", "AWS_REGION": "test"}
-STORAGE |= {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "secret"}
+STORAGE |= {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "a-secret"}
 REWARDS = [{"kind": "execution"}, {"kind": "function", "function": "rewards:length"}]
 NUM_STEPS = 24
 RECIPE = {
@@ -122,7 +122,8 @@ def site():
         site, home = Site(*machines), machines[0].home
         for folder in ("s3/bucket", "gate"):
             (home / folder).mkdir(parents=True)
-        site.hub.start("rclone", "serve", "s3", f"--addr={HUB}:9000", "--auth-key=key,secret", "s3", **QUIET)
+        owner = {"MINIO_ROOT_USER": "key", "MINIO_ROOT_PASSWORD": "a-secret", "MINIO_UPDATE": "off", "CI": "true"}
+        site.hub.start("minio", "server", f"--address={HUB}:9000", "s3", env=site.hub.env | owner, **QUIET)
         options = ["--host", site.head.address, "--cpus", 0, "--storage", "s3://bucket/team"]
         assert DASHBOARD in site.head.repairgym("cluster", "up", *options, *SMALL)
         assert [joining.wait() for joining in (site.join(site.worker), site.join(site.sandbox))] == [0, 0]
