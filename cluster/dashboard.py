@@ -27,9 +27,8 @@ _POLL_SECONDS = 0.3
 class Dashboard:
     def __init__(self, address: str) -> None:
         self.address = (address if "://" in address else f"http://{address}").rstrip("/")
-        logging.getLogger("ray").setLevel(logging.ERROR)
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
-        logging.getLogger("ray._private.runtime_env.packaging").setLevel(logging.ERROR)
+        for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
+            logging.getLogger(name).setLevel(logging.ERROR)
         try:
             check_reachable(self.address)
             self._jobs = JobSubmissionClient(self.address)

@@ -15,7 +15,7 @@ def gauge(name: str, value: float, **tags: str) -> None:
     _metric(ray.util.metrics.Gauge, name, tuple(tags)).set(value, tags)
 
 
-def count(name: str, amount: float = 1, **tags: str) -> None:
+def count(name: str, amount: float, **tags: str) -> None:
     if amount:  # Ray refuses 0.
         _metric(ray.util.metrics.Counter, name, tuple(tags)).inc(amount, tags)
 

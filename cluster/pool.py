@@ -267,7 +267,7 @@ class Pool:
             worker.end(gently=False)
             if not worker.is_leaving:
                 self.num_restarts += 1
-                metrics.count("restarts", **self._tags)
+                metrics.count("restarts", 1, **self._tags)
                 _log.warning(f"Lost one {self.allocation.role} worker; another is starting")
                 self._add_worker(attempt)
             worker.is_leaving = True

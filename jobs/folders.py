@@ -13,7 +13,7 @@ from repairgym.tasks.rows import FORMAT_VERSION, write_whole
 
 
 @contextlib.contextmanager
-def exclusive_folder(path: Path, *, marker: str, kind: str) -> Iterator[None]:
+def exclusive_folder(path: Path, *, marker: str, kind: str, name: str | None = None) -> Iterator[None]:
     """The folder must be new, empty, or hold the `marker` that we leave in it, so that no user's file is lost."""
     if path.is_dir() and not (path / marker).exists() and any(path.iterdir()):
         raise InputError(f"{path} is not empty and is not {kind}; choose another")
@@ -26,7 +26,7 @@ def exclusive_folder(path: Path, *, marker: str, kind: str) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(f"another run is using {path}") from None
+            raise InputError(f"another run is using {name or path}") from None
         (path / marker).touch()
         yield
     finally:

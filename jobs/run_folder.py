@@ -64,7 +64,7 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         with (
-            exclusive_folder(self.path, marker=MARKER, kind="a run folder"),
+            exclusive_folder(self.path, marker=MARKER, kind="a run folder", name=self.location),
             self._mirror.opened(MARKER) if self._mirror else contextlib.nullcontext(),
         ):
             yield

@@ -94,7 +94,7 @@ def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str]) -> None:
                 if losses[place] > recipe.cluster.max_restarts:
                     raise
                 say(f"Starting the roles again, from the last checkpoint, because {error}")
-                metrics.count("restarts", run=name, role="learner")
+                metrics.count("restarts", 1, run=name, role="learner")
                 sets = read_task_sets(recipe.tasks, folder)
 
 

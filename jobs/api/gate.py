@@ -41,7 +41,7 @@ class Gate:
 
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
-                metrics.count("requests", run=RUN_NAME, status=str(message["status"]))
+                metrics.count("requests", 1, run=RUN_NAME, status=str(message["status"]))
             await send(message)
 
         if refused := self._refuse(Headers(scope=scope)):

@@ -158,6 +158,8 @@ def test_the_cluster_and_its_job_are_listed_and_need_the_token(site):
 
 def test_a_second_job_cannot_take_the_same_folder(site):
     assert "another run is using s3://" in site.command("submit", "recipe.yaml", "--follow", status=2)
+    elsewhere = site.hub.repairgym("train", "recipe.yaml", "run_dir=s3://bucket/team/runs/recipe", status=2)
+    assert "another run is using s3://" in elsewhere
 
 
 def test_the_pool_goes_from_one_to_four_to_two_on_its_own_node(site):
