@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PACKAGES := actors cluster envs jobs rewards sandbox tasks
 
-.PHONY: setup demo test check lint bench-micro bench-ablation bench-coffee bench-executor bench-soak
+.PHONY: setup demo test check lint bench-micro bench-ablation bench-coffee bench-executor bench-soak bench-service
 
 setup: $(READY)
 
@@ -18,7 +18,7 @@ test: setup
 	$(BIN)/pytest $(ARGS)
 
 check: lint
-	$(BIN)/pytest -q -m 'not slow and not docker and not vllm'
+	$(BIN)/pytest -q -m 'not slow and not docker and not vllm and not service'
 
 # mypy cannot follow an editable install, so it reads the packages through links.
 lint: setup
@@ -41,3 +41,6 @@ bench-executor: setup
 
 bench-soak: setup
 	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+bench-service: setup
+	$(BIN)/python benchmarks/service.py $(ARGS)

@@ -5,8 +5,20 @@ class ClusterError(Exception):
     """Ray, or an actor, failed in a way that ends the job."""
 
 
-class DoesNotFit(ClusterError):
+class Refused(ClusterError):
+    """What the user asked for cannot be done."""
+
+
+class DoesNotFit(Refused):
     """The job asks for more than the cluster has."""
+
+
+class ActorLost(ClusterError):
+    """An actor died, or missed its deadline. A new one can take over."""
+
+
+class WorkLost(ClusterError):
+    """An object went with the node that held it. Whoever asked for it can ask again."""
 
 
 class WorkDropped(ClusterError):

@@ -7,6 +7,9 @@ from typer import Argument, Option
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 or stages.ppo.steps=20.")
 ]
+RecipeSource = Annotated[str, Argument(help="A shipped recipe's name, or a YAML file.")]
+OnlyStage = Annotated[str | None, Option(help="Run only this stage.")]
+Rerun = Annotated[bool, Option("--rerun", help="First discard the stage, and those that rest on it.")]
 
 
 def demo(overrides: Overrides = None) -> None:
@@ -14,23 +17,18 @@ def demo(overrides: Overrides = None) -> None:
     train("demo", overrides)
 
 
-def train(
-    recipe: Annotated[str, Argument(help="A shipped recipe's name, or a YAML file.")],
-    overrides: Overrides = None,
-    stage: Annotated[str | None, Option(help="Run only this stage.")] = None,
-    rerun: Annotated[bool, Option("--rerun", help="First discard the stage, and those that rest on it.")] = False,
-) -> None:
+def train(recipe: RecipeSource, overrides: Overrides = None, stage: OnlyStage = None, rerun: Rerun = False) -> None:
     """Run a recipe. Run again with the same run_dir, it resumes."""
     from repairgym.jobs import train as job
     from repairgym.jobs.console import say
     from repairgym.jobs.display import show_run
     from repairgym.jobs.recipe_files import load_recipe
-    from repairgym.jobs.run_folder import RunFolder
+    from repairgym.jobs.run_folder import RunFolder, locate
 
     loaded = load_recipe(recipe, overrides or ())
     try:
         summary = job.train(loaded, stage=stage, rerun=rerun)
     except KeyboardInterrupt:
-        say(f"Stopped. Run the same command{', without --rerun,' if rerun else ''} to resume {loaded.run_dir}")
+        say(f"Stopped. Run the same command{', without --rerun,' if rerun else ''} to resume {locate(loaded.run_dir)}")
         raise
     show_run(RunFolder(loaded.run_dir), summary)

@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from repairgym.rewards.trainers import compute_score, trl_reward
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.replies import fence
+from repairgym.tasks.sources import load_tasks
+from support import stdio_task
+
+ADD = stdio_task("print(0)\n", ("1\n", "2\n"), ("0\n", "1\n")).model_dump(mode="json")
+RIGHT, HALF = fence("print(int(input()) + 1)\n", "python"), fence("print(2)\n", "python")
+
+
+def test_verl_gives_a_task_as_json_or_by_id():
+    assert compute_score("any", HALF, json.dumps(ADD), {"index": 0}, partial_credit=0.5) == {"score": 0.25, "acc": 0}
+    task = load_tasks("builtin:micro:2")[1]
+    assert compute_score("any", fence(task.reference["main.py"], ""), task.id, tasks="builtin:micro:2")["acc"] == 1
+    with pytest.raises(InputError, match="there is no task 'micro/1'"):
+        compute_score("any", RIGHT, "micro/1")
+
+
+def test_trl_gives_text_or_messages():
+    completions = [RIGHT, [{"role": "assistant", "content": HALF}], ""]
+    assert trl_reward()(prompts=["p"] * 3, completions=completions, task=[ADD] * 3, trainer_state=None) == [1, 0.5, 0]
+    with pytest.raises(InputError, match="needs a column 'task'"):
+        trl_reward()(prompts=["p"], completions=[RIGHT])
+
+
+@pytest.mark.slow
+def test_trls_grpo_trainer_takes_steps_on_the_reward(tiny_model, tmp_path):
+    """The model is first taught two replies to one prompt, so that its samples earn different rewards."""
+    import torch
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from trl import GRPOConfig, GRPOTrainer
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_model), AutoTokenizer.from_pretrained(tiny_model)
+    texts = [f"Fix{fence(f'print({n})', '')}{tokenizer.eos_token}" for n in (2, 5)]
+    batch, optimizer = tokenizer(texts, return_tensors="pt")["input_ids"], torch.optim.AdamW(model.parameters(), 5e-3)
+    for _ in range(60):
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    sizes = {"per_device_train_batch_size": 16, "num_generations": 16, "max_completion_length": 24, "max_steps": 8}
+    config = GRPOConfig(
+        tmp_path,
+        learning_rate=1e-3,
+        logging_steps=1,
+        use_cpu=True,
+        bf16=False,
+        report_to=[],
+        save_strategy="no",
+        **sizes,
+    )
+    rows = Dataset.from_list([{"prompt": "Fix", "task": json.dumps(ADD)}] * 8)
+    trainer = GRPOTrainer(model, reward_funcs=trl_reward(), args=config, train_dataset=rows, processing_class=tokenizer)
+    trainer.train()
+    rewards = [row["rewards/repair/mean"] for row in trainer.state.log_history if "reward" in row]
+    print(rewards)
+    assert len(rewards) == 8
+    assert 0 < rewards[0] < rewards[-1] <= 0.5
