@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import requests
+from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 from ray.exceptions import RayError
 from ray.job_submission import JobSubmissionClient
 from ray.util import state
@@ -22,6 +24,7 @@ STOP_SECONDS = 600
 """A job that is told to stop has this long to finish its step and save it."""
 _ERRAND = "repairgym_errand"
 _POLL_SECONDS = 0.3
+_TRANSFER_SECONDS = 24 * 3600
 
 
 class Dashboard:
@@ -113,9 +116,12 @@ class Dashboard:
                 self._jobs.delete_job(job_id)
 
     def read_file(self, node_id: str, name: str) -> Iterator[bytes]:
-        """One from a node's folder of logs."""
-        with self._explained():
-            yield from state.get_log(self.address, node_id=node_id, filename=name, encoding=None, timeout=24 * 3600)
+        """One from a node's folder of logs. Ray's own `get_log` would need the cluster's inner port."""
+        query = {"node_id": node_id, "filename": name, "lines": -1, "timeout": _TRANSFER_SECONDS}
+        options = {"headers": get_auth_headers_if_auth_enabled({}), "stream": True, "timeout": 600}
+        with self._explained(), requests.get(f"{self.address}/api/v0/logs/file", query, **options) as reply:
+            reply.raise_for_status()
+            yield from reply.iter_content(1 << 20)
 
     def _await_end(self, job_id: str, seconds: float) -> Any:
         deadline = time.monotonic() + seconds

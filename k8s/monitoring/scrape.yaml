@@ -1,7 +1,7 @@
 global: {scrape_interval: 10s}
 scrape_configs:
   - job_name: ray
-    authorization: {credentials_file: /etc/ray-token/auth_token}
+    authorization: {type: Bearer, credentials_file: /etc/ray-token/auth_token}
     kubernetes_sd_configs:
       - {role: pod, namespaces: {own_namespace: true}}
     relabel_configs:
