@@ -45,12 +45,12 @@ stages:
     weight_decay: 0.3
     checkpoint_every: 500
   - kind: ppo
-    steps: 40
-    batch_tasks: 32
+    steps: 160
+    batch_tasks: 24
     group_size: 8
     skip_tied_groups: true
     temperature: 1.5
-    lr: 3.0e-4
+    lr: 2.5e-4
     warmup_steps: 5
     final_lr_share: 0.1
     critic: shared
@@ -59,5 +59,5 @@ stages:
     value_coefficient: 0.1
     kl_coefficient: 0.001
     rewards:
-      - {kind: execution}
+      - {kind: execution, partial_credit: 0}
       - {kind: cut_off}

@@ -16,13 +16,16 @@ CLUSTER = {
     "cluster_name": "test",
     "max_workers": 3,
     "idle_timeout_minutes": 0.05,
-    "head_node_type": "head",
+    "head_node_type": "ray.head.default",
+    **{key: {} for key in ("auth", "file_mounts")},
+    **{key: [] for key in ("setup_commands", "head_setup_commands", "worker_setup_commands", "cluster_synced_files")},
     "available_node_types": {
-        "head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+        "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
         "executor": {"resources": EXECUTOR_NODE, "node_config": {}, "min_workers": 0, "max_workers": 3},
     },
     "provider": {
-        "type": "fake_multinode",
+        "type": "external",  # As `fake_multinode` it needs a file of defaults that Ray's wheel lacks.
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
         "head_node_id": HEAD_ID,
         "launch_multiple": True,
         **dict.fromkeys(("use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"), True),
