@@ -3,6 +3,7 @@ import signal
 import time
 from concurrent.futures import Future
 from contextlib import closing
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -130,9 +131,10 @@ def test_a_worker_that_stops_answering_is_replaced_long_before_the_deadline(monk
 
 
 def test_a_worker_without_a_node_neither_stops_the_pool_nor_outstays_a_resize():
-    with closing(
-        Pool(Allocation("greedy", 1, 0.6 * ray.cluster_resources()["CPU"], 0, 1, wait_seconds=1), Clerk, deadline=60)
-    ) as pool:
+    share = Allocation("greedy", 1, 0.6 * ray.cluster_resources()["CPU"], 0, 1)
+    with closing(Pool(share, Clerk, deadline=60)) as pool:
+        pool.wait_until_ready()
+        pool.allocation = replace(share, wait_seconds=1)
         pool.resize(2)
         assert value(pool.submit(Call("double", (1,)))) == 2
         time.sleep(2.5)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from repairgym.jobs.recipe_files import load_recipe
@@ -8,11 +10,12 @@ from repairgym.tasks.errors import InputError
 def test_a_checkpoint_counts_only_once_its_manifest_is_written(tmp_path):
     folder = RunFolder(tmp_path)
     with folder.new_checkpoint("ppo", 9, {"step": 9}) as good:
-        good.mkdir(parents=True)
+        Path(good).mkdir(parents=True)
     with pytest.raises(OSError), folder.new_checkpoint("ppo", 10, {"step": 10}) as broken:
-        broken.mkdir()
+        Path(broken).mkdir()
         raise OSError("no space left")
-    assert folder.checkpoint("ppo") == (good, {"step": 9})
+    assert folder.checkpoint("ppo") == (Path(good), {"step": 9})
+    assert not Path(broken).exists()
 
 
 def test_settings_that_stored_work_rests_on_cannot_change(tmp_path):
