@@ -37,7 +37,7 @@ def offer(location: str, everything: bool) -> None:
     location, logs = locate(location), Path(os.readlink("/proc/self/fd/1")).parent
 
     def is_wanted(name: str) -> bool:
-        return not name.startswith(".") and (everything or not name.startswith("stages/"))
+        return (everything and name == MARKER) or not name.startswith("." if everything else (".", "stages/"))
 
     with tempfile.TemporaryDirectory(dir=logs, prefix="fetch-") as scratch:
         if MARKER not in (Bucket(location).listing() if is_remote(location) else _names(Path(location))):

@@ -34,7 +34,7 @@ RECIPE = {
     "env": {"reply_format": "whole", "max_prompt_tokens": 200, "max_reply_tokens": 56},
     "base": {"formats": ["whole"]},
     "rollout": {"backend": "transformers", "cpus": 1},
-    "learner": {"cpus": 1},
+    "learner": {"cpus": 1, "ranks": 2, "zero_stage": 2},
     "stages": [
         {"kind": "sft", "steps": 60, "batch_tasks": 6, "lr": 5e-3},
         {
@@ -111,7 +111,7 @@ class Site:
             raise
 
     def join(self, node):
-        options = ["--sandbox", 2, "--cpus", 0] if node is self.sandbox else ["--cpus", 6]
+        options = ["--sandbox", 2, "--cpus", 0] if node is self.sandbox else ["--cpus", 8]
         options += [*SMALL, f"--temp-dir={node.home}"]
         return node.start(*COMMAND, "cluster", "up", "--join", "10.77.0.1:6379", "--host", node.address, *options)
 
@@ -173,9 +173,7 @@ def test_the_pool_goes_from_one_to_four_to_two_on_its_own_node(site):
 
 @pytest.mark.parametrize("role", ["Executor", "Rollout", "Scorer", "Learner"])
 def test_a_killed_actor_is_replaced(site, role):
-    for actor in (actors := (site.sandbox if role == "Executor" else site.worker).find(f"ray::{role}Actor")):
-        actor.kill()
-    assert actors
+    (site.sandbox if role == "Executor" else site.worker).find(f"ray::{role}Actor")[-1].kill()
     print(f"{role}: {site.advance(2):.1f} s")
     assert ("from the last checkpoint" if role == "Learner" else f"Lost one {role.lower()} worker") in site.log()
 
@@ -192,7 +190,6 @@ def test_every_query_of_the_grafana_dashboard_has_data(site):
             rows = http().get(f"{PROMETHEUS}/api/v1/query", params={"query": query}).json()["data"]["result"]
             return any(row["value"][1] != "NaN" for row in rows) or time.sleep(1)
 
-        print(query)
         wait_for(has_data, 60)
 
 
