@@ -36,8 +36,8 @@ stages:
     weight_decay: 0.1
     checkpoint_every: 500
   - kind: sft
-    demonstrations: 400
-    steps: 1200
+    demonstrations: 200
+    steps: 900
     batch_tasks: 8
     lr: 1.0e-3
     warmup_steps: 20
@@ -45,12 +45,12 @@ stages:
     weight_decay: 0.3
     checkpoint_every: 500
   - kind: ppo
-    steps: 160
-    batch_tasks: 24
+    steps: 150
+    batch_tasks: 32
     group_size: 8
     skip_tied_groups: true
-    temperature: 1.5
-    lr: 2.5e-4
+    temperature: 1.8
+    lr: 4.0e-4
     warmup_steps: 5
     final_lr_share: 0.1
     critic: shared
