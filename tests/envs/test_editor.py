@@ -68,7 +68,9 @@ def test_no_prompt_shows_the_stored_feedback_or_the_tests():
 
 def test_micro_feedback_says_what_its_repair_does_and_only_the_correct_one_passes():
     def follow(task, text):
-        _, _, step, _, _, old, _, new, _ = text.split()
+        numbers = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+        words = [str(numbers.index(word)) if word in numbers else word for word in text.split()]
+        _, new, _, _, step, _, _, _, _, old = words
         lines, at = task.files["main.py"].splitlines(True), 1 + ["first", "second", "last"].index(step)
         return {"main.py": "".join([*lines[:at], lines[at].replace(old, new), *lines[at + 1 :]])}
 
