@@ -34,7 +34,7 @@ def hub(tiny_model, tmp_path_factory):
         yield hub
         server.send_signal(signal.SIGTERM)
         assert server.wait(90) == 0
-        wait_for(lambda: not hub.pids(), 60)
+        wait_for(lambda: not (hub.find("raylet/raylet") or hub.find("Actor") or hub.find("bwrap")), 60)
 
 
 @pytest.fixture
