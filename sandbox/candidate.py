@@ -24,9 +24,13 @@ class Candidate:
     coverage: bool = False
     keep_output: bool = False
 
+    @property
+    def wants_coverage(self) -> bool:
+        return self.coverage or self.slot.config.coverage
+
     def run(self, command: Command) -> Outcome:
         """Runs in a clean copy of the candidate's files, under the task's limits."""
-        env = {"REPAIRGYM_COVERAGE": "1"} if self.coverage or self.slot.config.coverage else {}
+        env = {"REPAIRGYM_COVERAGE": "1"} if self.wants_coverage else {}
         return self._run(replace(command, env={**env, **command.env}, limits=self.task.limits))
 
     def build(self, command: Command) -> Mapping[str, bytes]:

@@ -10,11 +10,10 @@ from typing import Any
 
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import BuildError, Command, Outcome
-from repairgym.tasks.verdict import Frame, TestResult, TestStatus
+from repairgym.tasks.verdict import SKIPPED, Frame, TestResult, TestStatus
 
 MAX_MESSAGE = 2000
 MAX_TESTS = 100_000
-SKIPPED = "it was skipped"
 _STATUSES: dict[str, TestStatus] = {"passed": "passed", "out_of_memory": "out_of_memory", "timeout": "timeout"}
 _OUT_OF_MEMORY = ("java.lang.OutOfMemoryError", "std::bad_alloc", "JavaScript heap out of memory")
 _LIMIT_MESSAGES = {

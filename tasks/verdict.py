@@ -9,6 +9,7 @@ from repairgym.tasks.task import Task
 
 TestStatus = Literal["passed", "failed", "timeout", "out_of_memory", "output_limit", "not_run"]
 Status = TestStatus | Literal["patch_error", "build_error", "executor_error"]
+SKIPPED = "it was skipped"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class TestResult:
     """The lines that ran, by path, where coverage was asked for."""
     output: str | None = None
     """What a `stdio` program printed, where that was asked for and it ended well."""
+    parts: tuple["TestResult", ...] = ()
+    """The tests that pytest ran for a command with no report, where coverage was asked for."""
+
+    @property
+    def was_skipped(self) -> bool:
+        return self.message == SKIPPED
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ MAX_FRAMES = 32
 
 
 class Reporter:
-    def __init__(self, settings: MutableMapping[str, str] = os.environ) -> None:
+    def __init__(self, settings: MutableMapping[str, str] = os.environ, descriptor: int = REPORT_FD) -> None:
         """It takes its own settings out, so that the candidate does not inherit them."""
         self._key = settings.pop("REPAIRGYM_KEY", "").encode()
         self._wants_coverage = bool(settings.pop("REPAIRGYM_COVERAGE", ""))
-        self._pid = os.getpid()
+        self._pid, self._descriptor = os.getpid(), descriptor
         self._lines: Dict[str, Set[int]] = {}
         # Bound now, because the candidate may replace them.
         self._write, self._encode = os.write, json.JSONEncoder().encode
@@ -29,7 +29,7 @@ class Reporter:
         if os.getpid() == self._pid:  # A candidate's forked child does not speak for it.
             data = b"\n" + self._key + self._encode(record).encode() + b"\n"
             while data:
-                data = data[self._write(REPORT_FD, data) :]
+                data = data[self._write(self._descriptor, data) :]
 
     def start(self, name: str) -> None:
         self.send(start=name)

@@ -14,9 +14,9 @@ else:
 
 
 class Plugin:
-    def __init__(self, job: Dict[str, Any]) -> None:
+    def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter) -> None:
         self._wanted, self._finished = set(job["wanted"]), set(job["finished"])
-        self._reporter = evidence.Reporter()
+        self._reporter = reporter
         self._status, self._message = "failed", ""
         self._error: Optional[BaseException] = None
 
@@ -70,7 +70,7 @@ def main() -> None:
     sys.path[:1] = [path for path in job["import_paths"] if os.path.isdir(path)]
     options = ["-q", "--tb=no", "-p", "no:cacheprovider", "--continue-on-collection-errors", "--maxfail=1000000"]
     paths = [os.path.join(".", path) for path in job["paths"] if os.path.exists(path)]
-    status = pytest.main([*options, *job["options"], *paths], [Plugin(job)]) if paths else 4
+    status = pytest.main([*options, *job["options"], *paths], [Plugin(job, evidence.Reporter())]) if paths else 4
     sys.stdout.flush()
     os._exit(int(status))
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import ROOT, Command, Outcome
 from repairgym.sandbox.kinds.suite import required_results
-from repairgym.sandbox.reports import SKIPPED, HarnessRun, printable, unfinished_result
+from repairgym.sandbox.reports import HarnessRun, printable, unfinished_result
+from repairgym.sandbox.tracing import traced, with_traces
 from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.task import CommandTests
-from repairgym.tasks.verdict import TestResult
+from repairgym.tasks.verdict import SKIPPED, TestResult
 
 _RUNTIME_MB = 96
 
@@ -20,13 +21,11 @@ def run(candidate: Candidate, tests: CommandTests) -> list[TestResult]:
     if candidate.environment.bin_folders:  # The copy must win over any installed version of the project.
         env.setdefault("PYTHONPATH", f"{ROOT}:{ROOT}/src")
     collect = () if tests.report is None else (tests.report,)
-    outcome = candidate.run(
-        Command(argv=argv, env=env, collect=collect, keep_stdout=bool(tests.log_parser), runtime_mb=_RUNTIME_MB)
-    )
-    ending = unfinished_result("command", outcome)
+    command = Command(argv=argv, env=env, collect=collect, keep_stdout=bool(tests.log_parser), runtime_mb=_RUNTIME_MB)
     if tests.report is None and tests.log_parser is None:
-        succeeded = outcome.limit is None and outcome.exit_code == 0
-        return [replace(ending, status="passed", message="") if succeeded else ending]
+        return [_by_exit_status(candidate, command)]
+    outcome = candidate.run(command)
+    ending = unfinished_result("command", outcome)
     results: dict[str, TestResult] = {}
     if outcome.limit is None:
         for result in _logged(tests, outcome) if tests.log_parser else _reported(outcome):
@@ -34,6 +33,15 @@ def run(candidate: Candidate, tests: CommandTests) -> list[TestResult]:
                 results[result.name] = result
     absent = replace(ending, message=f"no result was reported; {ending.message}")
     return required_results(HarnessRun(results, absent, outcome), tests, results, _aliases)
+
+
+def _by_exit_status(candidate: Candidate, command: Command) -> TestResult:
+    is_traced = candidate.wants_coverage and candidate.task.language == "python"
+    outcome = candidate.run(traced(command) if is_traced else command)
+    result = unfinished_result("command", outcome)
+    if outcome.limit is None and outcome.exit_code == 0:
+        result = replace(result, status="passed", message="")
+    return with_traces(result, outcome) if is_traced else result
 
 
 def _aliases(name: str) -> list[str]:

@@ -8,9 +8,9 @@ from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, Command
 from repairgym.sandbox.kinds.suite import required_results
 from repairgym.sandbox.languages import java
-from repairgym.sandbox.reports import SKIPPED, run_harness
+from repairgym.sandbox.reports import run_harness
 from repairgym.tasks.task import JunitTests
-from repairgym.tasks.verdict import TestResult
+from repairgym.tasks.verdict import SKIPPED, TestResult
 
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|/\*.*?\*/|//[^\n]*', re.DOTALL)
 _ANNOTATED = re.compile(r"@(?:org\.junit\.)?Test\b[^{;]*?\bvoid\s+(\w+)\s*\(")

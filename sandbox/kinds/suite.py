@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from repairgym.sandbox.reports import SKIPPED, HarnessRun
+from repairgym.sandbox.reports import HarnessRun
 from repairgym.tasks.task import SuiteTests
 from repairgym.tasks.verdict import TestResult
 
@@ -27,6 +27,6 @@ def required_results(
     for name in tests.listed:
         matches = [finished.result(each) for each in ([name] if name in finished.results else by_alias[name] or [name])]
         if name in may_skip:
-            matches = [replace(each, status="passed") if each.message == SKIPPED else each for each in matches]
+            matches = [replace(each, status="passed") if each.was_skipped else each for each in matches]
         results.append(replace(next((each for each in matches if each.status != "passed"), matches[0]), name=name))
     return results

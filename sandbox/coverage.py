@@ -1,0 +1,62 @@
+"""Which lines of a task's Python code each of its tests runs."""
+
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from repairgym.tasks.errors import InfrastructureError
+from repairgym.tasks.patch import Patch
+from repairgym.tasks.task import CommandTests, Task
+from repairgym.tasks.verdict import Frame, Grader, Submission, TestResult, TestStatus, Verdict
+
+Lines = Mapping[str, frozenset[int]]
+"""Line numbers, from 1, by path in the task's folder. Test files are among them; libraries are not."""
+
+
+@dataclass(frozen=True)
+class CoveredTest:
+    status: TestStatus
+    lines: Lines
+    """Empty for a test that was stopped at a limit, or never ran."""
+    seconds: float
+    message: str
+    frames: tuple[Frame, ...]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    verdict: Verdict
+    """Of a command, by its exit status alone."""
+    tests: Mapping[str, CoveredTest]
+    """By id, in the order in which they ran. Skipped tests are left out."""
+
+
+def measure_coverage(grader: Grader, task: Task, patch: Patch | None = None) -> Coverage:
+    """Runs the task's tests once, traced, which takes a few times as long. Raises InfrastructureError.
+
+    Under pytest, be it a `pytest` task or a command that starts it, each test has its node id, and the lines that it
+    and its fixtures ran: not those that ran on import, or in another process. Any other command is one test, called
+    `command`, with the lines of all its Python processes. So is a failing command in which no test of pytest's failed,
+    as when a module cannot be imported. A command that replaces PYTHONPATH is not traced.
+    """
+    if isinstance(task.tests, CommandTests):
+        bare = {"report": None, "log_parser": None, "fail_to_pass": (), "pass_to_pass": ()}
+        task = task.model_copy(update={"tests": task.tests.model_copy(update=bare)})
+    [verdict] = grader.grade([Submission(task, patch or Patch(), coverage=True)])
+    if verdict.status == "executor_error":
+        raise InfrastructureError(verdict.message)
+    results = [result for whole in verdict.tests for result in _itemised(whole) if not result.was_skipped]
+    return Coverage(verdict, {result.name: _covered(result) for result in results})
+
+
+def _itemised(whole: TestResult) -> tuple[TestResult, ...]:
+    failed = any(part.status != "passed" and not part.was_skipped for part in whole.parts)
+    return whole.parts if whole.parts and (failed or whole.status == "passed") else (*whole.parts, whole)
+
+
+def _covered(result: TestResult) -> CoveredTest:
+    lines: dict[str, frozenset[int]] = {}
+    for written, numbers in (result.covered or {}).items():
+        path = posixpath.normpath(written)  # As imported through `tests/../src`.
+        lines[path] = lines.get(path, frozenset()).union(numbers)
+    return CoveredTest(result.status, lines, result.seconds, result.message, result.frames)
