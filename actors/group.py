@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from repairgym.actors.experience import Sample
-from repairgym.rewards.attempt import Attempt
+from repairgym.rewards.attempt import Attempt, Credit
 from repairgym.tasks.replies import Form
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Verdict
@@ -33,6 +33,8 @@ class SampleReport:
     edit: str | None = None
     """Where the completion is feedback, the editor's reply that the verdict is for."""
     leak: float | None = None
+    credits: tuple[Credit, ...] = ()
+    """What went to parts of the completion, weighted."""
 
 
 @dataclass(frozen=True)

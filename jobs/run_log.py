@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from repairgym.actors.group import GroupReport
+from repairgym.actors.group import GroupReport, SampleReport
 from repairgym.cluster import metrics as gauges
 from repairgym.jobs.recipe import Recipe
 from repairgym.jobs.results import verdict_row
@@ -59,11 +59,10 @@ class RunLog:
         self._latest = (stage, {"step": step, **metrics})
         _append(self._folder.metrics, stage, step, [metrics])
         rows = [
-            {"task_id": report.task_id, **vars(sample), "verdict": verdict_row(sample.verdict)}
+            _sample_row(report.task_id, sample)
             for report in reports[: self._config.groups_per_step]
             for sample in report.samples
         ]
-        rows = [{name: value for name, value in row.items() if value is not None} for row in rows]
         _append(self._folder.samples, stage, step, rows)
         if self._board is not None:
             from tensorboard.compat.proto.event_pb2 import Event
@@ -83,6 +82,11 @@ class RunLog:
             self._board.close()
         if self._wandb is not None:
             self._wandb.finish()
+
+
+def _sample_row(task_id: str, sample: SampleReport) -> dict[str, Any]:
+    stored = {"verdict": verdict_row(sample.verdict), "credits": [vars(credit) for credit in sample.credits] or None}
+    return {name: value for name, value in {"task_id": task_id, **vars(sample), **stored}.items() if value is not None}
 
 
 def _summarise(reports: Sequence[GroupReport]) -> dict[str, float]:

@@ -29,6 +29,21 @@ def token_bonuses(score: Score, token_ends: Sequence[int]) -> NDArray[np.float64
     return bonuses
 
 
+def placed_credits(score: Score, weight: float) -> list[Credit]:
+    """The parts of a score that go to some text, weighted, in Python's own numbers."""
+    return [
+        Credit(
+            int(credit.start),
+            int(credit.end),
+            weight * float(credit.value),
+            tuple((int(start), int(end)) for start, end in credit.also),
+            bool(credit.is_bonus),
+        )
+        for credit in (score if isinstance(score, Sequence) else ())
+        if credit.start < credit.end or credit.also
+    ]
+
+
 def _placed(score: Score, token_ends: Sequence[int], *, bonuses: bool) -> Iterator[tuple[float, NDArray[np.bool_]]]:
     """Each credit's value, and which tokens wrote its text."""
     credits = [Credit(0, 0, float(score))] if isinstance(score, Real | np.bool_) else score

@@ -15,6 +15,9 @@ from repairgym.rewards.rules import execution_reward, format_penalty
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.schema import Record
 
+AUDITED_KINDS = ("learned", "model")
+"""The rewards that a model gives, and that may therefore part from the tests."""
+
 
 class _Weighted(Record):
     kind: str
@@ -36,7 +39,7 @@ class _Weighted(Record):
 
     @property
     def is_audited(self) -> bool:
-        return self.kind in ("learned", "model")
+        return self.kind in AUDITED_KINDS
 
 
 class ExecutionReward(_Weighted):

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from repairgym.actors.experience import Experience, Sample
 from repairgym.actors.group import Group, GroupReport, SampleReport
-from repairgym.rewards.attempt import Attempt, Reward
-from repairgym.rewards.credit import token_bonuses, token_rewards
+from repairgym.rewards.attempt import Attempt, Credit, Reward
+from repairgym.rewards.credit import placed_credits, token_bonuses, token_rewards
 from repairgym.rewards.examples import Ranking
 from repairgym.rewards.leak import leak_of
 from repairgym.rewards.registry import RewardConfig, make_reward
@@ -31,6 +31,7 @@ class Scorer:
         totals = [np.zeros(len(sample.token_ids)) for sample in group.samples]
         bonuses = [np.zeros(len(sample.token_ids)) for sample in group.samples]
         parts: list[dict[str, float]] = [{} for _ in group.samples]
+        credits: list[list[Credit]] = [[] for _ in group.samples]
         for config in configs:
             scores = self._rewards[config](group.attempts)
             for number, (score, token_ends) in enumerate(zip(scores, group.token_ends, strict=True)):
@@ -41,7 +42,8 @@ class Scorer:
                 totals[number] += rewards
                 bonuses[number] += config.weight * token_bonuses(score, token_ends)
                 parts[number][config.label] = float(rewards.sum())
-        reports = tuple(map(_report, group.attempts, group.samples, parts))
+                credits[number] += placed_credits(score, config.weight)
+        reports = tuple(map(_report, group.attempts, group.samples, parts, credits))
         given = _plain(bonuses) if any(own.any() for own in bonuses) else ()
         experience = Experience(group.prompt_ids, group.samples, _plain(totals), given)
         return experience, GroupReport(group.task.id, reports)
@@ -64,9 +66,9 @@ class Scorer:
         return load_reward_model(folder, self._device).score(ranking.preamble, ranking.texts)
 
 
-def _report(attempt: Attempt, sample: Sample, rewards: dict[str, float]) -> SampleReport:
+def _report(attempt: Attempt, sample: Sample, rewards: dict[str, float], credits: list[Credit]) -> SampleReport:
     sampling = (len(sample.token_ids), sample.stop_reason, sample.policy_version)
-    report = SampleReport(attempt.text, attempt.reply.form, attempt.verdict, rewards, *sampling)
+    report = SampleReport(attempt.text, attempt.reply.form, attempt.verdict, rewards, *sampling, credits=tuple(credits))
     return replace(report, edit=attempt.edits[0].text, leak=leak_of(attempt)) if attempt.edits else report
 
 

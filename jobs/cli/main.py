@@ -8,7 +8,7 @@ import typer
 
 from repairgym.cluster.errors import ClusterError, Refused
 from repairgym.cluster.session import restore_proxies
-from repairgym.jobs.cli import cluster, feedback, grading, machine, serving, submitting, tasks, training
+from repairgym.jobs.cli import cluster, feedback, grading, machine, reporting, serving, submitting, tasks, training
 from repairgym.tasks.errors import InfrastructureError, InputError
 
 app = typer.Typer(
@@ -30,6 +30,7 @@ app.add_typer(submitting.app, name="jobs")
 app.command()(cluster.scale)
 app.command()(serving.serve)
 app.add_typer(cluster.errands, name="errand", hidden=True)
+app.command()(reporting.report)
 app.command()(machine.doctor)
 
 

@@ -1,0 +1,1 @@
+"""`repairgym report`: the folders of runs and evaluations, as one HTML page."""

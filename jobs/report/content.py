@@ -1,0 +1,100 @@
+"""What the page is given. Its scripts read these fields by name."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from repairgym.jobs.report.stored import StoredEstimate, StoredTest
+from repairgym.jobs.statistics import Estimate
+
+
+@dataclass(frozen=True)
+class Rate:
+    tasks: str
+    """The held-out tasks, or a benchmark."""
+    stage: str
+    value: float
+    interval: tuple[float, float]
+    num_tasks: int | None
+    gain: StoredEstimate | None = None
+
+
+@dataclass(frozen=True)
+class Curve:
+    steps: list[float]
+    values: list[float]
+
+
+@dataclass(frozen=True)
+class RewardBin:
+    reward: float
+    pass_rate: Estimate
+    num_samples: int
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """How often samples passed, by their learned reward, over some of a stage's steps."""
+
+    first_step: int
+    last_step: int
+    bins: list[RewardBin]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    num_steps: int
+    is_finished: bool
+    curves: dict[str, Curve]
+    """By metric. `learned_reward` is the sum of the rewards that models give."""
+    seconds: dict[str, float]
+    """By role, and for whole steps as `step`."""
+    calibrations: list[Calibration]
+
+
+@dataclass(frozen=True)
+class DiffLine:
+    sign: Literal[" ", "-", "+", "@"]
+    """`@` names the file and line of what follows."""
+    text: str
+    reward: float | None = None
+    """What its span was given."""
+    bonus: float | None = None
+    """What was added to the advantage of its span's tokens."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    task_id: str
+    source: str
+    """Training, or the tasks of an evaluation."""
+    stage: str
+    step: int | None
+    status: str
+    passed: int
+    total: int
+    message: str
+    tests: list[StoredTest]
+    rewards: dict[str, float]
+    reply: str
+    feedback: str | None
+    diff: list[DiffLine]
+
+
+@dataclass(frozen=True)
+class Statement:
+    description: str
+    cases: dict[str, str]
+    """The source of each test, by its name, where the task has it."""
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: dict[str, str]
+    rates: list[Rate]
+    stages: list[Stage]
+    samples: list[Sample]
+    num_samples: int
+    """How many the folder has, which may be more than the page does."""
+    statements: dict[str, dict[str, Statement]]
+    """By the samples' source, and then by task."""

@@ -1,0 +1,72 @@
+"""From a stage's steps and samples to what is drawn."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import TypeVar
+
+from repairgym.jobs.report.content import Calibration, Curve, RewardBin
+from repairgym.jobs.report.stored import StoredStep
+from repairgym.jobs.statistics import pass_rate
+
+_Item = TypeVar("_Item")
+_MAX_POINTS, _MAX_BINS, _MIN_BIN_SIZE = 200, 6, 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of a sample that was both scored by a model and tested."""
+
+    step: int
+    task_id: str
+    reward: float
+    has_passed: bool
+
+
+def curves(steps: Sequence[StoredStep], learned: Collection[str]) -> dict[str, Curve]:
+    """A long curve's points are means over neighbouring steps. `learned` names the rewards that models give."""
+    points: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    for row in steps:
+        metrics = dict(row.model_extra or {})
+        if parts := [metrics[key] for name in learned if (key := f"reward/{name}") in metrics]:
+            metrics["learned_reward"] = sum(parts)
+        for name, value in metrics.items():
+            if math.isfinite(value):
+                points[name].append((row.step, value))
+    return {
+        name: Curve(*([fmean(point[axis] for point in part) for part in _split(own, _MAX_POINTS)] for axis in (0, 1)))
+        for name, own in points.items()
+    }
+
+
+def seconds_by_role(steps: Sequence[StoredStep]) -> dict[str, float]:
+    totals: dict[str, float] = defaultdict(float)
+    for row in steps:
+        for name, value in (row.model_extra or {}).items():
+            if name.endswith("_seconds") and math.isfinite(value):
+                totals[name.removesuffix("_seconds")] += value
+    return dict(totals)
+
+
+def calibrations(outcomes: Sequence[Outcome]) -> list[Calibration]:
+    """For the first half of the steps and for the second, since a reward that is being exploited drifts."""
+    found = []
+    for steps in _split(sorted({outcome.step for outcome in outcomes}), 2):
+        own = sorted((each for each in outcomes if steps[0] <= each.step <= steps[-1]), key=lambda each: each.reward)
+        bins = [
+            RewardBin(
+                fmean(each.reward for each in part),
+                pass_rate([each.has_passed for each in part], [each.task_id for each in part]),
+                len(part),
+            )
+            for part in _split(own, min(max(len(own) // _MIN_BIN_SIZE, 1), _MAX_BINS))
+        ]
+        found.append(Calibration(steps[0], steps[-1], bins))
+    return found
+
+
+def _split(items: Sequence[_Item], max_parts: int) -> Iterator[Sequence[_Item]]:
+    count = min(len(items), max_parts)
+    return (items[len(items) * number // count : len(items) * (number + 1) // count] for number in range(count))

@@ -1,0 +1,74 @@
+"""Chooses the samples that a page holds, and cuts each to a size that can be read."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import TypeVar
+
+from repairgym.jobs.report.content import DiffLine, Sample, Statement
+from repairgym.jobs.report.stored import StoredReply, StoredSample, StoredVerdict, count_lines
+from repairgym.tasks.task import AssertTests, StdioTests, Task
+
+_Row = TypeVar("_Row", StoredSample, StoredReply)
+_MAX_TEXT, _MAX_LINE, _MAX_DIFF_LINES, _MAX_TESTS = 12_000, 600, 400, 20
+
+
+class Selection:
+    """Whole groups, evenly spaced through some files, within a number of samples and of their bytes."""
+
+    def __init__(self, files: Iterable[Path], max_samples: int, max_bytes: int) -> None:
+        present = [path for path in files if path.is_file()]
+        num_lines, num_bytes = sum(map(count_lines, present)), sum(path.stat().st_size for path in present)
+        self._share = min(max_samples / max(num_lines, 1), max_bytes / max(num_bytes, 1))
+        self.num_seen = self._num_kept = 0
+
+    def choose(self, rows: Iterable[_Row]) -> Iterator[_Row]:
+        for _, own in groupby(rows, lambda row: (row.task_id, getattr(row, "step", None))):
+            group = list(own)
+            self.num_seen += len(group)
+            if self._num_kept + len(group) <= self._share * self.num_seen:
+                self._num_kept += len(group)
+                yield from group
+
+
+def trained_sample(row: StoredSample, diff: Sequence[DiffLine]) -> Sample:
+    verdict = row.verdict if row.dropped is None else StoredVerdict(status="dropped", message=row.dropped)
+    reply, feedback = (row.completion, None) if row.edit is None else (row.edit, row.completion)
+    return _sample(row.task_id, "training", row.stage, row.step, verdict, row.rewards, reply, feedback, diff)
+
+
+def evaluated_sample(row: StoredReply, source: str, stage: str, diff: Sequence[DiffLine]) -> Sample:
+    return _sample(row.task_id, source, stage, None, row, {}, row.completion, row.feedback, diff)
+
+
+def statement_of(task: Task) -> Statement:
+    cases: Sequence[str] = ()
+    if isinstance(task.tests, AssertTests):
+        cases = task.tests.cases
+    elif isinstance(task.tests, StdioTests):
+        cases = [f"{case.input.rstrip()}\n→ {case.output.rstrip()}" for case in task.tests.cases]
+    return Statement(_cut(task.description, _MAX_TEXT), {str(n): _cut(case, _MAX_LINE) for n, case in enumerate(cases)})
+
+
+def _sample(
+    task_id: str,
+    source: str,
+    stage: str,
+    step: int | None,
+    verdict: StoredVerdict,
+    rewards: dict[str, float],
+    reply: str,
+    feedback: str | None,
+    diff: Sequence[DiffLine],
+) -> Sample:
+    ran = sorted((test for test in verdict.tests if test.status != "not_run"), key=lambda test: test.status == "passed")
+    lines = [DiffLine(line.sign, _cut(line.text, _MAX_LINE), line.reward, line.bonus) for line in diff]
+    if len(lines) > _MAX_DIFF_LINES:
+        lines[_MAX_DIFF_LINES:] = [DiffLine("@", f"… and {len(lines) - _MAX_DIFF_LINES:,} more lines")]
+    outcome = (verdict.status, verdict.passed, verdict.total, _cut(verdict.message, _MAX_TEXT), ran[:_MAX_TESTS])
+    texts = (_cut(reply, _MAX_TEXT), feedback and _cut(feedback, _MAX_TEXT))
+    return Sample(task_id, source, stage, step, *outcome, rewards, *texts, lines)
+
+
+def _cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}… and {len(text) - limit:,} more characters"
