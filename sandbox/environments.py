@@ -5,12 +5,11 @@ This is the only step that may use the network, and no candidate's code is there
 
 import fcntl
 import hashlib
-import os
+import shlex
 import shutil
 import subprocess
-import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from repairgym.sandbox.container import Environment, Mount
 from repairgym.sandbox.tree import Tree
 from repairgym.tasks.cache import cache_folder
 from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.tasks.git import Git
 from repairgym.tasks.task import Repository, Task
 
 PRISTINE = "/pristine"
@@ -61,26 +61,21 @@ class Environments:
         base = host_mounts(Environment(image), repository)
         commit = repository.path and resolve_commit(repository)
         runs_in = preparation.identify(docker_image) if repository.setup or not commit else None
-        identity = repr((commit, repository.setup, runs_in, base.mounts if repository.setup else ()))
-        home = cache_folder() / "environments" / hashlib.sha256(identity.encode()).hexdigest()[:24]
-        tree, own = home / "tree", home / "env"
-        if repository.setup:
+        mounts = base.mounts if repository.setup else ()
+        if repository.setup or repository.requirements:
             base = replace(base, bin_folders=(f"{preparation.ENV}/bin", *base.bin_folders))
-        home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with home.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Other executors of this node share the cache.
-            if not (home / "ready").exists():
-                shutil.rmtree(home, ignore_errors=True)
-                tree.mkdir(parents=True)
-                own.mkdir()
-                if commit:
-                    _check_out(repository, commit, tree)
-                else:
-                    preparation.copy_from_image(str(image), tree)
-                if repository.setup:
-                    preparation.run(repository.setup, docker_image, base, tree, own)
-                subprocess.run(["chmod", "-R", "a+rX,u+w", "--", home], check=False, capture_output=True)
-                (home / "ready").touch()
+
+        def fill(tree: Path, own: Path) -> None:
+            if commit:
+                _git(repository).check_out(commit, tree)
+            else:
+                preparation.copy_from_image(str(image), tree)
+            if repository.setup:
+                preparation.run(repository.setup, docker_image, base, tree, own)
+
+        tree, own = _cached((commit, repository.setup, runs_in, mounts), fill)
+        if repository.requirements:
+            own = _installed(repository.requirements, docker_image, base)
         if not (own / "bin").is_dir():
             base = replace(base, bin_folders=tuple(f for f in base.bin_folders if not f.startswith(preparation.ENV)))
         return Prepared(
@@ -88,24 +83,37 @@ class Environments:
         )
 
 
+def _installed(requirements: tuple[str, ...], image: str | None, base: Environment) -> Path:
+    """pip sees none of the repository, so every commit can use the result."""
+    pip = f"{preparation.ENV}/bin/pip install --quiet --no-cache-dir --disable-pip-version-check"
+    script = f"python3 -m venv {preparation.ENV}\n{pip} -- {shlex.join(requirements)}"
+    identity = (script, preparation.identify(image), base.mounts)
+    return _cached(identity, lambda empty, own: preparation.run(script, image, base, empty, own))[1]
+
+
+def _cached(identity: object, fill: Callable[[Path, Path], None]) -> tuple[Path, Path]:
+    """The folders for a tree and for its environment, which are filled the first time."""
+    home = cache_folder() / "environments" / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+    tree, own = home / "tree", home / "env"
+    home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with home.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Other executors of this node share the cache.
+        if not (home / "ready").exists():
+            shutil.rmtree(home, ignore_errors=True)
+            tree.mkdir(parents=True)
+            own.mkdir()
+            fill(tree, own)
+            subprocess.run(["chmod", "-R", "a+rX,u+w", "--", home], check=False, capture_output=True)
+            (home / "ready").touch()
+    return tree, own
+
+
 def resolve_commit(repository: Repository) -> str:
-    return _git(repository, "rev-parse", "--verify", "--end-of-options", f"{repository.commit}^{{commit}}")
+    return _git(repository).resolve(repository.commit)
 
 
-def _check_out(repository: Repository, commit: str, tree: Path) -> None:
-    """Through an index of our own, so the user's checkout is untouched. History stays behind: it may hold the fix."""
-    with tempfile.TemporaryDirectory() as folder:
-        env = {**os.environ, "GIT_INDEX_FILE": f"{folder}/index"}
-        _git(repository, "read-tree", "--no-sparse-checkout", commit, env=env)
-        _git(repository, f"--work-tree={tree}", "checkout-index", "--all", env=env)
-
-
-def _git(repository: Repository, *arguments: str, env: Mapping[str, str] | None = None) -> str:
-    command = ["git", "-C", os.path.expanduser(str(repository.path)), *arguments]
-    result = subprocess.run(command, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    if result.returncode != 0:
-        raise InputError(f"cannot read commit {repository.commit} of {repository.path}: {result.stderr.strip()}")
-    return result.stdout.strip()
+def _git(repository: Repository) -> Git:
+    return Git(Path(str(repository.path)).expanduser())
 
 
 def host_mounts(environment: Environment, repository: Repository) -> Environment:

@@ -14,7 +14,7 @@ from repairgym.tasks.task import CommandTests, SuiteTests, Task
 _RUNNER_SETTINGS = ("conftest.py", "*pytest.ini", "*pytest.toml", "tox.ini", "setup.cfg", "pyproject.toml")
 _START_UP_HOOKS = ("sitecustomize.py", "usercustomize.py", "*.pth", "*.egg-info", "*.dist-info", "*.pyc")
 _TEST_FILES = ("test_*.py", "*_test.py")
-_TEST_FOLDERS = ("test", "tests", "testing", "__tests__")
+TEST_FOLDERS = ("test", "tests", "testing", "__tests__")
 
 
 def patched_files(task: Task, patch: Patch, tree: Mapping[str, str]) -> Changes:
@@ -47,4 +47,4 @@ def patched_files(task: Task, patch: Patch, tree: Mapping[str, str]) -> Changes:
 
 
 def _test_folder(path: str) -> PurePosixPath | None:
-    return next((folder for folder in PurePosixPath(path).parents if folder.name in _TEST_FOLDERS), None)
+    return next((folder for folder in PurePosixPath(path).parents if folder.name in TEST_FOLDERS), None)

@@ -67,7 +67,9 @@ def check_requirements(requirements: Requirements, slot: Slot) -> None:
 
 def _tools(task: Task) -> list[str]:
     tests, repository = task.tests, task.repository
-    if isinstance(tests, CommandTests) or (repository and (repository.setup or repository.venv)):
+    if isinstance(tests, CommandTests) or (
+        repository and (repository.setup or repository.venv or repository.requirements)
+    ):
         return []
     if isinstance(tests, PytestTests):
         return ["pytest"]

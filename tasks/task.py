@@ -130,10 +130,18 @@ class Repository(Record):
     commit: Line = "HEAD"
     setup: str | None = None
     """Run once by `sh`, with the network and before any repair. What it writes here or to /opt/env is kept."""
+    requirements: tuple[Line, ...] = ()
+    """What pip installs in a new virtual environment, which all tasks with the same list share."""
     venv: Line | None = None
     """A virtual environment of the host's, to mount read-only."""
     mounts: tuple[Line, ...] = ()
     """More of the host's folders or files, such as jars, to mount read-only at their own paths."""
+
+    @model_validator(mode="after")
+    def _has_one_environment(self) -> Self:
+        if self.requirements and (self.setup or self.venv):
+            raise ValueError("requirements: give these, or `setup` or `venv`, not both")
+        return self
 
 
 class Feedback(Record):

@@ -1,8 +1,9 @@
 """`tasks`."""
 
+import shlex
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
@@ -19,8 +20,20 @@ from repairgym.jobs.cli.options import (
 )
 from repairgym.tasks.errors import InfrastructureError, InputError
 
+if TYPE_CHECKING:
+    from repairgym.jobs.mining.project import Project
+
 app = Typer(help="Make, check and convert tasks.", no_args_is_help=True)
 Out = Annotated[Path, Option(help="Where to write the tasks.")]
+Limit = Annotated[int | None, Option(min=1, help="Stop once a repository has given this many tasks.")]
+Setup = Annotated[
+    str | None, Option(help="A shell command that builds the tests' environment in /opt/env, once for each commit.")
+]
+Venv = Annotated[
+    Path | None,
+    Option(help="A virtual environment for the tests. By default, what the repository declares is installed."),
+]
+PytestArgs = Annotated[str | None, Option(help="More arguments for the repository's pytest, as one string.")]
 
 
 @app.command()
@@ -70,31 +83,87 @@ def convert(tasks: Tasks, out: Out) -> None:
 
 
 @app.command()
-def inject(
-    programs: Annotated[str, Argument(help="Correct Python programs with tests: tasks, or a benchmark such as MBPP.")],
+def mine(
+    repo: Annotated[Path, Argument(help="A local git repository with pytest tests. It is only read.")],
     out: Out,
-    per_program: Annotated[int, Option(min=1, help="The most tasks from one program.")] = 4,
-    seed: int = 0,
+    revision: Annotated[str, Option(help="The commits, as for `git log`: a branch, or a range A..B.")] = "HEAD",
+    limit: Limit = None,
+    max_lines: Annotated[int, Option(min=1, help="The most lines of source that a commit adds and removes.")] = 200,
+    setup: Setup = None,
+    venv: Venv = None,
+    pytest_args: PytestArgs = None,
     backend: Backend = None,
     image: Image = None,
     slots: Slots = None,
     address: Address = None,
 ) -> None:
-    """Make repair tasks by small mutations that the tests catch."""
+    """Make repair tasks from commits whose tests fail before and pass after. The same command resumes."""
+    from repairgym.jobs.mining.run import Mining
+
+    config = sandbox_config(backend=backend, image=image, slots=slots)
+    Mining(_project(repo, setup, venv, pytest_args), revision, out, limit, config, address).mine(max_lines)
+
+
+@app.command()
+def inject(
+    programs: Annotated[
+        str,
+        Argument(help="Correct Python code with tests: a git repository, tasks, or a benchmark such as MBPP."),
+    ],
+    out: Out,
+    per_program: Annotated[
+        int, Option(min=1, help="The most tasks from one program, or function of a repository.")
+    ] = 4,
+    seed: int = 0,
+    revision: Annotated[str | None, Option(help="The repository's commit. By default HEAD.")] = None,
+    limit: Limit = None,
+    setup: Setup = None,
+    venv: Venv = None,
+    pytest_args: PytestArgs = None,
+    backend: Backend = None,
+    image: Image = None,
+    slots: Slots = None,
+    address: Address = None,
+) -> None:
+    """Make repair tasks by small mutations that the tests catch. On a repository, the same command resumes."""
     from repairgym.jobs.console import say
     from repairgym.jobs.graders import open_grader
+    from repairgym.jobs.mining.project import is_project
+    from repairgym.jobs.mining.run import Mining
     from repairgym.tasks.inject import inject_bugs
     from repairgym.tasks.sources import load_tasks, save_tasks
 
     refuse_to_overwrite(out, programs)
-    correct = load_tasks(programs)
     config = sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=1)
+    if is_project(folder := Path(programs).expanduser()):
+        project = _project(folder, setup, venv, pytest_args)
+        Mining(project, revision or "HEAD", out, limit, config, address).inject(per_program, seed)
+        return
+    if revision or limit or setup or venv or pytest_args:
+        raise InputError(
+            "--revision, --limit, --setup, --venv and --pytest-args are for a repository with pytest tests, "
+            f"and {programs} is none"
+        )
+    correct = load_tasks(programs)
     with open_grader(config, correct, address) as grader:
         injection = inject_bugs(correct, grader, per_program, seed)
     if not injection.tasks:
         raise InputError(f"made {injection.describe()}")
     save_tasks(out, injection.tasks)
     say(f"Wrote {out}: {injection.describe()}")
+
+
+def _project(folder: Path, setup: str | None, venv: Path | None, pytest_args: str | None) -> "Project":
+    from repairgym.jobs.mining.project import Project
+    from repairgym.tasks.git import Git
+
+    try:
+        options = tuple(shlex.split(pytest_args or ""))
+        if not all(option and option.isprintable() for option in options):
+            raise ValueError("an argument is empty, or holds a tab or a line end")
+    except ValueError as error:
+        raise InputError(f"--pytest-args: {error}") from None
+    return Project(Git.at(folder), setup, venv, options)
 
 
 app.command()(histories.pairs)
