@@ -55,7 +55,8 @@ class Mining:
 
     @property
     def _folder(self) -> Path:
-        return self.out.with_name(f"{self.out.name}.work")
+        """Hidden, so that the folder that holds `out` can still be read as tasks."""
+        return self.out.with_name(f".{self.out.name}.work")
 
     def _repository(self, commit: str) -> Repository:
         repository = self.project.repository(commit, Snapshot(self.project.git, commit))

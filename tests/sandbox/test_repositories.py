@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tarfile
+import zipfile
 
 import pytest
 
@@ -117,3 +118,19 @@ def test_a_swe_gym_row_runs_in_an_image_of_the_official_layout(grader_with, repo
             assert grade(grader, task, reference_of(task)).status == "passed"
     finally:
         image.remove(force=True)
+
+
+def test_requirements_are_installed_once_for_all_commits(grader_with, repository, tmp_path):
+    wheel = tmp_path / "needed-1-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as files:
+        files.writestr("needed.py", "")
+        files.writestr("needed-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: needed\nVersion: 1\n")
+        files.writestr("needed-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        files.writestr("needed-1.dist-info/RECORD", "")
+    git_repository(repository, {"later": ""})
+    tests, settings = {"kind": "command", "command": "python -c 'import needed, lib'"}, {"mounts": [str(wheel)]}
+    with grader_with() as grader:
+        for commit in ("HEAD", "HEAD~1"):
+            verdict = grade(grader, task_in(repository, tests, commit=commit, requirements=[str(wheel)], **settings))
+            assert verdict.status == "passed", verdict
+            wheel.write_text("no longer a wheel")

@@ -1,0 +1,35 @@
+"""What a project declares that its tests need."""
+
+import pytest
+
+from repairgym.tasks.dependencies import declared_requirements
+
+PYPROJECT = """[project]
+name = "My_Shop"
+dependencies = ["attrs>=23"]
+[project.optional-dependencies]
+docs = ["sphinx"]
+tests = ["my-shop[docs]", "mock"]
+[dependency-groups]
+dev = ["ruff", {include-group = "tests"}]
+"""
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"pyproject.toml": PYPROJECT},
+        {"setup.cfg": "[options]\ninstall_requires =\n  attrs>=23\n[options.extras_require]\ntest = mock\ndoc = x\n"},
+        {"setup.py": "EXTRAS = {'testing': ['mock']}\nsetup(install_requires=['attrs>=23'], extras_require=EXTRAS)"},
+        {"requirements.txt": "-e .\r\nattrs>=23 \\\r\n  --hash=sha256:00\r\n", "test-requirements.txt": "mock # why"},
+        {"requirements/test.txt": "\ufeff-r ../pins.in\nmock", "pins.in": "attrs>=23\n-r pins.in"},
+        {"tests/requirements.txt": "attrs>=23\nmock".encode("utf-16").decode("utf-8", "surrogateescape")},
+    ],
+)
+def test_each_usual_place_is_read(files):
+    assert declared_requirements({**files, "docs/requirements.txt": "furo"}) == ("attrs>=23", "mock", "pytest")
+
+
+def test_of_the_developers_tools_only_plugins_are_taken_and_pytest_alone_needs_no_environment():
+    assert declared_requirements({"requirements-dev.txt": "ruff\npytest-mock"}) == ("pytest", "pytest-mock")
+    assert declared_requirements({"requirements-dev.txt": "ruff\npytest>=7", "pyproject.toml": "[broken"}) == ()
