@@ -20,6 +20,12 @@ class Plugin:
         self._status, self._message = "failed", ""
         self._error: Optional[BaseException] = None
 
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_cmdline_main(self, config: Any) -> Iterator[None]:
+        if getattr(config.option, "numprocesses", None):  # The workers of pytest-xdist would run without this plugin.
+            config.option.numprocesses = 0
+        yield
+
     def pytest_collectreport(self, report: Any) -> None:
         if not report.passed:
             self._reporter.send(collection_error=report.nodeid, message=str(report.longrepr)[-evidence.MAX_MESSAGE :])
