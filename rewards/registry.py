@@ -24,6 +24,7 @@ class _Weighted(Record):
     name: str | None = None
     """Its name in the metrics; by default its kind."""
     weight: float = 1.0
+    """A stage's reward is the weighted sum of its list."""
 
     @property
     def label(self) -> str:
@@ -43,12 +44,16 @@ class _Weighted(Record):
 
 
 class ExecutionReward(_Weighted):
+    """1 if every test passes."""
+
     kind: Literal["execution"] = "execution"
     partial_credit: float = Field(default=1.0, ge=0, le=1)
     """A failing repair gets this times the share of tests that it passes."""
 
 
 class FormatReward(_Weighted):
+    """0 for a well-formed patch, down to -1.5 for a reply with none."""
+
     kind: Literal["format"] = "format"
 
 
@@ -65,11 +70,15 @@ class LeakReward(_Weighted):
 
 
 class ModelReward(_Weighted):
+    """A sequence classifier's score of the task and the reply."""
+
     kind: Literal["model"] = "model"
     model: str
+    """A Hugging Face name or folder."""
     output: str | None = None
     """The label whose probability is the score, for a model with several."""
     batch_size: int = Field(default=16, ge=1)
+    """Replies in one forward pass."""
 
 
 class FunctionReward(_Weighted):
@@ -89,6 +98,7 @@ class LearnedReward(_Weighted):
     measured: bool = False
     """In place of R_line, the patch is run without each span."""
     temperature: float = Field(default=0.5, gt=0)
+    """Of the softmax that shares the score among the spans."""
     credit: Literal["reward", "advantage"] = "reward"
     """As published, the spans are paid the score. With `advantage` the last token is, and the spans share out the
     patch's lead over its group, always by its sign."""

@@ -12,3 +12,4 @@ class ScorerConfig(Record):
     gpus: float = Field(default=0, ge=0, le=1)
     """For each worker's reward models."""
     deadline_seconds: float = Field(default=1800, gt=0)
+    """A worker that takes longer over one call is replaced."""

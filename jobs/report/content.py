@@ -55,7 +55,7 @@ class Stage:
 @dataclass(frozen=True)
 class DiffLine:
     sign: Literal[" ", "-", "+", "@"]
-    """`@` names the file and line of what follows."""
+    """`@` marks a note, such as the file and line of what follows."""
     text: str
     reward: float | None = None
     """What its span was given."""

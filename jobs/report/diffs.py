@@ -15,6 +15,8 @@ _Shares = tuple[float | None, float | None]
 def credited_diff(attempt: Attempt, credits: Sequence[Credit]) -> list[DiffLine]:
     """The credits are for parts of the attempt's text."""
     spans = find_spans(attempt.reply.patch, attempt.task.shown)
+    if not spans and attempt.reply.patch.problem is None:
+        return [DiffLine("@", "No line is changed.")]
     return diff_lines(spans, [_shares(extents, credits) for extents in span_extents(attempt)] if credits else ())
 
 

@@ -46,6 +46,13 @@ function chart(title, xLabel, lines) {
   return element("figure", {}, element("figcaption", {}, title), picture, readout);
 }
 
+/** A curve as a line's points. Smoothed, each is the mean of those within a twentieth of the curve. */
+function pointsOf({ steps, values }, isSmoothed) {
+  const reach = isSmoothed ? Math.floor(values.length / 20) : 0;
+  const near = values.map((_, index) => values.slice(Math.max(index - reach, 0), index + reach + 1));
+  return { xs: steps, ys: near.map((own) => total(own) / own.length) };
+}
+
 function drawLine(line, x, y) {
   const points = line.xs.map((value, index) => [x.at(value), y.at(line.ys[index])]);
   const whisker = ([low, high], index) =>

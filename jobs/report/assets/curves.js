@@ -7,7 +7,7 @@ function curvesSection(runs) {
   const shades = new Map(distinct([...first, ...stages]).map((stage, index) => [stage, colour(index)]));
   const chosen = new Set(first);
   const charts = element("div.charts", {});
-  let showsAll = false;
+  const view = { smoothed: true, "every metric": false };
 
   function draw() {
     const shown = stages.filter((stage) => chosen.has(stage));
@@ -16,11 +16,8 @@ function curvesSection(runs) {
     const lines = (name) =>
       shown
         .filter((stage) => stage.curves[name])
-        .map((stage) => {
-          const { steps, values } = stage.curves[name];
-          return { label: stage.label, colour: shades.get(stage), xs: steps, ys: values };
-        });
-    const names = showsAll ? distinct([...main, ...present.sort()]) : main;
+        .map((stage) => ({ label: stage.label, colour: shades.get(stage), ...pointsOf(stage.curves[name], view.smoothed) }));
+    const names = view["every metric"] ? distinct([...main, ...present.sort()]) : main;
     charts.replaceChildren(...names.map((name) => chart(name, "step", lines(name))));
   }
 
@@ -30,11 +27,14 @@ function curvesSection(runs) {
       draw();
     }),
   );
-  const everyMetric = checkbox("every metric", false, (isOn) => {
-    showsAll = isOn;
-    draw();
-  });
+  const switches = Object.keys(view).map((name) =>
+    checkbox(name, view[name], (isOn) => {
+      view[name] = isOn;
+      draw();
+    }),
+  );
+  const controls = element("div.controls", {}, choices, element("span.aside", {}, switches));
   draw();
   const note = "On the training tasks. In a long stage, each point is the mean of neighbouring steps.";
-  return stages.length > 0 && section("Curves", note, element("div.controls", {}, choices, everyMetric), charts);
+  return stages.length > 0 && section("Curves", note, controls, charts);
 }

@@ -1,6 +1,6 @@
 // Every string reaches the page through `element`, as a text node or an attribute. None is ever parsed as markup.
 
-const SVG_TAGS = new Set(["svg", "g", "line", "polyline", "circle", "text", "title"]);
+const SVG_TAGS = new Set(["svg", "g", "line", "polyline", "circle", "text"]);
 const COLOURS = ["#2f6fdd", "#e0761b", "#1e9e6a", "#c2409a", "#7d5bd6", "#12a2b8", "#b08a00", "#d6453d", "#7a8594"];
 
 /** `name` is a tag with any classes, as in "td.number". */
@@ -32,7 +32,7 @@ function table(headings, rows) {
 
 function checkbox(label, checked, change) {
   const onchange = (event) => change(event.target.checked);
-  return element("label.choice", {}, element("input", { type: "checkbox", checked, onchange }), label);
+  return element("label", {}, element("input", { type: "checkbox", checked, onchange }), label);
 }
 
 const colour = (index) => COLOURS[index % COLOURS.length];

@@ -32,8 +32,8 @@ function learnedSection(runs) {
   const stages = stagesOf(runs).filter(({ curves }) => curves.learned_reward && curves.pass_rate);
   const cards = stages.flatMap(({ label, curves, calibrations }) => {
     const overSteps = [
-      { label: "learned reward", colour: colour(1), xs: curves.learned_reward.steps, ys: curves.learned_reward.values },
-      { label: "pass rate", colour: colour(0), xs: curves.pass_rate.steps, ys: curves.pass_rate.values, isRate: true },
+      { label: "learned reward", colour: colour(1), ...pointsOf(curves.learned_reward, true) },
+      { label: "pass rate", colour: colour(0), ...pointsOf(curves.pass_rate, true), isRate: true },
     ];
     const byReward = calibrations.map(({ first_step, last_step, bins }, index) => ({
       label: `steps ${first_step} to ${last_step}`,
@@ -48,10 +48,10 @@ function learnedSection(runs) {
       figure.append(element("div.keys", {}, lines.map((line) => key(line.colour, line.label))));
       return figure;
     };
-    return [keyed("by step", "step", overSteps), byReward.length > 0 && keyed("pass rate", "learned reward", byReward)];
+    return [keyed("smoothed", "step", overSteps), byReward.length > 0 && keyed("pass rate", "learned reward", byReward)];
   });
   const note = "Against the samples that were also tested. A reward that rises while the pass rate does not is being exploited.";
-  return stages.length > 0 && section("Learned reward", note, element("div.charts.pairs", {}, cards));
+  return stages.length > 0 && section("Learned reward", note, element("div.charts", {}, cards));
 }
 
 function timeSection(runs) {

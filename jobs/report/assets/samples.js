@@ -74,7 +74,7 @@ function sampleBrowser(samples, showsRun) {
     element("input", { type: "search", placeholder: "Task, reply or message", "aria-label": "Search", oninput }),
     samples.some((sample) => sample.diff.some(hasCredit)) &&
       checkbox("with line credit", false, (onlyCredited) => want({ onlyCredited })),
-    element("span.pager", {}, back, pageField, place, onward),
+    element("span.aside", {}, back, pageField, place, onward),
   );
   turnTo(0);
   return element("div.browser", {}, controls, list);
@@ -100,7 +100,7 @@ function sampleCard(sample, showsRun) {
   const { statement, diff, feedback, reply } = sample;
   const origin = [showsRun && sample.run, sample.stage, sample.step ? `step ${sample.step}` : sample.source];
   const rewards = Object.entries(sample.rewards).map(([name, value]) =>
-    element("span.reward", {}, `${name} `, element("b", {}, signed(value, 2))),
+    element("span", {}, `${name} `, element("b", {}, signed(value, 2))),
   );
   const head = [badge(sample.status), element("b", {}, sample.task_id), origin.filter(Boolean).join(" · ")];
   const author = feedback === undefined ? "The reply" : "The editor's reply";

@@ -1,0 +1,46 @@
+"""Train language models to repair code, with rewards from running tests.
+
+These names are the Python API. Each is imported when it is first used, because every command imports this file.
+"""
+
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "Attempt",
+    "Credit",
+    "InfrastructureError",
+    "InputError",
+    "Task",
+    "Verdict",
+    "grade",
+    "load_tasks",
+    "make_env",
+    "save_tasks",
+    "train",
+]
+
+if TYPE_CHECKING:
+    from repairgym.jobs.scripting import (
+        Attempt,
+        Credit,
+        InfrastructureError,
+        InputError,
+        Task,
+        Verdict,
+        grade,
+        load_tasks,
+        make_env,
+        save_tasks,
+        train,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'repairgym' has no attribute {name!r}")
+        from repairgym.jobs import scripting
+
+        return getattr(scripting, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,162 @@
+"""The public surface as it is now, and how it differs from what was promised."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib import import_module
+from typing import Any, Literal, get_args, get_origin
+
+import gymnasium
+import typer
+from fastapi import FastAPI
+
+import repairgym
+from repairgym.jobs.api.config import ServiceConfig
+from repairgym.jobs.api.peers import peer_routes
+from repairgym.jobs.api.routes import own_routes
+from repairgym.jobs.cli.main import app
+from repairgym.jobs.recipe import Recipe
+from repairgym.jobs.recipe_files import shipped_recipes
+from tools.reference.schemas import Schema, alternatives, choices, kind_of, record_names
+
+PYTHON = {
+    "repairgym": repairgym.__all__,
+    "repairgym.rewards.attempt": ["Attempt", "Credit"],
+    "repairgym.rewards.trainers": ["compute_score", "trl_reward"],
+    "repairgym.jobs.api.app": ["build"],
+}
+# Users read these, and do not make them.
+ATTRIBUTES = {
+    "Attempt": ["task", "text", "reply.format", "reply.form", "verdict", "was_cut_off", "edits"],
+    "Verdict": ["status", "passed", "total", "share_passed", "message", "tests.name", "tests.status", "tests.message"],
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Promise:
+    required: bool = False
+    position: int | None = None
+    accepts: list[str] = dataclasses.field(default_factory=list)
+    """Types, or single values."""
+
+
+Surface = dict[str, Promise]
+"""A name is a path with spaces, as in `recipe env max_reply_tokens`."""
+_Entries = Iterator[tuple[str, Promise]]
+
+
+@cache
+def public_surface() -> Surface:
+    settings = {"recipe": Recipe, "serve": ServiceConfig, "task": repairgym.Task}
+    schemas = {name: model.model_json_schema() for name, model in settings.items()}
+    return dict(
+        [
+            *_python(),
+            *_environments(),
+            *_commands("repairgym", typer.main.get_command(app)),
+            *_routes(),
+            *((f"shipped {name}", Promise()) for name in shipped_recipes()),
+            *((name, Promise()) for name in schemas),
+            *(entry for name, schema in schemas.items() for entry in _keys(name, schema, schema["$defs"])),
+        ]
+    )
+
+
+def incompatibilities(old: Surface, new: Surface) -> list[str]:
+    found = [f"{name} is gone" for name in old if name not in new]
+    for name, now in new.items():
+        before = old.get(name)
+        if now.required and (name.rpartition(" ")[0] in old if before is None else not before.required):
+            found.append(f"{name} is now required")
+        if before and before.position not in (None, now.position):
+            found.append(f"{name} has moved")
+        if before and now.accepts and (lost := [each for each in before.accepts if not _accepts(now, each)]):
+            found.append(f"{name} no longer accepts {', '.join(lost)}")
+    return found
+
+
+def _accepts(promise: Promise, value: str) -> bool:
+    wider = "string" if value.startswith("'") else "number" if value == "integer" else None
+    return value in promise.accepts or wider in promise.accepts
+
+
+def _python() -> _Entries:
+    for module, names in PYTHON.items():
+        for name in names:
+            value, path = getattr(import_module(module), name), f"python {module}.{name}"
+            yield path, Promise()
+            if name in ATTRIBUTES:
+                yield from ((f"{path} {each}", Promise()) for each in ATTRIBUTES[name] if _has(value, each))
+            elif inspect.isfunction(value) or dataclasses.is_dataclass(value):
+                yield from _parameters(path, value)
+
+
+def _parameters(path: str, function: Any) -> _Entries:
+    for number, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.kind is not each.VAR_KEYWORD:
+            position = None if each.kind is each.KEYWORD_ONLY else number
+            yield f"{path} {each.name}", Promise(each.default is each.empty, position)
+
+
+def _has(record: Any, attribute: str) -> bool:
+    """In `tests.name`, the second name is of the field's record, or of each in its tuple."""
+    name, _, inner = attribute.partition(".")
+    types = {field.name: field.type for field in dataclasses.fields(record)}
+    if inner and name in types:
+        return _has((get_args(types[name]) or [types[name]])[0], inner)
+    return name in types or hasattr(record, name)
+
+
+def _environments() -> _Entries:
+    import_module("repairgym.jobs.gym")
+    for name, spec in gymnasium.registry.items():
+        if spec.namespace == "RepairGym":
+            yield f"environment {name}", Promise()
+            for path, promise in _parameters(name, inspect.getclosurevars(spec.entry_point).nonlocals["make"]):
+                yield f"environment {path}", Promise(promise.required)
+
+
+def _commands(path: str, command: Any) -> _Entries:
+    yield path, Promise()
+    arguments = [each for each in command.params if each.param_type_name == "argument"]
+    for number, argument in enumerate(arguments):
+        yield f"{path} {argument.name.upper()}", Promise(argument.required, number)
+    for option in command.params:
+        if option not in arguments and not option.hidden:
+            kind = option.type_descriptor.annotation
+            accepts = [repr(choice) for choice in get_args(kind)] if get_origin(kind) is Literal else []
+            for flag in (*option.opts, *option.secondary_opts):
+                yield f"{path} {flag}", Promise(option.required, None, accepts)
+    for name, inner in getattr(command, "commands", {}).items():
+        if not inner.hidden:
+            yield from _commands(f"{path} {name}", inner)
+
+
+def _routes() -> _Entries:
+    server = FastAPI()
+    for routes in (own_routes, peer_routes):
+        server.include_router(routes(None))
+    document = server.openapi()
+    records = document["components"]["schemas"]
+    for route, methods in document["paths"].items():
+        for method, operation in methods.items():
+            yield (path := f"http {method.upper()} {route}"), Promise()
+            if body := operation.get("requestBody"):
+                [name] = record_names(body["content"]["application/json"]["schema"])
+                yield from _keys(path, records[name], records)
+
+
+def _keys(path: str, record: Schema, records: Mapping[str, Schema]) -> _Entries:
+    for key, schema in record["properties"].items():
+        accepts = [
+            each
+            for option in alternatives(schema)
+            for each in [*map(repr, choices(option))] or [option.get("type", "object")]
+        ]
+        yield f"{path} {key}", Promise(key in record.get("required", ()), None, sorted(set(accepts)))
+        for name in record_names(schema):
+            if kind := kind_of(records[name]):
+                yield f"{path} {key} {kind}", Promise()
+            if name != "Task":
+                yield from _keys(" ".join(filter(None, [path, key, kind])), records[name], records)
