@@ -2,18 +2,18 @@
 
 import re
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.patch import Patch, PatchError, split_lines
-from repairgym.tasks.task import Task
+from repairgym.tasks.task import Language, Task
 
 PASSAGE_LINES = 40
 MAX_FILE_CHARACTERS = 1 << 20
-_SUFFIXES = {
+_SUFFIXES: dict[Language, tuple[str, ...]] = {
     "python": (".py",),
     "java": (".java",),
     "c": (".c", ".h"),
@@ -53,7 +53,41 @@ def with_context(
     ranked = _rank(task.description, [passage for path in paths for passage in _passages(path, sources[path])])
     if retrieval == "oracle":
         ranked.sort(key=lambda passage: passage.text in (changes[passage.path] or ""))
+    shown = _fill(task, ranked, sources, fits)
+    if patch is None or not all(text is not None and _is_text(text) for text in changes.values()):
+        return shown
+    files = {**task.files, **{path: sources[path] for path in changes if path in sources}}
+    return shown.model_copy(update={"files": files, "reference": changes, "reference_patch": None})
 
+
+def around(task: Task, places: Sequence[tuple[str, range]], fits: Callable[[Task], bool]) -> Task:
+    """The task showing these lines of its files, in this order, and then as much as fits of what is nearest them."""
+
+    def nearness(passage: _Passage) -> tuple[int, int]:
+        first, last = passage.first_line + 1, passage.first_line + PASSAGE_LINES
+        own = [(number, lines) for number, (path, lines) in enumerate(places) if path == passage.path]
+        return min((max(lines[0] - last, first - lines[-1], 0), number) for number, lines in own)
+
+    passages = [passage for path in dict(places) for passage in _passages(path, task.files[path])]
+    return _fill(task, sorted(passages, key=nearness), task.files, fits)
+
+
+def language_of(path: str) -> Language | None:
+    return next((language for language, suffixes in _SUFFIXES.items() if path.endswith(suffixes)), None)
+
+
+def relevance(query: str, texts: Sequence[str]) -> list[float]:
+    """Each text's BM25 score."""
+    import bm25s
+
+    if not texts or not (words := _words(query)):
+        return [0.0] * len(texts)
+    index = bm25s.BM25()
+    index.index([_words(text) for text in texts], show_progress=False)
+    return list(map(float, index.get_scores(list(dict.fromkeys(words)))))
+
+
+def _fill(task: Task, ranked: list[_Passage], sources: Mapping[str, str], fits: Callable[[Task], bool]) -> Task:
     def showing(count: int) -> Task:
         return task.model_copy(update={"context": _join(ranked[:count], sources)})
 
@@ -65,10 +99,7 @@ def with_context(
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if fits(showing(middle)) else (low, middle)
-    if patch is None or not all(text is not None and _is_text(text) for text in changes.values()):
-        return showing(low)
-    files = {**task.files, **{path: sources[path] for path in changes if path in sources}}
-    return showing(low).model_copy(update={"files": files, "reference": changes, "reference_patch": None})
+    return showing(low)
 
 
 def _is_text(text: str) -> bool:
@@ -86,13 +117,7 @@ def _words(text: str) -> list[str]:
 
 
 def _rank(query: str, passages: list[_Passage]) -> list[_Passage]:
-    import bm25s
-
-    if not passages or not (words := _words(query)):
-        return passages
-    index = bm25s.BM25()
-    index.index([_words(f"{passage.path} {passage.text}") for passage in passages], show_progress=False)
-    scores = index.get_scores(list(dict.fromkeys(words)))
+    scores = relevance(query, [f"{passage.path} {passage.text}" for passage in passages])
     return [passages[number] for number in sorted(range(len(passages)), key=lambda number: -scores[number])]
 
 

@@ -8,7 +8,18 @@ import typer
 
 from repairgym.cluster.errors import ClusterError, Refused
 from repairgym.cluster.session import restore_proxies
-from repairgym.jobs.cli import cluster, feedback, grading, machine, reporting, serving, submitting, tasks, training
+from repairgym.jobs.cli import (
+    cluster,
+    feedback,
+    fixing,
+    grading,
+    machine,
+    reporting,
+    serving,
+    submitting,
+    tasks,
+    training,
+)
 from repairgym.tasks.errors import InfrastructureError, InputError
 
 app = typer.Typer(
@@ -22,6 +33,7 @@ app.command()(training.demo)
 app.command()(training.train)
 app.command()(grading.grade)
 app.command("eval")(grading.evaluate)
+app.command()(fixing.fix)
 app.command()(feedback.reward_accuracy)
 app.add_typer(tasks.app, name="tasks")
 app.add_typer(cluster.app, name="cluster")

@@ -22,6 +22,10 @@ DashboardAddress = Annotated[
 ]
 Endpoint = Annotated[str | None, Option(help="An OpenAI-compatible API, such as http://localhost:8000/v1.")]
 Concurrency = Annotated[int, Option(min=1, help="Requests to the endpoint at a time.")]
+ReplyFormat = Annotated[
+    Literal["diff", "edits", "whole"] | None,
+    Option(help="By default the one that RepairGym trained the model on; else edits for repositories, or whole."),
+]
 MaxTimeouts = Annotated[int | None, Option(min=1, help="Skip a repair's other tests once this many have timed out.")]
 
 

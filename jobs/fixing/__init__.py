@@ -1,0 +1,1 @@
+"""`fix`: from a project whose tests fail to a verified diff."""

@@ -1,0 +1,106 @@
+"""The models that `fix` asks: for repairs, for feedback, and for a ranking."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from repairgym.actors.rollout.frozen import open_here, split_source
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.feedback import FeedbackEnv
+from repairgym.envs.policy import Policy, Question
+from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.run_folder import PROMPTING_FILE, trained_env
+from repairgym.rewards.attempt import Attempt
+from repairgym.rewards.examples import change_of, preamble_of
+from repairgym.rewards.model_card import ModelCard
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.replies import ReplyFormat
+from repairgym.tasks.schema import Record
+from repairgym.tasks.storage import local_copy
+from repairgym.tasks.task import Task
+
+DEMO_MODEL = "runs/demo/model"
+
+
+class ModelsConfig(Record):
+    model: str | None
+    endpoint: str | None
+    concurrency: int
+    feedback: str | None
+    """none, execution, self or a model. None is execution, except in the first round of a model trained here."""
+    reward_model: str | None
+    reply_format: ReplyFormat | None
+    max_prompt_tokens: int
+    max_reply_tokens: int
+
+    @property
+    def feedback_model(self) -> str | None:
+        return None if self.feedback in (None, "none", "execution", "self") else self.feedback
+
+
+@dataclass(frozen=True)
+class Model:
+    policy: Policy
+    env: EnvConfig
+    was_trained_here: bool
+
+    def fits(self, task: Task) -> bool:
+        return self.policy.count_tokens(RepairEnv(self.env).messages(task)) <= self.env.max_prompt_tokens
+
+    def repair(self, task: Task, temperature: float, seeds: Sequence[int]) -> list[Attempt]:
+        """The different replies, the commonest first."""
+        env = RepairEnv(self.env)
+        replies = self.policy.answer([Question(env.messages(task), temperature, seed) for seed in seeds])
+        texts = [text for text, _ in Counter(text for _, text in sorted(replies)).most_common()]
+        return [Attempt(task, text, env.read(task, text, mend=True)) for text in texts]
+
+    def advise(self, task: Task, failure: str) -> str | None:
+        """A model trained here has learnt to do without the tests' output. None if the prompt is too long."""
+        if not self.was_trained_here:
+            task = task.model_copy(update={"description": f"{task.description}\n\n{quoted(failure)}"})
+        messages = FeedbackEnv(self.env).messages(task)
+        if self.policy.count_tokens(messages) > self.env.max_prompt_tokens:
+            return None
+        [(_, text)] = self.policy.answer([Question(messages, 0, 0)])
+        return text
+
+    def as_adviser(self) -> "Model":
+        """Its own template asks for code."""
+        return replace(self, env=self.env.model_copy(update={"template": None}))
+
+
+def quoted(failure: str) -> str:
+    return f"The tests fail:\n{failure}"
+
+
+def open_repairer(config: ModelsConfig) -> Model:
+    if config.model is None and (config.endpoint is not None or not Path(DEMO_MODEL).is_dir()):
+        default = "its name at the endpoint" if config.endpoint else f"there is no {DEMO_MODEL} from `repairgym demo`"
+        raise InputError(f"give --model: {default}")
+    return _open(config, config.model or DEMO_MODEL, config.endpoint, config.reply_format)
+
+
+def open_feedback_model(config: ModelsConfig) -> Model | None:
+    return None if config.feedback_model is None else _open(config, *split_source(config.feedback_model), None)
+
+
+def check_reward_model(folder: str) -> None:
+    ModelCard.read(Path(local_copy(folder, weights=False)), "sequence_reward")
+
+
+def rank(folder: str, attempts: Sequence[Attempt]) -> list[Attempt]:
+    """By R_seq, the best first. They are attempts at one task."""
+    from repairgym.rewards.reward_model import load_reward_model
+
+    model = load_reward_model(folder)
+    changes = [change_of(attempt, model.card.change) for attempt in attempts]
+    scores = model.score(preamble_of(attempts[0].task, model.card.reads), changes)
+    return [attempts[number] for number in sorted(range(len(attempts)), key=lambda number: -scores[number])]
+
+
+def _open(config: ModelsConfig, name: str, endpoint: str | None, reply_format: ReplyFormat | None) -> Model:
+    sizes = {"max_prompt_tokens": config.max_prompt_tokens, "max_reply_tokens": config.max_reply_tokens}
+    env = trained_env(name, "edits", reply_format=reply_format, **sizes)
+    policy = open_here(name, endpoint, config.concurrency, env, 1 if config.feedback_model is None else 2)
+    return Model(policy, env, Path(local_copy(name, weights=False), PROMPTING_FILE).exists())

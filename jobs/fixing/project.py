@@ -1,0 +1,145 @@
+"""The user's project: a copy of it in the sandbox, and its source as that copy has it."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from repairgym.envs.context import MAX_FILE_CHARACTERS, language_of
+from repairgym.jobs.console import say
+from repairgym.jobs.fixing.files import commit_files, is_environment, list_files
+from repairgym.jobs.fixing.scope import holds_tests, is_test_path
+from repairgym.jobs.fixing.source import Source
+from repairgym.sandbox.config import SandboxConfig
+from repairgym.sandbox.environments import PRISTINE, Environments, Prepared
+from repairgym.sandbox.grader import LocalGrader
+from repairgym.sandbox.requirements import Requirements
+from repairgym.tasks.dependencies import declared_requirements
+from repairgym.tasks.diffs import write_diff
+from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.tasks.git import Git, Snapshot
+from repairgym.tasks.schema import Record
+from repairgym.tasks.task import CommandTests, Repository, Task
+from repairgym.tasks.verdict import Grader
+
+Texts = dict[str, str]
+"""The new text of some sources, by path, in the form of `Source.text`."""
+
+
+class ProjectConfig(Record):
+    path: Path
+    """A folder, or the one file that may change."""
+    command: str
+    venv: Path | None = None
+    setup: str | None = None
+    sandbox: SandboxConfig
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    command: str
+    repository: Repository
+    grader: Grader
+    tree: Mapping[str, str]
+    sources: Mapping[str, Source]
+    """The files that a repair may change."""
+
+    def texts(self, changed: Texts) -> Texts:
+        return {path: source.text for path, source in self.sources.items()} | changed
+
+    def files(self, changed: Texts) -> dict[str, str]:
+        """As they are written, in the form of `tree`."""
+        return {
+            path: self.sources[path].encode(text).decode(errors="surrogateescape") for path, text in changed.items()
+        }
+
+    def diff(self, changed: Texts) -> bytes:
+        return write_diff(self.tree, dict(sorted(self.files(changed).items()))).encode(errors="surrogateescape")
+
+
+@contextlib.contextmanager
+def open_project(config: ProjectConfig) -> Iterator[Project]:
+    root, only = _locate(config.path)
+    with tempfile.TemporaryDirectory(prefix="repairgym-fix-") as folder, contextlib.ExitStack() as stack:
+        store = Path(folder, "store")
+        paths = list_files(root, store)
+        repository = _repository(config, root, store, commit_files(root, paths, store))
+        with LocalGrader(config.sandbox) as grader:
+            grader.check(Requirements(repositories=frozenset([repository])))
+            copy = _prepare(config.sandbox, repository.model_copy(update={"requirements": ()}))
+            stack.callback(_discard, copy)
+            if repository.requirements:
+                _prepare(config.sandbox, repository)
+            sources = _sources(root, set(paths), copy.tree, config.command, only)
+            yield Project(root, config.command, repository, grader, copy.tree, sources)
+
+
+def _locate(path: Path) -> tuple[Path, str | None]:
+    """The project's folder and, if `path` is a file, its path there."""
+    if not path.exists():
+        raise InputError(f"there is no file or folder {path}")
+    path = path.resolve()
+    if path.is_dir():
+        return path, None
+    root = Path.cwd() if path.is_relative_to(Path.cwd()) else path.parent
+    if is_test_path(only := str(path.relative_to(root))):
+        raise InputError(f"{only} is a test or a setting, which a repair may not change; give the project's folder")
+    return root, only
+
+
+def _repository(config: ProjectConfig, root: Path, store: Path, commit: str) -> Repository:
+    """Python's packages come from what was given, else from an environment that is found, else as declared."""
+    venv = config.venv
+    declared: tuple[str, ...] = ()
+    if venv is None and not config.setup and config.sandbox.backend != "docker":
+        declared = declared_requirements(Snapshot(Git(store), commit))
+        active = [Path(path) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if (path := os.environ.get(name))][:1]
+        if declared and active == [Path(sys.prefix)]:  # It may be active only for the sake of this command.
+            active = []
+        if venv := next(filter(is_environment, [root / ".venv", *sorted(root.iterdir()), *active]), None):
+            say(f"Using the Python environment {venv}")
+    return Repository(
+        path=str(store),
+        commit=commit,
+        setup=config.setup,
+        requirements=() if venv else declared,
+        venv=None if venv is None else os.path.abspath(venv),
+        mounts=tuple(str(path) for path in [root / "node_modules"] if path.is_dir() and not config.setup),
+    )
+
+
+def _prepare(config: SandboxConfig, repository: Repository) -> Prepared:
+    if repository.setup or repository.requirements:
+        say(f"Setting up: {repository.setup or ', '.join(repository.requirements)}")
+    try:
+        return Environments(config).prepare(Task(id="copy", repository=repository, tests=CommandTests(command="true")))
+    except InfrastructureError as error:
+        _, is_setup, how = str(error).partition("the set-up command")
+        if is_setup and repository.requirements:
+            raise InputError(f"pip{how}\nGive an environment that has the project's packages with --venv") from None
+        raise (InputError(f"--setup{how}") if is_setup else error) from None
+
+
+def _discard(prepared: Prepared) -> None:
+    """From the cache, since no other run has a use for this copy."""
+    [home] = (mount.source.parent for mount in prepared.environment.mounts if mount.target == PRISTINE)
+    shutil.rmtree(home, ignore_errors=True)
+    home.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def _sources(root: Path, paths: set[str], tree: Mapping[str, str], command: str, only: str | None) -> dict[str, Source]:
+    """What the set-up command made or changed is none of them."""
+    sources = {}
+    for path in tree:
+        language = language_of(path)
+        if language and path in paths and path.isprintable() and only in (None, path) and not is_test_path(path):
+            data = tree[path].encode(errors="surrogateescape")
+            is_text = 0 < len(data) <= MAX_FILE_CHARACTERS and b"\0" not in data
+            if is_text and data == (root / path).read_bytes():
+                sources[path] = Source(data, language)
+    return {path: source for path, source in sources.items() if only or not holds_tests(path, source, command)}

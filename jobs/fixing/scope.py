@@ -1,0 +1,73 @@
+"""What a repair may change: source, and never the tests or how they are run."""
+
+import ast
+import re
+import warnings
+from pathlib import PurePosixPath
+
+from repairgym.jobs.fixing.source import Source
+
+_TEST_PATH = re.compile(
+    r"(^|/)(tests?|testing|specs?|__tests__|__mocks__)/"
+    r"|(^|/)(tests?|conftest|run_?tests|setup|noxfile|sitecustomize|usercustomize)\.\w+$"
+    r"|(^|/)tests?[_-]|[_.-](tests?|spec|unittest)\.\w+$|\.(conf|config)\.\w+$|(^|/)\."
+    r"|(^|/)Test[A-Z]\w*\.java$|Tests?\.java$"
+)
+_FRAMEWORK = re.compile(
+    r"^\s*(import|from) (static )?(pytest|unittest(?!\.mock| import mock)|org\.junit|org\.testng)\b"
+    r"|^\s*#\s*include\s*[<\"](gtest|catch|doctest|cmocka|unity)|[\"']node:test[\"']",
+    re.MULTILINE,
+)
+_ASSERTION = re.compile(r"^.*\b(assert|expect\(|>>> ).*$", re.MULTILINE)
+_TEST_FUNCTION = re.compile(r"^(def test_|class Test[A-Z]).*(\n([ \t].*)?)*?\n[ \t]+assert ", re.MULTILINE)
+_DOCTEST = re.compile(r"^\s*>>>.*(?:\n.*\S.*)*", re.MULTILINE)
+
+
+def is_test_path(path: str) -> bool:
+    return _TEST_PATH.search(path) is not None
+
+
+def holds_tests(path: str, source: Source, command: str) -> bool:
+    """Whether it uses a test framework, or is a program that the test command itself runs."""
+    if _FRAMEWORK.search(source.text):
+        return True
+    pure = PurePosixPath(path)
+    file = rf"(?:\./)?(?:{re.escape(path)}|{re.escape(pure.name)})(?![\w./])"
+    module = rf"{re.escape('.'.join(pure.with_suffix('').parts))}(?![\w./])"
+    if source.language == "python":
+        run = rf"\bpy[\w.]*(?:\s+-\w+)*\s+[\"']?{file}|(?:^|[;&|])\s*{file}|\bpython[\d.]*\s+-m\s+{module}"
+        return re.search(run, command) is not None or _TEST_FUNCTION.search(source.text) is not None
+    is_named = re.search(rf"(?<![\w.-])(?:{file}|{module})", command) is not None
+    return is_named and (source.language == "javascript" or re.search(r"\bmain\s*\(", source.text) is not None)
+
+
+def keeps_checks(before: Source, text: str) -> bool:
+    """Whether the new text has every assertion, doctest and test function that the source has among its code."""
+    if before.language == "python" and (checks := _python_checks(before.text)) is not None:
+        return checks <= (_python_checks(text) or set())
+    return all(found[0].strip() in text for found in _ASSERTION.finditer(before.text))
+
+
+def parse_python(text: str) -> ast.Module | None:
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+
+
+def _python_checks(text: str) -> set[str] | None:
+    if (tree := parse_python(text)) is None:
+        return None
+    checks: set[str] = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assert():
+                checks.add(ast.dump(node))
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name) if re.match("[Tt]est", name):
+                checks.add(ast.dump(node))
+            case ast.If(test) if "'__main__'" in ast.unparse(test) and re.search("assert|test", ast.unparse(node)):
+                checks.add(ast.dump(node))
+            case ast.Constant(str(value)):
+                checks.update(_DOCTEST.findall(value))
+    return checks

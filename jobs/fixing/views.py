@@ -1,0 +1,98 @@
+"""What a model is shown of a project, and how its reply goes back into the files."""
+
+import ast
+import difflib
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from repairgym.envs.context import around, language_of
+from repairgym.jobs.fixing.project import Texts
+from repairgym.jobs.fixing.scope import parse_python
+from repairgym.jobs.fixing.suspects import Suspect
+from repairgym.tasks.patch import Patch, PatchError, bare_lines, split_lines
+from repairgym.tasks.task import CommandTests, Task
+
+_UNUSED_TESTS = CommandTests(command="false")
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """One suspect, as a program of its own."""
+
+    suspect: Suspect
+    file: str
+    task: Task
+    numbers: tuple[int, ...]
+    """The file's line, from 0, for each line that is shown."""
+    indent: str
+
+    def __str__(self) -> str:
+        return str(self.suspect)
+
+    def changes(self, patch: Patch) -> Texts:
+        [(name, shown)] = self.task.files.items()
+        [text] = _changed(patch, {name: shown}).values()
+        after, lines = bare_lines(text), split_lines(self.file)
+        places = [*self.numbers, self.numbers[-1] + 1]
+        opcodes = difflib.SequenceMatcher(None, bare_lines(shown), after, autojunk=False).get_opcodes()
+        for tag, start, stop, new_start, new_stop in reversed(opcodes):
+            if tag != "equal":
+                for number in reversed(places[start:stop]):
+                    del lines[number]
+                new = after[new_start:new_stop]
+                lines[places[start] : places[start]] = [f"{line and self.indent}{line}\n" for line in new]
+        return {self.suspect.path: "".join(lines)}
+
+
+@dataclass(frozen=True)
+class Overview:
+    """All the suspects, with as much of their files as fits."""
+
+    task: Task
+
+    def __str__(self) -> str:
+        return ", ".join(self.task.shown)
+
+    def changes(self, patch: Patch) -> Texts:
+        return _changed(patch, self.task.files)
+
+
+View = Excerpt | Overview
+
+
+def excerpt_of(suspect: Suspect, texts: Texts) -> Excerpt:
+    """Like a training task: not indented, and with a Python docstring as its description."""
+    lines, language = bare_lines(suspect.text), language_of(suspect.path) or "python"
+    indent = lines[0].removesuffix(lines[0].lstrip()) if suspect.function else ""
+    lines = [line.removeprefix(indent) for line in lines]
+    description, hidden = _docstring("\n".join(lines)) if language == "python" else ("", range(0))
+    shown = [number for number in range(len(lines)) if number not in hidden]
+    files = {suspect.path: "".join(f"{lines[number]}\n" for number in shown)}
+    task = Task(id=str(suspect), language=language, description=description, files=files, tests=_UNUSED_TESTS)
+    return Excerpt(suspect, texts[suspect.path], task, tuple(suspect.lines.start - 1 + n for n in shown), indent)
+
+
+def overview_of(suspects: Sequence[Suspect], texts: Texts, fits: Callable[[Task], bool], *, whole: bool) -> Overview:
+    """A model that writes `whole` files must see all of one."""
+    files = {suspect.path: texts[suspect.path] for suspect in suspects[: 1 if whole else None]}
+    task = Task(id="overview", language=language_of(suspects[0].path) or "python", files=files, tests=_UNUSED_TESTS)
+    return Overview(task if whole else around(task, [(each.path, each.lines) for each in suspects], fits))
+
+
+def _changed(patch: Patch, files: Texts) -> Texts:
+    """Raises PatchError if it changes nothing, or anything but the text of these files."""
+    changes = {path: text for path, text in patch.apply(files).items() if text != files.get(path)}
+    if not changes or not all(text and path in files for path, text in changes.items()):
+        raise PatchError("it is no change to the code that was shown")
+    return {path: "".join(f"{line}\n" for line in bare_lines(text or "")) for path, text in changes.items()}
+
+
+def _docstring(code: str) -> tuple[str, range]:
+    """Its text and its lines, from 0, if it has them to itself."""
+    match parse_python(code):
+        case ast.Module([ast.FunctionDef(body=[ast.Expr(ast.Constant(str(text))) as first, second, *_]) as function]):
+            last = first.end_lineno or first.lineno
+            if function.lineno < first.lineno and last < second.lineno:
+                return inspect.cleandoc(text), range(first.lineno - 1, last)
+    return "", range(0)
