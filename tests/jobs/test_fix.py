@@ -56,7 +56,7 @@ class Model(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         reply = self.server.reply(prompt, request)
-        self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
+        self.wfile.write(json.dumps({"choices": [] if reply is None else [{"message": {"content": reply}}]}).encode())
 
     def log_message(self, *_):
         pass
@@ -220,6 +220,12 @@ def test_no_model_is_asked_where_none_could_help(fix, server, arguments, status,
     result = fix(".", *arguments)
     assert (result.returncode, result.stdout, server.prompts) == (status, b"", [])
     assert words in result.stderr
+
+
+def test_a_broken_endpoint_is_not_a_repair_that_failed(fix, server):
+    write(SCRIPT)
+    server.reply = lambda *_: None
+    assert fix(".", "--test", "python check.py").returncode == 3
 
 
 def test_a_feedback_model_advises_the_editor_and_explains(fix, server):
