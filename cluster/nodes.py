@@ -18,7 +18,7 @@ import psutil
 
 from repairgym.cluster.errors import ClusterError, Refused
 from repairgym.cluster.plan import SANDBOX
-from repairgym.cluster.session import check_reachable, without_probes
+from repairgym.cluster.session import check_reachable, node_variables
 
 _START_SECONDS, _STOP_SECONDS = 180, 20
 _MARK = "REPAIRGYM_NODE"
@@ -62,8 +62,7 @@ def started_nodes(records: Path) -> list[Node]:
 def start_node(config: NodeConfig, records: Path) -> Node:
     """It outlives this process. Without `host`, a head listens on loopback, and no other node can join."""
     host, mark = config.host or "127.0.0.1", uuid.uuid4().hex
-    variables = {"RAY_USAGE_STATS_ENABLED": "0", **os.environ, **without_probes(), _MARK: mark}
-    variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{variables.get('PATH', '')}"
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", **os.environ, **node_variables(), _MARK: mark}
     variables.pop("RAY_ADDRESS", None)
     if config.storage is not None:
         variables["REPAIRGYM_STORAGE"] = config.storage

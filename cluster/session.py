@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from urllib.parse import urlsplit
@@ -25,9 +26,10 @@ def job_id() -> str | None:
     return config.get("metadata", {}).get("job_submission_id") or None
 
 
-def without_probes() -> dict[str, str]:
-    """Variables for a Ray head that we start. Its jobs undo them, with `restore_proxies`."""
-    return {**_NO_PROBES, _OWN_PROXIES: json.dumps(_own_proxies())}
+def node_variables() -> dict[str, str]:
+    """For a Ray that we start. Its jobs find the `repairgym` command, and undo the rest with `restore_proxies`."""
+    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    return {**_NO_PROBES, _OWN_PROXIES: json.dumps(_own_proxies()), "PATH": path}
 
 
 def restore_proxies() -> None:
@@ -59,7 +61,7 @@ def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bo
     try:
         if address is None:
             memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-            with patch.dict(os.environ, without_probes()):
+            with patch.dict(os.environ, node_variables()):
                 context = ray.init(
                     "local",
                     include_dashboard=dashboard,
