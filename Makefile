@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PACKAGES := actors cluster envs jobs rewards sandbox tasks
 
-.PHONY: setup demo test check lint bench-micro bench-ablation bench-coffee bench-executor bench-soak bench-service
+.PHONY: setup demo test check lint bench-train bench-micro bench-ablation bench-coffee bench-executor bench-soak bench-service
 
 setup: $(READY)
 
@@ -26,6 +26,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	@mkdir -p .mypy-path/repairgym && ln -sf $(addprefix ../../,$(PACKAGES)) .mypy-path/repairgym/
 	$(BIN)/mypy -p repairgym
+
+bench-train: setup
+	$(BIN)/python benchmarks/train.py $(REPAIRGYM_DATA)/humanevalpack/python $(ARGS)
 
 bench-micro: setup
 	$(BIN)/python benchmarks/micro.py $(ARGS)

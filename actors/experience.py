@@ -1,4 +1,4 @@
-"""The token records that pass from sampler to learner. They need nothing but Python."""
+"""The records that pass between sampler and learner. They need nothing but Python."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -23,3 +23,13 @@ class Experience:
     rewards: tuple[tuple[float, ...], ...] = ()
     bonuses: tuple[tuple[float, ...], ...] = ()
     """Added to each token's advantage, in the units of the rewards. Empty where there are none."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """What the learner's weights would be sent as."""
+
+    version: int
+    num_chunks: int
+    frozen_since: int | None
+    """Under LoRA only the adapter changes, and the chunks stay the same for as long as this does."""

@@ -53,6 +53,8 @@ def tune_process(threads: int) -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)
     os.environ["OMP_NUM_THREADS"] = str(threads)
+    # A thread that waits for its fellows soon sleeps. So roles that are busy at once share the cores, and do not spin.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(threads)
 

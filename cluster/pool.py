@@ -21,6 +21,7 @@ from repairgym.cluster.calls import Call, Job, choose
 from repairgym.cluster.errors import ActorLost, ClusterError, WorkDropped, WorkLost
 from repairgym.cluster.host import Ref, await_all, no_room
 from repairgym.cluster.plan import Allocation
+from repairgym.cluster.stopwatch import Stopwatch
 from repairgym.cluster.worker import START_SECONDS, Worker
 
 NUM_ATTEMPTS = 3
@@ -63,10 +64,15 @@ class Pool:
         self._workers: list[Worker] = []
         self._is_paused = self._has_started = False
         self.failure: BaseException | None = None
-        self.busy_seconds = 0.0
+        self._busy = Stopwatch()
         self.num_restarts = 0
         self.resize(allocation.workers)
         self._stop_reporting = metrics.report(self._report)
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long it has had at least one call under way."""
+        return self._busy.seconds
 
     def catch_up(self) -> Call | None:
         """What a new worker must be told before it takes work."""
@@ -226,7 +232,8 @@ class Pool:
         with self._changed:
             while not (worker.is_leaving or self.failure):
                 idle = [other.served for other in self._workers if other.num_busy < self.lanes and not other.is_leaving]
-                if not self._is_paused and (job := choose(self._queue, worker.served, idle)):
+                job = None if self._is_paused else choose(self._queue, worker.served, idle)
+                if job and (job.call.affinity is not None or not self._is_busier_than_another(worker)):
                     if job.call.affinity is not None and job.call.affinity not in worker.served:
                         worker.served.append(job.call.affinity)
                     self._queue.remove(job)
@@ -236,12 +243,16 @@ class Pool:
                 self._changed.wait()
             return None
 
+    def _is_busier_than_another(self, worker: Worker) -> bool:
+        return any(w.is_ready and not w.is_leaving and w.num_busy < worker.num_busy for w in self._workers)
+
     def _run(self, job: Job, worker: Worker) -> None:
         try:
             if job.attempts:  # A node takes many workers with it, and they must not use up the call's attempts.
                 worker.ping()
             job.attempts += 1
-            seconds, outputs = worker.run(job)
+            with self._busy.running():
+                seconds, outputs = worker.run(job)
         except Exception as error:
             if isinstance(error, ActorLost):
                 self._replace(worker)
@@ -253,8 +264,6 @@ class Pool:
                 call = f"the {self.allocation.role}'s {job.call.method}"
                 job.fail(WorkDropped(f"{call} failed {NUM_ATTEMPTS} times: {error!r}"))
         else:
-            with self._changed:
-                self.busy_seconds += seconds
             metrics.time_call(seconds, **self._tags)
             for future, output in zip(job.futures, outputs, strict=True):
                 future.set_result(output)

@@ -76,7 +76,7 @@ class Loop:
                 flights, reports = self._settle(ahead.popleft(), at.step)
                 arrived = self._arrived(flights, at)
                 waited = time.monotonic()
-                metrics = roles.learner.call("step", *(flight.experience.result() for flight in arrived))
+                metrics = roles.learn([flight.experience.result() for flight in arrived])
                 ended = time.monotonic()
 
                 at.step += 1

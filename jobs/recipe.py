@@ -20,6 +20,7 @@ from repairgym.jobs.stages.kinds import (
     Name,
     PolicyStage,
     RewardModelStage,
+    RlStage,
     SequenceRewardStage,
     SftStage,
     Stage,
@@ -169,6 +170,8 @@ class Recipe(Record):
         if self.editor_stage and not isinstance(self.named_stages[self.editor_stage], EditorStage):
             raise ValueError(f"editor.model: {self.editor_stage!r} is not an editor stage")
         for name, stage in self.named_stages.items():
+            if self.rollout.sleep and isinstance(stage, RlStage) and stage.max_staleness:
+                raise ValueError(f"stages.{name}.max_staleness: with rollout.sleep, sampling and learning take turns")
             self._check_purpose(name, stage)
             self._check_models(name, stage, names)
             self._check_data(name, stage)

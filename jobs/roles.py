@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from repairgym.actors.executor.actor import ExecutorPool, affinity
 from repairgym.actors.learner.actor import LearnerGroup
+from repairgym.actors.learner.config import ObjectiveConfig
 from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.rollout.worker import Mode, Request
 from repairgym.cluster.calls import Call
@@ -49,20 +50,27 @@ class Roles:
         return flights
 
     def roll_out(self, requests: Sequence[Request], mode: Mode) -> Iterator[tuple[Task, Future[Ref]]]:
-        """What is sampled together is fixed by the order of the requests, because rounding depends on it."""
         size = max(self.batch_samples // len(requests[0].seeds), 1) if requests else 1
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]
-            groups = self.rollout.scatter(Call("roll_out", (batch, mode)), len(batch))
+            groups = self.rollout.roll_out(batch, mode)
             if self.editors is not None:
                 groups = self.editors.edit(groups, [request.seeds[0] for request in batch], greedy=not mode.temperature)
             yield from zip((request.task for request in batch), groups, strict=True)
+
+    def begin(self, model: str, objective: ObjectiveConfig, seed: int) -> bool:
+        with self.rollout.giving_way(self.learner):
+            return bool(self.learner.call("begin", model, objective, seed))
+
+    def learn(self, experiences: Sequence[Ref]) -> dict[str, float]:
+        with self.rollout.giving_way(self.learner):
+            return dict(self.learner.call("step", *experiences))
 
     def send_weights(self) -> None:
         self.rollout.follow(self.learner)
 
     def busy_seconds(self) -> dict[str, float]:
-        """So far, summed over each pool's calls."""
+        """So far, how long each pool has had a call under way."""
         pools = {"rollout": self.rollout, "executor": self.executor, "scorer": self.scorer}
         seconds = {f"{role}_seconds": pool.busy_seconds for role, pool in pools.items()}
         return seconds | ({} if self.editors is None else {"editor_seconds": self.editors.busy_seconds})

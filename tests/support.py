@@ -85,10 +85,14 @@ def plain_logprobs(network, prompt, reply, temperature=1.0):
     return (logits / temperature).log_softmax(-1)[range(len(reply)), list(reply)]
 
 
-def exported_weights(chunks):
-    from safetensors.torch import load
+def exported(learner):
+    from repairgym.actors.chunks import with_adapter
 
-    return {name: tensor for chunk in chunks for name, tensor in load(chunk).items()}
+    return with_adapter(learner.export_chunks(), learner.export_adapter())
+
+
+def tensors_of(chunks):
+    return {name: tensor.clone() for chunk in chunks for name, tensor in chunk.tensors("cpu")}
 
 
 def varied_reward(attempt):

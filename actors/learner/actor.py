@@ -12,6 +12,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from safetensors import SafetensorError
 
+from repairgym.actors.experience import Export
 from repairgym.actors.learner.config import LearnerConfig
 from repairgym.cluster.errors import ClusterError
 from repairgym.cluster.host import Ref, actor_options, await_all, no_room, tune_process
@@ -28,6 +29,7 @@ _NOTICE_SECONDS = 30
 class Weights:
     version: int
     chunks: list[Ref]
+    adapter: Ref
 
 
 class LearnerActor:
@@ -70,8 +72,11 @@ class LearnerActor:
     def forget(self, location: str) -> None:
         shutil.rmtree(copy_folder(location), ignore_errors=True)
 
-    def export(self) -> Iterator[int | bytes]:
-        yield from self._learner.export()
+    def export(self, with_chunks: bool) -> Iterator[object]:
+        """The first is a receipt."""
+        yield None
+        yield self._learner.export_adapter()
+        yield from self._learner.export_chunks() if with_chunks else ()
 
     def send_between_gpus(self, receivers: list[Any], gpus_each: int, deadline: float) -> int:
         from repairgym.actors.learner.gpu_sender import GpuSender
@@ -86,8 +91,10 @@ class LearnerGroup:
 
     def __init__(self, config: LearnerConfig, allocation: Allocation) -> None:
         self._config, self._allocation = config, allocation
-        self.owns_gpus = config.gpus == 1  # NCCL cannot join two processes on one GPU.
-        self._lock = threading.Lock()  # Ranks must be given collective calls in one order.
+        # NCCL cannot join two processes on one GPU, and an adapter is small enough for the object store.
+        self.suits_nccl = config.gpus == 1 and config.lora is None
+        self._lock = threading.RLock()  # Ranks must be given collective calls in one order.
+        self._frozen: dict[int | None, list[Ref]] = {}
         self._placement = placement_group([allocation.bundle] * config.ranks, strategy="PACK")
         self._ranks: list[Any] = [
             ray.remote(LearnerActor)
@@ -123,12 +130,16 @@ class LearnerGroup:
             self._on_all("forget", location, purpose="the learner to delete its copy of the checkpoint")
 
     def export(self) -> Weights:
-        """Puts the current weights in the object store, one chunk at a time."""
-        num_returns = 1 + self.call("count_chunks")
+        """Puts the current weights in the object store, one chunk at a time. Those that LoRA freezes stay there."""
         with self._lock:
-            refs = [actor.export.options(num_returns=num_returns).remote() for actor in self._ranks]
-        versions = self._await([first for first, *_ in refs], self._config.deadline_seconds, "the learner's weights")
-        return Weights(versions[0], refs[0][1:])
+            plan: Export = self.call("plan_export")
+            kept = self._frozen.get(plan.frozen_since, [])
+            options = {"num_returns": 2 + (0 if kept else plan.num_chunks)}
+            refs = [actor.export.options(**options).remote(not kept) for actor in self._ranks]
+            self._await([receipt for receipt, *_ in refs], self._config.deadline_seconds, "the learner's weights")
+            _, adapter, *chunks = refs[0]
+            self._frozen = {} if plan.frozen_since is None else {plan.frozen_since: kept or chunks}
+        return Weights(plan.version, kept or chunks, adapter)
 
     def send_between_gpus(self, receivers: list[Any], gpus_each: int) -> int:
         """Returns the version that was sent."""

@@ -19,7 +19,7 @@ class LearnerConfig(Record):
     cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each rank. By default the roles share the machine's."""
     gpus: float = Field(default=0, ge=0, le=1)
-    """For each rank. A single rank can take a share, and leave the rest to other roles."""
+    """For each rank. A share leaves the rest of its GPU to other roles."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on GPUs and float32 on CPUs."""
     zero_stage: Literal[0, 1, 2, 3] = 0
@@ -28,13 +28,15 @@ class LearnerConfig(Record):
     gradient_checkpointing: bool = False
     lora: LoraConfig | None = None
     micro_batch_tokens: int = Field(default=4096, ge=1)
-    """The most tokens in one forward pass, unless a single sample is longer."""
+    """The most tokens in one forward pass. A task's samples stay together if their replies alone fit."""
+    share_prefixes: bool = True
+    """False gives each sample a row of its own, with the model's own attention and logits."""
     deadline_seconds: float = Field(default=3600, gt=0)
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
-        if self.ranks > 1 and self.gpus % 1:
-            raise ValueError("gpus: several ranks need a whole GPU each")
+        if self.ranks > 1 and 0 < self.gpus <= 0.5:
+            raise ValueError("gpus: two ranks cannot be on one GPU, so each needs more than half of one")
         lowest = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
         if self.zero_stage < lowest:
             raise ValueError(f"offload: {self.offload} needs a zero_stage of at least {lowest}")

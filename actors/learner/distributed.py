@@ -70,3 +70,12 @@ def deepspeed_settings(config: LearnerConfig, optimization: Optimization) -> dic
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
+
+
+def start_engine(networks: torch.nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> Any:
+    import deepspeed
+
+    engine, *_ = deepspeed.initialize(model=networks, optimizer=optimizer, config=settings)
+    if torch.distributed.get_world_size() == 1 and engine.optimizer is optimizer:
+        engine.enable_backward_allreduce = False  # It would copy every gradient twice, to add it to nothing.
+    return engine

@@ -10,7 +10,8 @@ import random
 import socket
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,16 @@ import transformers
 from safetensors.torch import save_file
 from transformers.integrations import HfDeepSpeedConfig
 
-from repairgym.actors.experience import Experience
+from repairgym.actors.chunks import Adapter, Chunk
+from repairgym.actors.experience import Experience, Export
 from repairgym.actors.learner import distributed
 from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig, PpoConfig, RankingConfig
 from repairgym.actors.learner.losses import lr_share
-from repairgym.actors.learner.networks import Networks
+from repairgym.actors.learner.networks import OUTPUTS, Networks
 from repairgym.actors.learner.objectives import Columns, Step, make_objective
-from repairgym.actors.learner.packing import MicroBatch, Trajectory, pack
-from repairgym.actors.learner.weights import Weight, encode_chunks, plan_chunks, policy_weights
+from repairgym.actors.learner.packing import Trajectory, collate, divide
+from repairgym.actors.learner.passes import Passes
+from repairgym.actors.learner.weights import Weight, export_adapter, export_chunks, plan_chunks, policy_weights
 from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.storage import local_copy
 
@@ -44,6 +47,7 @@ class Learner:
         self._engine: Any = None
         self._networks: Networks
         self._optimizer: torch.optim.Optimizer
+        self._num_stages = 0
         self.version = 0
         """The number of steps taken in this stage."""
         transformers.logging.set_verbosity_error()
@@ -52,14 +56,12 @@ class Learner:
 
     def begin(self, model: str, objective: ObjectiveConfig, seed: int) -> bool:
         """Starts a stage from a model's name or folder. Returns whether samples will share their prompt."""
-        import deepspeed
-
         if self._engine is not None:
             self._engine.destroy()
             del self._engine, self._networks, self._optimizer
             gc.collect()
         self._model, self._optimization, self._seed, self.version = local_copy(model), objective, seed, 0
-        self._objective = make_objective(objective)
+        self._objective, self._num_stages = make_objective(objective), self._num_stages + 1
         settings = distributed.deepspeed_settings(self._config, objective)
         self._sharded_loading = HfDeepSpeedConfig(settings)  # While it lives, ZeRO-3 models are loaded in shards.
         torch.manual_seed(seed)
@@ -70,77 +72,65 @@ class Learner:
             raise InputError(f"cannot load the model {model}: {error}") from None
         self._optimizer = _make_optimizer(self._networks, objective)
         self._peak_lrs = [group["lr"] for group in self._optimizer.param_groups]
-        self._engine, *_ = deepspeed.initialize(model=self._networks, optimizer=self._optimizer, config=settings)
+        self._engine = distributed.start_engine(self._networks, self._optimizer, settings)
         return bool(self._networks.shares_prefixes)
 
     def step(self, *offered: Experience) -> dict[str, float]:
         objective, plan = self._objective, self._optimization
         groups = objective.select(offered)
-        targets = objective.targets(Step(groups, self.version, lambda: self.evaluate(*groups)))
+        by_group, num_minibatches = _trajectories(groups), min(objective.minibatches, len(groups))
+        num_updates, whole = objective.epochs * num_minibatches, self._passes(by_group, by_group)
+        step = Step(groups, self.version, num_updates == 1, partial(whole.evaluate, keep_last=num_updates == 1))
+        targets = objective.targets(step)
         share = lr_share(self.version, plan.steps, plan.warmup_steps, plan.final_lr_share)
         for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
             group["lr"] = share * peak
-        by_group = _trajectories(groups)
-        num_minibatches = min(objective.minibatches, len(groups))
         totals: dict[str, float] = defaultdict(float)
-        for epoch in range(objective.epochs):
-            random.Random(f"{self._seed}/{self.version}/{epoch}").shuffle(by_group)
-            for number in range(num_minibatches):
-                minibatch = [trajectory for group in by_group[number::num_minibatches] for trajectory in group]
-                for name, value in self._update(minibatch, targets.columns).items():
-                    totals[name] += value / (objective.epochs * num_minibatches)
+        for update in range(num_updates):
+            epoch, number = divmod(update, num_minibatches)
+            if number == 0:
+                random.Random(f"{self._seed}/{self.version}/{epoch}").shuffle(by_group)
+            passes = whole if num_minibatches == 1 else self._passes(by_group[number::num_minibatches], by_group)
+            losses, outputs = passes.find_gradients(targets)
+            if update == 0:
+                totals |= objective.review(step, outputs | targets.columns)
+            totals["learner_tokens"] += passes.count_computed()
+            if not math.isfinite(sum(losses.values())):
+                raise InfrastructureError(f"the loss is not finite at step {self.version + 1}; try a lower lr")
+            self._engine.step()
+            for name in (name for name in losses if not name.startswith("_")):
+                totals[name] += losses[name] / num_updates
         self.version += 1
         return {**targets.metrics, **totals, "lr": share * plan.lr, "groups_trained": len(groups)}
 
-    @torch.no_grad()
     def evaluate(self, *groups: Experience) -> Columns:
         """The networks' outputs for every reply token, in order, on every rank."""
-        trajectories = [trajectory for group in _trajectories(groups) for trajectory in group]
-        num_tokens = sum(len(trajectory.reply_ids) for trajectory in trajectories)
-        columns: Columns = defaultdict(lambda: torch.zeros(num_tokens, device=self._engine.device))
-        for batch in self._micro_batches(trajectories):
-            for name, values in self._engine(
-                batch, self._objective.temperature, self._objective.needs.reference
-            ).items():
-                columns[name][batch.slots] = values
-        for values in columns.values():
-            torch.distributed.all_reduce(values)
-        return {name: values.cpu() for name, values in columns.items()}
+        by_group = _trajectories(groups)
+        return self._passes(by_group, by_group).evaluate(OUTPUTS, keep_last=False)
 
-    def _update(self, trajectories: list[Trajectory], targets: Columns) -> dict[str, float]:
-        num_tokens = sum(len(trajectory.reply_ids) for trajectory in trajectories)
-        parts = []
-        for batch in self._micro_batches(trajectories):
-            own = {name: values[batch.slots.cpu()].to(self._engine.device) for name, values in targets.items()}
-            terms = self._objective.losses(self._engine(batch, self._objective.temperature), own, num_tokens)
-            losses = torch.stack(list(terms.values()))
-            # DeepSpeed averages gradients over the ranks, and these losses are already shares of the whole.
-            self._engine.backward(losses.sum() * self._config.ranks, scale_wrt_gas=False)
-            parts.append(losses.detach())
-        totals = torch.stack(parts).sum(0)
-        torch.distributed.all_reduce(totals)
-        if not math.isfinite(totals.sum().item()):
-            raise InfrastructureError(f"the loss is not finite at step {self.version + 1}; try a lower lr")
-        self._engine.step()
-        return {name: total for name, total in zip(terms, totals.tolist(), strict=True) if not name.startswith("_")}
+    def _passes(self, chosen: list[list[Trajectory]], whole: list[list[Trajectory]]) -> Passes:
+        config, as_trees = self._config, self._networks.shares_prefixes
+        everyones = divide(list(chain(*chosen)), config.micro_batch_tokens, config.ranks, as_trees)
+        batches = [collate(batch, as_trees, self._engine.device) for batch in everyones[self._rank :: config.ranks]]
+        num_tokens, num_slots = (sum(len(t.reply_ids) for group in each for t in group) for each in (chosen, whole))
+        return Passes(self._engine, self._objective, batches, num_tokens, num_slots)
 
-    def _micro_batches(self, trajectories: list[Trajectory]) -> Iterator[MicroBatch]:
-        budget, networks = self._config.micro_batch_tokens, self._networks
-        # At twice the model's width, attention is about a quarter of a row's cost.
-        row_tokens = 2 * networks.policy.config.hidden_size if networks.shares_prefixes else None
-        for batch in pack(trajectories, budget, row_tokens=row_tokens, rank=self._rank, num_ranks=self._config.ranks):
-            yield batch.to(self._engine.device)
+    def release_memory(self) -> None:
+        """For a role that shares the GPU."""
+        torch.cuda.empty_cache()
 
     def weights(self) -> list[Weight]:
         return policy_weights(self._networks.policy)
 
-    def count_chunks(self) -> int:
-        return len(plan_chunks(self.weights()))
+    def plan_export(self) -> Export:
+        frozen_since = self._num_stages if self._config.lora else None
+        return Export(self.version, len(plan_chunks(self.weights())), frozen_since)
 
-    def export(self) -> Iterator[int | bytes]:
-        """The policy version, then `count_chunks()` chunks of its weights."""
-        yield self.version
-        yield from encode_chunks(plan_chunks(self.weights()), is_sender=self._rank == 0)
+    def export_chunks(self) -> Iterator[Chunk]:
+        return export_chunks(self.weights(), is_sender=self._rank == 0)
+
+    def export_adapter(self) -> Adapter:
+        return export_adapter(self.weights(), is_sender=self._rank == 0)
 
     def save_checkpoint(self, folder: Path) -> None:
         """Frozen weights are left out: `begin` loads them again."""
@@ -162,7 +152,7 @@ class Learner:
         for weight in self.weights():
             tensor = weight.gather()
             if self._rank == 0:
-                tensors[weight.name] = tensor.cpu()
+                tensors[weight.name] = tensor.to("cpu", copy=True)
         if self._rank == 0:
             self._networks.policy.save_pretrained(folder, state_dict=tensors)
             transformers.AutoTokenizer.from_pretrained(self._model).save_pretrained(folder)
@@ -171,7 +161,7 @@ class Learner:
     def save_head(self, path: Path) -> None:
         """The scalar head, which with the saved model makes a reward model."""
         assert self._networks.value_head is not None
-        head = {weight.name: weight.gather().cpu() for weight in policy_weights(self._networks.value_head)}
+        head = {each.name: each.gather().to("cpu", copy=True) for each in policy_weights(self._networks.value_head)}
         if self._rank == 0:
             save_file(head, path)
         torch.distributed.barrier()

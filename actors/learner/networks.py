@@ -1,9 +1,9 @@
 """Policy, critic and reference as one module, so that one DeepSpeed engine shards and saves them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import peft
 import torch
@@ -11,11 +11,14 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForCausalLM
 
-from repairgym.actors.architectures import has_plain_attention
+from repairgym.actors.attention import can_share_prefixes, hidden_states, use_our_attention
 from repairgym.actors.learner.config import LearnerConfig
+from repairgym.actors.learner.head import ChunkedHead
 from repairgym.actors.learner.packing import MicroBatch
 
 ADAPTER = "default"
+Output = Literal["logprobs", "values", "reference_logprobs"]
+OUTPUTS: tuple[Output, ...] = get_args(Output)
 
 
 @dataclass(frozen=True)
@@ -41,25 +44,31 @@ class Networks(nn.Module):
         self.reference = None
         if needs.reference and config.lora is None:
             self.reference = _load(AutoModelForCausalLM, model, dtype).requires_grad_(False)
-        self.shares_prefixes = has_plain_attention(self.policy.config)
+        has_plain_head = not isinstance(self.policy.get_output_embeddings(), LoraLayer)
+        self.shares_prefixes = config.share_prefixes and can_share_prefixes(self.policy.config) and has_plain_head
+        self.policy_head = self.reference_head = None
+        if self.shares_prefixes:
+            for network in filter(None, (self.policy, self.critic, self.reference)):
+                use_our_attention(network)
+            self.policy_head = ChunkedHead(self.policy.lm_head.weight)
+            self.reference_head = self.reference and ChunkedHead(self.reference.lm_head.weight)
 
-    def forward(self, batch: MicroBatch, temperature: float, with_reference: bool = False) -> dict[str, Tensor]:
-        """`logprobs`, and where they apply `values` and `reference_logprobs`, for each reply token, in float32.
+    def forward(self, batch: MicroBatch, temperature: float, names: Collection[Output]) -> dict[str, Tensor]:
+        """Those of these outputs that the networks have, for each reply token, in float32.
 
         It is a dict because ZeRO-3 looks for the outputs' tensors in plain containers.
         """
-        inputs = {"input_ids": batch.input_ids, "use_cache": False}
-        if self.shares_prefixes:
-            inputs |= {"position_ids": batch.position_ids, "attention_mask": batch.attention_mask()}
-        logprobs, hidden = _logprobs(self.policy, inputs, batch, temperature)
-        outputs = {"logprobs": logprobs}
-        if self.value_head is not None:
-            if self.critic is not None:
-                hidden = self.critic(**inputs).last_hidden_state.flatten(0, 1)[batch.outputs]
-            outputs["values"] = self.value_head(hidden)[:, 0].float()[batch.output_of_token]
-        if with_reference:
+        outputs, hidden = {}, None
+        if "reference_logprobs" in names and self.needs.reference:
             with torch.no_grad(), self._reference() as reference:
-                outputs["reference_logprobs"], _ = _logprobs(reference, inputs, batch, temperature)
+                head = self.reference_head or self.policy_head
+                outputs["reference_logprobs"], _ = _logprobs(reference, head, batch, temperature)
+        if "logprobs" in names:
+            outputs["logprobs"], hidden = _logprobs(self.policy, self.policy_head, batch, temperature)
+        if "values" in names and self.value_head is not None:
+            if self.critic is not None or hidden is None:
+                hidden = _hidden(self.critic or self.policy.base_model, batch)
+            outputs["values"] = self.value_head(hidden)[:, 0].float()[batch.output_of_token]
         return outputs
 
     @contextlib.contextmanager
@@ -77,19 +86,28 @@ class Networks(nn.Module):
                 layer.set_scale(ADAPTER, 1)
 
 
-def _logprobs(model: Any, inputs: dict[str, Any], batch: MicroBatch, temperature: float) -> tuple[Tensor, Tensor]:
-    """Also returns the hidden states that were read. The output head sees only the positions that have a loss.
+def _hidden(trunk: Any, batch: MicroBatch) -> Tensor:
+    """At the places that have a loss."""
+    if batch.positions is not None and batch.attend is not None:
+        return hidden_states(trunk, batch.input_ids, batch.positions, batch.attend).index_select(0, batch.outputs)
+    hidden: Tensor = trunk(input_ids=batch.input_ids, use_cache=False).last_hidden_state
+    return hidden.flatten(0, 1)[batch.outputs]
 
-    They are picked by a hook so that whatever the model does after its head, such as capping logits, still happens.
-    """
+
+def _logprobs(model: Any, head: ChunkedHead | None, batch: MicroBatch, temperature: float) -> tuple[Tensor, Tensor]:
+    """Also returns the hidden states that were read."""
+    if head is not None:
+        hidden = _hidden(model.base_model, batch)
+        return head(hidden, batch.output_of_token, batch.targets, temperature), hidden
     picked = []
 
+    # With a hook, whatever the model does after its head, such as capping logits, still happens.
     def pick(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
         picked.append(arguments[0].flatten(0, 1)[batch.outputs])
         return picked[0][None]
 
     with model.get_output_embeddings().register_forward_pre_hook(pick):
-        logits = model(**inputs).logits[0].float() / temperature
+        logits = model(input_ids=batch.input_ids, use_cache=False).logits[0].float() / temperature
     return logits.log_softmax(-1)[batch.output_of_token, batch.targets], picked[0]
 
 

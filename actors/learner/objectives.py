@@ -1,12 +1,12 @@
 """What the learner can optimise. Each objective turns a step's experience into per-token targets and a loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from repairgym.actors.experience import Experience
+from repairgym.actors.experience import Experience, Sample
 from repairgym.actors.learner import losses
 from repairgym.actors.learner.config import (
     DpoConfig,
@@ -16,7 +16,7 @@ from repairgym.actors.learner.config import (
     PpoConfig,
     RankingConfig,
 )
-from repairgym.actors.learner.networks import Needs
+from repairgym.actors.learner.networks import OUTPUTS, Needs, Output
 from repairgym.rewards.pooling import pooled_score
 from repairgym.tasks.errors import InfrastructureError
 
@@ -30,12 +30,18 @@ Columns = dict[str, Tensor]
 class Step:
     groups: Sequence[Experience]
     policy_version: int
-    evaluate: Callable[[], Columns]
-    """Runs the networks, without gradients, on every token of the step."""
+    is_one_update: bool
+    """If so, the pass that finds the gradient is at the weights that the step began with."""
+    evaluate: Callable[[Collection[Output]], Columns]
+    """Runs the networks on every token of the step."""
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for group in self.groups for sample in group.samples]
 
     @property
     def lengths(self) -> list[int]:
-        return [len(sample.token_ids) for group in self.groups for sample in group.samples]
+        return [len(sample.token_ids) for sample in self.samples]
 
     def per_token(self, per_sample: Tensor) -> Tensor:
         return per_sample.repeat_interleave(torch.tensor(self.lengths))
@@ -45,6 +51,8 @@ class Step:
 class Targets:
     columns: Columns = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    reads: tuple[Output, ...] = ("logprobs", "values")
+    """The outputs that the loss is given."""
 
 
 class Objective:
@@ -69,6 +77,10 @@ class Objective:
         """Named terms, whose sum is minimised. One whose name begins with _ is not logged."""
         return {"loss": losses.sft_loss(outputs["logprobs"], num_tokens)}
 
+    def review(self, step: Step, columns: Columns) -> dict[str, float]:
+        """Metrics, from the targets and the outputs that they lack. It comes before the weights change."""
+        return {}
+
 
 class _PolicyGradient(Objective):
     def __init__(self, config: PolicyGradient) -> None:
@@ -81,28 +93,24 @@ class _PolicyGradient(Objective):
             return groups
         return [g for g in groups if g.bonuses or len({round(sum(reply), 9) for reply in g.rewards}) > 1] or groups
 
-    def targets(self, step: Step) -> Targets:
-        old = step.evaluate()
-        samples = [sample for group in step.groups for sample in group.samples]
-        sampler_logprobs = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
-        is_current = step.per_token(torch.tensor([sample.policy_version == step.policy_version for sample in samples]))
-        reference = old.get("reference_logprobs", old["logprobs"])
-        weights = losses.sampler_correction(old["logprobs"], sampler_logprobs, self._shared.max_correction)
-        columns = {**old, "reference_logprobs": reference, "weights": weights}
-        metrics = {"kl": (old["logprobs"] - reference).mean().item(), "entropy": -old["logprobs"].mean().item()}
-        if is_current.any():
-            gap = metrics["logprob_gap"] = (old["logprobs"] - sampler_logprobs)[is_current].abs().mean().item()
-            if not gap <= self._shared.max_logprob_gap:
-                raise InfrastructureError(
-                    f"the sampler has drifted from the learner: logprob_gap is {gap:.3g}, "
-                    f"and max_logprob_gap is {self._shared.max_logprob_gap}"
-                )
-        return Targets(columns, metrics)
-
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
-        old, advantages, weights = targets["logprobs"], targets["advantages"], targets["weights"]
-        clip = self._shared.clip
-        return {"policy_loss": losses.policy_loss(outputs["logprobs"], old, advantages, weights, clip, num_tokens)}
+        config, logprobs = self._shared, outputs["logprobs"]
+        old = targets.get("logprobs", logprobs.detach())
+        weights = losses.sampler_correction(old, targets["sampler_logprobs"], config.max_correction)
+        loss = losses.policy_loss(logprobs, old, targets["advantages"], weights, config.clip, num_tokens)
+        return {"policy_loss": loss}
+
+    def review(self, step: Step, columns: Columns) -> dict[str, float]:
+        old, most = columns["logprobs"], self._shared.max_logprob_gap
+        metrics = {"kl": (old - columns.get("reference_logprobs", old)).mean().item(), "entropy": -old.mean().item()}
+        is_current = step.per_token(torch.tensor([s.policy_version == step.policy_version for s in step.samples]))
+        if is_current.any():
+            gap = metrics["logprob_gap"] = (old - columns["sampler_logprobs"])[is_current].abs().mean().item()
+            if not gap <= most:
+                raise InfrastructureError(
+                    f"the sampler has drifted from the learner: logprob_gap is {gap:.3g}, and max_logprob_gap is {most}"
+                )
+        return metrics
 
 
 class Ppo(_PolicyGradient):
@@ -113,10 +121,16 @@ class Ppo(_PolicyGradient):
         self.state["kl_coefficient"] = config.kl_coefficient
 
     def targets(self, step: Step) -> Targets:
-        config, shared, coefficient = self._config, super().targets(step), self.state["kl_coefficient"]
-        old, lengths = shared.columns, step.lengths
+        config, coefficient, lengths = self._config, self.state["kl_coefficient"], step.lengths
+        # Advantages are whitened over the whole step, so values must come first. On policy, the sampler has already
+        # given the log-probabilities that the KL penalty needs.
+        is_on_policy = step.is_one_update and all(s.policy_version == step.policy_version for s in step.samples)
+        old = step.evaluate(("values", "reference_logprobs") if is_on_policy else OUTPUTS)
+        sampled = _sampler_logprobs(step)
+        logprobs = old.get("logprobs", sampled)
+        log_ratios = logprobs - old.get("reference_logprobs", logprobs)
         rewards = torch.tensor([reward for group in step.groups for reply in group.rewards for reward in reply])
-        rewards = rewards - coefficient * (old["logprobs"] - old["reference_logprobs"])
+        rewards = rewards - coefficient * log_ratios
         advantages = losses.gae(rewards, old["values"], lengths, config.gamma, config.gae_lambda)
         returns = advantages + old["values"]
         sizes = [sum(len(sample.token_ids) for sample in group.samples) for group in step.groups]
@@ -124,10 +138,10 @@ class Ppo(_PolicyGradient):
         whitened = losses.whiten(advantages + bonuses, sizes if config.center == "group" else [sum(sizes)])
         if config.kl_target is not None:
             self.state["kl_coefficient"] = losses.adapt_kl_coefficient(
-                coefficient, shared.metrics["kl"], config.kl_target, len(lengths), config.kl_horizon
+                coefficient, log_ratios.mean().item(), config.kl_target, len(lengths), config.kl_horizon
             )
-        metrics = {**shared.metrics, "kl_coefficient": coefficient, "value": old["values"].mean().item()}
-        return Targets({**old, "advantages": whitened, "returns": returns}, metrics)
+        metrics = {"kl_coefficient": coefficient, "value": old["values"].mean().item()}
+        return Targets({**old, "sampler_logprobs": sampled, "advantages": whitened, "returns": returns}, metrics)
 
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
         config = self._config
@@ -143,14 +157,15 @@ class Grpo(_PolicyGradient):
         self.needs = Needs(reference=config.kl_coefficient > 0)
 
     def targets(self, step: Step) -> Targets:
-        shared = super().targets(step)
         scores = [torch.tensor([sum(reply) for reply in group.rewards], dtype=torch.float64) for group in step.groups]
         advantages = step.per_token(torch.cat([losses.group_advantages(group) for group in scores]))
         bonuses = [losses.group_bonuses(_bonuses(group), own) for group, own in zip(step.groups, scores, strict=True)]
-        return Targets({**shared.columns, "advantages": advantages + torch.cat(bonuses)}, shared.metrics)
+        columns = {"sampler_logprobs": _sampler_logprobs(step), "advantages": advantages + torch.cat(bonuses)}
+        return Targets(columns, reads=OUTPUTS) if step.is_one_update else Targets(columns | step.evaluate(OUTPUTS))
 
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
-        kl = losses.kl_loss(outputs["logprobs"], targets["reference_logprobs"], num_tokens)
+        reference = (outputs | targets).get("reference_logprobs", outputs["logprobs"].detach())
+        kl = losses.kl_loss(outputs["logprobs"], reference, num_tokens)
         return {**super().losses(outputs, targets, num_tokens), "kl_loss": self._shared.kl_coefficient * kl}
 
 
@@ -171,7 +186,7 @@ class Dpo(_Comparing):
         self._beta = config.beta
 
     def targets(self, step: Step) -> Targets:
-        outputs = step.evaluate()
+        outputs = step.evaluate(OUTPUTS)
         logprobs = outputs["logprobs"].requires_grad_()
         each = (logprobs - outputs["reference_logprobs"]).split(step.lengths)
         log_ratios = torch.stack([own.sum() for own in each]).view(-1, 2)
@@ -194,7 +209,7 @@ class Ranking(_Comparing):
         self._config = config
 
     def targets(self, step: Step) -> Targets:
-        config, outputs = self._config, step.evaluate()
+        config, outputs = self._config, step.evaluate(OUTPUTS)
         values, logprobs = outputs["values"].requires_grad_(), outputs["logprobs"].requires_grad_()
         is_text = torch.ones_like(values).index_fill(0, torch.tensor(step.lengths).cumsum(0) - 1, 0)
         each = zip(values.split(step.lengths), (is_text * logprobs).split(step.lengths), strict=True)
@@ -211,6 +226,10 @@ class Ranking(_Comparing):
         slopes = dict(zip(("values", "logprobs"), torch.autograd.grad(loss, [values, logprobs]), strict=True))
         terms = {"loss": loss, "ranking_loss": ranking, "squared_error": error, "imitation_loss": imitation}
         return Targets(slopes, {name: term.item() for name, term in terms.items()})
+
+
+def _sampler_logprobs(step: Step) -> Tensor:
+    return torch.tensor([logprob for sample in step.samples for logprob in sample.logprobs])
 
 
 def _bonuses(group: Experience) -> Tensor:

@@ -1,13 +1,16 @@
-"""The policy's weights under their Hugging Face names: gathered from the ranks, with any adapter merged in."""
+"""The policy's weights under their Hugging Face names, gathered from the ranks.
+
+Under ZeRO-3 every rank must gather the same ones, in the same order.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from peft.tuners.lora import LoraLayer
-from safetensors.torch import save
 from torch import Tensor, nn
 
+from repairgym.actors.chunks import Adapter, Chunk, array_of, merge
 from repairgym.actors.learner.networks import ADAPTER
 
 CHUNK_BYTES = 64 << 20
@@ -24,17 +27,18 @@ class Weight:
         return tuple(getattr(self.parameter, "ds_shape", self.parameter.shape))
 
     def gather(self) -> Tensor:
-        """Under ZeRO-3 every rank must call this, in the same order."""
-        from deepspeed import zero
+        """With any adapter merged in. It holds until the next step."""
+        return _whole(self.parameter) if self.adapter is None else merge(_whole(self.parameter), *self.factors())
 
-        parts = [self.parameter]
-        if self.adapter is not None:
-            parts += [*self.adapter.lora_A.parameters(), *self.adapter.lora_B.parameters()]
-        with torch.no_grad(), zero.GatheredParameters(parts):
-            if self.adapter is None:
-                return self.parameter.detach().clone()
-            merged: Tensor = self.parameter + self.adapter.get_delta_weight(ADAPTER)
-            return merged
+    def factors(self) -> tuple[Tensor, Tensor]:
+        layer = self.adapter
+        assert layer is not None
+        if is_embedding := ADAPTER in layer.lora_embedding_A:
+            down, up = layer.lora_embedding_A[ADAPTER], layer.lora_embedding_B[ADAPTER]
+        else:
+            down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+        left, right = _whole(up) * layer.scaling[ADAPTER], _whole(down)
+        return (right.T, left.T) if is_embedding or layer.fan_in_fan_out else (left, right)
 
 
 def policy_weights(policy: nn.Module) -> list[Weight]:
@@ -63,8 +67,22 @@ def plan_chunks(weights: list[Weight], chunk_bytes: int = CHUNK_BYTES) -> list[l
     return chunks
 
 
-def encode_chunks(chunks: list[list[Weight]], is_sender: bool) -> Iterator[bytes]:
-    """Safetensors, one chunk at a time. The other ranks only take part in gathering."""
-    for chunk in chunks:
-        tensors = {weight.name: weight.gather() for weight in chunk}
-        yield save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}) if is_sender else b""
+def export_chunks(weights: list[Weight], is_sender: bool) -> Iterator[Chunk]:
+    """Without the adapter. The other ranks only take part in gathering."""
+    for chunk in plan_chunks(weights):
+        tensors = {weight.name: _whole(weight.parameter) for weight in chunk}
+        yield Chunk({name: array_of(tensor) for name, tensor in tensors.items() if is_sender})
+
+
+def export_adapter(weights: list[Weight], is_sender: bool) -> Adapter:
+    factors = {weight.name: weight.factors() for weight in weights if weight.adapter is not None}
+    return {name: (array_of(left), array_of(right)) for name, (left, right) in factors.items() if is_sender}
+
+
+def _whole(parameter: nn.Parameter) -> Tensor:
+    from deepspeed import zero
+
+    if not hasattr(parameter, "ds_shape"):
+        return parameter.detach()
+    with zero.GatheredParameters([parameter]):
+        return parameter.detach().clone()

@@ -19,10 +19,12 @@ class RolloutConfig(Record):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on GPUs and float32 on CPUs."""
     batch_samples: int = Field(default=64, ge=1)
-    """Samples given to a worker at a time, in whole groups."""
+    """Samples that a worker has under way, in whole groups."""
     gpu_memory_share: float = Field(default=0.85, gt=0, le=1)
+    sleep: bool = False
+    """Whether a worker leaves its GPU's memory to the learner while that steps. It needs `max_staleness: 0`."""
     weight_transfer: Literal["auto", "object_store"] = "auto"
-    """`auto` uses vLLM's own transfer when both vLLM and the learner have GPUs of their own."""
+    """`auto` uses vLLM's own transfer when both vLLM and the learner have GPUs of their own, without LoRA."""
     deadline_seconds: float = Field(default=3600, gt=0)
 
     @property
@@ -45,8 +47,10 @@ class RolloutConfig(Record):
     def _parallelism_needs_vllm(self) -> Self:
         if self.gpus > 1 and self.gpus % 1:
             raise ValueError("gpus: give a share of one GPU, or a whole number")
-        if 0 < self.gpus < 1 and self.uses_vllm and self.gpu_memory_share > self.gpus:
-            raise ValueError(f"gpu_memory_share: a worker with {self.gpus:g} of a GPU may use at most that much of it")
+        if self.sleep and self.gpus >= 1:
+            raise ValueError("sleep: it is for workers that share a GPU with the learner, so give `gpus` below 1")
+        if 0 < self.gpus < 1 and self.uses_vllm and self.gpu_memory_share > self.gpus and not self.sleep:
+            raise ValueError(f"gpu_memory_share: a worker with {self.gpus:g} of a GPU may use more only with `sleep`")
         if self.gpus > 1 and self.backend != "vllm":
             raise ValueError("more than one GPU a worker needs `backend: vllm`")
         return self

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from repairgym.actors.experience import Sample
+
+if TYPE_CHECKING:
+    from repairgym.actors.chunks import Chunk
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class Sampler(Protocol):
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]: ...
 
-    def load_weights(self, version: int, chunks: Iterable[bytes]) -> None:
-        """Takes every tensor, as safetensors. One that is unknown, missing or of the wrong shape raises."""
+    def load_weights(self, version: int, chunks: Iterable["Chunk"]) -> None:
+        """Takes every tensor. One that is unknown, missing or of the wrong shape raises."""
+        ...
+
+    def sleep(self) -> None:
+        """Leaves the GPU's memory to other roles, until the next call."""
         ...

@@ -4,21 +4,24 @@ Samples whose text is the same so far share one row of the batch. So a group's p
 where samples part ways, and a finished sample costs nothing more.
 """
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 import transformers
 from torch import Tensor
 
-from repairgym.actors.architectures import has_plain_attention
+from repairgym.actors.attention import can_share_prefixes, use_our_attention
+from repairgym.actors.chunks import Chunk
 from repairgym.actors.experience import Sample
 from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.rollout.decoding import Decoder, RowDecoder, SharedDecoder, favour_few_rows
 from repairgym.actors.rollout.manifest import Manifest
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
+
+_SHELF_SAMPLES = 16
+"""The most that share a prompt's keys. Each pays for looking past the others' tokens."""
 
 
 class TransformersSampler:
@@ -32,21 +35,42 @@ class TransformersSampler:
         else:
             network = factory.from_config(transformers.AutoConfig.from_pretrained(model.path), dtype=dtype)
         self._network = network.to(self._device).eval()
+        self._decoder: Callable[[Any], Decoder] = RowDecoder
+        if can_share_prefixes(network.config):
+            use_our_attention(network)
+            self._decoder = SharedDecoder
+        if not config.gpus:
+            favour_few_rows(network)
         self._manifest = Manifest(model.path)
         self.version = 0
 
     @torch.no_grad()
-    def load_weights(self, version: int, chunks: Iterable[bytes]) -> None:
-        parameters = dict(self._network.named_parameters())
+    def load_weights(self, version: int, chunks: Iterable[Chunk]) -> None:
+        parameters = dict(self._network.to(self._device).named_parameters())
         for chunk in self._manifest.check(chunks):
-            for name, tensor in safetensors.torch.load(chunk).items():
+            for name, tensor in chunk.tensors(self._device):
                 parameters[name].copy_(tensor)
         self.version = version
 
-    @torch.inference_mode()
+    def sleep(self) -> None:
+        self._network.cpu()
+        torch.cuda.empty_cache()
+
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]:
-        device, limit = self._device, sampling.max_tokens
-        inputs, mask, positions, cache = self._start([prompt.token_ids for prompt in prompts])
+        self._network.to(self._device)
+        parts = [
+            Prompt(prompt.token_ids, prompt.seeds[start : start + _SHELF_SAMPLES])
+            for prompt in prompts
+            for start in range(0, len(prompt.seeds), _SHELF_SAMPLES)
+        ]
+        tokens, logprobs = self._decode(parts, sampling)
+        samples = (self._sample(*row, sampling) for row in zip(tokens.tolist(), logprobs.tolist(), strict=True))
+        return [tuple(next(samples) for _ in prompt.seeds) for prompt in prompts]
+
+    @torch.inference_mode()
+    def _decode(self, prompts: Sequence[Prompt], sampling: Sampling) -> tuple[Tensor, Tensor]:
+        """Each sample's tokens, filled up with -1, and their log-probabilities."""
+        device, limit, decoder = self._device, sampling.max_tokens, self._decoder(self._network)
         # Each sample has random numbers of its own, so it does not depend on the rest of the batch.
         draws = torch.tensor(np.stack([np.random.default_rng(s).random(limit) for p in prompts for s in p.seeds]))
         draws = draws.to(device)
@@ -55,43 +79,17 @@ class TransformersSampler:
         live = torch.arange(len(draws), device=device)
         rows = torch.tensor([row for row, prompt in enumerate(prompts) for _ in prompt.seeds], device=device)
         stop_ids = torch.tensor(sampling.stop_ids, device=device)
+        logits = decoder.start([prompt.token_ids for prompt in prompts])
         for step in range(limit):
-            output = self._network(
-                input_ids=inputs,
-                attention_mask=mask,
-                position_ids=positions,
-                past_key_values=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
-            cache, logits = output.past_key_values, output.logits[:, -1].float()
-            chosen, logprobs[live, step] = _choose(logits, rows, draws[live, step], sampling)
+            chosen, logprobs[live, step] = _choose(logits.float(), rows, draws[live, step], sampling)
             tokens[live, step] = chosen
             goes_on = ~torch.isin(chosen, stop_ids)
-            if not goes_on.any():
+            if step == limit - 1 or not goes_on.any():
                 break
             live, vocabulary = live[goes_on], logits.shape[1]
             branches, rows = (rows * vocabulary + chosen)[goes_on].unique(return_inverse=True)
-            parents, inputs = branches // vocabulary, (branches % vocabulary)[:, None]
-            if not torch.equal(parents, torch.arange(len(mask), device=device)):
-                cache.reorder_cache(parents)
-            mask, positions = torch.cat([mask[parents], torch.ones_like(inputs)], 1), positions[parents, -1:] + 1
-        samples = (self._sample(*row, sampling) for row in zip(tokens.tolist(), logprobs.tolist(), strict=True))
-        return [tuple(next(samples) for _ in prompt.seeds) for prompt in prompts]
-
-    def _start(self, prompts: list[tuple[int, ...]]) -> tuple[Tensor, Tensor, Tensor, Any]:
-        """Inputs, mask, positions and cache for the first step. What all prompts begin with is computed once."""
-        # The padding then sits after that part, where a sliding window or a recurrent state would count it.
-        can_share = len(prompts) > 1 and has_plain_attention(self._network.config)
-        shared = len(os.path.commonprefix([ids[:-1] for ids in prompts])) if can_share else 0  # noqa: RUF071
-        width, cache = max(map(len, prompts)), None
-        padded = [ids[:shared] + (-1,) * (width - len(ids)) + ids[shared:] for ids in prompts]
-        ids = torch.tensor(padded, device=self._device)
-        mask = (ids >= 0).long()
-        if shared:
-            cache = self._network(input_ids=ids[:1, :shared], use_cache=True, logits_to_keep=1).past_key_values
-            cache.reorder_cache(torch.zeros(len(prompts), dtype=torch.long, device=self._device))
-        return ids[:, shared:].clamp(min=0), mask, (mask.cumsum(1) - 1).clamp(min=0)[:, shared:], cache
+            logits = decoder.advance(branches // vocabulary, branches % vocabulary)
+        return tokens, logprobs
 
     def _sample(self, padded_ids: list[int], logprobs: list[float], sampling: Sampling) -> Sample:
         ids = tuple(token for token in padded_ids if token >= 0)

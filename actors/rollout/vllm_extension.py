@@ -2,10 +2,11 @@
 
 from typing import Any
 
-import safetensors.torch
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+from repairgym.actors.chunks import Chunk
 
 
 class WeightLoader:
@@ -17,9 +18,9 @@ class WeightLoader:
             initialize_layerwise_reload(self.get_model())
 
     @torch.no_grad()
-    def load_chunk(self: Any, chunk: bytes) -> None:
+    def load_chunk(self: Any, chunk: Chunk) -> None:
         with set_current_vllm_config(self.vllm_config):
-            self.get_model().load_weights(safetensors.torch.load(chunk).items())
+            self.get_model().load_weights(chunk.tensors(self.device))
 
     @torch.no_grad()
     def finish_loading(self: Any) -> None:

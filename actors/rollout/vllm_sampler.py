@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from repairgym.actors.chunks import Chunk
 from repairgym.actors.experience import Sample
+from repairgym.actors.rollout.batcher import Batcher
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.manifest import Manifest
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
@@ -46,22 +48,30 @@ class VllmSampler:
             distributed_executor_backend="mp" if config.gpus > 1 else "uni",
             enforce_eager=not config.gpus,
             worker_extension_cls="repairgym.actors.rollout.vllm_extension.WeightLoader",
+            enable_sleep_mode=config.sleep and config.gpus > 0,
             use_tqdm_on_load=False,
             **(on_gpus if config.gpus else {}),
         )
-        self._manifest = Manifest(model.path)
+        self._manifest, self._batcher = Manifest(model.path), Batcher(self._engine.llm_engine)
         self.version = 0
 
-    def load_weights(self, version: int, chunks: Iterable[bytes]) -> None:
-        self._engine.collective_rpc("begin_loading")
-        for chunk in self._manifest.check(chunks):
-            self._engine.collective_rpc("load_chunk", args=(chunk,))
-        self._engine.collective_rpc("finish_loading")
-        self.adopt(version)
+    def load_weights(self, version: int, chunks: Iterable[Chunk]) -> None:
+        def load() -> None:
+            self._wake()
+            self._engine.collective_rpc("begin_loading")
+            for chunk in self._manifest.check(chunks):
+                self._engine.collective_rpc("load_chunk", args=(chunk,))
+            self._engine.collective_rpc("finish_loading")
+            self.adopt(version)
+
+        self._batcher.alone(load)
+
+    def sleep(self) -> None:
+        self._batcher.alone(lambda: self._engine.llm_engine.is_sleeping() or self._engine.sleep(level=1))
 
     def transfer(self, method: str, *arguments: Any) -> None:
         """One step of vLLM's own weight transfer, which the learner drives."""
-        self._engine.collective_rpc(method, args=arguments)
+        self._batcher.alone(lambda: self._engine.collective_rpc(method, args=arguments))
 
     def adopt(self, version: int) -> None:
         """What is cached for prompts belongs to the old weights."""
@@ -70,7 +80,8 @@ class VllmSampler:
         self.version = version
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]:
-        from vllm import SamplingParams
+        """Calls from several threads share the engine's batches."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         settings = [
             SamplingParams(
@@ -81,16 +92,23 @@ class VllmSampler:
                 seed=seed,
                 logprobs=0,
                 detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
             )
             for prompt in prompts
             for seed in prompt.seeds
         ]
-        inputs = [{"prompt_token_ids": list(prompt.token_ids)} for prompt in prompts for _ in prompt.seeds]
-        results = self._engine.generate(inputs, settings, use_tqdm=False)
-        samples = (self._sample(result.outputs[0]) for result in results)
+        inputs = [{"type": "token", "prompt_token_ids": list(p.token_ids)} for p in prompts for _ in p.seeds]
+        version, results = self._batcher.generate(list(zip(inputs, settings, strict=True)), before=self._wake)
+        samples = (_sample(result.outputs[0], version) for result in results)
         return [tuple(next(samples) for _ in prompt.seeds) for prompt in prompts]
 
-    def _sample(self, output: Any) -> Sample:
-        logprobs = tuple(step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True))
-        has_stopped = output.finish_reason == "stop"
-        return Sample(tuple(output.token_ids), logprobs, "stop" if has_stopped else "length", self.version)
+    def _wake(self) -> int:
+        """Returns the version of the weights."""
+        if self._engine.llm_engine.is_sleeping():
+            self._engine.wake_up()
+        return self.version
+
+
+def _sample(output: Any, version: int) -> Sample:
+    logprobs = tuple(step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True))
+    return Sample(tuple(output.token_ids), logprobs, "stop" if output.finish_reason == "stop" else "length", version)

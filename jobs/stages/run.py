@@ -91,14 +91,14 @@ class Run:
 
     def sample_from(self, stage: str) -> None:
         """Gives the rollout workers this stage's policy."""
-        self.roles.learner.call("begin", self.model_of(stage), SftConfig(steps=1), self.recipe.seed)
+        self.roles.begin(self.model_of(stage), SftConfig(steps=1), self.recipe.seed)
         self.roles.send_weights()
 
     def train(self, name: str, stage: TrainedStage, model: str, feed: Feed) -> dict[str, Any]:
         """Goes on from the stage's checkpoint, if it has one, and saves the model."""
         learner, objective = self.roles.learner, objective_of(stage, len(feed.items))
-        if not learner.call("begin", model, objective, self.recipe.seed):
-            say("This architecture cannot share a prompt between samples, so the learner computes each in full.")
+        if not self.roles.begin(model, objective, self.recipe.seed) and self.recipe.learner.share_prefixes:
+            say("This model cannot share a prompt between samples exactly, so each has a row and logits of its own.")
         at = Position()
         if checkpoint := self.folder.checkpoint(name):
             learner.resume(self.folder.where(checkpoint[0]))

@@ -12,7 +12,7 @@ from repairgym.actors.scorer.worker import Scorer
 from repairgym.rewards.examples import Ranking
 from repairgym.rewards.model_card import CARD_FILE, HEAD_FILE, ModelCard
 from repairgym.tasks.errors import InfrastructureError
-from support import exported_weights, plain_logprobs, uneven_groups
+from support import exported, plain_logprobs, tensors_of, uneven_groups
 
 SGD = {"steps": 9, "lr": 0.5, "optimizer": "sgd", "max_grad_norm": 0}
 ARCHITECTURES = {
@@ -26,7 +26,7 @@ ARCHITECTURES = {
 
 
 def weights_of(learner):
-    return exported_weights(list(learner.export())[1:])
+    return tensors_of(exported(learner))
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -14,7 +14,7 @@ ON_THE_LAST_TOKEN = ((0, 0, 0, 1.0), (0, 0, 0, 0.0))
 def advantages(config, rewards, bonuses=()):
     """Of two replies of four tokens, before the critic has learnt anything."""
     group = Experience((1,), (Sample((5, 6, 7, 0), (0.0,) * 4),) * 2, rewards, bonuses)
-    step = Step([group], 0, lambda: {"logprobs": torch.zeros(8), "values": torch.zeros(8)})
+    step = Step([group], 0, False, lambda _: {"logprobs": torch.zeros(8), "values": torch.zeros(8)})
     return make_objective(config).targets(step).columns["advantages"].view(2, 4)
 
 

@@ -8,10 +8,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from repairgym.actors.chunks import with_adapter
 from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.learner.config import LearnerConfig, PpoConfig, RankingConfig, SftConfig
 from repairgym.cluster.plan import Allocation
-from support import exported_weights, plain_logprobs, uneven_groups
+from support import plain_logprobs, tensors_of, uneven_groups
 
 pytestmark = pytest.mark.slow
 SGD = {"steps": 9, "lr": 0.5, "optimizer": "sgd", "max_grad_norm": 0}
@@ -33,7 +34,8 @@ def configure(cluster):
 
 
 def weights_of(ranks):
-    return exported_weights(ray.get(ranks.export().chunks))
+    weights = ranks.export()
+    return tensors_of(with_adapter(ray.get(weights.chunks), ray.get(weights.adapter)))
 
 
 @pytest.mark.parametrize(

@@ -2,16 +2,16 @@
 
 import pytest
 import torch
-from safetensors.torch import save
 from transformers import AutoModelForCausalLM
 
+from repairgym.actors.chunks import Chunk, array_of, with_adapter
 from repairgym.actors.experience import Experience
 from repairgym.actors.learner.config import SftConfig
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
 from repairgym.actors.rollout.worker import make_sampler
 from repairgym.tasks.errors import InfrastructureError
-from support import exported_weights, plain_logprobs, uneven_groups
+from support import exported, plain_logprobs, uneven_groups
 
 LONG = Prompt(tuple(range(2, 302)), (1, 2, 3, 4))
 SHORT = Prompt((2, 3, 9), (5, 6))  # It begins as the long one does.
@@ -26,13 +26,17 @@ def engine(request, tiny_model, new_learner):
 
 @pytest.fixture
 def sampler(engine, network):
-    engine.load_weights(0, [save({name: tensor.detach() for name, tensor in network.named_parameters()})])
+    engine.load_weights(0, [chunk_of(dict(network.named_parameters()))])
     return engine
 
 
 @pytest.fixture(scope="module")
 def network(tiny_model):
     return AutoModelForCausalLM.from_pretrained(tiny_model).requires_grad_(False)
+
+
+def chunk_of(tensors):
+    return Chunk({name: array_of(tensor) for name, tensor in tensors.items()})
 
 
 def gap(network, prompts, groups, temperature=1.0):
@@ -84,8 +88,7 @@ def test_changed_weights_reach_a_sampler_whose_prefix_cache_is_warm(sampler, net
     sampler.sample([LONG], sampling)
     learner = new_learner(tiny_model, SftConfig(steps=9, lr=1e-2), lora=lora)
     learner.step(*uneven_groups(tiny_model))
-    version, *chunks = learner.export()
-    sampler.load_weights(version, chunks)
+    sampler.load_weights(learner.version, exported(learner))
     [samples] = sampler.sample([LONG], sampling)
     sampled = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
     assert (learner.evaluate(Experience(LONG.token_ids, samples))["logprobs"] - sampled).abs().mean() < 1e-4
@@ -94,7 +97,7 @@ def test_changed_weights_reach_a_sampler_whose_prefix_cache_is_warm(sampler, net
 
 
 def test_unknown_missing_and_misshapen_tensors_raise(sampler, network):
-    good = exported_weights([save({name: tensor.detach() for name, tensor in network.named_parameters()})])
+    good = dict(network.named_parameters())
     name = "model.norm.weight"
     for bad, message in [
         (good | {"model.lora_A.weight": torch.ones(1)}, "no tensor model.lora_A.weight"),
@@ -102,7 +105,9 @@ def test_unknown_missing_and_misshapen_tensors_raise(sampler, network):
         ({key: tensor for key, tensor in good.items() if key != name}, f"lack {name}"),
     ]:
         with pytest.raises(InfrastructureError, match=message):
-            sampler.load_weights(5, [save(bad)])
+            sampler.load_weights(5, [chunk_of(bad)])
+    with pytest.raises(InfrastructureError, match="the adapter changes elsewhere"):
+        sampler.load_weights(5, with_adapter([chunk_of(good)], {"elsewhere": ()}))
     assert sampler.version == 0
 
 

@@ -1,0 +1,53 @@
+"""Weights on their way from the learner to a sampler, as arrays, which the object store hands over without a copy."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from repairgym.tasks.errors import InfrastructureError
+
+Array = NDArray[Any]
+Adapter = Mapping[str, tuple[Array, Array]]
+"""For each weight that LoRA changes, two factors whose product is added to it."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    arrays: Mapping[str, Array]
+    adapter: Adapter = field(default_factory=dict)
+
+    def tensors(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+        """With the adapter merged in. They are only to be read."""
+        for name, array in self.arrays.items():
+            factors = [_tensor(factor).to(device) for factor in self.adapter.get(name, ())]
+            yield name, merge(_tensor(array).to(device), *factors) if factors else _tensor(array)
+
+
+def with_adapter(chunks: Iterable[Chunk], adapter: Adapter) -> Iterator[Chunk]:
+    unused = dict(adapter)
+    for chunk in chunks:
+        yield replace(chunk, adapter={name: unused.pop(name) for name in chunk.arrays if name in unused})
+    if unused:
+        raise InfrastructureError(f"the adapter changes {min(unused)}, which the sampler was not sent")
+
+
+def merge(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return torch.addmm(weight.float(), left.float(), right.float()).to(weight.dtype)
+
+
+def array_of(tensor: Tensor) -> Array:
+    """NumPy has no bfloat16, so its bits travel as int16."""
+    tensor = tensor.detach().cpu().contiguous()
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _tensor(array: Array) -> Tensor:
+    with warnings.catch_warnings(action="ignore"):  # About arrays that cannot be written to.
+        tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if array.dtype == np.int16 else tensor

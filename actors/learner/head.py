@@ -1,0 +1,67 @@
+"""Log-probabilities of chosen tokens, from one slice of the vocabulary at a time. The full logits never exist."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 20, 1 << 26
+_LEAST_WIDTH = 512
+
+
+class ChunkedHead(nn.Module):
+    """It shares the weight of a model's own head. Being a module, it has ZeRO-3 gather that once for each pass."""
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """For each target, its float32 log-probability after `hidden[row]`."""
+        logprobs: Tensor = _Logprobs.apply(hidden, self.weight, rows, targets, temperature)  # type: ignore[no-untyped-call]
+        return logprobs
+
+
+class _Logprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> Tensor:
+        hidden, weight, rows, targets, context.temperature = arguments
+        chosen, totals = torch.zeros_like(targets, dtype=torch.float32), []
+        for part, logits in _slices(hidden, weight, context.temperature):
+            places, is_here = _locate(part, rows, targets)
+            chosen = torch.where(is_here, logits.view(-1)[places], chosen)
+            totals.append(logits.logsumexp(1))
+        total = torch.stack(totals).logsumexp(0)
+        context.save_for_backward(hidden, weight, rows, targets, total)
+        return chosen - total[rows]
+
+    @staticmethod
+    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, rows, targets, total = context.saved_tensors
+        by_target = slopes[0] / context.temperature
+        by_row = torch.zeros_like(total).index_add_(0, rows, by_target)
+        for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        for_weight = torch.empty_like(weight) if context.needs_input_grad[1] else None
+        for part, logits in _slices(hidden, weight, context.temperature):
+            places, is_here = _locate(part, rows, targets)
+            for_logits = logits.sub_(total[:, None]).exp_().mul_(-by_row[:, None])
+            for_logits.view(-1).index_add_(0, places, by_target * is_here)
+            for_logits = for_logits.to(weight.dtype)
+            for_hidden += for_logits @ weight[part]
+            if for_weight is not None:
+                torch.mm(for_logits.T, hidden, out=for_weight[part])
+        return for_hidden.to(hidden.dtype), for_weight, None, None, None
+
+
+def _slices(hidden: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
+    width = max((_GPU_ELEMENTS if hidden.is_cuda else _CPU_ELEMENTS) // len(hidden) // _LEAST_WIDTH, 1) * _LEAST_WIDTH
+    for start in range(0, len(weight), width):
+        part = slice(start, min(start + width, len(weight)))
+        yield part, (hidden @ weight[part].T).float().div_(temperature)
+
+
+def _locate(part: slice, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's place in the slice's flat logits, and whether it is in this slice at all."""
+    columns = targets.clamp(part.start, part.stop - 1)
+    return rows * (part.stop - part.start) + columns - part.start, columns == targets

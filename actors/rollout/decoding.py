@@ -1,0 +1,149 @@
+"""Two ways to keep a batch's keys and values while it is sampled. A row is a text that some samples have so far."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, groupby
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad, scaled_dot_product_attention
+
+from repairgym.actors.attention import TreeAttention, hidden_states
+from repairgym.actors.trees import grow_tree
+
+_PREFILL_TOKENS = 2048
+_LEAST_ROOM = 64
+_FEW_ROWS, _LARGE_MATRIX = 64, 1 << 16
+
+
+class Decoder(Protocol):
+    def start(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
+        """The logits after each prompt, which is then a row."""
+        ...
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        """Each new row is an old one and a token. `parents` is in order, and an old row that it lacks is dropped."""
+        ...
+
+
+class RowDecoder:
+    """For any architecture. Each row has its own copy of the prompt, in transformers' cache."""
+
+    def __init__(self, network: Any) -> None:
+        self._network = network
+        self._cache: Any = None
+
+    def start(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
+        width = max(map(len, prompts))
+        ids = torch.tensor([(-1,) * (width - len(ids)) + ids for ids in prompts], device=self._network.device)
+        self._mask = (ids >= 0).long()
+        return self._forward(ids.clamp(min=0))
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        if not torch.equal(parents, torch.arange(len(self._mask), device=parents.device)):
+            self._cache.reorder_cache(parents)
+        self._mask = pad(self._mask[parents], (0, 1), value=1)
+        return self._forward(tokens[:, None])
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        inputs = {"input_ids": ids, "attention_mask": self._mask, "position_ids": positions}
+        output = self._network(**inputs, past_key_values=self._cache, use_cache=True, logits_to_keep=1)
+        self._cache = output.past_key_values
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+
+class SharedDecoder:
+    """Each prompt has one shelf, to which all its rows add their tokens. A mask says which of them a row sees.
+
+    So a prompt is stored once and read once a step, and nothing is copied when rows part.
+    """
+
+    def __init__(self, network: Any) -> None:
+        self._network, self._device = network, network.device
+        self._shelves: dict[int, Tensor] = {}  # For each layer, [keys or values, shelves, heads, places, width]
+
+    def start(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
+        self._lengths = torch.tensor([len(ids) for ids in prompts], device=self._device)
+        self._used, self._shelf_of_row = self._lengths.clone(), torch.arange(len(prompts), device=self._device)
+        self._room = max(map(len, prompts)) + _LEAST_ROOM
+        self._visible = torch.arange(self._room, device=self._device) < self._lengths[:, None]
+        # A prompt that is there twice is computed with its twin.
+        sizes = (len(ids) * (ids != before) for ids, before in zip(prompts, [(), *prompts], strict=False))
+        turns = [(total - 1) // _PREFILL_TOKENS for total in accumulate(sizes)]
+        parts = [list(shelves) for _, shelves in groupby(range(len(prompts)), key=turns.__getitem__)]
+        return self._logits(torch.cat([self._fill(shelves, [prompts[n] for n in shelves]) for shelves in parts]))
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        self._shelf_of_row, self._visible = self._shelf_of_row[parents], self._visible[parents]
+        positions, self._lengths = self._lengths[parents], self._lengths[parents] + 1
+        self._make_room()
+        shelves, rows = self._shelf_of_row, torch.arange(len(parents), device=self._device)
+        seats = rows - torch.searchsorted(shelves, shelves)
+        places = self._used[shelves] + seats
+        self._used += shelves.bincount(minlength=len(self._used))
+        self._visible[rows, places] = True
+        num_seats, num_places, config = int(seats.max()) + 1, int(self._used.max()), self._network.config
+        # Heads that share their keys are stacked as more queries, so the keys are read once.
+        sharing = config.num_attention_heads // config.num_key_value_heads
+        mask = self._shelves[0].new_zeros(len(self._used), num_seats, sharing, num_places)
+        mask[shelves, seats] = torch.where(self._visible[:, None, :num_places], 0, -torch.inf).to(mask.dtype)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            keys, values = self._shelves[layer]
+            keys[shelves, :, places], values[shelves, :, places] = key, value
+            seated = query.new_zeros(*keys.shape[:2], num_seats, sharing, query.shape[2])
+            seated[shelves, :, seats] = query.unflatten(1, (-1, sharing))
+            stored = keys[:, :, :num_places], values[:, :, :num_places]
+            output = scaled_dot_product_attention(seated.flatten(2, 3), *stored, mask.flatten(1, 2)[:, None])
+            return torch.flatten(output.unflatten(2, (num_seats, sharing))[shelves, :, seats], 1)
+
+        return self._logits(hidden_states(self._network.base_model, tokens, positions, attend))
+
+    def _fill(self, shelves: list[int], prompts: list[tuple[int, ...]]) -> Tensor:
+        """Computes the prompts as one tree, and returns the hidden state at the end of each."""
+        tree, tensor = grow_tree(prompts), partial(torch.tensor, device=self._device)
+        attention, width = TreeAttention(tree, self._device), max(map(len, prompts))
+        nodes = torch.stack([pad(tensor(path), (0, width - len(path))) for path in tree.paths])
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            if layer not in self._shelves:
+                self._shelves[layer] = key.new_zeros(2, len(self._used), key.shape[1], self._room, key.shape[2])
+            own = torch.stack([key, value])[:, nodes].transpose(2, 3)
+            self._shelves[layer][:, shelves[0] : shelves[-1] + 1, :, :width] = own
+            return attention(layer, query, key, value)
+
+        hidden = hidden_states(self._network.base_model, tensor(tree.tokens), tensor(tree.positions), attend)
+        return hidden[[path[-1] for path in tree.paths]]
+
+    def _make_room(self) -> None:
+        """Shelves grow, and those without rows go, a quarter at a time, so that the copying stays in proportion."""
+        living, shelf_of_row, counts = self._shelf_of_row.unique(return_inverse=True, return_counts=True)
+        needed = int((self._used[living] + counts).max())
+        if needed <= self._room and len(living) > 0.75 * len(self._used):
+            return
+        more = needed + max(needed // 4, _LEAST_ROOM) - self._room if needed > self._room else 0
+        for layer, stored in self._shelves.items():
+            self._shelves[layer] = pad(stored[:, living], (0, 0, 0, more))
+        self._shelf_of_row, self._used, self._room = shelf_of_row, self._used[living], self._room + more
+        self._visible = pad(self._visible, (0, more))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._network.lm_head(hidden)
+        return logits
+
+
+def favour_few_rows(network: torch.nn.Module) -> None:
+    """A CPU multiplies a few rows by a large matrix up to twice as fast if the matrix comes first."""
+
+    def forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
+        if not 1 < inputs.shape[:-1].numel() <= _FEW_ROWS:
+            return linear(inputs, layer.weight, layer.bias)
+        product: Tensor = (layer.weight @ inputs.flatten(0, -2).T).T.contiguous().unflatten(0, inputs.shape[:-1])
+        return product if layer.bias is None else product + layer.bias
+
+    for layer in network.modules():
+        if type(layer) is torch.nn.Linear and layer.weight.numel() >= _LARGE_MATRIX:
+            layer.forward = partial(forward, layer)  # type: ignore[method-assign]

@@ -1,0 +1,27 @@
+"""The peak memory of a command and all that it starts."""
+
+import contextlib
+import subprocess
+import sys
+
+import psutil
+
+
+def run_watched(command: list, **options) -> tuple[float, float]:
+    """The peaks in GB, of all its processes together and of the first alone. Its output goes to standard error.
+
+    Each process counts with its private memory. What they share, libraries and Ray's object store, counts once.
+    Proportional set sizes would be more exact, but reading them often enough slows the command down.
+    """
+    total = own = 0
+    with subprocess.Popen(list(map(str, command)), stdout=sys.stderr, **options) as process:
+        root = psutil.Process(process.pid)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
+                sizes = [each.memory_info() for each in [root, *root.children(recursive=True)]]
+                total = max(total, sum(size.rss - size.shared for size in sizes) + max(size.shared for size in sizes))
+                own = max(own, sizes[0].rss)
+                process.wait(0.25)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return total / 1e9, own / 1e9
