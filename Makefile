@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PACKAGES := actors cluster envs jobs rewards sandbox tasks
 
-.PHONY: setup demo test check lint bench-train bench-micro bench-ablation bench-coffee bench-executor bench-soak bench-service
+.PHONY: setup demo test check lint
 
 setup: $(READY)
 
@@ -30,20 +30,8 @@ lint: setup
 bench-train: setup
 	$(BIN)/python benchmarks/train.py $(REPAIRGYM_DATA)/humanevalpack/python $(ARGS)
 
-bench-micro: setup
-	$(BIN)/python benchmarks/micro.py $(ARGS)
-
-bench-ablation: setup
-	$(BIN)/python benchmarks/ablation.py $(ARGS)
-
-bench-coffee: setup
-	$(BIN)/python benchmarks/coffee.py $(ARGS)
+bench-%: setup
+	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 bench-executor: setup
 	$(BIN)/python benchmarks/executor.py $(REPAIRGYM_DATA)/humanevalpack $(addprefix --image=,$(REPAIRGYM_TEST_IMAGE)) $(ARGS)
-
-bench-soak: setup
-	$(BIN)/python benchmarks/soak.py $(ARGS)
-
-bench-service: setup
-	$(BIN)/python benchmarks/service.py $(ARGS)

@@ -43,6 +43,7 @@ SHAPES = {"usual": Shape(2, 8, 32), "one-sample": Shape(4, 1, 32), "long-replies
 def endless_model(folder: Path) -> str:
     """The model, with an end token that it never writes, so that every reply has the same length for everyone."""
     shutil.copytree(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]), folder)
+    (folder / "special_tokens_map.json").unlink()
     tokenizer = AutoTokenizer.from_pretrained(folder, eos_token="<empty_output>", pad_token="<jupyter_script>")
     ids = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     for part in (tokenizer, GenerationConfig(**ids), AutoConfig.from_pretrained(folder, dtype="float32", **ids)):

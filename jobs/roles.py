@@ -1,5 +1,6 @@
 """The four roles of a run, joined by object refs."""
 
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -70,7 +71,8 @@ class Roles:
         self.rollout.follow(self.learner)
 
     def busy_seconds(self) -> dict[str, float]:
-        """So far, how long each pool has had a call under way."""
+        """So far, how long each pool has had a call under way, and the processor time of the driver."""
         pools = {"rollout": self.rollout, "executor": self.executor, "scorer": self.scorer}
         seconds = {f"{role}_seconds": pool.busy_seconds for role, pool in pools.items()}
+        seconds["driver_seconds"] = time.process_time()
         return seconds | ({} if self.editors is None else {"editor_seconds": self.editors.busy_seconds})

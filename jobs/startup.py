@@ -55,6 +55,13 @@ def start_run(
     executor = stack.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"], Requirements.of(sets.all))))
     scorer = stack.enter_context(closing(scorer_pool(recipe.scorer, plan["scorer"])))
     learner = stack.enter_context(closing(LearnerGroup(recipe.learner, plan["learner"])))
+    max_tokens = recipe.env.max_prompt_tokens + recipe.env.max_reply_tokens
+
+    def start_rollout(model: str) -> RolloutPool:
+        chat, config = Chat(model, needs_template=recipe.env.chat), _model_config(model, max_tokens)
+        return stack.enter_context(closing(RolloutPool(recipe.rollout, plan["rollout"], config, max_tokens, chat)))
+
+    rollout = start_rollout(recipe.model) if recipe.model else None  # A new model's tokenizer must wait for the tasks.
     scaler.follow(executor)
     executor.wait_until_ready(1)
     scorer.wait_until_ready()
@@ -72,17 +79,12 @@ def start_run(
     sets = complete_task_sets(sets, recipe.tasks, executor)
     say(f"Tasks: {len(sets.train)} to train on, {len(sets.held_out)} held out")
     model = recipe.model or _scratch_model(recipe, sets, folder)
-    chat, max_tokens = (
-        Chat(model, needs_template=recipe.env.chat),
-        recipe.env.max_prompt_tokens + recipe.env.max_reply_tokens,
-    )
-    env, environments = env_of(recipe), Environments(recipe.executor)
+    rollout = rollout or start_rollout(model)
+    chat, env, environments = rollout.chat, env_of(recipe), Environments(recipe.executor)
     sets = sets.map(
         lambda tasks: add_context(tasks, env, lambda messages: len(chat.prompt_ids(messages)), environments)
     )
     store_task_sets(sets, folder)
-    rollout = RolloutPool(recipe.rollout, plan["rollout"], _model_config(model, max_tokens), max_tokens, chat)
-    stack.enter_context(closing(rollout))
     editors = stack.enter_context(closing(Editors(recipe.editor, plan["editor"]))) if recipe.editor else None
     roles = Roles(rollout, executor, scorer, learner, recipe.rollout.batch_samples, editors)
     run = Run(recipe, model, sets, chat, roles, folder, log, plan)

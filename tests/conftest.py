@@ -65,7 +65,16 @@ def cluster():
 
 
 @pytest.fixture(scope="session")
-def new_learner():
+def on_gpu(pytestconfig):
+    import torch
+
+    if (is_asked := pytestconfig.option.markexpr == "gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU; without `-m gpu` these tests run on the CPU")
+    return is_asked
+
+
+@pytest.fixture(scope="session")
+def new_learner(on_gpu):
     """Makes a one-rank DeepSpeed learner in this process, which can join a process group only once."""
     import copy
 
@@ -74,11 +83,11 @@ def new_learner():
     from repairgym.actors.learner.learner import Learner
 
     listener = distributed.listen("127.0.0.1")
-    joined = Learner(LearnerConfig(), 0, distributed.Rendezvous(*listener.getsockname()), listener)
+    joined = Learner(LearnerConfig(gpus=int(on_gpu)), 0, distributed.Rendezvous(*listener.getsockname()), listener)
 
     def make(model, objective, **settings):
         learner = copy.copy(joined)
-        learner._config = LearnerConfig(**settings)
+        learner._config = LearnerConfig(gpus=int(on_gpu), **settings)
         learner.begin(model, objective, 0)
         return learner
 

@@ -52,7 +52,7 @@ def statuses(verdict):
     return [test.status for test in verdict.tests]
 
 
-def uneven_groups(model, temperature=1.0, version=0):
+def uneven_groups(model, temperature=1.0, version=0, vocabulary=300):
     """Groups of very different sizes, with shared and repeated replies, as `model` could have sampled them."""
     import torch
     from transformers import AutoModelForCausalLM
@@ -60,7 +60,7 @@ def uneven_groups(model, temperature=1.0, version=0):
     network, rng = AutoModelForCausalLM.from_pretrained(model), random.Random(0)
 
     def tokens(count):
-        return tuple(rng.randrange(2, 300) for _ in range(count))
+        return tuple(rng.randrange(2, vocabulary) for _ in range(count))
 
     groups = []
     for prompt_length, lengths in [(5, [1, 9, 30]), (40, [2, 3]), (270, [17, 4, 4, 25]), (9, [6]), (12, [8, 2])]:

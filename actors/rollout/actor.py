@@ -58,7 +58,7 @@ class RolloutPool(Pool):
     def __init__(
         self, config: RolloutConfig, allocation: Allocation, model_config: str, max_tokens: int, chat: Chat
     ) -> None:
-        self._config = config
+        self._config, self.chat = config, chat
         self._learner: LearnerGroup | None = None
         arguments, lanes = (config, model_config, max_tokens, chat), _VLLM_LANES if config.uses_vllm else 1
         super().__init__(

@@ -68,13 +68,16 @@ def test_zero_3_ranks_with_skewed_data_step_sync_save_and_resume(lora, configure
     ranks = configure(zero_stage=3, lora=lora, gradient_checkpointing=True)
     ranks.call("begin", tiny_model, objective, 0)
     ranks.call("step", lone)
+    first = ranks.export()
     ranks.call("save_checkpoint", tmp_path / "checkpoint")
     ranks.call("step", *skewed)
     ranks.call("save_model", tmp_path / "model")
     saved = dict(AutoModelForCausalLM.from_pretrained(tmp_path / "model").named_parameters())
     torch.testing.assert_close(weights_of(ranks), saved, atol=0, rtol=0)
+    assert (ranks.export().chunks == first.chunks) == (lora is not None)  # Only the adapter is sent again.
 
     ranks.call("begin", tiny_model, objective, 0)
+    assert ranks.export().chunks != first.chunks
     ranks.call("load_checkpoint", tmp_path / "checkpoint")
     ranks.call("step", *skewed)
     torch.testing.assert_close(weights_of(ranks), saved, atol=0, rtol=0)

@@ -1,8 +1,10 @@
 """Both samplers, against the real learner."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from repairgym.actors.chunks import Chunk, array_of, with_adapter
 from repairgym.actors.experience import Experience
@@ -11,7 +13,7 @@ from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
 from repairgym.actors.rollout.worker import make_sampler
 from repairgym.tasks.errors import InfrastructureError
-from support import exported, plain_logprobs, uneven_groups
+from support import exported, plain_logprobs, uneven_groups, wait_for
 
 LONG = Prompt(tuple(range(2, 302)), (1, 2, 3, 4))
 SHORT = Prompt((2, 3, 9), (5, 6))  # It begins as the long one does.
@@ -116,3 +118,35 @@ def test_top_p_samples_the_smallest_set_of_tokens_that_holds_that_share(sampler,
     top_p = (ranked[:2].sum() + ranked[2] / 2).item()
     [samples] = sampler.sample([Prompt(SHORT.token_ids, tuple(range(200)))], Sampling(1, 0.2, STOPS, top_p))
     assert {sample.token_ids[0] for sample in samples} == set(tokens[:3].tolist())
+
+
+@pytest.mark.parametrize(("kind", "window"), [("llama", None), ("qwen2", None), ("qwen3", None), ("mistral", 8)])
+def test_long_replies_that_end_at_all_lengths_have_plain_log_probabilities(kind, window, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(
+        kind, vocab_size=320, num_hidden_layers=2, head_dim=16, sliding_window=window, **sizes
+    )
+    torch.manual_seed(0)
+    (network := AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    prompts = [LONG, Prompt((5,), tuple(range(20))), *(Prompt((2, 3, n), (n,)) for n in range(4))]
+    sampler = make_sampler(RolloutConfig(backend="transformers"), ModelSource(str(tmp_path), 400))
+    groups = sampler.sample(prompts, Sampling(60, 0.5, STOPS[:8]))
+    assert len({len(sample.token_ids) for samples in groups for sample in samples}) > 10
+    assert gap(network, prompts, groups, 0.5) < 1e-5
+
+
+def test_a_sampler_wakes_with_the_weights_that_it_slept_with(sampler, network):
+    sampler.sleep()
+    assert gap(network, [SHORT], sampler.sample([SHORT], Sampling(4, 1.0, (0,)))) < 1e-4
+
+
+@pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.vllm)], indirect=True)
+def test_vllm_answers_a_short_call_in_the_midst_of_a_long_one(sampler, network):
+    with ThreadPoolExecutor() as threads:
+        long = threads.submit(sampler.sample, [SHORT], Sampling(390, 1.0, ()))
+        wait_for(lambda: sampler._batcher._running)
+        short = sampler.sample([LONG], Sampling(2, 1.0, (0,)))
+        assert not long.done()
+        sampler.load_weights(1, [chunk_of({name: 2 * tensor for name, tensor in network.named_parameters()})])
+        assert gap(network, [SHORT, LONG], [*long.result(), *short]) < 1e-4
+    assert {sample.policy_version for sample in long.result()[0]} == {0}

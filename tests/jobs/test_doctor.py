@@ -1,4 +1,7 @@
 import os
+import re
+
+import pytest
 
 from repairgym.jobs.doctor import namespace_advice
 from support import run_command
@@ -24,3 +27,12 @@ def test_ubuntus_restriction_is_explained(tmp_path):
     (tmp_path / "kernel").mkdir()
     (tmp_path / "kernel/apparmor_restrict_unprivileged_userns").write_text("1\n")
     assert "AppArmor" in namespace_advice(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_gpu_check_takes_a_step_with_a_sleeping_sampler_and_leaves_nothing(tmp_path):
+    on_cpus = ["rollout.gpus=0", "learner.gpus=0", "rollout.sleep=true"]
+    result = run_command("doctor", "--gpu", *on_cpus, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert float(re.search(r"ok   Weight transfer .* by (\S+) nats", result.stdout)[1]) < 1e-3
+    assert not list(tmp_path.iterdir())

@@ -73,10 +73,10 @@ def rows(run, stage):
     return [row for row in read_lines(run / "metrics.jsonl") if row["stage"] == stage]
 
 
-def stop_in_step(project, run_dir, call, number):
+def stop_in_step(project, run_dir, call, number, *changes):
     """Returns the exit status, and the processes that the run had."""
     env = os.environ | {"PAUSE_AT_CALL": str(call)}
-    command = [*COMMAND, "train", "recipe.yaml", f"run_dir={run_dir}", "stages.ppo.checkpoint_every=2"]
+    command = [*COMMAND, "train", "recipe.yaml", f"run_dir={run_dir}", "stages.ppo.checkpoint_every=2", *changes]
     with subprocess.Popen(command, cwd=project, env=env, start_new_session=True) as driver:
         wait_for((project / "paused").exists, 300)
         family = psutil.Process(driver.pid).children(recursive=True)
@@ -141,17 +141,31 @@ def test_a_run_that_is_interrupted_and_then_killed_ends_with_the_same_weights(pr
         assert [row[name] for row in rows(run, "ppo")] == [row[name] for row in rows(unbroken, "ppo")]
 
 
-def test_one_stage_can_be_run_again_with_other_settings(project, unbroken):
+@pytest.fixture(scope="module")
+def overlapped(project, unbroken):
+    """PPO again, with LoRA and sampling ahead. It is killed with later steps' groups in flight, and resumed."""
     subprocess.run(["cp", "-r", unbroken, project / "again"], check=True)
     assert "Nothing is left" in train(project, "run_dir=again").stderr
-    changes = ["run_dir=again", "stages.ppo.steps=3", "stages.ppo.max_staleness=1", "learner.lora.rank=4"]
-    assert "--stage ppo --rerun" in train(project, *changes, status=2).stderr
-    train(project, *changes, "--stage", "ppo", "--rerun")
-    assert rows(project / "again", "sft") == rows(unbroken, "sft")
-    assert [row["step"] for row in rows(project / "again", "ppo")] == [1, 2, 3]
-    versions = {(row["step"], row["policy_version"]) for row in read_lines(project / "again/samples.jsonl")}
+    changes = ["stages.ppo.max_staleness=1", "learner.lora.rank=4"]
+    assert "--stage ppo --rerun" in train(project, "run_dir=again", *changes, status=2).stderr
+    stop_in_step(project, "again", 4 * 12 + 1, signal.SIGKILL, *changes, "--stage", "ppo", "--rerun")
+    assert "resuming after step" in train(project, "run_dir=again", *changes).stderr
+    return project / "again"
+
+
+def test_one_stage_can_be_run_again_with_other_settings(overlapped, unbroken):
+    assert rows(overlapped, "sft") == rows(unbroken, "sft")
+    assert [row["step"] for row in rows(overlapped, "ppo")] == [1, 2, 3, 4, 5, 6]
+    versions = {(row["step"], row["policy_version"]) for row in read_lines(overlapped / "samples.jsonl")}
     assert all(0 <= step - 1 - version <= 1 for step, version in versions)
     assert (2, 0) in versions
+
+
+def test_an_overlapped_run_that_is_killed_loses_no_task_in_flight_and_repeats_none(overlapped, unbroken):
+    ours, in_step = ([row["task_id"] for row in read_lines(run / "samples.jsonl")] for run in (overlapped, unbroken))
+    assert ours == in_step
+    assert len(set(ours[:36])) == len(set(ours[36:])) == 12
+    assert [row["groups_trained"] for row in rows(overlapped, "ppo")] == [4] * 6
 
 
 @pytest.mark.parametrize(
