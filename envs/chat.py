@@ -40,6 +40,9 @@ class Chat:
             str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
         )
 
+    def count_tokens(self, messages: Messages) -> int:
+        return len(self.prompt_ids(messages))
+
     def reply_ids(self, text: str) -> tuple[int, ...]:
         """For demonstrations. Sampled text is never tokenised again."""
         return (*self.encode(text), self.stop_ids[0])

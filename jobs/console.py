@@ -1,4 +1,4 @@
-"""Messages and progress, on standard error."""
+"""Messages and progress go to standard error, and results to standard output."""
 
 import contextlib
 import time
@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+output = Console(highlight=False, markup=False, emoji=False)
 _LOG_SECONDS = 15
 
 Advance = Callable[[str], None]

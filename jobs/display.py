@@ -4,10 +4,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
 from rich.syntax import Syntax
 from rich.table import Table
 
+from repairgym.jobs.console import output
 from repairgym.jobs.grade import describe
 from repairgym.jobs.run_folder import RunFolder
 from repairgym.tasks.diffs import write_diff
@@ -17,7 +17,7 @@ from repairgym.tasks.sources import load_tasks
 
 
 def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
-    output, stages = Console(markup=False, highlight=False, emoji=False), summary["stages"]
+    stages = summary["stages"]
     for result in summary["data"]:
         output.print(_describe_data(result), soft_wrap=True)
     if summary["reward_models"]:
@@ -30,18 +30,18 @@ def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
     for benchmark in stages[0]["benchmarks"]:
         output.print(_table(benchmark, stages, [stage["benchmarks"][benchmark] for stage in stages]))
     if len(stages) > 1:
-        _show_repair(output, folder, stages[-1]["name"])
+        _show_repair(folder, stages[-1]["name"])
         output.print(f"The model is in {folder.location}/model", soft_wrap=True)
 
 
 def show_evaluation(summary: dict[str, Any], out: Path) -> None:
-    output, retrieval = Console(markup=False, highlight=False, emoji=False), summary["retrieval"]
+    retrieval = summary["retrieval"]
     title = f"{summary['num_tasks']} tasks" + (f", {retrieval} retrieval" if retrieval else "")
     table = Table("Measure", "Rate", "95% interval", title=title)
     rows = {"greedy pass@1": {"value": summary["pass_at_1"], "interval": summary["interval"]}}
     rows |= {f"sampled {name.replace('_at_', '@')}": row for name, row in summary["sampled"].items()}
     for name, row in rows.items():
-        table.add_row(name, f"{row['value']:.1%}", "{:.1%} to {:.1%}".format(*row["interval"]))
+        table.add_row(name, f"{row['value']:.1%}", _interval(row))
     output.print(table)
     output.print(f"Greedy replies: {describe(Counter(summary['statuses']))}", soft_wrap=True)
     output.print(f"Replies, results and predictions are in {out}", soft_wrap=True)
@@ -51,13 +51,13 @@ def show_rounds(summary: dict[str, Any], out: Path) -> None:
     title = f"{summary['num_tasks']} tasks, feedback: {summary['feedback']}"
     table = Table("Round", "pass@1 so far", "95% interval", "Given feedback", "Fix given away", title=title)
     for row in summary["rounds"]:
-        rates = f"{row['pass_at_1']:.1%}", "{:.1%} to {:.1%}".format(*row["interval"])
+        rates = f"{row['pass_at_1']:.1%}", _interval(row)
         table.add_row(str(row["round"]), *rates, str(row["with_feedback"]), f"{row['leak']:.1%}")
-    Console(markup=False, highlight=False, emoji=False).print(table, f"Feedback, edits and predictions are in {out}")
+    output.print(table, f"Feedback, edits and predictions are in {out}")
 
 
 def show_reward_accuracy(summary: dict[str, Any], out: Path) -> None:
-    output, scorers = Console(markup=False, highlight=False, emoji=False), summary["scorers"]
+    scorers = summary["scorers"]
     labels = [f"{each['kind']} {number}" for number, each in enumerate(scorers, 1)]
     table = Table("Measure", *labels, title=f"Correct and wrong feedback on {summary['num_tasks']} tasks")
     for measure in (name for name in scorers[0] if name not in ("kind", "model")):
@@ -66,6 +66,10 @@ def show_reward_accuracy(summary: dict[str, Any], out: Path) -> None:
     for label, each in zip(labels, scorers, strict=True):
         output.print(f"{label}: {each['model']}", soft_wrap=True)
     output.print(f"The figures are in {out / 'summary.json'}", soft_wrap=True)
+
+
+def _interval(row: dict[str, Any]) -> str:
+    return "{:.1%} to {:.1%}".format(*row["interval"])
 
 
 def _table(title: str, stages: list[dict[str, Any]], scores: list[dict[str, Any]]) -> Table:
@@ -77,7 +81,7 @@ def _table(title: str, stages: list[dict[str, Any]], scores: list[dict[str, Any]
         if gain := score.get("gain"):
             low, high = (100 * bound for bound in gain["interval"])
             change = f"{100 * gain['value']:+.1f} ({low:+.1f} to {high:+.1f}) over {gain['over']}"
-        interval = "{:.1%} to {:.1%}".format(*score["interval"])
+        interval = _interval(score)
         table.add_row(stage["name"], stage["reply_format"], f"{score['pass_at_1']:.1%}", interval, change)
     return table
 
@@ -100,7 +104,7 @@ def _editor_table(results: list[dict[str, Any]]) -> Table:
     table = Table("Stage", "Feedback", "pass@1", "95% interval", "Tasks", title="Editors, on held-out tasks")
     for result in results:
         for number, (kind, row) in enumerate(result["held_out"].items()):
-            figures = f"{row['pass_at_1']:.1%}", "{:.1%} to {:.1%}".format(*row["interval"]), str(row["num_tasks"])
+            figures = f"{row['pass_at_1']:.1%}", _interval(row), str(row["num_tasks"])
             table.add_row("" if number else result["name"], kind, *figures)
     return table
 
@@ -115,7 +119,7 @@ def _reward_model_table(results: list[dict[str, Any]]) -> Table:
     return table
 
 
-def _show_repair(output: Console, folder: RunFolder, stage: str) -> None:
+def _show_repair(folder: RunFolder, stage: str) -> None:
     """By preference, one that the untrained model could not make."""
     held_out = folder.eval_folder()
     before, after = ([row.fields for row in read_rows(held_out / f"{name}.jsonl")] for name in ("base", stage))

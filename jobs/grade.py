@@ -9,7 +9,7 @@ from typing import Literal
 from repairgym.jobs.console import progress
 from repairgym.jobs.results import verdict_row
 from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.tasks.errors import InputError
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.predictions import read_predictions
 from repairgym.tasks.rows import FORMAT_VERSION, write_rows
@@ -65,13 +65,11 @@ def grade_to_file(submissions: Iterable[Submission], count: int, grader: Grader,
 
 
 def grade_all(submissions: Sequence[Submission], grader: Grader, title: str) -> list[Verdict]:
-    """Raises where the sandbox failed, so that our failure is never counted against a repair."""
+    """Raises where the sandbox failed."""
     verdicts = []
     with progress(title, len(submissions)) as advance:
         for submission, verdict in zip(submissions, grader.grade(submissions), strict=True):
-            if verdict.status == "executor_error":
-                raise InfrastructureError(f"a repair of {submission.task.id} could not be run: {verdict.message}")
-            verdicts.append(verdict)
+            verdicts.append(verdict.or_raise(submission.task))
             advance("")
     return verdicts
 

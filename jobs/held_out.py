@@ -56,7 +56,7 @@ class Evaluation:
 
 def evaluate(title: str, tasks: Sequence[Task], env: Env, chat: Chat, roles: Roles) -> Evaluation:
     """A task whose prompt is too long counts as failed."""
-    lengths = {task.id: len(chat.prompt_ids(env.messages(task))) for task in tasks}
+    lengths = {task.id: chat.count_tokens(env.messages(task)) for task in tasks}
     fitting = [task for task in tasks if lengths[task.id] <= env.config.max_prompt_tokens]
     if len(fitting) < len(tasks):
         say(f"{title}: {len(tasks) - len(fitting)} prompts are longer than env.max_prompt_tokens, and count as failed")

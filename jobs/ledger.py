@@ -31,7 +31,14 @@ class Ledger:
     def resolve(
         self, title: str, keyed: Sequence[tuple[str, Item]], work: Callable[[list[Item]], Iterable[tuple[int, Any]]]
     ) -> list[Any]:
-        """The value for each key. `work` gets the items that are new, and yields indices and values in any order."""
+        """The value for each key."""
+        self.extend(title, keyed, work)
+        return [self._known[key] for key, _ in keyed]
+
+    def extend(
+        self, title: str, keyed: Sequence[tuple[str, Item]], work: Callable[[list[Item]], Iterable[tuple[int, Any]]]
+    ) -> None:
+        """`work` gets the items that are new, and yields indices and values in any order."""
         if new := {key: item for key, item in keyed if key not in self._known}:
             keys = list(new)
             with self._path.open("a", buffering=1) as file, progress(title, len(new)) as advance:
@@ -39,4 +46,6 @@ class Ledger:
                     self._known[keys[index]] = value
                     file.write(json.dumps({"version": FORMAT_VERSION, "key": keys[index], "value": value}) + "\n")
                     advance("")
-        return [self._known[key] for key, _ in keyed]
+
+    def get(self, key: str) -> Any:
+        return self._known.get(key)

@@ -1,9 +1,7 @@
-"""Plans the resources of a run and starts its roles, side by side."""
+"""Starts the roles of a run, side by side."""
 
 from contextlib import ExitStack, closing
 from pathlib import Path
-
-from rich.table import Table
 
 from repairgym.actors.executor.actor import ExecutorPool
 from repairgym.actors.learner.actor import LearnerGroup
@@ -12,13 +10,13 @@ from repairgym.actors.rollout.frozen import anchored
 from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.cluster.calls import Call
 from repairgym.cluster.elastic import Scaler
-from repairgym.cluster.plan import Allocation, Demand, check_free, make_plan, node_resources
+from repairgym.cluster.plan import Allocation
 from repairgym.cluster.worker import START_SECONDS
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.feedback import hinted
 from repairgym.envs.repair import RepairEnv
-from repairgym.jobs.console import console, say
+from repairgym.jobs.console import say
 from repairgym.jobs.editors import Editors
 from repairgym.jobs.folders import read_json
 from repairgym.jobs.prompting import add_context
@@ -27,7 +25,7 @@ from repairgym.jobs.roles import Roles
 from repairgym.jobs.run_folder import PROMPTING_FILE, RunFolder
 from repairgym.jobs.run_log import RunLog
 from repairgym.jobs.stages.dispatch import check_stage
-from repairgym.jobs.stages.kinds import DemonstrationsStage, EditorStage, RewardModelStage, ScoredStage
+from repairgym.jobs.stages.kinds import EditorStage, RewardModelStage, ScoredStage
 from repairgym.jobs.stages.run import Run, env_of
 from repairgym.jobs.task_sets import TaskSets, complete_task_sets, store_task_sets
 from repairgym.rewards.model_card import ModelCard
@@ -81,9 +79,7 @@ def start_run(
     model = recipe.model or _scratch_model(recipe, sets, folder)
     rollout = rollout or start_rollout(model)
     chat, env, environments = rollout.chat, env_of(recipe), Environments(recipe.executor)
-    sets = sets.map(
-        lambda tasks: add_context(tasks, env, lambda messages: len(chat.prompt_ids(messages)), environments)
-    )
+    sets = sets.map(lambda tasks: add_context(tasks, env, chat.count_tokens, environments))
     store_task_sets(sets, folder)
     editors = stack.enter_context(closing(Editors(recipe.editor, plan["editor"]))) if recipe.editor else None
     roles = Roles(rollout, executor, scorer, learner, recipe.rollout.batch_samples, editors)
@@ -95,30 +91,6 @@ def start_run(
         raise InputError(f"the learner's nodes cannot see {folder.path}; run_dir needs a shared disk or object storage")
     rollout.wait_until_ready()
     return run
-
-
-def plan_run(recipe: Recipe, pending: list[str], name: str) -> dict[str, Allocation]:
-    stages = [recipe.named_stages.get(each) for each in pending]
-    rollout, executor, learner = recipe.rollout, recipe.executor, recipe.learner
-    teachers = [stage.teacher for stage in stages if isinstance(stage, DemonstrationsStage) and stage.teacher]
-    pools = {teacher.rollout for teacher in teachers if teacher.endpoint is None}
-    if len(pools) > 1:
-        raise InputError("teachers that run in one command need the same `rollout` settings; use --stage for each")
-    demands = recipe.demands + [Demand("teacher", pool.workers, pool.cpus, pool.gpus) for pool in pools]
-    plan = make_plan(demands, node_resources(), name, recipe.cluster.wait_seconds)
-    if not recipe.cluster.wait_seconds:
-        check_free(plan)
-    engines = {
-        "rollout": "vLLM" if rollout.uses_vllm else "transformers",
-        "executor": executor.backend + ", on sandbox nodes" * plan["executor"].dedicated,
-        "learner": f"DeepSpeed ZeRO-{learner.zero_stage}{', LoRA' if learner.lora else ''}",
-    }
-    table = Table("Role", "Workers", "CPUs each", "Threads", "GPUs each", "Runs on", title="Resource plan")
-    for role, share in plan.items():
-        numbers = (share.workers, share.cpus, share.threads, share.gpus)
-        table.add_row(role, *(f"{number:g}" for number in numbers), engines.get(role, ""))
-    console.print(table)
-    return plan
 
 
 def _check_editor(model: str, env: EnvConfig) -> None:

@@ -71,9 +71,10 @@ def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str]) -> None:
         # Ray reads its settings as it is imported, so the session comes before these.
         from repairgym.actors.executor.actor import scaler_for
         from repairgym.cluster import metrics
+        from repairgym.jobs.planning import plan_run
         from repairgym.jobs.run_log import RunLog
         from repairgym.jobs.stages.dispatch import run_stage
-        from repairgym.jobs.startup import plan_run, start_run
+        from repairgym.jobs.startup import start_run
 
         name = job_id() or Path(folder.location).name
         plan = plan_run(recipe, wanted, name)

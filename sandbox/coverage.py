@@ -4,7 +4,6 @@ import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.task import CommandTests, Task
 from repairgym.tasks.verdict import Frame, Grader, Submission, TestResult, TestStatus, Verdict
@@ -43,8 +42,7 @@ def measure_coverage(grader: Grader, task: Task, patch: Patch | None = None) -> 
         bare = {"report": None, "log_parser": None, "fail_to_pass": (), "pass_to_pass": ()}
         task = task.model_copy(update={"tests": task.tests.model_copy(update=bare)})
     [verdict] = grader.grade([Submission(task, patch or Patch(), coverage=True)])
-    if verdict.status == "executor_error":
-        raise InfrastructureError(verdict.message)
+    verdict.or_raise(task)
     results = [result for whole in verdict.tests for result in _itemised(whole) if not result.was_skipped]
     return Coverage(verdict, {result.name: _covered(result) for result in results})
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.tasks.errors import InputError
 from repairgym.tasks.mutations import mutate, mutations
 from repairgym.tasks.patch import Patch, PatchError
 from repairgym.tasks.task import Task
@@ -73,10 +73,7 @@ def _repaired(task: Task) -> Task:
 
 
 def _grade(grader: Grader, tasks: Sequence[Task]) -> Iterator[Verdict]:
-    for verdict in grader.grade(Submission(task, Patch()) for task in tasks):
-        if verdict.status == "executor_error":
-            raise InfrastructureError(verdict.message)
-        yield verdict
+    return map(Verdict.or_raise, grader.grade(Submission(task, Patch()) for task in tasks), tasks)
 
 
 def _mutants(task: Task, seed: int) -> Iterator[Task]:

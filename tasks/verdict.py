@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.task import Task
 
@@ -53,6 +54,12 @@ class Verdict:
         if results and not unpassed:
             return cls("passed", results)
         return cls(next((test.status for test in unpassed if test.status != "not_run"), "failed"), results)
+
+    def or_raise(self, task: Task) -> "Verdict":
+        """Raises where the sandbox failed, so that our failure is never counted against a repair."""
+        if self.status == "executor_error":
+            raise InfrastructureError(f"the tests of {task.id} could not be run: {self.message}")
+        return self
 
     @property
     def passed(self) -> int:

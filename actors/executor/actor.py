@@ -27,6 +27,11 @@ def affinity(task: Task) -> Hashable | None:
     return (task.image, task.repository) if task.image or task.repository else None
 
 
+def grading(submissions: Sequence[Submission]) -> Call:
+    """For submissions to one task."""
+    return Call("grade", (submissions,), affinity(submissions[0].task))
+
+
 def scaler_for(config: ExecutorConfig, run: str) -> Scaler:
     return Scaler(run, Bounds(config.workers, config.max_workers or config.workers), config.idle_seconds)
 
@@ -62,21 +67,18 @@ class ExecutorPool(Pool):
     def grade(self, submissions: Iterable[Submission]) -> Iterator[Verdict]:
         pending: deque[tuple[Submission, Future[Ref]]] = deque()
         for submission in submissions:
-            pending.append((submission, self._grade(submission)))
+            pending.append((submission, self.submit(grading([submission]))))
             if len(pending) >= LOOK_AHEAD:
                 yield self._verdict(*pending.popleft())
         while pending:
             yield self._verdict(*pending.popleft())
-
-    def _grade(self, submission: Submission) -> Future[Ref]:
-        return self.submit(Call("grade", ([submission],), affinity(submission.task)))
 
     def _verdict(self, submission: Submission, future: Future[Ref]) -> Verdict:
         try:
             try:
                 verdicts: list[Verdict] = fetch(future.result())
             except WorkLost:
-                verdicts = fetch(self._grade(submission).result())
+                verdicts = fetch(self.submit(grading([submission])).result())
         except (WorkDropped, WorkLost) as error:
             return unrun(submission.task, "executor_error", str(error))
         return verdicts[0]

@@ -91,7 +91,7 @@ class LocalPolicy:
         self._model, self._env, self._config, self._chat = model, env, config, Chat(model, needs_template=env.chat)
 
     def count_tokens(self, messages: Messages) -> int:
-        return len(self._chat.prompt_ids(messages))
+        return self._chat.count_tokens(messages)
 
     def answer(self, questions: Sequence[Question]) -> Iterator[tuple[int, str]]:
         """Prompts of like length are sampled together, and equal ones share their computation."""

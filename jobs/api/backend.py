@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from repairgym.actors.executor.actor import ExecutorPool, affinity, scaler_for
+from repairgym.actors.executor.actor import ExecutorPool, grading, scaler_for
 from repairgym.actors.rollout.actor import frozen_pool
 from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.cluster.calls import Call
@@ -90,11 +90,9 @@ class Backend:
 
     async def grade(self, task: Task, *patches: Patch, patient: bool = False) -> list[Verdict]:
         """A request that has already waited for a model is `patient`, so that the model's work is not thrown away."""
-        call = Call("grade", ([Submission(task, patch) for patch in patches],), affinity(task))
+        call = grading([Submission(task, patch) for patch in patches])
         verdicts: list[Verdict] = await self.call("executor", call, None if patient else self.config.queue_seconds)
-        if failure := next((verdict for verdict in verdicts if verdict.status == "executor_error"), None):
-            raise InfrastructureError(failure.message)
-        return verdicts
+        return [verdict.or_raise(task) for verdict in verdicts]
 
     def _within_ours(self, limits: Limits) -> Limits:
         """A limit that was asked for must fit. One that was left at its default is lowered."""

@@ -8,7 +8,6 @@ from typing import Any
 from repairgym.jobs.graders import open_grader
 from repairgym.jobs.ledger import Ledger, digest
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Status, Submission
@@ -42,8 +41,7 @@ class Runner:
             with open_grader(config, new, self._address) as grader:
                 verdicts = grader.grade(Submission(task, Patch(), keep_output=repeat is not None) for task in new)
                 for index, verdict in enumerate(verdicts):
-                    if verdict.status == "executor_error":
-                        raise InfrastructureError(f"a program for {new[index].id} could not be run: {verdict.message}")
+                    verdict.or_raise(new[index])
                     if repeat is None:
                         yield index, vars(Result(verdict.status, [test.status == "passed" for test in verdict.tests]))
                     else:

@@ -1,6 +1,5 @@
 """Tries candidates until there are enough tasks, and remembers each trial."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -66,14 +65,9 @@ class Workshop:
                             break
             finally:
                 threads.shutdown(wait=False, cancel_futures=True)
-            if errors:
-                raise InfrastructureError
 
-        with contextlib.suppress(InfrastructureError):
-            self._ledger.resolve(title, [(keys[task.id], task) for task in tasks], work)
-        answered = [task for task in tasks if task.id not in errors]
-        values = iter(self._ledger.resolve(title, [(keys[task.id], task) for task in answered], work))
-        return Answers([errors.get(task.id) or next(values) for task in tasks], gave_up)
+        self._ledger.extend(title, [(keys[task.id], task) for task in tasks], work)
+        return Answers([errors.get(task.id) or self._ledger.get(keys[task.id]) for task in tasks], gave_up)
 
     def harvest(
         self,

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Grader, Submission, TestResult
@@ -30,9 +29,7 @@ class Finding:
 def run_tests(grader: Grader, task: Task, *, repaired: bool = False) -> Results:
     patch = reference_of(task) if repaired else None
     [verdict] = grader.grade([Submission(task, patch or Patch())])
-    if verdict.status == "executor_error":
-        raise InfrastructureError(verdict.message)
-    return {test.name: test for test in verdict.tests}
+    return {test.name: test for test in verdict.or_raise(task).tests}
 
 
 def requiring(task: Task, fail_to_pass: Iterable[str], pass_to_pass: Iterable[str]) -> Task:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from rich.console import Console
 from rich.table import Column, Table
 
 from repairgym.cluster.plan import SANDBOX
+from repairgym.jobs.console import output
 
 
 def show_nodes(nodes: Sequence[Any]) -> None:
@@ -16,7 +16,7 @@ def show_nodes(nodes: Sequence[Any]) -> None:
     for node in sorted(nodes, key=lambda node: (not node.is_head_node, node.node_ip)):
         amounts = (f"{node.resources_total.get(name, 0):g}" for name in ("CPU", "GPU", SANDBOX))
         table.add_row(node.node_ip + " (head)" * node.is_head_node, node.state.lower(), *amounts)
-    Console(markup=False, highlight=False).print(table)
+    output.print(table)
 
 
 def show_jobs(jobs: Sequence[Any], if_none: str) -> None:
@@ -25,7 +25,7 @@ def show_jobs(jobs: Sequence[Any], if_none: str) -> None:
         began = job.start_time // 1000
         taken = timedelta(seconds=int(job.end_time / 1000 if job.end_time else time.time()) - began)
         table.add_row(job.submission_id, status_of(job), f"{datetime.fromtimestamp(began):%Y-%m-%d %H:%M}", str(taken))
-    Console(markup=False, highlight=False).print(table if jobs else if_none)
+    output.print(table if jobs else if_none)
 
 
 def status_of(job: Any) -> str:

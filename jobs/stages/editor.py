@@ -28,9 +28,7 @@ def train_editor(run: Run, name: str, stage: EditorStage) -> dict[str, Any]:
     assert config is not None
     env, chat = RepairEnv(config.env), Chat(model, needs_template=config.env.chat)
     examples = editor_examples(run.sets.train, stage, env)
-    fitting = [
-        each for each in examples if len(chat.prompt_ids(env.messages(each.task))) <= env.config.max_prompt_tokens
-    ]
+    fitting = [each for each in examples if chat.count_tokens(env.messages(each.task)) <= env.config.max_prompt_tokens]
     if not fitting:
         raise InputError(f"{name}: every prompt is longer than editor.env.max_prompt_tokens")
     if num_long := len(examples) - len(fitting):

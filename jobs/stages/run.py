@@ -111,4 +111,4 @@ class Run:
         return {field: value for field, value in vars(at).items() if field != "audited"}
 
     def _prompt_length(self, task: Task) -> int:
-        return len(self.chat.prompt_ids(self.env.messages(task)))
+        return self.chat.count_tokens(self.env.messages(task))
