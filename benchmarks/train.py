@@ -35,9 +35,11 @@ class Shape:
     prompts: int
     samples: int
     reply_tokens: int
+    timed_steps: int = 1
+    """They follow one that is not timed."""
 
 
-SHAPES = {"usual": Shape(2, 8, 32), "one-sample": Shape(4, 1, 32), "long-replies": Shape(1, 4, 256)}
+SHAPES = {"usual": Shape(2, 8, 32, timed_steps=2), "one-sample": Shape(4, 1, 32), "long-replies": Shape(1, 4, 256)}
 
 
 def endless_model(folder: Path) -> str:
@@ -61,7 +63,7 @@ class Contest:
         self.peak = peak_flops()
 
     def ours(self, kind: str, shape: Shape) -> dict:
-        folder, steps = Path(tempfile.mkdtemp(dir=self._folder)), self._options.steps + 1
+        folder, steps = Path(tempfile.mkdtemp(dir=self._folder)), shape.timed_steps + 1
         *tasks, held_out = self._tasks[: steps * shape.prompts + 1]
         save_tasks(folder / "train.jsonl", tasks)
         save_tasks(folder / "held-out.jsonl", [held_out])
@@ -71,6 +73,7 @@ class Contest:
             "tasks": {"train": "train.jsonl", "held_out": "held-out.jsonl"},
             "env": {**ENV, "max_prompt_tokens": 512, "max_reply_tokens": shape.reply_tokens},
             "executor": {"cache_size": 0},
+            "cluster": {"dashboard": False},
             "base": {"formats": ["whole"]},
             "rollout": {"backend": "transformers"},
             "stages": [stage | {"kl_coefficient": KL, "rewards": [{"kind": "execution"}, {"kind": "format"}]}],
@@ -98,7 +101,7 @@ class Contest:
         }
 
     def trl(self, kind: str, shape: Shape, vllm_python: str | None = None) -> dict:
-        folder, steps = Path(tempfile.mkdtemp(dir=self._folder)), self._options.steps + 1
+        folder, steps = Path(tempfile.mkdtemp(dir=self._folder)), shape.timed_steps + 1
         if not (installed := self._folder / f"trl-{kind}").exists():
             uv = Path(sys.executable).with_name("uv")
             install = [uv, "pip", "install", "--quiet", "--python", sys.executable, "--no-deps", "--target", installed]
@@ -114,6 +117,8 @@ class Contest:
 
 
 PEER_VARIABLES = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),  # These two are what our own actors set.
+    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MASTER_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -149,9 +154,8 @@ def main(options: argparse.Namespace, folder: Path) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", help=f"those whose prompts are nearest {PROMPT_TOKENS} tokens are used")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that is not")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--trl-micro-batch", type=int, default=4, help="samples in each of TRL's backward passes")
+    parser.add_argument("--trl-micro-batch", type=int, default=2, help="samples in each of TRL's backward passes")
     parser.add_argument("--vllm-python", help="a Python with vLLM, to measure TRL's GRPO with that too")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to our recipe")
     return parser.parse_args()

@@ -23,6 +23,7 @@ class LearnerConfig(Record):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on GPUs and float32 on CPUs."""
     zero_stage: Literal[0, 1, 2, 3] = 0
+    """In bfloat16, 0 is run as 1, which keeps the float32 copy of the weights."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What is kept in CPU memory; `all` adds the parameters."""
     gradient_checkpointing: bool = False

@@ -50,7 +50,9 @@ def dtype_of(config: LearnerConfig) -> torch.dtype:
 
 
 def deepspeed_settings(config: LearnerConfig, optimization: Optimization) -> dict[str, Any]:
-    zero: dict[str, Any] = {"stage": config.zero_stage}
+    is_half = dtype_of(config) == torch.bfloat16
+    # Without ZeRO, DeepSpeed keeps no float32 weights and gradients beside bfloat16 ones.
+    zero: dict[str, Any] = {"stage": max(config.zero_stage, int(is_half))}
     if not config.gpus:  # The default buckets take gigabytes.
         zero |= {"reduce_bucket_size": 1 << 24, "allgather_bucket_size": 1 << 24, "overlap_comm": False}
     elif config.zero_stage == 3:
@@ -64,7 +66,7 @@ def deepspeed_settings(config: LearnerConfig, optimization: Optimization) -> dic
         # Micro-batches follow a token budget, so we say when a step ends.
         "managed_gradient_accumulation": False,
         "gradient_clipping": optimization.max_grad_norm,
-        "bf16": {"enabled": dtype_of(config) == torch.bfloat16},
+        "bf16": {"enabled": is_half},
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,

@@ -52,8 +52,8 @@ class Passes:
 
     def count_computed(self) -> int:
         """The tokens of one pass, over all ranks."""
-        count = torch.tensor(sum(batch.input_ids.numel() for batch in self._batches), device=self._engine.device)
-        torch.distributed.all_reduce(count)
+        own = sum(batch.input_ids.numel() for batch in self._batches if len(batch.slots))
+        torch.distributed.all_reduce(count := torch.tensor(own, device=self._engine.device))
         return int(count)
 
     def _forward(self, batch: MicroBatch, names: Collection[Output]) -> Columns:

@@ -103,6 +103,7 @@ def test_in_bfloat16_shared_prompts_change_the_weights_as_plain_rows_do(zero_sta
     groups, objective = uneven_groups(tmp_path), GrpoConfig(**SGD | {"lr": 1.0})
     for share in (True, False):
         settings = {"precision": "bfloat16", "zero_stage": zero_stage, "share_prefixes": share}
+        settings["micro_batch_tokens"] = 200
         learner = new_learner(str(tmp_path), objective, **settings)
         assert learner.step(*groups)["logprob_gap"] < 0.05
         after = tensors_of(exported(learner))
