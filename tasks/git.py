@@ -3,7 +3,7 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,18 @@ from repairgym.tasks.errors import InfrastructureError, InputError
 # Each of these would write under .git.
 _SETTINGS = ("-c", "core.splitIndex=false", "-c", "core.fsmonitor=false")
 _VARIABLES = {"GIT_NO_LAZY_FETCH": "1"}
-_SET_BY_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+_SET_BY_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
+
+
+def run_git(
+    folder: Path, arguments: Sequence[str], *, stdin: bytes = b"", variables: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[bytes]:
+    inherited = {name: value for name, value in os.environ.items() if name not in _SET_BY_HOOKS}
+    command, env = ["git", "-C", str(folder), *_SETTINGS, *arguments], {**inherited, **_VARIABLES, **(variables or {})}
+    try:
+        return subprocess.run(command, env=env, input=stdin, capture_output=True)
+    except FileNotFoundError:
+        raise InfrastructureError("git is not installed") from None
 
 
 @dataclass(frozen=True)
@@ -73,17 +84,7 @@ class Git:
         return self._run(*arguments).decode("utf-8", "surrogateescape")
 
     def _run(self, *arguments: str, **variables: str) -> bytes:
-        inherited = {name: value for name, value in os.environ.items() if name not in _SET_BY_HOOKS}
-        try:
-            result = subprocess.run(
-                ["git", "-C", self.path, *_SETTINGS, *arguments],
-                env=inherited | _VARIABLES | variables,
-                capture_output=True,
-                stdin=subprocess.DEVNULL,
-            )
-        except FileNotFoundError:
-            raise InfrastructureError("git is not installed") from None
-        if result.returncode != 0:
+        if (result := run_git(self.path, arguments, variables=variables)).returncode != 0:
             raise InputError(f"{self.path}: {result.stderr.decode(errors='replace').strip().removeprefix('fatal: ')}")
         return result.stdout
 

@@ -1,7 +1,6 @@
 """Which of a project's files go into the sandbox, and a private git repository that holds them."""
 
 import os
-import subprocess
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
@@ -9,10 +8,10 @@ from pathlib import Path
 
 from repairgym.jobs.console import say
 from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.tasks.git import run_git
 
 MAX_FILE_MB = 32
 MAX_TOTAL_MB = 1024
-_SET_BY_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
 _UNCHANGED_BYTES = "* -text -filter -ident -working-tree-encoding\n"
 
 
@@ -68,17 +67,7 @@ def _unignored(folder: Path, store: Path) -> Iterator[str]:
 
 
 def _git(folder: Path, *arguments: str, stdin: str = "", may_fail: bool = False) -> str:
-    env = {name: value for name, value in os.environ.items() if name not in _SET_BY_HOOKS}
-    try:
-        result = subprocess.run(
-            ["git", "-c", "core.fsmonitor=false", *arguments],
-            env=env,
-            cwd=folder,
-            input=os.fsencode(stdin),
-            capture_output=True,
-        )
-    except FileNotFoundError:
-        raise InfrastructureError("git is not installed") from None
+    result = run_git(folder, arguments, stdin=os.fsencode(stdin))
     if result.returncode != 0 and not may_fail:
         raise InfrastructureError(f"git cannot copy {folder}: {result.stderr.decode(errors='replace').strip()}")
     return os.fsdecode(result.stdout)
