@@ -1,13 +1,13 @@
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-PACKAGES := actors cluster envs jobs rewards sandbox tasks
+PACKAGES := __init__.py actors cluster envs jobs rewards sandbox tasks
 
 .PHONY: setup demo test check lint
 
 setup: $(READY)
 
-$(READY): pyproject.toml tools/setup
+$(READY): pyproject.toml setup.py tools/setup
 	tools/setup $(VENV)
 	touch $@
 

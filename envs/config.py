@@ -17,6 +17,7 @@ _VARIABLES = ("description", "code", "language", "feedback")
 
 class EnvConfig(Record):
     reply_format: ReplyFormat = "edits"
+    """How the model is asked to write its patch."""
     reasoning: bool = False
     """Asks for an account of the bug before the repair."""
     system_prompt: str | None = None
@@ -32,6 +33,7 @@ class EnvConfig(Record):
     retrieval: Literal["bm25", "oracle"] = "bm25"
     """How a repository task's code is chosen. `oracle` shows the files that the reference changes."""
     max_reply_tokens: int = Field(default=256, ge=1)
+    """A reply is cut off here."""
 
     @property
     def prompting(self) -> dict[str, object]:

@@ -26,6 +26,7 @@ class AuditConfig(Record):
     tolerance: float = Field(default=0.2, ge=0)
     """The gap, in pass rate, that is allowed beyond two standard errors."""
     action: Literal["warn", "stop"] = "warn"
+    """What happens when reward and tests have parted."""
 
 
 @dataclass(frozen=True)

@@ -38,9 +38,11 @@ class ScratchModel(Record):
     """A small Llama with random weights."""
 
     width: int = Field(default=128, ge=8)
+    """Of the hidden states."""
     layers: int = Field(default=4, ge=1)
     heads: int = Field(default=4, ge=1)
     vocabulary: int = Field(default=1024, ge=258)
+    """The most tokens that its tokenizer learns from the tasks."""
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -51,6 +53,7 @@ class ScratchModel(Record):
 
 class TasksConfig(Record):
     train: str
+    """A file or folder of tasks, a benchmark, or `builtin:NAME`."""
     held_out: Annotated[float, Field(gt=0)] | str = Field(default=0.1, union_mode="left_to_right")
     """How many of `train` to hold out (below 1, a share), or a source of its own."""
     inject: int | None = Field(default=None, ge=1)
@@ -79,15 +82,18 @@ class ClusterConfig(Record):
 class LoggingConfig(Record):
     tensorboard: bool = True
     wandb_project: str | None = None
+    """Also logs to this project of Weights & Biases."""
     groups_per_step: int = Field(default=4, ge=0)
     """How many of each step's groups go to `samples.jsonl`."""
 
 
 class Recipe(Record):
     version: Literal[1] = 1
+    """Of the format."""
     run_dir: Annotated[str, Field(pattern="://")] | Path = Field(union_mode="left_to_right")
     """A folder, or one in object storage, as s3://BUCKET/PATH or gs://BUCKET/PATH."""
     seed: int = Field(default=0, ge=0)
+    """For new weights, the order of tasks and every sample."""
     model: str | None = None
     """A Hugging Face name or folder."""
     scratch: ScratchModel | None = None
@@ -98,6 +104,7 @@ class Recipe(Record):
     """With one, the policy writes feedback, and the editor writes the patch."""
     base: BaseStage = BaseStage()
     stages: tuple[Annotated[Stage, Field(discriminator="kind")], ...] = Field(min_length=1)
+    """They run in this order."""
     rollout: RolloutConfig = RolloutConfig()
     executor: ExecutorConfig = ExecutorConfig()
     scorer: ScorerConfig = ScorerConfig()

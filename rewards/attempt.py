@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.replies import Reply
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Verdict
@@ -45,9 +44,8 @@ Reward = Callable[[Sequence[Attempt]], Sequence[Score]]
 
 def with_verdicts(attempts: Sequence[Attempt], grade: Callable[[list[Attempt]], Iterable[Verdict]]) -> list[Attempt]:
     """`grade` is given each attempt, or for feedback its edits. Raises where the sandbox failed."""
-    verdicts = list(grade([each for attempt in attempts for each in attempt.edits or [attempt]]))
-    if failure := next((verdict for verdict in verdicts if verdict.status == "executor_error"), None):
-        raise InfrastructureError(failure.message)
+    runs = [each for attempt in attempts for each in attempt.edits or [attempt]]
+    verdicts = [verdict.or_raise(run.task) for run, verdict in zip(runs, grade(runs), strict=True)]
     remaining, judged = iter(verdicts), []
     for attempt in attempts:
         edits = tuple(replace(edit, verdict=next(remaining)) for edit in attempt.edits)

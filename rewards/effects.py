@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from itertools import combinations, islice
 
 from repairgym.rewards.attempt import Attempt
-from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.patch import PatchError
 from repairgym.tasks.spans import find_spans, undo_spans
-from repairgym.tasks.verdict import Grader, Submission, Verdict
+from repairgym.tasks.verdict import Grader, Submission
 
 MAX_EXACT_SPANS = 4
 """Shapley values cost 2^n - 1 more runs."""
@@ -47,9 +46,10 @@ def measure_effects(
     verdicts = grader.grade(submission for plan in plans for submission in plan.values())
     effects: list[tuple[float, ...] | None] = []
     for attempt, plan in zip(attempts, plans, strict=True):
-        worth = dict(zip(plan, map(_share, islice(verdicts, len(plan))), strict=True))
+        shares = (verdict.or_raise(attempt.task).share_passed for verdict in islice(verdicts, len(plan)))
+        worth = dict(zip(plan, shares, strict=True))
         num_spans = 1 + max(map(len, plan), default=-1)
-        worth[frozenset(range(num_spans))] = _share(attempt.verdict)
+        worth[frozenset(range(num_spans))] = attempt.verdict.share_passed
         effects.append(span_effects(num_spans, worth) if plan else None)
     return effects
 
@@ -67,9 +67,3 @@ def _plan(attempt: Attempt, sources: Mapping[str, str]) -> dict[Subset, Submissi
         }
     except PatchError:
         return {}
-
-
-def _share(verdict: Verdict) -> float:
-    if verdict.status == "executor_error":
-        raise InfrastructureError(verdict.message)
-    return verdict.share_passed

@@ -52,9 +52,13 @@ class Target(Record):
     """BoostAPR's r*. The form is the paper's, and the numbers are ours."""
 
     applies: float = 0.2
+    """For a patch that applies."""
     passes: float = 0.8
+    """Times the share of tests that pass."""
     line_cost: float = Field(default=0.001, ge=0)
+    """Taken off for each changed line."""
     max_cost: float = Field(default=0.1, ge=0)
+    """The most that is taken off."""
 
     def of(self, patch: PatchExample) -> float:
         cost = min(self.line_cost * patch.changed_lines, self.max_cost)

@@ -5,6 +5,8 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from types import ModuleType
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -150,12 +152,23 @@ def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
             return _user_reward(config.function)
 
 
+def _user_module(name: str) -> ModuleType:
+    """A file in the working directory wins over a folder of its name there, such as a clone's own `rewards/`."""
+    if not (os.path.isdir(name) and os.path.isfile(f"{name}.py")):
+        return import_module(name)
+    spec = spec_from_file_location(name, os.path.abspath(f"{name}.py"))
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def _user_reward(reference: str) -> Reward:
     module, name = reference.split(":")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        function: Callable[[Attempt], Score] = getattr(import_module(module), name)
+        function: Callable[[Attempt], Score] = getattr(_user_module(module), name)
     except Exception as error:
         raise InputError(f"cannot import the reward {reference}: {type(error).__name__}: {error}") from None
 

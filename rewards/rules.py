@@ -22,7 +22,7 @@ def execution_reward(attempt: Attempt, partial_credit: float) -> float:
 def verdict_reward(verdict: Verdict, partial_credit: float) -> float:
     if verdict.status in ("executor_error", "not_run"):
         raise ValueError(f"a verdict of {verdict.status} says nothing about the repair")
-    return 1.0 if verdict.status == "passed" else partial_credit * verdict.passed / max(verdict.total, 1)
+    return 1.0 if verdict.status == "passed" else partial_credit * verdict.share_passed
 
 
 def format_penalty(attempt: Attempt) -> float:

@@ -72,9 +72,7 @@ def compute_score(
         has_passed, share = row["status"] == "passed", row["passed"] / max(row["total"], 1)
     else:
         [verdict] = _grader().grade([Submission(task, read_reply(solution_str, task.shown).patch)])
-        if verdict.status == "executor_error":
-            raise InfrastructureError(verdict.message)
-        has_passed, share = verdict.status == "passed", verdict.share_passed
+        has_passed, share = verdict.or_raise(task).status == "passed", verdict.share_passed
     return {"score": 1.0 if has_passed else partial_credit * share, "acc": float(has_passed)}
 
 

@@ -9,6 +9,7 @@ from repairgym.tasks.schema import Record
 
 class SandboxConfig(Record):
     backend: Literal["bubblewrap", "docker"] = "bubblewrap"
+    """A task with an `image` always runs in Docker."""
     image: str = "python:3.11-slim-bookworm"
     """For Docker, where a task names none. It needs `python3`, and the toolchain of each task's language."""
     slots: int | None = Field(default=None, ge=1)

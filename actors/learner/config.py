@@ -10,12 +10,14 @@ from repairgym.tasks.schema import Record
 class LoraConfig(Record):
     rank: int = Field(default=16, ge=1)
     alpha: float = Field(default=32, gt=0)
+    """The adapter is scaled by this over `rank`."""
     modules: tuple[str, ...] | None = None
     """By default every linear layer but the output head."""
 
 
 class LearnerConfig(Record):
     ranks: int = Field(default=1, ge=1)
+    """Data-parallel processes, each with at most one GPU."""
     cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each rank. By default the roles share the machine's."""
     gpus: float = Field(default=0, ge=0, le=1)
@@ -27,12 +29,15 @@ class LearnerConfig(Record):
     offload: Literal["none", "optimizer", "all"] = "none"
     """What is kept in CPU memory; `all` adds the parameters."""
     gradient_checkpointing: bool = False
+    """Saves most of the memory for activations, at the cost of one more forward pass."""
     lora: LoraConfig | None = None
+    """Trains an adapter, and leaves the weights frozen."""
     micro_batch_tokens: int = Field(default=4096, ge=1)
     """The most tokens in one forward pass. A task's samples stay together if their replies alone fit."""
     share_prefixes: bool = True
     """False gives each sample a row of its own, with the model's own attention and logits."""
     deadline_seconds: float = Field(default=3600, gt=0)
+    """For any one call, such as a step or a save."""
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -46,12 +51,16 @@ class LearnerConfig(Record):
 
 class Optimization(Record):
     steps: int = Field(ge=1)
+    """Each takes one batch."""
     lr: float = Field(default=1e-5, gt=0)
+    """The peak learning rate."""
     warmup_steps: int = Field(default=0, ge=0)
+    """The learning rate rises linearly over these."""
     final_lr_share: float = Field(default=1.0, ge=0, le=1)
     """The learning rate falls along a cosine to this share of `lr`."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
     weight_decay: float = Field(default=0.0, ge=0)
+    """For matrices only."""
     max_grad_norm: float = Field(default=1.0, ge=0)
     """0 does not clip."""
 
@@ -65,17 +74,20 @@ class DpoConfig(Optimization):
 
     kind: Literal["dpo"] = "dpo"
     beta: float = Field(default=0.1, gt=0)
+    """A higher one keeps the policy nearer to the reference."""
 
 
 class PolicyGradient(Optimization):
     temperature: float = Field(default=1.0, gt=0)
     """Training always samples from the whole distribution, so there is no top-p or top-k."""
     epochs: int = Field(default=1, ge=1)
+    """Passes over each step's samples."""
     minibatches: int = Field(default=1, ge=1)
     """Optimizer steps in each epoch over a step's samples."""
     skip_tied_groups: bool = False
     """Leaves out groups whose samples all got one reward, unless every group did. They rank no reply above another."""
     clip: float = Field(default=0.2, gt=0)
+    """How far a token's probability ratio may leave 1 and still gain."""
     kl_coefficient: float = Field(default=0.02, ge=0)
     """0 keeps no reference model."""
     max_correction: float = Field(default=2.0, ge=1)
@@ -91,9 +103,13 @@ class PpoConfig(PolicyGradient):
     critic_lr: float | None = Field(default=None, gt=0)
     """By default `lr`."""
     value_coefficient: float = Field(default=0.5, ge=0)
+    """The weight of the value loss."""
     value_clip: float = Field(default=0.2, gt=0)
+    """How far a value may move in a step and still gain."""
     gamma: float = Field(default=1.0, ge=0, le=1)
+    """The discount for each token."""
     gae_lambda: float = Field(default=0.95, ge=0, le=1)
+    """1 trusts the rewards that follow a token, and 0 the critic's next value."""
     center: Literal["batch", "group"] = "batch"
     """Advantages have mean 0 over the batch, or over each task's samples."""
     kl_target: float | None = Field(default=0.1, gt=0)

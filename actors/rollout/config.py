@@ -21,11 +21,13 @@ class RolloutConfig(Record):
     batch_samples: int = Field(default=64, ge=1)
     """Samples that a worker has under way, in whole groups."""
     gpu_memory_share: float = Field(default=0.85, gt=0, le=1)
+    """Of each GPU's memory, for vLLM's weights and cache."""
     sleep: bool = False
     """Whether a worker leaves its GPU's memory to the learner while that steps. It needs `max_staleness: 0`."""
     weight_transfer: Literal["auto", "object_store"] = "auto"
     """`auto` uses vLLM's own transfer when both vLLM and the learner have GPUs of their own, without LoRA."""
     deadline_seconds: float = Field(default=3600, gt=0)
+    """A worker whose call takes longer is replaced."""
 
     @property
     def uses_vllm(self) -> bool:

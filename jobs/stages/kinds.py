@@ -38,6 +38,7 @@ class Teacher(FrozenModel):
 class DemonstrationsStage(_Stage):
     kind: Literal["demonstrations"] = "demonstrations"
     teacher: Teacher | None = None
+    """A model that writes them."""
     file: Path | None = None
     """The user's own, as predictions."""
     references: bool = False
@@ -62,11 +63,14 @@ class SamplesStage(_UsesModel):
     measure: Literal["none", "held_out", "all"] = "held_out"
     """Whose patches are also run without each span."""
     max_dropped_share: float = Field(default=0.1, ge=0, le=1)
+    """The stage stops when failures of ours have cost more than this share of the tasks."""
 
 
 class _Trains(_UsesModel):
     batch_tasks: int = Field(default=8, ge=1)
+    """Tasks, or examples, in each step."""
     checkpoint_every: int = Field(default=50, ge=1)
+    """In steps. There is also one at the end."""
 
 
 class _Supervised(_Trains):
@@ -113,28 +117,34 @@ class _MayBringModel(_Supervised):
 class EditorStage(_MayBringModel, Optimization):  # type: ignore[misc]
     kind: Literal["editor"] = "editor"
     feedback: Literal["both", "correct"] = "both"
+    """`correct` leaves out the wrong feedback, and so makes an editor that is not faithful."""
     keywords: bool = False
     """The first of the paper's two phases: each target begins with [Correct] or [Wrong]."""
 
 
 class _RewardModelStage(_MayBringModel, RankingConfig):  # type: ignore[misc]
     reads: Reads = "diff"
+    """What it sees beside the change: nothing, the description, or that and the buggy code."""
     change: Change = "diff"
+    """Whether it sees a change as a diff, or as the files that it leaves."""
 
 
 class SequenceRewardStage(_RewardModelStage):
     kind: Literal["sequence_reward"] = "sequence_reward"
     target: Target = Target()
+    """The score that it learns to give."""
 
 
 class LineRewardStage(_RewardModelStage):
     kind: Literal["line_reward"] = "line_reward"
     regression: float = Field(default=0.0, ge=0)
     labels: Literal["cascade", "measured"] = "cascade"
+    """From BoostAPR's rules, or from running each patch without each span."""
 
 
 class _Scored(_UsesModel):
     rewards: tuple[RewardConfig, ...] = Field(default=(ExecutionReward(),), min_length=1)
+    """Their weighted sum is the reward."""
 
     @model_validator(mode="after")
     def _rewards_have_their_own_names(self) -> Self:
@@ -155,6 +165,7 @@ class _RlStage(_Trains, _Scored):
     group_size: int = Field(default=8, ge=1)
     """Samples for each task."""
     audit: AuditConfig = AuditConfig()
+    """Checks a learned reward against the tests."""
     max_staleness: int = Field(default=0, ge=0)
     """How many steps sampling may run ahead of learning."""
     max_dropped_share: float = Field(default=0.1, ge=0, le=1)

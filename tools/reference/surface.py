@@ -22,7 +22,6 @@ from tools.reference.schemas import Schema, alternatives, choices, kind_of, reco
 
 PYTHON = {
     "repairgym": repairgym.__all__,
-    "repairgym.rewards.attempt": ["Attempt", "Credit"],
     "repairgym.rewards.trainers": ["compute_score", "trl_reward"],
     "repairgym.jobs.api.app": ["build"],
 }
