@@ -25,7 +25,7 @@ class Worker:
             .options(
                 **actor_options(allocation),
                 scheduling_strategy="DEFAULT" if allocation.gpus else "SPREAD",
-                max_concurrency=1 if lanes == 1 else lanes + 1,  # The spare one is for pings and `close`.
+                max_concurrency=1 if lanes == 1 else lanes + 2,  # For a broadcast, and for pings and `close`.
             )
             .remote()
         )

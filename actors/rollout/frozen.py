@@ -42,6 +42,12 @@ class FrozenModel(Record):
             return LocalPolicy(anchored(self.model), env, self.rollout)
         return EndpointPolicy(self.endpoint, self.model, env, self.concurrency)
 
+    @model_validator(mode="after")
+    def _stays_awake(self) -> Self:
+        if self.rollout.sleep:
+            raise ValueError("rollout.sleep: only the policy's workers can sleep")
+        return self
+
 
 class _EditorEnv(EnvConfig):
     reply_format: ReplyFormat = "whole"

@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+from collections import Counter
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
@@ -128,6 +129,16 @@ def test_a_worker_that_stops_answering_is_replaced_long_before_the_deadline(monk
         frozen.suspend()
         assert value(pool.submit(Call("pid"))) != frozen.pid
         wait_for(lambda: not frozen.is_running() or frozen.status() == "zombie", 60)
+
+
+def test_calls_go_to_the_least_busy_worker_and_overlapping_time_counts_once(tmp_path):
+    with closing(Pool(Allocation("wide", 2, 0.1, 0, 1), Clerk, deadline=60, lanes=8)) as pool:
+        pool.wait_until_ready()
+        began, calls = time.monotonic(), [pool.submit(Call("hold", (tmp_path / "gate",))) for _ in range(6)]
+        wait_for(lambda: pool.load().running == 6)
+        (tmp_path / "gate").touch()
+        assert list(Counter(map(value, calls)).values()) == [3, 3]
+        assert 0 < pool.busy_seconds <= time.monotonic() - began
 
 
 def test_a_worker_without_a_node_neither_stops_the_pool_nor_outstays_a_resize():

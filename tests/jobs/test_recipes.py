@@ -45,6 +45,11 @@ def test_a_bad_setting_is_named(override, message):
         load_recipe("demo", [override])
 
 
+def test_a_sampler_that_sleeps_cannot_run_ahead():
+    with pytest.raises(InputError, match="sampling and learning take turns"):
+        load_recipe("demo", ["rollout.sleep=true", "stages.ppo.max_staleness=1"])
+
+
 def test_a_key_given_twice_is_refused(tmp_path):
     (tmp_path / "r.yaml").write_text("model: a\nseed: 1\nseed: 2\n")
     with pytest.raises(InputError, match=r"line 3.*'seed' is given twice"):
@@ -75,7 +80,8 @@ def test_the_command_line_starts_without_heavy_imports():
         ("stages.sft.data=samples", "not an earlier demonstrations stage"),
         ("stages.sft.epochs=null", "give `steps` or `epochs`"),
         ("stages.line_reward.labels=measured", "needs stages.samples.measure=all"),
-        ("learner.gpus=0.5", "several ranks need a whole GPU each"),
+        ("learner.gpus=0.5", "two ranks cannot be on one GPU"),
+        ("rollout.sleep=true", "give `gpus` below 1"),
     ],
 )
 def test_stages_that_cannot_work_together_are_refused(override, message):
@@ -106,6 +112,7 @@ def test_a_gpu_recipe_fits_the_machines_that_it_names_and_no_fewer_gpus(name, no
     [
         ("editor=null", "`editor` is for feedback, and needs the recipe's `editor`"),
         ("editor.env.template=Fix it.", "must show {{ feedback }}"),
+        ("editor.rollout={sleep: true}", "only the policy's workers can sleep"),
         ("editor.model=sft", "'sft' is not an editor stage"),
         ("stages.sft.start_from=editor", "no earlier stage with a policy"),
         ("stages.0={kind: sft, name: first, steps: 1}", "editor stages come before all others"),
