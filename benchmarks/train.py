@@ -35,11 +35,14 @@ class Shape:
     prompts: int
     samples: int
     reply_tokens: int
-    timed_steps: int = 1
-    """They follow one that is not timed."""
+    kinds: tuple[str, ...]
 
 
-SHAPES = {"usual": Shape(2, 8, 32, timed_steps=2), "one-sample": Shape(4, 1, 32), "long-replies": Shape(1, 4, 256)}
+SHAPES = {
+    "usual": Shape(2, 8, 32, ("ppo", "grpo")),
+    "one-sample": Shape(4, 1, 32, ("ppo",)),
+    "long-replies": Shape(1, 2, 256, ("grpo",)),
+}
 
 
 def endless_model(folder: Path) -> str:
@@ -63,7 +66,7 @@ class Contest:
         self.peak = peak_flops()
 
     def ours(self, kind: str, shape: Shape) -> dict:
-        folder, steps = Path(tempfile.mkdtemp(dir=self._folder)), shape.timed_steps + 1
+        folder, steps = Path(tempfile.mkdtemp(dir=self._folder)), self._options.steps + 1
         *tasks, held_out = self._tasks[: steps * shape.prompts + 1]
         save_tasks(folder / "train.jsonl", tasks)
         save_tasks(folder / "held-out.jsonl", [held_out])
@@ -101,7 +104,7 @@ class Contest:
         }
 
     def trl(self, kind: str, shape: Shape, vllm_python: str | None = None) -> dict:
-        folder, steps = Path(tempfile.mkdtemp(dir=self._folder)), shape.timed_steps + 1
+        folder, steps = Path(tempfile.mkdtemp(dir=self._folder)), self._options.steps + 1
         if not (installed := self._folder / f"trl-{kind}").exists():
             uv = Path(sys.executable).with_name("uv")
             install = [uv, "pip", "install", "--quiet", "--python", sys.executable, "--no-deps", "--target", installed]
@@ -140,7 +143,7 @@ def main(options: argparse.Namespace, folder: Path) -> None:
     print(json.dumps({"peak_gflops": round(contest.peak / 1e9), "cores": len(os.sched_getaffinity(0))}), flush=True)
     for name in options.shapes:
         shape, prefix = SHAPES[name], "" if name == "usual" else f"{name.replace('-', '_')}_"
-        for kind in PEERS if shape.samples > 1 else ["ppo"]:
+        for kind in shape.kinds:
             ours = show(name, kind, "repairgym", contest.ours(kind, shape))
             peers = {kind: show(name, kind, "trl", contest.trl(kind, shape))}
             if options.vllm_python and (name, kind) == ("usual", "grpo"):
@@ -154,6 +157,7 @@ def main(options: argparse.Namespace, folder: Path) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", help=f"those whose prompts are nearest {PROMPT_TOKENS} tokens are used")
+    parser.add_argument("--steps", type=int, default=1, help="timed steps, after one that is not")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--trl-micro-batch", type=int, default=2, help="samples in each of TRL's backward passes")
     parser.add_argument("--vllm-python", help="a Python with vLLM, to measure TRL's GRPO with that too")

@@ -91,6 +91,8 @@ def _run_script(code: CodeType, reporter: evidence.Reporter) -> int:
             print(request.code, file=sys.stderr)
     except BaseException as error:
         status, failure = 1, error
+        if isinstance(error, MemoryError):
+            module.__dict__.clear()  # It may hold what exhausted the memory, and leave none to report that with.
         with contextlib.suppress(Exception):
             traceback.print_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
     # What the interpreter does as it exits, without the cost of tearing down the warm modules.
