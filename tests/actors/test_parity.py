@@ -96,6 +96,7 @@ def test_on_policy_each_token_passes_the_policy_once(name, budget, new_learner, 
     assert sum(seen) < sum(len(g.prompt_ids) + sum(len(s.token_ids) for s in g.samples) for g in groups)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero_stage", [0, 2, 3])
 def test_in_bfloat16_shared_prompts_change_the_weights_as_plain_rows_do(zero_stage, new_learner, on_gpu, tmp_path):
     model = random_model("qwen2", tmp_path, **LARGE if on_gpu else SMALL | {"initializer_range": 0.05})
