@@ -77,6 +77,7 @@ def grpo(job: dict, tokenizer, model):
         shuffle_dataset=False,
         model_init_kwargs={"dtype": "float32"},
         use_vllm=job["vllm"],
+        generation_kwargs={"ignore_eos": True} if job["vllm"] else None,
         vllm_max_model_length=1024,
     )
     data = Dataset.from_dict({"prompt": job["messages"]})
