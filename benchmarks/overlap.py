@@ -14,39 +14,31 @@ from repairgym.jobs.recipe_files import load_recipe
 from repairgym.tasks.rows import read_rows
 from repairgym.tasks.sources import load_tasks, save_tasks
 
-SLOTS = 32
+SLOTS, SLOW_EVERY = 64, 4
 ROLES = ("rollout", "executor", "learner", "weights", "step")
 
 
-def rows_of(file: Path, stage: str, steps: int) -> list[dict]:
-    return [row.fields for row in read_rows(file) if row.fields["stage"] == stage and row.fields["step"] <= steps]
-
-
 def mean_seconds(run: Path, stage: str, steps: int) -> dict[str, float]:
-    rows = rows_of(run / "metrics.jsonl", stage, steps)
+    rows = [row.fields for row in read_rows(run / "metrics.jsonl") if row.fields["stage"] == stage][:steps]
     return {role: fmean(row[f"{role}_seconds"] for row in rows) for role in ROLES}
 
 
-def write_slow_tasks(micro: Path, steps: int, batch_tasks: int, out: Path) -> float:
-    """A step's tests then take about as long as its sampling and learning. Equal repairs run once."""
-    seconds, samples = mean_seconds(micro, "ppo", steps), rows_of(micro / "samples.jsonl", "ppo", steps)
-    groups, repairs = ({(row["step"], row["task_id"], row.get(key)) for row in samples} for key in ("", "completion"))
-    sleep = (seconds["rollout"] + seconds["learner"]) * SLOTS / (batch_tasks * len(repairs) / len(groups))
-    tasks = []
-    for task in load_tasks(micro / "tasks.jsonl"):
-        cases = (f"import time; time.sleep({sleep:.3f})", *task.tests.cases)
+def write_slow_tasks(micro: Path, sleep: float, out: Path) -> None:
+    """A step waits for its slowest test. Were every task slow, watching the sleepers would itself take a core."""
+    tasks = load_tasks(micro / "tasks.jsonl")
+    for number in range(0, len(tasks), SLOW_EVERY):
+        task = tasks[number]
+        tests = task.tests.model_copy(update={"cases": (f"import time; time.sleep({sleep:.3f})", *task.tests.cases)})
         limits = task.limits.model_copy(update={"cpu_seconds": 1 + sleep})
-        tasks.append(
-            task.model_copy(update={"tests": task.tests.model_copy(update={"cases": cases}), "limits": limits})
-        )
+        tasks[number] = task.model_copy(update={"tests": tests, "limits": limits})
     save_tasks(out, tasks)
-    return sleep
 
 
 def main(micro: Path, out: Path, steps: int, staleness: list[int]) -> None:
     repairgym("train", "ppo-micro", f"run_dir={micro}")
     ppo = load_recipe("ppo-micro").stages[-1].model_dump(mode="json") | {"steps": steps, "start_from": "base"}
-    sleep = write_slow_tasks(micro, steps, ppo["batch_tasks"], slow := out / "slow.jsonl")
+    sleep = mean_seconds(micro, "ppo", steps)["step"]
+    write_slow_tasks(micro, sleep, slow := out / "slow.jsonl")
     arms = {f"staleness-{lead}": lead for lead in [0, *staleness]}
     settings = ["scratch=null", f"model={micro / 'stages/sft/model'}", f"executor.slots={SLOTS}"]
     settings += [f"tasks.train={slow}", f"tasks.held_out={micro / 'eval/tasks.jsonl'}"]
