@@ -116,7 +116,7 @@ class Contest:
         command = [vllm_python or sys.executable, Path(__file__).with_name("trl_steps.py"), folder / "job.json"]
         gigabytes, _ = run_watched(command, env=os.environ | PEER_VARIABLES | {"PYTHONPATH": str(installed)})
         result = json.loads((folder / "result.json").read_text())
-        return {"seconds": fmean(result["step_seconds"][1:]), "gigabytes": gigabytes, "version": result["version"]}
+        return {"seconds": fmean(result.pop("step_seconds")[1:]), "gigabytes": gigabytes, **result}
 
 
 PEER_VARIABLES = {

@@ -5,10 +5,13 @@ import sys
 import time
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+
+REPLY_LENGTHS: list[int] = []
 
 
 class Clock(TrainerCallback):
@@ -65,7 +68,7 @@ def grpo(job: dict, tokenizer, model):
     from trl import GRPOConfig, GRPOTrainer
 
     def reward(completion_ids, **_):
-        assert {len(ids) for ids in completion_ids} == {job["reply_tokens"]}
+        REPLY_LENGTHS.extend(map(len, completion_ids))
         return [sum(ids) % 7 / 7 for ids in completion_ids]
 
     config = GRPOConfig(
@@ -77,7 +80,7 @@ def grpo(job: dict, tokenizer, model):
         shuffle_dataset=False,
         model_init_kwargs={"dtype": "float32"},
         use_vllm=job["vllm"],
-        generation_kwargs={"ignore_eos": True} if job["vllm"] else None,
+        generation_kwargs={"ignore_eos": True} if job["vllm"] else {"min_new_tokens": job["reply_tokens"]},
         vllm_max_model_length=1024,
     )
     data = Dataset.from_dict({"prompt": job["messages"]})
@@ -94,4 +97,6 @@ if __name__ == "__main__":
     trainer.add_callback(clock := Clock())
     trainer.train()
     steps = [end - start for start, end in pairwise(clock.times)]
-    Path(job["folder"], "result.json").write_text(json.dumps({"version": trl.__version__, "step_seconds": steps}))
+    reply_tokens = fmean(REPLY_LENGTHS or [job["reply_tokens"]])  # PPO has no stop token.
+    result = {"version": trl.__version__, "reply_tokens": reply_tokens, "step_seconds": steps}
+    Path(job["folder"], "result.json").write_text(json.dumps(result))
