@@ -4,8 +4,9 @@ import json
 import os
 import sys
 import time
+from contextlib import contextmanager
 from types import FrameType
-from typing import Any, Dict, List, MutableMapping, Optional, Set
+from typing import Any, Dict, Iterator, List, MutableMapping, Optional, Set
 
 ROOT = "/testbed/"
 REPORT_FD = 3
@@ -52,6 +53,15 @@ class Reporter:
             message = describe(error)
         evidence = {"message": message[:MAX_MESSAGE], "frames": frames(error), "covered": covered}
         self.send(test=name, status=status, seconds=seconds, **evidence)
+
+    @contextmanager
+    def untraced(self) -> Iterator[None]:
+        is_tracing = sys.gettrace() == self._trace
+        if is_tracing:
+            sys.settrace(None)
+        yield
+        if is_tracing:
+            sys.settrace(self._trace)
 
     def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
         path = frame.f_code.co_filename

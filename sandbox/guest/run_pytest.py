@@ -46,7 +46,8 @@ class Plugin:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Any:
-        report = (yield).get_result()
+        with self._reporter.untraced():  # To show a failure, pytest calls the `__repr__` of each argument.
+            report = (yield).get_result()
         if self._status == "failed":
             return
         if report.failed:

@@ -45,6 +45,13 @@ def test_under_pytest_each_test_has_its_outcome_and_lines(grader, tests):
     assert coverage.tests["test_lib.py::test_down"].frames[-1].line == 3
 
 
+def test_what_pytest_runs_to_show_a_failure_is_not_covered(grader):
+    lib = "class Box:\n    def __repr__(self):\n        return 'box'\n"
+    lib += "def crash(box):\n    return 1 // 0\ndef sign(n):\n    return crash(Box())\n"
+    coverage = measure(grader, {"kind": "command", "command": "python3 -m pytest"}, lib)
+    assert coverage.tests["test_lib.py::test_down"].lines["lib.py"] == {5, 7}
+
+
 def test_another_command_is_one_test_with_the_lines_of_all_its_processes(grader):
     command = "python3 -c 'import lib; lib.sign(1)' && python3 -c 'import lib; lib.sign(-1)'"
     [(name, test)] = measure(grader, {"kind": "command", "command": command}).tests.items()
