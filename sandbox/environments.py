@@ -102,7 +102,11 @@ def _cached(identity: object, fill: Callable[[Path, Path], None]) -> tuple[Path,
             shutil.rmtree(home, ignore_errors=True)
             tree.mkdir(parents=True)
             own.mkdir()
-            fill(tree, own)
+            try:
+                fill(tree, own)
+            except BaseException:
+                shutil.rmtree(home, ignore_errors=True)
+                raise
             subprocess.run(["chmod", "-R", "a+rX,u+w", "--", home], check=False, capture_output=True)
             (home / "ready").touch()
     return tree, own

@@ -78,11 +78,12 @@ def test_set_up_runs_once_and_sees_no_candidate(grader_with, repository):
     assert "return 1" in message
 
 
-def test_a_failed_set_up_is_our_failure_with_its_output(grader_with, repository):
+def test_a_failed_set_up_is_our_failure_with_its_output_and_leaves_no_copy(grader_with, repository, tmp_path):
     with grader_with() as grader:
         verdict = grade(grader, task_in(repository, setup="echo no such package; exit 7"))
     assert (verdict.status, verdict.total) == ("executor_error", 2)
     assert "status 7: no such package" in verdict.message
+    assert not list((tmp_path / "cache").rglob("lib.py"))
 
 
 def test_a_users_virtual_environment_is_mounted_read_only(grader_with, repository, tmp_path):
