@@ -66,15 +66,16 @@ def mend_diff(text: str, only_path: str | None = None) -> str:
 
 
 def write_diff(files: Mapping[str, str], changes: Mapping[str, str | None], context: int = 3) -> str:
-    """A diff that `git apply` accepts."""
+    """A diff that `git apply` and `patch` accept."""
     lines: list[str] = []
     for path, after in changes.items():
         before = files.get(path)
+        name = f"{path}\t" if " " in path else path  # Without the tab, `patch` ends the name at its first space.
         lines += difflib.unified_diff(
             split_lines(before or ""),
             split_lines(after or ""),
-            "/dev/null" if before is None else f"a/{path}",
-            "/dev/null" if after is None else f"b/{path}",
+            "/dev/null" if before is None else f"a/{name}",
+            "/dev/null" if after is None else f"b/{name}",
             n=context,
         )
     return "".join(line if line.endswith("\n") else f"{line}\n{NO_NEWLINE}" for line in lines)

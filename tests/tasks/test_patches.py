@@ -95,6 +95,15 @@ def test_a_diff_that_is_already_applied_is_refused(after):
         parse_diff(write_diff(FILES, {"main.py": after})).apply({"main.py": after})
 
 
+@pytest.mark.parametrize("command", [["git", "apply"], ["patch", "-p1", "--batch"]])
+def test_other_tools_apply_a_written_diff_of_a_name_with_spaces(tmp_path, command):
+    files, changes = {"my file.py": "a\n"}, {"my file.py": "b\n", "new file.py": "c\n"}
+    (tmp_path / "my file.py").write_text("a\n")
+    diff = write_diff(files, changes)
+    subprocess.run(command, input=diff, text=True, cwd=tmp_path, check=True)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == parse_diff(diff).apply(files) == changes
+
+
 def test_gits_own_diff_of_new_deleted_renamed_and_oddly_named_files(tmp_path):
     def git(*arguments):
         return subprocess.check_output(["git", *arguments], cwd=tmp_path, text=True)
