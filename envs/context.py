@@ -60,6 +60,15 @@ def with_context(
     return shown.model_copy(update={"files": files, "reference": changes, "reference_patch": None})
 
 
+def hides_the_repair(task: Task) -> bool:
+    """Whether its context lacks a passage that its reference changes."""
+    return any(
+        passage.text not in (after or "") and passage.text not in task.shown.get(path, "")
+        for path, after in (task.reference or {}).items()
+        for passage in _passages(path, task.files.get(path, ""))
+    )
+
+
 def around(task: Task, places: Sequence[tuple[str, range]], fits: Callable[[Task], bool]) -> Task:
     """The task showing these lines of its files, in this order, and then as much as fits of what is nearest them."""
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from repairgym.envs.context import with_context
+from repairgym.envs.context import hides_the_repair, with_context
 from repairgym.envs.feedback import Env
-from repairgym.jobs.console import progress
+from repairgym.jobs.console import progress, say
 from repairgym.sandbox.environments import Environments
 from repairgym.tasks.task import Task
 
@@ -22,4 +22,7 @@ def add_context(tasks: Sequence[Task], env: Env, count: CountTokens, environment
             for task in waiting:
                 done[task.id] = with_context(task, environments.prepare(task).tree, env.config.retrieval, fits)
                 advance("")
+    if num_hidden := sum(map(hides_the_repair, done.values())):
+        remedy = "a higher `max_prompt_tokens`" + " or `oracle` retrieval" * (env.config.retrieval != "oracle")
+        say(f"{num_hidden} of {len(done)} prompts lack code that their reference changes; {remedy} would show more")
     return [done.get(task.id, task) for task in tasks]

@@ -1,7 +1,7 @@
 import pytest
 
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.context import with_context
+from repairgym.envs.context import hides_the_repair, with_context
 from repairgym.envs.repair import RepairEnv
 from repairgym.tasks.diffs import write_diff
 from repairgym.tasks.task import Task
@@ -36,6 +36,12 @@ def test_the_oracle_shows_the_changed_lines_first_and_marks_what_is_left_out():
     assert text.startswith("[... line 321 ...]\n")
     assert text.endswith("value_359 = 359\n[...]\n")
     assert shown("oracle", 99_999).context == {"big.py": BIG}
+
+
+def test_a_prompt_that_lacks_the_changed_lines_is_noticed():
+    assert hides_the_repair(shown("bm25", 800))
+    assert not hides_the_repair(shown("bm25", 99_999))
+    assert not hides_the_repair(shown("oracle", 800))
 
 
 def test_a_demonstration_applies_to_the_repository_even_where_retrieval_missed():
