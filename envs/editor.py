@@ -24,7 +24,9 @@ class Editing(Record):
     edits: int = Field(default=1, ge=1)
     """How many are sampled for each feedback. Their scores are averaged."""
     temperature: float = Field(default=0.4, ge=0)
+    """Of the edits that reward feedback."""
     top_p: float = Field(default=0.95, gt=0, le=1)
+    """Likewise."""
 
 
 GREEDY = Editing(temperature=0)

@@ -40,7 +40,9 @@ class ScratchModel(Record):
     width: int = Field(default=128, ge=8)
     """Of the hidden states."""
     layers: int = Field(default=4, ge=1)
+    """Transformer blocks."""
     heads: int = Field(default=4, ge=1)
+    """Of attention. `width` must be a multiple of twice this."""
     vocabulary: int = Field(default=1024, ge=258)
     """The most tokens that its tokenizer learns from the tasks."""
 
@@ -66,6 +68,7 @@ class BaseStage(Record):
     formats: tuple[ReplyFormat, ...] = Field(default=("whole", "edits", "diff"), min_length=1)
     """The untrained model is scored in whichever of these does best on `trial_tasks` training tasks."""
     trial_tasks: int = Field(default=32, ge=1)
+    """With one format, none is tried."""
 
 
 class ClusterConfig(Record):
@@ -81,6 +84,7 @@ class ClusterConfig(Record):
 
 class LoggingConfig(Record):
     tensorboard: bool = True
+    """Also logs to `tensorboard/` in the run folder."""
     wandb_project: str | None = None
     """Also logs to this project of Weights & Biases."""
     groups_per_step: int = Field(default=4, ge=0)
@@ -99,18 +103,27 @@ class Recipe(Record):
     scratch: ScratchModel | None = None
     """In place of `model`."""
     tasks: TasksConfig
+    """What is trained and evaluated on."""
     env: EnvConfig = EnvConfig()
+    """The policy's prompts and replies."""
     editor: EditorConfig | None = None
     """With one, the policy writes feedback, and the editor writes the patch."""
     base: BaseStage = BaseStage()
+    """The evaluation of the untrained model."""
     stages: tuple[Annotated[Stage, Field(discriminator="kind")], ...] = Field(min_length=1)
     """They run in this order."""
     rollout: RolloutConfig = RolloutConfig()
+    """The workers that sample."""
     executor: ExecutorConfig = ExecutorConfig()
+    """The workers that run tests, and their sandbox."""
     scorer: ScorerConfig = ScorerConfig()
+    """The workers that compute rewards."""
     learner: LearnerConfig = LearnerConfig()
+    """The ranks that train."""
     cluster: ClusterConfig = ClusterConfig()
+    """The Ray that the run uses."""
     logging: LoggingConfig = LoggingConfig()
+    """What is recorded beside `metrics.jsonl`."""
 
     @property
     def named_stages(self) -> dict[str, Stage]:

@@ -10,6 +10,7 @@ from repairgym.sandbox.config import SandboxConfig
 
 class ExecutorConfig(SandboxConfig):
     workers: int = Field(default=1, ge=1)
+    """Actors, each with its own `slots`."""
     max_workers: int | None = Field(default=None, ge=1)
     """With this, the pool follows its queue, between `workers` and this."""
     idle_seconds: float = Field(default=120, gt=0)

@@ -59,6 +59,7 @@ class Optimization(Record):
     final_lr_share: float = Field(default=1.0, ge=0, le=1)
     """The learning rate falls along a cosine to this share of `lr`."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
+    """`sgd` has no momentum."""
     weight_decay: float = Field(default=0.0, ge=0)
     """For matrices only."""
     max_grad_norm: float = Field(default=1.0, ge=0)

@@ -12,6 +12,7 @@ class RolloutConfig(Record):
     backend: Literal["auto", "vllm", "transformers"] = "auto"
     """`auto` is vLLM where a build for the worker's device is installed."""
     workers: int = Field(default=1, ge=1)
+    """Actors, each with a copy of the model."""
     cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each worker. By default the roles share the machine's."""
     gpus: float = Field(default=0, ge=0)

@@ -51,7 +51,9 @@ class FrozenModel(Record):
 
 class _EditorEnv(EnvConfig):
     reply_format: ReplyFormat = "whole"
+    """How the editor is asked to write its patch."""
     max_reply_tokens: int = Field(default=1024, ge=1)
+    """An edit is cut off here."""
 
     @model_validator(mode="after")
     def _shows_the_feedback(self) -> Self:
@@ -64,6 +66,7 @@ class EditorConfig(FrozenModel, Editing):
     """`model` may also be the name of an `editor` stage."""
 
     env: _EditorEnv = _EditorEnv()
+    """The editor's prompts and replies."""
 
 
 def anchored(model: str) -> str:

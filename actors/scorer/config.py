@@ -7,6 +7,7 @@ from repairgym.tasks.schema import Record
 
 class ScorerConfig(Record):
     workers: int = Field(default=1, ge=1)
+    """Actors, each with a copy of the reward models."""
     cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each worker. By default the roles share the machine's."""
     gpus: float = Field(default=0, ge=0, le=1)

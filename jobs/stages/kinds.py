@@ -33,6 +33,7 @@ class Teacher(FrozenModel):
     attempts: int = Field(default=1, ge=1)
     """For each task. The first is greedy."""
     temperature: float = Field(default=0.7, gt=0)
+    """For the attempts after the first."""
 
 
 class DemonstrationsStage(_Stage):
@@ -59,7 +60,9 @@ class SamplesStage(_UsesModel):
     held_out_tasks: int | None = Field(default=None, ge=1)
     """How many held-out tasks, on which the reward models are judged; by default all."""
     group_size: int = Field(default=4, ge=2)
+    """Patches for each task."""
     temperature: float = Field(default=1.0, gt=0)
+    """Of its samples."""
     measure: Literal["none", "held_out", "all"] = "held_out"
     """Whose patches are also run without each span."""
     max_dropped_share: float = Field(default=0.1, ge=0, le=1)
@@ -75,6 +78,7 @@ class _Trains(_UsesModel):
 
 class _Supervised(_Trains):
     steps: int | None = Field(default=None, ge=1)
+    """Give this or `epochs`."""
     epochs: float | None = Field(default=None, gt=0)
     """With `steps` too, it ends at whichever comes first."""
     data: Name | None = None
@@ -138,6 +142,7 @@ class SequenceRewardStage(_RewardModelStage):
 class LineRewardStage(_RewardModelStage):
     kind: Literal["line_reward"] = "line_reward"
     regression: float = Field(default=0.0, ge=0)
+    """The weight of the squared error, beside the ranking loss."""
     labels: Literal["cascade", "measured"] = "cascade"
     """From BoostAPR's rules, or from running each patch without each span."""
 
@@ -158,7 +163,9 @@ class CandidatesStage(_Scored):
     tasks: int | None = Field(default=None, ge=1)
     """How many training tasks; by default all."""
     group_size: int = Field(default=10, ge=1)
+    """Replies for each task."""
     temperature: float = Field(default=1.0, gt=0)
+    """Of its samples."""
 
 
 class _RlStage(_Trains, _Scored):
@@ -178,19 +185,27 @@ class PpoStage(_RlStage, PpoConfig):
 
 class GrpoStage(_RlStage, GrpoConfig):
     group_size: int = Field(default=8, ge=2)
+    """Samples for each task."""
 
 
 class RllibStage(_UsesModel):
     kind: Literal["rllib"] = "rllib"
     steps: int = Field(ge=1)
+    """RLlib's training iterations."""
     batch_tasks: int = Field(default=128, ge=2)
     """Episodes in each step, one for each task."""
     temperature: float = Field(default=1.0, gt=0)
+    """Of its samples."""
     lr: float = Field(default=1e-5, gt=0)
+    """The learning rate, which is constant."""
     epochs: int = Field(default=1, ge=1)
+    """Passes over each step's episodes."""
     clip: float = Field(default=0.2, gt=0)
+    """How far an action's probability ratio may leave 1 and still gain."""
     value_coefficient: float = Field(default=0.1, ge=0)
+    """The weight of the value loss."""
     partial_credit: float = Field(default=1.0, ge=0, le=1)
+    """A failing repair gets this times the share of tests that it passes."""
 
 
 RlStage = PpoStage | GrpoStage
