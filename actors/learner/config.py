@@ -9,6 +9,7 @@ from repairgym.tasks.schema import Record
 
 class LoraConfig(Record):
     rank: int = Field(default=16, ge=1)
+    """Of each adapter's two matrices."""
     alpha: float = Field(default=32, gt=0)
     """The adapter is scaled by this over `rank`."""
     modules: tuple[str, ...] | None = None
