@@ -124,7 +124,9 @@ def test_each_task_is_trained_on_once_an_epoch(unbroken):
     assert epochs[0] != epochs[1]
 
 
-def test_a_run_that_is_interrupted_and_then_killed_ends_with_the_same_weights(project, unbroken):
+@pytest.fixture(scope="module")
+def broken(project):
+    """The folder of a run that was interrupted, killed and finished, and the processes that it had when killed."""
     run = project / "broken"
     # Ctrl-C in step 3, the last of an epoch: the step finishes and is saved.
     status, family = stop_in_step(project, "broken", call=2 * 12 + 1, number=signal.SIGINT)
@@ -134,7 +136,11 @@ def test_a_run_that_is_interrupted_and_then_killed_ends_with_the_same_weights(pr
     # A kill in step 6: step 5 was logged but not saved, and is done again.
     _, family = stop_in_step(project, "broken", call=2 * 12 + 1, number=signal.SIGKILL)
     assert "resuming after step 4" in train(project, "run_dir=broken").stderr
-    wait_for(lambda: have_ended(family), 120)  # Ray's agents take a minute to notice.
+    return run, family
+
+
+def test_a_run_that_is_interrupted_and_then_killed_ends_with_the_same_weights(broken, unbroken):
+    run, _ = broken
     weights = [load_file(folder / "model/model.safetensors") for folder in (run, unbroken)]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     for name in ("step", "reward", "kl_coefficient", "logprob_gap"):
@@ -166,6 +172,11 @@ def test_an_overlapped_run_that_is_killed_loses_no_task_in_flight_and_repeats_no
     assert ours == in_step
     assert len(set(ours[:36])) == len(set(ours[36:])) == 12
     assert [row["groups_trained"] for row in rows(overlapped, "ppo")] == [4] * 6
+
+
+def test_a_killed_run_leaves_no_process(broken):
+    """Ray's agents take a minute to notice, which the tests above have filled."""
+    wait_for(lambda: have_ended(broken[1]), 120)
 
 
 @pytest.mark.parametrize(
