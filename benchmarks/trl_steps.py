@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -66,11 +67,14 @@ def ppo(job: dict, tokenizer, model):
 
 def grpo(job: dict, tokenizer, model):
     from trl import GRPOConfig, GRPOTrainer
+    from trl.generation import vllm_generation
 
     def reward(completion_ids, **_):
         REPLY_LENGTHS.extend(map(len, completion_ids))
         return [sum(ids) % 7 / 7 for ids in completion_ids]
 
+    if job["vllm"]:  # TRL has no setting for this, and vLLM would choose bfloat16.
+        vllm_generation.LLM = partial(vllm_generation.LLM, dtype="float32")
     config = GRPOConfig(
         **common(job),
         max_steps=job["steps"],
@@ -82,6 +86,7 @@ def grpo(job: dict, tokenizer, model):
         use_vllm=job["vllm"],
         generation_kwargs={"ignore_eos": True} if job["vllm"] else {"min_new_tokens": job["reply_tokens"]},
         vllm_max_model_length=1024,
+        vllm_importance_sampling_correction=False,  # It would cost a forward pass.
     )
     data = Dataset.from_dict({"prompt": job["messages"]})
     return GRPOTrainer(model, reward, config, data, processing_class=tokenizer)
