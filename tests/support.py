@@ -15,6 +15,7 @@ from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Submission
 
 COMMAND = [sys.executable, "-m", "repairgym.jobs.cli.main"]
+ONE_THREAD = {"cpus": 0.1}  # For a role with a tiny model, which a second thread only slows down on a busy machine.
 
 
 def run_command(*arguments, **options):

@@ -11,7 +11,7 @@ import yaml
 from repairgym.tasks.replies import write_reply
 from repairgym.tasks.rows import write_rows
 from repairgym.tasks.sources import load_tasks
-from support import read_lines, run_command
+from support import ONE_THREAD, read_lines, run_command
 
 pytestmark = pytest.mark.slow
 SOURCE = "builtin:micro-spaced:16"
@@ -42,7 +42,8 @@ RECIPE = {
     "tasks": {"train": SOURCE, "held_out": 4},
     "env": {"reply_format": "whole", "reasoning": True, "max_prompt_tokens": 200, "max_reply_tokens": 72},
     "base": {"formats": ["whole"]},
-    "rollout": {"backend": "transformers"},
+    "rollout": {"backend": "transformers", **ONE_THREAD},
+    "learner": ONE_THREAD,
 }
 
 

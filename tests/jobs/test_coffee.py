@@ -11,7 +11,7 @@ import yaml
 from repairgym.jobs.recipe_files import load_recipe
 from repairgym.tasks.replies import fence
 from repairgym.tasks.sources import load_tasks, save_tasks
-from support import read_lines, run_command
+from support import ONE_THREAD, read_lines, run_command
 
 pytestmark = pytest.mark.slow
 TASKS = load_tasks("builtin:micro-feedback:4")
@@ -27,13 +27,16 @@ STAGES = [
     {"kind": "rllib", "start_from": "sft", "steps": 2, "batch_tasks": 16, "temperature": 1.8, "lr": 1e-4},
     {**PPO, "rewards": [{"kind": "execution"}, {"kind": "leak"}]},
 ]
-RECIPE = load_recipe("coffee-micro").model_dump(mode="json", include={"env", "editor", "rollout"}) | {
+RECIPE = load_recipe("coffee-micro").model_dump(mode="json", include={"env", "editor"}) | {
     "run_dir": "run",
     "scratch": {"width": 64, "layers": 2, "heads": 2},
     "cluster": {"dashboard": False},
     "tasks": {"train": "tasks.jsonl", "held_out": "twins.jsonl"},
+    "rollout": {"backend": "transformers", **ONE_THREAD},
+    "learner": ONE_THREAD,
     "stages": STAGES,
 }
+RECIPE["editor"]["rollout"] |= ONE_THREAD
 
 
 def command(folder, *arguments, status=0):
