@@ -76,8 +76,8 @@ def quoted(failure: str) -> str:
 
 def open_repairer(config: ModelsConfig) -> Model:
     if config.model is None and (config.endpoint is not None or not Path(DEMO_MODEL).is_dir()):
-        default = "its name at the endpoint" if config.endpoint else f"there is no {DEMO_MODEL} from `repairgym demo`"
-        raise InputError(f"give --model: {default}")
+        elsewhere = f"a folder or a name. `repairgym demo` leaves one in {DEMO_MODEL}, and {Path.cwd()} has none"
+        raise InputError(f"give --model: {'its name at the endpoint' if config.endpoint else elsewhere}")
     return _open(config, config.model or DEMO_MODEL, config.endpoint, config.reply_format)
 
 
