@@ -17,8 +17,8 @@ demo: setup
 test: setup
 	$(BIN)/pytest $(ARGS)
 
-check: lint
-	$(BIN)/pytest -q -m 'not slow and not docker and not vllm and not service'
+check: setup
+	@$(MAKE) --no-print-directory -j2 --output-sync lint test ARGS="-q -m 'not slow and not docker and not vllm and not service'"
 
 # mypy cannot follow an editable install, so it reads the packages through links.
 lint: setup

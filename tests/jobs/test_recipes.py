@@ -56,6 +56,7 @@ def test_a_key_given_twice_is_refused(tmp_path):
         load_recipe(tmp_path / "r.yaml")
 
 
+@pytest.mark.slow
 def test_errors_of_the_users_making_exit_2_without_a_traceback(tmp_path):
     result = run_command("train", "ppo-micor")
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)

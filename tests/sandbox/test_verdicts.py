@@ -209,6 +209,7 @@ def test_identical_repairs_run_once_within_a_bounded_cache(grader_with):
         assert len({first, stamp("import os, re"), stamp("import os, sys"), stamp()}) == 4
 
 
+@pytest.mark.slow
 def test_one_slow_test_holds_up_nothing_else(grader_with):
     clock = "import time\nassert False, time.time()"
     tasks = [asserts_task("import time; time.sleep(3)", clock), *[asserts_task("", clock)] * 10]

@@ -104,6 +104,7 @@ def test_defects4j_is_read_through_its_command(tmp_path, monkeypatch):
     assert load_tasks("defects4j:all") == load_tasks("defects4j:Lang")
 
 
+@pytest.mark.slow
 def test_a_hugging_face_data_set_is_read_by_name(tmp_path):
     """From the client's cache, offline."""
     home, commit = tmp_path / "datasets--owner--bugs", "a" * 40

@@ -47,6 +47,7 @@ def test_only_mutants_that_the_tests_catch_are_kept():
     assert injection.skipped == {"mutants that no test catches": 3, "programs that fail their own tests": 1}
 
 
+@pytest.mark.slow
 def test_injected_tasks_are_sound_and_split_by_program(tmp_path):
     result = run_command("tasks", "inject", "builtin:programs", "--out", tmp_path / "bugs.jsonl", "--per-program", 2)
     assert result.returncode == 0, result.stderr
