@@ -65,16 +65,24 @@ def ppo(job: dict, tokenizer, model):
     return PPOTrainer(config, tokenizer, model, None, reward, data, critic, eval_dataset=data)
 
 
+def prepare_vllm() -> None:
+    """TRL has no setting for vLLM's precision, and cannot update weights that vLLM has repacked for the CPU."""
+    from trl.generation import vllm_generation
+    from vllm.model_executor.layers.linear import LinearBase
+
+    vllm_generation.LLM = partial(vllm_generation.LLM, dtype="float32")
+    LinearBase._cpu_skip_gemm_dispatch = True
+
+
 def grpo(job: dict, tokenizer, model):
     from trl import GRPOConfig, GRPOTrainer
-    from trl.generation import vllm_generation
 
     def reward(completion_ids, **_):
         REPLY_LENGTHS.extend(map(len, completion_ids))
         return [sum(ids) % 7 / 7 for ids in completion_ids]
 
-    if job["vllm"]:  # TRL has no setting for this, and vLLM would choose bfloat16.
-        vllm_generation.LLM = partial(vllm_generation.LLM, dtype="float32")
+    if job["vllm"]:
+        prepare_vllm()
     config = GRPOConfig(
         **common(job),
         max_steps=job["steps"],
