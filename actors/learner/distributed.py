@@ -26,6 +26,7 @@ def listen(host: str) -> socket.socket:
 
 def join(config: LearnerConfig, rank: int, rendezvous: Rendezvous, listener: socket.socket | None) -> None:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(config.ranks), LOCAL_RANK="0")  # A rank sees one GPU.
+    os.environ["LOCAL_SIZE"] = "1"  # Otherwise ZeRO-3 on a CPU runs numactl at every reduction, to count devices.
     os.environ["DS_ACCELERATOR"] = "cuda" if config.gpus else "cpu"
     if rendezvous.host == "127.0.0.1":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

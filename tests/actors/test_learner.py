@@ -198,3 +198,11 @@ def test_dpo_steps_as_plain_autograd_does(new_learner, tiny_model):
         assert learner.step(*pairs)["loss"] == pytest.approx(loss.item(), abs=1e-4)
     assert loss.item() < 0.6
     torch.testing.assert_close(weights_of(learner), dict(plain.named_parameters()), atol=1e-5, rtol=1e-4)
+
+
+def test_zero_3_looks_for_no_program_on_the_path(new_learner, tiny_model, tmp_path, monkeypatch):
+    (tmp_path / "numactl").touch()  # Running this is refused, as is a search of a folder that the user cannot read.
+    monkeypatch.setenv("PATH", str(tmp_path))
+    groups = uneven_groups(tiny_model)
+    plain = new_learner(tiny_model, SftConfig(**SGD)).step(*groups)["loss"]
+    assert new_learner(tiny_model, SftConfig(**SGD), zero_stage=3).step(*groups)["loss"] == pytest.approx(plain)
