@@ -1,10 +1,12 @@
 """PPO with slow tests, in step and overlapped. The tests sleep, and so stand in for executors on other nodes.
 
 It first runs ppo-micro, unless that is in the folder, for the SFT model and for how long a test must sleep.
+Sampler and learner first share the cores, then have half each. A speed-up is over the faster of the two arms in step.
 """
 
 import argparse
 import json
+import os
 from pathlib import Path
 from statistics import fmean
 
@@ -15,6 +17,7 @@ from repairgym.tasks.rows import read_rows
 from repairgym.tasks.sources import load_tasks, save_tasks
 
 SLOTS, SLOW_EVERY = 64, 4
+OTHER_ROLES_CPUS = 0.25
 ROLES = ("rollout", "executor", "learner", "weights", "step")
 
 
@@ -43,13 +46,19 @@ def main(micro: Path, out: Path, steps: int, staleness: list[int]) -> None:
     settings = ["scratch=null", f"model={micro / 'stages/sft/model'}", f"executor.slots={SLOTS}"]
     settings += [f"tasks.train={slow}", f"tasks.held_out={micro / 'eval/tasks.jsonl'}"]
     stages = [ppo | {"name": name, "max_staleness": lead} for name, lead in arms.items()]
-    rates, _ = train_stages("ppo-micro", stages, out / "run", 0, settings)
-    seconds = {name: mean_seconds(out / "run", name, steps) for name in arms}
-    print(json.dumps({"sleep_seconds": round(sleep, 2), "sft_pass_at_1": round(rates["base"], 1)}))
-    for name, own in seconds.items():
-        figures = {f"{role}_seconds": round(value, 2) for role, value in own.items()}
-        speedup = round(seconds["staleness-0"]["step"] / own["step"], 2)
-        print(json.dumps({"arm": name, **figures, "pass_at_1": round(rates[name], 1), "speedup": speedup}))
+    half = (len(os.sched_getaffinity(0)) - OTHER_ROLES_CPUS) / 2
+    layouts = {"shared": [], "divided": [f"rollout.cpus={half}", f"learner.cpus={half}"]}
+    rows = []
+    for layout, cores in layouts.items():
+        rates, _ = train_stages("ppo-micro", stages, out / layout, 0, settings + cores)
+        for name, lead in arms.items():
+            seconds = {f"{role}_seconds": own for role, own in mean_seconds(out / layout, name, steps).items()}
+            passing = {"sft_pass_at_1": rates["base"], "pass_at_1": rates[name]}
+            rows.append({"cores": layout, "max_staleness": lead, "sleep_seconds": sleep, **seconds, **passing})
+    in_step = min(row["step_seconds"] for row in rows if row["max_staleness"] == 0)
+    for row in rows:
+        row["speedup"] = in_step / row["step_seconds"]
+        print(json.dumps({key: round(value, 2) if isinstance(value, float) else value for key, value in row.items()}))
 
 
 if __name__ == "__main__":

@@ -53,8 +53,9 @@ def tune_process(threads: int) -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)
     os.environ["OMP_NUM_THREADS"] = str(threads)
-    # A thread that waits for its fellows soon sleeps. So roles that are busy at once share the cores, and do not spin.
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    # A waiting thread soon sleeps, and leaves its core to another role. At a tenth of this it would also sleep between
+    # a small model's operations, which then take nearly twice as long.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(threads)
 
