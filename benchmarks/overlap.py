@@ -12,18 +12,18 @@ from statistics import fmean
 
 from arms import repairgym, train_stages
 
+from repairgym.cluster.plan import SHARED_CPUS
 from repairgym.jobs.recipe_files import load_recipe
 from repairgym.tasks.rows import read_rows
 from repairgym.tasks.sources import load_tasks, save_tasks
 
 SLOTS, SLOW_EVERY = 64, 4
-OTHER_ROLES_CPUS = 0.25
-ROLES = ("rollout", "executor", "learner", "weights", "step")
+TIMES = ("rollout_seconds", "executor_seconds", "learner_seconds", "weights_seconds", "step_seconds")
 
 
 def mean_seconds(run: Path, stage: str, steps: int) -> dict[str, float]:
     rows = [row.fields for row in read_rows(run / "metrics.jsonl") if row.fields["stage"] == stage][:steps]
-    return {role: fmean(row[f"{role}_seconds"] for row in rows) for role in ROLES}
+    return {key: fmean(row[key] for row in rows) for key in TIMES}
 
 
 def write_slow_tasks(micro: Path, sleep: float, out: Path) -> None:
@@ -40,19 +40,19 @@ def write_slow_tasks(micro: Path, sleep: float, out: Path) -> None:
 def main(micro: Path, out: Path, steps: int, staleness: list[int]) -> None:
     repairgym("train", "ppo-micro", f"run_dir={micro}")
     ppo = load_recipe("ppo-micro").stages[-1].model_dump(mode="json") | {"steps": steps, "start_from": "base"}
-    sleep = mean_seconds(micro, "ppo", steps)["step"]
+    sleep = mean_seconds(micro, "ppo", steps)["step_seconds"]
     write_slow_tasks(micro, sleep, slow := out / "slow.jsonl")
     arms = {f"staleness-{lead}": lead for lead in [0, *staleness]}
     settings = ["scratch=null", f"model={micro / 'stages/sft/model'}", f"executor.slots={SLOTS}"]
     settings += [f"tasks.train={slow}", f"tasks.held_out={micro / 'eval/tasks.jsonl'}"]
     stages = [ppo | {"name": name, "max_staleness": lead} for name, lead in arms.items()]
-    half = (len(os.sched_getaffinity(0)) - OTHER_ROLES_CPUS) / 2
+    half = len(os.sched_getaffinity(0)) / 2 - SHARED_CPUS  # Executor and scorer reserve that much each.
     layouts = {"shared": [], "divided": [f"rollout.cpus={half}", f"learner.cpus={half}"]}
     rows = []
     for layout, cores in layouts.items():
         rates, _ = train_stages("ppo-micro", stages, out / layout, 0, settings + cores)
         for name, lead in arms.items():
-            seconds = {f"{role}_seconds": own for role, own in mean_seconds(out / layout, name, steps).items()}
+            seconds = mean_seconds(out / layout, name, steps)
             passing = {"sft_pass_at_1": rates["base"], "pass_at_1": rates[name]}
             rows.append({"cores": layout, "max_staleness": lead, "sleep_seconds": sleep, **seconds, **passing})
     in_step = min(row["step_seconds"] for row in rows if row["max_staleness"] == 0)
