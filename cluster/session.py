@@ -1,14 +1,17 @@
 """Starts a Ray of our own, or joins a cluster."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from repairgym.cluster.errors import ClusterError
@@ -50,8 +53,6 @@ def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bo
     if address is None:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system, this means loopback only.
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    from unittest.mock import patch
-
     import ray
 
     if ray.is_initialized():
@@ -61,7 +62,7 @@ def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bo
     try:
         if address is None:
             memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-            with patch.dict(os.environ, node_variables()):
+            with patch.dict(os.environ, node_variables()), _outside_our_process_group():
                 context = ray.init(
                     "local",
                     include_dashboard=dashboard,
@@ -79,6 +80,16 @@ def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bo
         yield context.dashboard_url and f"http://{context.dashboard_url}"
     finally:
         ray.shutdown(wait_for_processes=True)
+
+
+def _outside_our_process_group() -> contextlib.AbstractContextManager[object]:
+    """A SIGTERM to our group, as `timeout` sends it, must leave Ray up to finish the step. Ray has no setting for that.
+
+    Only Linux ends Ray's processes with their parent. Elsewhere Ray needs the group to do so.
+    """
+    if sys.platform != "linux":
+        return contextlib.nullcontext()
+    return patch("ray._private.services.ConsolePopen", functools.partial(subprocess.Popen, process_group=0))
 
 
 def _job_cluster() -> str | None:

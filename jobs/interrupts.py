@@ -9,14 +9,18 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def deferred_interrupt() -> Iterator[Callable[[], bool]]:
-    """Yields a test of whether Ctrl-C or SIGTERM has come. A second one interrupts at once."""
+    """Yields a test of whether Ctrl-C or SIGTERM has come. Ctrl-C after that interrupts at once.
+
+    A second SIGTERM does not, because `timeout` sends one to the process and one to its group.
+    """
     asked = threading.Event()
 
-    def handle(*_: object) -> None:
-        if asked.is_set():
+    def handle(number: int, _: object) -> None:
+        if not asked.is_set():
+            asked.set()
+            os.write(2, b"\nStopping after this step, with a checkpoint. Press Ctrl-C to stop now.\n")
+        elif number == signal.SIGINT:
             raise KeyboardInterrupt
-        asked.set()
-        os.write(2, b"\nStopping after this step, with a checkpoint. Press Ctrl-C again to stop now.\n")
 
     signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in signals}

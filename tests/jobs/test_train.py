@@ -81,7 +81,7 @@ def stop_in_step(project, run_dir, call, number, *changes):
         wait_for((project / "paused").exists, 300)
         family = psutil.Process(driver.pid).children(recursive=True)
         assert any("bwrap" in process.name() for process in family)
-        os.killpg(driver.pid, number) if number == signal.SIGINT else driver.send_signal(number)
+        os.killpg(driver.pid, number) if number == signal.SIGTERM else driver.send_signal(number)
         time.sleep(0.5)
         (project / "paused").unlink()
         return driver.wait(90), family
@@ -128,8 +128,8 @@ def test_each_task_is_trained_on_once_an_epoch(unbroken):
 def broken(project):
     """The folder of a run that was interrupted, killed and finished, and the processes that it had when killed."""
     run = project / "broken"
-    # Ctrl-C in step 3, the last of an epoch: the step finishes and is saved.
-    status, family = stop_in_step(project, "broken", call=2 * 12 + 1, number=signal.SIGINT)
+    # SIGTERM to the process group in step 3, the last of an epoch: the step finishes and is saved.
+    status, family = stop_in_step(project, "broken", call=2 * 12 + 1, number=signal.SIGTERM)
     assert status == 130
     wait_for(lambda: have_ended(family))
     assert [path.name for path in (run / "stages/ppo/checkpoints").iterdir()] == ["step-00000003"]
