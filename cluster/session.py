@@ -21,6 +21,8 @@ _OBJECT_STORE_SHARE = 0.2
 # host makes those requests fail before they open a socket. Jobs and actors get the user's own settings back.
 _NO_PROBES = {"http_proxy": "http://", "no_proxy": "localhost,127.0.0.1", "grpc_proxy": ""}
 _OWN_PROXIES = "REPAIRGYM_PROXIES"
+_ONE_ATTEMPT = {"RAY_gcs_server_port_wait_time_s": "1"}
+"""Where something other than a head has the port, Ray would try twenty times, for 40 seconds each."""
 
 
 def job_id() -> str | None:
@@ -50,8 +52,9 @@ def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bo
     With `echo`, what actors print is shown.
     """
     address = address or _job_cluster() or os.environ.get("RAY_ADDRESS")
-    if address is None:
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system, this means loopback only.
+    # On any system, this keeps a Ray that we start on loopback. In joining, it stops Ray from putting the machine's
+    # outward address in the place of 127.0.0.1, where a head on loopback never answers.
+    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
@@ -71,7 +74,8 @@ def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bo
                 )
         else:
             check_reachable(address)
-            context = ray.init(address, **options)
+            with patch.dict(os.environ, _ONE_ATTEMPT | dict(os.environ)):
+                context = ray.init(address, **options)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise ClusterError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from None
     if threading.current_thread() is threading.main_thread():

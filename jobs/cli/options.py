@@ -16,7 +16,9 @@ Backend = Annotated[
 ]
 Image = Annotated[str | None, Option(help="The Docker image for tasks that name none.")]
 Slots = Annotated[int | None, Option(min=1, help="Runs at a time, on each executor. By default one for each core.")]
-Address = Annotated[str | None, Option(help="A Ray cluster to spread the tests over.")]
+Address = Annotated[
+    str | None, Option(help="A Ray cluster to spread the tests over, from one of its nodes: auto, or HEAD:6379.")
+]
 DashboardAddress = Annotated[
     str | None, Option(help="The cluster's dashboard, as http://HOST:8265. By default that of `cluster up`.")
 ]

@@ -106,9 +106,9 @@ def test_given_an_address_the_tests_run_on_the_cluster(run, tmp_path):
     ) as head:
         address = next(line for line in head.stdout if line.startswith("127.")).strip()
         # Without bubblewrap on its PATH, the command cannot have run the tests itself.
-        result = run(
-            "grade", "tasks.jsonl", "--reference", "--out", "o", "--address", address, env=os.environ | {"PATH": ""}
-        )
+        env = os.environ | {"PATH": ""}
+        del env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # A user has not set it.
+        result = run("grade", "tasks.jsonl", "--reference", "--out", "o", "--address", address, env=env)
         head.communicate("\n")
     assert "1 passed" in result.stderr
     assert run("grade", "tasks.jsonl", "--buggy", "--out", "o", "--address", address).returncode == 3
