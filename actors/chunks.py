@@ -25,8 +25,8 @@ class Chunk:
     def tensors(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
         """With the adapter merged in. They are only to be read."""
         for name, array in self.arrays.items():
-            factors = [_tensor(factor).to(device) for factor in self.adapter.get(name, ())]
-            yield name, merge(_tensor(array).to(device), *factors) if factors else _tensor(array)
+            factors = [tensor_of(factor).to(device) for factor in self.adapter.get(name, ())]
+            yield name, merge(tensor_of(array).to(device), *factors) if factors else tensor_of(array)
 
 
 def with_adapter(chunks: Iterable[Chunk], adapter: Adapter) -> Iterator[Chunk]:
@@ -38,7 +38,8 @@ def with_adapter(chunks: Iterable[Chunk], adapter: Adapter) -> Iterator[Chunk]:
 
 
 def merge(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    return torch.addmm(weight.float(), left.float(), right.float()).to(weight.dtype)
+    add_product = torch.addmm if weight.ndim == 2 else torch.baddbmm  # Stacked experts have three dimensions.
+    return add_product(weight.float(), left.float(), right.float()).to(weight.dtype)
 
 
 def array_of(tensor: Tensor) -> Array:
@@ -47,7 +48,7 @@ def array_of(tensor: Tensor) -> Array:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def _tensor(array: Array) -> Tensor:
+def tensor_of(array: Array) -> Tensor:
     with warnings.catch_warnings(action="ignore"):  # About arrays that cannot be written to.
         tensor = torch.from_numpy(array)
     return tensor.view(torch.bfloat16) if array.dtype == np.int16 else tensor

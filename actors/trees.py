@@ -21,6 +21,15 @@ class PrefixTree:
     paths: list[NDArray[np.int64]]
     """The nodes of each sequence."""
 
+    def ancestors(self, node: int) -> NDArray[np.int64]:
+        """The nodes on the path to this one, from the root on and without itself."""
+        return np.flatnonzero(self.subtree_ends[:node] > node)
+
+    def chains(self) -> list[range]:
+        """Cuts the nodes into the longest runs in which each is the child of the one before."""
+        starts = [0, *(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self.tokens)]
+        return list(map(range, starts, starts[1:]))
+
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))

@@ -23,3 +23,14 @@ class WorkLost(ClusterError):
 
 class WorkDropped(ClusterError):
     """One piece of work failed at every attempt. The pool goes on."""
+
+
+class OutOfMemory(ClusterError):
+    """A role ran out of its GPU's memory. The same work would fail again, but a smaller batch may fit."""
+
+    def __init__(self, role: str, method: str, detail: str) -> None:
+        super().__init__(role, method, detail)
+        self.role, self.method, self.detail = role, method, detail
+
+    def __str__(self) -> str:
+        return f"the {self.role} ran out of memory in `{self.method}` ({self.detail})"

@@ -1,5 +1,6 @@
 """The actor that holds a pool's worker, and waiting on actors with a deadline."""
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -12,8 +13,9 @@ from typing import Any, TypeAlias
 
 import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from repairgym.cluster.errors import ActorLost, ClusterError, WorkLost
+from repairgym.cluster.errors import ActorLost, ClusterError, OutOfMemory, WorkLost
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.session import restore_proxies
 
@@ -26,10 +28,12 @@ _numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 class Host:
-    def start(self, threads: int, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    def start(self, role: str, threads: int, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         """Not a constructor, so that an error reaches the driver as itself."""
         tune_process(threads)
-        self._worker = factory(*arguments)
+        self._role = role
+        with naming_out_of_memory(role, "start"):
+            self._worker = factory(*arguments)
 
     def call(self, method: str, num_outputs: int | None, *arguments: Any) -> Any:
         """Returns the seconds taken first: from that alone the driver knows that the call succeeded.
@@ -37,13 +41,25 @@ class Host:
         The result follows whole, or, given `num_outputs`, as that many objects.
         """
         began = time.perf_counter()
-        result = getattr(self._worker, method)(*arguments)
+        with naming_out_of_memory(self._role, method):
+            result = getattr(self._worker, method)(*arguments)
         seconds = time.perf_counter() - began
         return seconds if num_outputs == 0 else (seconds, *([result] if num_outputs is None else result))
 
     def close(self) -> None:
         if close := getattr(getattr(self, "_worker", None), "close", None):
             close()
+
+
+@contextlib.contextmanager
+def naming_out_of_memory(role: str, method: str) -> Iterator[None]:
+    """Turns torch's error into ours, which a driver can act on without importing torch."""
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":
+            raise
+        raise OutOfMemory(role, method, ". ".join(str(error).split(". ")[:2])) from None
 
 
 def tune_process(threads: int) -> None:
@@ -60,9 +76,16 @@ def tune_process(threads: int) -> None:
         torch.set_num_threads(threads)
 
 
-def actor_options(share: Allocation) -> dict[str, Any]:
-    """A name is never used twice, since Ray frees that of a dead actor only after a while."""
+def actor_options(share: Allocation, slot: int) -> dict[str, Any]:
+    """`slot` says which of the role's reserved places the actor takes, if the role has any.
+
+    A name is never used twice, since Ray frees that of a dead actor only after a while.
+    """
+    strategy: Any = "DEFAULT" if share.gpus else "SPREAD"
+    if share.placement is not None:
+        strategy = PlacementGroupSchedulingStrategy(share.placement, share.bundle_indices[slot])
     return {
+        "scheduling_strategy": strategy,
         "name": f"{share.run}/{share.role}-{next(_numbers[share.role])}",
         "namespace": _NAMESPACE,
         "num_cpus": share.bundle.get("CPU", 0),

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from repairgym.cluster.errors import DoesNotFit
 
@@ -37,6 +38,10 @@ class Allocation:
     """Names its actors and their metrics."""
     wait_seconds: float = WAIT_SECONDS
     """How long the role may be without a node."""
+    placement: Any = None
+    """The placement group that holds its resources, once they are reserved."""
+    bundle_indices: tuple[int, ...] = ()
+    """Which of that group's bundles each worker is in. Workers in one bundle share its GPU."""
 
     @property
     def bundle(self) -> dict[str, float]:
@@ -44,7 +49,7 @@ class Allocation:
 
     @property
     def needs(self) -> str:
-        return _describe(self.bundle)
+        return describe(self.bundle)
 
 
 def node_resources() -> list[dict[str, float]]:
@@ -88,7 +93,7 @@ def _check_placement(allocations: list[Allocation], nodes: Sequence[Mapping[str,
         for _ in range(share.workers):
             fitting = [node for node in free if all(node[name] + 1e-9 >= need for name, need in share.bundle.items())]
             if not fitting:
-                room = "; ".join(_describe({name: node[name] for name in share.bundle}) for node in free[:8])
+                room = "; ".join(describe({name: node[name] for name in share.bundle}) for node in free[:8])
                 raise DoesNotFit(
                     f"each {share.role} worker needs {share.needs} on one node; the nodes have {room} left"
                 )
@@ -110,5 +115,5 @@ def check_free(plan: Mapping[str, Allocation]) -> None:
             time.sleep(0.2)
 
 
-def _describe(resources: Mapping[str, float]) -> str:
+def describe(resources: Mapping[str, float]) -> str:
     return " and ".join(f"{amount:g} {_UNITS[name]}" for name, amount in resources.items())

@@ -18,8 +18,8 @@ import ray
 
 from repairgym.cluster import metrics
 from repairgym.cluster.calls import Call, Job, choose
-from repairgym.cluster.errors import ActorLost, ClusterError, WorkDropped, WorkLost
-from repairgym.cluster.host import Ref, await_all, no_room
+from repairgym.cluster.errors import ActorLost, ClusterError, OutOfMemory, WorkDropped, WorkLost
+from repairgym.cluster.host import Ref, await_all, fetch, no_room
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.stopwatch import Stopwatch
 from repairgym.cluster.worker import START_SECONDS, Worker
@@ -92,14 +92,21 @@ class Pool:
                 self._queue.remove(job)
         return job is not None and future.cancel()
 
-    def broadcast(self, call: Call) -> None:
+    def broadcast(self, call: Call) -> list[Ref]:
         """Runs the call on every worker that has joined. One that dies is replaced, and catches up."""
+        results = []
         with self._joining:
-            for worker, receipt in [(worker, worker.tell(call)) for worker in list(self._workers) if worker.is_ready]:
+            for worker, refs in [(worker, worker.tell(call)) for worker in list(self._workers) if worker.is_ready]:
                 try:
-                    worker.hear(receipt, call)
+                    worker.hear(call, *refs)
+                    results.append(refs[1])
                 except ActorLost:
                     self._replace(worker)
+        return results
+
+    def gather(self, call: Call) -> list[Any]:
+        """A broadcast whose results are small, and wanted here."""
+        return [fetch(result) for result in self.broadcast(call)]
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -173,14 +180,16 @@ class Pool:
         job.fail(self.failure)
 
     def _add_worker(self, attempt: int = 1) -> None:
-        self._workers.append(worker := Worker(self.allocation, self.lanes, self._deadline))
+        slot = min(set(range(len(self._workers) + 1)) - {worker.slot for worker in self._workers})
+        self._workers.append(worker := Worker(self.allocation, slot, self.lanes, self._deadline))
         threading.Thread(target=self._start, args=(worker, attempt), daemon=True).start()
 
     def _start(self, worker: Worker, attempt: int) -> None:
         """A node may die under a starting worker. But if the very first one raises, no other would do better."""
         try:
             if self._await_node(worker):
-                started = worker.actor.start.remote(self.allocation.threads, self._factory, self._arguments)
+                share = self.allocation
+                started = worker.actor.start.remote(share.role, share.threads, self._factory, self._arguments)
                 await_all([started], START_SECONDS, f"a {self.allocation.role} worker to start")
                 self._join(worker)
             else:
@@ -200,7 +209,7 @@ class Pool:
                 self._stop(error)
                 return
             if call:
-                worker.hear(worker.tell(call), call)
+                worker.hear(call, *worker.tell(call))
             with self._changed:
                 worker.is_ready = self._has_started = True
                 self._changed.notify_all()
@@ -256,7 +265,7 @@ class Pool:
         except Exception as error:
             if isinstance(error, ActorLost):
                 self._replace(worker)
-            if isinstance(error, (WorkLost, *self._fatal)):
+            if isinstance(error, (WorkLost, OutOfMemory, *self._fatal)):
                 job.fail(error)
             elif job.attempts < NUM_ATTEMPTS:
                 self._enqueue(job)

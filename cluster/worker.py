@@ -18,32 +18,33 @@ PING_SECONDS = 60
 
 
 class Worker:
-    def __init__(self, allocation: Allocation, lanes: int, deadline: float) -> None:
-        self._role, self._lanes, self._deadline = allocation.role, lanes, deadline
-        self.actor = (
-            ray.remote(type(f"{allocation.role.title()}Actor", (Host,), {}))
-            .options(
-                **actor_options(allocation),
-                scheduling_strategy="DEFAULT" if allocation.gpus else "SPREAD",
-                max_concurrency=1 if lanes == 1 else lanes + 2,  # For a broadcast, and for pings and `close`.
-            )
-            .remote()
-        )
+    def __init__(self, allocation: Allocation, slot: int, lanes: int, deadline: float) -> None:
+        self._role, self.slot, self._lanes, self._deadline = allocation.role, slot, lanes, deadline
+        concurrency = 1 if lanes == 1 else lanes + 2  # For a broadcast, and for pings and `close`.
+        actor = ray.remote(type(f"{allocation.role.title()}Actor", (Host,), {}))
+        self.actor = actor.options(**actor_options(allocation, slot), max_concurrency=concurrency).remote()
         self.is_placed = self.is_ready = self.is_leaving = False
         self.num_busy = 0
         self.served: deque[Hashable] = deque(maxlen=16)
 
-    def tell(self, call: Call) -> Ref:
-        """Outside the queue. The ref only says that the call succeeded."""
-        return self.actor.call.remote(call.method, 0, *call.arguments)
+    def tell(self, call: Call) -> tuple[Ref, Ref]:
+        """Outside the queue. The first ref only says that the call succeeded, and the second is its result."""
+        receipt, result = self.actor.call.options(num_returns=2).remote(call.method, None, *call.arguments)
+        return receipt, result
 
-    def hear(self, receipt: Ref, call: Call) -> float:
+    def hear(self, call: Call, receipt: Ref, *outputs: Ref) -> float:
         """The seconds that the call took. A worker with a spare lane must answer pings meanwhile."""
         remaining = self._deadline
         while self._lanes > 1 and remaining > PING_SECONDS and not ray.wait([receipt], timeout=PING_SECONDS / 4)[0]:
             remaining -= PING_SECONDS / 4
             self.ping()
-        return float(await_all([receipt], remaining, f"the {self._role}'s {call.method}")[0])
+        try:
+            return float(await_all([receipt], remaining, f"the {self._role}'s {call.method}")[0])
+        except Exception:
+            for output in outputs:  # Each holds the error too, and Ray prints any that nobody has read.
+                with contextlib.suppress(Exception):
+                    ray.get(output, timeout=0)
+            raise
 
     def ping(self) -> None:
         await_all([self.actor.__ray_ready__.remote()], PING_SECONDS, f"a sign of life from a {self._role} worker")
@@ -53,13 +54,7 @@ class Worker:
         arguments: list[Any] = [each.result() if isinstance(each, Future) else each for each in call.arguments]
         method = self.actor.call.options(num_returns=1 + len(job.futures))
         receipt, *outputs = method.remote(call.method, job.num_outputs, *arguments)
-        try:
-            return self.hear(receipt, call), outputs
-        except Exception:
-            for output in outputs:  # Each holds the error too, and Ray prints any that nobody has read.
-                with contextlib.suppress(Exception):
-                    ray.get(output, timeout=0)
-            raise
+        return self.hear(call, receipt, *outputs), outputs
 
     def end(self, *, gently: bool) -> None:
         if gently and self.is_ready and (self._lanes > 1 or not self.num_busy):

@@ -1,12 +1,22 @@
 """A model's own chat template and tokenizer."""
 
 import contextlib
+import difflib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from jinja2 import TemplateError
+
+from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import RAW, Messages
+from repairgym.rewards.tokenizer import keeps_code, load_tokenizer
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.storage import local_copy
+
+_END_OF_THINKING = "</think>"
+_STAND_IN = "REPLY"
 
 
 @dataclass(frozen=True)
@@ -17,35 +27,52 @@ class Decoded:
 
 
 class Chat:
-    def __init__(self, model: str, *, needs_template: bool = True) -> None:
-        from transformers import AutoTokenizer, GenerationConfig
+    """Turns messages into a model's token ids, and its sampled ids into text."""
 
-        folder = local_copy(model, weights=False)
+    def __init__(self, model: str, env: EnvConfig | None = None) -> None:
+        from transformers import GenerationConfig
+
+        env, folder = env or EnvConfig(), local_copy(model, weights=False)
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder)
+            self._tokenizer = load_tokenizer(folder)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the model {model}: {str(error).splitlines()[0]}") from None
-        if (needs_template and not self._tokenizer.chat_template) or self._tokenizer.eos_token_id is None:
+        if (env.chat and not self._tokenizer.chat_template) or self._tokenizer.eos_token_id is None:
             raise InputError(f"the model {model} has no chat template or no end token; use an instruction-tuned one")
-        stops = [self._tokenizer.eos_token_id]
+        if not keeps_code(self._tokenizer):
+            raise InputError(
+                f"the tokenizer of {model} does not give indented code back unchanged, so it cannot repair"
+            )
+        self._options = dict(env.chat_template_kwargs) if env.chat else {}
+        self._end_of_turn = self._find_end_of_turn() if env.chat else None
+        stops = [self._end_of_turn, self._tokenizer.eos_token_id]
         with contextlib.suppress(OSError):  # The file is optional.
             more = GenerationConfig.from_pretrained(folder).eos_token_id
-            stops += [] if more is None else [more] if isinstance(more, int) else more
-        self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(stops))
+            stops += more if isinstance(more, list) else [more]
+        self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(stop for stop in stops if stop is not None))
+
+    def check_template_kwargs(self) -> None:
+        """A template ignores an argument that it does not know, so a misspelt one would silently have no effect."""
+        words = sorted(set(re.findall(r"\w+", str(self._tokenizer.chat_template))))
+        if unknown := next((name for name in self._options if name not in words), None):
+            hint = "".join(f"; did you mean {word!r}?" for word in difflib.get_close_matches(unknown, words, n=1))
+            raise InputError(f"env.chat_template_kwargs: the model's chat template has no {unknown!r}{hint}")
 
     def prompt_ids(self, messages: Messages) -> tuple[int, ...]:
         if messages[0]["role"] == RAW:
             return tuple(self._tokenizer.encode(messages[0]["content"], verbose=False))
-        return self.encode(
-            str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        )
+        return self.encode(self._render(messages, add_generation_prompt=True))
 
     def count_tokens(self, messages: Messages) -> int:
         return len(self.prompt_ids(messages))
 
     def reply_ids(self, text: str) -> tuple[int, ...]:
-        """For demonstrations. Sampled text is never tokenised again."""
-        return (*self.encode(text), self.stop_ids[0])
+        """A demonstration, as the model would write it after its prompt. Sampled text is never tokenised again.
+
+        It begins with whatever the template puts before a reply, such as empty thinking, and ends the turn.
+        """
+        opening = "" if self._end_of_turn is None or _END_OF_THINKING in text else self._reply_frame[0]
+        return (*self.encode(opening + text), self.stop_ids[0])
 
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -60,3 +87,25 @@ class Chat:
                 text += stream.step(backend, token) or ""
             ends.append(len(text))
         return Decoded(text, tuple(ends))
+
+    def _render(self, messages: Messages, *, add_generation_prompt: bool) -> str:
+        options = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, **self._options | options))
+        except TemplateError as error:
+            raise InputError(f"the model's chat template refuses the prompt: {error}") from None
+
+    @cached_property
+    def _reply_frame(self) -> tuple[str, str]:
+        """What the template writes between the generation prompt and a reply, and what it writes after the reply."""
+        question = [{"role": "user", "content": "?"}]
+        prompt = self._render(question, add_generation_prompt=True)
+        whole = self._render([*question, {"role": "assistant", "content": _STAND_IN}], add_generation_prompt=False)
+        before, found, after = whole.rpartition(_STAND_IN)
+        opening = before.removeprefix(prompt) if before.startswith(prompt) else ""
+        return opening if opening.strip() else "", after if found else ""
+
+    def _find_end_of_turn(self) -> int | None:
+        """The token with which the template closes a reply. Gemma's and Phi's, for instance, is not their EOS."""
+        added = self._tokenizer.added_tokens_decoder
+        return next((t for t in self.encode(self._reply_frame[1]) if t in added and added[t].content.strip()), None)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from jinja2 import StrictUndefined, Template, TemplateError
 from jinja2.sandbox import SandboxedEnvironment
-from pydantic import Field, field_validator
+from pydantic import Field, JsonValue, field_validator
 
 from repairgym.envs.policy import RAW, Messages
 from repairgym.tasks.replies import ReplyFormat
@@ -26,6 +26,8 @@ class EnvConfig(Record):
     """In place of our prompt: Jinja, with `description`, `code`, `language` and `feedback`."""
     chat: bool = True
     """False gives the model the prompt as it stands, without its chat template."""
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments of the model's chat template, such as `enable_thinking: false` or `reasoning_effort: low`."""
     reply_prefix: str = ""
     """The start of the reply, such as an opening fence, where the template has already written it."""
     max_prompt_tokens: int = Field(default=2048, ge=1)

@@ -47,6 +47,8 @@ class EndpointPolicy:
         settings: dict[str, Any] = {"model": self._model, "temperature": question.temperature}
         settings |= {"seed": question.seed % 2**31, "max_tokens": self._env.max_reply_tokens}
         settings |= {"top_p": question.top_p} if question.top_p < 1 else {}
+        if self._env.chat_template_kwargs:
+            settings["extra_body"] = {"chat_template_kwargs": self._env.chat_template_kwargs}
         is_raw = question.messages[0]["role"] == RAW
         settings |= {"prompt": question.messages[0]["content"]} if is_raw else {"messages": question.messages}
         try:

@@ -21,7 +21,8 @@ class KeptPolicy:
         return self.policy.count_tokens(messages)
 
     def answer(self, questions: Sequence[Question]) -> Iterator[tuple[int, str]]:
-        identity = (self.model, version_of(self.model), self.env.max_reply_tokens)
+        identity: tuple[object, ...] = (self.model, version_of(self.model), self.env.max_reply_tokens)
+        identity += (self.env.chat_template_kwargs,) if self.env.chat_template_kwargs else ()  # Old keys stay valid.
         keyed = [(digest(identity, vars(question)), question) for question in questions]
         return enumerate(
             Ledger(self.folder / "replies.jsonl").resolve(f"asking {self.model}", keyed, self.policy.answer)

@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import get_args
 
+from repairgym.jobs.resources.machine import GIB, installed_gpus, torch_is_cpu_only
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.grader import LocalGrader
 from repairgym.sandbox.languages import toolchain
@@ -84,14 +84,11 @@ def _toolchains(config: SandboxConfig) -> Iterator[Finding]:
 
 
 def _gpus() -> Finding:
-    try:
-        query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader"]
-        names = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
-    except (OSError, subprocess.SubprocessError):
+    if not (gpus := installed_gpus()):
         return Finding("GPUs", False, "none, so training runs on the CPU")
-    if "+cpu" in (_version("torch") or ""):
+    if _version("torch") and torch_is_cpu_only():
         return Finding("GPUs", False, "torch is the CPU build: delete .venv and run `make setup`")
-    return Finding("GPUs", True, "; ".join(names))
+    return Finding("GPUs", True, "; ".join(f"{gpu.name}, {gpu.memory / GIB:.0f} GiB" for gpu in gpus))
 
 
 def _sandbox(config: SandboxConfig) -> Finding:

@@ -28,6 +28,9 @@ class Editors:
         if self._pool is None or model != self._model:
             self.close()
             self._model, self._pool = model, frozen_pool(model, self._config.env, self._allocation)
+            if 0 < self._allocation.gpus < 1:  # vLLM measures the GPU's free memory, so no other role may be loading.
+                self._pool.wait_until_ready()
+                self._pool.broadcast(Call("warm_up"))
         return self._pool
 
     def edit(self, groups: Sequence[Future[Ref]], seeds: Sequence[int], *, greedy: bool) -> list[Future[Ref]]:

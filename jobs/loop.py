@@ -26,6 +26,8 @@ from repairgym.jobs.run_log import RunLog
 from repairgym.jobs.stages.kinds import RlStage, TrainedStage
 from repairgym.tasks.errors import InfrastructureError
 
+_MAX_SPOILT_STEPS = 3
+
 
 class Feed(Protocol):
     @property
@@ -65,11 +67,12 @@ class Loop:
         lead = stage.max_staleness if isinstance(stage, RlStage) else 1
         audit_stops = isinstance(stage, RlStage) and stage.audit.action == "stop"
         ahead: deque[list[InFlight]] = deque()
+        num_spoilt = 0
         with progress(self.name, self.num_steps, at.step) as advance, deferred_interrupt() as interrupted:
             while at.step < self.num_steps:
                 began, busy = time.monotonic(), roles.busy_seconds()
-                if samples:
-                    roles.send_weights()
+                # The learner checks every sample that is not stale against itself. Where some are, a probe must.
+                probe_gap = roles.send_weights(verify=lead > 0) if samples else None
                 sent = time.monotonic()
                 while len(ahead) <= lead and at.step + len(ahead) < self.num_steps:
                     ahead.append(self.feed.launch(at.step + len(ahead)))
@@ -84,6 +87,8 @@ class Loop:
                 metrics |= {role: seconds - busy[role] for role, seconds in roles.busy_seconds().items()}
                 metrics |= {"weights_seconds": sent - began, "learner_seconds": ended - waited}
                 metrics |= {"step_seconds": ended - began, "dropped": stage.batch_tasks - len(arrived)}
+                metrics |= {} if probe_gap is None else {"probe_gap": probe_gap}
+                num_spoilt = self._count_spoilt(metrics, at.step, num_spoilt)
                 if finding := self._audit(reports, at):
                     metrics["audit_gap"] = finding.gap
                 advance(self.log.step(self.name, at.step, metrics, reports))
@@ -97,6 +102,18 @@ class Loop:
                     raise InfrastructureError(f"the audit stopped {self.name}: {alarm.description}")
                 if must_stop:
                     raise KeyboardInterrupt
+
+    def _count_spoilt(self, metrics: dict[str, float], step: int, before: int) -> int:
+        """Counts the steps in a row in which an update was skipped. One may be bad luck, but several are not."""
+        if not metrics.get("skipped_updates"):
+            return 0
+        if before + 1 >= _MAX_SPOILT_STEPS:
+            raise InfrastructureError(
+                f"the gradient was not finite in {before + 1} steps of {self.name} in a row, up to step {step}; "
+                "try a lower lr, or learner.precision=float32"
+            )
+        say(f"Warning: at step {step} of {self.name} the gradient was not finite, so that update was skipped")
+        return before + 1
 
     def _audit(self, reports: Sequence[GroupReport], at: Position) -> Finding | None:
         if not isinstance(self.stage, RlStage) or not (names := [r.label for r in self.stage.rewards if r.is_audited]):

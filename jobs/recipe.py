@@ -1,5 +1,6 @@
 """The schema of a recipe."""
 
+from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from repairgym.actors.executor.config import ExecutorConfig
-from repairgym.actors.learner.config import LearnerConfig
+from repairgym.actors.learner.config import LearnerConfig, LoraConfig
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.frozen import EditorConfig
 from repairgym.actors.scorer.config import ScorerConfig
@@ -24,6 +25,7 @@ from repairgym.jobs.stages.kinds import (
     SequenceRewardStage,
     SftStage,
     Stage,
+    Teacher,
     TrainedStage,
     learned_rewards,
     makers_for,
@@ -78,6 +80,10 @@ class ClusterConfig(Record):
     """Whether a Ray of the run's own serves its dashboard."""
     wait_seconds: float = Field(default=0, ge=0)
     """How long to wait for room, from an autoscaler or other jobs. With 0, a run that does not fit fails at once."""
+    expected_gpus: int = Field(default=0, ge=0)
+    """How many `gpus: auto` plans for if there are none, or if the run waits for more. With 0 it runs on the CPU."""
+    gpu_memory_gib: float | None = Field(default=None, gt=0)
+    """The memory of one GPU, for the plan. By default what the GPUs have, or 80 if there is none to ask."""
     max_restarts: int = Field(default=3, ge=0)
     """How often in a row the run may go back to one checkpoint, after losing its learner."""
 
@@ -112,6 +118,8 @@ class Recipe(Record):
     """The evaluation of the untrained model."""
     stages: tuple[Annotated[Stage, Field(discriminator="kind")], ...] = Field(min_length=1)
     """They run in this order."""
+    gpus: Literal["auto"] | Annotated[int, Field(ge=0)] | None = None
+    """Divides GPUs between the roles whose own `gpus` is not set: all that there are, or this many."""
     rollout: RolloutConfig = RolloutConfig()
     """The workers that sample."""
     executor: ExecutorConfig = ExecutorConfig()
@@ -140,12 +148,65 @@ class Recipe(Record):
         rollout, executor, scorer, learner = self.rollout, self.executor, self.scorer, self.learner
         editors = [] if self.editor is None else [self.editor.rollout]
         return [
-            Demand("rollout", rollout.workers, rollout.cpus, rollout.gpus),
-            *(Demand("editor", pool.workers, pool.cpus, pool.gpus) for pool in editors),
+            rollout.demand("rollout"),
+            *(pool.demand("editor") for pool in editors),
+            *(teacher.rollout.demand("teacher") for teacher in self.local_teachers[:1]),
             executor.demand,
             Demand("scorer", scorer.workers, scorer.cpus, scorer.gpus),
             Demand("learner", learner.ranks, learner.cpus, learner.gpus),
         ]
+
+    @property
+    def local_teachers(self) -> list[Teacher]:
+        """Those that run in the cluster, and not behind an endpoint."""
+        return [self.section(key.removesuffix(".rollout")) for key in self.rollout_keys("teacher")]
+
+    @property
+    def has_reward_models(self) -> bool:
+        kinds = {reward.kind for stage in self.stages for reward in getattr(stage, "rewards", ())}
+        return bool(kinds & {"learned", "model"}) or any(isinstance(stage, RewardModelStage) for stage in self.stages)
+
+    def rollout_keys(self, role: str) -> list[str]:
+        """The dotted keys of the `rollout` settings of the policy, the editor or the teachers."""
+        if role != "teacher":
+            return ["rollout" if role == "rollout" else f"{role}.rollout"]
+        teachers = {name: getattr(stage, "teacher", None) for name, stage in self.named_stages.items()}
+        return [f"stages.{name}.teacher.rollout" for name, each in teachers.items() if each and each.endpoint is None]
+
+    def section(self, key: str) -> Any:
+        """What is under a dotted key. Stages go by their names."""
+        node: Any = self
+        for part in filter(None, key.split(".")):
+            node = (
+                node[part] if isinstance(node, dict) else node.named_stages if part == "stages" else getattr(node, part)
+            )
+        return node
+
+    def is_set(self, key: str) -> bool:
+        """Whether the recipe gives this setting, rather than leaving it at its default."""
+        parent, _, name = key.rpartition(".")
+        return name in self.section(parent).model_fields_set and self.section(key) is not None
+
+    def with_settings(self, settings: Mapping[str, Any], *, validate: bool = True) -> Self:
+        """A copy with other values under these dotted keys. They then count as set."""
+        recipe = self
+        for key, value in settings.items():
+            recipe = _with_setting(recipe, key.split("."), value)
+        if validate:
+            type(self).model_validate(recipe.model_dump())
+        return recipe
+
+    def as_stored(self) -> dict[str, Any]:
+        """Every setting, as plain data. While `gpus` has yet to be divided, those that it may decide are left out."""
+        data = self.model_dump(mode="json")
+        samplers = ["rollout", *["editor.rollout"] * (self.editor is not None), *self.rollout_keys("teacher")]
+        for key in ["learner", "scorer", *samplers] if self.gpus is not None else ():
+            node = data
+            for part in key.split("."):
+                node = node[list(self.named_stages).index(part)] if isinstance(node, list) else node[part]
+            for name in node.keys() - self.section(key).model_fields_set:
+                del node[name]
+        return data
 
     @property
     def editor_stage(self) -> str | None:
@@ -233,3 +294,11 @@ class Recipe(Record):
             raise ValueError(
                 f"stages.{name}.data: {source!r} is not an earlier demonstrations stage or candidates stage"
             )
+
+
+def _with_setting(node: Any, path: list[str], value: Any) -> Any:
+    name, *rest = path
+    if isinstance(node, tuple):
+        return tuple(_with_setting(each, rest, value) if (each.name or each.kind) == name else each for each in node)
+    inner = getattr(node, name) or (LoraConfig() if name == "lora" else None)
+    return node.model_copy(update={name: _with_setting(inner, rest, value) if rest else value})

@@ -59,16 +59,19 @@ class Roles:
                 groups = self.editors.edit(groups, [request.seeds[0] for request in batch], greedy=not mode.temperature)
             yield from zip((request.task for request in batch), groups, strict=True)
 
-    def begin(self, model: str, objective: ObjectiveConfig, seed: int) -> bool:
+    def begin(self, model: str, objective: ObjectiveConfig, seed: int) -> list[str]:
+        """Returns the learner's notes on the fast paths that it cannot use."""
+        self.rollout.unfollow()
         with self.rollout.giving_way(self.learner):
-            return bool(self.learner.call("begin", model, objective, seed))
+            return list(self.learner.call("begin", model, objective, seed))
 
     def learn(self, experiences: Sequence[Ref]) -> dict[str, float]:
         with self.rollout.giving_way(self.learner):
             return dict(self.learner.call("step", *experiences))
 
-    def send_weights(self) -> None:
-        self.rollout.follow(self.learner)
+    def send_weights(self, *, verify: bool = True) -> float | None:
+        """With `verify`, returns the largest gap between a worker and the learner on a short text."""
+        return self.rollout.follow(self.learner, verify=verify)
 
     def busy_seconds(self) -> dict[str, float]:
         """So far, how long each pool has had a call under way, and the processor time of the driver."""

@@ -99,8 +99,25 @@ class RunFolder:
             self.remove(self.path / "model")
         for name in discarded:
             self.remove(self.stage_folder(name))
-        write_whole(self.recipe, [yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False)])
+        self.store_recipe(recipe)
+
+    def store_recipe(self, recipe: Recipe) -> None:
+        write_whole(self.recipe, [yaml.safe_dump(recipe.as_stored(), sort_keys=False)])
         self.push()
+
+    def with_checkpoint_layout(self, recipe: Recipe, discarded: list[str]) -> Recipe:
+        """A checkpoint loads only as it was saved, so `gpus` leaves the learner of an unfinished stage as it was."""
+        if recipe.gpus is None or not self.recipe.exists():
+            return recipe
+        stored = load_recipe(self.recipe)
+        if not any(self.checkpoint(n) and not self.result(n) for n in stored.named_stages if n not in discarded):
+            return recipe
+        names = [
+            *sorted(_CHECKPOINT_LAYOUT - {"lora"}),
+            *["gpus"] * (stored.is_set("learner.gpus") and not stored.learner.gpus),
+        ]
+        layout = {f"learner.{name}": getattr(stored.learner, name) for name in names}
+        return recipe.with_settings({k: v for k, v in layout.items() if not recipe.is_set(k)}, validate=False)
 
     def result(self, stage: str) -> dict[str, Any] | None:
         """A stage is finished once it has one."""

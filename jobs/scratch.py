@@ -22,8 +22,14 @@ _CHAT_TEMPLATE = (
 
 def create_model(shape: ScratchModel, texts: Iterable[str], seed: int, folder: Path) -> None:
     tokenizer = _learn_tokenizer(texts, shape.vocabulary)
-    config = LlamaConfig(
-        vocab_size=len(tokenizer),
+    config = scratch_config(shape, len(tokenizer), tokenizer.eos_token_id)
+    torch.manual_seed(seed)
+    save_model(LlamaForCausalLM(config), tokenizer, folder)
+
+
+def scratch_config(shape: ScratchModel, vocabulary: int, end_token: int = 0) -> Any:
+    return LlamaConfig(
+        vocab_size=vocabulary,
         hidden_size=shape.width,
         intermediate_size=3 * shape.width,
         num_hidden_layers=shape.layers,
@@ -33,10 +39,8 @@ def create_model(shape: ScratchModel, texts: Iterable[str], seed: int, folder: P
         initializer_range=shape.width**-0.5 / 2,
         tie_word_embeddings=True,
         bos_token_id=None,
-        eos_token_id=tokenizer.eos_token_id,
+        eos_token_id=end_token,
     )
-    torch.manual_seed(seed)
-    save_model(LlamaForCausalLM(config), tokenizer, folder)
 
 
 def save_model(network: Any, tokenizer: Any, folder: Path) -> None:

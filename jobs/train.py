@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from repairgym.actors.rollout.frozen import anchored
-from repairgym.cluster.errors import ActorLost, WorkLost
+from repairgym.cluster.errors import ActorLost, OutOfMemory, WorkLost
 from repairgym.cluster.session import job_id, ray_session
 from repairgym.jobs.console import say
 from repairgym.jobs.folders import write_json
@@ -40,6 +40,7 @@ def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> d
             if needed != BASE and not folder.result(needed):
                 raise InputError(f"{stage} needs {needed}, which has not finished; run that first")
         say(f"{FOLDER_LINE}{folder.location}")
+        recipe = folder.with_checkpoint_layout(recipe, discarded)
         folder.adopt(recipe, discarded)
         pending = [name for name in wanted if folder.result(name) is None]
         if discarded:
@@ -60,24 +61,25 @@ def _descendants(recipe: Recipe, stage: str) -> list[str]:
 
 
 def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str]) -> None:
-    """When the learner is lost, every role starts anew, and the run goes on from what its folder holds."""
+    """When the learner is lost or runs out of memory, every role starts anew from what the run folder holds."""
     from repairgym.jobs.task_sets import read_task_sets
 
     sets = read_task_sets(recipe.tasks, folder)
-    recipe = recipe.model_copy(update={"model": recipe.model and anchored(recipe.model)})
     with ExitStack() as stack:
         dashboard = stack.enter_context(ray_session(recipe.cluster.address, dashboard=recipe.cluster.dashboard))
         say(f"Ray dashboard: {dashboard or 'none is running'}")
         # Ray reads its settings as it is imported, so the session comes before these.
         from repairgym.actors.executor.actor import scaler_for
         from repairgym.cluster import metrics
-        from repairgym.jobs.planning import plan_run
+        from repairgym.jobs.resources.planning import after_out_of_memory, plan_run
         from repairgym.jobs.run_log import RunLog
         from repairgym.jobs.stages.dispatch import run_stage
         from repairgym.jobs.startup import start_run
 
         name = job_id() or Path(folder.location).name
-        plan = plan_run(recipe, wanted, name)
+        given, (recipe, plan) = recipe, plan_run(recipe, wanted, name)
+        folder.store_recipe(recipe)
+        recipe = recipe.model_copy(update={"model": recipe.model and anchored(recipe.model)})
         log = stack.enter_context(closing(RunLog(folder, recipe)))
         stack.callback(metrics.report(lambda: log.export(name)))
         scaler = stack.enter_context(closing(scaler_for(recipe.executor, name)))
@@ -89,6 +91,9 @@ def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str]) -> None:
                     for stage in pending:
                         run_stage(run, stage)
                         _summarise(recipe, folder)
+            except OutOfMemory as error:
+                recipe = after_out_of_memory(given, recipe, error)
+                sets = read_task_sets(recipe.tasks, folder)
             except (ActorLost, WorkLost) as error:
                 stage = next(stage for stage in pending if folder.result(stage) is None)
                 losses[place := (stage, str(folder.checkpoint(stage)))] += 1

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from repairgym.rewards.attempt import Attempt
+from repairgym.rewards.tokenizer import load_tokenizer
 from repairgym.tasks.errors import InputError
 
 
@@ -16,7 +17,7 @@ class ClassifierReward:
         transformers.logging.disable_progress_bar()
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="right")
+            self._tokenizer = load_tokenizer(model, padding_side="right")
             network, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
                 model, dtype=dtype, output_loading_info=True
             )

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from repairgym.rewards.model_card import HEAD_FILE, ModelCard
 from repairgym.rewards.pooling import pooled_score
+from repairgym.rewards.tokenizer import load_tokenizer
 from repairgym.tasks.storage import local_copy
 
 BATCH_TOKENS = 4096
@@ -20,7 +21,7 @@ class Encoder:
     """Training and scoring both tokenise through this. The preamble is tokenised apart, so that texts can share it."""
 
     def __init__(self, model: str) -> None:
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(local_copy(model, weights=False))
+        self._tokenizer = load_tokenizer(local_copy(model, weights=False))
 
     def __call__(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
         encoded = self._tokenizer(list(texts), add_special_tokens=False, verbose=False) if texts else {"input_ids": []}

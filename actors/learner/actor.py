@@ -2,20 +2,19 @@
 
 import shutil
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from safetensors import SafetensorError
 
 from repairgym.actors.experience import Export
 from repairgym.actors.learner.config import LearnerConfig
+from repairgym.actors.transfer import Probe, Route, Weights
 from repairgym.cluster.errors import ClusterError
-from repairgym.cluster.host import Ref, actor_options, await_all, no_room, tune_process
+from repairgym.cluster.host import Ref, actor_options, await_all, naming_out_of_memory, tune_process
+from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation
 from repairgym.tasks.cache import cache_folder
 from repairgym.tasks.errors import InfrastructureError, InputError
@@ -23,13 +22,6 @@ from repairgym.tasks.storage import copy_folder, is_remote, local_copy, writable
 
 _NOTICE_SECONDS = 30
 """Ray may take this long to find that a node is gone."""
-
-
-@dataclass(frozen=True)
-class Weights:
-    version: int
-    chunks: list[Ref]
-    adapter: Ref
 
 
 class LearnerActor:
@@ -47,11 +39,13 @@ class LearnerActor:
         from repairgym.actors.learner.distributed import Rendezvous
         from repairgym.actors.learner.learner import Learner
 
-        self._rank, self._sender = rank, None
+        self._rank, self._deadline = rank, config.deadline_seconds
+        self._sender: Any = None
         self._learner = Learner(config, rank, Rendezvous(*address), self._listener if rank == 0 else None)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._learner, method)(*arguments)
+        with naming_out_of_memory("learner", method):
+            return getattr(self._learner, method)(*arguments)
 
     def can_see(self, path: Path) -> bool:
         return path.exists()
@@ -78,39 +72,39 @@ class LearnerActor:
         yield self._learner.export_adapter()
         yield from self._learner.export_chunks() if with_chunks else ()
 
-    def send_between_gpus(self, receivers: list[Any], gpus_each: int, deadline: float) -> int:
+    def send_between_gpus(self, route: Route, merged: bool) -> None:
         from repairgym.actors.learner.gpu_sender import GpuSender
 
-        self._sender = GpuSender.reuse(self._sender, receivers, gpus_each, self._rank, deadline)
-        self._sender.send(self._learner.weights())
-        return self._learner.version
+        def call_workers(method: str, arguments: Sequence[tuple[Any, ...]]) -> None:
+            pairs = zip(route.receivers, arguments, strict=True)
+            refs = [receiver.call.remote("transfer", 0, method, *own) for receiver, own in pairs]
+            await_all(refs, self._deadline, f"vLLM's {method}")
+
+        if self._sender is None or self._sender.route != route:  # A rollout worker may have been replaced.
+            if self._sender is not None:
+                self._sender.close()
+            self._sender = GpuSender(route, self._rank, ray.util.get_node_ip_address(), call_workers)
+        self._sender.send(self._learner.policy, self._learner.weights(), merged)
 
 
 class LearnerGroup:
     """Starts in the background. Its methods run `Learner`'s on all ranks, and return rank 0's result."""
 
     def __init__(self, config: LearnerConfig, allocation: Allocation) -> None:
-        self._config, self._allocation = config, allocation
-        # NCCL cannot join two processes on one GPU, and an adapter is small enough for the object store.
-        self.suits_nccl = config.gpus == 1 and config.lora is None
+        self._config = config
         self._lock = threading.RLock()  # Ranks must be given collective calls in one order.
         self._frozen: dict[int | None, list[Ref]] = {}
-        self._placement = placement_group([allocation.bundle] * config.ranks, strategy="PACK")
+        self._reservation = Reservation({allocation.role: allocation}, every_role=allocation.placement is None)
+        allocation = self._reservation.plan[allocation.role]
+        actor = ray.remote(LearnerActor)
         self._ranks: list[Any] = [
-            ray.remote(LearnerActor)
-            .options(
-                **actor_options(allocation),
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank),
-            )
-            .remote(allocation.threads)
-            for rank in range(config.ranks)
+            actor.options(**actor_options(allocation, rank)).remote(allocation.threads) for rank in range(config.ranks)
         ]
         address = self._ranks[0].listen.remote()
         self._started = [actor.start.remote(config, rank, address) for rank, actor in enumerate(self._ranks)]
 
     def wait_until_ready(self, seconds: float) -> None:
-        if not self._placement.wait(self._allocation.wait_seconds):
-            raise no_room(self._allocation)
+        self._reservation.wait()
         self._await(self._started, seconds, "the learner to start")
 
     def can_see(self, path: Path) -> bool:
@@ -129,27 +123,31 @@ class LearnerGroup:
         if is_remote(location):
             self._on_all("forget", location, purpose="the learner to delete its copy of the checkpoint")
 
-    def export(self) -> Weights:
-        """Puts the current weights in the object store, one chunk at a time. Those that LoRA freezes stay there."""
+    def export(self, probe: tuple[tuple[int, ...], float] | None = None, *, with_chunks: bool = True) -> Weights:
+        """Puts the current weights in the object store, one chunk at a time. Those that LoRA freezes stay there.
+
+        `probe` is a text's tokens, which these very weights score, and the gap by which a sampler may differ on it.
+        """
         with self._lock:
+            scored = probe and Probe(probe[0], self.call("score", probe[0]), probe[1])
             plan: Export = self.call("plan_export")
             kept = self._frozen.get(plan.frozen_since, [])
-            options = {"num_returns": 2 + (0 if kept else plan.num_chunks)}
-            refs = [actor.export.options(**options).remote(not kept) for actor in self._ranks]
+            needs_chunks = with_chunks and not kept
+            options = {"num_returns": 2 + plan.num_chunks * needs_chunks}
+            refs = [actor.export.options(**options).remote(needs_chunks) for actor in self._ranks]
             self._await([receipt for receipt, *_ in refs], self._config.deadline_seconds, "the learner's weights")
             _, adapter, *chunks = refs[0]
             self._frozen = {} if plan.frozen_since is None else {plan.frozen_since: kept or chunks}
-        return Weights(plan.version, kept or chunks, adapter)
+        return Weights(plan.version, plan.frozen_since, (kept or chunks) if with_chunks else [], adapter, scored)
 
-    def send_between_gpus(self, receivers: list[Any], gpus_each: int) -> int:
-        """Returns the version that was sent."""
-        arguments = (receivers, gpus_each, self._config.deadline_seconds)
-        return int(self._on_all("send_between_gpus", *arguments, purpose="the transfer of weights between GPUs"))
+    def send_between_gpus(self, route: Route, merged: bool) -> None:
+        """`merged` says whether the adapter is added to the weights."""
+        self._on_all("send_between_gpus", route, merged, purpose="the transfer of weights between GPUs")
 
     def close(self) -> None:
         for actor in self._ranks:
             ray.kill(actor)
-        remove_placement_group(self._placement)
+        self._reservation.close()
 
     def _on_all(self, method: str, *arguments: Any, purpose: str) -> Any:
         with self._lock:

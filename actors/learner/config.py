@@ -1,6 +1,6 @@
 """Settings of the learner and of its objectives."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -13,7 +13,9 @@ class LoraConfig(Record):
     alpha: float = Field(default=32, gt=0)
     """The adapter is scaled by this over `rank`."""
     modules: tuple[str, ...] | None = None
-    """By default every linear layer but the output head."""
+    """By default every linear layer but the output head. Routers and routed experts are adapted only if named."""
+    quantization: Literal["none", "nf4"] = "none"
+    """`nf4` is QLoRA: the learner holds the frozen linear layers in 4 bits."""
 
 
 class LearnerConfig(Record):
@@ -28,17 +30,35 @@ class LearnerConfig(Record):
     zero_stage: Literal[0, 1, 2, 3] = 0
     """In bfloat16, 0 is run as 1, which keeps the float32 copy of the weights."""
     offload: Literal["none", "optimizer", "all"] = "none"
-    """What is kept in CPU memory; `all` adds the parameters."""
+    """What is kept in CPU memory; `all` adds the parameters. They imply a `zero_stage` of 2 and of 3."""
     gradient_checkpointing: bool = False
     """Saves most of the memory for activations, at the cost of one more forward pass."""
     lora: LoraConfig | None = None
     """Trains an adapter, and leaves the weights frozen."""
-    micro_batch_tokens: int = Field(default=4096, ge=1)
-    """The most tokens in one forward pass. A task's samples stay together if their replies alone fit."""
+    micro_batch_tokens: int | None = Field(default=None, ge=1)
+    """The most tokens in one forward pass, beside one prompt. By default what a GPU can hold, and 4,096 on a CPU."""
     share_prefixes: bool = True
     """False gives each sample a row of its own, with the model's own attention and logits."""
+    flash_attention: bool = True
+    """On a GPU in bfloat16, shared prompts use FlashAttention. False uses masked blocks, as on a CPU."""
+    fused_kernels: bool = True
+    """On a GPU, Liger's kernels compute the norms, gates and rotary embeddings."""
     deadline_seconds: float = Field(default=3600, gt=0)
     """For any one call, such as a step or a save."""
+
+    @property
+    def dtype(self) -> str:
+        return self.precision if self.precision != "auto" else "bfloat16" if self.gpus else "float32"
+
+    @property
+    def token_budget(self) -> int:
+        return self.micro_batch_tokens or 4096
+
+    @model_validator(mode="before")
+    @classmethod
+    def _offload_implies_zero(cls, data: Any) -> Any:
+        stage = {"optimizer": 2, "all": 3}.get(str(data.get("offload"))) if isinstance(data, dict) else None
+        return data if stage is None else {"zero_stage": stage, **data}
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -47,6 +67,8 @@ class LearnerConfig(Record):
         lowest = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
         if self.zero_stage < lowest:
             raise ValueError(f"offload: {self.offload} needs a zero_stage of at least {lowest}")
+        if self.zero_stage == 3 and self.lora is not None and self.lora.quantization != "none":
+            raise ValueError("lora.quantization: 4-bit weights cannot be sharded, so it needs a zero_stage below 3")
         return self
 
 

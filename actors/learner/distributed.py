@@ -45,9 +45,12 @@ def join(config: LearnerConfig, rank: int, rendezvous: Rendezvous, listener: soc
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
+def device_of(config: LearnerConfig) -> torch.device:
+    return torch.device("cuda", 0) if config.gpus else torch.device("cpu")
+
+
 def dtype_of(config: LearnerConfig) -> torch.dtype:
-    is_half = config.precision == "bfloat16" or (config.precision == "auto" and config.gpus > 0)
-    return torch.bfloat16 if is_half else torch.float32
+    return torch.bfloat16 if config.dtype == "bfloat16" else torch.float32
 
 
 def deepspeed_settings(config: LearnerConfig, optimization: Optimization) -> dict[str, Any]:
@@ -67,7 +70,7 @@ def deepspeed_settings(config: LearnerConfig, optimization: Optimization) -> dic
         # Micro-batches follow a token budget, so we say when a step ends.
         "managed_gradient_accumulation": False,
         "gradient_clipping": optimization.max_grad_norm,
-        "bf16": {"enabled": is_half},
+        "bf16": {"enabled": is_half, "check_grad_overflow": True},
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
@@ -82,3 +85,18 @@ def start_engine(networks: torch.nn.Module, optimizer: torch.optim.Optimizer, se
     if torch.distributed.get_world_size() == 1 and engine.optimizer is optimizer:
         engine.enable_backward_allreduce = False  # It would copy every gradient twice, to add it to nothing.
     return engine
+
+
+def apply_gradients(engine: Any) -> bool:
+    """Takes the optimizer step, unless a gradient is not finite. Returns whether it did.
+
+    ZeRO skips such a step without a word, and without ZeRO the step would put NaN into every weight.
+    """
+    if not engine.zero_optimization():
+        gradients = [parameter.grad for parameter in engine.parameters() if parameter.grad is not None]
+        torch.distributed.all_reduce(total := torch.stack([each.sum() for each in gradients]).sum())
+        if not total.isfinite():
+            engine.zero_grad()
+            return False
+    engine.step()
+    return bool(engine.was_step_applied())

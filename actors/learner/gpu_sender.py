@@ -1,70 +1,104 @@
-"""The learner's end of vLLM's own weight transfer, a NCCL broadcast from rank 0 to every rollout GPU."""
+"""The learner's end of vLLM's own transfer of weights from device to device.
+
+With `nccl`, rank 0 broadcasts to GPUs that the rollout workers have to themselves. With `ipc`, each worker copies from
+the memory of the rank that shares its GPU.
+"""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import ray
+import torch
 from torch import Tensor
 from vllm.distributed.weight_transfer import ParamMeta, WeightSource
+from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo, IPCTrainerWeightTransferEngine
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, NCCLTrainerWeightTransferEngine
 
 from repairgym.actors.learner.weights import Weight
-from repairgym.cluster.host import await_all
+from repairgym.actors.models import checkpoint_tensors
+from repairgym.actors.transfer import Route
+
+CallWorkers = Callable[[str, Sequence[tuple[Any, ...]]], None]
+"""Calls a method of vLLM's workers in every rollout actor, each with its own arguments, and waits."""
+_LEAST_BUFFER_BYTES = 256 << 20
 
 
-class GpuSender(WeightSource):  # type: ignore[misc]
-    """It is both vLLM's source of weights and its client for the rollout actors."""
+class GpuSender:
+    """Every rank has one, since under ZeRO-3 all take part in gathering. It holds no weights between updates."""
 
-    def __init__(self, receivers: list[Any], gpus_each: int, rank: int, deadline: float) -> None:
-        self._receivers, self._gpus_each, self._deadline = receivers, gpus_each, deadline
-        self._weights: list[Weight] = []
-        host = ray.util.get_node_ip_address()
+    def __init__(self, route: Route, rank: int, host: str, call_workers: CallWorkers) -> None:
+        self.route, self._source = route, _Source()
+        client = _Client(route, call_workers)
+        # vLLM moves a thread to a new CUDA stream when it first needs one, unless the thread has chosen its own.
+        torch.cuda.set_stream(torch.cuda.current_stream())
+        if route.backend == "ipc":
+            info = IPCTrainerInitInfo(rank=rank, packed=True)
+            self._engine = IPCTrainerWeightTransferEngine.trainer_init(info, client=client, source=self._source)
+            return
         with socket.create_server((host, 0)) as probe:
-            port = probe.getsockname()[1]
-        world_size = 1 + len(receivers) * gpus_each
-        info = NCCLTrainerInitInfo(master_address=host, master_port=port, world_size=world_size, rank=rank)
-        self._engine = NCCLTrainerWeightTransferEngine.trainer_init(info, client=self, source=self)
+            address = {"master_address": host, "master_port": probe.getsockname()[1]}
+        # Unpacked, the tensors are sent in order on the learner's own stream, and need no buffers at either end.
+        info = NCCLTrainerInitInfo(**address, world_size=1 + route.num_gpus, rank=rank, packed=False)
+        self._engine = NCCLTrainerWeightTransferEngine.trainer_init(info, client=client, source=self._source)
 
-    @classmethod
-    def reuse(cls, old: "GpuSender | None", receivers: list[Any], gpus_each: int, rank: int, deadline: float) -> Any:
-        """The group is formed again when a rollout worker has been replaced."""
-        if old is not None and old._receivers == receivers:
-            return old
-        if old is not None:
-            old._engine.shutdown()
-        return cls(receivers, gpus_each, rank, deadline)
+    def send(self, network: Any, weights: list[Weight], merged: bool) -> None:
+        """`merged` says whether the adapter is added to the weights."""
+        self._source.network, self._source.weights, self._source.merged = network, weights, merged
+        self._engine.packed_buffer_size_bytes = max(_LEAST_BUFFER_BYTES, *(weight.num_bytes for weight in weights))
+        try:
+            torch.cuda.synchronize()  # DeepSpeed may still be writing the step's weights, on streams of its own.
+            self._engine.send_weights()
+        finally:
+            self._source.network, self._source.weights = None, []
 
-    def send(self, weights: list[Weight]) -> None:
-        self._weights = weights
-        self._engine.send_weights()
+    def close(self) -> None:
+        self._engine.shutdown()
+
+
+class _Source(WeightSource):  # type: ignore[misc]
+    """The weights of one update, under the names that vLLM loads."""
+
+    network: Any = None
+    weights: Sequence[Weight] = ()
+    merged = True
 
     def metadata(self) -> list[ParamMeta]:
-        return [ParamMeta(weight.name, weight.parameter.dtype, weight.shape) for weight in self._weights]
+        empty = ((w.name, torch.empty(w.shape, dtype=w.source.dtype, device="meta")) for w in self.weights)
+        return [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in self._converted(empty)]
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        return ((weight.name, weight.gather().cuda()) for weight in self._weights)
+        return self._converted((weight.name, weight.gather(merged=self.merged)) for weight in self.weights)
+
+    def _converted(self, tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in tensors:
+            yield from checkpoint_tensors(self.network, {name: tensor}).items()
+
+
+class _Client:
+    """What vLLM's sender calls to reach the rollout workers."""
+
+    def __init__(self, route: Route, call_workers: CallWorkers) -> None:
+        self._route, self._call_workers = route, call_workers
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        # Each actor is an engine of its own, so each needs its own range of ranks.
-        offsets = [1 + number * self._gpus_each for number in range(len(self._receivers))]
-        self._tell("init_weight_transfer_engine", [({**init_info, "rank_offset": offset},) for offset in offsets])
+        """A worker that was in an earlier group leaves that first."""
+        self._call_all("shutdown_weight_transfer_engine")
+        # Each actor is an engine of its own, so in a NCCL group each needs its own range of ranks.
+        offsets = range(1, 1 + self._route.num_gpus, self._route.gpus_each)
+        own = [{"rank_offset": offset} if self._route.backend == "nccl" else {} for offset in offsets]
+        self._call_workers("init_weight_transfer_engine", [(init_info | each,) for each in own])
 
     def shutdown_weight_transfer_engine(self) -> None:
-        """Nothing is sent: the old group may have a dead member, and the living ones are about to join a new one."""
+        """Nothing is sent, because the old group may have a dead member."""
 
     def start_weight_update(self) -> None:
-        self._tell("start_weight_update", [()] * len(self._receivers))
+        self._call_all("start_weight_update")
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        self._tell("update_weights", [(update_info,)] * len(self._receivers))
+        self._call_all("update_weights", update_info)
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
-        self._tell("finish_weight_update", [()] * len(self._receivers))
+        self._call_all("finish_weight_update")
 
-    def _tell(self, method: str, arguments: list[tuple[Any, ...]]) -> None:
-        refs = [
-            receiver.call.remote("transfer", 0, method, *own)
-            for receiver, own in zip(self._receivers, arguments, strict=True)
-        ]
-        await_all(refs, self._deadline, f"vLLM's {method}")
+    def _call_all(self, method: str, *arguments: Any) -> None:
+        self._call_workers(method, [arguments] * len(self._route.receivers))

@@ -20,21 +20,26 @@ import torch.distributed
 import transformers
 from safetensors.torch import save_file
 from transformers.integrations import HfDeepSpeedConfig
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from repairgym.actors.chunks import Adapter, Chunk
 from repairgym.actors.experience import Experience, Export
 from repairgym.actors.learner import distributed
 from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig, PpoConfig, RankingConfig
+from repairgym.actors.learner.kernels import Kernels, choose_kernels
 from repairgym.actors.learner.losses import lr_share
 from repairgym.actors.learner.networks import OUTPUTS, Networks
 from repairgym.actors.learner.objectives import Columns, Step, make_objective
 from repairgym.actors.learner.packing import Trajectory, collate, divide
 from repairgym.actors.learner.passes import Passes
+from repairgym.actors.learner.saving import save_policy
 from repairgym.actors.learner.weights import Weight, export_adapter, export_chunks, plan_chunks, policy_weights
+from repairgym.rewards.tokenizer import load_tokenizer
 from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.storage import local_copy
 
 _TAG = "state"
+_NOT_SHARED = "This model cannot share a prompt between samples exactly, so each has a row and logits of its own."
 
 
 class Learner:
@@ -47,6 +52,7 @@ class Learner:
         self._engine: Any = None
         self._networks: Networks
         self._optimizer: torch.optim.Optimizer
+        self._sharded_loading: Any = None
         self._num_stages = 0
         self.version = 0
         """The number of steps taken in this stage."""
@@ -54,26 +60,35 @@ class Learner:
         transformers.logging.disable_progress_bar()
         distributed.join(config, rank, rendezvous, listener)
 
-    def begin(self, model: str, objective: ObjectiveConfig, seed: int) -> bool:
-        """Starts a stage from a model's name or folder. Returns whether samples will share their prompt."""
+    def begin(self, model: str, objective: ObjectiveConfig, seed: int) -> list[str]:
+        """Starts a stage from a model's name or folder. Returns a note on each fast path that cannot be used."""
         if self._engine is not None:
             self._engine.destroy()
-            del self._engine, self._networks, self._optimizer
+            del self._networks, self._optimizer
+            self._engine = self._sharded_loading = None
             gc.collect()
         self._model, self._optimization, self._seed, self.version = local_copy(model), objective, seed, 0
         self._objective, self._num_stages = make_objective(objective), self._num_stages + 1
-        settings = distributed.deepspeed_settings(self._config, objective)
-        self._sharded_loading = HfDeepSpeedConfig(settings)  # While it lives, ZeRO-3 models are loaded in shards.
-        torch.manual_seed(seed)
+        config, settings = self._config, distributed.deepspeed_settings(self._config, objective)
         try:
-            dtype = distributed.dtype_of(self._config)
-            self._networks = Networks(self._model, self._config, self._objective.needs, dtype)
+            kernels = self._choose_kernels()
+            self._sharded_loading = HfDeepSpeedConfig(settings)  # While it lives, ZeRO-3 models are loaded in shards.
+            torch.manual_seed(seed)
+            self._networks = Networks(self._model, config, self._objective.needs, kernels)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the model {model}: {error}") from None
         self._optimizer = _make_optimizer(self._networks, objective)
         self._peak_lrs = [group["lr"] for group in self._optimizer.param_groups]
         self._engine = distributed.start_engine(self._networks, self._optimizer, settings)
-        return bool(self._networks.shares_prefixes)
+        return [*kernels.notes, *[_NOT_SHARED] * (config.share_prefixes and self._networks.attention is None)]
+
+    def _choose_kernels(self) -> Kernels:
+        config = self._config
+        if not config.gpus:
+            return Kernels()
+        unset_hf_deepspeed_config()  # The check's own small model must not be sharded.
+        model_config = transformers.AutoConfig.from_pretrained(self._model).get_text_config()
+        return choose_kernels(config, model_config, distributed.device_of(config), distributed.dtype_of(config))
 
     def step(self, *offered: Experience) -> dict[str, float]:
         objective, plan = self._objective, self._optimization
@@ -97,7 +112,8 @@ class Learner:
             totals["learner_tokens"] += passes.count_computed()
             if not math.isfinite(sum(losses.values())):
                 raise InfrastructureError(f"the loss is not finite at step {self.version + 1}; try a lower lr")
-            self._engine.step()
+            if not distributed.apply_gradients(self._engine):
+                totals["skipped_updates"] += 1
             for name in (name for name in losses if not name.startswith("_")):
                 totals[name] += losses[name] / num_updates
         self.version += 1
@@ -108,16 +124,26 @@ class Learner:
         by_group = _trajectories(groups)
         return self._passes(by_group, by_group).evaluate(OUTPUTS, keep_last=False)
 
+    def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:
+        """The policy's log-probability of each token after the first, at a temperature of 1."""
+        batch = collate([Trajectory(token_ids[:1], token_ids[1:], 0)], self._networks.attention, self._engine.device)
+        with torch.no_grad():
+            return tuple(self._engine(batch, 1.0, frozenset({"logprobs"}))["logprobs"].tolist())
+
     def _passes(self, chosen: list[list[Trajectory]], whole: list[list[Trajectory]]) -> Passes:
-        config, as_trees = self._config, self._networks.shares_prefixes
-        everyones = divide(list(chain(*chosen)), config.micro_batch_tokens, config.ranks, as_trees)
-        batches = [collate(batch, as_trees, self._engine.device) for batch in everyones[self._rank :: config.ranks]]
+        config, attention = self._config, self._networks.attention
+        everyones = divide(list(chain(*chosen)), config.token_budget, config.ranks, attention is not None)
+        batches = [collate(batch, attention, self._engine.device) for batch in everyones[self._rank :: config.ranks]]
         num_tokens, num_slots = (sum(len(t.reply_ids) for group in each for t in group) for each in (chosen, whole))
         return Passes(self._engine, self._objective, batches, num_tokens, num_slots)
 
     def release_memory(self) -> None:
         """For a role that shares the GPU."""
         torch.cuda.empty_cache()
+
+    @property
+    def policy(self) -> Any:
+        return self._networks.policy
 
     def weights(self) -> list[Weight]:
         return policy_weights(self._networks.policy)
@@ -148,14 +174,10 @@ class Learner:
 
     def save_model(self, folder: Path) -> None:
         """In Hugging Face format, with the tokenizer."""
-        tensors = {}
-        for weight in self.weights():
-            tensor = weight.gather()
-            if self._rank == 0:
-                tensors[weight.name] = tensor.to("cpu", copy=True)
+        save_policy(self._networks.policy, folder, is_writer=self._rank == 0)
         if self._rank == 0:
-            self._networks.policy.save_pretrained(folder, state_dict=tensors)
-            transformers.AutoTokenizer.from_pretrained(self._model).save_pretrained(folder)
+            load_tokenizer(self._model).save_pretrained(folder)
+        self.release_memory()  # The stage is over, and an editor or a scorer may now load a model on this GPU.
         torch.distributed.barrier()
 
     def save_head(self, path: Path) -> None:

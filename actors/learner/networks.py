@@ -2,21 +2,24 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-import peft
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
-from transformers import AutoModel, AutoModelForCausalLM
 
-from repairgym.actors.attention import can_share_prefixes, hidden_states, use_our_attention
+from repairgym.actors.attention.tree import AttentionSpec, hidden_states, use_tree_attention
 from repairgym.actors.learner.config import LearnerConfig
+from repairgym.actors.learner.distributed import device_of, dtype_of
+from repairgym.actors.learner.fused import use_fused_kernels
 from repairgym.actors.learner.head import ChunkedHead
+from repairgym.actors.learner.kernels import Kernels
 from repairgym.actors.learner.packing import MicroBatch
+from repairgym.actors.learner.quantization import quantize
+from repairgym.actors.lora import ADAPTER, add_adapter, linear_layers
+from repairgym.actors.models import load_network
 
-ADAPTER = "default"
 Output = Literal["logprobs", "values", "reference_logprobs"]
 OUTPUTS: tuple[Output, ...] = get_args(Output)
 
@@ -30,26 +33,28 @@ class Needs:
 
 
 class Networks(nn.Module):
-    def __init__(self, model: str, config: LearnerConfig, needs: Needs, dtype: torch.dtype) -> None:
+    def __init__(self, model: str, config: LearnerConfig, needs: Needs, kernels: Kernels) -> None:
         super().__init__()
         self.needs = needs
-        self.policy = _trainable(_load(AutoModelForCausalLM, model, dtype), config)
-        self.critic = _trainable(_load(AutoModel, model, dtype), config) if needs.critic == "separate" else None
+        self.policy = _trainable(model, config, kernels)
+        self.critic = _trainable(model, config, kernels).base_model if needs.critic == "separate" else None
         self.value_head = None
         if needs.critic is not None:
-            self.value_head = nn.Linear(self.policy.config.hidden_size, 1, dtype=dtype)
+            self.value_head = nn.Linear(self.policy.config.get_text_config().hidden_size, 1, dtype=dtype_of(config))
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
         # Under LoRA the reference is the policy with its adapter off.
         self.reference = None
         if needs.reference and config.lora is None:
-            self.reference = _load(AutoModelForCausalLM, model, dtype).requires_grad_(False)
+            self.reference = _load(model, config, kernels).requires_grad_(False)
         has_plain_head = not isinstance(self.policy.get_output_embeddings(), LoraLayer)
-        self.shares_prefixes = config.share_prefixes and can_share_prefixes(self.policy.config) and has_plain_head
+        spec = AttentionSpec.of(self.policy.config) if config.share_prefixes and has_plain_head else None
+        self.attention = spec and replace(spec, uses_flash=kernels.flash_attention)
+        """How to attend over a prefix tree. With None, each sample is a row of its own."""
         self.policy_head = self.reference_head = None
-        if self.shares_prefixes:
+        if self.attention is not None:
             for network in filter(None, (self.policy, self.critic, self.reference)):
-                use_our_attention(network)
+                use_tree_attention(network)
             self.policy_head = ChunkedHead(self.policy.lm_head.weight)
             self.reference_head = self.reference and ChunkedHead(self.reference.lm_head.weight)
 
@@ -111,8 +116,10 @@ def _logprobs(model: Any, head: ChunkedHead | None, batch: MicroBatch, temperatu
     return logits.log_softmax(-1)[batch.output_of_token, batch.targets], picked[0]
 
 
-def _load(kind: Any, model: str, dtype: torch.dtype) -> Any:
-    loaded = kind.from_pretrained(model, dtype=dtype, attn_implementation="sdpa").train()
+def _load(model: str, config: LearnerConfig, kernels: Kernels) -> Any:
+    loaded = load_network(model, dtype_of(config)).train()
+    if kernels.fused:
+        use_fused_kernels(loaded)
     # Dropout would make the ratio to the sampler noisy.
     for module in loaded.modules():
         if isinstance(module, nn.Dropout):
@@ -122,11 +129,15 @@ def _load(kind: Any, model: str, dtype: torch.dtype) -> Any:
     return loaded
 
 
-def _trainable(model: Any, config: LearnerConfig) -> Any:
+def _trainable(model: str, config: LearnerConfig, kernels: Kernels) -> Any:
+    network = _load(model, config, kernels)
     if config.lora is not None:
-        modules = list(config.lora.modules) if config.lora.modules else "all-linear"
-        adapter = peft.LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=modules)
-        model = peft.get_peft_model(model, adapter, ADAPTER, autocast_adapter_dtype=False).get_base_model()
+        frozen = linear_layers(network)
+        network = add_adapter(network, config.lora)
+        if config.zero_stage == 3 and any(isinstance(module, ParamWrapper) for module in network.modules()):
+            raise ValueError("learner.lora.modules names its experts or routers, which needs a zero_stage below 3")
+        if config.lora.quantization == "nf4":
+            quantize(network, frozen, model, device_of(config))
     if config.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": config.zero_stage == 3})
-    return model
+        network.gradient_checkpointing_enable({"use_reentrant": config.zero_stage == 3})
+    return network

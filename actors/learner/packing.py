@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from repairgym.actors.attention import TreeAttention
+from repairgym.actors.attention.tree import AttentionSpec, TreeAttention
 from repairgym.actors.trees import common_length, grow_tree
 
 
@@ -54,14 +54,15 @@ def divide(trajectories: Sequence[Trajectory], budget: int, num_ranks: int, as_t
     return batches + [[] for _ in range(-len(batches) % num_ranks)]
 
 
-def collate(trajectories: Sequence[Trajectory], as_tree: bool, device: torch.device) -> MicroBatch:
+def collate(trajectories: Sequence[Trajectory], attention: AttentionSpec | None, device: torch.device) -> MicroBatch:
+    """One prefix tree, or without `attention` padded rows."""
     trajectories = trajectories or [Trajectory((0,), (), 0)]
     sequences = [trajectory.input_ids for trajectory in trajectories]
     positions = attend = None
-    if as_tree:
+    if attention is not None:
         tree = grow_tree(sequences)
         input_ids, paths = tree.tokens, tree.paths
-        positions, attend = torch.tensor(tree.positions, device=device), TreeAttention(tree, device)
+        positions, attend = torch.tensor(tree.positions, device=device), TreeAttention(tree, device, attention)
     else:
         length = max(map(len, sequences))
         input_ids = np.array([ids + (0,) * (length - len(ids)) for ids in sequences])

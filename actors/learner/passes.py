@@ -1,4 +1,7 @@
-"""One rank's forward and backward passes over its share of an update."""
+"""One rank's forward and backward passes over its share of an update.
+
+Nothing is copied to or from the host between the first micro-batch and the last, so a GPU's queue never runs dry.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -36,10 +39,10 @@ class Passes:
         """Returns the loss's terms, and those of the outputs that the targets lack."""
         parts = []
         columns: Columns = {}
+        on_device = {name: values.to(self._engine.device) for name, values in targets.columns.items()}
         for batch in reversed(self._batches):
             outputs, self._kept = self._kept or self._forward(batch, targets.reads), None
-            slots = batch.slots.cpu()
-            own = {name: values[slots].to(self._engine.device) for name, values in targets.columns.items()}
+            own = {name: values[batch.slots] for name, values in on_device.items()}
             terms = self._objective.losses(outputs, own, self._num_tokens)
             losses = torch.stack(list(terms.values()))
             # DeepSpeed averages gradients over the ranks, and these losses are already shares of the whole.

@@ -1,40 +1,52 @@
-"""The policy's weights under their Hugging Face names, gathered from the ranks.
+"""The policy's weights under their names in transformers, gathered from the ranks.
 
 Under ZeRO-3 every rank must gather the same ones, in the same order.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from repairgym.actors.chunks import Adapter, Chunk, array_of, merge
-from repairgym.actors.learner.networks import ADAPTER
+from repairgym.actors.learner.quantization import QuantizedLinear
+from repairgym.actors.lora import ADAPTER
 
 CHUNK_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class Weight:
+    """One tensor of the model, which may be sharded over the ranks, quantised, or changed by an adapter."""
+
     name: str
-    parameter: nn.Parameter
+    source: nn.Parameter | QuantizedLinear
     adapter: LoraLayer | None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(getattr(self.parameter, "ds_shape", self.parameter.shape))
+        return tuple(getattr(self.source, "ds_shape", self.source.shape))
 
-    def gather(self) -> Tensor:
-        """With any adapter merged in. It holds until the next step."""
-        return _whole(self.parameter) if self.adapter is None else merge(_whole(self.parameter), *self.factors())
+    @property
+    def num_bytes(self) -> int:
+        return torch.Size(self.shape).numel() * self.source.dtype.itemsize
+
+    def gather(self, *, merged: bool = True) -> Tensor:
+        """The whole tensor, by default with its adapter merged in. It is valid until the next step."""
+        whole = self.source.dequantize() if isinstance(self.source, QuantizedLinear) else _whole(self.source)
+        return merge(whole, *self.factors()) if merged and self.adapter is not None else whole
 
     def factors(self) -> tuple[Tensor, Tensor]:
-        layer = self.adapter
-        assert layer is not None
+        """The two matrices whose product the adapter adds. Stacked experts have a pair each."""
+        layer: Any = self.adapter
         if is_embedding := ADAPTER in layer.lora_embedding_A:
             down, up = layer.lora_embedding_A[ADAPTER], layer.lora_embedding_B[ADAPTER]
+        elif len(self.shape) == 3:
+            left, right, scale = layer.get_delta_factors(ADAPTER)
+            return left.detach() * scale, right.detach()
         else:
             down, up = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
         left, right = _whole(up) * layer.scaling[ADAPTER], _whole(down)
@@ -42,15 +54,18 @@ class Weight:
 
 
 def policy_weights(policy: nn.Module) -> list[Weight]:
-    """A tied output head is not listed again."""
-    adapters = {
-        f"{name}.base_layer.weight": module for name, module in policy.named_modules() if isinstance(module, LoraLayer)
-    }
-    return [
-        Weight(name.replace(".base_layer.", "."), parameter, adapters.get(name))
-        for name, parameter in policy.named_parameters()
-        if ".lora_" not in name
-    ]
+    """In the model's own order. A tied output head is not listed again."""
+    adapters: dict[str, LoraLayer] = {}
+    sources: dict[int, tuple[str, Any]] = {}
+    for path, module in policy.named_modules():
+        own: list[tuple[str, Any]] = list(module.named_parameters(path, recurse=False))
+        if isinstance(module, LoraLayer):
+            adapters[_unwrapped(f"{path}.{getattr(module, 'parameter_name', 'weight')}")] = module
+        elif isinstance(module, QuantizedLinear):
+            own.insert(0, (f"{path}.weight", module))
+        for name, source in own if ".lora_" not in path else ():
+            sources.setdefault(id(source), (_unwrapped(name), source))
+    return [Weight(name, source, adapters.get(name)) for name, source in sources.values()]
 
 
 def plan_chunks(weights: list[Weight], chunk_bytes: int = CHUNK_BYTES) -> list[list[Weight]]:
@@ -58,25 +73,28 @@ def plan_chunks(weights: list[Weight], chunk_bytes: int = CHUNK_BYTES) -> list[l
     chunks: list[list[Weight]] = []
     room = 0
     for weight in weights:
-        size = torch.Size(weight.shape).numel() * weight.parameter.element_size()
-        if size > room:
+        if weight.num_bytes > room:
             chunks.append([])
             room = chunk_bytes
         chunks[-1].append(weight)
-        room -= size
+        room -= weight.num_bytes
     return chunks
 
 
 def export_chunks(weights: list[Weight], is_sender: bool) -> Iterator[Chunk]:
     """Without the adapter. The other ranks only take part in gathering."""
     for chunk in plan_chunks(weights):
-        tensors = {weight.name: _whole(weight.parameter) for weight in chunk}
+        tensors = {weight.name: weight.gather(merged=False) for weight in chunk}
         yield Chunk({name: array_of(tensor) for name, tensor in tensors.items() if is_sender})
 
 
 def export_adapter(weights: list[Weight], is_sender: bool) -> Adapter:
     factors = {weight.name: weight.factors() for weight in weights if weight.adapter is not None}
     return {name: (array_of(left), array_of(right)) for name, (left, right) in factors.items() if is_sender}
+
+
+def _unwrapped(name: str) -> str:
+    return name.replace(".base_layer", "")
 
 
 def _whole(parameter: nn.Parameter) -> Tensor:

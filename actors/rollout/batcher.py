@@ -10,24 +10,34 @@ from typing import Any
 
 
 class Batcher:
-    def __init__(self, engine: Any) -> None:
-        self._engine, self._names = engine, map(str, itertools.count())
+    """The thread also builds the engine. A CUDA stream belongs to a thread, and vLLM's model runner waits only for the
+    stream that it was built on, so another thread could read samples before they exist.
+    """
+
+    def __init__(self, build_engine: Callable[[], Any]) -> None:
+        self._names = map(str, itertools.count())
         self._inbox: queue.SimpleQueue[tuple[Callable[[], object], Future[Any]]] = queue.SimpleQueue()
         self._running: dict[str, Future[Any]] = {}
-        threading.Thread(target=self._serve, daemon=True).start()
+        threading.Thread(target=self._serve, name="vllm-engine", daemon=True).start()
+        self._engine = self._run(build_engine)
 
-    def generate(self, requests: list[tuple[Any, Any]], before: Callable[[], Any]) -> tuple[Any, list[Any]]:
-        """What `before` returned as the requests began, and their final outputs. Each is a prompt and its settings."""
+    def generate(
+        self, requests: list[tuple[Any, Any]], begin: Callable[[], tuple[int, dict[str, Any]]]
+    ) -> tuple[int, list[Any]]:
+        """Each request is a prompt and its settings. Returns the weights' version, and the final outputs.
 
-        def add() -> tuple[Any, list[Future[Any]]]:
-            state, added = before(), {}
+        `begin` is called as the requests start. It gives that version, and more arguments for each request.
+        """
+
+        def add() -> tuple[int, list[Future[Any]]]:
+            (version, options), added = begin(), {}
             for request in requests:
-                self._engine.add_request(name := next(self._names), *request)
+                self._engine.add_request(name := next(self._names), *request, **options)
                 added[name] = self._running[name] = Future()
-            return state, list(added.values())
+            return version, list(added.values())
 
-        state, outputs = self._run(add)
-        return state, [output.result() for output in outputs]
+        version, outputs = self._run(add)
+        return version, [output.result() for output in outputs]
 
     def alone(self, work: Callable[[], object]) -> None:
         """Runs once the requests under way have ended, and before any later one begins."""

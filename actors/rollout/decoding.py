@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad, scaled_dot_product_attention
 
-from repairgym.actors.attention import TreeAttention, hidden_states
+from repairgym.actors.attention.tree import TreeAttention, hidden_states
 from repairgym.actors.trees import grow_tree
 
 _PREFILL_TOKENS = 2048
@@ -24,6 +24,10 @@ class Decoder(Protocol):
 
     def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
         """Each new row is an old one and a token. `parents` is in order, and an old row that it lacks is dropped."""
+        ...
+
+    def logits_of(self, token_ids: tuple[int, ...]) -> Tensor:
+        """The logits after every token of one text. Nothing is kept."""
         ...
 
 
@@ -45,6 +49,10 @@ class RowDecoder:
             self._cache.reorder_cache(parents)
         self._mask = pad(self._mask[parents], (0, 1), value=1)
         return self._forward(tokens[:, None])
+
+    def logits_of(self, token_ids: tuple[int, ...]) -> Tensor:
+        logits: Tensor = self._network(torch.tensor([token_ids], device=self._network.device), use_cache=False).logits
+        return logits[0]
 
     def _forward(self, ids: Tensor) -> Tensor:
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
@@ -91,8 +99,8 @@ class SharedDecoder:
         mask = self._shelves[0].new_zeros(len(self._used), num_seats, sharing, num_places)
         mask[shelves, seats] = torch.where(self._visible[:, None, :num_places], 0, -torch.inf).to(mask.dtype)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys, values = self._shelves[layer]
+        def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+            keys, values = self._shelves[layer.layer_idx]
             keys[shelves, :, places], values[shelves, :, places] = key, value
             seated = query.new_zeros(*keys.shape[:2], num_seats, sharing, query.shape[2])
             seated[shelves, :, seats] = query.unflatten(1, (-1, sharing))
@@ -102,18 +110,25 @@ class SharedDecoder:
 
         return self._logits(hidden_states(self._network.base_model, tokens, positions, attend))
 
+    def logits_of(self, token_ids: tuple[int, ...]) -> Tensor:
+        tree, tensor = grow_tree([token_ids]), partial(torch.tensor, device=self._device)
+        attention = TreeAttention(tree, self._device)
+        return self._logits(
+            hidden_states(self._network.base_model, tensor(token_ids), tensor(tree.positions), attention)
+        )
+
     def _fill(self, shelves: list[int], prompts: list[tuple[int, ...]]) -> Tensor:
         """Computes the prompts as one tree, and returns the hidden state at the end of each."""
         tree, tensor = grow_tree(prompts), partial(torch.tensor, device=self._device)
         attention, width = TreeAttention(tree, self._device), max(map(len, prompts))
         nodes = torch.stack([pad(tensor(path), (0, width - len(path))) for path in tree.paths])
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            if layer not in self._shelves:
-                self._shelves[layer] = key.new_zeros(2, len(self._used), key.shape[1], self._room, key.shape[2])
+        def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+            if (number := layer.layer_idx) not in self._shelves:
+                self._shelves[number] = key.new_zeros(2, len(self._used), key.shape[1], self._room, key.shape[2])
             own = torch.stack([key, value])[:, nodes].transpose(2, 3)
-            self._shelves[layer][:, shelves[0] : shelves[-1] + 1, :, :width] = own
-            return attention(layer, query, key, value)
+            self._shelves[number][:, shelves[0] : shelves[-1] + 1, :, :width] = own
+            return attention(layer, query, key, value, window)
 
         hidden = hidden_states(self._network.base_model, tensor(tree.tokens), tensor(tree.positions), attend)
         return hidden[[path[-1] for path in tree.paths]]

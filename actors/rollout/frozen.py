@@ -97,7 +97,7 @@ class LocalPolicy:
     """vLLM where it is installed, and otherwise transformers. The weights are loaded when they are first needed."""
 
     def __init__(self, model: str, env: EnvConfig, config: RolloutConfig) -> None:
-        self._model, self._env, self._config, self._chat = model, env, config, Chat(model, needs_template=env.chat)
+        self._model, self._env, self._config, self._chat = model, env, config, Chat(model, env)
 
     def count_tokens(self, messages: Messages) -> int:
         return self._chat.count_tokens(messages)
@@ -109,7 +109,7 @@ class LocalPolicy:
         order = sorted(range(len(questions)), key=lambda n: (settings[n], len(prompts[n]), prompts[n]))
         for (temperature, top_p), alike in groupby(order, key=settings.__getitem__):
             sampling = Sampling(self._env.max_reply_tokens, temperature, self._chat.stop_ids, top_p)
-            while batch := list(islice(alike, self._config.batch_samples)):
+            while batch := list(islice(alike, self._config.max_samples)):
                 seeds = defaultdict(list)
                 for number in batch:
                     seeds[prompts[number]].append(questions[number].seed)
@@ -126,7 +126,7 @@ class LocalPolicy:
 
         wanted, folder = self._env.max_prompt_tokens + self._env.max_reply_tokens, local_copy(self._model)
         try:
-            context = getattr(AutoConfig.from_pretrained(folder), "max_position_embeddings", wanted)
+            context = getattr(AutoConfig.from_pretrained(folder).get_text_config(), "max_position_embeddings", wanted)
             return make_sampler(self._config, ModelSource(folder, min(wanted, context)))
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the model {self._model}: {error}") from None

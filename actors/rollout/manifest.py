@@ -1,18 +1,14 @@
 """Checks that an update of the weights is whole. Loaders tend to pass over a name they do not know."""
 
 from collections.abc import Iterable, Iterator
-
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from typing import Any
 
 from repairgym.actors.chunks import Chunk
 from repairgym.tasks.errors import InfrastructureError
 
 
 class Manifest:
-    def __init__(self, model: str) -> None:
-        with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    def __init__(self, skeleton: Any) -> None:
         self._shapes = {name: tuple(parameter.shape) for name, parameter in skeleton.named_parameters()}
 
     def check(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:

@@ -12,9 +12,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from repairgym.actors.attention import can_share_prefixes, use_our_attention
-from repairgym.actors.chunks import Chunk
+from repairgym.actors.attention.tree import AttentionSpec, use_tree_attention
+from repairgym.actors.chunks import Adapter, Chunk
 from repairgym.actors.experience import Sample
+from repairgym.actors.models import empty_network, load_network
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.decoding import Decoder, RowDecoder, SharedDecoder, favour_few_rows
 from repairgym.actors.rollout.manifest import Manifest
@@ -25,39 +26,51 @@ _SHELF_SAMPLES = 16
 
 
 class TransformersSampler:
+    """A `Sampler`."""
+
+    takes_adapter = False
+
     def __init__(self, config: RolloutConfig, model: ModelSource) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self._device = torch.device("cuda" if config.gpus else "cpu")
-        factory, dtype = transformers.AutoModelForCausalLM, getattr(torch, config.dtype)
-        if model.has_weights:
-            network = factory.from_pretrained(model.path, dtype=dtype)
-        else:
-            network = factory.from_config(transformers.AutoConfig.from_pretrained(model.path), dtype=dtype)
+        dtype = getattr(torch, config.dtype)
+        network = load_network(model.path, dtype) if model.has_weights else empty_network(model.path, dtype, "cpu")
         self._network = network.to(self._device).eval()
         self._decoder: Callable[[Any], Decoder] = RowDecoder
-        if can_share_prefixes(network.config):
-            use_our_attention(network)
+        if AttentionSpec.of(network.config) == AttentionSpec():  # Its every layer is plain causal attention.
+            use_tree_attention(network)
             self._decoder = SharedDecoder
         if not config.gpus:
             favour_few_rows(network)
-        self._manifest = Manifest(model.path)
+        self._manifest = Manifest(network)
         self.version = 0
 
     @torch.no_grad()
     def load_weights(self, version: int, chunks: Iterable[Chunk]) -> None:
-        parameters = dict(self._network.to(self._device).named_parameters())
+        parameters = dict(self._awake().named_parameters())
         for chunk in self._manifest.check(chunks):
             for name, tensor in chunk.tensors(self._device):
                 parameters[name].copy_(tensor)
         self.version = version
+
+    def load_adapter(self, version: int, adapter: Adapter) -> None:
+        raise TypeError("this sampler takes an adapter only merged into its weights")
+
+    @torch.inference_mode()
+    def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:
+        logits = self._decoder(self._awake()).logits_of(token_ids[:-1])
+        return tuple(logits.float().log_softmax(-1)[range(len(logits)), list(token_ids[1:])].tolist())
+
+    @torch.inference_mode(False)
+    def _awake(self) -> Any:
+        return self._network.to(self._device)
 
     def sleep(self) -> None:
         self._network.cpu()
         torch.cuda.empty_cache()
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]:
-        self._network.to(self._device)
         parts = [
             Prompt(prompt.token_ids, prompt.seeds[start : start + _SHELF_SAMPLES])
             for prompt in prompts
@@ -70,7 +83,7 @@ class TransformersSampler:
     @torch.inference_mode()
     def _decode(self, prompts: Sequence[Prompt], sampling: Sampling) -> tuple[Tensor, Tensor]:
         """Each sample's tokens, filled up with -1, and their log-probabilities."""
-        device, limit, decoder = self._device, sampling.max_tokens, self._decoder(self._network)
+        device, limit, decoder = self._device, sampling.max_tokens, self._decoder(self._awake())
         # Each sample has random numbers of its own, so it does not depend on the rest of the batch.
         draws = torch.tensor(np.stack([np.random.default_rng(s).random(limit) for p in prompts for s in p.seeds]))
         draws = draws.to(device)

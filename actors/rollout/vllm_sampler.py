@@ -1,15 +1,21 @@
 """Sampling with vLLM."""
 
 import os
+import tempfile
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
-from repairgym.actors.chunks import Chunk
+from transformers import AutoConfig
+
+from repairgym.actors.chunks import Adapter, Chunk
 from repairgym.actors.experience import Sample
+from repairgym.actors.models import empty_network, save_config
 from repairgym.actors.rollout.batcher import Batcher
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.manifest import Manifest
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
+from repairgym.actors.rollout.vllm_adapter import AdapterSlot, lora_settings
 from repairgym.tasks.errors import InputError
 
 _DEFAULTS = {
@@ -22,6 +28,8 @@ _DEFAULTS = {
 
 
 class VllmSampler:
+    """A `Sampler`. Every use of the engine, from building it on, happens in the batcher's thread."""
+
     def __init__(self, config: RolloutConfig, model: ModelSource) -> None:
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -32,28 +40,31 @@ class VllmSampler:
             raise InputError(
                 f"rollout.gpus is {config.gpus}, and vLLM for {'GPUs' if config.gpus else 'CPUs'} is not installed"
             )
+        settings, path = _engine_settings(config, model), model.path
+        if not model.has_weights:
+            self._manifest = Manifest(skeleton := empty_network(path))
+            # The learner has only the language model, so the engine is built without any multimodal wrapper.
+            self._config_folder = tempfile.TemporaryDirectory(prefix="repairgym-config-")
+            save_config(skeleton, path := self._config_folder.name)
+            if model.lora is not None and config.dtype == "bfloat16" and not config.merge_adapter:
+                settings |= lora_settings(skeleton, model.lora)
+        elif hasattr(AutoConfig.from_pretrained(path), "vision_config"):
+            settings["language_model_only"] = True
+        self._batcher = Batcher(partial(self._build_engine, path, settings))
+        self.takes_adapter = "enable_lora" in settings
+        self._adapter = AdapterSlot(self._engine.llm_engine)
+        self.version = 0
+
+    def _build_engine(self, path: str, settings: dict[str, Any]) -> Any:
         import vllm
 
-        on_gpus = {"gpu_memory_utilization": config.gpu_memory_share, "weight_transfer_config": {"backend": "nccl"}}
-        self._engine = vllm.LLM(
-            model.path,
-            load_format="auto" if model.has_weights else "dummy",
-            dtype=config.dtype,
-            max_model_len=model.max_tokens,
-            skip_tokenizer_init=True,
-            generation_config="vllm",  # The model's own top-p or penalty would change the distribution.
-            logprobs_mode="processed_logprobs",
-            enable_prefix_caching=True,
-            tensor_parallel_size=max(int(config.gpus), 1),
-            distributed_executor_backend="mp" if config.gpus > 1 else "uni",
-            enforce_eager=not config.gpus,
-            worker_extension_cls="repairgym.actors.rollout.vllm_extension.WeightLoader",
-            enable_sleep_mode=config.sleep and config.gpus > 0,
-            use_tqdm_on_load=False,
-            **(on_gpus if config.gpus else {}),
-        )
-        self._manifest, self._batcher = Manifest(model.path), Batcher(self._engine.llm_engine)
-        self.version = 0
+        try:
+            self._engine = vllm.LLM(path, **settings)
+        except ValueError as error:
+            if "memory" not in str(error):
+                raise
+            raise InputError(f"vLLM has no room; its gpu_memory_utilization is our gpu_memory_share. {error}") from None
+        return self._engine.llm_engine
 
     def load_weights(self, version: int, chunks: Iterable[Chunk]) -> None:
         def load() -> None:
@@ -62,7 +73,15 @@ class VllmSampler:
             for chunk in self._manifest.check(chunks):
                 self._engine.collective_rpc("load_chunk", args=(chunk,))
             self._engine.collective_rpc("finish_loading")
-            self.adopt(version)
+            self._adopt(version)
+
+        self._batcher.alone(load)
+
+    def load_adapter(self, version: int, adapter: Adapter) -> None:
+        def load() -> None:
+            self._wake()
+            self._adapter.replace(adapter)
+            self._adopt(version)
 
         self._batcher.alone(load)
 
@@ -71,44 +90,79 @@ class VllmSampler:
 
     def transfer(self, method: str, *arguments: Any) -> None:
         """One step of vLLM's own weight transfer, which the learner drives."""
-        self._batcher.alone(lambda: self._engine.collective_rpc(method, args=arguments))
 
-    def adopt(self, version: int) -> None:
-        """What is cached for prompts belongs to the old weights."""
-        if not self._engine.reset_prefix_cache():
+        def call() -> None:
+            self._wake()
+            self._engine.collective_rpc(method, args=arguments)
+
+        self._batcher.alone(call)
+
+    def finish_transfer(self, version: int) -> None:
+        self._batcher.alone(lambda: self._adopt(version))
+
+    def _adopt(self, version: int) -> None:
+        self._engine.collective_rpc("refresh_tied_head")
+        if not self._engine.reset_prefix_cache():  # What is cached for prompts belongs to the old weights.
             raise RuntimeError("vLLM did not clear its prefix cache")
         self.version = version
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]:
         """Calls from several threads share the engine's batches."""
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
-
-        settings = [
-            SamplingParams(
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                max_tokens=sampling.max_tokens,
-                stop_token_ids=list(sampling.stop_ids),
-                seed=seed,
-                logprobs=0,
-                detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            for prompt in prompts
-            for seed in prompt.seeds
-        ]
-        inputs = [{"type": "token", "prompt_token_ids": list(p.token_ids)} for p in prompts for _ in p.seeds]
-        version, results = self._batcher.generate(list(zip(inputs, settings, strict=True)), before=self._wake)
+        shared = {"temperature": sampling.temperature, "top_p": sampling.top_p, "max_tokens": sampling.max_tokens}
+        shared_too = {"stop_token_ids": list(sampling.stop_ids), "logprobs": 0}
+        version, results = self._generate(
+            [(prompt.token_ids, {**shared, **shared_too, "seed": seed}) for prompt in prompts for seed in prompt.seeds]
+        )
         samples = (_sample(result.outputs[0], version) for result in results)
         return [tuple(next(samples) for _ in prompt.seeds) for prompt in prompts]
 
-    def _wake(self) -> int:
-        """Returns the version of the weights."""
+    def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:
+        _, [result] = self._generate([(token_ids, {"max_tokens": 1, "prompt_logprobs": 0})])
+        return _chosen(token_ids[1:], result.prompt_logprobs[1:])
+
+    def _generate(self, requests: list[tuple[tuple[int, ...], dict[str, Any]]]) -> tuple[int, list[Any]]:
+        """The version of the weights that answered, and each request's final output."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        settings = partial(SamplingParams, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+        inputs = [({"type": "token", "prompt_token_ids": list(ids)}, settings(**own)) for ids, own in requests]
+
+        def begin() -> tuple[int, dict[str, Any]]:
+            self._wake()
+            return self.version, {"lora_request": self._adapter.request}
+
+        return self._batcher.generate(inputs, begin)
+
+    def _wake(self) -> None:
         if self._engine.llm_engine.is_sleeping():
             self._engine.wake_up()
-        return self.version
+
+
+def _engine_settings(config: RolloutConfig, model: ModelSource) -> dict[str, Any]:
+    on_gpus = {"gpu_memory_utilization": config.gpu_memory_share, "max_num_seqs": max(config.max_samples, 64)}
+    return {
+        "load_format": "auto" if model.has_weights else "dummy",
+        "dtype": config.dtype,
+        "max_model_len": model.max_tokens,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # The model's own top-p or penalty would change the distribution.
+        "logprobs_mode": "processed_logprobs",
+        "enable_prefix_caching": True,
+        "tensor_parallel_size": max(int(config.gpus), 1),
+        "distributed_executor_backend": "mp" if config.gpus > 1 else "uni",
+        "enforce_eager": not config.gpus,
+        "worker_extension_cls": "repairgym.actors.rollout.vllm_extension.WeightLoader",
+        "enable_sleep_mode": config.sleep and config.gpus > 0,
+        "use_tqdm_on_load": False,
+        **({"weight_transfer_config": {"backend": model.transfer}} if model.transfer else {}),
+        **(on_gpus if config.gpus else {}),
+    }
 
 
 def _sample(output: Any, version: int) -> Sample:
-    logprobs = tuple(step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True))
-    return Sample(tuple(output.token_ids), logprobs, "stop" if output.finish_reason == "stop" else "length", version)
+    stop_reason = "stop" if output.finish_reason == "stop" else "length"
+    return Sample(tuple(output.token_ids), _chosen(output.token_ids, output.logprobs), stop_reason, version)  # type: ignore[arg-type]
+
+
+def _chosen(token_ids: Sequence[int], steps: Sequence[Any]) -> tuple[float, ...]:
+    return tuple(step[token].logprob for token, step in zip(token_ids, steps, strict=True))

@@ -9,6 +9,7 @@ from repairgym.actors.group import Group
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampler, Sampling
 from repairgym.envs.chat import Chat
+from repairgym.envs.config import EnvConfig
 from repairgym.envs.feedback import Env
 from repairgym.rewards.attempt import Attempt
 from repairgym.tasks.task import Task
@@ -69,7 +70,7 @@ class RolloutWorker:
 
     def demonstrate(self, shown: Sequence[Demonstration], env: Env, model: str | None = None) -> list[Experience]:
         """Each reply, as if it had been sampled: by `model`, if that is not the policy."""
-        chat = self._chat if model is None else _load_chat(model, needs_template=env.config.chat)
+        chat = self._chat if model is None else _load_chat(model, env.config.model_dump_json())
         return [
             Experience(
                 chat.prompt_ids(env.messages(each.task)),
@@ -79,4 +80,6 @@ class RolloutWorker:
         ]
 
 
-_load_chat = lru_cache(maxsize=1)(Chat)
+@lru_cache(maxsize=1)
+def _load_chat(model: str, env_json: str) -> Chat:
+    return Chat(model, EnvConfig.model_validate_json(env_json))

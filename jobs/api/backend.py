@@ -10,6 +10,7 @@ from repairgym.actors.rollout.actor import frozen_pool
 from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.cluster.calls import Call
 from repairgym.cluster.host import fetch
+from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import make_plan, node_resources
 from repairgym.cluster.pool import Pool
 from repairgym.jobs.api.config import ServiceConfig
@@ -39,6 +40,9 @@ class Backend:
         self.cards = {k: ModelCard.read(Path(local_copy(f, weights=False)), k) for k, f in folders.items() if f}
         plan = make_plan(config.demands, node_resources(), RUN_NAME, config.wait_seconds)
         with ExitStack() as stack:
+            reservation = stack.enter_context(closing(Reservation(plan)))
+            reservation.wait()
+            plan = reservation.plan
             executors = ExecutorPool(config.executor, plan["executor"], Requirements.of(self._tasks.values()))
             self._pools: dict[str, Pool] = {"executor": stack.enter_context(closing(executors))}
             stack.enter_context(closing(scaler_for(config.executor, RUN_NAME))).follow(executors)

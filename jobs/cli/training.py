@@ -10,14 +10,23 @@ Overrides = Annotated[
 RecipeSource = Annotated[str, Argument(help="A shipped recipe's name, or a YAML file.")]
 OnlyStage = Annotated[str | None, Option(help="Run only this stage.")]
 Rerun = Annotated[bool, Option("--rerun", help="First discard the stage, and those that rest on it.")]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Only show the plan and estimate each role's memory. It needs no GPU or weights.")
+]
 
 
-def demo(overrides: Overrides = None) -> None:
+def demo(overrides: Overrides = None, dry_run: DryRun = False) -> None:
     """Teach a small pretrained model to repair built-in tasks, on this machine."""
-    train("demo", overrides)
+    train("demo", overrides, dry_run=dry_run)
 
 
-def train(recipe: RecipeSource, overrides: Overrides = None, stage: OnlyStage = None, rerun: Rerun = False) -> None:
+def train(
+    recipe: RecipeSource,
+    overrides: Overrides = None,
+    stage: OnlyStage = None,
+    rerun: Rerun = False,
+    dry_run: DryRun = False,
+) -> None:
     """Run a recipe. Run again with the same run_dir, it resumes."""
     from repairgym.jobs import train as job
     from repairgym.jobs.console import say
@@ -26,6 +35,11 @@ def train(recipe: RecipeSource, overrides: Overrides = None, stage: OnlyStage = 
     from repairgym.jobs.run_folder import RunFolder, locate
 
     loaded = load_recipe(recipe, overrides or ())
+    if dry_run:
+        from repairgym.jobs.resources.dry_run import dry_run as show_estimate
+
+        show_estimate(loaded)
+        return
     try:
         summary = job.train(loaded, stage=stage, rerun=rerun)
     except KeyboardInterrupt:

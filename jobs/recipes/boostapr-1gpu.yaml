@@ -7,9 +7,10 @@ tasks:
   held_out: 200
   benchmarks: {humanevalfix: "bigcode/humanevalpack:python"}
 env: {reply_format: diff, max_prompt_tokens: 1024, max_reply_tokens: 256}
-rollout: {backend: vllm, gpus: 0.4, gpu_memory_share: 0.3}
-scorer: {gpus: 0.2}
-learner: {gpus: 0.4, lora: {rank: 64, alpha: 128}, gradient_checkpointing: true}
+gpus: auto
+cluster: {expected_gpus: 1}
+rollout: {backend: vllm}
+learner: {lora: {rank: 64, alpha: 128}}
 stages:
   - {kind: demonstrations, tasks: 600}
   - {kind: sft, epochs: 3, batch_tasks: 32, lr: 1.0e-4}

@@ -5,16 +5,11 @@ tasks:
   train: SWE-Gym/SWE-Gym
   held_out: 100
 env: {reply_format: diff, reasoning: true, max_prompt_tokens: 8192, max_reply_tokens: 1024}
-rollout: {backend: vllm, workers: 3, gpus: 1}
+gpus: auto
+cluster: {expected_gpus: 8}
+rollout: {backend: vllm}
 executor: {workers: 4, cpus: 8}
-scorer: {gpus: 1}
-learner:
-  ranks: 4
-  gpus: 1
-  zero_stage: 3
-  gradient_checkpointing: true
-  lora: {rank: 64, alpha: 128}
-  micro_batch_tokens: 12288
+learner: {lora: {rank: 64, alpha: 128}}
 stages:
   - kind: demonstrations
     teacher: {model: teacher, endpoint: "http://localhost:8000/v1", concurrency: 16}

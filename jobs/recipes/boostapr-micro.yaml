@@ -1,5 +1,6 @@
 # BoostAPR with a million-parameter model, from scratch, on generated functions. No test runs in PPO's reward.
 scratch: {width: 128, layers: 4, heads: 4}
+gpus: auto
 tasks:
   train: builtin:micro-spaced:5000
   held_out: 1000

@@ -1,5 +1,6 @@
 # All of BoostAPR with a real pretrained model, on a CPU. It shows the method's parts, and is far too short to gain much.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+gpus: auto
 tasks:
   train: google-research-datasets/mbpp:full:test
   inject: 1

@@ -10,16 +10,11 @@ tasks:
     humaneval-java: humaneval-java
     quixbugs: QuixBugs:java
 env: {reply_format: diff, reasoning: true, max_prompt_tokens: 8192, max_reply_tokens: 2048}
-rollout: {backend: vllm, workers: 6, gpus: 2}
+gpus: auto
+cluster: {expected_gpus: 32}
+rollout: {backend: vllm}
 executor: {workers: 16, cpus: 8}
-scorer: {workers: 4, gpus: 1}
-learner:
-  ranks: 16
-  gpus: 1
-  zero_stage: 3
-  gradient_checkpointing: true
-  lora: {rank: 64, alpha: 128}
-  micro_batch_tokens: 12288
+learner: {lora: {rank: 64, alpha: 128}}
 stages:
   - kind: demonstrations
     teacher: {model: teacher, endpoint: "http://localhost:8000/v1", concurrency: 32}

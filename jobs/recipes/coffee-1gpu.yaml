@@ -9,10 +9,12 @@ env: {max_prompt_tokens: 1536, max_reply_tokens: 128}
 editor:
   model: editor
   env: {reply_format: whole, max_prompt_tokens: 1792, max_reply_tokens: 768}
-  rollout: {backend: vllm, gpus: 0.3, gpu_memory_share: 0.25}
-rollout: {backend: vllm, gpus: 0.3, gpu_memory_share: 0.25}
+  rollout: {backend: vllm}
+gpus: auto
+cluster: {expected_gpus: 1}
+rollout: {backend: vllm}
 executor: {max_timeouts: 1}
-learner: {gpus: 0.4, lora: {rank: 64, alpha: 16}, gradient_checkpointing: true}
+learner: {lora: {rank: 64, alpha: 16}}
 stages:
   - {kind: editor, name: with-keywords, keywords: true, steps: 500, batch_tasks: 32, lr: 2.0e-4}
   - {kind: editor, steps: 500, batch_tasks: 32, lr: 2.0e-4}

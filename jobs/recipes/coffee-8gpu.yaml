@@ -10,10 +10,12 @@ editor:
   model: editor
   edits: 2
   env: {reply_format: whole, max_prompt_tokens: 2304, max_reply_tokens: 1024}
-  rollout: {backend: vllm, workers: 3, gpus: 1}
-rollout: {backend: vllm, gpus: 1}
+  rollout: {backend: vllm}
+gpus: auto
+cluster: {expected_gpus: 8}
+rollout: {backend: vllm}
 executor: {workers: 4, cpus: 8, max_timeouts: 1}
-learner: {ranks: 4, gpus: 1, zero_stage: 2, gradient_checkpointing: true, lora: {rank: 64, alpha: 16}}
+learner: {lora: {rank: 64, alpha: 16}}
 stages:
   - {kind: editor, name: with-keywords, keywords: true, epochs: 1, batch_tasks: 64, lr: 2.0e-4}
   - {kind: editor, epochs: 1, batch_tasks: 64, lr: 2.0e-4}

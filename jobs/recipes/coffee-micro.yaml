@@ -1,5 +1,6 @@
 # Coffee-Gym with million-parameter models, from scratch, on generated functions with generated feedback.
 scratch: {width: 128, layers: 4, heads: 4}
+gpus: auto
 tasks:
   train: builtin:micro-feedback:8000
   held_out: 1000

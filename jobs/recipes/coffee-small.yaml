@@ -1,5 +1,6 @@
 # All of Coffee-Gym with a real pretrained model, on a CPU. It shows the method's parts, and is far too short to gain much.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+gpus: auto
 tasks:
   train: builtin:micro-feedback:400
   held_out: 32

@@ -1,5 +1,6 @@
-# A real pretrained model learns to repair short Python programs, on two CPU cores.
+# A real pretrained model learns to repair short Python programs, on a GPU or on two CPU cores.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
+gpus: auto
 tasks:
   train: builtin:programs
   inject: 4

@@ -1,5 +1,6 @@
 # A million-parameter model, from scratch, on generated functions: a learning experiment in minutes.
 scratch: {width: 128, layers: 4, heads: 4}
+gpus: auto
 tasks:
   train: builtin:micro:5000
   held_out: 1000

@@ -1,5 +1,6 @@
 # RLlib's PPO on the repair environment, from the same SFT as ppo-micro. It needs the `rllib` extra.
 scratch: {width: 128, layers: 4, heads: 4}
+gpus: auto
 tasks:
   train: builtin:micro:5000
   held_out: 1000

@@ -23,7 +23,7 @@ _MODEL_KEYS = ("model", "sequence", "line")
 
 def pack(recipe: Recipe, includes: Sequence[Path], folder: Path) -> None:
     """A file is named after its content, so the same command resumes a run, and changed tasks do not."""
-    data = recipe.model_dump(mode="json")
+    data = recipe.as_stored()
     data["cluster"]["address"] = None
     (folder / "carried").mkdir()
     tasks = data["tasks"]

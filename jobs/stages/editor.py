@@ -26,15 +26,14 @@ _KEYWORDS = {True: "[Correct]\n", False: "[Wrong]\n"}
 def train_editor(run: Run, name: str, stage: EditorStage) -> dict[str, Any]:
     config, model = run.recipe.editor, stage.model or run.model_of(run.recipe.parent_of(name))
     assert config is not None
-    env, chat = RepairEnv(config.env), Chat(model, needs_template=config.env.chat)
+    env, chat = RepairEnv(config.env), Chat(model, config.env)
     examples = editor_examples(run.sets.train, stage, env)
     fitting = [each for each in examples if chat.count_tokens(env.messages(each.task)) <= env.config.max_prompt_tokens]
     if not fitting:
         raise InputError(f"{name}: every prompt is longer than editor.env.max_prompt_tokens")
     if num_long := len(examples) - len(fitting):
         say(f"{name}: {num_long} of {len(examples)} examples are over editor.env.max_prompt_tokens, and are left out")
-    tokenizer = None if model == run.base_model else model
-    feed = DemonstrationFeed(fitting, stage.batch_tasks, f"{run.recipe.seed}/{name}", env, run.roles, tokenizer)
+    feed = DemonstrationFeed(fitting, stage.batch_tasks, f"{run.recipe.seed}/{name}", env, run.roles, model)
     training = run.train(name, stage, model, feed)
     write_json(run.folder.model_of(name) / PROMPTING_FILE, env.config.prompting)
     return {"examples": len(fitting), **training, "held_out": _judge(run, name, run.start_editor(name))}

@@ -18,6 +18,7 @@ from repairgym.jobs.console import progress
 from repairgym.jobs.scratch import save_model
 from repairgym.jobs.stages.kinds import RllibStage
 from repairgym.jobs.stages.run import Run
+from repairgym.rewards.tokenizer import load_tokenizer
 from repairgym.tasks.storage import local_copy
 
 _LOGGED = {"policy_loss": "policy_loss", "vf_loss": "value_loss"}
@@ -43,7 +44,7 @@ def train_with_rllib(run: Run, name: str, stage: RllibStage) -> dict[str, Any]:
         run.folder.remove(folder := run.folder.model_of(name))
         network = algorithm.get_module().network
         network.generation_config = transformers.GenerationConfig(eos_token_id=list(run.chat.stop_ids))
-        save_model(network, transformers.AutoTokenizer.from_pretrained(model), folder)
+        save_model(network, load_tokenizer(model), folder)
         run.folder.push()
     finally:
         algorithm.stop()

@@ -83,7 +83,7 @@ class Run:
         source = FrozenModel.model_validate(config.model_dump(include=set(FrozenModel.model_fields)))
         if ours or config.endpoint is None:
             source = FrozenModel(model=anchored(self.model_of(ours) if ours else config.model), rollout=config.rollout)
-        policy = PooledPolicy(self.roles.editors.use(source), source.open(config.env), config.rollout.batch_samples)
+        policy = PooledPolicy(self.roles.editors.use(source), source.open(config.env), config.rollout.max_samples)
         return Editor(policy, config.env)
 
     def model_of(self, stage: str) -> str:
@@ -97,8 +97,8 @@ class Run:
     def train(self, name: str, stage: TrainedStage, model: str, feed: Feed) -> dict[str, Any]:
         """Goes on from the stage's checkpoint, if it has one, and saves the model."""
         learner, objective = self.roles.learner, objective_of(stage, len(feed.items))
-        if not self.roles.begin(model, objective, self.recipe.seed) and self.recipe.learner.share_prefixes:
-            say("This model cannot share a prompt between samples exactly, so each has a row and logits of its own.")
+        for note in self.roles.begin(model, objective, self.recipe.seed):
+            say(note)
         at = Position()
         if checkpoint := self.folder.checkpoint(name):
             learner.resume(self.folder.where(checkpoint[0]))

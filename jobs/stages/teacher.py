@@ -26,6 +26,6 @@ def ask_teacher(run: Run, teacher: Teacher, tasks: Sequence[Task], path: Path) -
             # The prompts were measured in the policy's tokens, and the teacher's may be more.
             longest = max((policy.count_tokens(run.env.messages(task)) for task in tasks), default=1)
             pool = frozen_pool(local, env.model_copy(update={"max_prompt_tokens": longest}), run.plan["teacher"])
-            policy = PooledPolicy(stack.enter_context(closing(pool)), policy, teacher.rollout.batch_samples)
+            policy = PooledPolicy(stack.enter_context(closing(pool)), policy, teacher.rollout.max_samples)
         replies = collect_replies(config, tasks, policy, path)
     return [Demonstration(task, replies[task.id, number]) for task in tasks for number in range(teacher.attempts)]

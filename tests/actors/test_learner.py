@@ -20,7 +20,7 @@ ARCHITECTURES = {
     "qwen2": (transformers.Qwen2Config, {}, True),
     "qwen3": (transformers.Qwen3Config, {}, True),
     "mistral": (transformers.MistralConfig, {"sliding_window": None}, True),
-    "sliding window": (transformers.MistralConfig, {"sliding_window": 8}, False),
+    "sliding window": (transformers.MistralConfig, {"sliding_window": 8}, True),
     "scaled logits": (transformers.GraniteConfig, {"logits_scaling": 0.1}, False),
 }
 
@@ -40,7 +40,7 @@ def test_packed_log_probabilities_equal_plain_ones(name, new_learner, tmp_path):
     groups, learner = uneven_groups(tmp_path), new_learner(str(tmp_path), SftConfig(steps=1))
     plain = [logprob for group in groups for sample in group.samples for logprob in sample.logprobs]
     assert learner.evaluate(*groups)["logprobs"].tolist() == pytest.approx(plain, abs=1e-3)
-    assert learner.begin(str(tmp_path), SftConfig(steps=1), 0) == shares
+    assert (not learner.begin(str(tmp_path), SftConfig(steps=1), 0)) == shares
 
 
 def test_changing_one_packed_sample_leaves_another_unchanged(new_learner, tiny_model):
@@ -133,7 +133,7 @@ def test_chunks_are_bounded_and_hold_every_tensor(new_learner, tiny_model):
     weights = new_learner(tiny_model, SftConfig(steps=1)).weights()
     chunks = plan_chunks(weights, 60_000)
     assert [weight.name for chunk in chunks for weight in chunk] == [weight.name for weight in weights]
-    assert all(len(chunk) == 1 or sum(w.parameter.nbytes for w in chunk) <= 60_000 for chunk in chunks)
+    assert all(len(chunk) == 1 or sum(w.num_bytes for w in chunk) <= 60_000 for chunk in chunks)
     assert 1 < len(chunks) < len(weights)
 
 

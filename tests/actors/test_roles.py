@@ -18,6 +18,7 @@ from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.learner.config import LearnerConfig, SftConfig
 from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.actors.rollout.worker import Mode, Request
 from repairgym.cluster.calls import Call
 from repairgym.cluster.plan import Allocation
@@ -36,9 +37,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 def test_every_worker_gets_the_weights_and_so_does_one_that_restarts(tiny_model):
     config, model_config = RolloutConfig(backend="transformers"), (Path(tiny_model) / "config.json").read_text()
+    source = ModelSource(tiny_model, 512, has_weights=False)
     with (
         closing(LearnerGroup(LearnerConfig(), Allocation("learner", 1, 0.1, 0, 1))) as learner,
-        closing(RolloutPool(config, Allocation("rollout", 2, 0.1, 0, 1), model_config, 512, Chat(tiny_model))) as pool,
+        closing(
+            RolloutPool(config, Allocation("rollout", 2, 0.1, 0, 1), model_config, source, Chat(tiny_model))
+        ) as pool,
     ):
         learner.call("begin", tiny_model, SftConfig(steps=9, lr=1e-2), 0)
         pool.wait_until_ready()

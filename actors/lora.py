@@ -1,0 +1,27 @@
+"""Which layers of a model get a LoRA adapter."""
+
+from typing import Any
+
+from torch import nn
+
+from repairgym.actors.learner.config import LoraConfig
+
+ADAPTER = "default"
+"""The adapter's name in peft."""
+
+
+def add_adapter(network: Any, config: LoraConfig) -> Any:
+    """Returns the network, in which only the adapter is trainable. Raises ValueError if no layer has such a name."""
+    import peft
+
+    modules: Any = list(config.modules or ()) or "all-linear"
+    if not config.modules and any("experts" in name for name, _ in network.named_parameters()):
+        modules = list(linear_layers(network))  # For some models, peft would add the routers and all the experts.
+    adapter = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=modules)
+    return peft.get_peft_model(network, adapter, ADAPTER, autocast_adapter_dtype=False).get_base_model()
+
+
+def linear_layers(network: Any) -> dict[str, nn.Linear]:
+    """All but the output head, by name. Routers and stacked experts are not of this type."""
+    head = network.get_output_embeddings()
+    return {name: layer for name, layer in network.named_modules() if type(layer) is nn.Linear and layer is not head}

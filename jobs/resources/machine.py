@@ -1,0 +1,89 @@
+"""Finds out what hardware a run has: this machine's, or that of a Ray cluster."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+from importlib import metadata
+
+import psutil
+
+GIB = 1 << 30
+_USUAL_GPU_GIB = 80
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory: float
+    """In bytes."""
+    has_bfloat16: bool = True
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The hardware that a plan is made for."""
+
+    gpus_by_node: tuple[int, ...] = ()
+    gpu: Gpu | None = None
+    """The smallest one. It is None if there is none that torch can use."""
+    host_memory: float | None = None
+    """In bytes, if the whole run is on this one machine."""
+
+    @property
+    def num_gpus(self) -> int:
+        return sum(self.gpus_by_node)
+
+    def with_at_least(self, count: int, memory_gib: float | None) -> "Machine":
+        """The machine to plan for, if GPUs are wanted that are not there yet. They are taken to be 8 to a node."""
+        gpu = self.gpu or Gpu("GPU", _USUAL_GPU_GIB * GIB)
+        gpu = gpu if memory_gib is None else Gpu(gpu.name, memory_gib * GIB, gpu.has_bfloat16)
+        if count > self.num_gpus:
+            return Machine(tuple(min(count - start, 8) for start in range(0, count, 8)), gpu)
+        return (
+            Machine(self.gpus_by_node, gpu, self.host_memory)
+            if count or self.gpu
+            else Machine((), None, self.host_memory)
+        )
+
+
+def installed_gpus() -> list[Gpu]:
+    """As the driver lists them. It imports no torch."""
+    query = ["nvidia-smi", "--query-gpu=name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+    try:
+        lines = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.splitlines()
+        rows = [line.rsplit(", ", 2) for line in lines]
+        return [Gpu(name, float(mebibytes) * 2**20, float(capability) >= 8) for name, mebibytes, capability in rows]
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return []
+
+
+def torch_is_cpu_only() -> bool:
+    return metadata.version("torch").endswith("+cpu")
+
+
+def this_machine() -> Machine:
+    """Without Ray."""
+    count = len(installed_gpus())
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        count = min(count, sum(name not in ("", "-1") for name in visible.split(",")))
+    return Machine((count,), _usable_gpu() if count else None, psutil.virtual_memory().total)
+
+
+def ray_cluster() -> Machine:
+    """Ray counts GPUs but does not know their memory, so each node that has some is asked."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from repairgym.cluster.host import await_all
+
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    counts = {node["NodeID"]: int(count) for node in nodes if (count := node["Resources"].get("GPU"))}
+    ask = ray.remote(num_cpus=0)(_usable_gpu)
+    refs = [ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote() for node in counts]
+    gpus: list[Gpu] = list(filter(None, await_all(refs, 180, "the nodes to describe their GPUs")))
+    smallest = min(gpus, key=lambda gpu: gpu.memory, default=None)
+    return Machine(tuple(counts.values()), smallest, psutil.virtual_memory().total if len(nodes) == 1 else None)
+
+
+def _usable_gpu() -> Gpu | None:
+    return None if torch_is_cpu_only() else min(installed_gpus(), key=lambda gpu: gpu.memory, default=None)

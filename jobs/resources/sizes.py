@@ -1,0 +1,89 @@
+"""The dimensions of a model that its memory depends on. They come from its configuration, without its weights."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from repairgym.actors.learner.config import LoraConfig
+from repairgym.jobs.recipe import ScratchModel
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.storage import local_copy
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """Every figure counts numbers, not bytes."""
+
+    parameters: int
+    linear_layers: tuple[tuple[str, int, int], ...]
+    """The name, inputs and outputs of each, but for the output head."""
+    num_layers: int
+    num_heads: int
+    width: int
+    vocabulary: int
+    layer_activations: int
+    """What one layer keeps of one token for the backward pass."""
+    token_cache: int
+    """A token's keys and values, in all layers."""
+    sequence_state: int
+    """What the linear-attention layers keep of a sequence."""
+    shares_prefixes: bool
+
+    @property
+    def linear_parameters(self) -> int:
+        return sum(inputs * outputs for _, inputs, outputs in self.linear_layers)
+
+    def adapter_parameters(self, lora: LoraConfig) -> int:
+        chosen = (layer for layer in self.linear_layers if not lora.modules or layer[0].endswith(lora.modules))
+        return lora.rank * sum(inputs + outputs for _, inputs, outputs in chosen)
+
+
+def read_config(model: str) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(local_copy(model, weights=False))
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot load the model {model}: {error}") from None
+
+
+@cache
+def size_of(model: str | ScratchModel) -> ModelSize:
+    import torch
+    from transformers import AutoModel
+
+    from repairgym.actors.attention.tree import AttentionSpec
+    from repairgym.jobs.scratch import scratch_config
+
+    config = read_config(model).get_text_config() if isinstance(model, str) else scratch_config(model, model.vocabulary)
+    with torch.device("meta"):
+        trunk = AutoModel.from_config(config)
+
+    def get(name: str, default: int = 0) -> int:
+        return int(getattr(config, name, None) or default)
+
+    width, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
+    head_width = get("head_dim", width // heads)
+    keys = get("num_key_value_heads", heads) * head_width
+    mlp = get("intermediate_size", 4 * width)
+    if active := get("num_experts_per_tok"):  # Each active expert also keeps its own copy of its input and output.
+        mlp = active * (get("moe_intermediate_size", mlp) + width) + get("shared_expert_intermediate_size")
+    num_linear = list(getattr(config, "layer_types", None) or ()).count("linear_attention")
+    linear_width = get("linear_num_value_heads") * get("linear_value_head_dim")
+    head = 0 if getattr(config, "tie_word_embeddings", True) else config.vocab_size * width
+    return ModelSize(
+        parameters=sum(parameter.numel() for parameter in trunk.parameters()) + head,
+        linear_layers=tuple(
+            (name, layer.in_features, layer.out_features)
+            for name, layer in trunk.named_modules()
+            if isinstance(layer, torch.nn.Linear)
+        ),
+        num_layers=layers,
+        num_heads=heads,
+        width=width,
+        vocabulary=config.vocab_size,
+        layer_activations=6 * width + max(3 * heads * head_width + 2 * keys, 32 * linear_width) + 4 * mlp,
+        token_cache=2 * keys * (layers - num_linear),
+        sequence_state=2 * num_linear * linear_width * get("linear_key_head_dim"),
+        shares_prefixes=AttentionSpec.of(config) is not None,
+    )

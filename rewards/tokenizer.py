@@ -1,0 +1,27 @@
+"""Loads a tokenizer that keeps the whitespace of code."""
+
+import contextlib
+from typing import Any
+
+_CODE = "def f(x):\n    if x :\n\t\treturn  'a' , x\n\n        pass \n"
+
+
+def load_tokenizer(model: str, **options: Any) -> Any:
+    """transformers rebuilds some tokenizers from the class that their folder names, and not from their tokenizer.json.
+
+    DeepSeek-Coder's then loses all whitespace, with no error. In that case the file is taken as it stands.
+    """
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    tokenizer = AutoTokenizer.from_pretrained(model, **options)
+    if not keeps_code(tokenizer):
+        with contextlib.suppress(OSError, ValueError):
+            if keeps_code(as_saved := PreTrainedTokenizerFast.from_pretrained(model, **options)):
+                return as_saved
+    return tokenizer
+
+
+def keeps_code(tokenizer: Any) -> bool:
+    """Whether indented code comes back unchanged from its tokens."""
+    token_ids = tokenizer.encode(_CODE, add_special_tokens=False)
+    return bool(tokenizer.decode(token_ids, clean_up_tokenization_spaces=False) == _CODE)
