@@ -1,6 +1,6 @@
 """Loads language models with transformers, in the same way for the learner and for both samplers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -43,11 +43,21 @@ def save_config(network: Any, folder: Any) -> None:
 
 
 def checkpoint_tensors(network: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors as a checkpoint holds them, which is what vLLM loads.
+    """The tensors as a checkpoint holds them.
 
     In memory, transformers stacks the experts of a layer into one tensor, and gives some layers other names.
     """
     return dict(revert_weight_conversion(network, dict(tensors)))
+
+
+def reloadable_tensors(network: Any, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """The tensors as a running vLLM takes them. It silently passes over gpt-oss's experts if they come stacked."""
+    for name, tensor in checkpoint_tensors(network, tensors).items():
+        layer, is_of_experts, part = name.partition(".experts.")
+        if is_of_experts and network.config.model_type == "gpt_oss":
+            yield from ((f"{layer}.experts.{number}.{part}", expert) for number, expert in enumerate(tensor))
+        else:
+            yield name, tensor
 
 
 def quantization_of(config: Any) -> str | None:

@@ -6,12 +6,16 @@ import sys
 
 import psutil
 
+_LEAST_FREE_BYTES = 3 << 30
+
 
 def run_watched(command: list, **options) -> tuple[float, float]:
     """The peaks in GB, of all its processes together and of the first alone. Its output goes to standard error.
 
     Each process counts with its private memory. What they share, libraries and Ray's object store, counts once.
     Proportional set sizes would be more exact, but reading them often enough slows the command down.
+
+    The command is killed if the machine's memory is about to run out.
     """
     total = own = 0
     with subprocess.Popen(list(map(str, command)), stdout=sys.stderr, **options) as process:
@@ -21,7 +25,16 @@ def run_watched(command: list, **options) -> tuple[float, float]:
                 sizes = [each.memory_info() for each in [root, *root.children(recursive=True)]]
                 total = max(total, sum(size.rss - size.shared for size in sizes) + max(size.shared for size in sizes))
                 own = max(own, sizes[0].rss)
+                if psutil.virtual_memory().available < _LEAST_FREE_BYTES:
+                    _kill_with_children(root)
+                    raise MemoryError(f"the command was killed at {total / 1e9:.1f} GB, as memory was running out")
                 process.wait(0.25)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
     return total / 1e9, own / 1e9
+
+
+def _kill_with_children(root: psutil.Process) -> None:
+    for process in [*root.children(recursive=True), root]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()

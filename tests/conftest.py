@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["VLLM_CPU_KVCACHE_SPACE"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -95,3 +97,40 @@ def new_learner(on_gpu):
         return learner
 
     return make
+
+
+@pytest.fixture(scope="session")
+def open_vllm(new_learner):
+    """Builds a vLLM sampler in this process, for a `with` block.
+
+    The learner must form the process group first, because vLLM can use an existing one and the learner cannot. An
+    engine that shuts down must then leave that group alone.
+    """
+    import gc
+    from contextlib import contextmanager
+
+    from repairgym.actors.rollout.config import RolloutConfig
+    from repairgym.actors.rollout.worker import make_sampler
+
+    @contextmanager
+    def open_sampler(source, **settings):
+        sampler = make_sampler(RolloutConfig(backend="vllm", **settings), source)
+        from vllm.distributed import parallel_state
+
+        try:
+            yield sampler
+        finally:
+            with pytest.MonkeyPatch.context() as patches:
+                patches.setattr(parallel_state, "destroy_distributed_environment", lambda: None)
+                sampler.close()
+            gc.collect()
+
+    return open_sampler
+
+
+@pytest.fixture(autouse=True)
+def _unsharded_loading():
+    """While a ZeRO-3 learner lives, transformers shards every model that its process loads."""
+    yield
+    if integration := sys.modules.get("transformers.integrations.deepspeed"):
+        integration.unset_hf_deepspeed_config()

@@ -47,6 +47,8 @@ def _swiglu(layer: Any, hidden: Tensor) -> Any:
 
 def _rope(plain: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
     """It replaces a function that all models of an architecture share, so the angles say whose model is calling."""
+    if not hasattr(cos, _FUSED):
+        return plain(query, key, cos, sin)
     from liger_kernel.transformers.functional import liger_rope
 
-    return (liger_rope if hasattr(cos, _FUSED) else plain)(query, key, cos, sin)
+    return liger_rope(query, key, cos, sin)

@@ -15,7 +15,7 @@ from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo, IPCT
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, NCCLTrainerWeightTransferEngine
 
 from repairgym.actors.learner.weights import Weight
-from repairgym.actors.models import checkpoint_tensors
+from repairgym.actors.models import reloadable_tensors
 from repairgym.actors.transfer import Route
 
 CallWorkers = Callable[[str, Sequence[tuple[Any, ...]]], None]
@@ -71,7 +71,7 @@ class _Source(WeightSource):  # type: ignore[misc]
 
     def _converted(self, tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
-            yield from checkpoint_tensors(self.network, {name: tensor}).items()
+            yield from reloadable_tensors(self.network, {name: tensor})
 
 
 class _Client:

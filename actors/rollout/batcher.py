@@ -18,7 +18,9 @@ class Batcher:
         self._names = map(str, itertools.count())
         self._inbox: queue.SimpleQueue[tuple[Callable[[], object], Future[Any]]] = queue.SimpleQueue()
         self._running: dict[str, Future[Any]] = {}
-        threading.Thread(target=self._serve, name="vllm-engine", daemon=True).start()
+        self._is_open = True
+        self._thread = threading.Thread(target=self._serve, name="vllm-engine", daemon=True)
+        self._thread.start()
         self._engine = self._run(build_engine)
 
     def generate(
@@ -43,6 +45,13 @@ class Batcher:
         """Runs once the requests under way have ended, and before any later one begins."""
         self._run(partial(self._when_idle, work))
 
+    def close(self) -> None:
+        """Ends the thread and shuts the engine down, once the requests under way have ended."""
+        self.alone(lambda: setattr(self, "_is_open", False))
+        self._thread.join()
+        self._engine.engine_core.shutdown()
+        del self._engine
+
     def _when_idle(self, work: Callable[[], object]) -> None:
         while self._running:
             self._step()
@@ -54,7 +63,7 @@ class Batcher:
         return done.result()
 
     def _serve(self) -> None:
-        while True:
+        while self._is_open:
             if self._running and self._inbox.empty():
                 self._step()
                 continue

@@ -24,7 +24,8 @@ def lora_settings(skeleton: Any, config: LoraConfig) -> dict[str, Any]:
     # A layer that vLLM stacks, such as an expert's, is not adapted one by one.
     has_experts = any(".experts." in name for name, _ in skeleton.named_parameters())
     names_experts = has_experts and bool(config.modules) and bool(wanted & {"gate_proj", "up_proj", "down_proj"})
-    is_known = skeleton.config.model_type in SHARED_ARCHITECTURES
+    # vLLM cannot reload gpt-oss's weights once it has made room for an adapter.
+    is_known = skeleton.config.model_type in SHARED_ARCHITECTURES and skeleton.config.model_type != "gpt_oss"
     if not is_known or names_experts or not wanted <= names or config.rank > _RANKS[-1]:
         return {}
     rank = min(rank for rank in _RANKS if rank >= config.rank)

@@ -88,12 +88,19 @@ class VllmSampler:
     def sleep(self) -> None:
         self._batcher.alone(lambda: self._engine.llm_engine.is_sleeping() or self._engine.sleep(level=1))
 
+    def close(self) -> None:
+        """Frees the engine, so that this process can build another."""
+        self._batcher.close()
+        del self._engine, self._adapter
+
     def transfer(self, method: str, *arguments: Any) -> None:
         """One step of vLLM's own weight transfer, which the learner drives."""
 
         def call() -> None:
             self._wake()
             self._engine.collective_rpc(method, args=arguments)
+            if method == "finish_weight_update":
+                self._engine.collective_rpc("repack_for_cpu")
 
         self._batcher.alone(call)
 
@@ -101,7 +108,6 @@ class VllmSampler:
         self._batcher.alone(lambda: self._adopt(version))
 
     def _adopt(self, version: int) -> None:
-        self._engine.collective_rpc("refresh_tied_head")
         if not self._engine.reset_prefix_cache():  # What is cached for prompts belongs to the old weights.
             raise RuntimeError("vLLM did not clear its prefix cache")
         self.version = version

@@ -12,7 +12,7 @@ from typing import Any
 from repairgym.jobs.recipe import Recipe
 from repairgym.jobs.resources import memory
 from repairgym.jobs.resources.fit import USABLE_SHARE, count_gpus, shortfalls
-from repairgym.jobs.resources.machine import Machine
+from repairgym.jobs.resources.machine import Gpu, Machine
 from repairgym.jobs.stages.kinds import RlStage
 
 Settings = dict[str, Any]
@@ -22,6 +22,7 @@ _SMALL_MODEL = 0.5e9
 """Below this many parameters, a second GPU would cost more in start-up and transfers than it saves."""
 _TOKEN_BUDGETS = (32768, 24576, 16384, 12288, 8192, 6144, 4096, 2048, 1024, 512)
 _EFFICIENT_BUDGET = 4096
+_USEFUL_BATCH = 16
 _BATCH_SIZES = (512, 256, 128, 64, 32, 16, 8, 4, 2, 1)
 
 
@@ -40,14 +41,20 @@ def resolve(recipe: Recipe, machine: Machine) -> Recipe:
     machine = replace(machine, host_memory=None)
     layouts = _layouts(recipe, machine) if recipe.gpus is not None else [recipe]
     smallest = {"learner.micro_batch_tokens": _EFFICIENT_BUDGET}
-    closest, least_gap = recipe, math.inf
+    closest, least_gaps = recipe, (math.inf, math.inf)
     for layout in layouts:
-        gap = sum(each.need - each.supply for each in shortfalls(_fill(layout, smallest), machine))
-        if gap < least_gap:
-            closest, least_gap = layout, gap
-        if not gap:
+        missing = sum(each.need - each.supply for each in shortfalls(_fill(layout, smallest), machine))
+        if (gaps := (missing, _missing_cache(layout, machine.gpu))) < least_gaps:
+            closest, least_gaps = layout, gaps
+        if not any(gaps):
             break
     return _size_batches(closest, machine).with_settings({"gpus": None})
+
+
+def _missing_cache(recipe: Recipe, gpu: Gpu) -> float:
+    """vLLM runs with a cache for one sample, but slowly. This is what its workers lack for a useful batch."""
+    loads = [load for load in memory.sampling_loads(recipe).values() if load.config.gpus and load.config.uses_vllm]
+    return sum(max(load.footprint(_USEFUL_BATCH).peak - load.config.gpu_memory_share * gpu.memory, 0) for load in loads)
 
 
 def _free_roles(recipe: Recipe) -> list[str]:
@@ -188,7 +195,7 @@ def _tensor_parallelism(recipe: Recipe, machine: Machine, role: str) -> int:
         return 1
     gpus, load = 1, _on_own_gpus(recipe, role)
     while load.config.backend != "transformers" and 2 * gpus <= max(machine.gpus_by_node):
-        is_enough = load.footprint(16).peak <= load.config.gpu_memory_share * machine.gpu.memory
+        is_enough = load.footprint(_USEFUL_BATCH).peak <= load.config.gpu_memory_share * machine.gpu.memory
         if is_enough or load.size.num_heads % (2 * gpus):
             break
         gpus *= 2

@@ -68,7 +68,7 @@ spec:
       replicas: 1
       minReplicas: 1
       maxReplicas: 32
-      resources: {CPU: "0", sandbox: "4"}  # No other role can come here.
+      resources: {CPU: "0", sandbox: "8"}  # No other role can come here.
       template:
         metadata:
           labels: {repairgym/role: executor}
@@ -89,5 +89,31 @@ spec:
               ports:
                 - {name: metrics, containerPort: 8080}
               resources:
-                limits: {cpu: "4", memory: 12Gi}
+                limits: {cpu: "8", memory: 24Gi}
               securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}, procMount: Unmasked}
+    - groupName: gpu-node  # For a worker with several GPUs, and for roles that must be near each other.
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 4
+      template:
+        metadata:
+          labels: {repairgym/role: worker}
+        spec:
+          restartPolicy: Never
+          securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000, seccompProfile: {type: RuntimeDefault}}
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: ray
+              image: repairgym
+              env:
+                - {name: HF_HOME, value: /storage/huggingface}
+              ports:
+                - {name: metrics, containerPort: 8080}
+              resources:
+                limits: {cpu: "64", memory: 768Gi, nvidia.com/gpu: "8"}
+              securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+              volumeMounts:
+                - {name: storage, mountPath: /storage}
+          volumes:
+            - {name: storage, persistentVolumeClaim: {claimName: repairgym-storage}}

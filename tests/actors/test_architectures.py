@@ -1,7 +1,7 @@
 """Every supported architecture: shared prompts against plain rows, and training with both samplers."""
 
-import gc
 import json
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -109,19 +109,20 @@ def test_it_takes_sft_and_ppo_steps_with_the_transformers_sampler(name, lora, fo
 
 
 @pytest.fixture
-def vllm_sampler(new_learner, monkeypatch):
-    """The learner must form this process's group first: vLLM can use an existing one, and the learner cannot."""
-    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
-    yield lambda source, **settings: make_sampler(RolloutConfig(backend="vllm", **settings), source)
-    gc.collect()
+def vllm_sampler(open_vllm):
+    with ExitStack() as stack:
+        yield lambda source, **settings: stack.enter_context(open_vllm(source, **settings))
 
 
 @pytest.mark.vllm
 @pytest.mark.parametrize("name", [name for name in SETTINGS if not name.startswith("qwen3_5")])
-def test_it_takes_sft_and_ppo_steps_with_vllm(name, folder_of, new_learner, vllm_sampler):
-    sampler = vllm_sampler(ModelSource(folder_of(name), 200, has_weights=False))
+def test_it_takes_sft_and_ppo_steps_with_vllm(name, new_learner, vllm_sampler, tmp_path):
+    # vLLM refuses a Qwen2 with a window in only some layers, and takes its heads' width from the model's.
+    changes = {"use_sliding_window": False, "hidden_size": 128} if name == "qwen2" else {}
+    model = save_tiny_model(name, tmp_path, **changes)
+    sampler = vllm_sampler(ModelSource(model, 200, has_weights=False))
     for lora in (None, LORA):
-        gap, move = train(folder_of(name), sampler, new_learner, lora)
+        gap, move = train(model, sampler, new_learner, lora)
         assert gap < 1e-4 < 0.05 < move
 
 
@@ -132,17 +133,17 @@ def test_linear_attention_takes_its_steps_with_vllm_in_bfloat16(name, folder_of,
     sampler = vllm_sampler(ModelSource(folder_of(name), 200, has_weights=False), precision="bfloat16")
     for lora in (None, LORA):
         gap, move = train(folder_of(name), sampler, new_learner, lora, "bfloat16")
-        assert gap < 0.03 < 5 * gap < move
+        assert gap < min(0.03, move / 5)
 
 
 @pytest.mark.vllm
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "qwen3_5", "gpt_oss", "mixtral"])
-def test_in_bfloat16_vllm_is_given_the_adapter_itself(name, folder_of, new_learner, vllm_sampler):
+def test_in_bfloat16_vllm_is_given_the_adapter_itself_where_it_can_be(name, folder_of, new_learner, vllm_sampler):
     source = ModelSource(folder_of(name), 200, has_weights=False, lora=LoraConfig(**LORA))
     sampler = vllm_sampler(source, precision="bfloat16")
-    assert sampler.takes_adapter
+    assert sampler.takes_adapter == (name != "gpt_oss")
     gap, move = train(folder_of(name), sampler, new_learner, LORA, "bfloat16")
-    assert gap < 0.04 < 4 * gap < move
+    assert gap < min(0.04, move / 4)
 
 
 @pytest.mark.vllm

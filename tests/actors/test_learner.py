@@ -206,3 +206,24 @@ def test_zero_3_looks_for_no_program_on_the_path(new_learner, tiny_model, tmp_pa
     groups = uneven_groups(tiny_model)
     plain = new_learner(tiny_model, SftConfig(**SGD)).step(*groups)["loss"]
     assert new_learner(tiny_model, SftConfig(**SGD), zero_stage=3).step(*groups)["loss"] == pytest.approx(plain)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("zero_stage", [0, 1, 2, 3])
+def test_an_update_with_a_gradient_that_is_not_finite_is_skipped_and_counted(
+    zero_stage, precision, new_learner, tiny_model
+):
+    groups = uneven_groups(tiny_model)[:2]
+    learner = new_learner(tiny_model, SftConfig(steps=9, lr=1e-2), zero_stage=zero_stage, precision=precision)
+    before = weights_of(learner)
+
+    def spoil_gradient(layer, inputs, output):
+        output.register_hook(lambda gradient: gradient * torch.nan)
+
+    with learner.policy.model.layers[0].mlp.register_forward_hook(spoil_gradient):
+        assert learner.step(*groups)["skipped_updates"] == 1
+    torch.testing.assert_close(weights_of(learner), before, atol=0, rtol=0)
+    assert not learner.step(*groups).get("skipped_updates")
+    after = weights_of(learner)
+    assert all(tensor.isfinite().all() for tensor in after.values())
+    assert any(not tensor.equal(before[name]) for name, tensor in after.items())

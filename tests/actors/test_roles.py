@@ -3,13 +3,14 @@
 import os
 import signal
 import subprocess
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 import ray
 import torch
+from architectures import save_tiny_model
 
 from repairgym.actors.executor.actor import ExecutorPool
 from repairgym.actors.executor.config import ExecutorConfig
@@ -35,18 +36,22 @@ from support import asserts_task, uneven_groups, wait_for
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 
-def test_every_worker_gets_the_weights_and_so_does_one_that_restarts(tiny_model):
-    config, model_config = RolloutConfig(backend="transformers"), (Path(tiny_model) / "config.json").read_text()
-    source = ModelSource(tiny_model, 512, has_weights=False)
+@contextmanager
+def following_pool(model, workers):
+    config, model_config = RolloutConfig(backend="transformers"), (Path(model) / "config.json").read_text()
+    arguments = (model_config, ModelSource(model, 512, has_weights=False), Chat(model))
     with (
         closing(LearnerGroup(LearnerConfig(), Allocation("learner", 1, 0.1, 0, 1))) as learner,
-        closing(
-            RolloutPool(config, Allocation("rollout", 2, 0.1, 0, 1), model_config, source, Chat(tiny_model))
-        ) as pool,
+        closing(RolloutPool(config, Allocation("rollout", workers, 0.1, 0, 1), *arguments)) as pool,
     ):
-        learner.call("begin", tiny_model, SftConfig(steps=9, lr=1e-2), 0)
+        learner.call("begin", model, SftConfig(steps=9, lr=1e-2), 0)
         pool.wait_until_ready()
         pool.follow(learner)
+        yield learner, pool
+
+
+def test_every_worker_gets_the_weights_and_so_does_one_that_restarts(tiny_model):
+    with following_pool(tiny_model, 2) as (learner, pool):
         learner.call("step", *uneven_groups(tiny_model))
         pool.follow(learner)
         task, mode = asserts_task("x = 1"), Mode(RepairEnv(EnvConfig(max_reply_tokens=8)), 1.0, mend=True)
@@ -106,3 +111,25 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_model, tmp_path):
             torch.testing.assert_close(learner.call("evaluate", *groups), saved)
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_worker_that_starts_while_the_learner_holds_another_model_is_not_sent_it(tiny_model, tmp_path):
+    other = save_tiny_model("llama", tmp_path)  # Its shapes differ, as a reward model's may.
+    with following_pool(tiny_model, 1) as (learner, pool):
+        pool.unfollow()
+        learner.call("begin", other, SftConfig(steps=1), 0)
+        ray.kill(pool.living_actors()[0])
+        wait_for(lambda: pool.living_actors() and pool.num_restarts, 120)
+        pool.wait_until_ready()
+        with pytest.raises(InfrastructureError, match="before it had the policy's weights"):
+            ray.get(pool.living_actors()[0].call.remote("roll_out", None, [], None))
+        learner.call("begin", tiny_model, SftConfig(steps=1), 0)
+        assert pool.follow(learner) < 1e-4
+
+        # Every update is verified, so a worker that misses one is found out without any sample.
+        learner.call("begin", tiny_model, SftConfig(steps=9, lr=0.1), 0)
+        learner.call("step", *uneven_groups(tiny_model))
+        [actor] = pool.living_actors()
+        ray.get(actor.__ray_call__.remote(lambda host: setattr(host._worker.sampler, "load_weights", lambda *_: None)))
+        with pytest.raises(InfrastructureError, match="after an update of the weights, a sampler differs"):
+            ray.get(actor.call.remote("load_weights", None, *pool.catch_up().arguments))

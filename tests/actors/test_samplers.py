@@ -21,9 +21,13 @@ STOPS = tuple(range(0, 320, 9))
 
 
 @pytest.fixture(scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
-def engine(request, tiny_model, new_learner):
-    # The learner must form this process's group first: vLLM can use an existing one, and the learner cannot.
-    return make_sampler(RolloutConfig(backend=request.param), ModelSource(tiny_model, 400, has_weights=False))
+def engine(request, tiny_model, open_vllm):
+    source = ModelSource(tiny_model, 400, has_weights=False)
+    if request.param == "vllm":
+        with open_vllm(source) as sampler:
+            yield sampler
+    else:
+        yield make_sampler(RolloutConfig(backend="transformers"), source)
 
 
 @pytest.fixture

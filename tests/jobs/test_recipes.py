@@ -3,8 +3,6 @@ import sys
 
 import pytest
 
-from repairgym.cluster.errors import DoesNotFit
-from repairgym.cluster.plan import make_plan
 from repairgym.jobs.recipe_files import load_recipe, shipped_recipes
 from repairgym.jobs.run_folder import RunFolder
 from repairgym.tasks.errors import InputError
@@ -34,7 +32,7 @@ def test_overrides_reach_stages_and_rewards_by_name():
         ("stages.ppo.lr=.nan", "finite"),
         ("stages.ppo.name=sft", "the name 'sft' is taken"),
         ("stages.sft.start_from=ppo", "no earlier stage"),
-        ("learner.offload=all", "zero_stage of at least 3"),
+        ("learner={offload: all, zero_stage: 2}", "zero_stage of at least 3"),
         ("scratch.layers=2", "either `model` or `scratch`"),
         ("model.name=x", "single value"),
         ("seed", "expected key=value"),
@@ -81,31 +79,13 @@ def test_the_command_line_starts_without_heavy_imports():
         ("stages.sft.data=samples", "not an earlier demonstrations stage"),
         ("stages.sft.epochs=null", "give `steps` or `epochs`"),
         ("stages.line_reward.labels=measured", "needs stages.samples.measure=all"),
-        ("learner.gpus=0.5", "two ranks cannot be on one GPU"),
-        ("rollout.sleep=true", "give `gpus` below 1"),
+        ("learner={gpus: 0.5, ranks: 2}", "two ranks cannot be on one GPU"),
+        ("rollout={sleep: true, gpus: 1}", "give `gpus` below 1"),
     ],
 )
 def test_stages_that_cannot_work_together_are_refused(override, message):
     with pytest.raises(InputError, match=message):
         load_recipe("boostapr", [override])
-
-
-@pytest.mark.parametrize(
-    ("name", "nodes", "gpus"),
-    [
-        ("coffee-1gpu", 1, 1),
-        ("coffee-8gpu", 1, 8),
-        ("coffee", 1, 8),
-        ("boostapr-1gpu", 1, 1),
-        ("boostapr-8gpu", 1, 8),
-        ("boostapr", 4, 8),
-    ],
-)
-def test_a_gpu_recipe_fits_the_machines_that_it_names_and_no_fewer_gpus(name, nodes, gpus):
-    demands = load_recipe(name).demands
-    assert make_plan(demands, [{"CPU": 64, "GPU": gpus}] * nodes)["learner"].gpus > 0
-    with pytest.raises(DoesNotFit):
-        make_plan(demands, [{"CPU": 64, "GPU": gpus - 1}] * nodes)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@
           exec: {command: [docker, "--host=unix:///run/engine/socket", info]}
           failureThreshold: 30
         resources:
-          limits: {cpu: "4", memory: 12Gi}
+          limits: {cpu: "8", memory: 24Gi}
         volumeMounts:
           - {name: engine, mountPath: /run/engine}
           - {name: images, mountPath: /var/lib/docker}

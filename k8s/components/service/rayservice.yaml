@@ -12,5 +12,5 @@ spec:
         route_prefix: /
         args:
           wait_seconds: 1800
-          executor: {dedicated: true, cpus: 4, max_workers: 32}
+          executor: {dedicated: true, cpus: 8, max_workers: 32}
   rayClusterConfig: {}

@@ -1,0 +1,81 @@
+"""What the learner does on a GPU, as far as a CPU can show it. Liger's kernels run in Triton's interpreter."""
+
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+from flash_on_cpu import flash_on_cpu
+from liger_on_cpu import fused_kernels_for, use_interpreter
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from repairgym.actors.learner.config import GrpoConfig, PpoConfig, SftConfig
+from repairgym.actors.learner.kernels import Kernels
+from repairgym.actors.learner.learner import Learner
+from repairgym.actors.learner.passes import Passes
+from support import uneven_groups
+
+
+class Waits(TorchDispatchMode):
+    """Counts the operations whose result the host must wait for. `Copies` adds those that never reach an operator."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        has_mask = operator.__name__.startswith("index") and any(
+            getattr(index, "dtype", None) == torch.bool for index in torch.utils._pytree.tree_leaves(arguments[1:2])
+        )
+        needs_values = torch.Tag.data_dependent_output in operator.tags
+        has_unknown_shape = torch.Tag.dynamic_output_shape in operator.tags and "index" not in operator.__name__
+        Waits.count += has_mask or needs_values or has_unknown_shape
+        return operator(*arguments, **options or {})
+
+
+class Copies(TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        Waits.count += getattr(function, "__name__", "") in ("tolist", "cpu", "numpy", "tensor")
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("objective", [SftConfig(steps=9), PpoConfig(steps=9, epochs=2), GrpoConfig(steps=9)])
+def test_the_host_never_waits_between_micro_batches(objective, new_learner, tiny_model, monkeypatch):
+    def find_gradients(*arguments):
+        with Waits(), Copies():
+            return plain(*arguments)
+
+    plain, counts = Passes.find_gradients, []
+    monkeypatch.setattr(Passes, "find_gradients", find_gradients)
+    monkeypatch.setattr(Learner, "_choose_kernels", lambda _: Kernels(flash_attention=True))
+    with flash_on_cpu():
+        for budget in (4096, 32):
+            Waits.count = 0
+            new_learner(tiny_model, objective, micro_batch_tokens=budget).step(*uneven_groups(tiny_model))
+            counts.append(Waits.count)
+    assert counts[0] == counts[1] > 0
+
+
+def test_without_liger_the_models_own_layers_are_used_with_a_note(new_learner, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers.functional", None)
+    kernels = fused_kernels_for("qwen3", tmp_path)
+    assert not kernels.fused
+    assert kernels.notes[0].startswith("Liger failed its check, so the model's own slower layers are used")
+    assert new_learner(str(tmp_path), SftConfig(steps=1)).step(*uneven_groups(tmp_path))["loss"] > 0
+
+
+@pytest.fixture(scope="module")
+def interpreted():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), use_interpreter) as process:
+        yield lambda *arguments, **options: process.submit(fused_kernels_for, *arguments, **options).result()
+
+
+@pytest.mark.vllm  # Triton and Liger are in vLLM's environment.
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3_moe", "qwen3_5", "gpt_oss"])
+def test_ligers_kernels_pass_the_check_at_start_up(architecture, interpreted, tmp_path):
+    assert interpreted(architecture, tmp_path) == Kernels(fused=True)
+
+
+@pytest.mark.vllm
+def test_a_fused_kernel_that_is_wrong_is_left_out(interpreted, tmp_path):
+    assert "its results were off by" in interpreted("qwen3", tmp_path, is_wrong=True).notes[0]
