@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PACKAGES := __init__.py actors cluster envs jobs rewards sandbox tasks
 
-.PHONY: setup demo test check lint
+.PHONY: setup demo test check lint gpu-report
 
 setup: $(READY)
 
@@ -26,6 +26,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	@mkdir -p .mypy-path/repairgym && ln -sf $(addprefix ../../,$(PACKAGES)) .mypy-path/repairgym/
 	$(BIN)/mypy -p repairgym
+
+gpu-report: setup
+	$(BIN)/python benchmarks/gpu_report.py $(ARGS)
 
 bench-train: setup
 	$(BIN)/python benchmarks/train.py $(REPAIRGYM_DATA)/humanevalpack/python $(ARGS)

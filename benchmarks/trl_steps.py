@@ -1,4 +1,4 @@
-"""TRL's side of `train.py`, which runs this with the TRL to measure on PYTHONPATH. Its rewards cost it nothing."""
+"""TRL's side of `contest.py`, which runs this with the TRL to measure on PYTHONPATH. Its rewards cost it nothing."""
 
 import json
 import sys
@@ -13,6 +13,8 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 REPLY_LENGTHS: list[int] = []
+ON_GPU = torch.cuda.is_available()
+DTYPE = "bfloat16" if ON_GPU else "float32"
 
 
 class Clock(TrainerCallback):
@@ -20,18 +22,20 @@ class Clock(TrainerCallback):
         self.times: list[float] = []
 
     def on_train_begin(self, *_, **__) -> None:
+        if ON_GPU:
+            torch.cuda.synchronize()
         self.times.append(time.monotonic())
 
     on_step_end = on_train_begin
 
 
 def common(job: dict) -> dict:
-    """Its defaults of bfloat16 and gradient checkpointing would slow it down on a CPU."""
+    """Its default of gradient checkpointing would slow it down, and on a CPU so would that of bfloat16."""
     micro_batch = min(job["micro_batch"], num_samples := job["prompts"] * job["samples"])
     return {
         "output_dir": job["folder"],
-        "use_cpu": True,
-        "bf16": False,
+        "use_cpu": not ON_GPU,
+        "bf16": ON_GPU,
         "gradient_checkpointing": False,
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": num_samples // micro_batch,
@@ -81,7 +85,7 @@ def grpo(job: dict, tokenizer, model):
         REPLY_LENGTHS.extend(map(len, completion_ids))
         return [sum(ids) % 7 / 7 for ids in completion_ids]
 
-    if job["vllm"]:
+    if job["vllm"] and not ON_GPU:
         prepare_vllm()
     config = GRPOConfig(
         **common(job),
@@ -90,10 +94,12 @@ def grpo(job: dict, tokenizer, model):
         beta=job["kl"],
         max_completion_length=job["reply_tokens"],
         shuffle_dataset=False,
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": DTYPE},
         use_vllm=job["vllm"],
         generation_kwargs={"ignore_eos": True} if job["vllm"] else {"min_new_tokens": job["reply_tokens"]},
-        vllm_max_model_length=1024,
+        vllm_mode="colocate",
+        vllm_max_model_length=2 * job["prompt_tokens"] + job["reply_tokens"],
+        use_liger_kernel=job.get("liger", False),
         vllm_importance_sampling_correction=False,  # It would cost a forward pass.
     )
     data = Dataset.from_dict({"prompt": job["messages"]})
@@ -105,7 +111,7 @@ if __name__ == "__main__":
 
     job = json.loads(Path(sys.argv[1]).read_text())
     tokenizer = AutoTokenizer.from_pretrained(job["model"], padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=DTYPE)
     trainer = {"ppo": ppo, "grpo": grpo}[job["kind"]](job, tokenizer, model)
     trainer.add_callback(clock := Clock())
     trainer.train()

@@ -21,7 +21,7 @@ _CHAT_TEMPLATE = (
 
 
 def create_model(shape: ScratchModel, texts: Iterable[str], seed: int, folder: Path) -> None:
-    tokenizer = _learn_tokenizer(texts, shape.vocabulary)
+    tokenizer = learn_tokenizer(texts, shape.vocabulary)
     config = scratch_config(shape, len(tokenizer), tokenizer.eos_token_id)
     torch.manual_seed(seed)
     save_model(LlamaForCausalLM(config), tokenizer, folder)
@@ -51,7 +51,7 @@ def save_model(network: Any, tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def _learn_tokenizer(texts: Iterable[str], size: int) -> PreTrainedTokenizerFast:
+def learn_tokenizer(texts: Iterable[str], size: int) -> PreTrainedTokenizerFast:
     """Byte-level BPE. One-letter names, digits and line ends stay apart, so they look the same wherever they are."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(

@@ -36,7 +36,7 @@ class LearnerConfig(Record):
     lora: LoraConfig | None = None
     """Trains an adapter, and leaves the weights frozen."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """The most tokens in one forward pass, beside one prompt. By default what a GPU can hold, and 4,096 on a CPU."""
+    """The most tokens in one forward pass, beside one prompt. By default what fits, and on a CPU at most 4,096."""
     share_prefixes: bool = True
     """False gives each sample a row of its own, with the model's own attention and logits."""
     flash_attention: bool = True

@@ -5,6 +5,7 @@ divided between the ranks.
 """
 
 import gc
+import logging
 import math
 import random
 import socket
@@ -58,6 +59,7 @@ class Learner:
         """The number of steps taken in this stage."""
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of optional kernels.
         distributed.join(config, rank, rendezvous, listener)
 
     def begin(self, model: str, objective: ObjectiveConfig, seed: int) -> list[str]:

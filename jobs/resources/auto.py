@@ -37,7 +37,7 @@ def gpus_wanted(recipe: Recipe, machine: Machine) -> int:
 def resolve(recipe: Recipe, machine: Machine) -> Recipe:
     """The recipe with every device and batch size decided. The machine has at least `gpus_wanted`."""
     if machine.gpu is None:
-        return recipe.with_settings({"gpus": None})
+        return _size_for_host(recipe, machine).with_settings({"gpus": None})
     machine = replace(machine, host_memory=None)
     layouts = _layouts(recipe, machine) if recipe.gpus is not None else [recipe]
     smallest = {"learner.micro_batch_tokens": _EFFICIENT_BUDGET}
@@ -49,6 +49,15 @@ def resolve(recipe: Recipe, machine: Machine) -> Recipe:
         if not any(gaps):
             break
     return _size_batches(closest, machine).with_settings({"gpus": None})
+
+
+def _size_for_host(recipe: Recipe, machine: Machine) -> Recipe:
+    """A CPU gains nothing from larger micro-batches than the default, but may only have room for smaller ones."""
+    if recipe.learner.micro_batch_tokens is not None or recipe.model is None or not shortfalls(recipe, machine):
+        return recipe
+    budgets = (budget for budget in _TOKEN_BUDGETS if budget < recipe.learner.token_budget)
+    smaller = (recipe.with_settings({"learner.micro_batch_tokens": budget}) for budget in budgets)
+    return next((each for each in smaller if not shortfalls(each, machine)), recipe)
 
 
 def _missing_cache(recipe: Recipe, gpu: Gpu) -> float:

@@ -16,6 +16,7 @@ from repairgym.jobs.stages.kinds import PpoStage
 
 USABLE_SHARE = 0.96
 """Of a GPU's memory. The driver keeps some, and the estimate is not exact."""
+_USABLE_HOST_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Shortfall:
     supply: float
 
     def __str__(self) -> str:
-        amounts = f"{self.need / GIB:.1f} GiB, and {self.place} has {self.supply / GIB:.1f}"
+        amounts = f"{self.need / GIB:.1f} GiB, and {self.place} has room for {self.supply / GIB:.1f}"
         return f"The {' and the '.join(self.roles)} would need {amounts}."
 
 
@@ -53,7 +54,9 @@ def shortfalls(recipe: Recipe, machine: Machine) -> list[Shortfall]:
             found.append(Shortfall("a GPU", tuple(dict.fromkeys(roles)), need, USABLE_SHARE * machine.gpu.memory))
     if machine.host_memory is not None:
         on_cpu = tuple(role for role, need in needs.items() if need.parts and not demands[role].gpus)
-        found.append(Shortfall("this machine", on_cpu or ("run",), host_memory(recipe), machine.host_memory))
+        found.append(
+            Shortfall("this machine", on_cpu or ("run",), host_memory(recipe), _USABLE_HOST_SHARE * machine.host_memory)
+        )
     return [each for each in found if each.need > each.supply]
 
 

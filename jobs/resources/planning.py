@@ -44,7 +44,7 @@ def plan_run(recipe: Recipe, pending: list[str], name: str) -> tuple[Recipe, dic
     console.print(table)
     if note := idle_gpus(recipe, resolved, found):
         say(note)
-    for shortfall in shortfalls(resolved, machine) if count_gpus(resolved) else ():
+    for shortfall in shortfalls(resolved, machine) if count_gpus(resolved) or resolved.model else ():
         say(f"Warning, from an estimate: {shortfall} {remedies(resolved, machine, shortfall)[0]}.")
     return resolved, plan
 

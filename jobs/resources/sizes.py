@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from repairgym.actors.learner.config import LoraConfig
+from repairgym.actors.rollout.frozen import anchored
 from repairgym.jobs.recipe import ScratchModel
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.storage import local_copy
@@ -42,7 +43,7 @@ def read_config(model: str) -> Any:
     from transformers import AutoConfig
 
     try:
-        return AutoConfig.from_pretrained(local_copy(model, weights=False))
+        return AutoConfig.from_pretrained(local_copy(anchored(model), weights=False))
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the model {model}: {error}") from None
 

@@ -164,3 +164,9 @@ def test_weights_go_from_device_to_device_in_the_way_that_the_layout_allows(roll
     indices = pack(plan)[1]
     placed = [Allocation(**vars(share) | {"bundle_indices": indices[role]}) for role, share in plan.items()]
     assert choose_transfer(with_vllm("boostapr-1gpu").rollout, *placed) == expected
+
+
+def test_on_a_cpu_micro_batches_shrink_only_if_the_host_has_no_room():
+    recipe = load_recipe("boostapr-1gpu", ["env.max_prompt_tokens=512", "env.max_reply_tokens=128"])
+    budgets = [resolve(recipe, Machine(host_memory=gib * GIB)).learner.token_budget for gib in (512, 80)]
+    assert budgets[1] < budgets[0] == 4096
