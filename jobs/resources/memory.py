@@ -28,11 +28,12 @@ _BYTES = {"float32": 4, "bfloat16": 2}
 _NF4_BYTES = 0.5625  # Four bits, and a float32 scale for every 64 weights.
 # What a process takes on the host before it loads a model.
 _SMALL_PROCESS, _TORCH_PROCESS, _VLLM_PROCESS = 0.1 * GIB, 0.5 * GIB, 1.0 * GIB
-_RAY, _DASHBOARD = 0.5 * GIB, 0.7 * GIB
+_RAY, _DASHBOARD, _LIBRARIES = 0.5 * GIB, 0.7 * GIB, 0.5 * GIB
 _VLLM_CPU_CACHE = 2 * GIB
 # What a process takes on a GPU beside its tensors: CUDA's context and workspaces, and for vLLM its graphs.
 CUDA_CONTEXT, _VLLM_WORKSPACE = 1.0 * GIB, 2.0 * GIB
-_FRAGMENTATION = 1.1
+# What an allocator holds for activations, over their size. The host's is measured, and the GPU's assumed.
+_HOST_FRAGMENTATION, _GPU_FRAGMENTATION = 1.3, 1.1
 
 
 @dataclass(frozen=True)
@@ -143,14 +144,18 @@ def most_step_tokens(recipe: Recipe) -> int:
 
 
 def shared_host_memory(recipe: Recipe) -> dict[str, float]:
-    """What belongs to no worker of a model: the driver, Ray, the executors, and the weights in Ray's object store."""
+    """What belongs to no worker of a model: the driver, Ray, the executors, and Ray's object store.
+
+    The store holds the last weights until the next have arrived.
+    """
     weights = size_of(model_of(recipe, BASE)).parameters * _BYTES[recipe.learner.dtype]
     is_direct = recipe.rollout.gpus and recipe.learner.gpus and recipe.rollout.uses_vllm
     return {
         "driver": _TORCH_PROCESS,
+        "libraries": _LIBRARIES,
         "Ray": _RAY + _DASHBOARD * recipe.cluster.dashboard,
         "executors": 2 * _SMALL_PROCESS * recipe.executor.workers,
-        "weights in transit": 0 if is_direct and recipe.rollout.weight_transfer == "auto" else weights,
+        "weights in transit": 0 if is_direct and recipe.rollout.weight_transfer == "auto" else 2 * weights,
     }
 
 
@@ -190,7 +195,9 @@ def _stage_footprint(recipe: Recipe, name: str, stage: TrainedStage) -> Footprin
     if not (size.shares_prefixes and config.share_prefixes):
         activations += 3 * 4 * tokens * size.vocabulary  # The logits, their log-softmax and its gradient.
     if config.gpus:
-        activations = activations * _FRAGMENTATION + GIB  # A slice of the logits, and attention's gathered keys.
+        activations = activations * _GPU_FRAGMENTATION + GIB  # A slice of the logits, and attention's gathered keys.
+    else:
+        activations *= _HOST_FRAGMENTATION
     return Footprint(static.parts | {"activations": activations}, static.host)
 
 
