@@ -14,6 +14,7 @@ from repairgym.envs.policy import RAW, Messages
 from repairgym.rewards.tokenizer import keeps_code, load_tokenizer
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.storage import local_copy
+from repairgym.tasks.thinking import TAGS
 
 _END_OF_THINKING = "</think>"
 _STAND_IN = "REPLY"
@@ -43,6 +44,7 @@ class Chat:
             raise InputError(
                 f"the tokenizer of {model} does not give indented code back unchanged, so it cannot repair"
             )
+        self._uses_template = env.chat
         self._options = dict(env.chat_template_kwargs) if env.chat else {}
         self._end_of_turn = self._find_end_of_turn() if env.chat else None
         stops = [self._end_of_turn, self._tokenizer.eos_token_id]
@@ -78,15 +80,20 @@ class Chat:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, token_ids: Sequence[int]) -> Decoded:
+        """A reply's text. It begins with the tag that opens thinking, if the template has written that."""
         from tokenizers.decoders import DecodeStream
 
         backend, stream = self._tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=True)
         text, ends = "", []
         for token in token_ids:
             if token not in self.stop_ids:
-                text += stream.step(backend, token) or ""
+                text += self._thinking_marks.get(token) or stream.step(backend, token) or ""
             ends.append(len(text))
-        return Decoded(text, tuple(ends))
+        is_finished = bool(token_ids) and token_ids[-1] in self.stop_ids
+        opening = self._opened_thinking
+        if opening and is_finished and TAGS[opening] not in text:  # The model answered without thinking.
+            opening = ""
+        return Decoded(opening + text, tuple(len(opening) + end for end in ends))
 
     def _render(self, messages: Messages, *, add_generation_prompt: bool) -> str:
         options = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
@@ -94,6 +101,19 @@ class Chat:
             return str(self._tokenizer.apply_chat_template(messages, **self._options | options))
         except TemplateError as error:
             raise InputError(f"the model's chat template refuses the prompt: {error}") from None
+
+    @cached_property
+    def _opened_thinking(self) -> str:
+        if not self._uses_template:
+            return ""
+        prompt = self._render([{"role": "user", "content": "?"}], add_generation_prompt=True).rstrip()
+        return next((opening for opening in TAGS if prompt.endswith(opening)), "")
+
+    @cached_property
+    def _thinking_marks(self) -> dict[int, str]:
+        """The special tokens that tell thinking from the answer. Decoding leaves out all others."""
+        added, tags = self._tokenizer.added_tokens_decoder, [*TAGS, *TAGS.values()]
+        return {n: each.content for n, each in added.items() if each.special and any(each.content in t for t in tags)}
 
     @cached_property
     def _reply_frame(self) -> tuple[str, str]:

@@ -9,6 +9,7 @@ from repairgym.tasks.errors import InputError
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.replies import Reply
 from repairgym.tasks.task import Feedback, Task
+from repairgym.tasks.thinking import answer_of
 
 _INSTRUCTION = "Tell the author briefly what is wrong with the code and how to mend it. Write no code."
 _UNEDITED = Patch(problem="no editor has followed this feedback")
@@ -30,7 +31,7 @@ class FeedbackEnv:
         return feedback.text
 
     def read(self, task: Task, text: str, *, mend: bool) -> Reply:
-        return Reply(None, "valid" if text.strip() else "missing", _UNEDITED)
+        return Reply(None, "valid" if answer_of(text).strip() else "missing", _UNEDITED)
 
 
 Env = RepairEnv | FeedbackEnv
@@ -41,5 +42,5 @@ def feedback_of(task: Task, *, correct: bool) -> Feedback | None:
 
 
 def hinted(task: Task, feedback: str | None) -> Task:
-    """The task as an editor is given it."""
-    return task.model_copy(update={"hint": (feedback or "").strip() or None})
+    """The task as an editor is given it, with none of the feedback model's thinking."""
+    return task.model_copy(update={"hint": answer_of(feedback or "").strip() or None})

@@ -6,19 +6,11 @@ from dataclasses import dataclass, replace
 
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import Messages
+from repairgym.tasks.edits import DIVIDER, REPLACE, SEARCH
 from repairgym.tasks.errors import InputError
+from repairgym.tasks.fences import fence
 from repairgym.tasks.patch import PatchError
-from repairgym.tasks.replies import (
-    DIVIDER,
-    REPLACE,
-    SEARCH,
-    Reply,
-    ReplyFormat,
-    fence,
-    read_reply,
-    reasoning_of,
-    write_reply,
-)
+from repairgym.tasks.replies import Reply, ReplyFormat, read_reply, reasoning_of, write_reply
 from repairgym.tasks.task import Task
 
 _INSTRUCTIONS: dict[ReplyFormat, str] = {

@@ -12,8 +12,9 @@ from pydantic import Field
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.labels import Rule
 from repairgym.tasks.diffs import write_diff
+from repairgym.tasks.fences import fence
 from repairgym.tasks.patch import Changes, Patch, PatchError
-from repairgym.tasks.replies import fence, write_reply
+from repairgym.tasks.replies import write_reply
 from repairgym.tasks.schema import Record
 from repairgym.tasks.spans import find_spans, undo_spans
 from repairgym.tasks.task import Task

@@ -7,6 +7,7 @@ from contextlib import suppress
 from repairgym.rewards.attempt import Attempt
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.patch import PatchError
+from repairgym.tasks.thinking import answer_of
 
 _RUN = 3
 
@@ -18,7 +19,9 @@ def leak_of(attempt: Attempt) -> float:
     for patch in filter(None, [reference_of(task), *passing]):
         with suppress(PatchError):
             shares.append(
-                leaked_share(attempt.text, task.shown.values(), filter(None, patch.apply(task.shown).values()))
+                leaked_share(
+                    answer_of(attempt.text), task.shown.values(), filter(None, patch.apply(task.shown).values())
+                )
             )
     return max(shares)
 

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from repairgym.rewards.attempt import Attempt, Credit
+from repairgym.tasks.edits import DIVIDER, REPLACE, SEARCH
 from repairgym.tasks.patch import Hunk, split_lines
-from repairgym.tasks.replies import DIVIDER, REPLACE, SEARCH, ReplyFormat
+from repairgym.tasks.replies import ReplyFormat
 from repairgym.tasks.spans import Run, hunks_of, path_of, runs_of
+from repairgym.tasks.thinking import answer_start
 
 Extent = tuple[int, int]
 """The start and end of some text, in characters."""
@@ -15,17 +17,18 @@ Extent = tuple[int, int]
 def span_extents(attempt: Attempt) -> list[list[Extent]]:
     """For each span, the edited lines of the reply. A whole file does not show what it removes."""
     reply_format = attempt.reply.format or "whole"
-    lines = split_lines(attempt.text)
+    lines = split_lines(attempt.text[(answer := answer_start(attempt.text) or 0) :])
+    # Lines are compared without their indentation, which a list, a mended diff or a shifted edit changes.
     rows = [
-        (_plain(line, reply_format), (start, start + len(line)))
-        for line, start in zip(lines, accumulate(map(len, lines), initial=0), strict=False)
-        if not (reply_format == "diff" and line.startswith("\\"))
+        (line.strip(), (start, start + len(line)))
+        for line, start in zip(lines, accumulate(map(len, lines), initial=answer), strict=False)
+        if not (reply_format == "diff" and line.lstrip().startswith("\\ No newline"))
     ]
     texts, cursor = [text for text, _ in rows], 0
     extents: list[list[Extent]] = []
     for edit in attempt.reply.patch.edits:
         for hunk in hunks_of(edit, attempt.task.shown.get(path_of(edit), "")):
-            wanted = [_plain(line, reply_format) for line in _as_written(hunk, reply_format)]
+            wanted = [line.strip() for line in _as_written(hunk, reply_format)]
             starts = [at for at in range(cursor, len(texts)) if texts[at : at + len(wanted)] == wanted]
             if not starts:
                 extents += [[] for _ in runs_of(hunk)]
@@ -44,11 +47,6 @@ def spread(attempt: Attempt, values: Sequence[float], *, is_bonus: bool = False)
         Credit(*(extents[0] if extents else (0, 0)), value, tuple(extents[1:]), is_bonus)
         for extents, value in zip(span_extents(attempt), values, strict=True)
     ]
-
-
-def _plain(line: str, reply_format: ReplyFormat) -> str:
-    """A diff that is mended may have lost the space before a line of context."""
-    return line.strip() if reply_format == "diff" else line.rstrip()
 
 
 def _as_written(hunk: Hunk, reply_format: ReplyFormat) -> list[str]:

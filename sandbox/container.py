@@ -85,7 +85,7 @@ class Container(ABC):
             if "cannot_start" in report:
                 raise ContainerError(f"the sandbox cannot start {report['cannot_start']}; see `repairgym doctor`")
         if "layout_error" in answer:
-            if answer["errno"] in (None, errno.EEXIST, errno.EISDIR, errno.ENOTDIR):
+            if answer["errno"] in (None, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG):
                 raise PatchError(f"the files cannot be written: {answer['layout_error']}")
             raise ContainerError(f"the task's files cannot be written in the sandbox: {answer['layout_error']}")
         collected = {path: base64.b64decode(data) for path, data in answer.pop("collected", {}).items()}

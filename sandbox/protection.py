@@ -6,7 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-from repairgym.tasks.diffs import read_diff, reference_of
+from repairgym.tasks.diffs import read_whole_diff, reference_of
 from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.patch import Changes, Patch, PatchError
 from repairgym.tasks.task import CommandTests, SuiteTests, Task
@@ -23,7 +23,7 @@ def patched_files(task: Task, patch: Patch, tree: Mapping[str, str]) -> Changes:
     if not isinstance(tests := task.tests, SuiteTests):
         return {**task.files, **patch.apply(sources)}
     try:
-        test_files: Changes = {**read_diff(tests.patch or "").apply(sources), **tests.files}
+        test_files: Changes = {**read_whole_diff(tests.patch or "").apply(sources), **tests.files}
     except PatchError as error:
         raise InfrastructureError(f"the task's own test patch does not apply: {error}") from None
     if isinstance(tests, CommandTests) and tests.report is not None:

@@ -12,6 +12,8 @@ from repairgym.tasks.task import Task
 
 NO_NEWLINE = "\\ No newline at end of file\n"
 _HUNK_HEADER = re.compile(r"@@(?: -(\d+)(?:,\d+)? \+(\d+))?")
+_HUGE_NUMBER = re.compile(r"@@[^@]*?\d{10}")
+_BINARY_ENDINGS = (" differ\n", " has changed\n")
 
 
 def parse_diff(text: str) -> Patch:
@@ -20,15 +22,18 @@ def parse_diff(text: str) -> Patch:
         raise PatchError(f"the patch is larger than {MAX_PATCH_BYTES >> 20} MB")
     if not text.strip():
         return Patch()
-    lines = [line.rstrip("\r\n") + "\n" for line in split_lines(text)]
+    lines, binary_files = _without_binary_files([line.rstrip("\r\n") + "\n" for line in split_lines(text)])
+    # unidiff takes cubic time over the first kind of line, and Python refuses to read the second's numbers.
+    if any(line.startswith("diff --git ") and "://" in line for line in lines):
+        raise PatchError("not a valid diff: a file is named by a URL")
+    if any(line.startswith("@@") and _HUGE_NUMBER.match(line) for line in lines):
+        raise PatchError("not a valid diff: a number in a hunk header is too large")
     try:
         files = unidiff.PatchSet(lines)
     except unidiff.UnidiffParseError as error:
         raise PatchError(f"not a valid diff: {str(error).strip()}") from None
     # unidiff passes over lines that follow a full hunk; they mean that its header undercounts.
     for file in files:
-        if file.is_binary_file:
-            raise PatchError(f"{file.path}: binary patches are not supported")
         for hunk in file:
             end = max((line.diff_line_no or 0 for line in hunk), default=0)
             after = end + (lines[end : end + 1] == [NO_NEWLINE])
@@ -38,23 +43,47 @@ def parse_diff(text: str) -> Patch:
         raise PatchError("not a valid diff: a hunk header is malformed")
     edits = tuple(_edit(file) for file in files)
     if not any(edit.hunks or edit.source != edit.target for edit in edits) and "\nnew mode " not in text:
+        if binary_files:
+            raise PatchError(f"{binary_files[0]}: binary patches are not supported")
         raise PatchError("not a valid diff: it has no changes")
-    return Patch(edits)
+    return Patch(edits, binary_files=binary_files)
+
+
+def _without_binary_files(lines: list[str]) -> tuple[list[str], tuple[str, ...]]:
+    """The other files' lines, and the binary files' names."""
+    kept: list[str] = []
+    names, header, is_in_data = [], None, False
+    for line in lines:
+        if line.startswith("diff --git "):
+            header, is_in_data = len(kept), False
+        elif line.startswith(("@@", "--- ")):
+            header, is_in_data = None, False
+        if line == "GIT binary patch\n" or (line.startswith("Binary file") and line.endswith(_BINARY_ENDINGS)):
+            naming = line if header is None else kept[header]
+            names.append(naming.removesuffix(" differ\n").rpartition(" b/")[2].strip()[:200])
+            del kept[len(kept) if header is None else header :]
+            header, is_in_data = None, line.startswith("GIT")
+        elif not is_in_data:
+            # unidiff takes quadratic time over prose that begins as git's notice does.
+            kept.append("Binary\n" if line.startswith("Binary file") else line)
+    return kept, tuple(names)
 
 
 def mend_diff(text: str, only_path: str | None = None) -> str:
     """Repairs what is mechanical: hunk counts, context lines that lost their space, a missing file header."""
     lines = split_lines(text.rstrip("\r\n") + "\n")
     mended: list[str] = []
-    at = 0
+    at, has_file_header = 0, False
     while at < len(lines):
+        has_file_header |= lines[at].startswith("+++ ")
         header = _HUNK_HEADER.match(lines[at])
         if header is None:
             mended.append(lines[at])
             at += 1
             continue
-        if only_path is not None and not any(line.startswith("+++ ") for line in mended):
+        if only_path is not None and not has_file_header:
             mended += [f"--- a/{only_path}\n", f"+++ b/{only_path}\n"]
+            has_file_header = True
         end = at + 1
         while end < len(lines) and not lines[end].startswith(("@@", "diff ")) and not _is_file_header(lines, end):
             end += 1
@@ -134,6 +163,12 @@ def read_diff(text: str) -> Patch:
         return parse_diff(text)
     except PatchError as error:
         return Patch(problem=str(error))
+
+
+def read_whole_diff(text: str) -> Patch:
+    """For a task's own diffs, of which no part may be left out."""
+    patch = read_diff(text)
+    return Patch(problem=f"{patch.binary_files[0]}: binary patches are not supported") if patch.binary_files else patch
 
 
 def reference_of(task: Task) -> Patch | None:

@@ -1,12 +1,14 @@
 """The one record for a change to code, whatever format it was written in."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from repairgym.tasks.task import check_path
 
 MAX_PATCH_BYTES = 8 << 20
+_MAX_EFFORT = 1 << 30
+_EFFORT_OF_A_LINE = 50
 
 Changes = dict[str, str | None]
 """The new text of each changed path, or None where it is deleted."""
@@ -14,6 +16,18 @@ Changes = dict[str, str | None]
 
 class PatchError(Exception):
     """The patch cannot be read, or does not fit the code."""
+
+
+class Effort:
+    """Bounds the time spent on one patch. Each change is looked for in its whole file, so the two sizes multiply."""
+
+    def __init__(self) -> None:
+        self._spent = 0
+
+    def spend(self, *texts: str, times: int = 1) -> None:
+        self._spent += times * sum(len(text) + _EFFORT_OF_A_LINE * (1 + text.count("\n")) for text in texts)
+        if self._spent > _MAX_EFFORT:
+            raise PatchError("the patch has too many changes for files of this size")
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,8 @@ class Hunk:
     """Whether the file ends with a newline afterwards, where the hunk says."""
     signs: str | None = field(default=None, compare=False)
     """The first character of each line, where the hunk was written as a diff."""
+    anchors: tuple[str, ...] | None = None
+    """Where this is given, the first match is taken that follows the last hunk and then each of these lines."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,8 @@ class Patch:
     edits: tuple[FileEdit, ...] = ()
     problem: str | None = None
     """Why the text of this patch could not be read. Such a patch never applies."""
+    binary_files: tuple[str, ...] = ()
+    """Those that its text changes, which are left out."""
 
     @classmethod
     def from_files(cls, files: Mapping[str, str]) -> "Patch":
@@ -64,6 +82,7 @@ class Patch:
         if self.problem is not None:
             raise PatchError(self.problem)
         changes: Changes = {}
+        effort = Effort()
 
         def current(path: str) -> str | None:
             return changes[path] if path in changes else files.get(path)
@@ -75,6 +94,8 @@ class Patch:
                 raise PatchError(f"{source}: no such file")
             if edit.text is None and target not in (None, source) and current(str(target)) is not None:
                 raise PatchError(f"{target}: the file already exists")
+            added = joined(line for hunk in edit.hunks for line in hunk.new)
+            effort.spend(before, added, times=len(edit.hunks))
             after = edit.text if edit.text is not None else _apply_hunks(before, edit.hunks, str(source or target))
             if source is not None and source != target:
                 changes[source] = None
@@ -93,6 +114,11 @@ def split_lines(text: str) -> list[str]:
 
 def bare_lines(text: str) -> list[str]:
     return [line.rstrip("\r\n") for line in split_lines(text)]
+
+
+def joined(lines: Iterable[str]) -> str:
+    """With a line end on both sides of every line, so that a search in it finds only whole lines."""
+    return "\n".join(["", *lines, ""])
 
 
 def _checked(path: str | None) -> str | None:
@@ -117,28 +143,36 @@ def _apply_hunks(text: str, hunks: tuple[Hunk, ...], path: str) -> str:
         kept = dict(zip(bare[span], lines[span], strict=True))
         lines[span] = [kept.get(line, line + ending) for line in hunk.new]
         bare[span] = hunk.new
-        if hunk.line is not None:
-            shift = start - hunk.line + len(hunk.new) - len(hunk.old)
+        shift = shift_after(hunk, start, shift)
         if hunk.final_newline is not None:
             final_newline = hunk.final_newline
     result = "".join(lines)
     return result if final_newline else result.removesuffix("\n").removesuffix("\r")
 
 
+def shift_after(hunk: Hunk, start: int, shift: int) -> int:
+    """How far the lines after a hunk are from where the next hunk expects them. Without numbers, it expects line 0."""
+    if hunk.anchors is not None:
+        return start + len(hunk.new)
+    return shift if hunk.line is None else start - hunk.line + len(hunk.new) - len(hunk.old)
+
+
 def locate_hunk(lines: list[str], hunk: Hunk, shift: int, name: str) -> int:
     old, new = list(hunk.old), list(hunk.new)
     expected = (hunk.line or 0) + shift
-    if not old:
-        starts = [expected] if 0 <= expected <= len(lines) else []
-    else:
-        starts = [at for at, line in enumerate(lines) if line == old[0] and lines[at : at + len(old)] == old]
-    if not starts:
+    if hunk.anchors is not None:
+        start = _after_anchors(lines, hunk, expected)
+    elif not old:
+        start = expected if 0 <= expected <= len(lines) else None
+    elif hunk.line is not None:
+        start = _nearest(lines, old, min(max(expected, 0), len(lines)))
+    elif (start := _first(lines, old, 0)) is not None and _first(lines, old, start + 1) is not None:
+        count = joined(lines).count(joined(old)[:-1])
+        raise PatchError(f"{name} matches {max(count, 2)} places")
+    if start is None:
         raise PatchError(f"{name} does not match the file")
     if hunk.line is None:
-        if len(starts) > 1:
-            raise PatchError(f"{name} matches {len(starts)} places")
-        return starts[0]
-    start = min(starts, key=lambda at: abs(at - expected))
+        return start
     # Lines added at one end of a hunk leave its context intact, so it would match a second time.
     end = start + len(old)
     if len(new) > len(old) and new in (lines[start : start + len(new)], lines[max(end - len(new), 0) : end]):
@@ -146,3 +180,33 @@ def locate_hunk(lines: list[str], hunk: Hunk, shift: int, name: str) -> int:
         if not has_context_on_both_sides:
             raise PatchError(f"{name} is already applied")
     return start
+
+
+def _first(lines: list[str], wanted: list[str], start: int) -> int | None:
+    """It searches text, which takes linear time even where many lines are alike."""
+    offset = (text := joined(lines[start:])).find(joined(wanted))
+    return None if offset < 0 else start + text.count("\n", 0, offset)
+
+
+def _nearest(lines: list[str], wanted: list[str], expected: int) -> int | None:
+    if lines[expected : expected + len(wanted)] == wanted:
+        return expected
+    above = lines[: expected + len(wanted)]
+    from_end = _first(above[::-1], wanted[::-1], 0)
+    starts = [None if from_end is None else len(above) - from_end - len(wanted), _first(lines, wanted, expected)]
+    return min((start for start in starts if start is not None), key=lambda at: abs(at - expected), default=None)
+
+
+def _after_anchors(lines: list[str], hunk: Hunk, start: int) -> int | None:
+    """An anchor that the last hunk was also under is not looked for again. Lines added with no context go last."""
+    stripped, after = [line.strip() for line in lines], start
+    passed, ahead = set(stripped[:start]), set(stripped[start:])
+    for anchor in hunk.anchors or ():
+        if anchor in passed and anchor not in ahead:
+            continue
+        try:
+            start = stripped.index(anchor, after)
+        except ValueError:
+            return None
+        after = start + 1
+    return _first(lines, list(hunk.old), start) if hunk.old else after if hunk.anchors else len(lines)

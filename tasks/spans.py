@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from repairgym.tasks.patch import FileEdit, Hunk, Patch, PatchError, bare_lines, locate_hunk, split_lines
+from repairgym.tasks.patch import FileEdit, Hunk, Patch, PatchError, bare_lines, locate_hunk, shift_after, split_lines
 
 CONTEXT_LINES = 3
 
@@ -83,7 +83,7 @@ def find_spans(patch: Patch, sources: Mapping[str, str]) -> list[Span]:
             below = start + len(hunk.old)
             spans = [replace(s, line=s.line + growth) if s.path == path and s.line > below else s for s in spans]
             spans += _hunk_spans(path, hunk, lines, start)
-            shift = shift if hunk.line is None else start - hunk.line + growth
+            shift = shift_after(hunk, start, shift)
     return spans
 
 

@@ -13,8 +13,8 @@ from repairgym.jobs.fixing.suspects import find_suspects
 from repairgym.jobs.fixing.trials import TIMED_OUT, Tester, Trial
 from repairgym.jobs.fixing.trimming import trim
 from repairgym.jobs.fixing.views import excerpt_of
+from repairgym.tasks.edits import REPLACE, SEARCH
 from repairgym.tasks.errors import InputError
-from repairgym.tasks.replies import REPLACE, SEARCH
 
 _TRACING_COST = 10
 _MAX_EXPLAINED = 3

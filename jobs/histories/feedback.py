@@ -6,8 +6,8 @@ from repairgym.jobs.console import say
 from repairgym.jobs.histories.folder import AddedFeedback, DataFolder, content_of
 from repairgym.jobs.histories.writer import Writer
 from repairgym.tasks.diffs import write_diff
+from repairgym.tasks.fences import fence
 from repairgym.tasks.histories.records import Pair, files_of
-from repairgym.tasks.replies import fence
 from repairgym.tasks.task import Feedback
 
 # One request serves for both kinds, so that their tone does not tell them apart.

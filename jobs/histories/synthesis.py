@@ -11,9 +11,10 @@ from repairgym.jobs.histories.runner import Runner
 from repairgym.jobs.histories.writer import Writer
 from repairgym.sandbox.compare import outputs_match
 from repairgym.tasks.errors import InputError
+from repairgym.tasks.fences import fence
 from repairgym.tasks.histories.inputs import mutate_inputs
 from repairgym.tasks.histories.records import Pair, Problem
-from repairgym.tasks.replies import code_blocks, fence
+from repairgym.tasks.replies import code_blocks
 from repairgym.tasks.task import StdioCase, StdioTests, Task
 
 _WITNESSES = 3

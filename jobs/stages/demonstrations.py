@@ -15,9 +15,9 @@ from repairgym.jobs.stages.kinds import CandidatesStage, DemonstrationsStage, Sf
 from repairgym.jobs.stages.run import Run
 from repairgym.jobs.stages.teacher import ask_teacher
 from repairgym.tasks.errors import InputError
+from repairgym.tasks.fences import fence
 from repairgym.tasks.patch import PatchError
 from repairgym.tasks.predictions import read_predictions
-from repairgym.tasks.replies import fence
 from repairgym.tasks.rows import FORMAT_VERSION, read_rows, write_rows
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Submission

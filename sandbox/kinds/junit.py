@@ -12,8 +12,8 @@ from repairgym.sandbox.reports import run_harness
 from repairgym.tasks.task import JunitTests
 from repairgym.tasks.verdict import SKIPPED, TestResult
 
-_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|/\*.*?\*/|//[^\n]*', re.DOTALL)
-_ANNOTATED = re.compile(r"@(?:org\.junit\.)?Test\b[^{;]*?\bvoid\s+(\w+)\s*\(")
+_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*+"?)|/\*.*?(?:\*/|\Z)|//[^\n]*', re.DOTALL)
+_ANNOTATED = re.compile(r"@(?:org\.junit\.)?Test\b(?:(?!@(?:org\.junit\.)?Test\b)[^{;])*?\bvoid\s++(\w++)\s*+\(")
 _JUNIT_3 = re.compile(r"\bpublic\s+void\s+(test\w*)\s*\(\s*\)")
 _FRAMEWORK = tuple(f"{java.CLASSES}/{package}/" for package in ("org/junit", "junit", "org/hamcrest", "repairgym"))
 

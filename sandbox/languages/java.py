@@ -16,7 +16,7 @@ _JVM = ("java", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Xshare:auto", "-XX:Act
 _RUNTIME_MB = 256
 # No annotation processor may run: it would be the candidate's code inside the compiler.
 _OPTIONS = ("-proc:none", "-g", "-nowarn", "-XDstringConcat=inline", "-encoding", "UTF-8")
-_HEADER = re.compile(r"^\s*(?:package|import)\s[^;\n]*;", re.MULTILINE)
+_HEADER = re.compile(r"^[ \t]*+(?:package|import)[ \t][^;\n]*+;", re.MULTILINE)
 _MAIN_CLASS = re.compile(r"\b(?:public\s+)?class\s+Main\b")
 _harnesses: dict[tuple[object, ...], Mapping[str, bytes]] = {}
 
@@ -58,7 +58,7 @@ def asserts(candidate: Candidate, tests: AssertTests) -> Harness:
 
 def package_of(source: str) -> str:
     """With a final dot, unless there is none."""
-    match = re.search(r"^\s*package\s+([\w.]+)\s*;", source, re.MULTILINE)
+    match = re.search(r"^[ \t]*+package\s++([\w.]++)\s*+;", source, re.MULTILINE)
     return f"{match[1]}." if match else ""
 
 

@@ -12,6 +12,7 @@ from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.rewards.tokenizer import keeps_code
 from repairgym.tasks.errors import InputError
+from repairgym.tasks.thinking import answer_of
 
 CODE = "def f(x):\n    if x:\n        return  1\n"
 QUESTION = [{"role": "user", "content": "Fix it."}]
@@ -72,3 +73,16 @@ def test_a_prompt_and_its_demonstration_are_what_the_template_writes(thinker, ar
 def test_a_misspelt_template_argument_is_named(thinker):
     with pytest.raises(InputError, match="has no 'enable_thinkng'; did you mean 'enable_thinking'"):
         Chat(thinker, EnvConfig(chat_template_kwargs={"enable_thinkng": False})).check_template_kwargs()
+
+
+def test_a_reply_is_known_to_be_cut_off_in_thinking_that_the_template_opened(folder):
+    template = "{{ messages[0].content }}{{ '<think>\n' if add_generation_prompt }}"
+    tokenizer = AutoTokenizer.from_pretrained(folder, chat_template=template)
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    chat = Chat(str(folder))
+    draft, end = chat.encode("```\nx\n```\n"), chat.stop_ids[:1]
+    assert answer_of(chat.decode(draft).text) == ""
+    assert answer_of(chat.decode(draft + end).text) == "```\nx\n```\n"
+    finished = chat.decode(draft + chat.encode("</think>y") + end)
+    assert (answer_of(finished.text), finished.token_ends[-1]) == ("y", len(finished.text))

@@ -9,7 +9,8 @@ from repairgym.jobs.evaluation.scorers import rating_of
 from repairgym.rewards.accuracy import reward_accuracy
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.leak import leak_of, leaked_share
-from repairgym.tasks.replies import fence, read_reply
+from repairgym.tasks.fences import fence
+from repairgym.tasks.replies import read_reply
 from repairgym.tasks.verdict import Verdict
 from support import asserts_task
 

@@ -1,0 +1,46 @@
+"""Finds where a reasoning model's thinking ends and its answer begins."""
+
+import re
+
+from repairgym.tasks.edits import REPLACE, SEARCH
+from repairgym.tasks.patch import split_lines
+
+TAGS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "[THINK]": "[/THINK]",
+    "<|channel|>analysis": "<|channel|>final<|message|>",
+}
+"""What opens thinking, and what closes it."""
+_CLOSING = re.compile(f"(?<![`'\"])(?:{'|'.join(map(re.escape, TAGS.values()))})")
+"""One in quotes is only being spoken of."""
+
+
+def answer_start(text: str) -> int | None:
+    """None if the reply was cut off inside its thinking."""
+    start = len(text) - len(text.lstrip())
+    for opening, closing in TAGS.items():
+        if text.startswith(opening, start):
+            found = _CLOSING.search(text, start)
+            if found and found[0] == closing:
+                return found.end()
+            return text.index(closing) + len(closing) if closing in text else None
+    return _after_lone_closing(text) if _CLOSING.search(text) else 0
+
+
+def answer_of(text: str) -> str:
+    start = answer_start(text)
+    return "" if start is None else text[start:]
+
+
+def _after_lone_closing(text: str) -> int:
+    """A chat template may have opened the thinking itself. But a tag in a code block or an edit is code."""
+    offset, in_fence, in_edit = 0, False, False
+    for line in split_lines(text):
+        if not (in_fence or in_edit) and (found := _CLOSING.search(line)):
+            return offset + found.end()
+        bare = line.strip()
+        in_fence ^= bare.startswith("```") and "`" not in bare.lstrip("`")
+        in_edit = bare == SEARCH or (in_edit and bare != REPLACE)
+        offset += len(line)
+    return 0
