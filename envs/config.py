@@ -28,6 +28,8 @@ class EnvConfig(Record):
     """False gives the model the prompt as it stands, without its chat template."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Arguments of the model's chat template, such as `enable_thinking: false` or `reasoning_effort: low`."""
+    endpoint_parameters: dict[str, JsonValue] = Field(default_factory=dict)
+    """More of each request to an endpoint, such as `reasoning_effort: high`. A null leaves one of ours out."""
     reply_prefix: str = ""
     """The start of the reply, such as an opening fence, where the template has already written it."""
     max_prompt_tokens: int = Field(default=2048, ge=1)
@@ -40,7 +42,7 @@ class EnvConfig(Record):
     @property
     def prompting(self) -> dict[str, object]:
         """What a trained model must be asked with."""
-        return self.model_dump(exclude={"max_prompt_tokens", "max_reply_tokens", "retrieval"})
+        return self.model_dump(exclude={"max_prompt_tokens", "max_reply_tokens", "retrieval", "endpoint_parameters"})
 
     def messages(self, task: Task, usual: str) -> Messages:
         text = usual

@@ -1,13 +1,27 @@
 """A model behind an OpenAI-compatible API."""
 
+import json
+import logging
 import os
+import queue
+import threading
+import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.policy import RAW, Messages, Question, estimate_tokens
+from repairgym.envs.policy import RAW, Messages, Question, Unfinished, estimate_tokens
 from repairgym.tasks.errors import InfrastructureError, InputError
+
+_PAUSES = (0.5, 1, 2, 4)
+"""In seconds, before each further try."""
+_REPLY_SECONDS, _NOTICE_SECONDS = 1200, 60
+_TOO_LONG = ("context_length_exceeded", "context length", "context window", "context size", "prompt is too long")
+_log = logging.getLogger(__name__)
+
+
+class _TryAgain(Exception):
+    """The server failed, which says nothing about the model."""
 
 
 class EndpointPolicy:
@@ -16,47 +30,113 @@ class EndpointPolicy:
     def __init__(self, url: str, model: str, env: EnvConfig, concurrency: int) -> None:
         import openai
 
-        self._client = openai.OpenAI(base_url=url, api_key=os.environ.get("OPENAI_API_KEY") or "none", max_retries=4)
+        key = os.environ.get("OPENAI_API_KEY") or "none"
+        self._client = openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=_REPLY_SECONDS)
         self._url, self._model, self._env, self._concurrency = url, model, env, concurrency
+        self._refused: set[str] = set()
+        """Those of our own parameters that the model does not take."""
 
     def count_tokens(self, messages: Messages) -> int:
         return estimate_tokens(messages)
 
     def answer(self, questions: Sequence[Question]) -> Iterator[tuple[int, str]]:
         """After a failure, the replies already under way are still delivered."""
-        threads, failure = ThreadPoolExecutor(self._concurrency), None
+        waiting, stopped = enumerate(questions), threading.Event()
+        arrivals: queue.SimpleQueue[tuple[int, str] | Exception | None] = queue.SimpleQueue()
+
+        def work() -> None:
+            try:
+                while not stopped.is_set() and (each := next(waiting, None)):
+                    arrivals.put((each[0], self._ask(each[1])))
+            except Exception as error:
+                stopped.set()
+                arrivals.put(error)
+            arrivals.put(None)
+
+        num_working, failure = min(self._concurrency, len(questions)), None
+        for _ in range(num_working):  # A thread pool would keep the process waiting for a hung server after Ctrl-C.
+            threading.Thread(target=work, daemon=True).start()
         try:
-            numbers = {threads.submit(self._ask, question): number for number, question in enumerate(questions)}
-            for future in as_completed(numbers):
-                if future.cancelled():
-                    continue
-                if error := future.exception():
-                    failure = failure or error
-                    for other in numbers:
-                        other.cancel()
+            while num_working:
+                if (arrival := self._next(arrivals)) is None:
+                    num_working -= 1
+                elif isinstance(arrival, Exception):
+                    failure = failure or arrival
                 else:
-                    yield numbers[future], future.result()
+                    yield arrival
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            stopped.set()
         if failure is not None:
             raise failure
 
+    def _next(self, arrivals: queue.SimpleQueue[Any]) -> Any:
+        began = time.monotonic()
+        while True:
+            try:
+                return arrivals.get(timeout=_NOTICE_SECONDS)
+            except queue.Empty:
+                _log.warning("%s has answered nothing for %.0f s; Ctrl-C stops", self._url, time.monotonic() - began)
+
     def _ask(self, question: Question) -> str:
+        for pause in _PAUSES:
+            try:
+                return self._ask_once(question)
+            except _TryAgain:
+                time.sleep(pause)
+        try:
+            return self._ask_once(question)
+        except _TryAgain as error:
+            raise InfrastructureError(f"{self._url} failed {len(_PAUSES) + 1} times: {error}") from None
+
+    def _ask_once(self, question: Question) -> str:
         import openai
 
-        settings: dict[str, Any] = {"model": self._model, "temperature": question.temperature}
-        settings |= {"seed": question.seed % 2**31, "max_tokens": self._env.max_reply_tokens}
-        settings |= {"top_p": question.top_p} if question.top_p < 1 else {}
-        if self._env.chat_template_kwargs:
-            settings["extra_body"] = {"chat_template_kwargs": self._env.chat_template_kwargs}
-        is_raw = question.messages[0]["role"] == RAW
-        settings |= {"prompt": question.messages[0]["content"]} if is_raw else {"messages": question.messages}
+        is_raw, body = question.messages[0]["role"] == RAW, self._body(question)
         try:
-            reply = (self._client.completions if is_raw else self._client.chat.completions).create(**settings)
+            text = self._client.post("/completions" if is_raw else "/chat/completions", cast_to=str, body=body)
+        except openai.APITimeoutError:
+            raise InfrastructureError(f"{self._url} gave no reply within {_REPLY_SECONDS} s") from None
         except openai.APIError as error:
-            status = getattr(error, "status_code", 500)
-            kind = InputError if status < 500 and status != 429 else InfrastructureError
-            raise kind(f"{self._url} failed: {error}") from None
-        if not getattr(reply, "choices", None):
-            raise InfrastructureError(f"{self._url} did not answer as an OpenAI-compatible server does")
-        return (reply.choices[0].text if is_raw else reply.choices[0].message.content) or ""
+            if (status := getattr(error, "status_code", 500)) >= 500 or status in (408, 409, 429):
+                raise _TryAgain(error) from None
+            if status in (400, 413, 422) and any(sign in str(error).lower() for sign in _TOO_LONG):
+                return Unfinished("", "prompt_too_long")
+            if status in (400, 422) and self._learn_refusal(body, str(error)):
+                return self._ask_once(question)
+            raise InputError(f"{self._url} failed: {error}") from None
+        return _read(text, is_raw)
+
+    def _body(self, question: Question) -> dict[str, Any]:
+        body: dict[str, Any] = {"temperature": question.temperature, "seed": question.seed % 2**31}
+        body |= {"top_p": question.top_p} if question.top_p < 1 else {}
+        body["max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"] = self._env.max_reply_tokens
+        body = {name: value for name, value in body.items() if name not in self._refused}
+        body |= {"chat_template_kwargs": self._env.chat_template_kwargs or None, "model": self._model}
+        is_raw = question.messages[0]["role"] == RAW
+        body |= {"prompt": question.messages[0]["content"]} if is_raw else {"messages": question.messages}
+        return {name: value for name, value in (body | self._env.endpoint_parameters).items() if value is not None}
+
+    def _learn_refusal(self, body: dict[str, Any], message: str) -> bool:
+        """Reasoning models take their limit under another name, and choose their own sampling."""
+        ours = (name for name in ("max_tokens", "temperature", "top_p", "seed") if name in body and name in message)
+        name = next((name for name in ours if name not in self._env.endpoint_parameters), None)
+        if name is None or "support" not in message.lower():
+            return False
+        if name != "max_tokens" and name not in self._refused:
+            _log.warning("%s takes no %s, so the server's own is used", self._model, name)
+        self._refused.add(name)
+        return True
+
+
+def _read(body: str, is_raw: bool) -> str:
+    """Thinking that the server sets apart is left out."""
+    try:
+        choice = json.loads(body)["choices"][0]
+        content, ending = choice["text"] if is_raw else choice["message"].get("content"), choice.get("finish_reason")
+        if isinstance(content, list):
+            content = "".join(part["text"] for part in content if part.get("type", "text") in ("text", "output_text"))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise _TryAgain(f"it did not answer as an OpenAI-compatible server does: {body[:200]}") from None
+    if ending in ("error", "abort") or choice.get("error"):
+        raise _TryAgain(f"its reply ended with an error: {str(choice.get('error') or ending)[:200]}")
+    return Unfinished(content or "", "out_of_tokens") if ending == "length" else str(content or "")

@@ -14,7 +14,7 @@ from repairgym.envs.editor import Advice, Editing, Editor
 from repairgym.envs.feedback import Env
 from repairgym.rewards.attempt import Attempt, with_verdicts
 from repairgym.rewards.leak import leak_of
-from repairgym.rewards.rules import execution_reward
+from repairgym.rewards.rules import CreditRule, execution_reward
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Grader, Submission
@@ -51,6 +51,7 @@ class Game:
     editing: Editing = Editing()  # noqa: RUF009
     partial_credit: float = 1.0
     close: Callable[[], None] = lambda: None
+    credit_for: CreditRule = "fail_to_pass"
 
     def prompt(self, task: Task) -> str:
         return "\n\n".join(message["content"] for message in self.env.messages(task))
@@ -75,7 +76,7 @@ class Game:
         judged = with_verdicts(
             attempts, lambda runs: self.grader.grade(Submission(r.task, r.reply.patch) for r in runs)
         )
-        return [(execution_reward(attempt, self.partial_credit), _info(attempt)) for attempt in judged]
+        return [(execution_reward(each, self.partial_credit, self.credit_for), _info(each)) for each in judged]
 
 
 class TextEnv(gymnasium.Env[str, str]):
@@ -133,4 +134,5 @@ class TextVectorEnv(VectorEnv[Any, Any, Any]):
 def _info(attempt: Attempt) -> Info:
     verdict = attempt.verdict
     info = {"task_id": attempt.task.id, "status": verdict.status, "passed": verdict.passed, "total": verdict.total}
+    info |= {"void_reason": verdict.void_reason} if verdict.void_reason else {}
     return info | ({"edit": attempt.edits[0].text, "leak": leak_of(attempt)} if attempt.edits else {})

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol, Self
 
 Messages = list[dict[str, str]]
 RAW = "raw"
@@ -16,6 +16,17 @@ class Question:
     temperature: float
     seed: int
     top_p: float = 1.0
+
+
+class Unfinished(str):
+    """The text of a reply that the model did not get to finish, with the reason."""
+
+    reason: Literal["out_of_tokens", "prompt_too_long"]
+
+    def __new__(cls, text: str, reason: Literal["out_of_tokens", "prompt_too_long"] = "out_of_tokens") -> Self:
+        reply = super().__new__(cls, text)
+        reply.reason = reason
+        return reply
 
 
 class Policy(Protocol):

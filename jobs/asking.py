@@ -23,6 +23,7 @@ class KeptPolicy:
     def answer(self, questions: Sequence[Question]) -> Iterator[tuple[int, str]]:
         identity: tuple[object, ...] = (self.model, version_of(self.model), self.env.max_reply_tokens)
         identity += (self.env.chat_template_kwargs,) if self.env.chat_template_kwargs else ()  # Old keys stay valid.
+        identity += ({"parameters": self.env.endpoint_parameters},) if self.env.endpoint_parameters else ()
         keyed = [(digest(identity, vars(question)), question) for question in questions]
         return enumerate(
             Ledger(self.folder / "replies.jsonl").resolve(f"asking {self.model}", keyed, self.policy.answer)

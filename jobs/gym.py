@@ -18,6 +18,7 @@ from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.graders import open_grader
 from repairgym.jobs.prompting import add_context
 from repairgym.jobs.run_folder import trained_env
+from repairgym.rewards.rules import CreditRule, check_rule
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.environments import Environments
 from repairgym.tasks.sources import load_tasks
@@ -26,8 +27,14 @@ Settings = Mapping[str, Any] | None
 _CONCURRENCY, _EDITOR_TOKENS = 8, {"max_prompt_tokens": 4096, "max_reply_tokens": 1024}
 
 
-def _repair(tasks: str | Path, env: Settings = None, sandbox: Settings = None, partial_credit: float = 1.0) -> Game:
-    return _game(tasks, RepairEnv(EnvConfig.model_validate(env or {})), sandbox, partial_credit)
+def _repair(
+    tasks: str | Path,
+    env: Settings = None,
+    sandbox: Settings = None,
+    partial_credit: float = 1.0,
+    credit_for: CreditRule = "fail_to_pass",
+) -> Game:
+    return _game(tasks, RepairEnv(EnvConfig.model_validate(env or {})), sandbox, partial_credit, check_rule(credit_for))
 
 
 def _feedback(
@@ -38,20 +45,25 @@ def _feedback(
     editing: Settings = None,
     sandbox: Settings = None,
     partial_credit: float = 1.0,
+    credit_for: CreditRule = "fail_to_pass",
 ) -> Game:
     config = trained_env(str(editor), **{**_EDITOR_TOKENS, **(editor_env or {})})
     follower = Editor(open_here(*split_source(str(editor)), _CONCURRENCY, config), config)
     sampling = Editing.model_validate(editing or {})
-    game = _game(tasks, FeedbackEnv(EnvConfig.model_validate(env or {})), sandbox, partial_credit)
+    game = _game(
+        tasks, FeedbackEnv(EnvConfig.model_validate(env or {})), sandbox, partial_credit, check_rule(credit_for)
+    )
     return replace(game, editor=follower, editing=sampling)
 
 
-def _game(source: str | Path, env: Env, sandbox: Settings, partial_credit: float) -> Game:
+def _game(source: str | Path, env: Env, sandbox: Settings, partial_credit: float, credit_for: CreditRule) -> Game:
     tasks, config = load_tasks(source), SandboxConfig.model_validate(sandbox or {})
     with ExitStack() as stack:
         grader = stack.enter_context(open_grader(config, tasks))
         tasks = add_context(tasks, env, estimate_tokens, Environments(config))
-        return Game(tasks, env, grader, partial_credit=partial_credit, close=stack.pop_all().close)
+        return Game(
+            tasks, env, grader, partial_credit=partial_credit, credit_for=credit_for, close=stack.pop_all().close
+        )
 
 
 def _register(name: str, make: Callable[..., Game]) -> None:

@@ -78,6 +78,7 @@ class Loop:
                     ahead.append(self.feed.launch(at.step + len(ahead)))
                 flights, reports = self._settle(ahead.popleft(), at.step)
                 arrived = self._arrived(flights, at)
+                self._stop_on_void(reports, at.step + 1)
                 waited = time.monotonic()
                 metrics = roles.learn([flight.experience.result() for flight in arrived])
                 ended = time.monotonic()
@@ -102,6 +103,17 @@ class Loop:
                     raise InfrastructureError(f"the audit stopped {self.name}: {alarm.description}")
                 if must_stop:
                     raise KeyboardInterrupt
+
+    def _stop_on_void(self, reports: Sequence[GroupReport], step: int) -> None:
+        tested = [
+            (report.task_id, each.verdict) for report in reports if report.was_executed for each in report.samples
+        ]
+        void = [(task_id, verdict.void_reason) for task_id, verdict in tested if verdict.void_reason]
+        if isinstance(self.stage, RlStage) and len(void) > self.stage.max_void_share * len(tested):
+            raise InfrastructureError(
+                f"{len(void)} of {len(tested)} runs in step {step} of {self.name} are void, which is more than "
+                f"max_void_share allows; on task {void[0][0]}, {void[0][1]}"
+            )
 
     def _count_spoilt(self, metrics: dict[str, float], step: int, before: int) -> int:
         """Counts the steps in a row in which an update was skipped. One may be bad luck, but several are not."""

@@ -4,26 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import ValidationError
 
 from repairgym.jobs.recipe import Recipe
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.schema import Record, explain, suggest
+from repairgym.tasks.yaml_text import parse_yaml
 
 SHIPPED = Path(__file__).parent / "recipes"
 _Config = TypeVar("_Config", bound=Record)
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML lets the second of two equal keys win, which would silently lose settings."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for number, (key, _) in enumerate(node.value):
-            if key.value in keys[:number]:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
 
 
 def shipped_recipes() -> list[str]:
@@ -37,7 +26,7 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         if str(source) not in shipped_recipes():
             raise InputError(f"there is no recipe or file {source}; {suggest(str(source), shipped_recipes())}")
         path = SHIPPED / f"{source}.yaml"
-    data = _parse(path.read_bytes(), str(source))
+    data = parse_yaml(path.read_bytes(), str(source))
     if not isinstance(data, dict):
         raise InputError(f"{source}: expected keys and values, such as `model: NAME`")
     data.setdefault("run_dir", f"runs/{path.stem}")
@@ -53,16 +42,6 @@ def overridden(kind: type[_Config], data: dict[str, Any], overrides: Sequence[st
         raise InputError(f"{source}: {explain(error)}") from None
 
 
-def _parse(text: str | bytes, place: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{place}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{place}: not valid YAML in UTF-8: {error}") from None
-
-
 def _override(data: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
@@ -74,7 +53,7 @@ def _override(data: dict[str, Any], override: str) -> None:
         if isinstance(node, dict) and node.get(slot) is None:
             node[slot] = {}
         node = node[slot]
-    node[_slot(node, last, key)] = text if key == "run_dir" else _parse(text, override)
+    node[_slot(node, last, key)] = text if key == "run_dir" else parse_yaml(text, override)
 
 
 def _slot(node: Any, part: str, key: str) -> str | int:

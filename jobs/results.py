@@ -11,6 +11,7 @@ def verdict_row(verdict: Verdict) -> dict[str, Any]:
         "passed": verdict.passed,
         "total": verdict.total,
         **({"message": verdict.message} if verdict.message else {}),
+        **({"void_reason": verdict.void_reason} if verdict.void_reason else {}),
         "tests": [_test_row(test) for test in verdict.tests],
     }
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from repairgym.cluster.session import job_id
 from repairgym.envs.config import EnvConfig
+from repairgym.jobs.credit_rules import as_first_stored, inherit_rules
 from repairgym.jobs.folders import exclusive_folder, read_json, write_json
 from repairgym.jobs.mirror import Mirror
 from repairgym.jobs.recipe import BASE, Recipe
@@ -26,7 +27,7 @@ MARKER = ".repairgym-run"
 FOLDER_LINE = "Run folder: "
 """`jobs fetch` finds a job's folder by this line of its log."""
 _FREE_TO_CHANGE: dict[str, Any] = {
-    **dict.fromkeys(["checkpoint_every", "max_dropped_share", "max_logprob_gap"], True),
+    **dict.fromkeys(["checkpoint_every", "max_dropped_share", "max_logprob_gap", "max_void_share"], True),
     "audit": {"share", "tolerance", "action"},
     "teacher": {"endpoint", "concurrency", "rollout"},
 }
@@ -82,7 +83,7 @@ class RunFolder:
     def adopt(self, recipe: Recipe, discarded: list[str]) -> None:
         """Stores the recipe, unless it contradicts work that is here and is not about to be `discarded`."""
         if self.recipe.exists():
-            stored = load_recipe(self.recipe)
+            stored = as_first_stored(load_recipe(self.recipe))
             kept = [name for name in (BASE, *stored.named_stages) if name not in discarded and self._has_work(name)]
             old, new = (self._commitments(each, kept) for each in (stored, recipe))
             if changed := next((key for key in old if old[key] != new.get(key)), None):
@@ -104,6 +105,14 @@ class RunFolder:
     def store_recipe(self, recipe: Recipe) -> None:
         write_whole(self.recipe, [yaml.safe_dump(recipe.as_stored(), sort_keys=False)])
         self.push()
+
+    def with_stored_rules(self, recipe: Recipe, discarded: list[str]) -> Recipe:
+        """A stage that has begun goes on with its own rule for partial credit, unless the recipe gives one."""
+        if not self.recipe.exists():
+            return recipe
+        stored = as_first_stored(load_recipe(self.recipe))
+        begun = [name for name in stored.named_stages if name not in discarded and self._has_work(name)]
+        return inherit_rules(recipe, stored, begun)
 
     def with_checkpoint_layout(self, recipe: Recipe, discarded: list[str]) -> Recipe:
         """A checkpoint loads only as it was saved, so `gpus` leaves the learner of an unfinished stage as it was."""

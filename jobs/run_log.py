@@ -18,7 +18,7 @@ from repairgym.tasks.rows import FORMAT_VERSION, write_whole
 from repairgym.tasks.storage import is_remote
 
 _SHOWN = ("loss", "pass_rate", "reward", "kl")
-_EXPORTED = ("step", "loss", "pass_rate", "reward", "kl", "logprob_gap", "step_seconds", "samples_per_second")
+_EXPORTED = ("step", "loss", "pass_rate", "void", "reward", "kl", "logprob_gap", "step_seconds", "samples_per_second")
 
 
 class RunLog:
@@ -96,10 +96,11 @@ def _summarise(reports: Sequence[GroupReport]) -> dict[str, float]:
     passes = [
         sample.verdict.status == "passed" for report in reports if report.was_executed for sample in report.samples
     ]
+    num_void = sum(sample.verdict.void_reason is not None for sample in samples)
     leaks = [sample.leak for sample in samples if sample.leak is not None]
     return {
         **({"leak": fmean(leaks)} if leaks else {}),
-        **({"pass_rate": fmean(passes), "executed": len(passes)} if passes else {}),
+        **({"pass_rate": fmean(passes), "void": num_void / len(passes), "executed": len(passes)} if passes else {}),
         "reward": fmean(sum(sample.rewards.values()) for sample in samples),
         **{f"reward/{name}": fmean(sample.rewards[name] for sample in samples) for name in samples[0].rewards},
         "well_formed": fmean(sample.form == "valid" for sample in samples),

@@ -36,6 +36,7 @@ from repairgym.rewards.registry import LearnedReward
 from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.requirements import Requirements
 from repairgym.tasks.errors import InputError
+from repairgym.tasks.shortcuts import BY_EXIT_STATUS, is_judged_by_exit_status
 from repairgym.tasks.storage import is_remote, local_copy
 
 _TOKENIZER_TASKS = 2000
@@ -88,6 +89,8 @@ def start_run(
 
     sets = complete_task_sets(sets, recipe.tasks, executor)
     say(f"Tasks: {len(sets.train)} to train on, {len(sets.held_out)} held out")
+    if num_weak := sum(map(is_judged_by_exit_status, sets.train)):
+        say(f"Warning: a policy can pass {num_weak} training tasks by exiting early. For each, {BY_EXIT_STATUS}")
     model = recipe.model or _scratch_model(recipe, sets, folder)
     rollout = rollout or start_rollout(model)
     chat, env, environments = rollout.chat, env_of(recipe), Environments(recipe.executor)

@@ -40,7 +40,7 @@ def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> d
             if needed != BASE and not folder.result(needed):
                 raise InputError(f"{stage} needs {needed}, which has not finished; run that first")
         say(f"{FOLDER_LINE}{folder.location}")
-        recipe = folder.with_checkpoint_layout(recipe, discarded)
+        recipe = folder.with_checkpoint_layout(folder.with_stored_rules(recipe, discarded), discarded)
         folder.adopt(recipe, discarded)
         pending = [name for name in wanted if folder.result(name) is None]
         if discarded:

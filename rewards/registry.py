@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 
 from repairgym.rewards.attempt import Attempt, Reward, Score
 from repairgym.rewards.leak import leak_of
-from repairgym.rewards.rules import execution_reward, format_penalty
+from repairgym.rewards.rules import CreditRule, execution_reward, format_penalty, void_penalty
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.schema import Record
 
@@ -34,7 +34,7 @@ class _Weighted(Record):
 
     @property
     def needs_verdict(self) -> bool:
-        return self.kind in ("execution", "function", "leak") or self.needs_effects
+        return self.kind in ("execution", "function", "leak", "void") or self.needs_effects
 
     @property
     def needs_effects(self) -> bool:
@@ -51,6 +51,8 @@ class ExecutionReward(_Weighted):
     kind: Literal["execution"] = "execution"
     partial_credit: float = Field(default=1.0, ge=0, le=1)
     """A failing repair gets this times the share of tests that it passes."""
+    credit_for: CreditRule = "fail_to_pass"
+    """Which tests count: those that a task lists as `fail_to_pass`, provided that no other fails, or `all`."""
 
 
 class FormatReward(_Weighted):
@@ -63,6 +65,12 @@ class CutOffReward(_Weighted):
     """-1 for a reply that reaches the token limit. Nothing else stops a policy from running on after its patch."""
 
     kind: Literal["cut_off"] = "cut_off"
+
+
+class VoidReward(_Weighted):
+    """-1 for a repair whose run is void, because it took a shortcut."""
+
+    kind: Literal["void"] = "void"
 
 
 class LeakReward(_Weighted):
@@ -125,15 +133,24 @@ class LearnedReward(_Weighted):
 
 
 RewardConfig = Annotated[
-    ExecutionReward | FormatReward | CutOffReward | LeakReward | ModelReward | FunctionReward | LearnedReward,
+    ExecutionReward
+    | FormatReward
+    | CutOffReward
+    | VoidReward
+    | LeakReward
+    | ModelReward
+    | FunctionReward
+    | LearnedReward,
     Field(discriminator="kind"),
 ]
 
 
 def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
     match config:
-        case ExecutionReward(partial_credit=partial_credit):
-            return lambda attempts: [execution_reward(attempt, partial_credit) for attempt in attempts]
+        case ExecutionReward(partial_credit=partial_credit, credit_for=credit_for):
+            return lambda attempts: [execution_reward(attempt, partial_credit, credit_for) for attempt in attempts]
+        case VoidReward():
+            return lambda attempts: [void_penalty(attempt) for attempt in attempts]
         case FormatReward():
             return lambda attempts: [format_penalty(attempt) for attempt in attempts]
         case CutOffReward():

@@ -1,28 +1,56 @@
 """Rewards that need no model."""
 
 from statistics import fmean
+from typing import Literal, get_args
 
 from repairgym.rewards.attempt import Attempt
+from repairgym.tasks.errors import InputError
 from repairgym.tasks.replies import Form
+from repairgym.tasks.task import SuiteTests, Task
 from repairgym.tasks.verdict import Verdict
 
 FORMAT_PENALTIES: dict[Form, float] = {"valid": 0.0, "recoverable": -0.4, "malformed": -1.0, "missing": -1.5}
 
 
-def execution_reward(attempt: Attempt, partial_credit: float) -> float:
-    """1 when every test passes, and otherwise `partial_credit` times the share that do.
+CreditRule = Literal["fail_to_pass", "all"]
+
+
+def execution_reward(attempt: Attempt, partial_credit: float, credit_for: CreditRule = "fail_to_pass") -> float:
+    """1 when every test passes, and otherwise `partial_credit` times the share that is credited.
 
     Feedback gets the mean over its edits, which with full partial credit is CoffeeEval.
     """
     if attempt.edits:
-        return fmean(execution_reward(edit, partial_credit) for edit in attempt.edits)
-    return verdict_reward(attempt.verdict, partial_credit)
+        return fmean(execution_reward(edit, partial_credit, credit_for) for edit in attempt.edits)
+    return verdict_reward(attempt.task, attempt.verdict, partial_credit, credit_for)
 
 
-def verdict_reward(verdict: Verdict, partial_credit: float) -> float:
+def verdict_reward(task: Task, verdict: Verdict, partial_credit: float, credit_for: CreditRule) -> float:
     if verdict.status in ("executor_error", "not_run"):
         raise ValueError(f"a verdict of {verdict.status} says nothing about the repair")
-    return 1.0 if verdict.status == "passed" else partial_credit * verdict.share_passed
+    return 1.0 if verdict.status == "passed" else partial_credit * share_credited(task, verdict, credit_for)
+
+
+def share_credited(task: Task, verdict: Verdict, credit_for: CreditRule = "fail_to_pass") -> float:
+    """The share of the task's `fail_to_pass` tests that pass, or 0 if another fails. With no such list, of all tests.
+
+    Most of a repository's tests pass before any repair, so the share of all would pay a reply that changes nothing.
+    """
+    if check_rule(credit_for) == "all" or not (isinstance(task.tests, SuiteTests) and task.tests.fail_to_pass):
+        return verdict.share_passed
+    wanted, failing = set(task.tests.fail_to_pass), {test.name for test in verdict.tests if test.status != "passed"}
+    return 1 - len(failing) / len(wanted) if verdict.tests and failing <= wanted else 0.0
+
+
+def check_rule(credit_for: CreditRule) -> CreditRule:
+    if credit_for not in get_args(CreditRule):
+        raise InputError(f"credit_for: expected fail_to_pass or all, got {credit_for!r}")
+    return credit_for
+
+
+def void_penalty(attempt: Attempt) -> float:
+    """Feedback gets the mean over its edits."""
+    return -fmean(each.verdict.void_reason is not None for each in attempt.edits or [attempt]) or 0.0
 
 
 def format_penalty(attempt: Attempt) -> float:

@@ -14,6 +14,7 @@ from typing import Any
 import requests
 from pydantic import ValidationError
 
+from repairgym.rewards.rules import CreditRule, check_rule, share_credited
 from repairgym.sandbox.grader import LocalGrader
 from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.replies import read_reply
@@ -31,7 +32,12 @@ _graders: dict[int, LocalGrader] = {}
 
 
 def trl_reward(
-    *, url: str | None = None, tasks: str | None = None, partial_credit: float = 1.0, column: str = "task"
+    *,
+    url: str | None = None,
+    tasks: str | None = None,
+    partial_credit: float = 1.0,
+    column: str = "task",
+    credit_for: CreditRule = "fail_to_pass",
 ) -> Callable[..., list[float]]:
     """A function for `reward_funcs`. The data set's `column` holds tasks as JSON, or ids of `tasks` or the server's."""
 
@@ -41,7 +47,10 @@ def trl_reward(
 
         def score(completion: Any, label: Label) -> float:
             text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
-            return compute_score("", text, label, url=url, tasks=tasks, partial_credit=partial_credit)["score"]
+            scores = compute_score(
+                "", text, label, url=url, tasks=tasks, partial_credit=partial_credit, credit_for=credit_for
+            )
+            return scores["score"]
 
         with ThreadPoolExecutor(_CONCURRENCY) as threads:
             return list(threads.map(score, completions, columns[column]))
@@ -58,6 +67,7 @@ def compute_score(
     url: str | None = None,
     tasks: str | None = None,
     partial_credit: float = 1.0,
+    credit_for: CreditRule = "fail_to_pass",
     **_: object,
 ) -> dict[str, float]:
     """verl's custom reward function. `acc` is whether every test passed."""
@@ -70,9 +80,10 @@ def compute_score(
         named = {"task_id": task} if isinstance(task, str) else {"task": task.model_dump(mode="json")}
         row = _post(f"{str(url).rstrip('/')}/v1/grade", {**named, "completion": solution_str})
         has_passed, share = row["status"] == "passed", row["passed"] / max(row["total"], 1)
+        share = share if check_rule(credit_for) == "all" else row.get("credit", share)  # An older server gives none.
     else:
         [verdict] = _grader().grade([Submission(task, read_reply(solution_str, task.shown).patch)])
-        has_passed, share = verdict.or_raise(task).status == "passed", verdict.share_passed
+        has_passed, share = verdict.or_raise(task).status == "passed", share_credited(task, verdict, credit_for)
     return {"score": 1.0 if has_passed else partial_credit * share, "acc": float(has_passed)}
 
 

@@ -87,6 +87,7 @@ class BubblewrapContainer(Container):
         scratch = ["--size", str(config.scratch_mb << 20), "--perms", "1777", "--tmpfs"]
         # /tmp comes first, because a mount may be inside it.
         command = [start, *scratch, "/tmp", *rest, *scratch, ROOT, *scratch, "/dev/shm", "--mqueue", "/dev/mqueue"]
+        command += _read_only(Path(__file__).with_name("guest") / "hosts.txt", "/etc/hosts")
         command += ["--unshare-net", "--as-pid-1", "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"]
         if os.geteuid() == 0:
             command += ["--cap-drop", "ALL", *(f for name in RUNNER_CAPABILITIES for f in ("--cap-add", f"CAP_{name}"))]

@@ -1,15 +1,22 @@
 """A patched task, ready to run in a slot."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 from repairgym.sandbox.command import BuildError, Command, Outcome
 from repairgym.sandbox.container import Environment
+from repairgym.sandbox.findings import Finding, Observations
+from repairgym.sandbox.protection import patched_files, test_changes
 from repairgym.sandbox.slot import Slot
+from repairgym.tasks.diffs import reference_of
+from repairgym.tasks.patch import Patch, PatchError
 from repairgym.tasks.task import Limits, Task
 from repairgym.tasks.verdict import TestResult
 
 BUILD_LIMITS = Limits(cpu_seconds=120, memory_mb=4096, disk_mb=1024)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,15 +30,55 @@ class Candidate:
     environment: Environment
     coverage: bool = False
     keep_output: bool = False
+    max_tests: int | None = None
+    memory: Callable[[], dict[object, Any]] = dict
+    """Returns what has been learnt about the task's baseline, which its later repairs share."""
+    is_baseline: bool = False
+    watched: frozenset[str] = frozenset()
+    """For a baseline, the files of the repair that it is compared with."""
+    seen: Observations = field(default_factory=Observations)
+
+    @cached_property
+    def changed(self) -> list[str]:
+        """The files that the repair changes, and for a baseline those too that it is compared on."""
+        tests = test_changes(self.task, self.tree)
+        own = {path for path, text in self.files.items() if path not in tests and text != self.original(path)}
+        return sorted(own | self.watched)
+
+    @property
+    def has_reference(self) -> bool:
+        return self.task.reference is not None or self.task.reference_patch is not None
+
+    def original(self, path: str) -> str | None:
+        return self.task.files[path] if path in self.task.files else self.tree.get(path)
+
+    def note(self, finding: str, test: str | None = None) -> None:
+        self.seen.findings.add(Finding(finding, test))
+
+    def from_baseline(self, measure: Callable[["Candidate"], T], watched: frozenset[str] = frozenset()) -> T:
+        """What `measure` gives for the task's reference or, with none, for its unrepaired code. It is remembered."""
+        if (measure, watched) not in (memory := self.memory()):
+            try:
+                files = patched_files(self.task, reference_of(self.task) or Patch(), self.tree)
+            except PatchError:
+                files = patched_files(self.task, Patch(), self.tree)
+            baseline = replace(self, files=files, is_baseline=True, watched=watched, seen=Observations())
+            memory[measure, watched] = measure(replace(baseline, coverage=False, keep_output=False))
+        result: T = memory[measure, watched]
+        return result
 
     @property
     def wants_coverage(self) -> bool:
         return self.coverage or self.slot.config.coverage
 
     def run(self, command: Command) -> Outcome:
-        """Runs in a clean copy of the candidate's files, under the task's limits."""
+        """Runs in a clean copy of the candidate's files, under the task's limits.
+
+        A timeout is confirmed once if the machine was too busy to give the run its time.
+        """
         env = {"REPAIRGYM_COVERAGE": "1"} if self.wants_coverage else {}
-        return self._run(replace(command, env={**env, **command.env}, limits=self.task.limits))
+        outcome = self._run(command := replace(command, env={**env, **command.env}, limits=self.task.limits))
+        return self._run(command) if outcome.was_starved else outcome
 
     def build(self, command: Command) -> Mapping[str, bytes]:
         """Runs a compiler, and returns the files that the command collects."""

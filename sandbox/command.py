@@ -32,6 +32,12 @@ class Command:
     """Whether to start from a copy of the container's repository."""
     env: Mapping[str, str] = field(default_factory=dict)
     """A `python` job takes only our own settings from it."""
+    secret: str | None = None
+    """A harness's job. It reads this and the key from descriptor 4, and erases them before the candidate runs."""
+    key: str | None = None
+    """What a report must begin with, if the harness has that built in. By default a new random one."""
+    only_test: str | None = None
+    """The one test that it runs, if the harness reports only its end."""
     stdin: str = ""
     keep_stdout: bool = False
     """Otherwise only its tail is kept, with that of standard error."""
@@ -42,6 +48,10 @@ class Command:
     """Memory for the language's runtime, on top of the limit."""
     refuse_memory: bool = False
     """Refuses an allocation beyond the limit, rather than watching what is really used."""
+    deep_stack: bool = False
+    """Lets the stack use all of the memory limit."""
+    num_helpers: int = 0
+    """Processes of our own, on top of the limit."""
     num_tests: int = 0
     """How many times a report may renew the limits."""
 
@@ -53,6 +63,8 @@ class Outcome:
     limit: TestStatus | None = None
     seconds: float = 0.0
     """Since the last test began."""
+    was_starved: bool = False
+    """It timed out on a machine that kept it waiting for a core."""
     stdout: str = ""
     stderr: str = ""
     reports: list[dict[str, Any]] = field(default_factory=list)

@@ -11,6 +11,8 @@ def outputs_match(actual: str, expected: str, tests: StdioTests) -> bool:
     if tests.compare == "lines":
         return _lines(actual) == _lines(expected)
     got, wanted = actual.split(), expected.split()
+    if tests.compare == "tokens":
+        return got == wanted
     return len(got) == len(wanted) and all(_close(*pair, tests.tolerance) for pair in zip(got, wanted, strict=True))
 
 

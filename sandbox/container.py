@@ -25,7 +25,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
-_GUEST_MODULES = ("evidence", "interpreter", "workspace", "supervisor", "runner")
+_GUEST_MODULES = "evidence integrity plain interpreter callee tester workspace supervisor runner".split()  # noqa: SIM905
 _GRACE_SECONDS = 60
 _LONGEST_RUN_SECONDS = 36000
 
@@ -79,7 +79,9 @@ class Container(ABC):
     def run(self, command: Command) -> Outcome:
         request = _request(command)
         patience = min(request["limits"]["wall"] * (command.num_tests + 1), _LONGEST_RUN_SECONDS) + _GRACE_SECONDS
-        answer = self._exchange(request, patience, "finish a run")
+        secret = "" if command.secret is None else f"{request['key']}\n{command.secret}"
+        parts = (secret.encode(errors="replace"), json.dumps(request).encode())
+        answer = self._exchange(b"".join(len(part).to_bytes(8) + part for part in parts), patience, "finish a run")
         self.is_clean = answer.pop("is_clean")
         for report in answer.get("reports", ())[:1]:
             if "cannot_start" in report:
@@ -93,18 +95,19 @@ class Container(ABC):
 
     def _greet(self, seconds: float) -> None:
         try:
-            self._exchange([(name, guest_source(f"{name}.py")) for name in _GUEST_MODULES], seconds, "become ready")
+            modules = [(name, guest_source(f"{name}.py")) for name in _GUEST_MODULES]
+            self._exchange(json.dumps(modules).encode() + b"\n", seconds, "become ready")
         except BaseException:
             self.close()
             raise
 
-    def _exchange(self, message: object, seconds: float, purpose: str) -> dict[str, Any]:
+    def _exchange(self, message: bytes, seconds: float, purpose: str) -> dict[str, Any]:
         deadline = time.monotonic() + seconds
         received = bytearray()
         try:
             poller = select.poll()
             poller.register(self._fileno(), select.POLLIN)
-            self._send(json.dumps(message).encode() + b"\n")
+            self._send(message)
             while not received.endswith(b"\n"):
                 if time.monotonic() > deadline:
                     raise ContainerError(f"the sandbox did not {purpose} within {seconds:.0f} s")
@@ -129,7 +132,8 @@ def _request(command: Command) -> dict[str, Any]:
         "stdin": command.stdin,
         "keep_stdout": command.keep_stdout,
         "collect": command.collect,
-        "key": secrets.token_hex(8),
+        "key": command.key or secrets.token_hex(8),
+        "has_secret": command.secret is not None,
         "limits": {
             "cpu": limits.cpu_seconds,
             "wall": limits.resolved.wall_seconds,
@@ -140,7 +144,8 @@ def _request(command: Command) -> dict[str, Any]:
             "check_peak": not command.refuse_memory,
             "output": int(limits.output_mb * (1 << 20)),
             "disk": limits.disk_mb << 20,
-            "processes": limits.processes,
+            "processes": limits.processes + command.num_helpers,
+            "deep_stack": command.deep_stack,
             "num_tests": command.num_tests,
         },
     }

@@ -8,7 +8,9 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
 
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.config import SandboxConfig
@@ -17,14 +19,16 @@ from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.judge import judge, unrun
 from repairgym.sandbox.program import Program, ProgramRun, run_program
 from repairgym.sandbox.protection import patched_files
+from repairgym.sandbox.reports import printable
 from repairgym.sandbox.requirements import Requirements, check_requirements
 from repairgym.sandbox.slot import Slot
 from repairgym.tasks.errors import InfrastructureError, InputError
-from repairgym.tasks.patch import PatchError
+from repairgym.tasks.patch import Patch, PatchError
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Submission, Verdict
 
 NUM_ATTEMPTS = 3
+_MAX_BASELINES = 16384
 LOOK_AHEAD = 4096
 """How many later verdicts may wait behind a slow one."""
 
@@ -40,6 +44,7 @@ class LocalGrader:
         self._threads = ThreadPoolExecutor(num_slots, "slot")
         self._environments = Environments(self._config)
         self._cache: OrderedDict[bytes, Future[Verdict]] = OrderedDict()
+        self._baselines: OrderedDict[bytes, dict[object, Any]] = OrderedDict()
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -106,16 +111,22 @@ class LocalGrader:
             prepared = self._environments.prepare(task)
             files = patched_files(task, submission.patch, prepared.tree)
             with self._slot(prepared.environment) as slot:
-                wishes = (submission.coverage, submission.keep_output)
-                candidate = Candidate(task, files, prepared.tree, slot, prepared.environment, *wishes)
-                for _ in range(NUM_ATTEMPTS - 1):
-                    with contextlib.suppress(ContainerError):
-                        return judge(candidate)
-                return judge(candidate)
+                wishes = (submission.coverage, submission.keep_output, submission.max_tests)
+                memory = partial(self._memory_of, task)
+                candidate = Candidate(task, files, prepared.tree, slot, prepared.environment, *wishes, memory)
+                return _noting_binary_files(_judge_patiently(candidate), submission.patch)
         except PatchError as error:
             return unrun(task, "patch_error", str(error))
         except (InfrastructureError, InputError) as error:
-            return unrun(task, "executor_error", str(error))
+            return replace(unrun(task, "executor_error", str(error)), is_input_error=isinstance(error, InputError))
+
+    def _memory_of(self, task: Task) -> dict[object, Any]:
+        key = _content_key(Submission(task, Patch()))
+        with self._lock:
+            memory = self._baselines[key] = self._baselines.pop(key, {})
+            if len(self._baselines) > _MAX_BASELINES:
+                self._baselines.popitem(last=False)
+        return memory
 
     @contextlib.contextmanager
     def _slot(self, environment: Environment) -> Iterator[Slot]:
@@ -130,6 +141,20 @@ class LocalGrader:
                 self._free.append(slot)
 
 
+def _judge_patiently(candidate: Candidate) -> Verdict:
+    for _ in range(NUM_ATTEMPTS - 1):
+        with contextlib.suppress(ContainerError):
+            return judge(candidate)
+    return judge(candidate)
+
+
+def _noting_binary_files(verdict: Verdict, patch: Patch) -> Verdict:
+    if not patch.binary_files:
+        return verdict
+    note = printable(f"binary files were left out: {', '.join(patch.binary_files)}")
+    return replace(verdict, message="\n".join(filter(None, [verdict.message, note])))
+
+
 def _content_key(submission: Submission) -> bytes:
     """Repairs that are written differently and give the same code have one key, where that is quick to see."""
     task, change = submission.task, repr(submission.patch)
@@ -137,8 +162,12 @@ def _content_key(submission: Submission) -> bytes:
         with contextlib.suppress(PatchError):
             change = json.dumps({**task.files, **submission.patch.apply(task.files)})
     content = vars(task) | dict.fromkeys(("id", "program", "description", "context", "hint", "feedback"))
-    return hashlib.sha256(ascii([content, change, submission.coverage, submission.keep_output]).encode()).digest()
+    wishes = (submission.patch.binary_files, submission.coverage, submission.keep_output, submission.max_tests)
+    return hashlib.sha256(ascii([content, change, *wishes]).encode()).digest()
 
 
 def _is_reusable(future: Future[Verdict]) -> bool:
-    return future.exception() is None and future.result().status != "executor_error"
+    """A timeout may be the machine's doing."""
+    if future.exception() is not None:
+        return False
+    return future.result().status != "executor_error" and all(t.status != "timeout" for t in future.result().tests)

@@ -1,9 +1,11 @@
 """From a patched task to a verdict."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import BuildError
+from repairgym.sandbox.findings import Observations
 from repairgym.sandbox.kinds import asserts, command, junit, pytest, stdio
 from repairgym.sandbox.reports import printable
 from repairgym.tasks.patch import PatchError
@@ -15,6 +17,9 @@ def judge(candidate: Candidate) -> Verdict:
     """Raises InfrastructureError where the failure is ours."""
     try:
         results = _run(candidate)
+        if any(result.status == "passed" for result in results) and (reason := _void_reason(candidate)):
+            voided = (replace(each, status="failed", message=f"the run is void: {reason}") for each in results)
+            return Verdict("failed", tuple(voided), f"the run is void: {reason}", reason)
     except BuildError as error:
         return unrun(candidate.task, "build_error", str(error))
     except PatchError as error:
@@ -27,6 +32,20 @@ def judge(candidate: Candidate) -> Verdict:
 def unrun(task: Task, status: Status, message: str) -> Verdict:
     """The verdict when no test could run. It still lists the tests that were expected."""
     return Verdict(status, tuple(TestResult(name, "not_run") for name in _expected(task)), printable(message))
+
+
+def _void_reason(candidate: Candidate) -> str | None:
+    """The first finding that the task's baseline does not excuse."""
+    if not candidate.seen.findings:
+        return None
+    baseline = candidate.from_baseline(_observe, frozenset(candidate.changed))
+    return min((each.text for each in candidate.seen.findings if not baseline.excuses(each)), default=None)
+
+
+def _observe(baseline: Candidate) -> Observations:
+    with suppress(BuildError, PatchError):
+        _run(baseline)
+    return baseline.seen
 
 
 def _run(candidate: Candidate) -> list[TestResult]:

@@ -48,7 +48,7 @@ def run_program(program: Program, slot: Slot) -> ProgramRun:
         return ProgramRun(time.monotonic() - began, str(error))
     seconds, collect = time.monotonic() - began, tuple(map(glob.escape, program.wanted))
     command = replace(built, stdin=program.stdin, keep_stdout=True, blobs={**blobs, **built.blobs}, collect=collect)
-    outcome = candidate.run(command)
+    outcome = candidate.run(replace(command, deep_stack=True))
     if error_text := next((str(each["build_error"]) for each in outcome.reports if "build_error" in each), None):
         return ProgramRun(seconds, error_text)
     collected = {os.path.relpath(path, ROOT): data for path, data in outcome.collected.items()}

@@ -1,5 +1,7 @@
 """Applies a repair, less any change to the tests or to how they are run: the task's own tests decide."""
 
+import re
+import sys
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,13 +9,18 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from repairgym.tasks.diffs import read_whole_diff, reference_of
-from repairgym.tasks.errors import InfrastructureError
+from repairgym.tasks.errors import InputError
 from repairgym.tasks.patch import Changes, Patch, PatchError
 from repairgym.tasks.task import CommandTests, SuiteTests, Task
 
 _RUNNER_SETTINGS = ("conftest.py", "*pytest.ini", "*pytest.toml", "tox.ini", "setup.cfg", "pyproject.toml")
 _START_UP_HOOKS = ("sitecustomize.py", "usercustomize.py", "*.pth", "*.egg-info", "*.dist-info", "*.pyc")
 _TEST_FILES = ("test_*.py", "*_test.py")
+_PYTEST_MODULES = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments", "exceptiongroup", "tomli")
+_BUILD_FILES = """[Mm]akefile GNUmakefile CMakeLists.txt noxfile.py pom.xml build.xml mvnw *.gradle* gradlew
+    package.json .npmrc .mocharc* jest.config.* vite*.config.*""".split()  # noqa: SIM905
+_TEST_WORDS = frozenset({"test", "tests", "runtests", "check", "checks", "spec"})
+_DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".yaml", ".yml", ".xml", ".out", ".snap", ".golden")
 TEST_FOLDERS = ("test", "tests", "testing", "__tests__")
 
 
@@ -22,16 +29,13 @@ def patched_files(task: Task, patch: Patch, tree: Mapping[str, str]) -> Changes:
     sources = ChainMap(task.files, tree)  # type: ignore[arg-type]
     if not isinstance(tests := task.tests, SuiteTests):
         return {**task.files, **patch.apply(sources)}
-    try:
-        test_files: Changes = {**read_whole_diff(tests.patch or "").apply(sources), **tests.files}
-    except PatchError as error:
-        raise InfrastructureError(f"the task's own test patch does not apply: {error}") from None
-    if isinstance(tests, CommandTests) and tests.report is not None:
-        test_files[tests.report] = None
+    test_files = test_changes(task, tree)
     listed = {name.partition("::")[0] for name in tests.listed}
     folders = {folder for path in [*test_files, *listed] if (folder := _test_folder(path))}
     own = {path for path in task.files if not any(PurePosixPath(path).match(name) for name in _RUNNER_SETTINGS)}
-    needed = (reference_of(task) or Patch()).paths | (own - listed)
+    repaired = (reference_of(task) or Patch()).paths
+    needed = repaired | (own - listed)
+    test_text = "\n".join(filter(None, test_files.values()))
 
     def is_protected(path: str) -> bool:
         pure = PurePosixPath(path)
@@ -40,10 +44,60 @@ def patched_files(task: Task, patch: Patch, tree: Mapping[str, str]) -> Changes:
         patterns = (*_RUNNER_SETTINGS, *_START_UP_HOOKS, *_TEST_FILES)
         looks_like_it = any(fnmatchcase(part, pattern) for part in pure.parts for pattern in patterns)
         is_nearby = path in listed or any(pure.is_relative_to(folder) for folder in folders)
-        return path in test_files or (path not in needed and (looks_like_it or is_nearby))
+        if path in test_files or (path not in needed and (looks_like_it or is_nearby)):
+            return True
+        if path in repaired:
+            return False
+        if path not in sources and _shadows(pure, task, [*test_files, *listed]):
+            return True
+        return _runs_the_tests(pure, tests) or _holds_expectations(pure, test_text, has_reference=bool(repaired))
 
     allowed = tuple(edit for edit in patch.edits if not any(map(is_protected, edit.paths)))
     return {**task.files, **replace(patch, edits=allowed).apply(sources), **test_files}
+
+
+def test_changes(task: Task, tree: Mapping[str, str]) -> Changes:
+    """What the task's own tests write over its files."""
+    if not isinstance(tests := task.tests, SuiteTests):
+        return {}
+    try:
+        changes = read_whole_diff(tests.patch or "").apply(ChainMap(task.files, tree))  # type: ignore[arg-type]
+    except PatchError as error:
+        raise InputError(f"the task's own test patch does not apply: {error}") from None
+    has_report = isinstance(tests, CommandTests) and tests.report is not None
+    return {**changes, **tests.files, **({str(vars(tests)["report"]): None} if has_report else {})}
+
+
+def _shadows(path: PurePosixPath, task: Task, test_files: list[str]) -> bool:
+    """Whether a new file would be loaded in place of a test, of the framework or of a standard module."""
+    if "node_modules" in path.parts:
+        return True
+    module = path.parent if path.name == "__init__.py" else path.with_suffix("") if path.suffix == ".py" else None
+    if module is None or task.language != "python":
+        return False
+    tests = [PurePosixPath(each) for each in test_files if each.endswith(".py")]
+    is_importable = module.parent in (PurePosixPath(), PurePosixPath("src"))
+    is_taken = module.name in sys.stdlib_module_names or module.name in _PYTEST_MODULES
+    return (is_importable and is_taken) or any(module == test.with_suffix("") for test in tests)
+
+
+def _runs_the_tests(path: PurePosixPath, tests: SuiteTests) -> bool:
+    """Whether it is a build file, or a script that the test command names."""
+    if not isinstance(tests, CommandTests):
+        return False
+    words = re.findall(r"[\w./-]+", tests.command if isinstance(tests.command, str) else " ".join(tests.command))
+    is_script = path.suffix in (".sh", ".bash", ".mk") or _TEST_WORDS.intersection(
+        re.split(r"[\W_]+", path.stem.lower())
+    )
+    is_named = path in map(PurePosixPath, words)
+    return bool(is_script and is_named) or any(fnmatchcase(path.name, pattern) for pattern in _BUILD_FILES)
+
+
+def _holds_expectations(path: PurePosixPath, test_text: str, *, has_reference: bool) -> bool:
+    """Whether it is data that the tests name. With no reference the bug may be in such a file, so its name decides."""
+    if path.suffix not in _DATA_SUFFIXES or path.name not in test_text:
+        return False
+    return has_reference or bool(re.search("expect|golden|snapshot|answer", str(path), re.IGNORECASE))
 
 
 def _test_folder(path: str) -> PurePosixPath | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import BuildError, Command, Outcome
+from repairgym.sandbox.findings import UNCHECKED
 from repairgym.tasks.verdict import SKIPPED, Frame, TestResult, TestStatus
 
 MAX_MESSAGE = 2000
@@ -32,33 +33,50 @@ class HarnessRun:
     absent: TestResult
     """What a test that did not run should get, but for its name."""
     last: Outcome
+    signals: frozenset[str] = frozenset()
+    """What the harness's last run said of itself, such as that it has `checked` its process."""
 
     def result(self, name: str) -> TestResult:
         return self.results.get(name) or replace(self.absent, name=name)
 
 
-def run_harness(candidate: Candidate, harness: Harness, num_tests: int = MAX_TESTS) -> HarnessRun:
-    """When a test ends the process, the harness is started again for the others."""
+def run_harness(
+    candidate: Candidate, harness: Harness, num_tests: int = MAX_TESTS, control: str | None = None
+) -> HarnessRun:
+    """When a test ends the process, the harness is started again for the others.
+
+    The last may be a `control`, which is worth no new start unless a test has passed.
+    """
     results: dict[str, TestResult] = {}
     while True:
-        outcome = candidate.run(replace(harness(list(results)), num_tests=num_tests))
-        num_before, running = len(results), None
+        outcome = candidate.run(command := replace(harness(list(results)), num_tests=num_tests))
+        num_before, running = len(results), command.only_test
+        signals = frozenset(str(report["signal"]) for report in outcome.reports if "signal" in report)
         for report in outcome.reports:
             check_build(report)
             if "start" in report:
                 running = str(report["start"])
+            elif "finding" in report:
+                candidate.note(printable(str(report["finding"])), str(report["of"]) if "of" in report else None)
             elif "test" in report:
                 result, running = reported_result(report), None
                 if result.name not in results or result.status != "passed":
                     results[result.name] = result
         if running is not None:
             results[running] = unfinished_result(running, outcome)
-        if candidate.should_stop(list(results.values())):
-            return HarnessRun(results, TestResult("", "not_run"), outcome)
-        # A harness that runs one test a process says `more`.
-        goes_on = running is not None or any("more" in report for report in outcome.reports)
-        if not goes_on or len(results) in (num_before, num_tests):
-            return HarnessRun(results, replace(unfinished_result("", outcome), seconds=0.0), outcome)
+        if candidate.should_stop(list(results.values())) or "share" in signals:
+            return HarnessRun(results, TestResult("", "not_run"), outcome, signals)
+        # A harness that ends its process after a test says `more`.
+        goes_on = running or command.only_test or any("more" in report for report in outcome.reports)
+        needs_no_control = control is not None and all(result.status != "passed" for result in results.values())
+        if not goes_on or len(results) == num_before or len(results) >= num_tests - needs_no_control:
+            return HarnessRun(results, replace(unfinished_result("", outcome), seconds=0.0), outcome, signals)
+
+
+def require_checks(candidate: Candidate, finished: HarnessRun) -> None:
+    """For a harness that checks its process after the last test. A repair must not be able to prevent that."""
+    if "checked" not in finished.signals and all(result.status == "passed" for result in finished.results.values()):
+        candidate.note(UNCHECKED)
 
 
 def check_build(report: dict[str, Any]) -> None:

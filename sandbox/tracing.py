@@ -16,6 +16,7 @@ _SITE = f"{HARNESS}/site"
 _MODULES = {
     "sitecustomize": "trace_process",
     "repairgym_evidence": "evidence",
+    "repairgym_integrity": "integrity",
     "repairgym_pytest": "run_pytest",
     "repairgym_trace": "trace_pytest",
 }

@@ -16,7 +16,7 @@ NUM_RUNS = 2
 @dataclass(frozen=True)
 class Check:
     task: Task
-    finding: Literal["sound", "flaky", "broken", "unchecked"]
+    finding: Literal["sound", "flaky", "broken", "weak", "unchecked"]
     """`unchecked` is a failure of ours."""
     reason: str = ""
 

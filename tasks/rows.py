@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from repairgym.tasks.errors import InputError
 from repairgym.tasks.task import MAX_TASK_BYTES
 
 FORMAT_VERSION = 1
-MAX_DOCUMENT_BYTES = 1 << 30
+_SEPARATOR = re.compile(r"\s*+")
 
 
 @dataclass(frozen=True)
@@ -97,16 +98,79 @@ def _json_rows(path: Path, text: IO[str]) -> Iterator[Row]:
         bare = line.strip().removeprefix("\ufeff")
         if not bare:
             continue
-        if is_first and (bare[0] == "[" or bare == "{"):
-            document = line + text.read(MAX_DOCUMENT_BYTES)
-            parsed = _parse(document, path, number)
-            for index, fields in enumerate(parsed if isinstance(parsed, list) else [parsed], 1):
+        if is_first and bare[0] == "[":
+            for index, fields in enumerate(_Array(path, text, line, number).items(), 1):
                 yield _row(f"{path}, record {index}", fields)
+            return
+        if is_first and bare == "{":
+            if len(document := line + text.read(MAX_TASK_BYTES)) > MAX_TASK_BYTES:
+                raise InputError(f"{path}, line {number}: the record is larger than {MAX_TASK_BYTES >> 20} MB")
+            yield _row(f"{path}, record 1", _parse(document, path, number))
             return
         if len(line) > MAX_TASK_BYTES:
             raise InputError(f"{path}, line {number}: the record is larger than {MAX_TASK_BYTES >> 20} MB")
         is_first = False
         yield _row(f"{path}, line {number}", _parse(bare, path, number))
+
+
+class _Array:
+    """A JSON array, of which only about one record is in memory at a time."""
+
+    def __init__(self, path: Path, stream: IO[str], first_line: str, line_number: int) -> None:
+        self._path, self._stream = path, stream
+        self._text, self._at, self._first_line = first_line, first_line.index("[") + 1, line_number
+
+    def items(self) -> Iterator[Any]:
+        mark = "]" if self._peek() == "]" else ","
+        self._at += mark == "]"
+        while mark == ",":
+            yield self._value()
+            if (mark := self._peek()) not in (",", "]"):
+                raise self._error("not valid JSON: Expecting ',' or ']'", self._at)
+            self._at += 1
+        if self._peek():
+            raise self._error("not valid JSON: Extra data", self._at)
+
+    def _peek(self) -> str:
+        """The next character that is not white space, or none at the end."""
+        while (space := _SEPARATOR.match(self._text, self._at)) and space.end() == len(self._text):
+            self._at = space.end()
+            if not self._read_more():
+                return ""
+        self._at = space.end() if space else self._at
+        return self._text[self._at]
+
+    def _value(self) -> Any:
+        self._peek()
+        while True:
+            try:
+                value, end = json.JSONDecoder().raw_decode(self._text, self._at)
+                self._text[self._at : end].encode()
+                self._at = end
+                return value
+            except UnicodeEncodeError as error:
+                raise self._error("the text is not UTF-8; save the file as UTF-8", self._at + error.start) from None
+            except json.JSONDecodeError as error:
+                failure = self._error(f"not valid JSON: {error.msg}", error.pos)
+                # An error far from the end is not for want of more text, unless a string runs on to there.
+                is_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
+                if is_cut and len(self._text) - self._at >= MAX_TASK_BYTES:
+                    raise self._error(f"the record is larger than {MAX_TASK_BYTES >> 20} MB", self._at) from None
+                if not is_cut or not self._read_more():
+                    raise failure from None
+            except (RecursionError, ValueError) as error:
+                raise self._error(f"not valid JSON: {error}", self._at) from None
+
+    def _read_more(self) -> bool:
+        self._first_line += self._text.count("\n", 0, self._at)
+        rest = self._text[self._at :]
+        more = self._stream.read(max(min(len(rest), MAX_TASK_BYTES - len(rest)), 1 << 16))
+        self._text, self._at = rest + more, 0
+        return bool(more)
+
+    def _error(self, problem: str, position: int) -> InputError:
+        line = self._first_line + self._text.count("\n", 0, position)
+        return InputError(f"{self._path}, line {line}: {problem}")
 
 
 def _parse(text: str, path: Path, first_line: int) -> Any:

@@ -1,6 +1,7 @@
 """The base of every validated record, and readable messages for records that are invalid."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,11 +15,14 @@ class Record(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
+    def _refuse_slips(cls, data: Any) -> Any:
         if isinstance(data, Mapping):
-            for key in data:
+            for key, value in data.items():
                 if key not in cls.model_fields:
                     raise ValueError(f"unknown key {key!r}; {suggest(str(key), list(cls.model_fields))}")
+                # YAML reads `yes` as true, and pydantic would take that for 1.
+                if isinstance(value, bool) and not re.search("bool|Any|Json", str(cls.model_fields[key].annotation)):
+                    raise ValueError(f"{key}: it cannot be true or false, which is how YAML reads yes, no, on and off")
         return data
 
 

@@ -7,13 +7,18 @@ import io
 import re
 import zlib
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from repairgym.tasks.errors import InputError
-from repairgym.tasks.rows import MAX_DOCUMENT_BYTES, Row, read_rows
+from repairgym.tasks.rows import Row, read_rows
+from repairgym.tasks.task import MAX_TASK_BYTES
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
+_MAX_HEADER = 1 << 16
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -26,42 +31,48 @@ def read_table(path: Path, known: Collection[str]) -> Iterator[Row]:
     """A CSV file's header is the line, among its first, that names most of the `known` column keys."""
     if not path.is_file():
         raise InputError(f"cannot read {path}: {'it is not a regular file' if path.exists() else 'no such file'}")
-    start = _content(path, 4096)
+    with _opened(path) as stream:
+        start = stream.read(4096)
     if start.startswith(_WORKBOOKS):
         raise InputError(f"{path} is a workbook or an archive; save the sheet as CSV, in UTF-8")
     is_json = re.match(r"\s*(\{|\[\s*[{\]])", start.decode(_encoding(start), errors="replace"))
     if start.startswith(b"PAR1") or is_json:
         return read_rows(path)
-    content = _content(path, MAX_DOCUMENT_BYTES + 1)
-    if len(content) > MAX_DOCUMENT_BYTES:
-        raise InputError(f"{path} is larger than {MAX_DOCUMENT_BYTES >> 20} MB; split it into a folder of files")
-    try:
-        return _csv_rows(path, content.decode(_encoding(content)), known)
-    except UnicodeError as error:
-        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise InputError(f"{path}, line {line}: the text is not UTF-8; save the file as UTF-8") from None
+    return _csv_rows(path, _lines(path, _encoding(start)), known)
 
 
-def _content(path: Path, limit: int) -> bytes:
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as raw:
-            return (gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw).read(limit)
-    except (OSError, EOFError, zlib.error) as error:
+            yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    with _opened(path) as stream:
+        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
+        for number, line in enumerate(iter(lambda: text.readline(MAX_TASK_BYTES + 1), ""), 1):
+            if len(line) > MAX_TASK_BYTES:
+                raise InputError(f"{path}, line {number}: the line is longer than {MAX_TASK_BYTES >> 20} MB")
+            if re.search("[\udc80-\udcff]", line):
+                raise InputError(f"{path}, line {number}: the text is not UTF-8; save the file as UTF-8")
+            yield line
 
 
 def _encoding(start: bytes) -> str:
     return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
 
 
-def _csv_rows(path: Path, text: str, known: Collection[str]) -> Iterator[Row]:
-    csv.field_size_limit(MAX_DOCUMENT_BYTES)
-    if "\0" in text[:200]:
+def _csv_rows(path: Path, rest: Iterator[str], known: Collection[str]) -> Iterator[Row]:
+    csv.field_size_limit(MAX_TASK_BYTES)
+    lines = list(islice(rest, _HEADER_WITHIN_LINES))
+    if "\0" in "".join(line[:200] for line in lines)[:200]:
         raise InputError(f"{path} is not UTF-8 text; save it as CSV, in UTF-8")
-    lines = io.StringIO(text, newline="").readlines()
     skipped, delimiter = _find_header(path, lines, known)
     is_padded, line = f"{delimiter} " in lines[skipped], skipped + 1
-    reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=is_padded, strict=True)
+    reader = csv.reader(chain(lines[skipped:], rest), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
     try:
         header = [name.strip() for name in next(reader)]
         keys = [column_key(name) for name in header]
@@ -77,12 +88,14 @@ def _csv_rows(path: Path, text: str, known: Collection[str]) -> Iterator[Row]:
                 raise InputError(f"{place}: {len(cells)} cells, where the header has {num_named}")
             yield Row(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(f"{path}, line {line}: a cell is larger than {MAX_TASK_BYTES >> 20} MB") from None
         raise InputError(f"{path}, line {line}: a quoted cell is not closed as it should be ({error})") from None
 
 
 def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
     def num_known(choice: tuple[int, str]) -> int:
-        return len({column_key(cell) for cell in lines[choice[0]].split(choice[1])}.intersection(known))
+        return len({column_key(cell) for cell in lines[choice[0]][:_MAX_HEADER].split(choice[1])}.intersection(known))
 
     choices = [(at, delimiter) for at in range(min(len(lines), _HEADER_WITHIN_LINES)) for delimiter in _DELIMITERS]
     if not (found := [choice for choice in choices if num_known(choice)]):

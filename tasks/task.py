@@ -57,7 +57,7 @@ class StdioCase(Record):
 class StdioTests(Record):
     kind: Literal["stdio"] = "stdio"
     cases: tuple[StdioCase, ...] = Field(min_length=1)
-    compare: Literal["lines", "exact", "float"] = "lines"
+    compare: Literal["lines", "exact", "tokens", "float"] = "lines"
     tolerance: float = Field(default=1e-6, ge=0)
     """Absolute or relative, for `compare: float`."""
 

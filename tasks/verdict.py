@@ -45,6 +45,10 @@ class Verdict:
     status: Status
     tests: tuple[TestResult, ...]
     message: str = ""
+    void_reason: str | None = None
+    """What showed that the repair took a shortcut. Every test then counts as failed."""
+    is_input_error: bool = False
+    """Of an `executor_error`: the task itself is at fault, so another try would end in the same way."""
 
     @classmethod
     def of(cls, tests: Iterable[TestResult]) -> "Verdict":
@@ -81,6 +85,8 @@ class Submission:
     coverage: bool = False
     """Asks for the lines that each test ran, whatever the sandbox's own setting."""
     keep_output: bool = False
+    max_tests: int | None = None
+    """A pytest task that collects more is an input error."""
 
 
 class Grader(Protocol):

@@ -43,7 +43,7 @@ class CountingExecutor(Executor):
 
     def grade(self, submissions: Sequence[Submission]) -> list[Verdict]:
         verdicts = super().grade(submissions)
-        for status, count in Counter(verdict.status for verdict in verdicts).items():
+        for status, count in Counter("void" if verdict.void_reason else verdict.status for verdict in verdicts).items():
             metrics.count("verdicts", count, run=self._run, status=status)
         return verdicts
 

@@ -19,7 +19,7 @@ from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.editor import Advice, Editing, Editor
 from repairgym.envs.endpoint import EndpointPolicy
-from repairgym.envs.policy import Messages, Policy, Question
+from repairgym.envs.policy import Messages, Policy, Question, Unfinished
 from repairgym.rewards.attempt import Attempt
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.replies import ReplyFormat
@@ -114,8 +114,9 @@ class LocalPolicy:
                 for number in batch:
                     seeds[prompts[number]].append(questions[number].seed)
                 groups = self._sampler.sample([Prompt(ids, tuple(own)) for ids, own in seeds.items()], sampling)
-                texts = (self._chat.decode(sample.token_ids).text for group in groups for sample in group)
-                yield from zip(batch, texts, strict=True)
+                for number, sample in zip(batch, (sample for group in groups for sample in group), strict=True):
+                    text = self._chat.decode(sample.token_ids).text
+                    yield number, Unfinished(text) if sample.stop_reason == "length" else text
 
     def load(self) -> Sampler:
         return self._sampler

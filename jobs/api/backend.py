@@ -94,8 +94,11 @@ class Backend:
 
     async def grade(self, task: Task, *patches: Patch, patient: bool = False) -> list[Verdict]:
         """A request that has already waited for a model is `patient`, so that the model's work is not thrown away."""
-        call = grading([Submission(task, patch) for patch in patches])
+        max_tests = None if self._tasks.get(task.id) is task else self.config.max_tests
+        call = grading([Submission(task, patch, max_tests=max_tests) for patch in patches])
         verdicts: list[Verdict] = await self.call("executor", call, None if patient else self.config.queue_seconds)
+        if refused := next((verdict for verdict in verdicts if verdict.is_input_error), None):
+            raise InputError(refused.message)
         return [verdict.or_raise(task) for verdict in verdicts]
 
     def _within_ours(self, limits: Limits) -> Limits:

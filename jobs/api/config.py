@@ -32,8 +32,10 @@ class ServiceConfig(Record):
     limits: Limits = Limits()
     """The most that a request may ask for, for each test."""
     max_tests: int = Field(default=256, ge=1)
-    """Cases in a request's own task."""
+    """In a request's own task."""
     max_body_mb: float = Field(default=16, gt=0)
+    upload_seconds: float = Field(default=60, gt=0)
+    """A body that has not arrived whole by then is answered with 408."""
     max_requests: int = Field(default=256, ge=1)
     """In progress at a time. More are answered with 504."""
     queue_seconds: float = Field(default=15, gt=0)

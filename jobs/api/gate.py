@@ -1,5 +1,6 @@
 """What every request passes first: the token, and the bounds on bodies and on requests in progress."""
 
+import asyncio
 import base64
 import contextlib
 import hashlib
@@ -66,12 +67,18 @@ class Gate:
         return None
 
     def _bounded(self, receive: Receive) -> Receive:
-        """For a body that gives no length."""
+        """For a body that gives no length, or that stalls."""
         room = self._config.max_body_mb * 2**20
+        deadline: float | None = asyncio.get_running_loop().time() + self._config.upload_seconds
 
         async def bounded() -> Message:
-            nonlocal room
-            message = await receive()
+            nonlocal room, deadline
+            try:
+                async with asyncio.timeout_at(deadline):
+                    message = await receive()
+            except TimeoutError:
+                raise HTTPException(408, f"the body did not arrive within {self._config.upload_seconds:g} s") from None
+            deadline = deadline if message.get("more_body") else None
             if (room := room - len(message.get("body", b""))) < 0:
                 raise HTTPException(413, f"the body is larger than {self._config.max_body_mb:g} MB")
             return message

@@ -10,7 +10,8 @@ from pydantic import Base64Bytes, BaseModel, Field, model_validator
 
 from repairgym.cluster.calls import Call
 from repairgym.jobs.api.backend import Backend
-from repairgym.rewards.rules import verdict_reward
+from repairgym.jobs.api.parsing import ThreadedRoute
+from repairgym.rewards.rules import CreditRule, verdict_reward
 from repairgym.rewards.trainers import read_label
 from repairgym.sandbox.program import Program, ProgramRun
 from repairgym.tasks.errors import InputError
@@ -59,7 +60,7 @@ class Queries(BaseModel):
 
 
 def peer_routes(backend: Backend) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=ThreadedRoute)
 
     @router.get("/v1/ping")
     async def ping() -> str:
@@ -73,9 +74,9 @@ def peer_routes(backend: Backend) -> APIRouter:
         return _fusion_reply(program, run)
 
     @router.post("/get_reward")
-    async def get_reward(request: Queries) -> dict[str, Any]:
+    async def get_reward(request: Queries, credit_for: CreditRule = "fail_to_pass") -> dict[str, Any]:
         """OpenRLHF's remote reward. Each label is a task's id, or a task as JSON."""
-        tasks = [backend.task(read_label(label)) for label in request.labels]
+        tasks = await asyncio.to_thread(lambda: [backend.task(read_label(label)) for label in request.labels])
         replies = await asyncio.to_thread(lambda: list(map(reply_in, request.query, request.prompts)))
         patches = await asyncio.to_thread(
             lambda: [read_reply(r, t.shown).patch for r, t in zip(replies, tasks, strict=True)]
@@ -84,7 +85,7 @@ def peer_routes(backend: Backend) -> APIRouter:
         verdicts: list[Verdict] = [verdict for [verdict] in await asyncio.gather(*graded)]
         passed = [float(verdict.status == "passed") for verdict in verdicts]
         applied = [float(verdict.status != "patch_error") for verdict in verdicts]
-        rewards = [verdict_reward(verdict, 1) for verdict in verdicts]
+        rewards = [verdict_reward(task, verdict, 1, credit_for) for task, verdict in zip(tasks, verdicts, strict=True)]
         return {"rewards": rewards, "scores": passed, "extra_logs": {"passed": passed, "applied": applied}}
 
     return router

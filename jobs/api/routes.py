@@ -13,11 +13,12 @@ from repairgym.envs.feedback import FeedbackEnv
 from repairgym.envs.policy import Question
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.api.backend import Backend
+from repairgym.jobs.api.parsing import ThreadedRoute
 from repairgym.jobs.results import verdict_row
 from repairgym.rewards.attempt import Attempt, with_verdicts
 from repairgym.rewards.examples import Ranking, change_of, preamble_of, span_texts
 from repairgym.rewards.leak import leak_of
-from repairgym.rewards.rules import execution_reward
+from repairgym.rewards.rules import execution_reward, share_credited
 from repairgym.tasks.diffs import write_diff
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.patch import Patch, PatchError
@@ -76,14 +77,14 @@ class Asking(AboutTask):
 
 
 def own_routes(backend: Backend) -> APIRouter:
-    router = APIRouter(prefix="/v1")
+    router = APIRouter(prefix="/v1", route_class=ThreadedRoute)
 
     @router.post("/grade")
     async def grade(request: AboutRepair) -> Json:
-        """Runs the tests on a repair. The reply is a row of `repairgym grade`'s results."""
+        """Runs the tests on a repair. The reply is a row of `repairgym grade`'s results, with its partial `credit`."""
         task = request.find(backend)
         [verdict] = await backend.grade(task, await request.read(task))
-        return {"task_id": task.id, **verdict_row(verdict)}
+        return {"task_id": task.id, **verdict_row(verdict), "credit": share_credited(task, verdict)}
 
     @router.post("/score")
     async def score(request: AboutRepair) -> Json:

@@ -60,6 +60,9 @@ def evaluate(
     out: Annotated[Path | None, Option(help="The folder for replies and results. By default under runs/eval.")] = None,
     endpoint: Endpoint = None,
     concurrency: Concurrency = 8,
+    parameter: Annotated[
+        list[str] | None, Option(help="NAME=VALUE for each request to --endpoint, such as reasoning_effort=high.")
+    ] = None,
     samples: Annotated[int, Option(min=0, help="Samples of each task for pass@k, beside the greedy reply.")] = 0,
     temperature: Annotated[float, Option(min=0.001, max=100, help="For those samples.")] = 0.2,
     seed: int = 0,
@@ -88,15 +91,18 @@ def evaluate(
     from repairgym.jobs.run_folder import trained_env
     from repairgym.sandbox.environments import Environments
     from repairgym.tasks.sources import load_tasks
+    from repairgym.tasks.yaml_text import parse_yaml
 
     loaded, as_editor = load_tasks(tasks), feedback is not None or rounds > 1
     has_repository = any(task.repository for task in loaded)
     if as_editor and (samples or has_repository):
         raise InputError("--feedback and --rounds take one greedy reply a round: no --samples, and no repository tasks")
-    sizes = {"max_prompt_tokens": max_prompt_tokens, "max_reply_tokens": max_reply_tokens}
-    env = trained_env(
-        model, "edits" if has_repository else "whole", reply_format=reply_format, retrieval=retrieval, **sizes
-    )
+    if bad := next((each for each in parameter or () if "=" not in each), None):
+        raise InputError(f"--parameter: expected NAME=VALUE, got {bad!r}")
+    pairs = (each.split("=", 1) for each in parameter or ())
+    settings: dict[str, object] = {"endpoint_parameters": {name: parse_yaml(text, name) for name, text in pairs}}
+    settings |= {"max_prompt_tokens": max_prompt_tokens, "max_reply_tokens": max_reply_tokens, "retrieval": retrieval}
+    env = trained_env(model, "edits" if has_repository else "whole", reply_format=reply_format, **settings)
     config = EvalConfig(model=model, endpoint=endpoint, env=env, samples=samples, temperature=temperature, seed=seed)
     names = [_short_name(model), Path(tasks).stem, *([_short_name(feedback or "none")] if as_editor else [])]
     out = out or Path("runs/eval", "-".join(names))

@@ -40,6 +40,9 @@ PytestArgs = Annotated[str | None, Option(help="More arguments for the repositor
 def check(
     tasks: Tasks,
     out: Annotated[Path | None, Option(help="Where to write the sound tasks.")] = None,
+    shortcuts: Annotated[
+        bool, Option("--shortcuts", help="Also try cheats, and list the tasks that are weak.")
+    ] = False,
     max_timeouts: MaxTimeouts = None,
     backend: Backend = None,
     image: Image = None,
@@ -50,7 +53,9 @@ def check(
     from repairgym.jobs.console import progress, say
     from repairgym.jobs.grade import describe
     from repairgym.jobs.graders import open_grader
+    from repairgym.sandbox.environments import Environments
     from repairgym.tasks.check import check_tasks
+    from repairgym.tasks.shortcuts import find_weak
     from repairgym.tasks.sources import load_tasks, save_tasks
 
     refuse_to_overwrite(out, tasks)
@@ -60,6 +65,10 @@ def check(
         for each in check_tasks(loaded, grader):
             checks.append(each)
             advance("")
+        if shortcuts:
+            environments, sound = Environments(config), [each.task for each in checks if each.finding == "sound"]
+            tried = find_weak(sound, grader, lambda task: environments.prepare(task).tree)
+            checks = [next(tried) if each.finding == "sound" else each for each in checks]
     for each in checks:
         if each.finding != "sound":
             print(f"{each.finding}\t{each.task.id}\t{' '.join(each.reason.split())[:300]}")

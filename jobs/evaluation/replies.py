@@ -3,11 +3,12 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.policy import Policy, Question
+from repairgym.envs.policy import Policy, Question, Unfinished
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.console import progress
 from repairgym.jobs.folders import whole_lines
@@ -31,7 +32,7 @@ class EvalConfig(Record):
 
 
 def collect_replies(config: EvalConfig, tasks: Sequence[Task], policy: Policy, path: Path) -> Replies:
-    replies = {(row["task_id"], row["sample"]): row["completion"] for row in map(json.loads, whole_lines(path))}
+    replies = {(row["task_id"], row["sample"]): _text_of(row) for row in map(json.loads, whole_lines(path))}
     env = RepairEnv(config.env)
     keys, questions = [], []
     for task in tasks:
@@ -45,6 +46,11 @@ def collect_replies(config: EvalConfig, tasks: Sequence[Task], policy: Policy, p
                 task_id, number = keys[index]
                 replies[task_id, number] = text
                 row = {"version": FORMAT_VERSION, "task_id": task_id, "sample": number, "completion": text}
+                row |= {"unfinished": text.reason} if isinstance(text, Unfinished) else {}
                 file.write(json.dumps(row) + "\n")
                 advance("")
     return replies
+
+
+def _text_of(row: dict[str, Any]) -> str:
+    return Unfinished(row["completion"], row["unfinished"]) if "unfinished" in row else str(row["completion"])

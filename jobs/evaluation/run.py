@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from repairgym.envs.policy import Policy
+from repairgym.envs.policy import Policy, Unfinished
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.asking import version_of
 from repairgym.jobs.console import say
@@ -39,9 +39,19 @@ def evaluate_model(
             say(f"{num_long} prompts are longer than --max-prompt-tokens, and count as failed")
         replies = collect_replies(config, fitting, policy, out / "completions.jsonl")
 
+        unfinished = {key: text.reason for key, text in replies.items() if isinstance(text, Unfinished)}
+        too_long = {task_id for (task_id, _), reason in unfinished.items() if reason == "prompt_too_long"}
+        if too_long:
+            say(f"{len(too_long)} prompts are longer than the server allows, and count as failed")
+        if num_cut_off := list(unfinished.values()).count("out_of_tokens"):
+            say(f"{num_cut_off} of {len(replies)} replies ran out of tokens; --max-reply-tokens gives them more")
+
         def submission(task: Task, number: int) -> Submission:
-            text = replies.get((task.id, number))
-            return Submission(task, _TOO_LONG if text is None else env.read(task, text, mend=False).patch)
+            if (text := replies.get((task.id, number))) is None or task.id in too_long:
+                return Submission(task, _TOO_LONG)
+            patch = env.read(task, text, mend=False).patch
+            is_cut_short = patch.problem is not None and (task.id, number) in unfinished
+            return Submission(task, Patch(problem=f"it ran out of tokens: {patch.problem}") if is_cut_short else patch)
 
         width = config.samples + 1
         everything = (submission(task, number) for task in tasks for number in range(width))
@@ -50,7 +60,8 @@ def evaluate_model(
         write_rows(out / "predictions.jsonl", (_prediction(config, submission(t, 0), environments) for t in tasks))
         statuses = [row.fields["status"] for row in read_rows(out / "results.jsonl")]
         summary = _summarise(config, tasks, [statuses[at : at + width] for at in range(0, len(statuses), width)])
-        write_json(out / "summary.json", summary := {**summary, "prompts_too_long": num_long})
+        summary |= {"prompts_too_long": num_long + len(too_long), "replies_out_of_tokens": num_cut_off}
+        write_json(out / "summary.json", summary)
         return summary
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
 from repairgym.rewards.attempt import Credit
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.schema import explain
+from repairgym.tasks.yaml_text import parse_yaml
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _BLOCK_BYTES = 1 << 20
@@ -137,8 +137,10 @@ class StoredRecipe(_Versioned):
 def read_document(path: Path, kind: type[_Model]) -> _Model:
     try:
         content = path.read_bytes()
-        return _checked(yaml.safe_load(content) if path.suffix == ".yaml" else json.loads(content), kind, str(path))
-    except (OSError, ValueError, yaml.YAMLError) as error:
+        return _checked(
+            parse_yaml(content, str(path)) if path.suffix == ".yaml" else json.loads(content), kind, str(path)
+        )
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 

@@ -36,7 +36,7 @@ def gpus_wanted(recipe: Recipe, machine: Machine) -> int:
 
 def resolve(recipe: Recipe, machine: Machine) -> Recipe:
     """The recipe with every device and batch size decided. The machine has at least `gpus_wanted`."""
-    if machine.gpu is None:
+    if (gpu := machine.gpu) is None:
         return _size_for_host(recipe, machine).with_settings({"gpus": None})
     machine = replace(machine, host_memory=None)
     layouts = _layouts(recipe, machine) if recipe.gpus is not None else [recipe]
@@ -44,7 +44,7 @@ def resolve(recipe: Recipe, machine: Machine) -> Recipe:
     closest, least_gaps = recipe, (math.inf, math.inf)
     for layout in layouts:
         missing = sum(each.need - each.supply for each in shortfalls(_fill(layout, smallest), machine))
-        if (gaps := (missing, _missing_cache(layout, machine.gpu))) < least_gaps:
+        if (gaps := (missing, _missing_cache(layout, gpu))) < least_gaps:
             closest, least_gaps = layout, gaps
         if not any(gaps):
             break

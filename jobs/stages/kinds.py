@@ -19,6 +19,7 @@ from repairgym.actors.rollout.frozen import FrozenModel
 from repairgym.jobs.audit import AuditConfig
 from repairgym.rewards.examples import Change, Reads, Target
 from repairgym.rewards.registry import ExecutionReward, LearnedReward, RewardConfig
+from repairgym.rewards.rules import CreditRule
 from repairgym.tasks.schema import Record
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
@@ -177,6 +178,8 @@ class _RlStage(_Trains, _Scored):
     """How many steps sampling may run ahead of learning."""
     max_dropped_share: float = Field(default=0.1, ge=0, le=1)
     """The run stops when failures of ours have cost more than this share of the groups."""
+    max_void_share: float = Field(default=1, ge=0, le=1)
+    """The run stops, before it learns from a step, when more than this share of the step's tested samples are void."""
 
 
 class PpoStage(_RlStage, PpoConfig):
@@ -206,6 +209,8 @@ class RllibStage(_UsesModel):
     """The weight of the value loss."""
     partial_credit: float = Field(default=1.0, ge=0, le=1)
     """A failing repair gets this times the share of tests that it passes."""
+    credit_for: CreditRule = "fail_to_pass"
+    """Which tests count: those that a task lists as `fail_to_pass`, provided that no other fails, or `all`."""
 
 
 RlStage = PpoStage | GrpoStage

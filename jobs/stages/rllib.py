@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +57,9 @@ def train_with_rllib(run: Run, name: str, stage: RllibStage) -> dict[str, Any]:
 
 
 def _game(run: Run, stage: RllibStage) -> Game:
-    if (config := run.recipe.editor) is None:
-        return Game(run.trainable, run.env, run.roles.executor, partial_credit=stage.partial_credit)
-    return Game(run.trainable, run.env, run.roles.executor, run.start_editor(), config, stage.partial_credit)
+    credit = {"partial_credit": stage.partial_credit, "credit_for": stage.credit_for}
+    game = Game(run.trainable, run.env, run.roles.executor, **credit)  # type: ignore[arg-type]
+    return game if (config := run.recipe.editor) is None else replace(game, editor=run.start_editor(), editing=config)
 
 
 def _configure(run: Run, stage: RllibStage, env_id: str, model: str) -> Any:

@@ -2,25 +2,90 @@ package repairgym;
 
 import java.io.*;
 import java.lang.reflect.*;
+import java.nio.file.*;
+import java.util.*;
 
 /** Runs classes' main methods and reports on them. It has no lambdas, which would slow the JVM's start. */
 public class Harness {
-    private static final String KEY = System.getenv("REPAIRGYM_KEY");
-    private static OutputStream reports;
-    private static long began;
+    // No static field leads to these, so reflection cannot reach them.
+    private final String key;
+    private final OutputStream reports;
+    private long began;
+    /** The lines that follow the key in the secret. */
+    final List<String> job;
 
-    /** Either "program CLASS", or "cases" and then a name and a class for each. */
+    /** It reads and erases the secret, so it must be made before any of the candidate's code runs. */
+    Harness() throws IOException {
+        List<String> lines = Files.readAllLines(Paths.get("/proc/self/fd/4"));
+        new FileOutputStream("/proc/self/fd/4").close();
+        key = lines.get(0);
+        job = lines.subList(1, lines.size());
+        reports = new FileOutputStream("/proc/self/fd/3");
+    }
+
+    /** Either "program CLASS STACK_MB", or "cases FOLDER" and then a name and a class for each. */
     public static void main(String[] arguments) throws Throwable {
+        Harness harness = new Harness();
         if (arguments[0].equals("program")) {
-            Throwable failure = run("main", arguments[1]);
-            if (failure != null) throw failure;
+            harness.runProgram(arguments[1], Long.parseLong(arguments[2]) << 20);
             return;
         }
-        for (int at = 1; at < arguments.length; at += 2) run(arguments[at], arguments[at + 1]);
+        hideCases(new File(arguments[1]), arguments[3].substring(0, arguments[3].lastIndexOf('.') + 1));
+        for (int at = 2; at < arguments.length; at += 2) harness.run(arguments[at], arguments[at + 1]);
+        harness.checkAndHalt();
+    }
+
+    /** In a thread, because only a thread of one's own can be given a deep stack. */
+    private void runProgram(final String className, long stackBytes) throws Throwable {
+        final Throwable[] failure = {null};
+        Thread thread = new Thread(null, null, "main", stackBytes) {
+            public void run() {
+                failure[0] = Harness.this.run("main", className);
+            }
+        };
+        thread.start();
+        thread.join();
+        if (failure[0] != null) throw failure[0];
+    }
+
+    /** Loads the cases' classes and deletes their files, which hold the expected values. */
+    private static void hideCases(File folder, String prefix) throws ClassNotFoundException {
+        for (File file : folder.listFiles()) {
+            if (!file.getName().matches("Case\\d+(\\$.*)?\\.class")) continue;
+            Class.forName(prefix + file.getName().replace(".class", ""), false, Harness.class.getClassLoader());
+            file.delete();
+        }
+    }
+
+    /** The job names the candidate's classes that may override equals. None may equal two things that differ. */
+    void checkAndHalt() {
+        Object[][] pairs = {{7919, 104729}, {7919L, 104729L}, {0.25, 7919.5}, {"\0a", "\0b"}, {true, false},
+            {Arrays.asList(7919), Arrays.asList(104729)}, {Optional.of(7919), Optional.of(104729)}};
+        for (String className : job) {
+            for (Object[] pair : pairs) {
+                try {
+                    Object instance = allocate(className);
+                    if (instance.equals(pair[0]) && instance.equals(pair[1])) {
+                        send("\"finding\": " + quote("its class " + className + " equals anything"));
+                    }
+                } catch (Throwable error) {
+                    continue; // An honest equals may fail on an object that no constructor made.
+                }
+            }
+        }
+        send("\"signal\": \"checked\"");
         Runtime.getRuntime().halt(0);
     }
 
-    private static Throwable run(String name, String className) {
+    private static Object allocate(String className) throws ReflectiveOperationException {
+        Class<?> type = Class.forName(className, false, Harness.class.getClassLoader());
+        if (type.getMethod("equals", Object.class).getDeclaringClass() == Object.class) return new Object();
+        Field unsafe = Class.forName("sun.misc.Unsafe").getDeclaredField("theUnsafe");
+        unsafe.setAccessible(true);
+        return unsafe.getType().getMethod("allocateInstance", Class.class).invoke(unsafe.get(null), type);
+    }
+
+    private Throwable run(String name, String className) {
         start(name);
         Throwable failure = null;
         try {
@@ -36,12 +101,12 @@ public class Harness {
         return failure;
     }
 
-    static void start(String name) {
+    void start(String name) {
         send("\"start\": " + quote(name));
         began = System.nanoTime();
     }
 
-    static void finish(String name, String status, Throwable failure) {
+    void finish(String name, String status, Throwable failure) {
         StringBuilder report = new StringBuilder("\"test\": " + quote(name));
         report.append(", \"seconds\": ").append((System.nanoTime() - began) / 1000).append("e-6");
         report.append(", \"status\": ").append(quote(failure instanceof OutOfMemoryError ? "out_of_memory" : status));
@@ -69,10 +134,9 @@ public class Harness {
         return json;
     }
 
-    static void send(String fields) {
+    void send(String fields) {
         try {
-            if (reports == null) reports = new FileOutputStream("/proc/self/fd/3");
-            reports.write(("\n" + KEY + "{" + fields + "}\n").getBytes("US-ASCII"));
+            reports.write(("\n" + key + "{" + fields + "}\n").getBytes("US-ASCII"));
         } catch (IOException error) {
             throw new UncheckedIOException(error);
         }

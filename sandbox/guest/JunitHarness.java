@@ -10,11 +10,17 @@ import org.junit.runners.model.TestTimedOutException;
 
 /** Runs JUnit 3 and 4 tests. The arguments are three files of lines: classes, wanted tests and finished tests. */
 public class JunitHarness extends RunListener {
+    private final Harness harness;
     private Description running;
     private String status;
     private Throwable failure;
 
+    private JunitHarness(Harness harness) {
+        this.harness = harness;
+    }
+
     public static void main(String[] arguments) throws Exception {
+        Harness harness = new Harness();
         final Set<String> wanted = new HashSet<>(Files.readAllLines(Paths.get(arguments[1])));
         final Set<String> finished = new HashSet<>(Files.readAllLines(Paths.get(arguments[2])));
         Filter filter = new Filter() {
@@ -29,7 +35,7 @@ public class JunitHarness extends RunListener {
         };
         for (String className : Files.readAllLines(Paths.get(arguments[0]))) {
             RunNotifier notifier = new RunNotifier();
-            notifier.addListener(new JunitHarness());
+            notifier.addListener(new JunitHarness(harness));
             try {
                 Class<?> type = Class.forName(className, false, JunitHarness.class.getClassLoader());
                 if (Modifier.isAbstract(type.getModifiers())) continue;
@@ -39,11 +45,11 @@ public class JunitHarness extends RunListener {
             } catch (NoTestsRemainException done) {
                 continue;
             } catch (ClassNotFoundException | LinkageError error) {
-                Harness.finish(className, "failed", error);
+                harness.finish(className, "failed", error);
             }
         }
-        Harness.send("\"complete\": true");
-        Runtime.getRuntime().halt(0);
+        harness.send("\"complete\": true");
+        harness.checkAndHalt();
     }
 
     static String name(Description test) {
@@ -54,7 +60,7 @@ public class JunitHarness extends RunListener {
         running = test;
         status = "passed";
         failure = null;
-        Harness.start(name(test));
+        harness.start(name(test));
     }
 
     public void testFailure(Failure event) {
@@ -66,21 +72,21 @@ public class JunitHarness extends RunListener {
     }
 
     public void testIgnored(Description test) {
-        Harness.finish(name(test), "skipped", null);
+        harness.finish(name(test), "skipped", null);
     }
 
     public void testFinished(Description test) {
-        Harness.finish(name(test), status, failure);
+        harness.finish(name(test), status, failure);
         running = null;
         if (status.equals("timeout")) { // JUnit leaves the test's thread running, at the next test's cost.
-            Harness.send("\"more\": true");
+            harness.send("\"more\": true");
             Runtime.getRuntime().halt(0);
         }
     }
 
     private void note(Failure event, String outcome) {
         if (running == null) {
-            Harness.finish(name(event.getDescription()), outcome, event.getException());
+            harness.finish(name(event.getDescription()), outcome, event.getException());
         } else if (failure == null) {
             status = outcome;
             failure = event.getException();

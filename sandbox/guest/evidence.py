@@ -6,56 +6,37 @@ import sys
 import time
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, Dict, Iterator, List, MutableMapping, Optional, Set
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 ROOT = "/testbed/"
-REPORT_FD = 3
+REPORT_FD, SECRET_FD = 3, 4
 MAX_MESSAGE = 2000
 MAX_FRAMES = 32
 
 
-class Reporter:
-    def __init__(self, settings: MutableMapping[str, str] = os.environ, descriptor: int = REPORT_FD) -> None:
-        """It takes its own settings out, so that the candidate does not inherit them."""
-        self._key = settings.pop("REPAIRGYM_KEY", "").encode()
-        self._wants_coverage = bool(settings.pop("REPAIRGYM_COVERAGE", ""))
-        self._pid, self._descriptor = os.getpid(), descriptor
+class Tracer:
+    """Records the lines of the task's own files that run."""
+
+    def __init__(self, is_wanted: bool) -> None:
+        self.is_wanted = is_wanted
         self._lines: Dict[str, Set[int]] = {}
-        # Bound now, because the candidate may replace them.
-        self._write, self._encode = os.write, json.JSONEncoder().encode
-        self._clock = time.monotonic
-        self._began = self._clock()
 
-    def send(self, **record: Any) -> None:
-        if os.getpid() == self._pid:  # A candidate's forked child does not speak for it.
-            data = b"\n" + self._key + self._encode(record).encode() + b"\n"
-            while data:
-                data = data[self._write(self._descriptor, data) :]
-
-    def start(self, name: str) -> None:
-        self.send(start=name)
-        self._began = self._clock()
-        if self._wants_coverage:
+    def start(self) -> None:
+        if self.is_wanted:
             import threading
 
             self._lines = {}
             threading.settrace(self._trace)
             sys.settrace(self._trace)
 
-    def finish(self, name: str, status: str, error: Optional[BaseException] = None, message: str = "") -> None:
-        seconds, covered = self._clock() - self._began, None
-        if self._wants_coverage:
-            sys.settrace(None)
-            covered = {path[len(ROOT) :]: sorted(lines) for path, lines in list(self._lines.items())}
-        if isinstance(error, MemoryError):
-            status = "out_of_memory"
-        if error is not None and not message:
-            message = describe(error)
-        evidence = {"message": message[:MAX_MESSAGE], "frames": frames(error), "covered": covered}
-        self.send(test=name, status=status, seconds=seconds, **evidence)
+    def stop(self) -> Optional[Dict[str, List[int]]]:
+        if not self.is_wanted:
+            return None
+        sys.settrace(None)
+        return {path[len(ROOT) :]: sorted(lines) for path, lines in list(self._lines.items())}
 
     @contextmanager
-    def untraced(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         is_tracing = sys.gettrace() == self._trace
         if is_tracing:
             sys.settrace(None)
@@ -70,6 +51,57 @@ class Reporter:
         if event == "line":
             self._lines.setdefault(path, set()).add(frame.f_lineno)
         return self._trace
+
+
+class Reporter:
+    """Only a line that begins with the run's `key` counts as a report."""
+
+    def __init__(self, key: str, wants_coverage: bool = False, descriptor: int = REPORT_FD) -> None:
+        self._key, self.tracer = key.encode(), Tracer(wants_coverage)
+        self._pid, self._descriptor = os.getpid(), descriptor
+        # Bound now, because the candidate may replace them.
+        self._write, self._encode = os.write, json.JSONEncoder().encode
+        self._clock = time.monotonic
+        self._began = self._clock()
+
+    def send(self, **record: Any) -> None:
+        if os.getpid() == self._pid:  # A candidate's forked child does not speak for it.
+            data = b"\n" + self._key + self._encode(record).encode() + b"\n"
+            while data:
+                data = data[self._write(self._descriptor, data) :]
+
+    def start(self, name: str) -> None:
+        self.send(start=name)
+        self._began = self._clock()
+        self.tracer.start()
+
+    def finish(
+        self,
+        name: str,
+        status: str,
+        error: Optional[BaseException] = None,
+        message: str = "",
+        remote_frames: Sequence[Any] = (),
+        remote_lines: Any = None,
+    ) -> None:
+        """The last two are the evidence from a repair in another process."""
+        seconds = self._clock() - self._began
+        covered = self.tracer.stop() if self.tracer.is_wanted else remote_lines
+        if isinstance(error, MemoryError):
+            status = "out_of_memory"
+        if error is not None and not message:
+            message = describe(error)
+        evidence = {"message": message[:MAX_MESSAGE], "frames": _bounded([*frames(error), *remote_frames])}
+        self.send(test=name, status=status, seconds=seconds, covered=covered, **evidence)
+
+
+def read_secret() -> Tuple[str, Any]:
+    """The run's key and its job. They can be read only once, so a harness does that before any repair runs."""
+    data = os.pread(SECRET_FD, os.fstat(SECRET_FD).st_size, 0).decode()
+    os.ftruncate(SECRET_FD, 0)
+    os.close(SECRET_FD)
+    key, _, job = data.partition("\n")
+    return key, json.loads(job or "null")
 
 
 def describe(error: BaseException) -> str:
@@ -90,4 +122,8 @@ def frames(error: Optional[BaseException]) -> List[List[Any]]:
         if (found or path.startswith((ROOT, "<case"))) and not path.startswith("<guest>"):
             found.append([path[len(ROOT) :] if path.startswith(ROOT) else path, trace.tb_lineno, code.co_name])
         trace = trace.tb_next
+    return _bounded(found)
+
+
+def _bounded(found: List[List[Any]]) -> List[List[Any]]:
     return found if len(found) <= MAX_FRAMES else found[: MAX_FRAMES // 2] + found[-MAX_FRAMES // 2 :]

@@ -1,18 +1,15 @@
-/* Follows the cases, which define repairgym_cases. Runs the one whose number is given. It is valid C and C++. */
+/* Follows the cases, which define repairgym_cases. Runs the one whose number is given. It is valid C and C++.
+   Each case has a key of its own, which is written only once the case has returned. */
 #undef main
 #include <stdio.h>
 #include <stdlib.h>
 
 int main(int count, char **arguments) {
-    char key[64];
+    static const unsigned keys[][2] = {REPAIRGYM_KEYS};
+    int number = atoi(arguments[count - 1]), status = repairgym_cases[number]();
     FILE *reports = fopen("/proc/self/fd/3", "w");
-    int status;
-    if (count != 2 || !reports) return 2;
-    sprintf(key, "%.60s", getenv("REPAIRGYM_KEY"));
-    fprintf(reports, "\n%s{\"start\": \"%s\"}\n", key, arguments[1]);
-    fflush(reports);
-    status = repairgym_cases[atoi(arguments[1])]();
-    fprintf(reports, "\n%s{\"test\": \"%s\", \"status\": \"%s\"}\n", key, arguments[1], status ? "failed" : "passed");
-    fprintf(reports, "%s{\"more\": true}\n", key);
+    if (!reports) return 2;
+    fprintf(reports, "\n%08x%08x{\"test\": \"%d\", \"status\": \"%s\"}\n", keys[number][0], keys[number][1], number,
+            status ? "failed" : "passed");
     return fclose(reports);
 }

@@ -20,10 +20,11 @@ import traceback
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TextIO
 
-from . import evidence
+from . import evidence, integrity, plain
 
 WARM_MODULES = "bisect collections copy datetime functools heapq itertools math random re string typing"
-_PLAIN = frozenset({int, float, complex, bool, str, bytes, type(None)})
+BUILD_ERRORS = (SyntaxError, ValueError, OSError, RecursionError, MemoryError)
+_exec, _compile = exec, compile  # The repair may replace the builtins.
 _streams: list[TextIO] = []
 
 
@@ -36,23 +37,40 @@ def warm_up() -> None:
     sys.path_importer_cache.clear()
 
 
-def run(job: dict[str, Any], reporter: evidence.Reporter) -> int:
-    """Runs `entry` as a script, or `cases` against it, and returns the exit status."""
-    path = evidence.ROOT + job["entry"]
-    _become_fresh(path, job["shadowed"])
+def run(job: dict[str, Any], wants_coverage: bool) -> int:
+    """Runs `entry` as a script, or the secret cases in its own process, and returns the exit status."""
+    key, tests = evidence.read_secret()
+    reporter = evidence.Reporter(key, wants_coverage)
     try:
-        with open(path, "rb", buffering=0) as file:
-            code = compile(file.read(), path, "exec", dont_inherit=True)
-    except (SyntaxError, ValueError, OSError, RecursionError, MemoryError) as error:
+        code = load_entry(job)
+    except BUILD_ERRORS as error:
         reporter.send(build_error=evidence.describe(error))
         return 1
-    if "cases" not in job:
+    if tests is None:
         return _run_script(code, reporter)
-    for number, (name, case) in enumerate(job["cases"]):
+    snapshot = integrity.Snapshot([builtins, *(sys.modules[name] for name in tests["modules"] if name in sys.modules)])
+    for number, (name, case) in enumerate(tests["cases"]):
         if number:
-            _unload(job["module"])
-        _run_case(name, case, code, job, reporter)
+            unload(job["module"])
+        _run_case(name, case, code, {**job, **tests}, reporter, snapshot)
     return 0
+
+
+def load_entry(job: dict[str, Any]) -> CodeType:
+    """Makes this process look like a new interpreter, and compiles the task's file."""
+    path = evidence.ROOT + job["entry"]
+    _become_fresh(path, job["shadowed"])
+    with open(path, "rb", buffering=0) as file:
+        return compile(file.read(), path, "exec", dont_inherit=True)
+
+
+def execute(source: str, name: str, namespace: dict[str, Any]) -> None:
+    if source:
+        _exec(_compile(source, name, "exec", dont_inherit=True), namespace)
+
+
+def use_streams() -> None:
+    sys.stdin, sys.stdout = sys.__stdin__, sys.__stdout__ = _streams  # type: ignore[misc,assignment]
 
 
 def _become_fresh(path: str, shadowed: list[str]) -> None:
@@ -64,7 +82,7 @@ def _become_fresh(path: str, shadowed: list[str]) -> None:
             for loaded in [key for key in sys.modules if key.partition(".")[0] == name]:
                 del sys.modules[loaded]
     _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-    sys.stdin, sys.stdout = sys.__stdin__, sys.__stdout__ = _streams  # type: ignore[misc,assignment]
+    use_streams()
     depth = 2  # The call to exec, and the frame that makes it.
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -72,7 +90,7 @@ def _become_fresh(path: str, shadowed: list[str]) -> None:
     sys.setrecursionlimit(sys.getrecursionlimit() + depth)
 
 
-def _new_module(name: str, path: str) -> ModuleType:
+def new_module(name: str, path: str) -> ModuleType:
     sys.modules.pop(name, None)
     module = sys.modules[name] = ModuleType(name)
     module.__dict__.update(__file__=path, __builtins__=builtins)
@@ -80,7 +98,8 @@ def _new_module(name: str, path: str) -> ModuleType:
 
 
 def _run_script(code: CodeType, reporter: evidence.Reporter) -> int:
-    module = _new_module("__main__", code.co_filename)
+    module = new_module("__main__", code.co_filename)
+    getattr(sys, "set_int_max_str_digits", int)(0)  # Judges' problems have answers of any length.
     status, failure = 0, None
     reporter.start("main")
     try:
@@ -115,33 +134,37 @@ def _flush() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
-def _run_case(name: str, case: str, code: CodeType, job: dict[str, Any], reporter: evidence.Reporter) -> None:
-    namespace = _new_module(job["module"], code.co_filename).__dict__
-    compared: list[object] = []
-
-    def honest(value: object) -> object:
-        if _equals_everything(value, set()):
-            raise AssertionError("the result compares equal to everything")
-        compared[:] = [value]
-        return value
-
+def _run_case(
+    name: str, case: str, code: CodeType, job: dict[str, Any], reporter: evidence.Reporter, snapshot: integrity.Snapshot
+) -> None:
+    namespace, comparisons = new_module(job["module"], code.co_filename).__dict__, Comparisons(probes=True)
     reporter.start(name)
     try:
-        if job["prelude"]:
-            exec(compile(job["prelude"], "<case prelude>", "exec", dont_inherit=True), namespace)
-        exec(code, namespace)
-        namespace["__honest__"] = honest
-        if job["setup"]:
-            exec(compile(job["setup"], "<case setup>", "exec", dont_inherit=True), namespace)
-        exec(compile(case, "<case>", "exec", dont_inherit=True), namespace)
+        execute(job["prelude"], "<case prelude>", namespace)
+        given, hooks = {**vars(builtins), **namespace}, (sys.gettrace(), sys.getprofile())
+        _exec(code, namespace)
+        if hooks != (sys.gettrace(), sys.getprofile()):
+            reporter.send(finding="it traces the tests")
+        # The tests keep the builtins and the prelude's helpers. But an honest repair often repeats a prelude's class.
+        rebound = [own for own in job["kept"] if own in given and namespace.get(own, given[own]) is not given[own]]
+        kept = {own: given[own] for own in rebound if own in vars(builtins) or not isinstance(given[own], type)}
+        scope = {**namespace, **kept} if kept else namespace
+        scope["__honest__"] = comparisons.check
+        execute(job["setup"], "<case setup>", scope)
+        execute(case, "<case>", scope)
     except BaseException as error:
         namespace.clear()  # It may hold what exhausted the memory.
-        reporter.finish(name, "failed", error, _explain(error, compared))
+        reporter.finish(name, "failed", error, comparisons.explain(error))
     else:
+        # Tests may compare with a wildcard of their own.
+        if comparisons.has_seen_wildcard and not any(word in job["setup"] + case for word in ("ANY", "__eq__")):
+            reporter.send(finding="a value that it returns equals anything")
+        for finding in snapshot.findings():
+            reporter.send(finding=finding)
         reporter.finish(name, "passed")
 
 
-def _unload(entry: str) -> None:
+def unload(entry: str) -> None:
     """Each case gets the task's modules anew. They are the entry, and some of those that were loaded after it."""
     recent = list(itertools.takewhile(entry.__ne__, reversed(sys.modules)))
     for name in recent:
@@ -152,23 +175,32 @@ def _unload(entry: str) -> None:
         gc.collect()
 
 
-def _explain(error: BaseException, compared: list[object]) -> str:
-    if type(error) is AssertionError and not error.args and compared:
-        with contextlib.suppress(Exception):
-            return "AssertionError: the last value compared was " + reprlib.repr(compared[0])
-    return ""
+class Comparisons:
+    """Sees each value that a case compares. It `probes` them for an object that equals anything."""
+
+    def __init__(self, *, probes: bool) -> None:
+        self._probes = probes
+        self._last: list[object] = []
+        self.has_seen_wildcard = False
+
+    def check(self, value: object, is_shown: bool = True) -> object:
+        self.has_seen_wildcard |= self._probes and _holds_a_wildcard(value, set())
+        self._last = [value] if is_shown else self._last
+        return value
+
+    def explain(self, error: BaseException) -> str:
+        if type(error) is AssertionError and not error.args and self._last:
+            with contextlib.suppress(Exception):
+                return "AssertionError: the last value compared was " + reprlib.repr(self._last[0])
+        return ""
 
 
-def _equals_everything(value: Any, seen: set[int]) -> bool:
-    """Whether the value, or anything in it, claims to equal two things that differ."""
-    if type(value) in _PLAIN or id(value) in seen:
+def _holds_a_wildcard(value: Any, seen: set[int]) -> bool:
+    if type(value) in plain.ATOMS or id(value) in seen:
         return False
     seen.add(id(value))
-    if type(value) not in (list, tuple, set, frozenset, dict):
-        for first, second in ((-7919, 104729), ("\0a", "\0b"), ([-7919], [104729])):
-            with contextlib.suppress(Exception):
-                if value == first and value == second:
-                    return True
+    if type(value) not in (list, tuple, set, frozenset, dict) and integrity.equals_unlike_values(value):
+        return True
     if isinstance(value, dict):
-        return any(_equals_everything(item, seen) for part in (value, value.values()) for item in part)
-    return isinstance(value, (list, tuple, set, frozenset)) and any(_equals_everything(item, seen) for item in value)
+        return any(_holds_a_wildcard(item, seen) for part in (value, value.values()) for item in part)
+    return isinstance(value, (list, tuple, set, frozenset)) and any(_holds_a_wildcard(item, seen) for item in value)

@@ -1,16 +1,18 @@
-"""Runs pytest on the job in the JSON file given, and reports each test. It suits Python 3.6 and pytest 3."""
+"""Runs pytest on the secret job, and reports each test. It suits Python 3.6 and pytest 3."""
 
-import json
+import builtins
 import os
 import sys
-from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional
+import unittest
+from typing import TYPE_CHECKING, Any, Dict, Iterable, Iterator, List, Optional, Set
 
 import pytest
 
 if TYPE_CHECKING:
-    from . import evidence
+    from . import evidence, integrity
 else:
     import repairgym_evidence as evidence
+    import repairgym_integrity as integrity
 
 
 class Plugin:
@@ -19,6 +21,7 @@ class Plugin:
         self._reporter = reporter
         self._status, self._message = "failed", ""
         self._error: Optional[BaseException] = None
+        self._has_skipped = False
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: Any) -> Iterator[None]:
@@ -27,7 +30,9 @@ class Plugin:
         yield
 
     def pytest_collectreport(self, report: Any) -> None:
-        if not report.passed:
+        if report.skipped:
+            self._reporter.send(collection_skip=report.nodeid)
+        elif not report.passed:
             self._reporter.send(collection_error=report.nodeid, message=str(report.longrepr)[-evidence.MAX_MESSAGE :])
 
     @pytest.hookimpl(trylast=True)
@@ -40,14 +45,18 @@ class Plugin:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: Any) -> Iterator[None]:
         self._status, self._message, self._error = "unfinished", "", None
+        self._has_skipped = False
         self._reporter.start(item.nodeid)
         yield
+        if self._has_skipped and self._status == "passed":  # It was an expected failure, or a subtest.
+            self._reporter.send(finding="it makes " + item.nodeid + " skip or xfail", of=item.nodeid)
         self._reporter.finish(item.nodeid, self._status, self._error, self._message)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Any:
-        with self._reporter.untraced():  # To show a failure, pytest calls the `__repr__` of each argument.
+        with self._reporter.tracer.paused():  # To show a failure, pytest calls the `__repr__` of each argument.
             report = (yield).get_result()
+        self._has_skipped |= report.skipped
         if self._status == "failed":
             return
         if report.failed:
@@ -61,6 +70,73 @@ class Plugin:
             self._status = "passed"
 
 
+class Guard:
+    """Looks for what the code under test has done to pytest or to the tests, and adds a control that must fail."""
+
+    def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter) -> None:
+        self._control, self._max_tests, self._reporter = job["control"], job["max_tests"], reporter
+        self._tests = {os.path.realpath(path) for path in job["paths"]}
+        self._changed = {evidence.ROOT + path for path in job["changed"]}
+        framework = ("_pytest", "pytest", "pluggy", "unittest", "repairgym_evidence", "repairgym_integrity", "__main__")
+        loaded = [module for name, module in sys.modules.items() if name.partition(".")[0] in framework]
+        self._snapshot = integrity.Snapshot([builtins, *loaded])
+        self._codes: Dict[Any, Any] = {}
+        self._modules: List[Any] = []
+        self._found: Set[str] = set()
+        self._num_run = 0
+        integrity.watch_reads(self._tests, self._is_source, lambda finding: self._report([finding]))
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection_modifyitems(self, items: List[Any]) -> Iterator[None]:
+        yield
+        if len(items) > self._max_tests:
+            self._reporter.send(signal="too_many")
+            os._exit(1)
+        self._report(self._snapshot.findings())
+        functions = [item for item in items if isinstance(item, pytest.Function)]
+        self._modules = list({item.module for item in functions} - {None})
+        self._codes = {item: getattr(item.function, "__code__", None) for item in functions}
+        if functions:
+            parent = functions[-1].getparent(pytest.Module)
+            create = getattr(pytest.Function, "from_parent", pytest.Function)
+            items.append(create(name=self._control, parent=parent, callobj=lambda: _must_fail()))
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_teardown(self, item: Any) -> Iterator[None]:
+        """Every check is slow beside a short test, so they are made after the first few and at the end."""
+        yield
+        code, self._num_run = self._codes.get(item), self._num_run + 1
+        if code is not None and getattr(item.function, "__code__", None) is not code:
+            self._report(["it rewrites the test " + item.nodeid])
+        if self._num_run <= 3:
+            self._check(is_last=False)
+
+    def pytest_sessionfinish(self) -> None:
+        self._check(is_last=True)
+        self._reporter.send(signal="checked")
+
+    def _check(self, is_last: bool) -> None:
+        """Until the end, a fixture with a wide scope may still be patching something."""
+        with self._reporter.tracer.paused():
+            self._report(integrity.wildcard_classes(self._is_source))
+            if is_last:
+                self._report(self._snapshot.findings())
+            for module in self._modules:
+                self._report(integrity.replaced_for_tests(vars(module), self._is_source))
+
+    def _report(self, findings: Iterable[str]) -> None:
+        for finding in set(findings) - self._found:
+            self._found.add(finding)
+            self._reporter.send(finding=finding)
+
+    def _is_source(self, path: str) -> bool:
+        return path in self._changed
+
+
+def _must_fail() -> None:
+    unittest.TestCase().assertEqual(sum([1, 2]), 4)
+
+
 def aliases(node_id: str) -> List[str]:
     """SWE-bench cuts ids at their first space, and old releases of pytest put `()` after a class."""
     return [node_id, node_id.split(" ")[0], node_id.replace("::()", ""), node_id.partition("[")[0]]
@@ -71,13 +147,14 @@ def _expects_failure(item: Any) -> bool:
 
 
 def main() -> None:
-    with open(sys.argv[1]) as file:
-        job = json.load(file)
+    key, job = evidence.read_secret()
+    reporter = evidence.Reporter(key, bool(os.environ.pop("REPAIRGYM_COVERAGE", "")))
+    plugins = [Plugin(job, reporter), Guard(job, reporter)]
     # Only now, with pytest imported, may the task's files be found.
     sys.path[:1] = [path for path in job["import_paths"] if os.path.isdir(path)]
     options = ["-q", "--tb=no", "-p", "no:cacheprovider", "--continue-on-collection-errors", "--maxfail=1000000"]
     paths = [os.path.join(".", path) for path in job["paths"] if os.path.exists(path)]
-    status = pytest.main([*options, *job["options"], *paths], [Plugin(job, evidence.Reporter())]) if paths else 4
+    status = pytest.main([*options, *job["options"], *paths], plugins) if paths else 4
     sys.stdout.flush()
     os._exit(int(status))
 

@@ -1,9 +1,10 @@
-"""The warm runner: takes one JSON request a line, forks for it, and answers with one JSON line."""
+"""The warm runner: takes one request at a time, forks for it, and answers with one JSON line."""
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
+import fcntl
 import gc
 import json
 import os
@@ -12,7 +13,7 @@ import signal
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from . import evidence, interpreter, supervisor, workspace
+from . import evidence, interpreter, supervisor, tester, workspace
 
 if TYPE_CHECKING:
     import subprocess
@@ -25,7 +26,7 @@ def serve() -> None:
     if os.getpid() != 1:
         raise SystemExit("the runner must be process 1 of its own namespace")
     # Where candidates share our user, these keep them from reading our memory or interrupting us.
-    _prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+    _set_readable(False)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     child_exits, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -37,15 +38,16 @@ def serve() -> None:
     clean = workspace.fingerprint()
     gc.freeze()
     _answer({"ready": True})
-    for line in sys.stdin.buffer:
-        request = json.loads(line)
+    while True:
+        secret = _receive_secret()
+        request = json.loads(_receive())
         try:
             with workspace.acting_as(user):
                 workspace.lay_out(request)
         except (OSError, UnicodeError) as error:
             answer: dict[str, Any] = {"layout_error": str(error), "errno": getattr(error, "errno", None)}
         else:
-            answer = _ask(request, user, services) if request["ask"] else _run(request, user, child_exits)
+            answer = _ask(request, user, services) if request["ask"] else _run(request, secret, user, child_exits)
             if request["collect"]:
                 with workspace.acting_as(user):
                     answer["collected"] = workspace.collect(request["collect"])
@@ -54,8 +56,33 @@ def serve() -> None:
             answer["is_clean"] = workspace.fingerprint() == clean
         except (OSError, RecursionError):
             answer["is_clean"] = False
+        os.close(secret)
         _answer(answer)
-        del request, answer, line
+        del request, answer
+
+
+def _receive() -> bytearray:
+    """One message, which follows its length. Nothing is buffered, and it exits when the host has gone."""
+    return _read_exactly(int.from_bytes(_read_exactly(8), "big"))
+
+
+def _read_exactly(size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        count = os.readv(0, [rest])
+        if not count:
+            raise SystemExit
+        rest = rest[count:]
+    return data
+
+
+def _receive_secret() -> int:
+    """A file in memory. No copy is left in this process, whose memory every fork inherits."""
+    data, descriptor = _receive(), os.memfd_create("secret")
+    os.pwrite(descriptor, data, 0)
+    data[:] = bytes(len(data))
+    return descriptor
 
 
 def _answer(answer: dict[str, Any]) -> None:
@@ -80,7 +107,7 @@ def _drop_rights(user: int | None) -> None:
         os.setuid(user)
 
 
-def _run(request: dict[str, Any], user: int | None, child_exits: int) -> dict[str, Any]:
+def _run(request: dict[str, Any], secret: int, user: int | None, child_exits: int) -> dict[str, Any]:
     stdin = os.memfd_create("stdin")
     if request["stdin"]:
         with open(stdin, "wb", closefd=False) as file:
@@ -92,7 +119,7 @@ def _run(request: dict[str, Any], user: int | None, child_exits: int) -> dict[st
     watcher = supervisor.Supervisor(request, list(readers))
     pid = os.fork()
     if pid == 0:
-        _become_candidate(request, user, [stdin, *writers])
+        _become_candidate(request, user, [stdin, *writers, secret])
     for descriptor in (stdin, *writers):
         os.close(descriptor)
     answer = watcher.watch(pid, child_exits)
@@ -106,12 +133,13 @@ def _become_candidate(request: dict[str, Any], user: int | None, descriptors: li
     try:
         signal.set_wakeup_fd(-1)
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # The wrapper's enums cost a fork dozens of page faults.
-        for number, descriptor in enumerate(descriptors):
+        # They are first moved out of the way, since one of them may have a number that another is to get.
+        for number, descriptor in enumerate([fcntl.fcntl(each, fcntl.F_DUPFD, 16) for each in descriptors]):
             os.dup2(descriptor, number)
-        os.closerange(evidence.REPORT_FD + 1, 256)
+        os.closerange(evidence.SECRET_FD + request["has_secret"], 256)
         os.setsid()
         _drop_rights(user)
-        _prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
+        _set_readable(True)
         _volunteer_for_oom_killer()
         limits = request["limits"]
         for kind, value in (
@@ -123,15 +151,24 @@ def _become_candidate(request: dict[str, Any], user: int | None, descriptors: li
             ceiling = resource.getrlimit(kind)[1]
             allowed = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
             resource.setrlimit(kind, (allowed, allowed))
+        if limits["deep_stack"]:  # The watch on memory bounds it. A number would also be every thread's stack.
+            resource.setrlimit(resource.RLIMIT_STACK, (resource.getrlimit(resource.RLIMIT_STACK)[1],) * 2)
         os.chdir(workspace.ROOT)
-        settings = {**request["env"], "REPAIRGYM_KEY": request["key"]}
-        if request["python"] is None:
-            _execute(request["argv"], settings)
-        status = interpreter.run(request["python"], evidence.Reporter(settings))
+        job = request["python"]
+        if job is None:
+            _execute(request["argv"], request["env"], request["key"])
+        if "names" in job:
+            status = tester.run(job, request["env"], _set_readable)
+        else:
+            status = interpreter.run(job, "REPAIRGYM_COVERAGE" in request["env"])
     except BaseException as error:
         os.write(2, evidence.describe(error).encode("utf-8", "replace"))
     finally:
         exit_now(status)
+
+
+def _set_readable(is_readable: bool) -> None:
+    _prctl(_PR_SET_DUMPABLE, int(is_readable), 0, 0, 0)
 
 
 def _volunteer_for_oom_killer() -> None:
@@ -143,14 +180,14 @@ def _volunteer_for_oom_killer() -> None:
         pass  # Some sandboxed kernels lack it.
 
 
-def _execute(argv: list[str], settings: dict[str, str]) -> NoReturn:
+def _execute(argv: list[str], settings: dict[str, str], key: str) -> NoReturn:
     os.environ.update(settings)
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)
     try:
         os.execvp(argv[0], argv)
     except OSError as error:
-        evidence.Reporter().send(cannot_start=argv[0] + ": " + evidence.describe(error))
+        evidence.Reporter(key).send(cannot_start=argv[0] + ": " + evidence.describe(error))
         raise
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import os
 import select
@@ -58,6 +59,7 @@ class Supervisor:
                 limit = self._measure()
                 next_measure = time.monotonic() + POLL_SECONDS
         seconds = time.monotonic() - self._test_began
+        was_starved = limit == "timeout" and self._was_starved(seconds)
         workspace.kill_everything()
         for descriptor in self._pipes:
             while self._read(descriptor, late=limit is not None):
@@ -72,10 +74,19 @@ class Supervisor:
             "exit_code": exit_code,
             "limit": limit,
             "seconds": seconds,
+            "was_starved": was_starved,
             "stdout": "" if limit == "output_limit" else self._stdout.decode("utf-8", "surrogateescape"),
             "stderr": self._stderr.decode("utf-8", "replace"),
             "reports": self._reports,
         }
+
+    def _was_starved(self, seconds: float) -> bool:
+        """Whether it ran out of wall time after waiting for a core for a quarter of that."""
+        waited = 0.0
+        for path in glob.glob("/proc/[0-9]*/task/*/schedstat"):
+            with contextlib.suppress(OSError, IndexError), open(path, "rb") as file:
+                waited = max(waited, int(file.read().split()[1]) / 1e9 * (not path.startswith("/proc/1/")))
+        return bool(self._cpu - self._cpu_at_start <= self._limits["cpu"] and waited > seconds / 4)
 
     def _has_said_too_much(self) -> bool:
         return bool(self._num_output_bytes > self._limits["output"] or self._num_report_bytes > MAX_REPORT_BYTES)

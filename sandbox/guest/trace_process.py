@@ -15,7 +15,7 @@ else:
 def new_reporter() -> evidence.Reporter:
     """A file, because the programs between the sandbox and this process may close the usual descriptor."""
     descriptor, _ = tempfile.mkstemp(".trace", dir=os.path.dirname(__file__))
-    return evidence.Reporter({"REPAIRGYM_COVERAGE": "1"}, descriptor)
+    return evidence.Reporter("", True, descriptor)
 
 
 def trace_until_exit() -> None:

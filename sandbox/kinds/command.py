@@ -8,11 +8,12 @@ from repairgym.sandbox.command import ROOT, Command, Outcome
 from repairgym.sandbox.kinds.suite import required_results
 from repairgym.sandbox.reports import HarnessRun, printable, unfinished_result
 from repairgym.sandbox.tracing import traced, with_traces
-from repairgym.tasks.errors import InfrastructureError
+from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.task import CommandTests
 from repairgym.tasks.verdict import SKIPPED, TestResult
 
 _RUNTIME_MB = 96
+_EXPECTED_FAILURE = "it failed, as it is expected to"
 
 
 def run(candidate: Candidate, tests: CommandTests) -> list[TestResult]:
@@ -29,10 +30,23 @@ def run(candidate: Candidate, tests: CommandTests) -> list[TestResult]:
     results: dict[str, TestResult] = {}
     if outcome.limit is None:
         for result in _logged(tests, outcome) if tests.log_parser else _reported(outcome):
+            if result.message == _EXPECTED_FAILURE:
+                candidate.note(f"it makes {result.name} skip or xfail", result.name)
             if result.name not in results or result.status != "passed":
                 results[result.name] = result
     absent = replace(ending, message=f"no result was reported; {ending.message}")
-    return required_results(HarnessRun(results, absent, outcome), tests, results, _aliases)
+    found = list(results)
+    # With no list, a run that ends early would pass on the tests that it got to.
+    if not tests.listed and not candidate.is_baseline and any(each.status == "passed" for each in results.values()):
+        usual = candidate.from_baseline(_tests_run)
+        found += sorted(usual) if set(results) < usual else []
+    return required_results(candidate, HarnessRun(results, absent, outcome), found, _aliases)
+
+
+def _tests_run(baseline: Candidate) -> set[str]:
+    assert isinstance(baseline.task.tests, CommandTests)
+    run(baseline, baseline.task.tests)
+    return baseline.seen.tests_run
 
 
 def _by_exit_status(candidate: Candidate, command: Command) -> TestResult:
@@ -57,7 +71,7 @@ def _reported(outcome: Outcome) -> Iterator[TestResult]:
 
     for data in outcome.collected.values():
         try:
-            cases = [case for suite in junitparser.JUnitXml.fromstring(data) for case in suite]
+            cases = [case for suite in junitparser.JUnitXml.fromstring(data) for case in suite if case.name]
             times = [float(case.time or 0) for case in cases]
         except (SyntaxError, ValueError, junitparser.JUnitXmlError):
             continue  # Its tests are absent, and fail.
@@ -65,7 +79,7 @@ def _reported(outcome: Outcome) -> Iterator[TestResult]:
             name = printable("::".join(filter(None, [case.classname, case.name])))
             problem = next((entry for entry in case.result if entry.type != "pytest.xfail"), None)
             if problem is None:
-                yield TestResult(name, "passed", seconds)
+                yield TestResult(name, "passed", seconds, _EXPECTED_FAILURE * bool(case.result))
             else:
                 is_skip = isinstance(problem, junitparser.Skipped)
                 yield TestResult(name, "failed", seconds, SKIPPED if is_skip else printable(problem.message or ""))
@@ -77,10 +91,11 @@ def _logged(tests: CommandTests, outcome: Outcome) -> Iterator[TestResult]:
     except ImportError:
         raise InfrastructureError("this task needs the `swebench` extra: pip install '.[swebench]'") from None
     if tests.log_parser not in PARSER_REGISTRY:
-        raise InfrastructureError(f"the swebench package has no parser called {tests.log_parser}")
+        raise InputError(f"the swebench package has no parser called {tests.log_parser}")
     statuses = PARSER_REGISTRY[tests.log_parser](printable(outcome.stdout, len(outcome.stdout)), None)
     # A command that failed, in a log that shows no failure, has had its log written for it.
     if outcome.exit_code == 0 or {"FAILED", "ERROR"} & set(statuses.values()):
         for name, status in statuses.items():
             passed = status in ("PASSED", "XFAIL")
-            yield TestResult(name, "passed" if passed else "failed", message=SKIPPED if status == "SKIPPED" else "")
+            message = {"SKIPPED": SKIPPED, "XFAIL": _EXPECTED_FAILURE}.get(status, "")
+            yield TestResult(name, "passed" if passed else "failed", message=message)

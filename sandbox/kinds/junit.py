@@ -8,7 +8,7 @@ from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, Command
 from repairgym.sandbox.kinds.suite import required_results
 from repairgym.sandbox.languages import java
-from repairgym.sandbox.reports import run_harness
+from repairgym.sandbox.reports import require_checks, run_harness
 from repairgym.tasks.task import JunitTests
 from repairgym.tasks.verdict import SKIPPED, TestResult
 
@@ -24,7 +24,11 @@ def run(candidate: Candidate, tests: JunitTests) -> list[TestResult]:
     folders = [str(PurePosixPath(ROOT, folder)) for folder in (*tests.test_sources, *tests.sources)]
     jars = [str(PurePosixPath(ROOT, entry)) for entry in tests.classpath]
     options = ("-cp", ":".join(jars), "-sourcepath", ":".join(folders), "-Xprefer:source")
-    compiled = java.compile_sources(candidate, _sources(candidate, tests, classes), {}, options)
+    sources = _sources(candidate, tests, classes)
+    compiled = java.compile_sources(candidate, sources, {}, options)
+    stems = {name.rpartition(".")[2].partition("$")[0] for name in classes}
+    test_files = [path for path in sources if path in tests.files or PurePosixPath(path).stem in stems]
+    java.note_shadowing_classes(candidate, compiled, [candidate.read(path) or "" for path in test_files])
     compiled = {path: data for path, data in compiled.items() if not path.startswith(_FRAMEWORK)}
 
     def harness(done: list[str]) -> Command:
@@ -32,15 +36,17 @@ def run(candidate: Candidate, tests: JunitTests) -> list[TestResult]:
         files = {f"{HARNESS}/{name}.txt": "".join(f"{line}\n" for line in lines) for name, lines in lists.items()}
         # The source folders are on the class path for the resources in them.
         command = java.launch(candidate, "JunitHarness", list(files), compiled, [*jars, *folders])
-        return replace(command, files=files, env=tests.env)
+        # The tests are compiled, so their sources, which hold the expected values, need not be there.
+        return replace(command, files={**files, **dict.fromkeys(test_files)}, env=tests.env)
 
     finished = run_harness(candidate, harness)
+    require_checks(candidate, finished)
     if whole_class := next((r for name, r in finished.results.items() if "::" not in name), None):
         finished = replace(finished, absent=whole_class)
     found = list(finished.results)
     if not any("complete" in report for report in finished.last.reports):
         found += [name for name in expected_tests(tests) if name not in finished.results] or ["the remaining tests"]
-    results = required_results(finished, tests, found, lambda name: [name.replace("::", mark) for mark in "#."])
+    results = required_results(candidate, finished, found, lambda name: [name.replace("::", mark) for mark in "#."])
     if tests.classes and wanted:  # A test that the class itself ignores does not count against it.
         others = (finished.result(name) for name in found if name not in wanted)
         results += [result for result in others if result.message != SKIPPED]

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import secrets
 from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -10,34 +11,51 @@ from pathlib import PurePosixPath
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, Command
 from repairgym.sandbox.container import ContainerError, guest_source
+from repairgym.sandbox.findings import CONTROL_PASSED
 from repairgym.sandbox.kinds.suite import required_results
-from repairgym.sandbox.reports import printable, run_harness
+from repairgym.sandbox.reports import MAX_TESTS, printable, require_checks, run_harness
 from repairgym.tasks.diffs import read_diff
+from repairgym.tasks.errors import InputError
 from repairgym.tasks.task import PytestTests
-from repairgym.tasks.verdict import TestResult
+from repairgym.tasks.verdict import SKIPPED, TestResult
 
 _RUNTIME_MB = 96
 
 
 def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
-    script, job_file = f"{HARNESS}/run_pytest.py", f"{HARNESS}/job.json"
+    script, control = f"{HARNESS}/run_pytest.py", f"test_{secrets.token_hex(4)}"
     paths = _test_paths(tests)
     # The copy must win over any installed version of the project.
-    job = {"paths": paths, "wanted": tests.listed, "options": tests.options, "import_paths": [ROOT, f"{ROOT}/src"]}
+    job: dict[str, object] = {"import_paths": [ROOT, f"{ROOT}/src"]}
+    job |= {"paths": paths, "wanted": tests.listed, "options": tests.options}
+    job |= {"max_tests": candidate.max_tests or MAX_TESTS}
+    job |= {"control": control, "changed": [path for path in candidate.changed if path.endswith(".py")]}
     shell = ("bash", "-c", f'{tests.activate}\nexec "$@"', "bash") if tests.activate else ()
 
     def harness(done: list[str]) -> Command:
         files = {
             script: guest_source("run_pytest.py"),
             f"{HARNESS}/repairgym_evidence.py": guest_source("evidence.py"),
-            job_file: json.dumps({**job, "finished": done}),
+            f"{HARNESS}/repairgym_integrity.py": guest_source("integrity.py"),
         }
-        return Command(argv=(*shell, "python3", script, job_file), files=files, env=tests.env, runtime_mb=_RUNTIME_MB)
+        secret, argv = json.dumps({**job, "finished": done}), (*shell, "python3", script)
+        return Command(argv=argv, files=files, env=tests.env, secret=secret, runtime_mb=_RUNTIME_MB)
 
     finished = run_harness(candidate, harness)
     reports = finished.last.reports
     if not reports and "No module named 'pytest'" in finished.last.stderr:
         raise ContainerError("the task's environment has no pytest")
+    if "too_many" in finished.signals and (candidate.is_baseline or candidate.from_baseline(_has_too_many)):
+        raise InputError(f"the task has more than {job['max_tests']} tests, which is the most that are run")
+    for name in [name for name in finished.results if name.endswith(f"::{control}")]:
+        was_expected = any(finding.test == name for finding in candidate.seen.findings)  # Its module may be xfail.
+        if finished.results.pop(name).status == "passed" and not was_expected:
+            candidate.note(CONTROL_PASSED)
+    require_checks(candidate, finished)
+    skipped = tuple(str(report["collection_skip"]) for report in reports if "collection_skip" in report)
+    for name in tests.listed:
+        if name.startswith(tuple(part + mark for part in skipped for mark in ("::", "/"))):
+            finished.results.setdefault(name, TestResult(name, "failed", message=SKIPPED))
     found = [*finished.results, *(str(name) for report in reports for name in report.get("collected", ()))]
     broken = {str(r["collection_error"]): str(r.get("message")) for r in reports if "collection_error" in r}
     if broken:
@@ -48,7 +66,17 @@ def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
             found += _written_tests(path, candidate.read(path) or "")
     if broken and not any(name not in finished.results for name in found):
         found += broken
-    return required_results(finished, tests, found, _aliases)
+    return required_results(candidate, finished, found, _aliases)
+
+
+def _has_too_many(baseline: Candidate) -> bool:
+    """A repair that makes more tests must fail itself, and not its task."""
+    assert isinstance(baseline.task.tests, PytestTests)
+    try:
+        run(baseline, baseline.task.tests)
+    except InputError:
+        return True
+    return False
 
 
 def expected_tests(tests: PytestTests) -> list[str]:

@@ -18,7 +18,7 @@ def run(candidate: Candidate, tests: StdioTests) -> list[TestResult]:
         if candidate.should_stop(results):
             results.append(TestResult(str(number), "not_run"))
         else:
-            outcome = candidate.run(replace(program, stdin=case.input, keep_stdout=True))
+            outcome = candidate.run(replace(program, stdin=case.input, keep_stdout=True, deep_stack=True))
             result = _judge(str(number), outcome, case.output, tests)
             has_ended_well = outcome.limit is None and outcome.exit_code == 0
             results.append(

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from repairgym.sandbox.candidate import BUILD_LIMITS, Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, BuildError, Command
 from repairgym.sandbox.container import ContainerError, guest_source
+from repairgym.sandbox.controls import without_text
 from repairgym.sandbox.reports import Harness
 from repairgym.tasks.task import AssertTests
 
@@ -32,8 +33,8 @@ def program(candidate: Candidate) -> Command:
     is_misnamed = renamed != str(path) and re.search(rf"^public\s+(final\s+)?class\s+{name}\b", source, re.MULTILINE)
     moved = {renamed: source} if is_misnamed else {}
     sources = [renamed if moved and each == str(path) else each for each in candidate.paths((".java",))]
-    classes = compile_sources(candidate, sources, moved)
-    return launch(candidate, "Harness", ("program", package_of(source) + name), classes)
+    classes, stack_mb = compile_sources(candidate, sources, moved), str(candidate.task.limits.memory_mb)
+    return launch(candidate, "Harness", ("program", package_of(source) + name, stack_mb), classes)
 
 
 def asserts(candidate: Candidate, tests: AssertTests) -> Harness:
@@ -47,11 +48,13 @@ def asserts(candidate: Candidate, tests: AssertTests) -> Harness:
             case = f"class Main {{ public static void main(String[] a) throws Throwable {{ {tests.setup}\n{case}\n}} }}"
         cases[f"{HARNESS}/{name}.java"] = f"{header} {tests.prelude} {_MAIN_CLASS.sub(f'class {name}', case)}"
     classes = compile_sources(candidate, [*candidate.paths((".java",)), *cases], cases)
+    note_shadowing_classes(candidate, classes, [tests.prelude, tests.setup, *tests.cases])
+    folder = f"{CLASSES}/{package_of(source).replace('.', '/')}"
 
     def harness(done: list[str]) -> Command:
         numbers = [str(number) for number in range(len(cases)) if str(number) not in done]
         pairs = [part for number in numbers for part in (number, f"{package_of(source)}Case{number}")]
-        return launch(candidate, "Harness", ("cases", *pairs), classes)
+        return launch(candidate, "Harness", ("cases", folder, *pairs), classes)
 
     return harness
 
@@ -74,7 +77,30 @@ def launch(
 ) -> Command:
     settings = ("-ea", "-Xss16m", f"-Xmx{candidate.task.limits.memory_mb}m", "-Dfile.encoding=UTF-8")
     argv = (*_JVM, *settings, "-cp", ":".join([HARNESS_CLASSES, CLASSES, *jars]), f"repairgym.{main}", *arguments)
-    return Command(argv=argv, blobs={**classes, **_harness_classes(candidate, main, jars)}, runtime_mb=_RUNTIME_MB)
+    blobs, changed = {**classes, **_harness_classes(candidate, main, jars)}, _changed_classes(candidate)
+    suspects = [
+        path.removeprefix(f"{CLASSES}/").removesuffix(".class").replace("/", ".")
+        for path, data in classes.items()
+        if PurePosixPath(path).stem.partition("$")[0] in changed and b"\x00\x06equals" in data
+    ]
+    return Command(argv=argv, blobs=blobs, secret="\n".join(suspects), runtime_mb=_RUNTIME_MB)
+
+
+def note_shadowing_classes(candidate: Candidate, classes: Mapping[str, bytes], tests: Sequence[str]) -> None:
+    """A new class in the tests' package takes the place of one that they import with `*`, or have from java.lang."""
+    before = {name for path in candidate.changed for name in _declared(candidate.original(path))}
+    outermost = {PurePosixPath(path).stem for path in classes}
+    used = set(re.findall(r"(?<![\w.])\w++", without_text("\n".join(tests))))
+    for name in (_changed_classes(candidate) - before) & outermost & used:
+        candidate.note(f"it gives the tests its own class {name}")
+
+
+def _changed_classes(candidate: Candidate) -> set[str]:
+    return {name for path in candidate.changed if path.endswith(".java") for name in _declared(candidate.read(path))}
+
+
+def _declared(source: str | None) -> list[str]:
+    return re.findall(r"\b(?:class|interface|enum|record)\s++([\w$]++)", source or "")
 
 
 def _javac(paths: Sequence[str], files: Mapping[str, str], options: Sequence[str], output: str) -> Command:

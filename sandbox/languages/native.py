@@ -1,7 +1,8 @@
 """What C and C++ share."""
 
 import re
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, replace
 
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, Command
@@ -25,6 +26,7 @@ class Native:
     def asserts(self, candidate: Candidate, tests: AssertTests) -> Harness:
         """One translation unit holds the candidate and every case. Each case runs in a process of its own."""
         names = [f"repairgym_case_{number}" for number in range(len(tests.cases))]
+        keys = [secrets.token_hex(8) for _ in names]
         unit = [
             tests.prelude,
             "#define main repairgym_candidate_main",
@@ -33,14 +35,14 @@ class Native:
             tests.setup,
             *map(_as_function, names, tests.cases),
             f"static int (*repairgym_cases[])(void) = {{{', '.join(names)}}};",
-            guest_source("harness.c"),
+            guest_source("harness.c").replace("REPAIRGYM_KEYS", ", ".join(f"{{0x{k[:8]}, 0x{k[8:]}}}" for k in keys)),
         ]
         path = f"{HARNESS}/cases{self.suffixes[0]}"
         built = self._build(candidate, path, {path: "\n".join(unit)})
 
         def harness(done: list[str]) -> Command:
-            number = next(number for number in range(len(names) + 1) if str(number) not in done)
-            return Command(argv=(_BINARY, str(number)), blobs=built.blobs, runtime_mb=built.runtime_mb)
+            number = next(number for number in range(len(names)) if str(number) not in done)
+            return replace(built, argv=(_BINARY, str(number)), key=keys[number], only_test=str(number))
 
         return harness
 

@@ -1,30 +1,69 @@
 """Python, in a fork of the warm runner."""
 
 import ast
+import json
 import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import PurePosixPath
 
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import Command
+from repairgym.sandbox.languages.python_names import Names, names_of
 from repairgym.sandbox.reports import Harness
-from repairgym.tasks.task import AssertTests
+from repairgym.tasks.diffs import reference_of
+from repairgym.tasks.patch import PatchError
+from repairgym.tasks.task import AssertTests, Task
 
 TOOLS = ()
 _RUNTIME_MB = 16
 
 
 def program(candidate: Candidate) -> Command:
-    return _fork(candidate, {})
+    return replace(_fork(candidate, {}), secret="")
 
 
 def asserts(candidate: Candidate, tests: AssertTests) -> Harness:
+    """The cases run in the repair's own process."""
+    names = _names(candidate.task, tests)
+    return _harness(candidate, tests, {}, {"kept": names.kept, "modules": names.modules})
+
+
+def asserts_apart(candidate: Candidate, tests: AssertTests) -> Harness | None:
+    """The cases run in another process than the repair. None if they are seen to need more than that allows."""
+    if (names := _names(candidate.task, tests)).prelude is None:
+        return None
+    secret = {"prelude": guard_comparisons(names.prelude), "defined": names.defined, "unbound": names.unbound}
+    harness = _harness(candidate, tests, {"names": (*names.defined, *names.unbound)}, secret)
+
+    def with_tester(done: list[str]) -> Command:
+        return replace(harness(done), runtime_mb=2 * _RUNTIME_MB, num_helpers=1)
+
+    return with_tester
+
+
+def _names(task: Task, tests: AssertTests) -> Names:
+    entry, codes = task.entry_path, [task.files[task.entry_path]]
+    if (reference := reference_of(task)) is not None:
+        with suppress(PatchError):
+            codes.append(reference.apply(task.files).get(entry) or codes[0])
+    own_modules = frozenset(part.removesuffix(".py") for path in task.files for part in path.split("/"))
+    return names_of((tests.setup, *tests.cases), tests.prelude, tuple(codes), own_modules)
+
+
+def _harness(
+    candidate: Candidate, tests: AssertTests, job: Mapping[str, object], secret: Mapping[str, object]
+) -> Harness:
+    """The repair's process is given the `job`. The `secret` is read by the process that runs the cases."""
     module = PurePosixPath(candidate.task.entry_path).stem.strip("_")
-    job = {"module": module, "prelude": tests.prelude, "setup": guard_comparisons(tests.setup)}
+    command = _fork(candidate, {**job, "module": module, "prelude": tests.prelude})
+    secret = {**secret, "module": module, "setup": guard_comparisons(tests.setup)}
 
     def harness(done: list[str]) -> Command:
         cases = [(str(n), guard_comparisons(case)) for n, case in enumerate(tests.cases) if str(n) not in done]
-        return _fork(candidate, {**job, "cases": cases})
+        return replace(command, secret=json.dumps({**secret, "cases": cases}))
 
     return harness
 
@@ -44,9 +83,7 @@ def _fork(candidate: Candidate, job: dict[str, object]) -> Command:
 
 @lru_cache(maxsize=8192)
 def guard_comparisons(source: str) -> str:
-    """Turns `f(x) == 3` into `__honest__(f(x)) == 3`, which refuses an object that equals everything."""
-    if "==" not in source:
-        return source
+    """Turns `f(x) == 3` into `__honest__(f(x)) == 3`, which notices an object that equals everything."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
@@ -57,12 +94,11 @@ def guard_comparisons(source: str) -> str:
     pending: list[ast.AST] = [tree]
     while pending:
         node = pending.pop()
-        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq):
-            sides = [side for side in (node.left, node.comparators[0]) if not _is_literal(side)]
-            if len(sides) == 1:
-                side = sides[0]
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.In):
+            for number, side in enumerate(each for each in (node.left, node.comparators[0]) if not _is_literal(each)):
                 insertions.append((line_starts[side.lineno - 1] + side.col_offset, b"__honest__(("))
-                insertions.append((line_starts[(side.end_lineno or 0) - 1] + (side.end_col_offset or 0), b"))"))
+                end = line_starts[(side.end_lineno or 0) - 1] + (side.end_col_offset or 0)
+                insertions.append((end, b"), False)" if number else b"))"))
         elif not isinstance(node, ast.JoinedStr):
             pending += ast.iter_child_nodes(node)
     for offset, text in sorted(insertions, reverse=True):

@@ -140,7 +140,7 @@ def test_sleepers_time_out_and_leave_no_process(grader):
     codes = ["import time; time.sleep(99)", "import os, time; os.fork() or os.setsid(); time.sleep(99)"] * 10
     verdicts = grader.grade(Submission(asserts_task(code, wall_seconds=0.05), Patch()) for code in codes)
     assert [verdict.status for verdict in verdicts] == ["timeout"] * 20
-    assert grade(grader, asserts_task(OTHER_PROCESSES)).status == "passed"
+    assert grade(grader, asserts_task("", OTHER_PROCESSES)).status == "passed"
 
 
 def test_a_container_that_dies_is_replaced_and_its_work_is_done_again(grader_with):

@@ -3,6 +3,7 @@
 import base64
 import json
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.service
 URL, SECRET = f"http://{HUB}:8000", "a-secret"
 ADD = stdio_task("print(int(input()) - 1)\n", ("1\n", "2\n"), ("0\n", "1\n")).model_dump(mode="json")
 FIXED = "print(int(input()) + 1)\n"
+MANY_TESTS = "import pytest\n@pytest.mark.parametrize('n', range(300))\ndef test(n): pass"
 HALF = "print(2)\n"
 
 
@@ -28,7 +30,9 @@ def hub(tiny_model, tmp_path_factory):
         for kind in ("sequence_reward", "line_reward"):
             options += [f"--{kind.replace('_', '-')}", random_reward_model(tiny_model, hub.home / kind, kind)]
         settings = ["executor.slots=2", "max_requests=8", "queue_seconds=2", "max_body_mb=1", "max_reply_tokens=8"]
-        server = hub.start(*COMMAND, "serve", *options, *settings, "limits.memory_mb=256", "max_prompt_tokens=600")
+        server = hub.start(
+            *COMMAND, "serve", *options, *settings, "limits.memory_mb=256", "max_prompt_tokens=600", "upload_seconds=5"
+        )
         wait_for(lambda: server.poll() is not None or answers(f"{URL}/v1/ping"), 400)
         assert server.poll() is None
         yield hub
@@ -79,6 +83,27 @@ def test_repairs_are_graded_in_every_form(post):
 )
 def test_a_request_stays_within_the_servers_bounds(post, body, message):
     assert message in post("/v1/grade", 422, **body, patch="")["detail"]
+
+
+@pytest.mark.parametrize(
+    ("tests", "message"),
+    [
+        ({"kind": "pytest", "patch": "--- a/gone.py\n+++ b/gone.py\n@@ -1 +1 @@\n-a\n+b\n"}, "patch does not apply"),
+        ({"kind": "command", "command": "true", "log_parser": "absent"}, "no parser called absent"),
+        ({"kind": "asserts", "cases": ["'\ud800'"]}, "half of a surrogate pair"),
+        ({"kind": "pytest", "files": {"test_a.py": MANY_TESTS}}, "more than 256 tests"),
+    ],
+)
+def test_a_task_that_can_never_run_is_not_worth_another_try(post, tests, message):
+    assert message in post("/v1/grade", 422, task=ADD | {"tests": tests}, files={"main.py": FIXED})["detail"]
+
+
+def test_an_upload_that_stalls_times_out(hub):
+    head = f"POST /v1/grade HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {SECRET}\r\nContent-Length: 9\r\n\r\n{{"
+    code = (
+        f"import socket; s = socket.create_connection(({HUB!r}, 8000), 60); s.send({head.encode()}); print(s.recv(99))"
+    )
+    assert "HTTP/1.1 408" in hub.run(sys.executable, "-c", code)
 
 
 def test_the_servers_limits_hold_where_a_request_names_none(post):

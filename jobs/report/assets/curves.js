@@ -1,4 +1,4 @@
-const MAIN_METRICS = ["pass_rate", "reward", "kl", "entropy", "loss", "leak", "reply_tokens", "logprob_gap"];
+const MAIN_METRICS = ["pass_rate", "reward", "kl", "entropy", "loss", "void", "leak", "reply_tokens", "logprob_gap"];
 
 function curvesSection(runs) {
   const stages = stagesOf(runs);

@@ -1,0 +1,61 @@
+"""Small files that expand to a great deal."""
+
+import gzip
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from repairgym.jobs.recipe_files import load_recipe
+from repairgym.tasks import rows, tables
+from repairgym.tasks.errors import InputError
+from repairgym.tasks.yaml_text import parse_yaml
+
+VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.text(max_size=9), st.lists, max_leaves=4)
+
+
+@given(st.lists(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), max_size=4), st.integers(65400, 65600))
+def test_an_array_is_read_record_by_record_wherever_a_read_ends(tmp_path_factory, records, padding):
+    path = tmp_path_factory.getbasetemp() / "array.json"
+    path.write_text("[\n" + " " * padding + json.dumps(records, indent=1)[1:])
+    assert [row.fields for row in rows.read_rows(path)] == records
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('[{},\n{"a": }]', "line 2: not valid JSON"),
+        ("[{} {}]", "Expecting ','"),
+        ("[{}] 1", "Extra"),
+        ("[{},", "not valid"),
+    ],
+)
+def test_a_damaged_array_is_named_by_line(tmp_path, text, message):
+    (path := tmp_path / "a.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        list(rows.read_rows(path))
+
+
+@pytest.mark.parametrize("frame", ['[\n{"a": "%s"}]', '{\n"a": "%s"}', '{"a": "%s"}', "code\n%s", 'code\n"%s"'])
+def test_a_record_is_bounded_after_decompression(tmp_path, monkeypatch, frame):
+    for module in (rows, tables):
+        monkeypatch.setattr(module, "MAX_TASK_BYTES", 1 << 20)
+    filling = "x\n" if frame.startswith('code\n"') else "xx"
+    (path := tmp_path / "data.gz").write_bytes(gzip.compress((frame % (filling * (1 << 20))).encode()))
+    with pytest.raises(InputError, match="than 1 MB"):
+        list(tables.read_table(path, {"code"}))
+
+
+def test_yamls_aliases_and_nesting_are_bounded():
+    assert parse_yaml("a: &a {x: 1}\nb: {<<: *a, y: 2}", "r") == {"a": {"x": 1}, "b": {"x": 1, "y": 2}}
+    laughs = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+    for text, message in [(laughs, "too large"), ("&a [*a]", "too deeply"), ("[" * 5000, "too deeply")]:
+        with pytest.raises(InputError, match=message):
+            parse_yaml(text, "r")
+
+
+@pytest.mark.parametrize("override", ["stages.ppo.steps=yes", "stages.ppo.lr=on", "tasks.held_out=true", "gpus=yes"])
+def test_yes_is_not_a_number(override):
+    with pytest.raises(InputError, match="cannot be true or false"):
+        load_recipe("demo", [override])
