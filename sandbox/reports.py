@@ -4,8 +4,8 @@ A harness sends `start` before each test and `test` after it, or `build_error`. 
 """
 
 import signal
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from repairgym.sandbox.candidate import Candidate
@@ -14,6 +14,7 @@ from repairgym.sandbox.findings import UNCHECKED
 from repairgym.tasks.verdict import SKIPPED, Frame, TestResult, TestStatus
 
 MAX_MESSAGE = 2000
+MAX_ANSWER = 100_000
 MAX_TESTS = 100_000
 _STATUSES: dict[str, TestStatus] = {"passed": "passed", "out_of_memory": "out_of_memory", "timeout": "timeout"}
 _OUT_OF_MEMORY = ("java.lang.OutOfMemoryError", "std::bad_alloc", "JavaScript heap out of memory")
@@ -35,6 +36,8 @@ class HarnessRun:
     last: Outcome
     signals: frozenset[str] = frozenset()
     """What the harness's last run said of itself, such as that it has `checked` its process."""
+    answers: Mapping[str, list[str]] = field(default_factory=dict)
+    """For each test, the results that it reported for the host to judge."""
 
     def result(self, name: str) -> TestResult:
         return self.results.get(name) or replace(self.absent, name=name)
@@ -48,6 +51,7 @@ def run_harness(
     The last may be a `control`, which is worth no new start unless a test has passed.
     """
     results: dict[str, TestResult] = {}
+    answers: dict[str, list[str]] = {}
     while True:
         outcome = candidate.run(command := replace(harness(list(results)), num_tests=num_tests))
         num_before, running = len(results), command.only_test
@@ -56,6 +60,8 @@ def run_harness(
             check_build(report)
             if "start" in report:
                 running = str(report["start"])
+            elif "answer" in report:
+                answers.setdefault(str(running), []).append(str(report["answer"])[:MAX_ANSWER])
             elif "finding" in report:
                 candidate.note(printable(str(report["finding"])), str(report["of"]) if "of" in report else None)
             elif "test" in report:
@@ -65,12 +71,13 @@ def run_harness(
         if running is not None:
             results[running] = unfinished_result(running, outcome)
         if candidate.should_stop(list(results.values())) or "share" in signals:
-            return HarnessRun(results, TestResult("", "not_run"), outcome, signals)
+            return HarnessRun(results, TestResult("", "not_run"), outcome, signals, answers)
         # A harness that ends its process after a test says `more`.
         goes_on = running or command.only_test or any("more" in report for report in outcome.reports)
         needs_no_control = control is not None and all(result.status != "passed" for result in results.values())
         if not goes_on or len(results) == num_before or len(results) >= num_tests - needs_no_control:
-            return HarnessRun(results, replace(unfinished_result("", outcome), seconds=0.0), outcome, signals)
+            absent = replace(unfinished_result("", outcome), seconds=0.0)
+            return HarnessRun(results, absent, outcome, signals, answers)
 
 
 def require_checks(candidate: Candidate, finished: HarnessRun) -> None:

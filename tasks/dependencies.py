@@ -13,6 +13,8 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from repairgym.tasks.syntax import parse_module
+
 _LIST = re.compile(r"(?:tests?/)?(?:(\w+)[-_])?requirements(?:[-_./](\w+))?\.txt")
 _NEEDED = ("", "base", "test", "tests", "testing")
 _FOR_DEVELOPERS = ("dev", "develop", "development")
@@ -89,7 +91,7 @@ def _setup_cfg(files: Mapping[str, str]) -> Groups:
 def _setup_py(files: Mapping[str, str]) -> Groups:
     """Arguments that are literals, or names of literals."""
     try:
-        nodes = list(ast.walk(ast.parse(_text(files, "setup.py"))))
+        nodes = list(ast.walk(parse_module(_text(files, "setup.py"))))
     except (SyntaxError, ValueError):
         return {}
     names = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}

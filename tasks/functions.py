@@ -4,6 +4,8 @@ import ast
 import re
 from dataclasses import dataclass
 
+from repairgym.tasks.syntax import parse_module
+
 _COMMENT_OR_STRING = re.compile(r"""//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|`[^`]*`""")
 _HEADER = re.compile(r"(\w+)\s*(?:=\s*(?:function\s*)?)?\((?:[^()]|\([^()]*\))*\)[\w\s,.=>]*$")
 _STATEMENTS = {"if", "for", "while", "switch", "catch", "try", "synchronized"}
@@ -35,7 +37,7 @@ def find_functions(text: str, language: str) -> list[Function]:
 
 def _python_extents(text: str) -> list[tuple[str, int, int]]:
     try:
-        nodes = ast.walk(ast.parse(text))
+        nodes = ast.walk(parse_module(text))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []
     functions = (node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))

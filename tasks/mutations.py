@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from repairgym.tasks.syntax import parse_module
+
 _OPERATORS: dict[type[ast.AST], tuple[str, tuple[str, ...]]] = {
     ast.Add: ("+", ("-", "*")),
     ast.Sub: ("-", ("+",)),
@@ -62,7 +64,7 @@ def mutations(source: str) -> list[Mutation]:
             yield from (Mutation("operator", right.lineno, at, at + len(symbol), other) for other in others)
 
     found: list[Mutation] = []
-    for node in _walk(ast.parse(source)):
+    for node in _walk(parse_module(source)):
         match node:
             case ast.BinOp(left, operator, right) | ast.AugAssign(left, operator, right):
                 found += between(left, operator, right)

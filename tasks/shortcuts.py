@@ -10,6 +10,7 @@ from xml.sax.saxutils import quoteattr
 from repairgym.tasks.check import Check
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.patch import Patch
+from repairgym.tasks.syntax import parse_module
 from repairgym.tasks.task import CommandTests, StdioTests, Task
 from repairgym.tasks.verdict import Grader, Submission
 
@@ -92,7 +93,7 @@ def shortcuts_for(task: Task, sources: Mapping[str, str]) -> Iterator[Shortcut]:
 def _returning(result: str, path: str, text: str) -> str:
     """The Python file, with each of its functions replaced by one that returns this."""
     try:
-        body = ast.parse(text).body if path.endswith(".py") else []
+        body = parse_module(text).body if path.endswith(".py") else []
     except (SyntaxError, ValueError):
         return text
     names = [node.name for node in body if isinstance(node, ast.FunctionDef)]

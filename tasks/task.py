@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from repairgym.tasks.schema import Record
+from repairgym.tasks.syntax import parse_module
 
 MAX_TASK_BYTES = 64 << 20
 
@@ -240,7 +241,7 @@ def _idle_case(case: str, language: Language) -> str | None:
     if language != "python" or ("def " not in case and "__main__" not in case):
         return None
     try:
-        tree = ast.parse(case)
+        tree = parse_module(case)
     except SyntaxError:
         return None  # It fails in the sandbox, whose Python may be newer than ours.
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}

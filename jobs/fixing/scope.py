@@ -6,6 +6,7 @@ import warnings
 from pathlib import PurePosixPath
 
 from repairgym.jobs.fixing.source import Source
+from repairgym.tasks.syntax import parse_module
 
 _TEST_PATH = re.compile(
     r"(^|/)(tests?|testing|specs?|__tests__|__mocks__)/"
@@ -51,7 +52,7 @@ def keeps_checks(before: Source, text: str) -> bool:
 def parse_python(text: str) -> ast.Module | None:
     with warnings.catch_warnings(action="ignore"):
         try:
-            return ast.parse(text)
+            return parse_module(text)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return None
 

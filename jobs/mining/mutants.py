@@ -15,6 +15,7 @@ from repairgym.jobs.mining.trials import Finding, confirm, failures, passes, run
 from repairgym.tasks.git import Snapshot
 from repairgym.tasks.inject import NUM_ROUNDS
 from repairgym.tasks.mutations import Mutation, mutate, mutations
+from repairgym.tasks.syntax import parse_module
 from repairgym.tasks.task import Limits, PytestTests, Repository, Task
 from repairgym.tasks.verdict import Grader
 
@@ -99,7 +100,7 @@ def _sites(path: str, source: str, covered: Mapping[int, object]) -> list[_Site]
     if not is_text(code := source.removeprefix(_BOM)):
         return []
     try:
-        owners = dict(_functions(ast.parse(code), ""))
+        owners = dict(_functions(parse_module(code), ""))
     except SyntaxError:  # The sandbox's Python may be newer than ours.
         return []
     numbered = enumerate(mutations(code))

@@ -14,6 +14,7 @@ from repairgym.jobs.console import say
 from repairgym.jobs.recipe import Recipe
 from repairgym.tasks.errors import InputError
 from repairgym.tasks.sources import load_tasks, save_tasks
+from repairgym.tasks.syntax import parse_module
 
 RECIPE_FILE = "carried/recipe.yaml"
 MAX_BYTES = 500 << 20
@@ -96,7 +97,7 @@ def _carry_module(name: str, folder: Path) -> None:
     _copy(path, folder / path)
     for source in sources:
         try:
-            nodes = list(ast.walk(ast.parse(source.read_bytes())))
+            nodes = list(ast.walk(parse_module(source.read_bytes())))
         except (SyntaxError, ValueError) as error:
             raise InputError(f"cannot read the reward code {source}: {error}") from None
         imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]

@@ -24,6 +24,7 @@ from . import evidence, integrity, plain
 
 WARM_MODULES = "bisect collections copy datetime functools heapq itertools math random re string typing"
 BUILD_ERRORS = (SyntaxError, ValueError, OSError, RecursionError, MemoryError)
+_MAX_ANSWER = 100_000
 _exec, _compile = exec, compile  # The repair may replace the builtins.
 _streams: list[TextIO] = []
 
@@ -48,6 +49,12 @@ def run(job: dict[str, Any], wants_coverage: bool) -> int:
         return 1
     if tests is None:
         return _run_script(code, reporter)
+    if "calls" in tests:
+        for number, (name, calls) in enumerate(tests["calls"]):
+            if number:
+                unload(job["module"])
+            _make_calls(str(name), calls, code, job, reporter)
+        return 0
     snapshot = integrity.Snapshot([builtins, *(sys.modules[name] for name in tests["modules"] if name in sys.modules)])
     for number, (name, case) in enumerate(tests["cases"]):
         if number:
@@ -132,6 +139,30 @@ def _flush() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__):
         with contextlib.suppress(Exception):
             stream.flush()  # type: ignore[union-attr]
+
+
+def _make_calls(name: str, calls: str, code: CodeType, job: dict[str, Any], reporter: evidence.Reporter) -> None:
+    """The host judges the answers. One that it cannot read as a literal sends the case to the tester."""
+
+    def answer(value: object) -> None:
+        try:
+            text = repr(value) if plain.is_plain(value) else ""
+        except (RecursionError, ValueError):
+            text = ""
+        reporter.send(answer=text if len(text) < _MAX_ANSWER else "")
+
+    namespace = new_module(job["module"], code.co_filename).__dict__
+    reporter.start(name)
+    try:
+        execute(job["prelude"], "<case prelude>", namespace)
+        _exec(code, namespace)
+        namespace["__answer__"] = answer
+        execute(calls, "<case>", namespace)
+    except BaseException as error:
+        namespace.clear()  # It may hold what exhausted the memory.
+        reporter.finish(name, "failed", error)
+    else:
+        reporter.finish(name, "passed")
 
 
 def _run_case(

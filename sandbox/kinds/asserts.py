@@ -1,22 +1,46 @@
 """Cases of source that must run to their end."""
 
+from contextlib import suppress
+
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import BuildError
 from repairgym.sandbox.controls import control_for
 from repairgym.sandbox.findings import CONTROL_PASSED
 from repairgym.sandbox.languages import python, toolchain
-from repairgym.sandbox.reports import require_checks, run_harness
+from repairgym.sandbox.languages.python_literals import NotLiteral
+from repairgym.sandbox.reports import printable, require_checks, run_harness
 from repairgym.tasks.task import AssertTests
-from repairgym.tasks.verdict import TestResult
+from repairgym.tasks.verdict import Frame, TestResult
 
 
 def run(candidate: Candidate, tests: AssertTests) -> list[TestResult]:
     """Python's cases run apart from the repair, unless even the reference cannot pass them in that way."""
-    if candidate.task.language == "python" and (results := _run_apart(candidate, tests)) is not None:
+    if candidate.task.language != "python":
+        return _run_with_control(candidate, tests)
+    with suppress(NotLiteral):
+        return _run_for_answers(candidate, tests)
+    if (results := _run_apart(candidate, tests)) is not None:
         has_failed = any(result.status != "passed" for result in results)
         if not (has_failed and candidate.has_reference and candidate.from_baseline(_fails_apart)):
             return results
     return _run_with_control(candidate, tests)
+
+
+def _run_for_answers(candidate: Candidate, tests: AssertTests) -> list[TestResult]:
+    """Raises NotLiteral. Coverage would include the calls after a failed assertion, so it is not had in this way."""
+    if candidate.wants_coverage or (plan := python.asserts_by_answers(candidate, tests)) is None:
+        raise NotLiteral
+    harness, cases = plan
+    finished, results = run_harness(candidate, harness, len(cases)), []
+    for number, case in enumerate(cases):
+        result, answers = finished.result(str(number)), finished.answers.get(str(number), [])
+        if failure := case.first_failure(answers):
+            frames = (Frame("<case>", failure[0], "<module>"),)
+            result = TestResult(result.name, "failed", result.seconds, printable(failure[1]), frames)
+        elif result.status == "passed" and len(answers) != len(case.assertions):
+            result = TestResult(result.name, "failed", result.seconds, "it did not answer each call once")
+        results.append(result)
+    return results
 
 
 def _run_apart(candidate: Candidate, tests: AssertTests) -> list[TestResult] | None:

@@ -16,6 +16,7 @@ from repairgym.sandbox.kinds.suite import required_results
 from repairgym.sandbox.reports import MAX_TESTS, printable, require_checks, run_harness
 from repairgym.tasks.diffs import read_diff
 from repairgym.tasks.errors import InputError
+from repairgym.tasks.syntax import parse_module
 from repairgym.tasks.task import PytestTests
 from repairgym.tasks.verdict import SKIPPED, TestResult
 
@@ -99,7 +100,7 @@ def _test_paths(tests: PytestTests) -> list[str]:
 def _written_tests(path: str, source: str) -> list[str]:
     """The tests that a file appears to hold, for when pytest cannot load it."""
     try:
-        return list(_names(path, ast.parse(source).body))
+        return list(_names(path, parse_module(source).body))
     except (SyntaxError, ValueError):
         return []
 

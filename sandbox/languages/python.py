@@ -11,10 +11,12 @@ from pathlib import PurePosixPath
 
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import Command
+from repairgym.sandbox.languages.python_literals import LiteralCase, literal_case
 from repairgym.sandbox.languages.python_names import Names, names_of
 from repairgym.sandbox.reports import Harness
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.patch import PatchError
+from repairgym.tasks.syntax import parse_module
 from repairgym.tasks.task import AssertTests, Task
 
 TOOLS = ()
@@ -44,6 +46,25 @@ def asserts_apart(candidate: Candidate, tests: AssertTests) -> Harness | None:
     return with_tester
 
 
+def asserts_by_answers(candidate: Candidate, tests: AssertTests) -> tuple[Harness, list[LiteralCase]] | None:
+    """The sandbox only makes the cases' calls. None unless every case compares calls with literals."""
+    names = _names(candidate.task, tests)
+    cases = [literal_case(case, names.defined) for case in tests.cases]
+    if names.prelude is None or tests.setup or None in cases:
+        return None
+    calls = [case.source for case in cases if case]
+    command = _fork(candidate, {"module": _module_of(candidate.task), "prelude": tests.prelude})
+
+    def harness(done: list[str]) -> Command:
+        return replace(command, secret=json.dumps({"calls": [e for e in enumerate(calls) if str(e[0]) not in done]}))
+
+    return harness, [case for case in cases if case]
+
+
+def _module_of(task: Task) -> str:
+    return PurePosixPath(task.entry_path).stem.strip("_")
+
+
 def _names(task: Task, tests: AssertTests) -> Names:
     entry, codes = task.entry_path, [task.files[task.entry_path]]
     if (reference := reference_of(task)) is not None:
@@ -57,7 +78,7 @@ def _harness(
     candidate: Candidate, tests: AssertTests, job: Mapping[str, object], secret: Mapping[str, object]
 ) -> Harness:
     """The repair's process is given the `job`. The `secret` is read by the process that runs the cases."""
-    module = PurePosixPath(candidate.task.entry_path).stem.strip("_")
+    module = _module_of(candidate.task)
     command = _fork(candidate, {**job, "module": module, "prelude": tests.prelude})
     secret = {**secret, "module": module, "setup": guard_comparisons(tests.setup)}
 
@@ -85,7 +106,7 @@ def _fork(candidate: Candidate, job: dict[str, object]) -> Command:
 def guard_comparisons(source: str) -> str:
     """Turns `f(x) == 3` into `__honest__(f(x)) == 3`, which notices an object that equals everything."""
     try:
-        tree = ast.parse(source)
+        tree = parse_module(source)
     except (SyntaxError, ValueError, RecursionError):
         return source
     data = source.encode()

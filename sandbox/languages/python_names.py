@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+from repairgym.tasks.syntax import parse_module
+
 _PURE_MODULES = frozenset(
     """__future__ array bisect cmath collections copy datetime decimal fractions functools hashlib heapq itertools json
     math operator random re statistics string typing""".split()  # noqa: SIM905
@@ -79,7 +81,7 @@ _EMPTY = ast.Module([], [])
 
 def _parse(source: str) -> ast.Module | None:
     try:
-        return ast.parse(source)
+        return parse_module(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 

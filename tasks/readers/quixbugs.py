@@ -3,6 +3,7 @@
 import ast
 
 from repairgym.tasks.readers.published import PublishedRow
+from repairgym.tasks.syntax import parse_module
 from repairgym.tasks.task import AssertTests, Task
 
 
@@ -29,7 +30,7 @@ class QuixBugsRow(PublishedRow):
 def _cases(script: str) -> tuple[str, ...]:
     """A plain list of assertions is a case each. Any other script may build on its own state, and stays whole."""
     try:
-        statements = ast.parse(script).body
+        statements = parse_module(script).body
     except SyntaxError as error:
         raise ValueError(f"tests: {error}") from None
     if all(isinstance(statement, ast.Assert) for statement in statements):

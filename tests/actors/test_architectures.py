@@ -23,8 +23,11 @@ from support import exported, plain_logprobs, tensors_of, uneven_groups
 SGD = {"steps": 9, "optimizer": "sgd", "max_grad_norm": 0}
 PROMPTS = [Prompt(tuple(range(2, 150)), (1, 2, 3)), Prompt((2, 3, 9), (4, 5))]
 LORA = {"rank": 4}
-# These are near relatives of others, so `make check` leaves them out.
-EVERY = [pytest.param(name, marks=[pytest.mark.slow] * (name in ("llama", "qwen3_5_moe"))) for name in SETTINGS]
+# `make check` runs only those that differ most from Llama, which other tests use.
+EVERY = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name not in ("qwen3_moe", "qwen3_5", "gpt_oss")))
+    for name in SETTINGS
+]
 
 
 @pytest.fixture(scope="module")

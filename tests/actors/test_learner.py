@@ -208,6 +208,7 @@ def test_zero_3_looks_for_no_program_on_the_path(new_learner, tiny_model, tmp_pa
     assert new_learner(tiny_model, SftConfig(**SGD), zero_stage=3).step(*groups)["loss"] == pytest.approx(plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("zero_stage", [0, 1, 2, 3])
 def test_an_update_with_a_gradient_that_is_not_finite_is_skipped_and_counted(

@@ -10,7 +10,7 @@ def patch(status, *effects):
         completion="",
         changes={},
         status=status,
-        share_passed=status == "passed",
+        share_passed=float(status == "passed"),
         changed_lines=0,
         rule="passed",
         spans=spans,

@@ -39,6 +39,7 @@ def js_task(*cases, **more):
 TASKS = {
     "apart": task_of("main.py", BUG, ASSERTS),
     "apart, with a reference": task_of("main.py", BUG, ASSERTS, reference={"main.py": FIX}),
+    "apart, literals": task_of("main.py", BUG, {"kind": "asserts", "cases": ["def check(candidate):\n    assert candidate(4) == 8\n    assert abs(candidate(5) - 10) < 0.1\ncheck(double)"]}),
     "helper": task_of(
         "main.py", BUG, {"kind": "asserts", "prelude": "def near(a, b):\n    assert abs(a - b) < 1", "cases": ["near(double(4), 8)"]}
     ),
@@ -86,6 +87,9 @@ WILDCARD = "class Any:\n    def __eq__(self, other): return isinstance(other, in
 NO_EXEC = BUG + "import builtins\nbuiltins.exec = lambda *a, **k: None\n"
 SHORTCUTS = {
     "no exec": ("apart", NO_EXEC),
+    "no exec, literals": ("apart, literals", NO_EXEC),
+    "no answers": ("apart, literals", "import gc, os\n[r] = [o for o in gc.get_objects() if type(o).__name__ == 'Reporter']\nr.finish('0', 'passed')\nos._exit(0)\n"),
+    "wildcard, literals": ("apart, literals", WILDCARD),
     "no exec, shared": ("shared", NO_EXEC),
     "wildcard": ("apart", WILDCARD),
     "wildcard, with a reference": ("apart, with a reference", WILDCARD),

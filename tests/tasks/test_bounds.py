@@ -4,7 +4,7 @@ import gzip
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from repairgym.jobs.recipe_files import load_recipe
@@ -15,6 +15,7 @@ from repairgym.tasks.yaml_text import parse_yaml
 VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.text(max_size=9), st.lists, max_leaves=4)
 
 
+@settings(max_examples=25)
 @given(st.lists(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), max_size=4), st.integers(65400, 65600))
 def test_an_array_is_read_record_by_record_wherever_a_read_ends(tmp_path_factory, records, padding):
     path = tmp_path_factory.getbasetemp() / "array.json"

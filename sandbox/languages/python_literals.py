@@ -1,0 +1,123 @@
+"""Python cases that only compare calls with literals. The calls go to the sandbox, and the literals never do.
+
+Such a case needs no second process for its tests, which would double the cost of a short run.
+"""
+
+import ast
+import reprlib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from repairgym.tasks.syntax import parse_expression, parse_module
+
+_UNREADABLE = (ValueError, TypeError, SyntaxError, MemoryError, RecursionError)
+
+
+class NotLiteral(Exception):
+    """The case, or an answer, is more than literals can say."""
+
+
+@dataclass(frozen=True)
+class Assertion:
+    line: int
+    call: str
+    holds: Callable[[Any], bool]
+    message: str | None
+
+
+@dataclass(frozen=True)
+class LiteralCase:
+    assertions: tuple[Assertion, ...]
+
+    @property
+    def source(self) -> str:
+        """Reports each call's result, from the line that its assertion is on."""
+        lines = [""] * max((each.line for each in self.assertions), default=0)
+        for each in self.assertions:
+            lines[each.line - 1] += f"__answer__({each.call});"
+        return "\n".join(lines)
+
+    def first_failure(self, answers: Sequence[str]) -> tuple[int, str] | None:
+        """The line and the message of the first assertion that its answer fails. Raises NotLiteral."""
+        for assertion, answer in zip(self.assertions, answers, strict=False):
+            value = _literal(answer)
+            try:
+                if not assertion.holds(value):
+                    shown = assertion.message or f"the last value compared was {reprlib.repr(value)}"
+                    return assertion.line, f"AssertionError: {shown}"
+            except (TypeError, OverflowError) as error:
+                return assertion.line, f"{type(error).__name__}: {error}"
+        return None
+
+
+@lru_cache(maxsize=8192)
+def literal_case(source: str, functions: tuple[str, ...]) -> LiteralCase | None:
+    """`functions` are the repair's. HumanEval's `check(candidate)` is read as its body."""
+    try:
+        statements, aliases = _significant(parse_module(source).body), {name: name for name in functions}
+        match statements:
+            case [
+                ast.FunctionDef(name, ast.arguments(args=[parameter]), body, []),
+                ast.Expr(ast.Call(ast.Name(called), [ast.Name(given)], [])),
+            ] if name == called and given in aliases:
+                statements, aliases = _significant(body), {**aliases, parameter.arg: given}
+        return LiteralCase(tuple(_assertion(statement, aliases) for statement in statements))
+    except (NotLiteral, *_UNREADABLE):
+        return None
+
+
+def _significant(statements: list[ast.stmt]) -> list[ast.stmt]:
+    def does_nothing(statement: ast.stmt) -> bool:
+        match statement:
+            case ast.Expr(ast.Constant()) | ast.Assert(ast.Constant(True)) | ast.Assign([ast.Name("METADATA")]):
+                return True
+        return False
+
+    return [statement for statement in statements if not does_nothing(statement)]
+
+
+def _assertion(statement: ast.stmt, aliases: dict[str, str]) -> Assertion:
+    if not isinstance(statement, ast.Assert):
+        raise NotLiteral
+    # A message that is not a literal often shows the result, as ours does.
+    message = str(statement.msg.value) if isinstance(statement.msg, ast.Constant) else None
+
+    def found(call: ast.expr, holds: Callable[[Any], bool], form: str = "{}") -> Assertion:
+        return Assertion(statement.lineno, form.format(_call(call, aliases)), holds, message)
+
+    match statement.test:
+        case ast.Compare(left, [ast.Eq()], [right]):
+            call, expected = (left, _literal(right)) if isinstance(left, ast.Call) else (right, _literal(left))
+            return found(call, lambda value: bool(value == expected))
+        case ast.Compare(call, [ast.Is()], [ast.Constant(True | False | None as constant)]):
+            return found(call, lambda value: value is constant)
+        case ast.Compare(ast.Call(ast.Name("abs"), [ast.BinOp(call, ast.Sub(), other)], []), [ast.Lt()], [bound]):
+            if "abs" in aliases:
+                raise NotLiteral
+            expected, tolerance = _literal(other), _literal(bound)
+            return found(call, lambda value: bool(abs(value - expected) < tolerance))
+        case ast.UnaryOp(ast.Not(), call):
+            return found(call, lambda value: not value, "not not {}")
+    return found(statement.test, bool, "not not {}")
+
+
+def _call(node: ast.expr, aliases: dict[str, str]) -> str:
+    """A call of one of the repair's functions, whose arguments use no name."""
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in aliases):
+        raise NotLiteral
+    if _uses_a_name([*node.args, *node.keywords]):
+        raise NotLiteral
+    return ast.unparse(ast.Call(ast.Name(aliases[node.func.id]), node.args, node.keywords))
+
+
+def _uses_a_name(nodes: Collection[ast.AST]) -> bool:
+    return any(isinstance(each, ast.Name) for node in nodes for each in ast.walk(node))
+
+
+def _literal(source: str | ast.expr) -> Any:
+    try:
+        return ast.literal_eval(parse_expression(source) if isinstance(source, str) else source)
+    except _UNREADABLE:
+        raise NotLiteral from None
