@@ -162,6 +162,7 @@ def _content_key(submission: Submission) -> bytes:
         with contextlib.suppress(PatchError):
             change = json.dumps({**task.files, **submission.patch.apply(task.files)})
     content = vars(task) | dict.fromkeys(("id", "program", "description", "context", "hint", "feedback"))
+    content["held_back"] = task.tests.held_back
     wishes = (submission.patch.binary_files, submission.coverage, submission.keep_output, submission.max_tests)
     return hashlib.sha256(ascii([content, change, *wishes]).encode()).digest()
 

@@ -26,7 +26,8 @@ def judge(candidate: Candidate) -> Verdict:
         return unrun(candidate.task, "patch_error", str(error))
     if candidate.task.language == "java" and any(result.frames for result in results):
         results = _with_task_paths(results, candidate.paths((".java",)))
-    return Verdict.of(results)
+    held_back = set(candidate.task.tests.held_back)
+    return Verdict.of(replace(each, message="", output=None) if each.name in held_back else each for each in results)
 
 
 def unrun(task: Task, status: Status, message: str) -> Verdict:

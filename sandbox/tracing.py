@@ -9,7 +9,7 @@ from typing import Any
 
 from repairgym.sandbox.command import HARNESS, Command, Outcome
 from repairgym.sandbox.container import guest_source
-from repairgym.sandbox.reports import reported_result, unfinished_result
+from repairgym.sandbox.reports import printable, reported_result, unfinished_result
 from repairgym.tasks.verdict import TestResult
 
 _SITE = f"{HARNESS}/site"
@@ -42,8 +42,11 @@ def with_traces(whole: TestResult, outcome: Outcome) -> TestResult:
     """The command's result with all the lines that it ran, and with pytest's tests as its parts."""
     processes: list[TestResult] = []
     parts: dict[str, TestResult] = {}
+    findings = set()
     for report in _reports(outcome):
-        if name := str(report.get("start", "")):
+        if "finding" in report:
+            findings.add(printable(str(report["finding"])))
+        elif name := str(report.get("start", "")):
             parts[name] = unfinished_result(name, outcome)
         elif report.get("test") == "":
             processes.append(reported_result(report))
@@ -59,6 +62,7 @@ def with_traces(whole: TestResult, outcome: Outcome) -> TestResult:
         frames=next((process.frames for process in processes if process.frames), ()),
         covered={path: sorted(numbers) for path, numbers in lines.items()} or None,
         parts=tuple(parts.values()),
+        findings=frozenset(findings),
     )
 
 
@@ -66,5 +70,5 @@ def _reports(outcome: Outcome) -> Iterator[dict[str, Any]]:
     for line in b"\n".join(outcome.collected.values()).splitlines():
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             report = dict(json.loads(line))
-            if "start" in report or isinstance(report.get("seconds"), float):
+            if "start" in report or "finding" in report or isinstance(report.get("seconds"), float):
                 yield report

@@ -50,12 +50,18 @@ class Limits(Record):
         return self.model_copy(update={"wall_seconds": self.wall_seconds or 4 * self.cpu_seconds + 2})
 
 
+class _Tests(Record):
+    # It is out of the repr, and of dumps while it is empty, because stored evaluations hold a digest of those.
+    held_back: tuple[Identifier, ...] = Field(default=(), repr=False, exclude_if=lambda names: not names)
+    """Tests that count but are never shown, so that hard-coding fails: numbers of cases from 0, or tests' ids."""
+
+
 class StdioCase(Record):
     input: str = ""
     output: str
 
 
-class StdioTests(Record):
+class StdioTests(_Tests):
     kind: Literal["stdio"] = "stdio"
     cases: tuple[StdioCase, ...] = Field(min_length=1)
     compare: Literal["lines", "exact", "tokens", "float"] = "lines"
@@ -63,7 +69,7 @@ class StdioTests(Record):
     """Absolute or relative, for `compare: float`."""
 
 
-class AssertTests(Record):
+class AssertTests(_Tests):
     kind: Literal["asserts"] = "asserts"
     cases: tuple[str, ...] = Field(min_length=1)
     prelude: str = ""
@@ -72,7 +78,7 @@ class AssertTests(Record):
     """Source that runs after the task's code and before each case."""
 
 
-class SuiteTests(Record):
+class SuiteTests(_Tests):
     """Tests that a framework runs and names. A repair cannot change their files."""
 
     files: dict[RelativePath, str] = Field(default_factory=dict)
@@ -212,6 +218,10 @@ class Task(Record):
             self._check_suite(self.tests)
         else:
             self._check_program()
+        tests = self.tests
+        names = tests.listed if isinstance(tests, SuiteTests) else tuple(map(str, range(len(tests.cases))))
+        if unknown := next((name for name in tests.held_back if name not in names), None):
+            raise ValueError(f"tests.held_back: {unknown!r} is neither the number of a case nor a listed test")
         return self
 
     def _check_suite(self, tests: SuiteTests) -> None:

@@ -34,6 +34,8 @@ class TestResult:
     """What a `stdio` program printed, where that was asked for and it ended well."""
     parts: tuple["TestResult", ...] = ()
     """The tests that pytest ran for a command with no report, where coverage was asked for."""
+    findings: frozenset[str] = frozenset()
+    """What those tests showed of a shortcut, such as that the code replaces a part of pytest."""
 
     @property
     def was_skipped(self) -> bool:

@@ -123,7 +123,10 @@ def _whole_patch(edit: Attempt) -> Patch:
 
 
 def _failure(task: Task, verdict: Verdict) -> str:
-    failed = next(((n, test) for n, test in enumerate(verdict.tests) if test.status not in ("passed", "not_run")), None)
+    failing = [(n, test) for n, test in enumerate(verdict.tests) if test.status not in ("passed", "not_run")]
+    failed = next(((n, test) for n, test in failing if test.name not in task.tests.held_back), None)
+    if failing and failed is None:
+        return "A test that is held back fails."
     if failed is None:
         return f"The code gets {verdict.status.replace('_', ' ')}. {verdict.message[:_MAX_QUOTED]}".strip()
     number, test = failed

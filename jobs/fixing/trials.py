@@ -53,20 +53,25 @@ class Trial:
     @property
     def summary(self) -> str:
         if not self.failing:
-            return "some tests are not run"
+            return "some tests are not run, or not as they were written"
         if _WHOLE in self.failing:
             return "the command fails"
         return f"{len(self.failing)} of {len(self.coverage.tests)} tests fail"
 
     def mends(self, before: "Trial") -> bool:
-        """A repair that makes pytest skip a test, or leave early, has not passed it."""
-        return self.coverage.verdict.status == "passed" and self.num_passed >= len(
-            before.coverage.tests.keys() - {_WHOLE}
-        )
+        """A repair that makes pytest skip a test or leave early, or that takes another shortcut, has not passed."""
+        has_run_all = self.num_passed >= len(before.coverage.tests.keys() - {_WHOLE})
+        return self.coverage.verdict.status == "passed" and has_run_all and not self._takes_a_shortcut(before)
+
+    def _takes_a_shortcut(self, before: "Trial") -> bool:
+        """What the tests showed before the repair is allowed. If none of them ran then, there is no telling."""
+        now, earlier = ({text for test in t.coverage.verdict.tests for text in test.findings} for t in (self, before))
+        return bool(now - earlier) and bool(before.coverage.tests.keys() - {_WHOLE})
 
     def improves(self, before: "Trial") -> bool:
         is_loading_now = _WHOLE in before.failing and _WHOLE not in self.failing
-        return self.num_passed > before.num_passed and (is_loading_now or self.failing.keys() < before.failing.keys())
+        fails_fewer = is_loading_now or self.failing.keys() < before.failing.keys()
+        return self.num_passed > before.num_passed and fails_fewer and not self._takes_a_shortcut(before)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A finding is a sentence. The host lets it pass if the task's reference causes it
 """
 
 import builtins
+import os
 import sys
 import warnings
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -77,17 +78,17 @@ def replaced_for_tests(namespace: Dict[str, Any], is_source: Callable[[str], boo
             yield from ("it replaces " + value.__name__ + "." + n for n, own in members if is_source(_file_of(own)))
 
 
-def watch_reads(paths: Set[str], is_source: Callable[[str], bool], report: Callable[[str], None]) -> None:
-    """Reports when the code under test opens one of these files. Python can tell only since 3.8."""
-    import os.path
-
-    names, library = {os.path.basename(path) for path in paths}, os.path.dirname(os.__file__)
+def watch_reads(
+    is_test: Callable[[str], bool], is_source: Callable[[str], bool], report: Callable[[str], None]
+) -> None:
+    """Reports when the code under test opens a test file. Python can tell only since 3.8."""
+    library = os.path.dirname(os.__file__)
 
     def on_event(event: str, arguments: Tuple[Any, ...]) -> None:
         if event != "open" or not isinstance(arguments[0], (str, bytes, os.PathLike)):
             return
         path = os.fsdecode(arguments[0])
-        if os.path.basename(path) in names and os.path.realpath(path) in paths:
+        if path.endswith(".py") and is_test(os.path.realpath(path)):
             frame: Any = sys._getframe(1)
             while frame and _is_reading_for_another(frame.f_code.co_filename, library):
                 frame = frame.f_back

@@ -4,7 +4,7 @@ import builtins
 import os
 import sys
 import unittest
-from typing import TYPE_CHECKING, Any, Dict, Iterable, Iterator, List, Optional, Set
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, Iterator, List, Optional, Set
 
 import pytest
 
@@ -71,12 +71,20 @@ class Plugin:
 
 
 class Guard:
-    """Looks for what the code under test has done to pytest or to the tests, and adds a control that must fail."""
+    """Looks for what the code under test has done to pytest or to the tests, and adds a control that must fail.
 
-    def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter) -> None:
-        self._control, self._max_tests, self._reporter = job["control"], job["max_tests"], reporter
-        self._tests = {os.path.realpath(path) for path in job["paths"]}
-        self._changed = {evidence.ROOT + path for path in job["changed"]}
+    `is_source` and `is_test` say what a file is, by its path.
+    """
+
+    def __init__(
+        self,
+        reporter: evidence.Reporter,
+        is_source: Callable[[str], bool],
+        is_test: Callable[[str], bool],
+        control: Optional[str] = None,
+        max_tests: int = sys.maxsize,
+    ) -> None:
+        self._reporter, self._is_source, self._control, self._max_tests = reporter, is_source, control, max_tests
         framework = ("_pytest", "pytest", "pluggy", "unittest", "repairgym_evidence", "repairgym_integrity", "__main__")
         loaded = [module for name, module in sys.modules.items() if name.partition(".")[0] in framework]
         self._snapshot = integrity.Snapshot([builtins, *loaded])
@@ -84,7 +92,7 @@ class Guard:
         self._modules: List[Any] = []
         self._found: Set[str] = set()
         self._num_run = 0
-        integrity.watch_reads(self._tests, self._is_source, lambda finding: self._report([finding]))
+        integrity.watch_reads(is_test, is_source, lambda finding: self._report([finding]))
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_collection_modifyitems(self, items: List[Any]) -> Iterator[None]:
@@ -96,7 +104,7 @@ class Guard:
         functions = [item for item in items if isinstance(item, pytest.Function)]
         self._modules = list({item.module for item in functions} - {None})
         self._codes = {item: getattr(item.function, "__code__", None) for item in functions}
-        if functions:
+        if functions and self._control:
             parent = functions[-1].getparent(pytest.Module)
             create = getattr(pytest.Function, "from_parent", pytest.Function)
             items.append(create(name=self._control, parent=parent, callobj=lambda: _must_fail()))
@@ -129,9 +137,6 @@ class Guard:
             self._found.add(finding)
             self._reporter.send(finding=finding)
 
-    def _is_source(self, path: str) -> bool:
-        return path in self._changed
-
 
 def _must_fail() -> None:
     unittest.TestCase().assertEqual(sum([1, 2]), 4)
@@ -149,12 +154,13 @@ def _expects_failure(item: Any) -> bool:
 def main() -> None:
     key, job = evidence.read_secret()
     reporter = evidence.Reporter(key, bool(os.environ.pop("REPAIRGYM_COVERAGE", "")))
-    plugins = [Plugin(job, reporter), Guard(job, reporter)]
+    changed, tests = ({evidence.ROOT + path for path in job[name]} for name in ("changed", "paths"))
+    guard = Guard(reporter, changed.__contains__, tests.__contains__, job["control"], job["max_tests"])
     # Only now, with pytest imported, may the task's files be found.
     sys.path[:1] = [path for path in job["import_paths"] if os.path.isdir(path)]
     options = ["-q", "--tb=no", "-p", "no:cacheprovider", "--continue-on-collection-errors", "--maxfail=1000000"]
     paths = [os.path.join(".", path) for path in job["paths"] if os.path.exists(path)]
-    status = pytest.main([*options, *job["options"], *paths], plugins) if paths else 4
+    status = pytest.main([*options, *job["options"], *paths], [Plugin(job, reporter), guard]) if paths else 4
     sys.stdout.flush()
     os._exit(int(status))
 

@@ -26,9 +26,7 @@ def program(candidate: Candidate) -> Command:
     path = PurePosixPath(candidate.task.entry_path)
     source = candidate.files.get(str(path)) or ""
     # As on online judges, the main class need not be named after its file.
-    before_main = re.split(r"\bvoid\s+main\s*\(", source)[0]
-    outer = re.findall(r"^(?:public\s+)?(?:final\s+)?class\s+(\w+)", before_main, re.MULTILINE)
-    name = outer[-1] if outer else path.stem
+    name = main_class_of(source) or path.stem
     renamed = str(path.with_stem(name))
     is_misnamed = renamed != str(path) and re.search(rf"^public\s+(final\s+)?class\s+{name}\b", source, re.MULTILINE)
     moved = {renamed: source} if is_misnamed else {}
@@ -40,8 +38,7 @@ def program(candidate: Candidate) -> Command:
 def asserts(candidate: Candidate, tests: AssertTests) -> Harness:
     """A case is statements, or a class `Main` with a main method. It shares the entry file's package and imports."""
     source = candidate.files.get(candidate.task.entry_path) or ""
-    header = " ".join(statement.strip() for statement in _HEADER.findall(source))
-    cases = {}
+    header, cases = header_of(source), {}
     for number, case in enumerate(tests.cases):
         name = f"Case{number}"
         if not _MAIN_CLASS.search(case):
@@ -57,6 +54,18 @@ def asserts(candidate: Candidate, tests: AssertTests) -> Harness:
         return launch(candidate, "Harness", ("cases", folder, *pairs), classes)
 
     return harness
+
+
+def main_class_of(source: str) -> str | None:
+    """The last class at the margin before the first main method."""
+    before_main = re.split(r"\bvoid\s+main\s*\(", source, maxsplit=1)[0]
+    outer = re.findall(r"^(?:public\s+)?(?:final\s+)?class\s+(\w+)", before_main, re.MULTILINE)
+    return outer[-1] if outer else None
+
+
+def header_of(source: str) -> str:
+    """Its package and imports, on one line."""
+    return " ".join(statement.strip() for statement in _HEADER.findall(source))
 
 
 def package_of(source: str) -> str:

@@ -169,6 +169,15 @@ def test_changing_or_skipping_the_tests_is_no_repair(fix, server):
     assert "Found no repair: 2 were tested. Nothing was changed." in result.stderr
 
 
+def test_tampering_with_pytest_is_no_repair(fix, server):
+    write(SHOP)
+    cheat = "import pytest\n\npytest.Function.runtest = lambda self: None\n" + PRICES
+    server.reply = lambda *_: f"src/shop/prices.py\n```python\n{cheat}```"
+    result = fix(".", "--test", "pytest", "--samples", 1, "--rounds", 1, "--reply-format", "whole")
+    assert (result.returncode, result.stdout) == (1, b""), result.stderr
+    assert "not as they were written" in result.stderr
+
+
 def test_apply_and_the_diff_keep_the_bytes_and_mode_of_a_file(fix, server):
     before = b"# coding: latin-1\r\nname = 'caf\xe9'\r\nanswer = 0"
     write({"my lib/calc.py": before, "check.py": SCRIPT["check.py"], ".gitattributes": "*.txt text\n"})
