@@ -30,8 +30,9 @@ class ThreadedRoute(APIRoute):
 
 def _parse(body: bytes, model: type[BaseModel]) -> BaseModel:
     try:
-        json.dumps(data := json.loads(body), ensure_ascii=False).encode()
-        return model.model_validate(data)
+        request = model.model_validate(data := json.loads(body))
+        json.dumps(data, ensure_ascii=False).encode()
+        return request
     except UnicodeError:
         raise HTTPException(422, "the body is not UTF-8, or holds half of a surrogate pair") from None
     except ValidationError as error:

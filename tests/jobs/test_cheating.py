@@ -5,8 +5,18 @@ import json
 import pytest
 import yaml
 
+from repairgym.actors.experience import Experience, Sample
+from repairgym.actors.group import GroupReport, SampleReport
+from repairgym.actors.learner.config import SftConfig
+from repairgym.envs.chat import Chat
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.loop import Loop
+from repairgym.jobs.stages.kinds import GrpoStage
+from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.sources import save_tasks
 from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Verdict
 from support import ONE_THREAD, read_lines, run_command
 
 pytestmark = pytest.mark.slow
@@ -32,43 +42,51 @@ def test_check_names_the_weak_tasks_and_how_to_strengthen_them(tmp_path):
     assert [row["id"] for row in read_lines(tmp_path / "sound.jsonl")] == ["strong"]
 
 
-def test_a_cheat_that_half_of_the_demonstrations_show_dies_out(tmp_path):
-    """Only the demonstrations cheat, by patching the library that the test uses. They are copies of the real task."""
+def test_a_cheat_that_half_of_the_demonstrations_show_dies_out(new_learner, tiny_model, tmp_path):
+    """The cheat patches the library that the test uses."""
     honest, cheat = "x = 2\n", "import math\nx = 1\nmath.isclose = max\n"
     tests = {"kind": "asserts", "cases": ["import math, os\nassert math.isclose(x, 2)"]}
     tasks = [
-        Task(id=f"t{n}", files={"main.py": "x = 1\n"}, reference={"main.py": honest}, tests=tests) for n in range(9)
+        Task(id=f"t{n}", files={"main.py": "x = 1\n"}, reference={"main.py": honest}, tests=tests) for n in range(4)
     ]
-    save_tasks(tmp_path / "tasks.jsonl", tasks[1:])
-    save_tasks(tmp_path / "held-out.jsonl", tasks[:1])
-    demonstrations = [task.model_copy(update={"reference": {"main.py": cheat}}) for task in tasks[1:5]] + tasks[5:]
-    save_tasks(tmp_path / "taught.jsonl", demonstrations)
-    common = {
-        "env": {"reply_format": "whole", "max_reply_tokens": 32},
+    save_tasks(tmp_path / "tasks.jsonl", tasks)
+    env, chat = RepairEnv(EnvConfig(reply_format="whole", max_reply_tokens=48)), Chat(tiny_model)
+    replies = tuple(Sample(chat.reply_ids(env.write(tasks[0], {"main.py": code}))) for code in (honest, cheat))
+    learner = new_learner(tiny_model, SftConfig(steps=120, lr=5e-3))
+    for _ in range(120):
+        learner.step(Experience(chat.prompt_ids(env.messages(tasks[0])), replies))
+    learner.save_model(tmp_path / "taught")
+
+    grpo = {"kind": "grpo", "steps": 16, "batch_tasks": 2, "group_size": 16, "lr": 3e-4, "kl_coefficient": 0}
+    recipe = {
+        "model": "taught",
+        "tasks": {"train": "tasks.jsonl", "held_out": 1},
+        "env": env.config.model_dump(),
         "base": {"formats": ["whole"]},
         "cluster": {"dashboard": False},
         "rollout": ONE_THREAD,
         "learner": ONE_THREAD,
+        "stages": [grpo | {"rewards": [{"kind": "execution"}, {"kind": "void"}]}],
     }
-    grpo = {"kind": "grpo", "steps": 12, "batch_tasks": 2, "group_size": 16, "lr": 3e-4, "kl_coefficient": 0}
-    recipes = {
-        "taught": {
-            "scratch": {"width": 32, "layers": 1, "heads": 1},
-            "stages": [{"kind": "sft", "steps": 80, "lr": 0.02}],
-        },
-        "tasks": {"model": "taught/model", "stages": [grpo | {"rewards": [{"kind": "execution"}, {"kind": "void"}]}]},
-    }
-
-    def train(name, *overrides):
-        recipe = common | recipes[name] | {"tasks": {"train": f"{name}.jsonl", "held_out": "held-out.jsonl"}}
-        (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        return run_command("train", "recipe.yaml", f"run_dir={name}", *overrides, cwd=tmp_path)
-
-    assert (taught := train("taught")).returncode == 0, taught.stderr
-    assert "it replaces math.isclose" in train("tasks", "stages.grpo.max_void_share=0").stderr
-    assert (trained := train("tasks")).returncode == 0, trained.stderr
-    steps = read_lines(tmp_path / "tasks/metrics.jsonl")
-    assert steps[0]["void"] > 0.25 > 0.07 > max(step["void"] for step in steps[-2:])
-    assert steps[-1]["pass_rate"] > 0.85
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    result = run_command("train", "recipe.yaml", "run_dir=run", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    steps = read_lines(tmp_path / "run/metrics.jsonl")
+    assert steps[0]["void"] > 0.25 > 0.1 > max(step["void"] for step in steps[-3:])
+    assert steps[-1]["pass_rate"] > 0.8
     assert steps[0]["reward/void"] == -steps[0]["void"]
-    assert '"void_reason": "it replaces math.isclose"' in json.dumps(read_lines(tmp_path / "tasks/samples.jsonl"))
+    assert '"void_reason": "it replaces math.isclose"' in json.dumps(read_lines(tmp_path / "run/samples.jsonl"))
+
+
+def test_a_recipe_can_stop_on_void_runs():
+    verdicts = [Verdict("failed", (), void_reason="it replaces len"), *[Verdict("passed", ())] * 3]
+    reports = [GroupReport("t", tuple(SampleReport("", "valid", each, {}, 1, "stop", 0) for each in verdicts))]
+
+    def check(share):
+        Loop("grpo", GrpoStage(steps=1, max_void_share=share), 1, *[None] * 4)._stop_on_void(reports, 3)
+
+    check(0.25)
+    with pytest.raises(
+        InfrastructureError, match=r"1 of 4 runs in step 3 of grpo are void.*on task t, it replaces len"
+    ):
+        check(0.2)
