@@ -16,7 +16,6 @@ from repairgym.tasks.errors import InputError
 from repairgym.tasks.storage import local_copy
 from repairgym.tasks.thinking import TAGS
 
-_END_OF_THINKING = "</think>"
 _STAND_IN = "REPLY"
 
 
@@ -73,7 +72,7 @@ class Chat:
 
         It begins with whatever the template puts before a reply, such as empty thinking, and ends the turn.
         """
-        opening = "" if self._end_of_turn is None or _END_OF_THINKING in text else self._reply_frame[0]
+        opening = "" if self._end_of_turn is None or TAGS["<think>"] in text else self._reply_frame[0]
         return (*self.encode(opening + text), self.stop_ids[0])
 
     def encode(self, text: str) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -29,16 +30,23 @@ class Row:
 
 def read_rows(path: Path) -> Iterator[Row]:
     """The format is told from the content, so a pipe works too."""
+    with open_data(path) as stream:
+        if (start := stream.peek(4)[:4]) == b"PAR1":
+            yield from _parquet_rows(path, stream)
+        else:
+            yield from _json_rows(path, io.TextIOWrapper(stream, encoding_of(start), errors="surrogateescape"))
+
+
+def encoding_of(start: bytes) -> str:
+    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+
+
+@contextmanager
+def open_data(path: Path) -> Iterator[Any]:
+    """The file's bytes, decompressed if it is gzipped. A failure to read them is an InputError."""
     try:
         with path.open("rb") as raw:
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            start = stream.peek(4)[:4]
-            if start == b"PAR1":
-                yield from _parquet_rows(path, stream)
-            else:
-                is_utf16 = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-                text = io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape")
-                yield from _json_rows(path, text)
+            yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 

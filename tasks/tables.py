@@ -1,19 +1,14 @@
 """Records from a table: CSV as spreadsheets save it, or anything that `read_rows` reads."""
 
-import codecs
 import csv
-import gzip
 import io
 import re
-import zlib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 from repairgym.tasks.errors import InputError
-from repairgym.tasks.rows import Row, read_rows
+from repairgym.tasks.rows import Row, encoding_of, open_data, read_rows
 from repairgym.tasks.task import MAX_TASK_BYTES
 
 _DELIMITERS = ",;\t|"
@@ -31,27 +26,18 @@ def read_table(path: Path, known: Collection[str]) -> Iterator[Row]:
     """A CSV file's header is the line, among its first, that names most of the `known` column keys."""
     if not path.is_file():
         raise InputError(f"cannot read {path}: {'it is not a regular file' if path.exists() else 'no such file'}")
-    with _opened(path) as stream:
+    with open_data(path) as stream:
         start = stream.read(4096)
     if start.startswith(_WORKBOOKS):
         raise InputError(f"{path} is a workbook or an archive; save the sheet as CSV, in UTF-8")
-    is_json = re.match(r"\s*(\{|\[\s*[{\]])", start.decode(_encoding(start), errors="replace"))
+    is_json = re.match(r"\s*(\{|\[\s*[{\]])", start.decode(encoding_of(start), errors="replace"))
     if start.startswith(b"PAR1") or is_json:
         return read_rows(path)
-    return _csv_rows(path, _lines(path, _encoding(start)), known)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with path.open("rb") as raw:
-            yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    return _csv_rows(path, _lines(path, encoding_of(start)), known)
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
-    with _opened(path) as stream:
+    with open_data(path) as stream:
         text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
         for number, line in enumerate(iter(lambda: text.readline(MAX_TASK_BYTES + 1), ""), 1):
             if len(line) > MAX_TASK_BYTES:
@@ -59,10 +45,6 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
             if re.search("[\udc80-\udcff]", line):
                 raise InputError(f"{path}, line {number}: the text is not UTF-8; save the file as UTF-8")
             yield line
-
-
-def _encoding(start: bytes) -> str:
-    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
 
 
 def _csv_rows(path: Path, rest: Iterator[str], known: Collection[str]) -> Iterator[Row]:

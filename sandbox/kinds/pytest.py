@@ -53,9 +53,9 @@ def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
         if finished.results.pop(name).status == "passed" and not was_expected:
             candidate.note(CONTROL_PASSED)
     require_checks(candidate, finished)
-    skipped = tuple(str(report["collection_skip"]) for report in reports if "collection_skip" in report)
+    skipped = tuple(f"{r['collection_skip']}{mark}" for r in reports if "collection_skip" in r for mark in ("::", "/"))
     for name in tests.listed:
-        if name.startswith(tuple(part + mark for part in skipped for mark in ("::", "/"))):
+        if name.startswith(skipped):
             finished.results.setdefault(name, TestResult(name, "failed", message=SKIPPED))
     found = [*finished.results, *(str(name) for report in reports for name in report.get("collected", ()))]
     broken = {str(r["collection_error"]): str(r.get("message")) for r in reports if "collection_error" in r}

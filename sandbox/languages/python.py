@@ -49,16 +49,18 @@ def asserts_apart(candidate: Candidate, tests: AssertTests) -> Harness | None:
 def asserts_by_answers(candidate: Candidate, tests: AssertTests) -> tuple[Harness, list[LiteralCase]] | None:
     """The sandbox only makes the cases' calls. None unless every case compares calls with literals."""
     names = _names(candidate.task, tests)
-    cases = [literal_case(case, names.defined) for case in tests.cases]
-    if names.prelude is None or tests.setup or None in cases:
+    if names.prelude is None or tests.setup:
         return None
-    calls = [case.source for case in cases if case]
+    cases = [found for case in tests.cases if (found := literal_case(case, names.defined))]
+    if len(cases) < len(tests.cases):
+        return None
+    calls = [case.source for case in cases]
     command = _fork(candidate, {"module": _module_of(candidate.task), "prelude": tests.prelude})
 
     def harness(done: list[str]) -> Command:
         return replace(command, secret=json.dumps({"calls": [e for e in enumerate(calls) if str(e[0]) not in done]}))
 
-    return harness, [case for case in cases if case]
+    return harness, cases
 
 
 def _module_of(task: Task) -> str:
