@@ -11,7 +11,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from repairgym.cluster.errors import ClusterError
@@ -56,6 +55,8 @@ def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bo
     # outward address in the place of 127.0.0.1, where a head on loopback never answers.
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    from unittest.mock import patch  # It brings in asyncio, which would slow every command's start.
+
     import ray
 
     if ray.is_initialized():
@@ -91,6 +92,8 @@ def _outside_our_process_group() -> contextlib.AbstractContextManager[object]:
 
     Only Linux ends Ray's processes with their parent. Elsewhere Ray needs the group to do so.
     """
+    from unittest.mock import patch
+
     if sys.platform != "linux":
         return contextlib.nullcontext()
     return patch("ray._private.services.ConsolePopen", functools.partial(subprocess.Popen, process_group=0))

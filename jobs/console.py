@@ -33,8 +33,9 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
         def advance(note: str) -> None:
             nonlocal count, last_logged
             count, now = count + 1, time.monotonic()
-            bar.update(line, completed=count, note=note)
-            if not console.is_terminal and now - last_logged > _LOG_SECONDS:
+            if not bar.disable:
+                bar.update(line, completed=count, note=note)
+            elif now - last_logged > _LOG_SECONDS:
                 remaining = timedelta(seconds=round((now - began) / (count - done) * (total - count)))
                 left = f", {remaining} left" if 20 * (count - done) >= total - done or count - done > 100 else ""
                 say(f"{title} {count}/{total}{left}  {note}".rstrip())

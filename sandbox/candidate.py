@@ -71,18 +71,19 @@ class Candidate:
     def wants_coverage(self) -> bool:
         return self.coverage or self.slot.config.coverage
 
-    def run(self, command: Command) -> Outcome:
-        """Runs in a clean copy of the candidate's files, under the task's limits.
+    def run(self, command: Command, **settings: Any) -> Outcome:
+        """Runs in a clean copy of the candidate's files, under the task's limits. `settings` change the command.
 
         A timeout is confirmed once if the machine was too busy to give the run its time.
         """
         env = {"REPAIRGYM_COVERAGE": "1"} if self.wants_coverage else {}
-        outcome = self._run(command := replace(command, env={**env, **command.env}, limits=self.task.limits))
-        return self._run(command) if outcome.was_starved else outcome
+        settings = {"env": {**env, **command.env}, "limits": self.task.limits, **settings}
+        outcome = self._run(command, **settings)
+        return self._run(command, **settings) if outcome.was_starved else outcome
 
     def build(self, command: Command) -> Mapping[str, bytes]:
         """Runs a compiler, and returns the files that the command collects."""
-        outcome = self._run(replace(command, limits=BUILD_LIMITS))
+        outcome = self._run(command, limits=BUILD_LIMITS)
         if outcome.limit is not None:
             raise BuildError(f"the compiler passed a limit: {outcome.limit}")
         if outcome.exit_code != 0:
@@ -103,6 +104,6 @@ class Candidate:
         allowed = self.slot.config.max_timeouts
         return allowed is not None and sum(result.status == "timeout" for result in results) >= allowed
 
-    def _run(self, command: Command) -> Outcome:
+    def _run(self, command: Command, **settings: Any) -> Outcome:
         files, has_tree = {**self.files, **command.files}, self.task.repository is not None
-        return self.slot.run(replace(command, files=files, pristine=has_tree), self.environment)
+        return self.slot.run(replace(command, files=files, pristine=has_tree, **settings), self.environment)

@@ -1,17 +1,19 @@
 """A repair task: buggy code, and the tests that judge a repair."""
 
 import ast
+from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from repairgym.tasks.schema import Record
-from repairgym.tasks.syntax import parse_module
+from repairgym.tasks.syntax import nodes_of, parse_module
 
 MAX_TASK_BYTES = 64 << 20
 
 
+@lru_cache(maxsize=4096)
 def check_path(path: str) -> str:
     """The path in normal form. Raises ValueError unless it names a file inside the task's folder."""
     pure = PurePosixPath(path)
@@ -203,6 +205,8 @@ class Task(Record):
     def entry_path(self) -> str:
         if self.entry is not None:
             return self.entry
+        if len(self.files) == 1:
+            return next(iter(self.files))
         mains = [path for path in self.files if PurePosixPath(path).stem.lower() == "main"]
         return (mains or list(self.files))[0]
 
@@ -254,7 +258,7 @@ def _idle_case(case: str, language: Language) -> str | None:
         tree = parse_module(case)
     except SyntaxError:
         return None  # It fails in the sandbox, whose Python may be newer than ours.
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    used = {node.id for node in nodes_of(tree) if isinstance(node, ast.Name)}
     for node in tree.body:
         if isinstance(node, ast.If) and "'__main__'" in ast.unparse(node.test):
             return "a case does not run as __main__, so what it guards with that would be skipped"

@@ -24,9 +24,10 @@ class Callee:
         if self.namespace is not None:
             self._objects.clear()
             interpreter.unload(self._job["module"])
-        namespace = self.namespace = interpreter.new_module(self._job["module"], self._code.co_filename).__dict__
+        namespace, prelude = interpreter.new_module(self._job["module"], self._code.co_filename, self._job["prelude"])
+        self.namespace = namespace
         self._tracer.start()
-        interpreter.execute(self._job["prelude"], "<case prelude>", namespace)
+        interpreter.execute(prelude, "<case prelude>", namespace)
         exec(self._code, namespace)
         return self._encode({name: namespace[name] for name in self._job["names"] if name in namespace})
 

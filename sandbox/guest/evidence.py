@@ -12,6 +12,7 @@ ROOT = "/testbed/"
 REPORT_FD, SECRET_FD = 3, 4
 MAX_MESSAGE = 2000
 MAX_FRAMES = 32
+_ENCODER = json.JSONEncoder()
 
 
 class Tracer:
@@ -60,13 +61,20 @@ class Reporter:
         self._key, self.tracer = key.encode(), Tracer(wants_coverage)
         self._pid, self._descriptor = os.getpid(), descriptor
         # Bound now, because the candidate may replace them.
-        self._write, self._encode = os.write, json.JSONEncoder().encode
+        self._write, self._encode = os.write, _ENCODER.encode
         self._clock = time.monotonic
         self._began = self._clock()
 
     def send(self, **record: Any) -> None:
+        self._send(self._encode(record))
+
+    def answer(self, text: str) -> None:
+        """Sends a call's result, at a fraction of the cost of `send`."""
+        self._send('{"answer":' + self._encode(text) + "}")
+
+    def _send(self, record: str) -> None:
         if os.getpid() == self._pid:  # A candidate's forked child does not speak for it.
-            data = b"\n" + self._key + self._encode(record).encode() + b"\n"
+            data = b"\n" + self._key + record.encode() + b"\n"
             while data:
                 data = data[self._write(self._descriptor, data) :]
 

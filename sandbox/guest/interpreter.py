@@ -13,6 +13,7 @@ import contextlib
 import gc
 import itertools
 import os
+import re
 import reprlib
 import sys
 import time
@@ -25,8 +26,18 @@ from . import evidence, integrity, plain
 WARM_MODULES = "bisect collections copy datetime functools heapq itertools math random re string typing"
 BUILD_ERRORS = (SyntaxError, ValueError, OSError, RecursionError, MemoryError)
 _MAX_ANSWER = 100_000
+_REHEARSAL = """
+def f(xs: List[float], text: str):
+    for i, x in enumerate(sorted(xs)):
+        if x > abs(i) and text.split():
+            return {text: [y * 2 for y in xs], None: (len(xs), True)}
+"""
 _exec, _compile = exec, compile  # The repair may replace the builtins.
 _streams: list[TextIO] = []
+_WARM = "(?:sys|" + WARM_MODULES.replace(" ", "|") + ")"
+_WARM_IMPORTS = re.compile(rf"(?:import {_WARM}(?:, {_WARM})*\n|from {_WARM} import \*\n)+")
+_prepared: dict[str, ModuleType] = {}
+"""At most one prelude, with a module in which the runner has already run it."""
 
 
 def warm_up() -> None:
@@ -36,6 +47,26 @@ def warm_up() -> None:
     _streams.append(open(0, encoding="utf-8", errors="surrogateescape", newline="\n", closefd=False))  # noqa: SIM115
     _streams.append(open(1, "w", encoding="utf-8", errors="surrogateescape", closefd=False))  # noqa: SIM115
     sys.path_importer_cache.clear()
+    _rehearse()
+
+
+def _rehearse() -> None:
+    """Runs a small case a few times, so that no fork has to link functions, specialize bytecode or fill caches."""
+    descriptor = os.open(os.devnull, os.O_WRONLY)
+    for _ in range(10):
+        code = compile(_REHEARSAL, "<rehearsal>", "exec")
+        job = {"module": "rehearsal", "prelude": "from typing import *"}
+        _make_calls("", "__answer__(f([1.5, 2], 'a b'))", code, job, evidence.Reporter("", descriptor=descriptor))
+    del sys.modules["rehearsal"]
+    os.close(descriptor)
+
+
+def prepare(job: dict[str, Any]) -> None:
+    """Runs the job's prelude once for all forks, if it does nothing but import warm modules."""
+    prelude = job.get("prelude", "")
+    if prelude not in _prepared and _WARM_IMPORTS.fullmatch(prelude):
+        _prepared.clear()
+        execute(prelude, "<case prelude>", vars(_prepared.setdefault(prelude, ModuleType(""))))
 
 
 def run(job: dict[str, Any], wants_coverage: bool) -> int:
@@ -86,6 +117,7 @@ def _become_fresh(path: str, shadowed: list[str]) -> None:
     # A task's own heapq.py must win over the module that the runner has already imported.
     for name in shadowed:
         if name in sys.modules and name not in sys.builtin_module_names:
+            _prepared.clear()
             for loaded in [key for key in sys.modules if key.partition(".")[0] == name]:
                 del sys.modules[loaded]
     _signal.signal(_signal.SIGINT, _signal.default_int_handler)
@@ -97,20 +129,22 @@ def _become_fresh(path: str, shadowed: list[str]) -> None:
     sys.setrecursionlimit(sys.getrecursionlimit() + depth)
 
 
-def new_module(name: str, path: str) -> ModuleType:
+def new_module(name: str, path: str, prelude: str = "") -> tuple[dict[str, Any], str]:
+    """The namespace of a new module, and as much of the prelude as has yet to run in it."""
     sys.modules.pop(name, None)
-    module = sys.modules[name] = ModuleType(name)
-    module.__dict__.update(__file__=path, __builtins__=builtins)
-    return module
+    prepared = _prepared.pop(prelude, None)
+    module = sys.modules[name] = prepared or ModuleType(name)
+    module.__dict__.update(__name__=name, __file__=path, __builtins__=builtins)
+    return module.__dict__, "" if prepared else prelude
 
 
 def _run_script(code: CodeType, reporter: evidence.Reporter) -> int:
-    module = new_module("__main__", code.co_filename)
+    namespace, _ = new_module("__main__", code.co_filename)
     getattr(sys, "set_int_max_str_digits", int)(0)  # Judges' problems have answers of any length.
     status, failure = 0, None
     reporter.start("main")
     try:
-        exec(code, module.__dict__)
+        exec(code, namespace)
     except SystemExit as request:
         status = request.code if isinstance(request.code, int) else int(request.code is not None)
         if not isinstance(request.code, (int, type(None))):
@@ -118,7 +152,7 @@ def _run_script(code: CodeType, reporter: evidence.Reporter) -> int:
     except BaseException as error:
         status, failure = 1, error
         if isinstance(error, MemoryError):
-            module.__dict__.clear()  # It may hold what exhausted the memory, and leave none to report that with.
+            namespace.clear()  # It may hold what exhausted the memory, and leave none to report that with.
         with contextlib.suppress(Exception):
             traceback.print_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
     # What the interpreter does as it exits, without the cost of tearing down the warm modules.
@@ -127,9 +161,9 @@ def _run_script(code: CodeType, reporter: evidence.Reporter) -> int:
     atexit._run_exitfuncs()
     reporter.finish("main", "failed" if status else "passed", failure)
     _flush()
-    for name in list(module.__dict__)[::-1]:
+    for name in list(namespace)[::-1]:
         if name != "__builtins__":
-            module.__dict__[name] = None
+            namespace[name] = None
     gc.collect()
     _flush()
     return status & 0xFF
@@ -149,12 +183,12 @@ def _make_calls(name: str, calls: str, code: CodeType, job: dict[str, Any], repo
             text = repr(value) if plain.is_plain(value) else ""
         except (RecursionError, ValueError):
             text = ""
-        reporter.send(answer=text if len(text) < _MAX_ANSWER else "")
+        reporter.answer(text if len(text) < _MAX_ANSWER else "")
 
-    namespace = new_module(job["module"], code.co_filename).__dict__
+    namespace, prelude = new_module(job["module"], code.co_filename, job["prelude"])
     reporter.start(name)
     try:
-        execute(job["prelude"], "<case prelude>", namespace)
+        execute(prelude, "<case prelude>", namespace)
         _exec(code, namespace)
         namespace["__answer__"] = answer
         execute(calls, "<case>", namespace)
@@ -168,10 +202,11 @@ def _make_calls(name: str, calls: str, code: CodeType, job: dict[str, Any], repo
 def _run_case(
     name: str, case: str, code: CodeType, job: dict[str, Any], reporter: evidence.Reporter, snapshot: integrity.Snapshot
 ) -> None:
-    namespace, comparisons = new_module(job["module"], code.co_filename).__dict__, Comparisons(probes=True)
+    namespace, prelude = new_module(job["module"], code.co_filename, job["prelude"])
+    comparisons = Comparisons(probes=True)
     reporter.start(name)
     try:
-        execute(job["prelude"], "<case prelude>", namespace)
+        execute(prelude, "<case prelude>", namespace)
         given, hooks = {**vars(builtins), **namespace}, (sys.gettrace(), sys.getprofile())
         _exec(code, namespace)
         if hooks != (sys.gettrace(), sys.getprofile()):

@@ -38,6 +38,15 @@ def _are_plain(items: Any) -> bool:
     return ATOMS.issuperset(map(type, items)) or all(map(is_plain, items))
 
 
+def is_deeper_than(depth: int, value: Any) -> bool:
+    if not isinstance(value, (*_SEQUENCES, deque, dict, _KEYS, _ITEMS)):
+        return False
+    items: Any = [*value, *value.values()] if isinstance(value, dict) else value
+    if ATOMS.issuperset(map(type, items)):
+        return False
+    return depth == 0 or any(is_deeper_than(depth - 1, item) for item in items)
+
+
 def containers(value: Any) -> list[Any]:
     """The mutable containers in a value, in an order that its copy in the other process shares."""
     found = [value] if type(value) in _MUTABLE else []

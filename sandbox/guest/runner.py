@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     import subprocess
 
 _PR_SET_DUMPABLE = 4
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl
 
 
 def serve() -> None:
@@ -37,6 +38,7 @@ def serve() -> None:
     interpreter.warm_up()
     clean = workspace.fingerprint()
     gc.freeze()
+    getattr(_libc, "malloc_trim", int)(0)  # Every fork pays for each page that is held.
     _answer({"ready": True})
     while True:
         secret = _receive_secret()
@@ -116,6 +118,7 @@ def _run(request: dict[str, Any], secret: int, user: int | None, child_exits: in
     readers, writers = zip(*(os.pipe() for _ in range(3)))
     for writer in writers:
         os.fchmod(writer, 0o666)  # So that /dev/stdout opens.
+    interpreter.prepare(request["python"] or {})
     watcher = supervisor.Supervisor(request, list(readers))
     pid = os.fork()
     if pid == 0:

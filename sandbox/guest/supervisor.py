@@ -24,6 +24,8 @@ class Supervisor:
     def __init__(self, request: dict[str, Any], pipes: list[int]) -> None:
         self._limits, self._key = request["limits"], request["key"].encode()
         self._keeps_stdout = request["keep_stdout"]
+        # Python cases time themselves and mostly end at once, so it is cheaper not to wake for each of their reports.
+        self._quiet_seconds = POLL_SECONDS if "module" in (request["python"] or ()) else 0
         self._pipes = pipes
         self._stdout, self._stderr, self._unread = bytearray(), bytearray(), bytearray()
         self._reports: list[dict[str, Any]] = []
@@ -36,9 +38,11 @@ class Supervisor:
     def watch(self, pid: int, child_exits: int) -> dict[str, Any]:
         """`child_exits` becomes readable on SIGCHLD."""
         poller = select.poll()
-        for descriptor in (*self._pipes, child_exits):
-            poller.register(descriptor, select.POLLIN)
+        poller.register(child_exits, select.POLLIN)
         poller.register(0, 0)  # Only a hang-up is reported: the host is gone.
+        poller.poll(self._quiet_seconds * 1000)
+        for descriptor in self._pipes:
+            poller.register(descriptor, select.POLLIN)
         limit, exit_code, peak_memory = None, None, 0
         next_measure = time.monotonic() + POLL_SECONDS
         while limit is None and exit_code is None:

@@ -14,6 +14,8 @@ from typing import Any, Callable, NoReturn, Sequence
 
 from . import callee, evidence, interpreter, plain
 
+_MAX_DEPTH = 100
+
 
 class Remote:
     """Stands for an object of the repair's. It can be called, iterated and tested for truth, and equals only itself."""
@@ -42,7 +44,7 @@ class Repair:
 
     def __init__(self, pid: int, channel: plain.Channel, reporter: evidence.Reporter) -> None:
         self._pid, self._channel, self._reporter = pid, channel, reporter
-        self._has_built = False
+        self._has_built = self._has_nested_deeply = False
         self.raised: tuple[BaseException, str, Any] | None = None
         """Its last exception, with the message and frames that it had there."""
 
@@ -53,12 +55,15 @@ class Repair:
         try:
             encoded = plain.encode((arguments, options), self._refer)
         except RecursionError:
+            if self._has_nested_deeply:  # Or a repair could get into the tests' process by making a list hold itself.
+                raise
             self._ask_to_share()
         result, changed = self._ask("call", number, encoded)
         if changed is not None:
             containers = plain.containers((arguments, options))
             for container, items in zip(containers, self._decode(changed, containers)):
                 _refill(container, items)
+        self._has_nested_deeply |= changed is not None and plain.is_deeper_than(_MAX_DEPTH, (arguments, options))
         return self._decode(result)
 
     def _ask(self, method: str, *arguments: Any) -> Any:
@@ -82,7 +87,9 @@ class Repair:
         raise error
 
     def _decode(self, encoded: Any, known: Sequence[Any] = ()) -> Any:
-        return plain.decode(encoded, lambda reference: Remote(self, *reference), known)
+        value = plain.decode(encoded, lambda reference: Remote(self, *reference), known)
+        self._has_nested_deeply |= plain.is_deeper_than(_MAX_DEPTH, value)
+        return value
 
     def _refer(self, value: Any) -> int:
         if not isinstance(value, Remote):

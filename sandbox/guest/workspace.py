@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import functools
 import glob
 import os
 import shutil
@@ -62,8 +63,12 @@ def _put(path: str, data: bytes | None, mode: int) -> None:
     if data is not None:
         if os.path.dirname(path) != ROOT:
             os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-            file.write(data)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+        finally:
+            os.close(descriptor)
 
 
 def collect(patterns: list[str]) -> dict[str, str]:
@@ -103,12 +108,16 @@ def wipe() -> None:
                 os.unlink(entry.path)
 
 
+@functools.lru_cache(maxsize=None)
+def _kernel_tables() -> list[int]:
+    paths = ("/proc/self/limits", "/proc/sysvipc/shm", "/proc/sysvipc/sem", "/proc/sysvipc/msg")
+    return [os.open(path, os.O_RDONLY) for path in paths if os.path.exists(path)]
+
+
 def fingerprint() -> list[object]:
     """State that a candidate can change and `wipe` cannot restore. If it changes, the container is replaced."""
     state: list[object] = [os.getpriority(os.PRIO_PROCESS, 0), os.sched_getaffinity(0), os.sched_getscheduler(0)]
-    for path in ("/proc/self/limits", "/proc/sysvipc/shm", "/proc/sysvipc/sem", "/proc/sysvipc/msg"):
-        with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
-            state.append(file.read(4096))
+    state += [os.pread(descriptor, 4096, 0) for descriptor in _kernel_tables()]
     for folder in SCRATCH:
         state.append(os.stat(folder).st_mode)
         with contextlib.suppress(OSError):

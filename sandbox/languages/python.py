@@ -55,7 +55,7 @@ def asserts_by_answers(candidate: Candidate, tests: AssertTests) -> tuple[Harnes
     if len(cases) < len(tests.cases):
         return None
     calls = [case.source for case in cases]
-    command = _fork(candidate, {"module": _module_of(candidate.task), "prelude": tests.prelude})
+    command = _fork(candidate, {"module": _module_of(candidate.task.entry_path), "prelude": tests.prelude})
 
     def harness(done: list[str]) -> Command:
         return replace(command, secret=json.dumps({"calls": [e for e in enumerate(calls) if str(e[0]) not in done]}))
@@ -63,13 +63,16 @@ def asserts_by_answers(candidate: Candidate, tests: AssertTests) -> tuple[Harnes
     return harness, cases
 
 
-def _module_of(task: Task) -> str:
-    return PurePosixPath(task.entry_path).stem.strip("_")
+@lru_cache(maxsize=4096)
+def _module_of(entry: str) -> str:
+    return PurePosixPath(entry).stem.strip("_")
 
 
 def _names(task: Task, tests: AssertTests) -> Names:
     entry, codes = task.entry_path, [task.files[task.entry_path]]
-    if (reference := reference_of(task)) is not None:
+    if task.reference is not None:
+        codes.append(task.reference.get(entry) or codes[0])
+    elif (reference := reference_of(task)) is not None:
         with suppress(PatchError):
             codes.append(reference.apply(task.files).get(entry) or codes[0])
     own_modules = frozenset(part.removesuffix(".py") for path in task.files for part in path.split("/"))
@@ -80,7 +83,7 @@ def _harness(
     candidate: Candidate, tests: AssertTests, job: Mapping[str, object], secret: Mapping[str, object]
 ) -> Harness:
     """The repair's process is given the `job`. The `secret` is read by the process that runs the cases."""
-    module = _module_of(candidate.task)
+    module = _module_of(candidate.task.entry_path)
     command = _fork(candidate, {**job, "module": module, "prelude": tests.prelude})
     secret = {**secret, "module": module, "setup": guard_comparisons(tests.setup)}
 
@@ -92,15 +95,15 @@ def _harness(
 
 
 def _fork(candidate: Candidate, job: dict[str, object]) -> Command:
-    entry = PurePosixPath(candidate.task.entry_path)
-    paths = [PurePosixPath(path) for path, text in candidate.files.items() if text is not None]
-    importable = [path.relative_to(entry.parent) if path.is_relative_to(entry.parent) else path for path in paths]
-    shadowed = [path.parts[0].removesuffix(".py") for path in importable]
+    entry = candidate.task.entry_path
+    folder = entry[: entry.rfind("/") + 1]
+    importable = [path.removeprefix(folder) for path, text in candidate.files.items() if text is not None]
+    shadowed = [path.partition("/")[0].removesuffix(".py") for path in importable]
     # A refused allocation is a clean MemoryError. But threads reserve stacks that they hardly touch.
     has_threads = any(
         word in (text or "") for text in candidate.files.values() for word in ("hread", "asyncio", "Pool")
     )
-    job = {**job, "entry": str(entry), "shadowed": shadowed}
+    job = {**job, "entry": entry, "shadowed": shadowed}
     return Command(python=job, runtime_mb=_RUNTIME_MB, refuse_memory=not has_threads)
 
 

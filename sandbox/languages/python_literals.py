@@ -4,15 +4,17 @@ Such a case needs no second process for its tests, which would double the cost o
 """
 
 import ast
+import operator
 import reprlib
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
-from repairgym.tasks.syntax import parse_expression, parse_module
+from repairgym.tasks.syntax import nodes_of, parse_expression, parse_module
 
-_UNREADABLE = (ValueError, TypeError, SyntaxError, MemoryError, RecursionError)
+_UNREADABLE = (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, ArithmeticError)
+_ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 
 
 class NotLiteral(Exception):
@@ -25,13 +27,15 @@ class Assertion:
     call: str
     holds: Callable[[Any], bool]
     message: str | None
+    accepted: set[str] = field(default_factory=set)
+    """The first few short answers that were seen to hold, which need not be read again."""
 
 
 @dataclass(frozen=True)
 class LiteralCase:
     assertions: tuple[Assertion, ...]
 
-    @property
+    @cached_property
     def source(self) -> str:
         """Reports each call's result, from the line that its assertion is on."""
         lines = [""] * max((each.line for each in self.assertions), default=0)
@@ -42,6 +46,8 @@ class LiteralCase:
     def first_failure(self, answers: Sequence[str]) -> tuple[int, str] | None:
         """The line and the message of the first assertion that its answer fails. Raises NotLiteral."""
         for assertion, answer in zip(self.assertions, answers, strict=False):
+            if answer in assertion.accepted:
+                continue
             value = _literal(answer)
             try:
                 if not assertion.holds(value):
@@ -49,6 +55,8 @@ class LiteralCase:
                     return assertion.line, f"AssertionError: {shown}"
             except (TypeError, OverflowError) as error:
                 return assertion.line, f"{type(error).__name__}: {error}"
+            if len(assertion.accepted) < 2 and len(answer) < 1000:
+                assertion.accepted.add(answer)
         return None
 
 
@@ -71,7 +79,11 @@ def literal_case(source: str, functions: tuple[str, ...]) -> LiteralCase | None:
 def _significant(statements: list[ast.stmt]) -> list[ast.stmt]:
     def does_nothing(statement: ast.stmt) -> bool:
         match statement:
-            case ast.Expr(ast.Constant()) | ast.Assert(ast.Constant(True)) | ast.Assign([ast.Name("METADATA")]):
+            case (
+                ast.Expr(ast.Constant() | ast.Name("print"))
+                | ast.Assert(ast.Constant(True))
+                | ast.Assign([ast.Name("METADATA")])
+            ):
                 return True
         return False
 
@@ -88,15 +100,20 @@ def _assertion(statement: ast.stmt, aliases: dict[str, str]) -> Assertion:
         return Assertion(statement.lineno, form.format(_call(call, aliases)), holds, message)
 
     match statement.test:
+        case ast.Compare(ast.Call(ast.Name("tuple"), [call]), [ast.Eq()], [ast.Call(ast.Name("tuple"), [items])]) if (
+            "tuple" not in aliases and isinstance(items, ast.List)
+        ):
+            expected = tuple(_literal(items))
+            return found(call, lambda value: tuple(value) == expected)
         case ast.Compare(left, [ast.Eq()], [right]):
-            call, expected = (left, _literal(right)) if isinstance(left, ast.Call) else (right, _literal(left))
+            call, expected = (left, _constant(right)) if isinstance(left, ast.Call) else (right, _constant(left))
             return found(call, lambda value: bool(value == expected))
         case ast.Compare(call, [ast.Is()], [ast.Constant(True | False | None as constant)]):
             return found(call, lambda value: value is constant)
         case ast.Compare(ast.Call(ast.Name("abs"), [ast.BinOp(call, ast.Sub(), other)], []), [ast.Lt()], [bound]):
             if "abs" in aliases:
                 raise NotLiteral
-            expected, tolerance = _literal(other), _literal(bound)
+            expected, tolerance = _constant(other), _constant(bound)
             return found(call, lambda value: bool(abs(value - expected) < tolerance))
         case ast.UnaryOp(ast.Not(), call):
             return found(call, lambda value: not value, "not not {}")
@@ -107,13 +124,20 @@ def _call(node: ast.expr, aliases: dict[str, str]) -> str:
     """A call of one of the repair's functions, whose arguments use no name."""
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in aliases):
         raise NotLiteral
-    if _uses_a_name([*node.args, *node.keywords]):
+    if any(isinstance(each, ast.Name) for part in (*node.args, *node.keywords) for each in nodes_of(part)):
         raise NotLiteral
     return ast.unparse(ast.Call(ast.Name(aliases[node.func.id]), node.args, node.keywords))
 
 
-def _uses_a_name(nodes: Collection[ast.AST]) -> bool:
-    return any(isinstance(each, ast.Name) for node in nodes for each in ast.walk(node))
+def _constant(node: ast.expr) -> Any:
+    """A literal, in which numbers may be written as arithmetic."""
+    if isinstance(node, ast.Tuple):
+        return tuple(map(_constant, node.elts))
+    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
+        operands = _constant(node.left), _constant(node.right)
+        if all(isinstance(each, int | float) for each in operands):
+            return _ARITHMETIC[type(node.op)](*operands)
+    return _literal(node)
 
 
 def _literal(source: str | ast.expr) -> Any:

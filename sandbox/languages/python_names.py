@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from repairgym.tasks.syntax import parse_module
+from repairgym.tasks.syntax import nodes_of, parse_module
 
 _PURE_MODULES = frozenset(
     """__future__ array bisect cmath collections copy datetime decimal fractions functools hashlib heapq itertools json
@@ -42,8 +42,8 @@ def names_of(tests: tuple[str, ...], prelude: str, codes: tuple[str, ...], own_m
     """`codes` are the entry file as the task gives it and, if there is one, as its reference does."""
     test_trees, prelude_tree = [_parse(source) for source in tests], _parse(prelude)
     helpers = [node for node in (prelude_tree or _EMPTY).body if not isinstance(node, ast.Import | ast.ImportFrom)]
-    test_nodes = [node for tree in test_trees for node in ast.walk(tree or _EMPTY)]
-    nodes = [*test_nodes, *(node for helper in helpers for node in ast.walk(helper))]
+    test_nodes = nodes_of(*filter(None, test_trees))
+    nodes = [*test_nodes, *nodes_of(*helpers)]
     used = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     code_statements = [node for code in codes for node in (_parse(code) or _EMPTY).body]
     imports = list(_imports([*(prelude_tree or _EMPTY).body, *code_statements]))
@@ -63,7 +63,7 @@ def names_of(tests: tuple[str, ...], prelude: str, codes: tuple[str, ...], own_m
         and all(isinstance(helper, ast.FunctionDef) for helper in helpers)
         and not used & (_INTROSPECTION | {n.name for n in code_statements if isinstance(n, ast.ClassDef)})
         and not any(map(_needs_identity, nodes))
-        and not _shares_variables(test_trees, [*code_statements, *helpers])
+        and not _shares_variables(test_trees, test_nodes, [*code_statements, *helpers])
         and not ("random" in modules and any(module == "random" for _, module, _ in _imports(code_statements)))
         and (len(codes) > 1 or not any(_uses_an_object(node, modules | set(imported)) for node in nodes))
     )
@@ -117,21 +117,21 @@ def _needs_identity(node: ast.AST) -> bool:
     return isinstance(node, ast.Global | ast.ClassDef)
 
 
-def _shares_variables(tests: list[ast.Module | None], code: list[ast.stmt]) -> bool:
+def _shares_variables(tests: list[ast.Module | None], test_nodes: list[ast.AST], code: list[ast.stmt]) -> bool:
     """Whether the tests set a global that the code reads, or read one that it may change."""
-    nodes = [node for statement in code for node in ast.walk(statement)]
+    nodes = nodes_of(*code)
     read = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     assignments = [each for each in code if isinstance(each, ast.Assign | ast.AnnAssign)]
     variables = {name for each in assignments if not isinstance(each.value, ast.Lambda) for name in _bound_here(each)}
     variables |= {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
-    in_tests = {node.id for tree in tests for node in ast.walk(tree or _EMPTY) if isinstance(node, ast.Name)}
+    in_tests = {node.id for node in test_nodes if isinstance(node, ast.Name)}
     set_by_tests = {name for tree in tests for each in (tree or _EMPTY).body for name in _bound_here(each)}
     functions = {each.name for each in code if isinstance(each, ast.FunctionDef)}
     return bool(variables & in_tests or set_by_tests & (read - set(_bound(nodes)) | read & functions))
 
 
 def _bound_here(statement: ast.stmt) -> Iterator[str]:
-    return _bound([statement] if isinstance(statement, ast.FunctionDef) else list(ast.walk(statement)))
+    return _bound([statement] if isinstance(statement, ast.FunctionDef) else nodes_of(statement))
 
 
 def _uses_an_object(node: ast.AST, modules: set[str]) -> bool:

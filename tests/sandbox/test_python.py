@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from repairgym.sandbox.languages.python_literals import literal_case
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Frame
 from support import asserts_task, grade, statuses, stdio_task
@@ -69,3 +70,31 @@ def test_evidence_is_bounded(grader):
     code = "def f(): f()"
     deep, loud = grade(grader, asserts_task(code, "f()", "raise ValueError('x' * 10**6)")).tests
     assert (len(deep.frames), len(loud.message)) == (32, 2000)
+
+
+@pytest.mark.parametrize("value", ["(8, 1.5)", "[8, 1.5]", "(8, 2)", "8", "8.0000001", "None"])
+def test_cases_that_the_host_judges_get_the_verdict_that_python_gives(grader, value):
+    cases = [
+        "assert f() == (2 * 4, 3 / 2)",
+        "print\nassert tuple(f()) == tuple([8, 1.5])",
+        "assert abs(f() - 16 / 2) < 1e-3",
+    ]
+    assert all(literal_case(case, ("f",)) for case in cases)
+
+    def in_python(case):
+        try:
+            exec(case, {"f": lambda: eval(value)})
+        except (AssertionError, TypeError):
+            return "failed"
+        return "passed"
+
+    task = asserts_task(f"def f():\n    return {value}\n", *cases)
+    for _ in range(2):  # The second time, answers that held are remembered.
+        assert statuses(grade(grader, task)) == list(map(in_python, cases))
+
+
+def test_a_repair_can_use_archives_and_its_own_module_wins_over_a_prepared_prelude(grader):
+    code = "import shutil, zlib, bz2\nassert 'gztar' in dict(shutil.get_archive_formats())\nf = lambda: heapq.OWN\n"
+    tests = {"kind": "asserts", "prelude": "import heapq\n", "cases": ["assert f() == 1"]}
+    task = Task(id="t", files={"main.py": code, "heapq.py": "OWN = 1\n"}, tests=tests)
+    assert grade(grader, task).status == "passed"

@@ -262,3 +262,13 @@ def test_a_held_back_test_catches_hard_coding_and_shows_nothing_of_itself(grader
     assert (repr(task.tests), "held_back" in TASKS["apart"].model_dump_json()) == (repr(TASKS["apart"].tests), False)
     with pytest.raises(ValueError, match="'2' is neither the number of a case"):
         task_of("main.py", BUG, {**ASSERTS, "held_back": [2]})
+
+
+def test_a_repair_cannot_get_into_the_tests_process_with_a_list_that_holds_itself(grader):
+    def verdict_of(case, body):
+        task = task_of("main.py", BUG, {"kind": "asserts", "cases": [case]})
+        return grade(grader, task, Patch.from_files({"main.py": f"def double(x):\n    {body}\n"}))
+
+    caused = verdict_of("seen = []\ndouble(seen)\ndouble(seen)", "x.append(x)")
+    assert caused.tests[0].message.startswith("RecursionError")
+    assert verdict_of("own = []\nown.append(own)\nassert double(own) == 1", "return len(x)").status == "passed"
