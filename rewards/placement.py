@@ -7,7 +7,7 @@ from repairgym.rewards.attempt import Attempt, Credit
 from repairgym.tasks.edits import DIVIDER, REPLACE, SEARCH
 from repairgym.tasks.patch import Hunk, split_lines
 from repairgym.tasks.replies import ReplyFormat
-from repairgym.tasks.spans import Run, hunks_of, path_of, runs_of
+from repairgym.tasks.spans import Run, edits_with_spans, hunks_of, path_of, runs_of
 from repairgym.tasks.thinking import answer_start
 
 Extent = tuple[int, int]
@@ -26,7 +26,7 @@ def span_extents(attempt: Attempt) -> list[list[Extent]]:
     ]
     texts, cursor = [text for text, _ in rows], 0
     extents: list[list[Extent]] = []
-    for edit in attempt.reply.patch.edits:
+    for edit in edits_with_spans(attempt.reply.patch, attempt.task.shown):
         for hunk in hunks_of(edit, attempt.task.shown.get(path_of(edit), "")):
             wanted = [line.strip() for line in _as_written(hunk, reply_format)]
             starts = [at for at in range(cursor, len(texts)) if texts[at : at + len(wanted)] == wanted]

@@ -93,8 +93,11 @@ def _parquet_rows(path: Path, stream: IO[bytes]) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(stream if path.is_file() else io.BytesIO(stream.read())).iter_batches(64)
-        for number, fields in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+        table = pyarrow.parquet.ParquetFile(stream if path.is_file() else io.BytesIO(stream.read()))
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        if any(group.total_byte_size > MAX_TASK_BYTES * max(group.num_rows, 1) for group in groups):
+            raise InputError(f"{path} has a record larger than {MAX_TASK_BYTES >> 20} MB")
+        for number, fields in enumerate(chain.from_iterable(b.to_pylist() for b in table.iter_batches(64)), 1):
             yield Row(f"{path}, row {number}", fields)
     except pyarrow.ArrowException as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from None

@@ -3,12 +3,26 @@
 import difflib
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
-from repairgym.tasks.patch import FileEdit, Hunk, Patch, PatchError, bare_lines, locate_hunk, shift_after, split_lines
+from repairgym.tasks.patch import (
+    Effort,
+    FileEdit,
+    Hunk,
+    Patch,
+    PatchError,
+    bare_lines,
+    locate_hunk,
+    shift_after,
+    split_lines,
+)
 
 CONTEXT_LINES = 3
+_MAX_HUNKS, _MAX_HUNK_LINES = 200, 5000
+_MAX_COMPARISONS = 200_000_000
 
 
 @dataclass(frozen=True)
@@ -47,14 +61,41 @@ def hunks_of(edit: FileEdit, before: str) -> tuple[Hunk, ...]:
 def runs_of(hunk: Hunk) -> list[Run]:
     """As a diff marked them. In the other formats, old and new lines are compared."""
     if hunk.signs is None:
-        opcodes = difflib.SequenceMatcher(None, hunk.old, hunk.new, autojunk=False).get_opcodes()
-        return [Run(slice(*bounds[:2]), slice(*bounds[2:])) for tag, *bounds in opcodes if tag != "equal"]
+        return _compare(hunk.old, hunk.new)
     signs = hunk.signs
 
     def counted(run: re.Match[str], other_side: str) -> slice:
         return slice(*(end - signs.count(other_side, 0, end) for end in run.span()))
 
     return [Run(counted(run, "+"), counted(run, "-")) for run in re.finditer(r"[-+]+", signs)]
+
+
+def _compare(old: tuple[str, ...], new: tuple[str, ...]) -> list[Run]:
+    """difflib's time is cubic at worst, so long texts get one run, from their first difference to their last."""
+    counts = Counter(new)
+    if sum(counts[line] + 1 for line in old) * min(len(old), len(new)) <= _MAX_COMPARISONS or old == new:
+        opcodes = [] if old == new else difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+        return [Run(slice(*bounds[:2]), slice(*bounds[2:])) for tag, *bounds in opcodes if tag != "equal"]
+    head = _num_equal(old, new)
+    tail = _num_equal(old[head:][::-1], new[head:][::-1])
+    return [Run(slice(head, len(old) - tail), slice(head, len(new) - tail))]
+
+
+def _num_equal(first: Sequence[str], second: Sequence[str]) -> int:
+    return sum(takewhile(bool, map(str.__eq__, first, second)))
+
+
+def edits_with_spans(patch: Patch, sources: Mapping[str, str]) -> tuple[FileEdit, ...]:
+    """The patch's edits, or none if it is so large that finding its spans would hold up other work."""
+    hunks, effort = [hunk for edit in patch.edits for hunk in edit.hunks], Effort()
+    if max(len(hunks), len(patch.edits)) > _MAX_HUNKS or sum(len(h.old + h.new) for h in hunks) > _MAX_HUNK_LINES:
+        return ()
+    try:
+        for edit in patch.edits:
+            effort.spend(sources.get(edit.source or "", ""), edit.text or "", times=len(edit.hunks) or 1)
+    except PatchError:
+        return ()
+    return patch.edits
 
 
 def path_of(edit: FileEdit) -> str:
@@ -65,7 +106,7 @@ def find_spans(patch: Patch, sources: Mapping[str, str]) -> list[Span]:
     """In the order written. A hunk that does not fit `sources` has the place and the context that it claims."""
     spans: list[Span] = []
     files: dict[str, list[str]] = {}
-    for edit in patch.edits:
+    for edit in edits_with_spans(patch, sources):
         path, origin = path_of(edit), posixpath.normpath(edit.source or path_of(edit))
         text = sources.get(origin, "")
         lines = files[path] = files[origin] if origin in files and edit.text is None else bare_lines(text)

@@ -3,13 +3,17 @@
 import gzip
 import json
 
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from repairgym.jobs.recipe_files import load_recipe
 from repairgym.tasks import rows, tables
+from repairgym.tasks.diffs import read_diff
 from repairgym.tasks.errors import InputError
+from repairgym.tasks.patch import Patch
+from repairgym.tasks.spans import find_spans
 from repairgym.tasks.yaml_text import parse_yaml
 
 VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.text(max_size=9), st.lists, max_leaves=4)
@@ -60,3 +64,17 @@ def test_yamls_aliases_and_nesting_are_bounded():
 def test_yes_is_not_a_number(override):
     with pytest.raises(InputError, match="cannot be true or false"):
         load_recipe("demo", [override])
+
+
+def test_a_parquet_record_is_bounded_after_decompression(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "MAX_TASK_BYTES", 1 << 20)
+    pyarrow.parquet.write_table(pyarrow.table({"code": ["x" * (2 << 20)]}), path := tmp_path / "data.parquet")
+    with pytest.raises(InputError, match="than 1 MB"):
+        list(rows.read_rows(path))
+
+
+def test_a_huge_patch_gets_coarse_spans_or_none():
+    sources = {"a.py": "first\n" + "x\ny\n" * 5000 + "last\n"}
+    rewritten = Patch.from_files({"a.py": "first\n" + "y\nz\n" * 5000 + "last\n"})
+    assert [(span.line, len(span.added)) for span in find_spans(rewritten, sources)] == [(2, 10000)]
+    assert find_spans(read_diff("--- a/a.py\n+++ b/a.py\n" + "@@ -2 +2 @@\n-x\n+z\n" * 1000), sources) == []
