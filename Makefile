@@ -1,7 +1,6 @@
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-PACKAGES := __init__.py actors cluster envs jobs rewards sandbox tasks
 
 .PHONY: setup demo test check lint gpu-report
 
@@ -20,11 +19,9 @@ test: setup
 check: setup
 	@$(MAKE) --no-print-directory -j2 --output-sync lint test ARGS="-q -m 'not slow and not docker and not vllm and not service'"
 
-# mypy cannot follow an editable install, so it reads the packages through links.
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@mkdir -p .mypy-path/repairgym && ln -sf $(addprefix ../../,$(PACKAGES)) .mypy-path/repairgym/
 	$(BIN)/mypy -p repairgym
 
 gpu-report: setup

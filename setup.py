@@ -3,7 +3,7 @@
 from setuptools import find_namespace_packages, setup
 from setuptools.command.build_py import build_py
 
-FOLDERS = ("actors", "cluster", "envs", "jobs", "rewards", "sandbox", "tasks")
+FOLDERS = ("actors", "cluster", "common", "envs", "jobs", "rewards", "sandbox", "tasks")
 
 
 class BuildWithoutLooseScripts(build_py):

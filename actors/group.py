@@ -1,8 +1,10 @@
-"""The unit of work, one task and its samples, and the small report of it that the driver reads."""
+"""The unit of work, which is one task and its episodes, and what the driver reads of it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from repairgym.actors.experience import Sample
+from repairgym.actors.experience import GroupSize
+from repairgym.envs.episodes import Episode
 from repairgym.rewards.attempt import Attempt, Credit
 from repairgym.tasks.replies import Form
 from repairgym.tasks.task import Task
@@ -11,18 +13,26 @@ from repairgym.tasks.verdict import Verdict
 
 @dataclass(frozen=True)
 class Group:
+    """A task's episodes, on their way from the rollout workers through the executors to the scorers."""
+
     task: Task
-    prompt_ids: tuple[int, ...]
-    samples: tuple[Sample, ...]
-    token_ends: tuple[tuple[int, ...], ...]
-    """For each sample, how many characters of its text are complete after each token."""
-    attempts: tuple[Attempt, ...]
-    """Their verdicts are filled in by the executor."""
+    episodes: tuple[Episode, ...]
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [episode.attempt for episode in self.episodes]
+
+    def with_attempts(self, attempts: Iterable[Attempt]) -> "Group":
+        pairs = zip(self.episodes, attempts, strict=True)
+        return replace(self, episodes=tuple(replace(episode, attempt=attempt) for episode, attempt in pairs))
 
 
 @dataclass(frozen=True)
 class SampleReport:
+    """An episode as `samples.jsonl` stores it. The driver fetches these only for the groups that it writes down."""
+
     completion: str
+    """The last reply."""
     form: Form
     verdict: Verdict
     rewards: dict[str, float]
@@ -35,13 +45,16 @@ class SampleReport:
     leak: float | None = None
     credits: tuple[Credit, ...] = ()
     """What went to parts of the completion, weighted."""
+    earlier_replies: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
-class GroupReport:
-    task_id: str
-    samples: tuple[SampleReport, ...]
+class GroupSummary:
+    """The few numbers that the driver reads of every group."""
 
-    @property
-    def was_executed(self) -> bool:
-        return self.samples[0].verdict.status != "not_run"
+    task_id: str
+    size: GroupSize
+    figures: tuple[dict[str, float], ...]
+    """For each episode, its value of each metric that applies to it, such as `reward` and `pass_rate`."""
+    void_reason: str | None = None
+    """Why the first void run was void."""

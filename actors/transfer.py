@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from repairgym.tasks.errors import InfrastructureError
+from repairgym.common.errors import InfrastructureError
 
 Backend = Literal["nccl", "ipc"]
 """Which of vLLM's transfers: between GPUs, or between processes on one GPU."""
@@ -41,6 +41,15 @@ class Probe:
                 f"and max_logprob_gap is {self.max_gap}"
             )
         return gap
+
+
+@dataclass(frozen=True)
+class Export:
+    """The version of the learner's weights, and the number of chunks that they would be sent in."""
+
+    version: int
+    num_chunks: int
+    frozen_since: int | None
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import numpy as np
 from arms import parse_options, print_table, train_stages
 from matplotlib.figure import Figure
 
-from repairgym.jobs.recipe_files import load_recipe
-from repairgym.tasks.rows import read_rows
+from repairgym.common.rows import read_rows
+from repairgym.jobs.recipes.loading import load_recipe
 
 SEQUENCE = {"kind": "learned", "sequence": "sequence_reward"}
 LINE = SEQUENCE | {"line": "line_reward"}

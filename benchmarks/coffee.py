@@ -7,7 +7,7 @@ from pathlib import Path
 
 from arms import parse_options, print_table, train_stages
 
-from repairgym.jobs.recipe_files import load_recipe
+from repairgym.jobs.recipes.loading import load_recipe
 
 TITLES = {
     "none": "No feedback",

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from repairgym.tasks.rows import read_rows, write_rows
+from repairgym.common.rows import read_rows, write_rows
 from repairgym.tasks.sources import load_tasks
 from repairgym.tasks.task import Task
 

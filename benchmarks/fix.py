@@ -11,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from repairgym.jobs.statistics import pass_rate
+from repairgym.jobs.evaluation.statistics import pass_rate
 from repairgym.sandbox.grader import LocalGrader
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.sources import load_tasks

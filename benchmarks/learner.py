@@ -19,10 +19,11 @@ from matrices import forward_flops, peak_flops
 from random_model import SIZES, save_random_model
 from transformers import AutoConfig
 
-from repairgym.actors.experience import Experience, Sample
+from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.learner import distributed
 from repairgym.actors.learner.config import GrpoConfig, LearnerConfig
 from repairgym.actors.learner.learner import Learner
+from repairgym.envs.policy import Turn
 
 ON_GPU = torch.cuda.is_available()
 ARMS = {
@@ -41,16 +42,22 @@ def random_groups(num_prompts: int, prompt_tokens: int, num_samples: int, reply_
         return tuple(rng.choices(range(49152), k=count))
 
     def group() -> Experience:
-        samples = tuple(Sample(tokens(reply_tokens), (-11.0,) * reply_tokens, "length", -1) for _ in range(num_samples))
-        return Experience(tokens(prompt_tokens), samples, tuple((rng.random(),) * reply_tokens for _ in samples))
+        turns = [
+            Turn("", "length", (), tokens(reply_tokens), (-11.0,) * reply_tokens, (), -1) for _ in range(num_samples)
+        ]
+        return Experience.of(tokens(prompt_tokens), [Trajectory.of([turn], [rng.random()]) for turn in turns])
 
     return [group() for _ in range(num_prompts)]
+
+
+def step(learner: Learner, groups: list[Experience]) -> None:
+    learner.step([list(range(len(groups)))], *groups)
 
 
 def profile(learner: Learner, groups: list[Experience]) -> dict[str, float]:
     """Each kind of operation's share of a step."""
     with torch.profiler.profile() as profiler:
-        learner.step(*groups)
+        step(learner, groups)
     kinds, times = {"attention": "attention", "aten::mm": "matrix_products", "addmm": "matrix_products"}, Counter()
     for event in profiler.key_averages():
         kind = next((kind for word, kind in (kinds | {"adam": "optimizer"}).items() if word in event.key), "other")
@@ -61,12 +68,12 @@ def profile(learner: Learner, groups: list[Experience]) -> dict[str, float]:
 
 def measure(learner: Learner, groups: list[Experience], steps: int) -> tuple[float, float]:
     """A step's seconds, and the gigabytes that it needs beyond weights and optimizer."""
-    learner.step(*(groups if steps > 1 or ON_GPU else random_groups(1, 8, 2, 8)))
+    step(learner, groups if steps > 1 or ON_GPU else random_groups(1, 8, 2, 8))
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
     resting, began = torch.cuda.memory_allocated() if ON_GPU else psutil.Process().memory_info().rss, time.monotonic()
     for _ in range(steps):
-        learner.step(*groups)
+        step(learner, groups)
     if ON_GPU:
         torch.cuda.synchronize()
     peak = torch.cuda.max_memory_allocated() if ON_GPU else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 from statistics import median
 
-from repairgym.jobs.recipe_files import load_recipe
-from repairgym.jobs.stages.kinds import GrpoStage
-from repairgym.tasks.rows import read_rows
+from repairgym.common.rows import read_rows
+from repairgym.jobs.recipes.loading import load_recipe
+from repairgym.jobs.recipes.stages import GrpoStage
 
 
 def train(run_dir: Path, seed: int, *overrides: str) -> dict[str, dict]:

@@ -13,8 +13,8 @@ from statistics import fmean
 from arms import repairgym, train_stages
 
 from repairgym.cluster.plan import SHARED_CPUS
-from repairgym.jobs.recipe_files import load_recipe
-from repairgym.tasks.rows import read_rows
+from repairgym.common.rows import read_rows
+from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.tasks.sources import load_tasks, save_tasks
 
 SLOTS, SLOW_EVERY = 64, 4

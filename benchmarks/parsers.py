@@ -53,7 +53,7 @@ def parsers() -> dict:
         expected_tests(JunitTests.model_construct(files={"T.java": text}))
 
     return {
-        "reply": lambda text: applied(read_reply(text, FILES, mend=True).patch),
+        "reply": lambda text: applied(read_reply(text, FILES, lenient=True).patch),
         "diff": lambda text: [applied(read_diff(each)) for each in (text, mend_diff(text, "main.py"))],
         "java": read_java,
     }

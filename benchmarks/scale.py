@@ -10,7 +10,7 @@ from statistics import fmean
 
 from memory import run_watched
 
-from repairgym.tasks.rows import read_rows
+from repairgym.common.rows import read_rows
 
 
 def learner(prompt_tokens: int) -> dict[str, float]:

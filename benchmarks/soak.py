@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from repairgym.tasks.rows import read_rows, write_rows
+from repairgym.common.rows import read_rows, write_rows
 
 TASK = {
     "id": "add",

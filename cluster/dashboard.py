@@ -95,7 +95,7 @@ class Dashboard:
         return self._await_end(job_id, STOP_SECONDS + 30)
 
     @contextlib.contextmanager
-    def errand(self, command: Sequence[str], last_words: str, seconds: float) -> Iterator[tuple[Any, str]]:
+    def head_job(self, command: Sequence[str], last_words: str, seconds: float) -> Iterator[tuple[Any, str]]:
         """Runs a short job on the head, and yields it and what it printed after `last_words`. It is not listed."""
         with self._explained():
             job_id = self._jobs.submit_job(entrypoint=f"exec {shlex.join(command)}", metadata={_ERRAND: ""})

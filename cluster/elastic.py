@@ -29,12 +29,12 @@ class Bounds:
 class Sizer:
     """Grows to what the work has needed all through the last moments, and shrinks to what it needed at its peak."""
 
-    def __init__(self, lanes: int, idle_seconds: float) -> None:
-        self._lanes, self._idle_seconds = lanes, idle_seconds
+    def __init__(self, max_concurrency: int, idle_seconds: float) -> None:
+        self._max_concurrency, self._idle_seconds = max_concurrency, idle_seconds
         self._needs: deque[tuple[float, int]] = deque()
 
     def size(self, now: float, load: Load, bounds: Bounds) -> int:
-        self._needs.append((now, math.ceil((load.queued + load.running) / self._lanes)))
+        self._needs.append((now, math.ceil((load.queued + load.running) / self._max_concurrency)))
         while len(self._needs) > 1 and self._needs[1][0] <= now - max(self._idle_seconds, GROW_SECONDS):
             self._needs.popleft()
         size, seen = load.ready + load.starting, now - self._needs[0][0]
@@ -72,7 +72,7 @@ class Scaler:
         self._thread.start()
 
     def follow(self, pool: Pool) -> None:
-        self._sizer, self._pool = Sizer(pool.lanes, self._idle_seconds), pool
+        self._sizer, self._pool = Sizer(pool.max_concurrency, self._idle_seconds), pool
 
     def close(self) -> None:
         self._closed.set()

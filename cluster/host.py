@@ -9,7 +9,8 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from functools import lru_cache
+from typing import Any, Generic, TypeVar, cast
 
 import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError
@@ -19,15 +20,30 @@ from repairgym.cluster.errors import ActorLost, ClusterError, OutOfMemory, WorkL
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.session import restore_proxies
 
-Ref: TypeAlias = Any
-"""A Ray object ref."""
+T = TypeVar("T")
 _FETCH_SECONDS = 600
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _NAMESPACE = f"repairgym-{uuid.uuid4().hex[:8]}"
 _numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
+class Ref(Generic[T]):
+    """For annotations: a Ray object ref to a value of this type."""
+
+
+class Shared(Generic[T]):
+    """A large argument of many calls. It is put in the object store once, and each worker fetches it once."""
+
+    def __init__(self, value: T) -> None:
+        self._ref = ray.put(value)
+
+    def __call__(self) -> T:
+        return cast(T, _fetch_once(self._ref))
+
+
 class Host:
+    """The Ray actor that holds a pool's worker and calls its methods."""
+
     def start(self, role: str, threads: int, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         """Not a constructor, so that an error reaches the driver as itself."""
         tune_process(threads)
@@ -99,7 +115,7 @@ def no_room(share: Allocation) -> ClusterError:
     return ClusterError(f"waited {share.wait_seconds:g} s for a node with {share.needs} free for the {share.role}")
 
 
-def await_all(refs: Sequence[Ref], seconds: float, purpose: str) -> list[Any]:
+def await_all(refs: Sequence[Ref[T]], seconds: float, purpose: str) -> list[T]:
     """The results. The first failure is raised at once, as the actor raised it."""
     deadline, pending, results = time.monotonic() + seconds, list(refs), {}
     try:
@@ -121,6 +137,9 @@ def await_all(refs: Sequence[Ref], seconds: float, purpose: str) -> list[Any]:
         raise ActorLost(f"an actor died while we waited for {purpose}: {cause}") from None
 
 
-def fetch(ref: Ref) -> Any:
+def fetch(ref: Ref[T]) -> T:
     """What a finished call returned."""
     return await_all([ref], _FETCH_SECONDS, "a finished call")[0]
+
+
+_fetch_once = lru_cache(maxsize=2)(fetch)

@@ -9,10 +9,10 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
@@ -25,11 +25,14 @@ from repairgym.cluster.stopwatch import Stopwatch
 from repairgym.cluster.worker import START_SECONDS, Worker
 
 NUM_ATTEMPTS = 3
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Load:
+    """How many workers and calls a pool has in each state."""
+
     ready: int
     starting: int
     """These include workers that wait for a node, which is what Ray's autoscaler acts on."""
@@ -39,7 +42,7 @@ class Load:
 
 
 class Pool:
-    """Each actor holds `factory(*arguments)`, and runs up to `lanes` calls at once. They start in the background.
+    """Actors that start in the background. Each holds `factory(*arguments)`, and runs `max_concurrency` calls at once.
 
     A call that fails is tried again, and a worker that dies or misses the deadline is replaced. Errors of the `fatal`
     types are passed on at once.
@@ -52,10 +55,10 @@ class Pool:
         arguments: tuple[Any, ...] = (),
         *,
         deadline: float,
-        lanes: int = 1,
+        max_concurrency: int = 1,
         fatal: tuple[type[Exception], ...] = (),
     ) -> None:
-        self.allocation, self.lanes = allocation, lanes
+        self.allocation, self.max_concurrency = allocation, max_concurrency
         self._factory, self._arguments, self._deadline, self._fatal = factory, arguments, deadline, fatal
         self._tags = {"run": allocation.run, "role": allocation.role}
         self._changed = threading.Condition()
@@ -63,6 +66,7 @@ class Pool:
         self._queue: deque[Job] = deque()
         self._workers: list[Worker] = []
         self._is_paused = self._has_started = False
+        self._catch_up: Callable[[], Call[Any]] | None = None
         self.failure: BaseException | None = None
         self._busy = Stopwatch()
         self.num_restarts = 0
@@ -74,37 +78,38 @@ class Pool:
         """How long it has had at least one call under way."""
         return self._busy.seconds
 
-    def catch_up(self) -> Call | None:
-        """What a new worker must be told before it takes work."""
-        return None
+    def set_catch_up(self, catch_up: Callable[[], Call[Any]] | None) -> None:
+        """From now on, a new worker runs the call that this returns before it takes any work."""
+        with self._joining:
+            self._catch_up = catch_up
 
-    def submit(self, call: Call) -> Future[Ref]:
-        return self._submit(Job(call, None, [Future()]))[0]
+    def submit(self, call: Call[T], affinity: Hashable | None = None) -> Future[Ref[T]]:
+        return self._submit(Job(call, None, [Future()], affinity))[0]
 
-    def scatter(self, call: Call, num_outputs: int) -> list[Future[Ref]]:
-        """For a method that returns a sequence: each item becomes an object of its own."""
+    def scatter(self, call: Call[Sequence[T]], num_outputs: int) -> list[Future[Ref[T]]]:
+        """Submits a call that returns a sequence, each item of which becomes an object of its own."""
         return self._submit(Job(call, num_outputs, [Future() for _ in range(num_outputs)]))
 
-    def withdraw(self, future: Future[Ref]) -> bool:
+    def withdraw(self, future: Future[Ref[T]]) -> bool:
         """Cancels a call, if it is still in the queue."""
         with self._changed:
             if job := next((job for job in self._queue if job.futures == [future]), None):
                 self._queue.remove(job)
         return job is not None and future.cancel()
 
-    def broadcast(self, call: Call) -> list[Ref]:
+    def broadcast(self, call: Call[T]) -> list[Ref[T]]:
         """Runs the call on every worker that has joined. One that dies is replaced, and catches up."""
         results = []
         with self._joining:
-            for worker, refs in [(worker, worker.tell(call)) for worker in list(self._workers) if worker.is_ready]:
+            for worker, refs in [(worker, worker.submit(call)) for worker in list(self._workers) if worker.is_ready]:
                 try:
-                    worker.hear(call, *refs)
+                    worker.wait(call, *refs)
                     results.append(refs[1])
                 except ActorLost:
                     self._replace(worker)
         return results
 
-    def gather(self, call: Call) -> list[Any]:
+    def gather(self, call: Call[T]) -> list[T]:
         """A broadcast whose results are small, and wanted here."""
         return [fetch(result) for result in self.broadcast(call)]
 
@@ -133,7 +138,7 @@ class Pool:
 
     def living_actors(self) -> list[Any]:
         """The actors that answer now. The others are replaced."""
-        self.broadcast(Call("__repr__"))
+        self.broadcast(Call(object.__repr__))
         return [worker.actor for worker in list(self._workers) if worker.is_ready]
 
     def load(self) -> Load:
@@ -158,7 +163,7 @@ class Pool:
         for worker in list(self._workers):
             self._dismiss(worker)
 
-    def _submit(self, job: Job) -> list[Future[Ref]]:
+    def _submit(self, job: Job) -> list[Future[Ref[Any]]]:
         def enqueue_when_ready(_: object = None) -> None:
             inputs = [argument for argument in job.call.arguments if isinstance(argument, Future)]
             if waiting := next((future for future in inputs if not future.done()), None):
@@ -181,7 +186,7 @@ class Pool:
 
     def _add_worker(self, attempt: int = 1) -> None:
         slot = min(set(range(len(self._workers) + 1)) - {worker.slot for worker in self._workers})
-        self._workers.append(worker := Worker(self.allocation, slot, self.lanes, self._deadline))
+        self._workers.append(worker := Worker(self.allocation, slot, self.max_concurrency, self._deadline))
         threading.Thread(target=self._start, args=(worker, attempt), daemon=True).start()
 
     def _start(self, worker: Worker, attempt: int) -> None:
@@ -204,16 +209,16 @@ class Pool:
     def _join(self, worker: Worker) -> None:
         with self._joining:
             try:
-                call = self.catch_up()
+                call = self._catch_up and self._catch_up()
             except ClusterError as error:  # It is no fault of the worker's, so another would not help.
                 self._stop(error)
                 return
             if call:
-                worker.hear(call, *worker.tell(call))
+                worker.wait(call, *worker.submit(call))
             with self._changed:
                 worker.is_ready = self._has_started = True
                 self._changed.notify_all()
-        for _ in range(self.lanes):
+        for _ in range(self.max_concurrency):
             threading.Thread(target=self._serve, args=(worker,), daemon=True).start()
 
     def _await_node(self, worker: Worker) -> bool:
@@ -240,11 +245,15 @@ class Pool:
     def _take(self, worker: Worker) -> Job | None:
         with self._changed:
             while not (worker.is_leaving or self.failure):
-                idle = [other.served for other in self._workers if other.num_busy < self.lanes and not other.is_leaving]
+                idle = [
+                    other.served
+                    for other in self._workers
+                    if other.num_busy < self.max_concurrency and not other.is_leaving
+                ]
                 job = None if self._is_paused else choose(self._queue, worker.served, idle)
-                if job and (job.call.affinity is not None or not self._is_busier_than_another(worker)):
-                    if job.call.affinity is not None and job.call.affinity not in worker.served:
-                        worker.served.append(job.call.affinity)
+                if job and (job.affinity is not None or not self._is_busier_than_another(worker)):
+                    if job.affinity is not None and job.affinity not in worker.served:
+                        worker.served.append(job.affinity)
                     self._queue.remove(job)
                     worker.num_busy += 1
                     self._changed.notify_all()  # Others may have left calls for this worker.

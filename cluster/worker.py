@@ -18,24 +18,28 @@ PING_SECONDS = 60
 
 
 class Worker:
-    def __init__(self, allocation: Allocation, slot: int, lanes: int, deadline: float) -> None:
-        self._role, self.slot, self._lanes, self._deadline = allocation.role, slot, lanes, deadline
-        concurrency = 1 if lanes == 1 else lanes + 2  # For a broadcast, and for pings and `close`.
+    def __init__(self, allocation: Allocation, slot: int, max_concurrency: int, deadline: float) -> None:
+        self._role, self.slot, self._max_concurrency, self._deadline = allocation.role, slot, max_concurrency, deadline
+        concurrency = 1 if max_concurrency == 1 else max_concurrency + 2  # For a broadcast, and for pings and `close`.
         actor = ray.remote(type(f"{allocation.role.title()}Actor", (Host,), {}))
         self.actor = actor.options(**actor_options(allocation, slot), max_concurrency=concurrency).remote()
         self.is_placed = self.is_ready = self.is_leaving = False
         self.num_busy = 0
         self.served: deque[Hashable] = deque(maxlen=16)
 
-    def tell(self, call: Call) -> tuple[Ref, Ref]:
+    def submit(self, call: Call[Any]) -> tuple[Ref[Any], Ref[Any]]:
         """Outside the queue. The first ref only says that the call succeeded, and the second is its result."""
         receipt, result = self.actor.call.options(num_returns=2).remote(call.method, None, *call.arguments)
         return receipt, result
 
-    def hear(self, call: Call, receipt: Ref, *outputs: Ref) -> float:
-        """The seconds that the call took. A worker with a spare lane must answer pings meanwhile."""
+    def wait(self, call: Call[Any], receipt: Ref[Any], *outputs: Ref[Any]) -> float:
+        """The seconds that the call took. A worker with a spare thread must answer pings meanwhile."""
         remaining = self._deadline
-        while self._lanes > 1 and remaining > PING_SECONDS and not ray.wait([receipt], timeout=PING_SECONDS / 4)[0]:
+        while (
+            self._max_concurrency > 1
+            and remaining > PING_SECONDS
+            and not ray.wait([receipt], timeout=PING_SECONDS / 4)[0]
+        ):
             remaining -= PING_SECONDS / 4
             self.ping()
         try:
@@ -49,15 +53,15 @@ class Worker:
     def ping(self) -> None:
         await_all([self.actor.__ray_ready__.remote()], PING_SECONDS, f"a sign of life from a {self._role} worker")
 
-    def run(self, job: Job) -> tuple[float, list[Ref]]:
+    def run(self, job: Job) -> tuple[float, list[Ref[Any]]]:
         call = job.call
         arguments: list[Any] = [each.result() if isinstance(each, Future) else each for each in call.arguments]
         method = self.actor.call.options(num_returns=1 + len(job.futures))
         receipt, *outputs = method.remote(call.method, job.num_outputs, *arguments)
-        return self.hear(call, receipt, *outputs), outputs
+        return self.wait(call, receipt, *outputs), outputs
 
     def end(self, *, gently: bool) -> None:
-        if gently and self.is_ready and (self._lanes > 1 or not self.num_busy):
+        if gently and self.is_ready and (self._max_concurrency > 1 or not self.num_busy):
             with contextlib.suppress(Exception):
                 ray.get(self.actor.close.remote(), timeout=10)
         ray.kill(self.actor)

@@ -2,18 +2,20 @@
 
 import contextlib
 import difflib
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import takewhile
 
 from jinja2 import TemplateError
 
+from repairgym.common.errors import InputError
+from repairgym.common.storage import local_copy
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.policy import RAW, Messages
+from repairgym.envs.policy import RAW, Messages, Turn
 from repairgym.rewards.tokenizer import keeps_code, load_tokenizer
-from repairgym.tasks.errors import InputError
-from repairgym.tasks.storage import local_copy
 from repairgym.tasks.thinking import TAGS
 
 _STAND_IN = "REPLY"
@@ -21,6 +23,8 @@ _STAND_IN = "REPLY"
 
 @dataclass(frozen=True)
 class Decoded:
+    """The text of sampled tokens."""
+
     text: str
     token_ends: tuple[int, ...]
     """How many characters of the text are complete after each token."""
@@ -60,12 +64,26 @@ class Chat:
             raise InputError(f"env.chat_template_kwargs: the model's chat template has no {unknown!r}{hint}")
 
     def prompt_ids(self, messages: Messages) -> tuple[int, ...]:
-        if messages[0]["role"] == RAW:
-            return tuple(self._tokenizer.encode(messages[0]["content"], verbose=False))
-        return self.encode(self._render(messages, add_generation_prompt=True))
+        return self._prompt_ids(json.dumps(messages))
 
-    def count_tokens(self, messages: Messages) -> int:
-        return len(self.prompt_ids(messages))
+    def observation_ids(self, messages: Messages, history: Sequence[Turn]) -> tuple[int, ...]:
+        """The tokens between the last turn and the next reply: the new messages, in the template's framing.
+
+        The conversation is never rendered whole again, so its earlier tokens stay exactly as they were sampled.
+        """
+        if not history:
+            return self.prompt_ids(messages)
+        new = [*takewhile(lambda message: message["role"] != "assistant", reversed(messages))][::-1]
+        if not self._uses_template:
+            return self.encode("".join(message["content"] for message in new))
+        framed = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}, *new]
+        ids = self.encode(self._render(framed, add_generation_prompt=True).partition(_STAND_IN)[2])
+        has_ended_turn = history[-1].stop_reason == "stop" and self._end_of_turn in ids
+        return ids[ids.index(self._end_of_turn) + 1 :] if has_ended_turn else ids
+
+    def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
+        earlier = sum(len(turn.observation_ids) + len(turn.action_ids) for turn in history)
+        return earlier + len(self.observation_ids(messages, history))
 
     def reply_ids(self, text: str) -> tuple[int, ...]:
         """A demonstration, as the model would write it after its prompt. Sampled text is never tokenised again.
@@ -93,6 +111,14 @@ class Chat:
         if opening and is_finished and TAGS[opening] not in text:  # The model answered without thinking.
             opening = ""
         return Decoded(opening + text, tuple(len(opening) + end for end in ends))
+
+    @lru_cache(maxsize=1024)  # noqa: B019
+    def _prompt_ids(self, messages_json: str) -> tuple[int, ...]:
+        """Cached, because every episode of a group is measured and sampled with the same prompt."""
+        messages = json.loads(messages_json)
+        if messages[0]["role"] == RAW:
+            return tuple(self._tokenizer.encode(messages[0]["content"], verbose=False))
+        return self.encode(self._render(messages, add_generation_prompt=True))
 
     def _render(self, messages: Messages, *, add_generation_prompt: bool) -> str:
         options = {"add_generation_prompt": add_generation_prompt, "tokenize": False}

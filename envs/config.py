@@ -1,4 +1,4 @@
-"""How a model is prompted."""
+"""The settings of an environment: how a model is prompted, and how long an episode may be."""
 
 from functools import lru_cache
 from typing import Literal
@@ -7,15 +7,19 @@ from jinja2 import StrictUndefined, Template, TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 from pydantic import Field, JsonValue, field_validator
 
+from repairgym.common.schema import Record
 from repairgym.envs.policy import RAW, Messages
 from repairgym.tasks.replies import ReplyFormat
-from repairgym.tasks.schema import Record
 from repairgym.tasks.task import Task
 
 _VARIABLES = ("description", "code", "language", "feedback")
 
 
 class EnvConfig(Record):
+    """How a model is prompted, and the limits of its episodes."""
+
+    entry_point: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
+    """A custom environment, as `module:Class`. The class derives from `repairgym.RepairEnv`."""
     reply_format: ReplyFormat = "edits"
     """How the model is asked to write its patch."""
     reasoning: bool = False
@@ -38,13 +42,21 @@ class EnvConfig(Record):
     """How a repository task's code is chosen. `oracle` shows the files that the reference changes."""
     max_reply_tokens: int = Field(default=256, ge=1)
     """A reply is cut off here."""
+    max_turns: int = Field(default=8, ge=1)
+    """An episode of a custom environment ends after this many replies."""
 
     @property
     def prompting(self) -> dict[str, object]:
-        """What a trained model must be asked with."""
-        return self.model_dump(exclude={"max_prompt_tokens", "max_reply_tokens", "retrieval", "endpoint_parameters"})
+        """The settings that are saved with a trained model. They name no code, since models are downloaded."""
+        limits = {"max_prompt_tokens", "max_reply_tokens", "max_turns"}
+        return self.model_dump(exclude={*limits, "entry_point", "retrieval", "endpoint_parameters"})
+
+    def allows(self, num_prompt_tokens: int) -> bool:
+        """The one check that a prompt fits. In later turns, the prompt is the whole conversation so far."""
+        return num_prompt_tokens <= self.max_prompt_tokens
 
     def messages(self, task: Task, usual: str) -> Messages:
+        """The messages of a task's prompt, whose text is `usual` unless there is a template."""
         text = usual
         if self.template is not None:
             values = (task.description.strip(), "\n".join(task.shown.values()).rstrip(), task.language, task.hint or "")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from repairgym.common.errors import InputError
 from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.patch import Patch, PatchError, split_lines
 from repairgym.tasks.task import Language, Task
 

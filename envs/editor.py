@@ -1,62 +1,61 @@
 """The frozen editor, which turns feedback into a patch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import Field
 
+from repairgym.common.schema import Record
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.episodes import EpisodeRequest, run_episodes
 from repairgym.envs.feedback import hinted
-from repairgym.envs.policy import Policy, Question
+from repairgym.envs.policy import Policy, in_order
 from repairgym.envs.repair import RepairEnv
 from repairgym.rewards.attempt import Attempt
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.replies import Reply
-from repairgym.tasks.schema import Record
 from repairgym.tasks.task import Task
-
-_TOO_LONG = Reply(None, "missing", Patch(problem="the editor's prompt is too long"))
 
 
 class Editing(Record):
-    """The defaults are the paper's."""
+    """How the editor's replies are sampled. The defaults are Coffee-Gym's."""
 
     edits: int = Field(default=1, ge=1)
     """How many are sampled for each feedback. Their scores are averaged."""
     temperature: float = Field(default=0.4, ge=0)
-    """Of the edits that reward feedback."""
+    """The sampling temperature of the edits that reward feedback."""
     top_p: float = Field(default=0.95, gt=0, le=1)
-    """Likewise."""
+    """The nucleus sampling threshold of those edits."""
 
 
 GREEDY = Editing(temperature=0)
 
 
 @dataclass(frozen=True)
-class Advice:
+class EditRequest:
+    """A task, the feedback that the editor is to follow, and the seed of its first edit."""
+
     task: Task
-    text: str | None
+    feedback: str | None
     seed: int = 0
 
 
 @dataclass(frozen=True)
 class Editor:
+    """A policy that repairs code as feedback tells it to."""
+
     policy: Policy
     config: EnvConfig
 
-    def follow(self, advice: Sequence[Advice], editing: Editing) -> list[tuple[Attempt, ...]]:
-        """The edits for each. Feedback that makes the prompt too long gets patches that do not apply."""
-        env, width = RepairEnv(self.config), editing.edits
-        prompts = [env.messages(hinted(each.task, each.text)) for each in advice]
-        fitting = [n for n, own in enumerate(prompts) if self.policy.count_tokens(own) <= self.config.max_prompt_tokens]
-        places = [(number, edit) for number in fitting for edit in range(width)]
-        questions = [
-            Question(prompts[number], editing.temperature, advice[number].seed + edit, editing.top_p)
-            for number, edit in places
+    def edit(self, requests: Sequence[EditRequest], editing: Editing) -> list[tuple[Attempt, ...]]:
+        """The edits for each request. Feedback that makes the prompt too long gets patches that do not apply."""
+        starts = [
+            EpisodeRequest(hinted(each.task, each.feedback), each.seed + edit, editing.temperature, editing.top_p)
+            for each in requests
+            for edit in range(editing.edits)
         ]
-        edits = [[Attempt(each.task, "", _TOO_LONG)] * width for each in advice]
-        for index, text in self.policy.answer(questions) if questions else ():
-            number, edit = places[index]
-            task = advice[number].task
-            edits[number][edit] = Attempt(task, self.config.reply_prefix + text, env.read(task, text, mend=False))
-        return [tuple(own) for own in edits]
+        episodes = iter(in_order(run_episodes(RepairEnv(self.config), starts, self.policy)))
+
+        def next_edit(task: Task) -> Attempt:
+            attempt = next(episodes).attempt
+            return replace(attempt, task=task, text=self.config.reply_prefix + attempt.text)
+
+        return [tuple(next_edit(each.task) for _ in range(editing.edits)) for each in requests]

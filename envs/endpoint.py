@@ -9,14 +9,14 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.policy import RAW, Messages, Question, Unfinished, estimate_tokens
-from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.envs.policy import RAW, TOO_LONG, GenerationRequest, Turn, estimate_tokens
 
 _PAUSES = (0.5, 1, 2, 4)
 """In seconds, before each further try."""
 _REPLY_SECONDS, _NOTICE_SECONDS = 1200, 60
-_TOO_LONG = ("context_length_exceeded", "context length", "context window", "context size", "prompt is too long")
+_SIGNS_OF_LENGTH = ("context_length_exceeded", "context length", "context window", "context size", "prompt is too long")
 _log = logging.getLogger(__name__)
 
 
@@ -27,6 +27,8 @@ class _TryAgain(Exception):
 class EndpointPolicy:
     """Any OpenAI-compatible server. The key, if it needs one, is OPENAI_API_KEY."""
 
+    count_tokens = staticmethod(estimate_tokens)
+
     def __init__(self, url: str, model: str, env: EnvConfig, concurrency: int) -> None:
         import openai
 
@@ -36,13 +38,10 @@ class EndpointPolicy:
         self._refused: set[str] = set()
         """Those of our own parameters that the model does not take."""
 
-    def count_tokens(self, messages: Messages) -> int:
-        return estimate_tokens(messages)
-
-    def answer(self, questions: Sequence[Question]) -> Iterator[tuple[int, str]]:
+    def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
         """After a failure, the replies already under way are still delivered."""
-        waiting, stopped = enumerate(questions), threading.Event()
-        arrivals: queue.SimpleQueue[tuple[int, str] | Exception | None] = queue.SimpleQueue()
+        waiting, stopped = enumerate(requests), threading.Event()
+        arrivals: queue.SimpleQueue[tuple[int, Turn] | Exception | None] = queue.SimpleQueue()
 
         def work() -> None:
             try:
@@ -53,7 +52,7 @@ class EndpointPolicy:
                 arrivals.put(error)
             arrivals.put(None)
 
-        num_working, failure = min(self._concurrency, len(questions)), None
+        num_working, failure = min(self._concurrency, len(requests)), None
         for _ in range(num_working):  # A thread pool would keep the process waiting for a hung server after Ctrl-C.
             threading.Thread(target=work, daemon=True).start()
         try:
@@ -77,21 +76,21 @@ class EndpointPolicy:
             except queue.Empty:
                 _log.warning("%s has answered nothing for %.0f s; Ctrl-C stops", self._url, time.monotonic() - began)
 
-    def _ask(self, question: Question) -> str:
+    def _ask(self, request: GenerationRequest) -> Turn:
         for pause in _PAUSES:
             try:
-                return self._ask_once(question)
+                return self._ask_once(request)
             except _TryAgain:
                 time.sleep(pause)
         try:
-            return self._ask_once(question)
+            return self._ask_once(request)
         except _TryAgain as error:
             raise InfrastructureError(f"{self._url} failed {len(_PAUSES) + 1} times: {error}") from None
 
-    def _ask_once(self, question: Question) -> str:
+    def _ask_once(self, request: GenerationRequest) -> Turn:
         import openai
 
-        is_raw, body = question.messages[0]["role"] == RAW, self._body(question)
+        is_raw, body = request.messages[0]["role"] == RAW, self._body(request)
         try:
             text = self._client.post("/completions" if is_raw else "/chat/completions", cast_to=str, body=body)
         except openai.APITimeoutError:
@@ -99,21 +98,23 @@ class EndpointPolicy:
         except openai.APIError as error:
             if (status := getattr(error, "status_code", 500)) >= 500 or status in (408, 409, 429):
                 raise _TryAgain(error) from None
-            if status in (400, 413, 422) and any(sign in str(error).lower() for sign in _TOO_LONG):
-                return Unfinished("", "prompt_too_long")
+            if status in (400, 413, 422) and any(sign in str(error).lower() for sign in _SIGNS_OF_LENGTH):
+                return TOO_LONG
             if status in (400, 422) and self._learn_refusal(body, str(error)):
-                return self._ask_once(question)
+                return self._ask_once(request)
             raise InputError(f"{self._url} failed: {error}") from None
         return _read(text, is_raw)
 
-    def _body(self, question: Question) -> dict[str, Any]:
-        body: dict[str, Any] = {"temperature": question.temperature, "seed": question.seed % 2**31}
-        body |= {"top_p": question.top_p} if question.top_p < 1 else {}
+    def _body(self, request: GenerationRequest) -> dict[str, Any]:
+        body: dict[str, Any] = {"temperature": request.temperature, "seed": request.seed % 2**31}
+        body |= {"top_p": request.top_p} if request.top_p < 1 else {}
         body["max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"] = self._env.max_reply_tokens
         body = {name: value for name, value in body.items() if name not in self._refused}
         body |= {"chat_template_kwargs": self._env.chat_template_kwargs or None, "model": self._model}
-        is_raw = question.messages[0]["role"] == RAW
-        body |= {"prompt": question.messages[0]["content"]} if is_raw else {"messages": question.messages}
+        is_raw = request.messages[0]["role"] == RAW
+        body |= (
+            {"prompt": "".join(m["content"] for m in request.messages)} if is_raw else {"messages": request.messages}
+        )
         return {name: value for name, value in (body | self._env.endpoint_parameters).items() if value is not None}
 
     def _learn_refusal(self, body: dict[str, Any], message: str) -> bool:
@@ -128,7 +129,7 @@ class EndpointPolicy:
         return True
 
 
-def _read(body: str, is_raw: bool) -> str:
+def _read(body: str, is_raw: bool) -> Turn:
     """Thinking that the server sets apart is left out."""
     try:
         choice = json.loads(body)["choices"][0]
@@ -139,4 +140,4 @@ def _read(body: str, is_raw: bool) -> str:
         raise _TryAgain(f"it did not answer as an OpenAI-compatible server does: {body[:200]}") from None
     if ending in ("error", "abort") or choice.get("error"):
         raise _TryAgain(f"its reply ended with an error: {str(choice.get('error') or ending)[:200]}")
-    return Unfinished(content or "", "out_of_tokens") if ending == "length" else str(content or "")
+    return Turn(str(content or ""), "length" if ending == "length" else "stop")

@@ -1,11 +1,10 @@
 """The feedback environment: the policy says what is wrong, and an editor writes the code."""
 
-from dataclasses import dataclass
-
+from repairgym.common.errors import InputError
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.env import Env
 from repairgym.envs.policy import Messages
-from repairgym.envs.repair import RepairEnv, statement_of
-from repairgym.tasks.errors import InputError
+from repairgym.envs.repair import statement_of
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.replies import Reply
 from repairgym.tasks.task import Feedback, Task
@@ -15,26 +14,22 @@ _INSTRUCTION = "Tell the author briefly what is wrong with the code and how to m
 _UNEDITED = Patch(problem="no editor has followed this feedback")
 
 
-@dataclass(frozen=True)
-class FeedbackEnv:
-    config: EnvConfig
+class FeedbackEnv(Env):
+    """Asks the policy what is wrong with buggy code. Its attempt has no patch until an `Editor` has followed it."""
+
+    def __init__(self, config: EnvConfig, *, lenient: bool = False) -> None:
+        if config.entry_point is not None:
+            raise InputError("env.entry_point: a custom environment takes patches, so it cannot go with an editor")
+        super().__init__(config, lenient=lenient)
 
     def messages(self, task: Task) -> Messages:
         return self.config.messages(task, "\n\n".join([_INSTRUCTION, *statement_of(task)]))
 
-    def can_demonstrate(self, task: Task) -> bool:
-        return feedback_of(task, correct=True) is not None
+    def demonstration(self, task: Task) -> str | None:
+        return feedback.text if (feedback := feedback_of(task, correct=True)) else None
 
-    def demonstration(self, task: Task) -> str:
-        if (feedback := feedback_of(task, correct=True)) is None:
-            raise InputError(f"task {task.id} has no correct feedback to learn from")
-        return feedback.text
-
-    def read(self, task: Task, text: str, *, mend: bool) -> Reply:
+    def read(self, task: Task, text: str) -> Reply:
         return Reply(None, "valid" if answer_of(text).strip() else "missing", _UNEDITED)
-
-
-Env = RepairEnv | FeedbackEnv
 
 
 def feedback_of(task: Task, *, correct: bool) -> Feedback | None:

@@ -1,4 +1,4 @@
-"""The environments as Gymnasium's. An episode is one step: a prompt is observed, and the action is the whole reply."""
+"""The environments as Gymnasium's. An observation is the text of the new messages, and an action is a whole reply."""
 
 import string
 from collections.abc import Callable, Sequence
@@ -10,21 +10,24 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from repairgym.envs.editor import Advice, Editing, Editor
-from repairgym.envs.feedback import Env
+from repairgym.common.errors import InputError
+from repairgym.envs.editor import Editing, Editor, EditRequest
+from repairgym.envs.env import Env
+from repairgym.envs.episodes import Conversation, Episode
+from repairgym.envs.policy import Turn
 from repairgym.rewards.attempt import Attempt, with_verdicts
 from repairgym.rewards.leak import leak_of
 from repairgym.rewards.rules import CreditRule, execution_reward
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Grader, Submission
 
 Info = dict[str, Any]
+Transition = tuple[str, float, bool, bool, Info]
 _SAMPLE_LENGTH = 32
 
 
 class AnyText(gymnasium.Space[str]):
-    """Gymnasium's own `Text` needs its characters listed, and a program may hold any."""
+    """The space of all strings. Gymnasium's own `Text` needs its characters listed, and a program may hold any."""
 
     @property
     def is_np_flattenable(self) -> bool:
@@ -41,7 +44,7 @@ class AnyText(gymnasium.Space[str]):
 
 
 @dataclass(frozen=True)
-class Game:
+class BatchedEnv:
     """The tasks, and how a reply to one is scored. With an editor, a reply is feedback."""
 
     tasks: Sequence[Task]
@@ -53,82 +56,116 @@ class Game:
     close: Callable[[], None] = lambda: None
     credit_for: CreditRule = "fail_to_pass"
 
-    def prompt(self, task: Task) -> str:
-        return "\n\n".join(message["content"] for message in self.env.messages(task))
-
-    def draw(self, rng: np.random.Generator, options: Info | None = None) -> Task:
+    def start(self, rng: np.random.Generator, options: Info | None = None) -> Conversation:
+        """Starts an episode of the task that `options` name by `task_id`, or else of a random one."""
         if (wanted := (options or {}).get("task_id")) is None:
-            return self.tasks[int(rng.integers(len(self.tasks)))]
-        if (task := next((task for task in self.tasks if task.id == wanted), None)) is None:
+            task = self.tasks[int(rng.integers(len(self.tasks)))]
+        elif (named := next((task for task in self.tasks if task.id == wanted), None)) is None:
             raise InputError(f"there is no task {wanted!r}")
-        return task
+        else:
+            task = named
+        return Conversation(self.env, task, int(rng.spawn(1)[0].integers(2**31)))
 
-    def play(self, tasks: Sequence[Task], replies: Sequence[str], rng: np.random.Generator) -> list[tuple[float, Info]]:
+    def step(
+        self, conversations: Sequence[Conversation], replies: Sequence[str], rng: np.random.Generator
+    ) -> list[Transition]:
+        """Gives each conversation its reply, and scores those that end as one batch."""
+        if len(replies) != len(conversations) or not all(isinstance(reply, str) for reply in replies):
+            raise InputError(f"expected {len(conversations)} replies, each a string")
+        episodes = [each.advance(Turn(reply)) for each, reply in zip(conversations, replies, strict=True)]
+        graded = iter(self._grade([episode.attempt for episode in episodes if episode], rng))
+
+        def transition(conversation: Conversation, episode: Episode | None) -> Transition:
+            if episode is None:
+                return _observation(conversation), 0.0, False, False, {"task_id": conversation.task.id}
+            attempt, is_truncated = next(graded), episode.ending != "done"
+            reward = execution_reward(attempt, self.partial_credit, self.credit_for)
+            return "", reward, not is_truncated, is_truncated, _info(attempt)
+
+        return list(map(transition, conversations, episodes))
+
+    def _grade(self, attempts: list[Attempt], rng: np.random.Generator) -> list[Attempt]:
         """Raises where the sandbox failed, so that our failure never becomes a reward."""
-        if len(replies) != len(tasks) or not all(isinstance(reply, str) for reply in replies):
-            raise InputError(f"expected {len(tasks)} replies, each a string")
-        pairs = list(zip(tasks, replies, strict=True))
-        attempts = [Attempt(task, text, self.env.read(task, text, mend=False)) for task, text in pairs]
         if self.editor is not None:
-            advice = [Advice(task, text, int(rng.integers(2**31))) for task, text in pairs]
-            edits = self.editor.follow(advice, self.editing)
+            requests = [EditRequest(attempt.task, attempt.text, int(rng.integers(2**31))) for attempt in attempts]
+            edits = self.editor.edit(requests, self.editing)
             attempts = [replace(attempt, edits=own) for attempt, own in zip(attempts, edits, strict=True)]
-        judged = with_verdicts(
-            attempts, lambda runs: self.grader.grade(Submission(r.task, r.reply.patch) for r in runs)
-        )
-        return [(execution_reward(each, self.partial_credit, self.credit_for), _info(each)) for each in judged]
+        return with_verdicts(attempts, lambda runs: self.grader.grade(Submission(r.task, r.reply.patch) for r in runs))
 
 
 class TextEnv(gymnasium.Env[str, str]):
-    def __init__(self, game: Game) -> None:
-        self.game, self.observation_space, self.action_space = game, AnyText(), AnyText()
-        self._task: Task | None = None
+    """One episode at a time."""
+
+    def __init__(self, batched: BatchedEnv) -> None:
+        self.batched, self.observation_space, self.action_space = batched, AnyText(), AnyText()
+        self._conversation: Conversation | None = None
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[str, Info]:
-        """`options` may name a `task_id`."""
         super().reset(seed=seed)
-        self._task = self.game.draw(self.np_random, options)
-        return self.game.prompt(self._task), {"task_id": self._task.id}
+        _close(self._conversation)
+        self._conversation = self.batched.start(self.np_random, options)
+        return _observation(self._conversation), {"task_id": self._conversation.task.id}
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, Info]:
-        if self._task is None:
+    def step(self, action: str) -> Transition:
+        """A step after the episode's end starts another episode of the same task."""
+        if self._conversation is None:
             raise gymnasium.error.ResetNeeded("call reset before step")
-        [(reward, info)] = self.game.play([self._task], [action], self.np_random)
-        return "", reward, True, False, info
+        if not self._conversation.is_open:
+            self._conversation = self.batched.start(self.np_random, {"task_id": self._conversation.task.id})
+        return self.batched.step([self._conversation], [action], self.np_random)[0]
 
     def close(self) -> None:
-        self.game.close()
+        _close(self._conversation)
+        self.batched.close()
 
 
 class TextVectorEnv(VectorEnv[Any, Any, Any]):
-    """Its replies are edited and tested as one batch. A step returns the next prompts, so no reply is wasted."""
+    """Several episodes, whose replies are tested as one batch. An episode that ends is replaced in the same step."""
 
-    def __init__(self, game: Game, num_envs: int) -> None:
-        self.game, self.num_envs = game, num_envs
+    def __init__(self, batched: BatchedEnv, num_envs: int) -> None:
+        self.batched, self.num_envs = batched, num_envs
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.single_observation_space, self.single_action_space = AnyText(), AnyText()
         self.observation_space, self.action_space = (batch_space(AnyText(), num_envs) for _ in range(2))
-        self.tasks: list[Task] = []
+        self.conversations: list[Conversation] = []
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[tuple[str, ...], Info]:
         super().reset(seed=seed)
-        self.tasks, infos = [self.game.draw(self.np_random, options) for _ in range(self.num_envs)], Info()
-        for number, task in enumerate(self.tasks):
-            infos = self._add_info(infos, {"task_id": task.id}, number)
-        return tuple(map(self.game.prompt, self.tasks)), infos
+        _close(*self.conversations)
+        self.conversations = [self.batched.start(self.np_random, options) for _ in range(self.num_envs)]
+        return self._observe()
 
     def step(self, actions: Sequence[str]) -> tuple[tuple[str, ...], Any, Any, Any, Info]:
-        if not self.tasks:
+        if not self.conversations:
             raise gymnasium.error.ResetNeeded("call reset before step")
-        outcomes = self.game.play(self.tasks, actions, self.np_random)
-        prompts, infos = self.reset()
-        for number, (_, info) in enumerate(outcomes):
-            infos = self._add_info(infos, {"final_obs": "", "final_info": info}, number)
-        ended = np.ones(self.num_envs, dtype=bool)
-        return prompts, np.array([reward for reward, _ in outcomes]), ended, ~ended, infos
+        _, *columns, own_infos = zip(*self.batched.step(self.conversations, actions, self.np_random), strict=True)
+        ended = [number for number, each in enumerate(self.conversations) if not each.is_open]
+        for number in ended:
+            self.conversations[number] = self.batched.start(self.np_random)
+        observations, infos = self._observe()
+        for number in ended:
+            infos = self._add_info(infos, {"final_obs": "", "final_info": own_infos[number]}, number)
+        rewards, terminated, truncated = map(np.array, columns)
+        return observations, rewards, terminated, truncated, infos
 
     def close_extras(self, **_: Any) -> None:
-        self.game.close()
+        _close(*self.conversations)
+        self.batched.close()
+
+    def _observe(self) -> tuple[tuple[str, ...], Info]:
+        infos = Info()
+        for number, conversation in enumerate(self.conversations):
+            infos = self._add_info(infos, {"task_id": conversation.task.id}, number)
+        return tuple(map(_observation, self.conversations)), infos
+
+
+def _close(*conversations: Conversation | None) -> None:
+    for conversation in filter(None, conversations):
+        conversation.close()
+
+
+def _observation(conversation: Conversation) -> str:
+    return "\n\n".join(message["content"] for message in conversation.observation)
 
 
 def _info(attempt: Attempt) -> Info:

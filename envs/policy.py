@@ -1,42 +1,62 @@
-"""A model that answers prompts with text, wherever it runs."""
+"""The interface of a model that replies to prompts, whether it runs here, in a pool of actors or at an endpoint."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, Self
+from typing import Literal, Protocol, TypeVar
 
 Messages = list[dict[str, str]]
+CountTokens = Callable[[Messages], int]
 RAW = "raw"
-"""The role of a lone message that the model is given as it stands, without its chat template."""
+"""The role of a first message that the model is given as it stands, without its chat template."""
 _CHARACTERS_PER_TOKEN = 3
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Question:
+class Turn:
+    """One reply of a policy, with the tokens that it was shown and those that it sampled. An endpoint gives no ids."""
+
+    text: str
+    stop_reason: Literal["stop", "length", "prompt_too_long"] = "stop"
+    observation_ids: tuple[int, ...] = ()
+    """The tokens since the turn before. In the first turn they are the prompt."""
+    action_ids: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()
+    token_ends: tuple[int, ...] = ()
+    """How many characters of the text are complete after each action token."""
+    policy_version: int = 0
+
+
+TOO_LONG = Turn("", "prompt_too_long")
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """Asks a policy for the next turn of a conversation."""
+
     messages: Messages
     temperature: float
     seed: int
     top_p: float = 1.0
-
-
-class Unfinished(str):
-    """The text of a reply that the model did not get to finish, with the reason."""
-
-    reason: Literal["out_of_tokens", "prompt_too_long"]
-
-    def __new__(cls, text: str, reason: Literal["out_of_tokens", "prompt_too_long"] = "out_of_tokens") -> Self:
-        reply = super().__new__(cls, text)
-        reply.reason = reason
-        return reply
+    history: tuple[Turn, ...] = ()
+    """The earlier turns. Their ids are used again, so that sampled text is never tokenised."""
 
 
 class Policy(Protocol):
-    def count_tokens(self, messages: Messages) -> int: ...
+    """A model that generates turns."""
 
-    def answer(self, questions: Sequence[Question]) -> Iterator[tuple[int, str]]:
-        """Each question's number and its reply, as they finish."""
+    def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int: ...
+
+    def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
+        """Yields each request's index and its turn, in the order in which they finish."""
         ...
 
 
-def estimate_tokens(messages: Messages) -> int:
-    """Where the tokenizer is unknown."""
+def in_order(results: Iterable[tuple[int, T]]) -> list[T]:
+    """Waits for results that come with their indices, and returns them in the order of those."""
+    return [result for _, result in sorted(results, key=lambda pair: pair[0])]
+
+
+def estimate_tokens(messages: Messages, history: Sequence[Turn] = ()) -> int:
+    """A count for when the tokenizer is unknown."""
     return sum(len(message["content"]) for message in messages) // _CHARACTERS_PER_TOKEN

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from repairgym.common.errors import InputError
+from repairgym.common.user_code import import_object, running_user_code
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.env import Env
 from repairgym.envs.policy import Messages
 from repairgym.tasks.edits import DIVIDER, REPLACE, SEARCH
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.fences import fence
 from repairgym.tasks.patch import PatchError
 from repairgym.tasks.replies import Reply, ReplyFormat, read_reply, reasoning_of, write_reply
@@ -22,9 +24,8 @@ _REASON = "First say briefly what is wrong. "
 _NAME_THE_FILE = "Put the path of each file on the line before its change."
 
 
-@dataclass(frozen=True)
-class RepairEnv:
-    config: EnvConfig
+class RepairEnv(Env):
+    """Shows the policy buggy code, and takes a patch from its reply. Custom environments derive from this class."""
 
     def messages(self, task: Task) -> Messages:
         # What all tasks share comes first, where prefix caches can reuse it.
@@ -34,14 +35,17 @@ class RepairEnv:
         hint = [] if task.hint is None else [f"Feedback: {task.hint}"]
         return self.config.messages(task, "\n\n".join([*parts, *statement_of(task), *hint]))
 
-    def can_demonstrate(self, task: Task) -> bool:
-        return task.reference is not None
-
-    def demonstration(self, task: Task) -> str:
+    def demonstration(self, task: Task) -> str | None:
         """The reference repair, as the policy should write it."""
-        if task.reference is None:
-            raise InputError(f"task {task.id} has no reference repair to learn from")
-        return self.write(task, task.reference)
+        return None if task.reference is None else self.write(task, task.reference)
+
+    def repaired_files(self) -> dict[str, str] | None:
+        """The files that the prompt shows, as the latest reply leaves them. None if its patch does not apply."""
+        try:
+            changes = self.read(self.task, self.reply).patch.apply(self.task.shown)
+        except PatchError:
+            return None
+        return {path: text for path, text in {**self.task.shown, **changes}.items() if text is not None}
 
     def write(self, task: Task, repair: Mapping[str, str | None]) -> str:
         """The reply that gives these files their new text."""
@@ -60,16 +64,27 @@ class RepairEnv:
         One whose patch does not fit the task's own files is left as it is.
         """
         try:
-            repair = self.write(task, self.read(task, text, mend=True).patch.apply(task.files))
+            repair = self.write(task, self.fresh(lenient=True).read(task, text).patch.apply(task.files))
         except PatchError:
             return text
         reasoning = reasoning_of(text, task.shown) if self.config.reasoning else ""
         return f"{reasoning}\n\n{repair}" if reasoning else repair
 
-    def read(self, task: Task, text: str, *, mend: bool) -> Reply:
+    def read(self, task: Task, text: str) -> Reply:
         """A patch in another format than the one asked for is still run, but counts as missing."""
-        reply = read_reply(self.config.reply_prefix + text, task.shown, mend=mend)
+        reply = read_reply(self.config.reply_prefix + text, task.shown, lenient=self.lenient)
         return reply if reply.format in (None, self.config.reply_format) else replace(reply, form="missing")
+
+
+def repair_env(config: EnvConfig) -> RepairEnv:
+    """The custom environment that the settings name, or else the built-in one."""
+    if config.entry_point is None:
+        return RepairEnv(config)
+    kind = import_object(config.entry_point, "environment")
+    if not (isinstance(kind, type) and issubclass(kind, RepairEnv)):
+        raise InputError(f"the environment {config.entry_point} must be a class that derives from repairgym.RepairEnv")
+    with running_user_code(f"the environment {config.entry_point}"):
+        return kind(config).fresh()
 
 
 def statement_of(task: Task) -> list[str]:

@@ -29,7 +29,7 @@ class TokenVectorEnv(VectorEnv[Any, Any, Any]):
     def __init__(self, text: TextVectorEnv, chat: Chat) -> None:
         self._text, self._chat, self.num_envs, self._has_ended = text, chat, text.num_envs, False
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        sizes = text.game.env.config.max_prompt_tokens, text.game.env.config.max_reply_tokens
+        sizes = text.batched.env.config.max_prompt_tokens, text.batched.env.config.max_reply_tokens
         self.single_observation_space, self.single_action_space = (Box(_PADDING, 2**30, (n,), np.int32) for n in sizes)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
@@ -46,9 +46,9 @@ class TokenVectorEnv(VectorEnv[Any, Any, Any]):
         return self._observe(), rewards, np.full(self.num_envs, self._has_ended), np.full(self.num_envs, False), {}
 
     def _observe(self) -> Any:
-        rows = np.full((self.num_envs, self._text.game.env.config.max_prompt_tokens), _PADDING, dtype=np.int32)
-        for row, task in zip(rows, () if self._has_ended else self._text.tasks, strict=False):
-            ids = self._chat.prompt_ids(self._text.game.env.messages(task))
+        rows = np.full((self.num_envs, self._text.batched.env.config.max_prompt_tokens), _PADDING, dtype=np.int32)
+        for row, conversation in zip(rows, () if self._has_ended else self._text.conversations, strict=False):
+            ids = self._chat.prompt_ids(conversation.messages)
             row[-len(ids) :] = ids
         return rows
 

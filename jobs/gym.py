@@ -8,16 +8,17 @@ from typing import Any
 
 import gymnasium
 
-from repairgym.actors.rollout.frozen import open_here, split_source
+from repairgym.actors.rollout.frozen import open_policy, split_source
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.editor import Editing, Editor
-from repairgym.envs.feedback import Env, FeedbackEnv
-from repairgym.envs.gym import Game, TextEnv, TextVectorEnv
+from repairgym.envs.env import Env
+from repairgym.envs.feedback import FeedbackEnv
+from repairgym.envs.gym import BatchedEnv, TextEnv, TextVectorEnv
 from repairgym.envs.policy import estimate_tokens
-from repairgym.envs.repair import RepairEnv
-from repairgym.jobs.graders import open_grader
-from repairgym.jobs.prompting import add_context
-from repairgym.jobs.run_folder import trained_env
+from repairgym.envs.repair import repair_env
+from repairgym.jobs.evaluation.graders import open_grader
+from repairgym.jobs.evaluation.prompting import add_context
+from repairgym.jobs.store.run_folder import trained_env
 from repairgym.rewards.rules import CreditRule, check_rule
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.environments import Environments
@@ -33,8 +34,10 @@ def _repair(
     sandbox: Settings = None,
     partial_credit: float = 1.0,
     credit_for: CreditRule = "fail_to_pass",
-) -> Game:
-    return _game(tasks, RepairEnv(EnvConfig.model_validate(env or {})), sandbox, partial_credit, check_rule(credit_for))
+) -> BatchedEnv:
+    return _batched(
+        tasks, repair_env(EnvConfig.model_validate(env or {})), sandbox, partial_credit, check_rule(credit_for)
+    )
 
 
 def _feedback(
@@ -46,27 +49,29 @@ def _feedback(
     sandbox: Settings = None,
     partial_credit: float = 1.0,
     credit_for: CreditRule = "fail_to_pass",
-) -> Game:
+) -> BatchedEnv:
     config = trained_env(str(editor), **{**_EDITOR_TOKENS, **(editor_env or {})})
-    follower = Editor(open_here(*split_source(str(editor)), _CONCURRENCY, config), config)
+    follower = Editor(open_policy(*split_source(str(editor)), _CONCURRENCY, config), config)
     sampling = Editing.model_validate(editing or {})
-    game = _game(
+    batched = _batched(
         tasks, FeedbackEnv(EnvConfig.model_validate(env or {})), sandbox, partial_credit, check_rule(credit_for)
     )
-    return replace(game, editor=follower, editing=sampling)
+    return replace(batched, editor=follower, editing=sampling)
 
 
-def _game(source: str | Path, env: Env, sandbox: Settings, partial_credit: float, credit_for: CreditRule) -> Game:
+def _batched(
+    source: str | Path, env: Env, sandbox: Settings, partial_credit: float, credit_for: CreditRule
+) -> BatchedEnv:
     tasks, config = load_tasks(source), SandboxConfig.model_validate(sandbox or {})
     with ExitStack() as stack:
         grader = stack.enter_context(open_grader(config, tasks))
         tasks = add_context(tasks, env, estimate_tokens, Environments(config))
-        return Game(
+        return BatchedEnv(
             tasks, env, grader, partial_credit=partial_credit, credit_for=credit_for, close=stack.pop_all().close
         )
 
 
-def _register(name: str, make: Callable[..., Game]) -> None:
+def _register(name: str, make: Callable[..., BatchedEnv]) -> None:
     def single(**settings: Any) -> TextEnv:
         return TextEnv(make(**settings))
 

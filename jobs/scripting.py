@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from repairgym.cluster.errors import ClusterError, Refused
+from repairgym.common.errors import InfrastructureError as InfrastructureError
+from repairgym.common.errors import InputError as InputError
+from repairgym.common.schema import explain
+from repairgym.envs.repair import RepairEnv as RepairEnv
 from repairgym.rewards.attempt import Attempt as Attempt
 from repairgym.rewards.attempt import Credit as Credit
 from repairgym.tasks import sources
-from repairgym.tasks.errors import InfrastructureError as InfrastructureError
-from repairgym.tasks.errors import InputError as InputError
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.replies import read_reply
-from repairgym.tasks.schema import explain
 from repairgym.tasks.sources import load_tasks as load_tasks
 from repairgym.tasks.task import Task as Task
 from repairgym.tasks.verdict import Submission
@@ -41,8 +42,8 @@ def grade(
     address: str | None = None,
 ) -> list[Verdict]:
     """Runs each task's tests on the repair beside it: a model's reply, a diff, or the new text of some files."""
-    from repairgym.jobs.grade import grade_all
-    from repairgym.jobs.graders import open_grader
+    from repairgym.jobs.evaluation.grade import grade_all
+    from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.sandbox.config import SandboxConfig
 
     if any(isinstance(each, str | Path | Mapping | Task) for each in (tasks, repairs)):
@@ -72,9 +73,9 @@ def train(
     rerun: bool = False,
 ) -> dict[str, Any]:
     """Runs or resumes a recipe, given by name, as a file or as its settings, and returns its summary."""
-    from repairgym.jobs import train as job
-    from repairgym.jobs.recipe import Recipe
-    from repairgym.jobs.recipe_files import load_recipe, overridden
+    from repairgym.jobs.recipes.loading import load_recipe, overridden
+    from repairgym.jobs.recipes.schema import Recipe
+    from repairgym.jobs.training import train as job
 
     changes = [f"{key}={value if key == 'run_dir' else _as_json(value)}" for key, value in (overrides or {}).items()]
     if isinstance(recipe, Mapping):
@@ -107,10 +108,10 @@ def _as_json(settings: object) -> str:
 
 
 def _reference(function: object) -> str:
-    """As `module:name`, by which the scorers import it. A script is a module to them."""
+    """As `module:name`, by which the workers import it. A script is a module to them."""
     name, module = getattr(function, "__qualname__", ""), sys.modules.get(getattr(function, "__module__", ""))
     if getattr(module, name, None) is not function or not (file := getattr(module, "__file__", None)):
-        raise InputError(f"the scorers cannot import {function!r}; define it with `def` at the top level of a file")
+        raise InputError(f"the workers cannot import {function!r}; define it at the top level of a file")
     found_as = module.__spec__.name if module and module.__spec__ else Path(file).stem
     return f"{found_as}:{name}"
 

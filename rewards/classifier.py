@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 import transformers
 
+from repairgym.common.errors import InputError
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.tokenizer import load_tokenizer
-from repairgym.tasks.errors import InputError
 
 
 class ClassifierReward:

@@ -9,13 +9,13 @@ from typing import Literal
 
 from pydantic import Field
 
+from repairgym.common.schema import Record
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.labels import Rule
 from repairgym.tasks.diffs import write_diff
 from repairgym.tasks.fences import fence
 from repairgym.tasks.patch import Changes, Patch, PatchError
 from repairgym.tasks.replies import write_reply
-from repairgym.tasks.schema import Record
 from repairgym.tasks.spans import find_spans, undo_spans
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Status

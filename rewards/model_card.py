@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from repairgym.common.errors import InputError
+from repairgym.common.schema import Record, explain
 from repairgym.rewards.examples import Change, Reads
-from repairgym.tasks.errors import InputError
-from repairgym.tasks.schema import Record, explain
 
 CARD_FILE, HEAD_FILE = "reward_model.json", "head.safetensors"
 

@@ -7,7 +7,7 @@ from repairgym.rewards.attempt import Attempt, Credit
 from repairgym.tasks.edits import DIVIDER, REPLACE, SEARCH
 from repairgym.tasks.patch import Hunk, split_lines
 from repairgym.tasks.replies import ReplyFormat
-from repairgym.tasks.spans import Run, edits_with_spans, hunks_of, path_of, runs_of
+from repairgym.tasks.spans import ChangedLines, edits_with_spans, hunks_of, path_of, runs_of
 from repairgym.tasks.thinking import answer_start
 
 Extent = tuple[int, int]
@@ -62,7 +62,7 @@ def _as_written(hunk: Hunk, reply_format: ReplyFormat) -> list[str]:
     return lines
 
 
-def _rows_of(run: Run, hunk: Hunk, reply_format: ReplyFormat) -> list[int]:
+def _rows_of(run: ChangedLines, hunk: Hunk, reply_format: ReplyFormat) -> list[int]:
     old, new = range(run.old.start, run.old.stop), range(run.new.start, run.new.stop)
     if reply_format == "whole":
         return list(new)

@@ -1,21 +1,15 @@
 """The rewards that a recipe can name."""
 
-import os
-import sys
-import traceback
 from collections.abc import Callable, Sequence
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
-from types import ModuleType
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from repairgym.common.schema import Record
+from repairgym.common.user_code import import_object, running_user_code
 from repairgym.rewards.attempt import Attempt, Reward, Score
 from repairgym.rewards.leak import leak_of
 from repairgym.rewards.rules import CreditRule, execution_reward, format_penalty, void_penalty
-from repairgym.tasks.errors import InputError
-from repairgym.tasks.schema import Record
 
 AUDITED_KINDS = ("learned", "model")
 """The rewards that a model gives, and that may therefore part from the tests."""
@@ -39,6 +33,11 @@ class _Weighted(Record):
     @property
     def needs_effects(self) -> bool:
         return False
+
+    @property
+    def models(self) -> dict[str, str]:
+        """The learned reward models that it uses, by role."""
+        return {}
 
     @property
     def is_audited(self) -> bool:
@@ -169,34 +168,11 @@ def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
             return _user_reward(config.function)
 
 
-def _user_module(name: str) -> ModuleType:
-    """A file in the working directory wins over a folder of its name there, such as a clone's own `rewards/`."""
-    if not (os.path.isdir(name) and os.path.isfile(f"{name}.py")):
-        return import_module(name)
-    spec = spec_from_file_location(name, os.path.abspath(f"{name}.py"))
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def _user_reward(reference: str) -> Reward:
-    module, name = reference.split(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        function: Callable[[Attempt], Score] = getattr(_user_module(module), name)
-    except Exception as error:
-        raise InputError(f"cannot import the reward {reference}: {type(error).__name__}: {error}") from None
+    function: Callable[[Attempt], Score] = import_object(reference, "reward")
 
     def reward(attempts: Sequence[Attempt]) -> list[Score]:
-        try:
+        with running_user_code(f"the reward {reference}", attempts[0].task.id):
             return [function(attempt) for attempt in attempts]
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            raise InputError(
-                f"the reward {reference} failed on task {attempts[0].task.id}, "
-                f"at {place.filename}:{place.lineno}: {type(error).__name__}: {error}"
-            ) from None
 
     return reward

@@ -8,10 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from repairgym.common.storage import local_copy
 from repairgym.rewards.model_card import HEAD_FILE, ModelCard
 from repairgym.rewards.pooling import pooled_score
 from repairgym.rewards.tokenizer import load_tokenizer
-from repairgym.tasks.storage import local_copy
 
 BATCH_TOKENS = 4096
 _WORTH_SHARING = 128  # The tokens that a separate pass over the preamble must save.

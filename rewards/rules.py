@@ -3,8 +3,8 @@
 from statistics import fmean
 from typing import Literal, get_args
 
+from repairgym.common.errors import InputError
 from repairgym.rewards.attempt import Attempt
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.replies import Form
 from repairgym.tasks.task import SuiteTests, Task
 from repairgym.tasks.verdict import Verdict

@@ -13,11 +13,11 @@ import threading
 from importlib.util import find_spec
 from pathlib import Path
 
+from repairgym.common.errors import InfrastructureError
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import ENVIRONMENT, Container, Environment, guest_source
+from repairgym.sandbox.container import ENVIRONMENT, Container, ContainerSpec, guest_source
 from repairgym.sandbox.seccomp import seccomp_program
-from repairgym.tasks.errors import InfrastructureError
 
 PYTHON = Path(sys.executable).resolve()
 _LIBRARIES = "/opt/repairgym"
@@ -27,7 +27,7 @@ _TOOLCHAIN_SETTINGS = ("alternatives", "ld.so.cache", "java*", "python3*")
 RUNNER_CAPABILITIES = ("SETUID", "SETGID", "KILL", "DAC_OVERRIDE", "FOWNER")
 
 
-def bwrap_command(environment: Environment) -> list[str]:
+def bwrap_command(environment: ContainerSpec) -> list[str]:
     """The start of a command line: namespaces, toolchains and the environment's mounts."""
     bwrap = shutil.which("bwrap")
     if bwrap is None:
@@ -73,7 +73,7 @@ def _read_only(source: Path, target: str | None = None) -> list[str]:
     ]
 
 
-def bwrap_variables(environment: Environment) -> dict[str, str]:
+def bwrap_variables(environment: ContainerSpec) -> dict[str, str]:
     """An environment with a Python of its own brings its own pytest."""
     path = ":".join([*environment.bin_folders, str(PYTHON.parent), "/usr/local/bin:/usr/bin:/bin"])
     return {**ENVIRONMENT, "PATH": path, **({} if environment.bin_folders else {"PYTHONPATH": _LIBRARIES})}
@@ -82,7 +82,7 @@ def bwrap_variables(environment: Environment) -> dict[str, str]:
 class BubblewrapContainer(Container):
     """It ends with the thread that started it."""
 
-    def __init__(self, config: SandboxConfig, environment: Environment) -> None:
+    def __init__(self, config: SandboxConfig, environment: ContainerSpec) -> None:
         start, *rest = bwrap_command(environment)
         scratch = ["--size", str(config.scratch_mb << 20), "--perms", "1777", "--tmpfs"]
         # /tmp comes first, because a mount may be inside it.

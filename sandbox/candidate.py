@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from repairgym.sandbox.command import BuildError, Command, Outcome
-from repairgym.sandbox.container import Environment
+from repairgym.sandbox.container import ContainerSpec
 from repairgym.sandbox.findings import Finding, Observations
 from repairgym.sandbox.protection import patched_files, test_changes
 from repairgym.sandbox.slot import Slot
@@ -27,7 +27,7 @@ class Candidate:
     tree: Mapping[str, str]
     """The repository that they are written over, if there is one."""
     slot: Slot
-    environment: Environment
+    environment: ContainerSpec
     coverage: bool = False
     keep_output: bool = False
     max_tests: int | None = None

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from repairgym.tasks.schema import Record
+from repairgym.common.schema import Record
 
 
 class SandboxConfig(Record):

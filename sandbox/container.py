@@ -13,8 +13,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from repairgym.common.errors import InfrastructureError
 from repairgym.sandbox.command import Command, Outcome
-from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.patch import PatchError
 
 ENVIRONMENT = {
@@ -43,7 +43,7 @@ class Mount:
 
 
 @dataclass(frozen=True)
-class Environment:
+class ContainerSpec:
     """What a container holds beside the toolchains. Tasks with equal environments share containers."""
 
     image: str | None = None

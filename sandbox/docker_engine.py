@@ -12,11 +12,11 @@ from docker.errors import DockerException, ImageNotFound, NotFound
 from docker.models.images import Image
 from docker.types import LogConfig
 
+from repairgym.common.errors import InputError
 from repairgym.sandbox.bubblewrap import RUNNER_CAPABILITIES
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import ENVIRONMENT, Container, ContainerError, Environment, guest_source
-from repairgym.tasks.errors import InputError
+from repairgym.sandbox.container import ENVIRONMENT, Container, ContainerError, ContainerSpec, guest_source
 
 LABEL = "repairgym.owner"
 _STDOUT = 1
@@ -42,7 +42,7 @@ def find_image(client: docker.DockerClient, name: str) -> Image:
             raise InputError(f"there is no Docker image {name}: {error.explanation}") from None
 
 
-def docker_variables(image: Image, environment: Environment) -> dict[str, str]:
+def docker_variables(image: Image, environment: ContainerSpec) -> dict[str, str]:
     own = dict(entry.split("=", 1) for entry in (image.attrs.get("Config") or {}).get("Env") or ())
     path = [*environment.bin_folders, own.get("PATH", "/usr/local/bin:/usr/bin:/bin")]
     return {**ENVIRONMENT, "PATH": ":".join(path)}
@@ -51,7 +51,7 @@ def docker_variables(image: Image, environment: Environment) -> dict[str, str]:
 class DockerContainer(Container):
     """It ends, and is removed, when our connection to it closes, even if this process is killed."""
 
-    def __init__(self, config: SandboxConfig, environment: Environment) -> None:
+    def __init__(self, config: SandboxConfig, environment: ContainerSpec) -> None:
         scratch = f"rw,exec,nosuid,nodev,mode=1777,size={config.scratch_mb}m"
         tmpfs = dict.fromkeys((ROOT, "/tmp", "/dev/shm"), scratch)
         if any(mount.target.startswith("/root/") for mount in environment.mounts):

@@ -13,12 +13,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from repairgym.common.cache import cache_folder
+from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.sandbox import preparation
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import Environment, Mount
+from repairgym.sandbox.container import ContainerSpec, Mount
 from repairgym.sandbox.tree import Tree
-from repairgym.tasks.cache import cache_folder
-from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.git import Git
 from repairgym.tasks.task import Repository, Task
 
@@ -28,7 +28,7 @@ _NUM_ATTEMPTS = 3
 
 @dataclass(frozen=True)
 class Prepared:
-    environment: Environment
+    environment: ContainerSpec
     tree: Mapping[str, str]
 
 
@@ -43,7 +43,7 @@ class Environments:
 
     def prepare(self, task: Task) -> Prepared:
         if task.repository is None:
-            return Prepared(Environment(task.image), {})
+            return Prepared(ContainerSpec(task.image), {})
         key = (task.image, task.repository)
         with self._locks.setdefault(key, threading.Lock()):
             failures = self._failures.setdefault(key, [])
@@ -58,7 +58,7 @@ class Environments:
 
     def _prepare(self, image: str | None, repository: Repository) -> Prepared:
         docker_image = image or (self._config.image if self._config.backend == "docker" else None)
-        base = host_mounts(Environment(image), repository)
+        base = host_mounts(ContainerSpec(image), repository)
         commit = repository.path and resolve_commit(repository)
         runs_in = preparation.identify(docker_image) if repository.setup or not commit else None
         mounts = base.mounts if repository.setup else ()
@@ -83,7 +83,7 @@ class Environments:
         )
 
 
-def _installed(requirements: tuple[str, ...], image: str | None, base: Environment) -> Path:
+def _installed(requirements: tuple[str, ...], image: str | None, base: ContainerSpec) -> Path:
     """pip sees none of the repository, so every commit can use the result."""
     pip = f"{preparation.ENV}/bin/pip install --quiet --no-cache-dir --disable-pip-version-check"
     script = f"python3 -m venv {preparation.ENV}\n{pip} -- {shlex.join(requirements)}"
@@ -120,7 +120,7 @@ def _git(repository: Repository) -> Git:
     return Git(Path(str(repository.path)).expanduser())
 
 
-def host_mounts(environment: Environment, repository: Repository) -> Environment:
+def host_mounts(environment: ContainerSpec, repository: Repository) -> ContainerSpec:
     paths = [Path(path).expanduser().absolute() for path in repository.mounts]
     if repository.venv is not None:
         venv = Path(repository.venv).expanduser().absolute()

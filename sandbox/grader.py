@@ -12,9 +12,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import ContainerError, Environment
+from repairgym.sandbox.container import ContainerError, ContainerSpec
 from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.judge import judge, unrun
 from repairgym.sandbox.program import Program, ProgramRun, run_program
@@ -22,7 +23,6 @@ from repairgym.sandbox.protection import patched_files
 from repairgym.sandbox.reports import printable
 from repairgym.sandbox.requirements import Requirements, check_requirements
 from repairgym.sandbox.slot import Slot
-from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.patch import Patch, PatchError
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Submission, Verdict
@@ -62,7 +62,7 @@ class LocalGrader:
         """Raises, with the cause, unless a container starts and has what the tasks need."""
 
         def in_slot() -> None:
-            with self._slot(Environment()) as slot:
+            with self._slot(ContainerSpec()) as slot:
                 check_requirements(requirements or Requirements(), slot)
 
         self._threads.submit(in_slot).result()
@@ -80,7 +80,7 @@ class LocalGrader:
         """Raises InfrastructureError where the failure is ours."""
 
         def in_slot() -> ProgramRun:
-            with self._slot(Environment()) as slot:
+            with self._slot(ContainerSpec()) as slot:
                 return run_program(program, slot)
 
         try:
@@ -129,7 +129,7 @@ class LocalGrader:
         return memory
 
     @contextlib.contextmanager
-    def _slot(self, environment: Environment) -> Iterator[Slot]:
+    def _slot(self, environment: ContainerSpec) -> Iterator[Slot]:
         """There are as many slots as threads. One that is warm for the environment is preferred."""
         with self._lock:
             slot = next((slot for slot in self._free if slot.holds(environment)), self._free[0])

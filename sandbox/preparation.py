@@ -6,10 +6,10 @@ import tarfile
 import tempfile
 from pathlib import Path, PurePosixPath
 
+from repairgym.common.errors import InfrastructureError
 from repairgym.sandbox.bubblewrap import PYTHON, bwrap_command, bwrap_variables
 from repairgym.sandbox.command import ROOT
-from repairgym.sandbox.container import Environment
-from repairgym.tasks.errors import InfrastructureError
+from repairgym.sandbox.container import ContainerSpec
 
 ENV = "/opt/env"
 SETUP_SECONDS = 3600
@@ -28,7 +28,7 @@ def identify(image: str | None) -> str:
         return str(find_image(client, image).id)
 
 
-def run(script: str, image: str | None, environment: Environment, tree: Path, own: Path) -> None:
+def run(script: str, image: str | None, environment: ContainerSpec, tree: Path, own: Path) -> None:
     runner = _run_in_bubblewrap if image is None else _run_in_docker
     status, output = runner(script, str(image), environment, {ROOT: tree, ENV: own})
     if status != 0:
@@ -62,7 +62,7 @@ def _passed_on(names: tuple[str, ...]) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.upper() in names}
 
 
-def _run_in_bubblewrap(script: str, _: str, environment: Environment, folders: dict[str, Path]) -> tuple[int, str]:
+def _run_in_bubblewrap(script: str, _: str, environment: ContainerSpec, folders: dict[str, Path]) -> tuple[int, str]:
     start, *rest = bwrap_command(environment)
     command = [start, "--tmpfs", "/tmp", *rest, "--cap-drop", "ALL", "--chdir", ROOT]
     certificates = _passed_on(_CERTIFICATE_VARIABLES)
@@ -85,7 +85,7 @@ def _run_in_bubblewrap(script: str, _: str, environment: Environment, folders: d
     return result.returncode, result.stdout.decode(errors="replace")
 
 
-def _run_in_docker(script: str, name: str, environment: Environment, folders: dict[str, Path]) -> tuple[int, str]:
+def _run_in_docker(script: str, name: str, environment: ContainerSpec, folders: dict[str, Path]) -> tuple[int, str]:
     from repairgym.sandbox.docker_engine import docker_variables, engine, find_image
 
     with engine() as client:

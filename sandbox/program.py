@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import ROOT, BuildError, Outcome
-from repairgym.sandbox.container import Environment
+from repairgym.sandbox.container import ContainerSpec
 from repairgym.sandbox.languages import toolchain
 from repairgym.sandbox.slot import Slot
 from repairgym.tasks.task import Language, Limits, StdioCase, StdioTests, Task
@@ -41,7 +41,7 @@ def run_program(program: Program, slot: Slot) -> ProgramRun:
     blobs = {path: data for path, data in program.files.items() if path not in texts}
     tests = StdioTests(cases=(StdioCase(output=""),))
     task = Task(id="program", language=program.language, files=texts, entry=entry, tests=tests, limits=program.limits)
-    candidate = Candidate(task, texts, {}, slot, Environment())
+    candidate = Candidate(task, texts, {}, slot, ContainerSpec())
     try:
         built = toolchain(program.language).program(candidate)
     except BuildError as error:

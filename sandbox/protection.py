@@ -8,8 +8,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
+from repairgym.common.errors import InputError
 from repairgym.tasks.diffs import read_whole_diff, reference_of
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.patch import Changes, Patch, PatchError
 from repairgym.tasks.task import CommandTests, SuiteTests, Task
 

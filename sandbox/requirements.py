@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from repairgym.common.errors import InfrastructureError
 from repairgym.sandbox.command import Command
-from repairgym.sandbox.container import Environment
+from repairgym.sandbox.container import ContainerSpec
 from repairgym.sandbox.environments import host_mounts, resolve_commit
 from repairgym.sandbox.languages import toolchain
 from repairgym.sandbox.slot import Slot
-from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.task import CommandTests, JunitTests, PytestTests, Repository, Task
 
 _PACKAGES = {"java": "default-jdk-headless", "javac": "default-jdk-headless", "node": "nodejs"}
@@ -48,7 +48,7 @@ class Requirements:
 def check_requirements(requirements: Requirements, slot: Slot) -> None:
     for repository in requirements.repositories:
         resolve_commit(repository)
-        host_mounts(Environment(), repository)
+        host_mounts(ContainerSpec(), repository)
     if requirements.needs_swebench and find_spec("swebench") is None:
         raise InfrastructureError("these tasks need the `swebench` extra: pip install '.[swebench]'")
     if requirements.needs_docker:
@@ -59,7 +59,7 @@ def check_requirements(requirements: Requirements, slot: Slot) -> None:
     if requirements.tools is None:
         return
     probe = Command(argv=("sh", "-c", _LIST_MISSING, "sh", *sorted(requirements.tools)), keep_stdout=True)
-    if missing := slot.run(probe, Environment()).stdout.split():
+    if missing := slot.run(probe, ContainerSpec()).stdout.split():
         packages = " ".join(dict.fromkeys(_package(tool) for tool in missing))
         place = f"in the image {slot.config.image}" if slot.config.backend == "docker" else "under /usr"
         raise InfrastructureError(f"the sandbox has no {', '.join(missing)}; install {packages} {place}")

@@ -4,7 +4,7 @@ import errno
 import platform
 import struct
 
-from repairgym.tasks.errors import InfrastructureError
+from repairgym.common.errors import InfrastructureError
 
 # Numbers on x86-64 and on arm64. These reach the host's key rings, make namespaces, or widen the kernel's surface.
 _REFUSED = {

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from repairgym.sandbox.bubblewrap import BubblewrapContainer
 from repairgym.sandbox.command import Command, Outcome
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import Container, ContainerError, Environment
+from repairgym.sandbox.container import Container, ContainerError, ContainerSpec
 
 MAX_CONTAINERS = 4
 
@@ -14,10 +14,10 @@ MAX_CONTAINERS = 4
 class Slot:
     def __init__(self, config: SandboxConfig) -> None:
         self.config = config
-        self._containers: OrderedDict[tuple[Environment, bool], Container] = OrderedDict()
+        self._containers: OrderedDict[tuple[ContainerSpec, bool], Container] = OrderedDict()
         self._closed = threading.Event()
 
-    def run(self, command: Command, environment: Environment) -> Outcome:
+    def run(self, command: Command, environment: ContainerSpec) -> Outcome:
         """A container that fails, or that cannot be made clean again, is replaced at its next use."""
         # Long-lived helpers get a container of their own, out of every candidate's reach.
         key = (environment, command.ask is not None)
@@ -34,7 +34,7 @@ class Slot:
             if not container.is_clean:
                 self._containers.pop(key).close()
 
-    def holds(self, environment: Environment) -> bool:
+    def holds(self, environment: ContainerSpec) -> bool:
         return (environment, False) in self._containers
 
     def close(self) -> None:
@@ -43,7 +43,7 @@ class Slot:
         for container in list(self._containers.values()):
             container.close()
 
-    def _start(self, environment: Environment) -> Container:
+    def _start(self, environment: ContainerSpec) -> Container:
         if self._closed.is_set():
             raise ContainerError("the sandbox was closed")
         if len(self._containers) >= MAX_CONTAINERS:

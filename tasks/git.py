@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.common.errors import InfrastructureError, InputError
 
 # Each of these would write under .git.
 _SETTINGS = ("-c", "core.splitIndex=false", "-c", "core.fsmonitor=false")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from repairgym.common.errors import InputError
 from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.mutations import mutate, mutations
 from repairgym.tasks.patch import Patch, PatchError
 from repairgym.tasks.task import Task

@@ -6,12 +6,12 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
+from repairgym.common.errors import InputError
+from repairgym.common.rows import Row, read_rows
+from repairgym.common.schema import explain, suggest
 from repairgym.tasks.diffs import read_diff
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.replies import read_reply
-from repairgym.tasks.rows import Row, read_rows
-from repairgym.tasks.schema import explain, suggest
 from repairgym.tasks.task import Identifier, Task
 
 

@@ -27,8 +27,8 @@ class Reply:
     patch: Patch
 
 
-def read_reply(text: str, paths: Collection[str], *, mend: bool = False) -> Reply:
-    """Detects the format. Without `mend`, a recoverable patch does not apply.
+def read_reply(text: str, paths: Collection[str], *, lenient: bool = False) -> Reply:
+    """Detects the format. Unless it is `lenient`, a recoverable patch does not apply.
 
     `paths` are the files that were shown, and where it is a mapping, their text.
     """
@@ -43,14 +43,14 @@ def read_reply(text: str, paths: Collection[str], *, mend: bool = False) -> Repl
     try:
         if SEARCH in marks:
             reply_format = "edits"
-            return _read_edits(lines, files, mend)
+            return _read_edits(lines, files, lenient)
         if BEGIN in marks:
             reply_format = "diff"
             return Reply("diff", "valid", read_apply_patch(lines))
         if _DIFF_MARKER.search(answer):
             reply_format = "diff"
             fenced = [block.text for block in blocks if _DIFF_MARKER.search(block.text)]
-            return _read_diff("".join(fenced) or f"{answer}\n", files, mend)
+            return _read_diff("".join(fenced) or f"{answer}\n", files, lenient)
         if blocks:
             return Reply("whole", "valid", read_whole(blocks, files))
     except PatchError as error:
@@ -88,18 +88,20 @@ def code_blocks(text: str) -> list[str]:
     return [block.text for block in find_blocks(bare_lines(answer_of(text))) if block.closed]
 
 
-def _read_diff(text: str, paths: Collection[str], mend: bool) -> Reply:
+def _read_diff(text: str, paths: Collection[str], lenient: bool) -> Reply:
     try:
         return Reply("diff", "valid", parse_diff(text))
     except PatchError as error:
         mended = parse_diff(mend_diff(text, next(iter(paths)) if len(paths) == 1 else None))
-        return Reply("diff", "recoverable", mended if mend else Patch(problem=str(error)))
+        return Reply("diff", "recoverable", mended if lenient else Patch(problem=str(error)))
 
 
-def _read_edits(lines: list[str], files: Mapping[str, str], mend: bool) -> Reply:
+def _read_edits(lines: list[str], files: Mapping[str, str], lenient: bool) -> Reply:
     patch = read_edits(lines, files)
     if (problem := _misfit(patch, files)) and (shifted := reindent_edits(patch, files)) != patch:
-        return Reply("edits", "recoverable", shifted if mend else Patch(problem=f"{problem}: its indentation is off"))
+        return Reply(
+            "edits", "recoverable", shifted if lenient else Patch(problem=f"{problem}: its indentation is off")
+        )
     return Reply("edits", "valid", patch)
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
+from repairgym.common.rows import Row, data_files, read_rows, write_rows
+from repairgym.common.schema import explain
 from repairgym.tasks.readers.defects4j import defects4j_tasks
 from repairgym.tasks.readers.hub import hub_files
 from repairgym.tasks.readers.humanevalfix import HumanEvalFixRow
@@ -16,8 +18,6 @@ from repairgym.tasks.readers.published import PublishedRow
 from repairgym.tasks.readers.quixbugs import QuixBugsRow
 from repairgym.tasks.readers.swebench import SweBenchRow
 from repairgym.tasks.readers.trees import tree_tasks
-from repairgym.tasks.rows import Row, data_files, read_rows, write_rows
-from repairgym.tasks.schema import explain
 from repairgym.tasks.task import Task
 
 _PUBLISHED: tuple[type[PublishedRow], ...] = (HumanEvalFixRow, MbppRow, QuixBugsRow, SweBenchRow)

@@ -26,7 +26,7 @@ _MAX_COMPARISONS = 200_000_000
 
 
 @dataclass(frozen=True)
-class Run:
+class ChangedLines:
     """A span's place within its hunk."""
 
     old: slice
@@ -58,7 +58,7 @@ def hunks_of(edit: FileEdit, before: str) -> tuple[Hunk, ...]:
     return edit.hunks if edit.text is None else (Hunk(tuple(bare_lines(before)), tuple(bare_lines(edit.text)), 0),)
 
 
-def runs_of(hunk: Hunk) -> list[Run]:
+def runs_of(hunk: Hunk) -> list[ChangedLines]:
     """As a diff marked them. In the other formats, old and new lines are compared."""
     if hunk.signs is None:
         return _compare(hunk.old, hunk.new)
@@ -67,18 +67,18 @@ def runs_of(hunk: Hunk) -> list[Run]:
     def counted(run: re.Match[str], other_side: str) -> slice:
         return slice(*(end - signs.count(other_side, 0, end) for end in run.span()))
 
-    return [Run(counted(run, "+"), counted(run, "-")) for run in re.finditer(r"[-+]+", signs)]
+    return [ChangedLines(counted(run, "+"), counted(run, "-")) for run in re.finditer(r"[-+]+", signs)]
 
 
-def _compare(old: tuple[str, ...], new: tuple[str, ...]) -> list[Run]:
+def _compare(old: tuple[str, ...], new: tuple[str, ...]) -> list[ChangedLines]:
     """difflib's time is cubic at worst, so long texts get one run, from their first difference to their last."""
     counts = Counter(new)
     if sum(counts[line] + 1 for line in old) * min(len(old), len(new)) <= _MAX_COMPARISONS or old == new:
         opcodes = [] if old == new else difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
-        return [Run(slice(*bounds[:2]), slice(*bounds[2:])) for tag, *bounds in opcodes if tag != "equal"]
+        return [ChangedLines(slice(*bounds[:2]), slice(*bounds[2:])) for tag, *bounds in opcodes if tag != "equal"]
     head = _num_equal(old, new)
     tail = _num_equal(old[head:][::-1], new[head:][::-1])
-    return [Run(slice(head, len(old) - tail), slice(head, len(new) - tail))]
+    return [ChangedLines(slice(head, len(old) - tail), slice(head, len(new) - tail))]
 
 
 def _num_equal(first: Sequence[str], second: Sequence[str]) -> int:

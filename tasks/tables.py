@@ -7,9 +7,8 @@ from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from repairgym.tasks.errors import InputError
-from repairgym.tasks.rows import Row, encoding_of, open_data, read_rows
-from repairgym.tasks.task import MAX_TASK_BYTES
+from repairgym.common.errors import InputError
+from repairgym.common.rows import MAX_RECORD_BYTES, Row, encoding_of, open_data, read_rows
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
@@ -39,16 +38,16 @@ def read_table(path: Path, known: Collection[str]) -> Iterator[Row]:
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     with open_data(path) as stream:
         text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
-        for number, line in enumerate(iter(lambda: text.readline(MAX_TASK_BYTES + 1), ""), 1):
-            if len(line) > MAX_TASK_BYTES:
-                raise InputError(f"{path}, line {number}: the line is longer than {MAX_TASK_BYTES >> 20} MB")
+        for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_BYTES + 1), ""), 1):
+            if len(line) > MAX_RECORD_BYTES:
+                raise InputError(f"{path}, line {number}: the line is longer than {MAX_RECORD_BYTES >> 20} MB")
             if re.search("[\udc80-\udcff]", line):
                 raise InputError(f"{path}, line {number}: the text is not UTF-8; save the file as UTF-8")
             yield line
 
 
 def _csv_rows(path: Path, rest: Iterator[str], known: Collection[str]) -> Iterator[Row]:
-    csv.field_size_limit(MAX_TASK_BYTES)
+    csv.field_size_limit(MAX_RECORD_BYTES)
     lines = list(islice(rest, _HEADER_WITHIN_LINES))
     if "\0" in "".join(line[:200] for line in lines)[:200]:
         raise InputError(f"{path} is not UTF-8 text; save it as CSV, in UTF-8")
@@ -71,7 +70,7 @@ def _csv_rows(path: Path, rest: Iterator[str], known: Collection[str]) -> Iterat
             yield Row(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})
     except csv.Error as error:
         if "field limit" in str(error):
-            raise InputError(f"{path}, line {line}: a cell is larger than {MAX_TASK_BYTES >> 20} MB") from None
+            raise InputError(f"{path}, line {line}: a cell is larger than {MAX_RECORD_BYTES >> 20} MB") from None
         raise InputError(f"{path}, line {line}: a quoted cell is not closed as it should be ({error})") from None
 
 

@@ -7,10 +7,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from repairgym.tasks.schema import Record
+from repairgym.common.schema import Record
 from repairgym.tasks.syntax import nodes_of, parse_module
-
-MAX_TASK_BYTES = 64 << 20
 
 
 @lru_cache(maxsize=4096)

@@ -49,8 +49,8 @@ def data():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A Llama with random weights, tied embeddings, and padding equal to its end token."""
-    from repairgym.jobs.recipe import ScratchModel
-    from repairgym.jobs.scratch import create_model
+    from repairgym.jobs.recipes.schema import ScratchModel
+    from repairgym.jobs.training.scratch import create_model
     from repairgym.tasks.suites.micro import micro_tasks
 
     folder = tmp_path_factory.mktemp("tiny")
@@ -110,7 +110,7 @@ def open_vllm(new_learner):
     from contextlib import contextmanager
 
     from repairgym.actors.rollout.config import RolloutConfig
-    from repairgym.actors.rollout.worker import make_sampler
+    from repairgym.actors.rollout.sampler import make_sampler
 
     @contextmanager
     def open_sampler(source, **settings):

@@ -7,9 +7,15 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
-from repairgym.actors.experience import Experience, Sample
+from repairgym.actors.experience import Experience, Trajectory
+from repairgym.actors.group import Group
+from repairgym.actors.learner.shares import plan_shares
+from repairgym.actors.rollout.sampler import Sample
+from repairgym.envs.episodes import Episode
+from repairgym.envs.policy import Turn
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Submission
@@ -53,6 +59,44 @@ def statuses(verdict):
     return [test.status for test in verdict.tests]
 
 
+@dataclass
+class Replies:
+    """A group of one-turn episodes in plain tuples, for tests that recompute what the learner does with it."""
+
+    prompt_ids: tuple
+    samples: tuple
+    rewards: tuple = ()
+    bonuses: tuple = ()
+
+    @property
+    def experience(self):
+        turns = [Turn("", s.stop_reason, (), s.token_ids, s.logprobs, (), s.policy_version) for s in self.samples]
+        numbers = [own or [()] * len(turns) for own in (self.rewards, self.bonuses)]
+        return Experience.of(self.prompt_ids, list(map(Trajectory.of, ([turn] for turn in turns), *numbers)))
+
+
+def take_step(learner, *groups):
+    """One step of a `Learner`, or of a `LearnerGroup`, on `Replies` or on experiences."""
+    groups = [getattr(group, "experience", group) for group in groups]
+    sizes = [group.size for group in groups]
+    if hasattr(learner, "ranks"):
+        return learner.step(0, groups, sizes)
+    [share] = plan_shares(sizes, learner._optimization, "0/0", 1)
+    return learner.step(share.updates, *(groups[at] for at in share.groups))
+
+
+def outputs_of(learner, *groups):
+    return getattr(learner, "ranks", learner).evaluate(*(getattr(group, "experience", group) for group in groups))
+
+
+def group_of(attempts, action_ids, token_ends):
+    """A group of one-turn episodes, as the executor hands it to the scorer."""
+    turns = (
+        Turn(a.text, "stop", (1,), ids, (), ends) for a, ids, ends in zip(attempts, action_ids, token_ends, strict=True)
+    )
+    return Group(attempts[0].task, tuple(Episode((turn,), "done", a) for turn, a in zip(turns, attempts, strict=True)))
+
+
 def uneven_groups(model, temperature=1.0, version=0, vocabulary=300):
     """Groups of very different sizes, with shared and repeated replies, as `model` could have sampled them."""
     import torch
@@ -74,7 +118,7 @@ def uneven_groups(model, temperature=1.0, version=0, vocabulary=300):
             Sample(reply, tuple(own), "stop", version) for reply, own in zip(replies, logprobs, strict=True)
         )
         rewards = tuple((*[0.0] * (len(reply) - 1), rng.random()) for reply in replies)
-        groups.append(Experience(prompt, samples, rewards))
+        groups.append(Replies(prompt, samples, rewards))
     return groups
 
 

@@ -13,11 +13,11 @@ from repairgym.cluster.errors import WorkDropped, WorkLost
 from repairgym.cluster.host import Ref, fetch
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Pool
+from repairgym.common.errors import InputError
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.grader import LOOK_AHEAD
 from repairgym.sandbox.judge import unrun
 from repairgym.sandbox.requirements import Requirements
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Submission, Verdict
 
@@ -27,16 +27,13 @@ def affinity(task: Task) -> Hashable | None:
     return (task.image, task.repository) if task.image or task.repository else None
 
 
-def grading(submissions: Sequence[Submission]) -> Call:
-    """For submissions to one task."""
-    return Call("grade", (submissions,), affinity(submissions[0].task))
-
-
 def scaler_for(config: ExecutorConfig, run: str) -> Scaler:
     return Scaler(run, Bounds(config.workers, config.max_workers or config.workers), config.idle_seconds)
 
 
 class CountingExecutor(Executor):
+    """An executor that reports its verdicts to Ray's metrics."""
+
     def __init__(self, config: SandboxConfig, requirements: Requirements | None, run: str) -> None:
         super().__init__(config, requirements)
         self._run = run
@@ -49,7 +46,7 @@ class CountingExecutor(Executor):
 
 
 class ExecutorPool(Pool):
-    """It is also a `Grader`."""
+    """The executors of a run or a service. It is also a `Grader`."""
 
     def __init__(
         self, config: ExecutorConfig, allocation: Allocation, requirements: Requirements | None = None
@@ -59,26 +56,29 @@ class ExecutorPool(Pool):
             allocation,
             CountingExecutor,
             (config.model_copy(update={"slots": slots}), requirements, allocation.run),
-            lanes=slots + 1,  # One call waits in the actor, so that a slot is never idle.
+            max_concurrency=slots + 1,  # One call waits in the actor, so that a slot is never idle.
             deadline=config.deadline_seconds,
             fatal=(InputError,),
         )
 
     def grade(self, submissions: Iterable[Submission]) -> Iterator[Verdict]:
-        pending: deque[tuple[Submission, Future[Ref]]] = deque()
+        pending: deque[tuple[Submission, Future[Ref[list[Verdict]]]]] = deque()
         for submission in submissions:
-            pending.append((submission, self.submit(grading([submission]))))
+            pending.append((submission, self._submit_one(submission)))
             if len(pending) >= LOOK_AHEAD:
                 yield self._verdict(*pending.popleft())
         while pending:
             yield self._verdict(*pending.popleft())
 
-    def _verdict(self, submission: Submission, future: Future[Ref]) -> Verdict:
+    def _submit_one(self, submission: Submission) -> Future[Ref[list[Verdict]]]:
+        return self.submit(Call(Executor.grade, [submission]), affinity(submission.task))
+
+    def _verdict(self, submission: Submission, future: Future[Ref[list[Verdict]]]) -> Verdict:
         try:
             try:
-                verdicts: list[Verdict] = fetch(future.result())
+                verdicts = fetch(future.result())
             except WorkLost:
-                verdicts = fetch(self.submit(grading([submission])).result())
+                verdicts = fetch(self._submit_one(submission).result())
         except (WorkDropped, WorkLost) as error:
             return unrun(submission.task, "executor_error", str(error))
         return verdicts[0]

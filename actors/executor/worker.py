@@ -23,6 +23,8 @@ from repairgym.tasks.verdict import Submission, Verdict
 
 
 class Executor:
+    """Runs tests in a few sandboxes at once."""
+
     def __init__(self, config: SandboxConfig, requirements: Requirements | None = None) -> None:
         self._grader = LocalGrader(config)
         self._grader.check(requirements)
@@ -44,7 +46,7 @@ class Executor:
                 replace(attempt, span_effects=effects if effects and _has_same_spans(attempt, sources) else None)
                 for attempt, effects in zip(judged, measure_effects(judged, sources, self._grader), strict=True)
             ]
-        return replace(group, attempts=tuple(judged))
+        return group.with_attempts(judged)
 
     def label(self, group: Group, measure: bool) -> TaskExamples:
         """Runs the group, and turns it into the reward models' data."""

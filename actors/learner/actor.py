@@ -1,30 +1,33 @@
 """The learner's ranks as Ray actors in one placement group."""
 
-import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import ray
-from safetensors import SafetensorError
 
-from repairgym.actors.experience import Export
-from repairgym.actors.learner.config import LearnerConfig
+from repairgym.actors.experience import Experience, GroupSize
+from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig
+from repairgym.actors.learner.shares import plan_shares
 from repairgym.actors.transfer import Probe, Route, Weights
 from repairgym.cluster.errors import ClusterError
 from repairgym.cluster.host import Ref, actor_options, await_all, naming_out_of_memory, tune_process
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation
-from repairgym.tasks.cache import cache_folder
-from repairgym.tasks.errors import InfrastructureError, InputError
-from repairgym.tasks.storage import copy_folder, is_remote, local_copy, writable
+from repairgym.common.errors import InputError
+
+if TYPE_CHECKING:
+    from repairgym.actors.learner.learner import Learner
 
 _NOTICE_SECONDS = 30
 """Ray may take this long to find that a node is gone."""
 
 
 class LearnerActor:
+    """The Ray actor of one rank. It imports torch only once it runs, so the driver does not have to."""
+
     def __init__(self, threads: int) -> None:
         tune_process(threads)
 
@@ -50,24 +53,8 @@ class LearnerActor:
     def can_see(self, path: Path) -> bool:
         return path.exists()
 
-    def save(self, method: str, location: str, name: str) -> None:
-        try:
-            with writable(location) as folder:
-                self.call(method, folder / name)
-        except (OSError, RuntimeError, SafetensorError) as error:  # torch reports a full disk as a failed assertion.
-            disk = cache_folder() if is_remote(location) else Path(location)
-            existing = next(path for path in (disk, *disk.parents) if path.exists())
-            free = f"{shutil.disk_usage(existing).free >> 20} MB are free on its disk"
-            raise InfrastructureError(f"cannot save to {location} ({free}): {error}") from None
-
-    def resume(self, location: str) -> None:
-        self.call("load_checkpoint", Path(local_copy(location)))
-
-    def forget(self, location: str) -> None:
-        shutil.rmtree(copy_folder(location), ignore_errors=True)
-
     def export(self, with_chunks: bool) -> Iterator[object]:
-        """The first is a receipt."""
+        """Yields `None` first, so that a caller can wait without fetching the weights."""
         yield None
         yield self._learner.export_adapter()
         yield from self._learner.export_chunks() if with_chunks else ()
@@ -87,21 +74,33 @@ class LearnerActor:
         self._sender.send(self._learner.policy, self._learner.weights(), merged)
 
 
+class _Proxy:
+    """Passes on each method call, with the method's name first."""
+
+    def __init__(self, send: Callable[..., Any]) -> None:
+        self._send = send
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._send, method)
+
+
 class LearnerGroup:
-    """Starts in the background. Its methods run `Learner`'s on all ranks, and return rank 0's result."""
+    """The driver's handle on the learner's ranks, which start in the background."""
 
     def __init__(self, config: LearnerConfig, allocation: Allocation) -> None:
         self._config = config
+        self.ranks = cast("Learner", _Proxy(lambda method, *own: self._call_each(method, [own] * config.ranks)))
+        """Calling a method of this runs it on every rank, and returns rank 0's result."""
         self._lock = threading.RLock()  # Ranks must be given collective calls in one order.
-        self._frozen: dict[int | None, list[Ref]] = {}
+        self._frozen: dict[int | None, list[Ref[Any]]] = {}
         self._reservation = Reservation({allocation.role: allocation}, every_role=allocation.placement is None)
         allocation = self._reservation.plan[allocation.role]
         actor = ray.remote(LearnerActor)
-        self._ranks: list[Any] = [
+        self._actors: list[Any] = [
             actor.options(**actor_options(allocation, rank)).remote(allocation.threads) for rank in range(config.ranks)
         ]
-        address = self._ranks[0].listen.remote()
-        self._started = [actor.start.remote(config, rank, address) for rank, actor in enumerate(self._ranks)]
+        address = self._actors[0].listen.remote()
+        self._started = [actor.start.remote(config, rank, address) for rank, actor in enumerate(self._actors)]
 
     def wait_until_ready(self, seconds: float) -> None:
         self._reservation.wait()
@@ -109,19 +108,18 @@ class LearnerGroup:
 
     def can_see(self, path: Path) -> bool:
         """Whether every rank's node has this file."""
-        return all(await_all([actor.can_see.remote(path) for actor in self._ranks], 60, "the learner to answer"))
+        return all(await_all([actor.can_see.remote(path) for actor in self._actors], 60, "the learner to answer"))
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        return self._on_all("call", method, *arguments, purpose=f"the learner's {method}")
+    def begin(self, model: str, objective: ObjectiveConfig, seed: int) -> list[str]:
+        self._objective, self._seed = objective, seed
+        return self.ranks.begin(model, objective, seed)
 
-    def save(self, method: str, location: str, name: str = "") -> None:
-        """For a method that writes a folder, or the file `name` in it. The folder may be in object storage."""
-        self._on_all("save", method, location, name, purpose=f"the learner's {method}")
-
-    def resume(self, location: str) -> None:
-        self._on_all("resume", location, purpose="the learner to load its checkpoint")
-        if is_remote(location):
-            self._on_all("forget", location, purpose="the learner to delete its copy of the checkpoint")
+    def step(self, number: int, groups: Sequence[Ref[Experience]], sizes: Sequence[GroupSize]) -> dict[str, float]:
+        """Takes the stage's step of that number, from 0. Each rank is sent only the groups that it trains on."""
+        shares = plan_shares(sizes, self._objective, f"{self._seed}/{number}", len(self._actors))
+        return dict(
+            self._call_each("step", [(share.updates, *(groups[at] for at in share.groups)) for share in shares])
+        )
 
     def export(self, probe: tuple[tuple[int, ...], float] | None = None, *, with_chunks: bool = True) -> Weights:
         """Puts the current weights in the object store, one chunk at a time. Those that LoRA freezes stay there.
@@ -129,12 +127,12 @@ class LearnerGroup:
         `probe` is a text's tokens, which these very weights score, and the gap by which a sampler may differ on it.
         """
         with self._lock:
-            scored = probe and Probe(probe[0], self.call("score", probe[0]), probe[1])
-            plan: Export = self.call("plan_export")
+            scored = probe and Probe(probe[0], self.ranks.score(probe[0]), probe[1])
+            plan = self.ranks.plan_export()
             kept = self._frozen.get(plan.frozen_since, [])
             needs_chunks = with_chunks and not kept
             options = {"num_returns": 2 + plan.num_chunks * needs_chunks}
-            refs = [actor.export.options(**options).remote(needs_chunks) for actor in self._ranks]
+            refs = [actor.export.options(**options).remote(needs_chunks) for actor in self._actors]
             self._await([receipt for receipt, *_ in refs], self._config.deadline_seconds, "the learner's weights")
             _, adapter, *chunks = refs[0]
             self._frozen = {} if plan.frozen_since is None else {plan.frozen_since: kept or chunks}
@@ -142,26 +140,28 @@ class LearnerGroup:
 
     def send_between_gpus(self, route: Route, merged: bool) -> None:
         """`merged` says whether the adapter is added to the weights."""
-        self._on_all("send_between_gpus", route, merged, purpose="the transfer of weights between GPUs")
+        with self._lock:
+            refs = [actor.send_between_gpus.remote(route, merged) for actor in self._actors]
+        self._await(refs, self._config.deadline_seconds, "the transfer of weights between GPUs")
 
     def close(self) -> None:
-        for actor in self._ranks:
+        for actor in self._actors:
             ray.kill(actor)
         self._reservation.close()
 
-    def _on_all(self, method: str, *arguments: Any, purpose: str) -> Any:
+    def _call_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Any:
         with self._lock:
-            refs = [getattr(actor, method).remote(*arguments) for actor in self._ranks]
-        return self._await(refs, self._config.deadline_seconds, purpose)[0]
+            refs = [actor.call.remote(method, *own) for actor, own in zip(self._actors, arguments, strict=True)]
+        return self._await(refs, self._config.deadline_seconds, f"the learner's {method}")[0]
 
-    def _await(self, refs: list[Ref], seconds: float, purpose: str) -> list[Any]:
+    def _await(self, refs: list[Ref[Any]], seconds: float, purpose: str) -> list[Any]:
         """When a rank dies, the first news is often another's broken connection."""
         try:
             return await_all(refs, seconds, purpose)
         except (ClusterError, InputError):
             raise
         except Exception:
-            pings = [actor.__ray_ready__.remote() for actor in self._ranks]
+            pings = [actor.__ray_ready__.remote() for actor in self._actors]
             for ping in ray.wait(pings, num_returns=len(pings), timeout=_NOTICE_SECONDS)[0]:
                 await_all([ping], 1, purpose)
             raise

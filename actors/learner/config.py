@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from repairgym.tasks.schema import Record
+from repairgym.common.schema import Record
 
 
 class LoraConfig(Record):

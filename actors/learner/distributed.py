@@ -3,18 +3,23 @@
 import logging
 import os
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed
 
 from repairgym.actors.learner.config import LearnerConfig, Optimization
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """The address at which rank 0 waits for the others."""
+
     host: str
     port: int
 
@@ -43,6 +48,20 @@ def join(config: LearnerConfig, rank: int, rendezvous: Rendezvous, listener: soc
     backend = "nccl" if config.gpus else "gloo"
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=config.ranks, timeout=timeout)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+
+
+def from_all_ranks(own: T) -> list[T]:
+    """Gathers a small value from every rank."""
+    gathered = [own] * torch.distributed.get_world_size()
+    if len(gathered) > 1:
+        torch.distributed.all_gather_object(gathered, own)
+    return gathered
+
+
+def sum_over_ranks(own: Mapping[str, Any]) -> dict[str, float]:
+    """Sums named numbers. A rank may lack some of the names."""
+    each = from_all_ranks({name: float(value) for name, value in own.items()})
+    return {name: sum(other.get(name, 0.0) for other in each) for numbers in each for name in numbers}
 
 
 def device_of(config: LearnerConfig) -> torch.device:

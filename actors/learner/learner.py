@@ -1,50 +1,62 @@
-"""One DeepSpeed rank. It needs no Ray.
+"""One DeepSpeed rank, which trains on its own share of each step. It needs no Ray."""
 
-Every rank is given the whole step, and works out the same targets from it. Only the forward and backward passes are
-divided between the ranks.
-"""
-
+import contextlib
 import gc
 import logging
 import math
-import random
+import shutil
 import socket
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import accumulate, chain
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed
 import transformers
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from repairgym.actors.chunks import Adapter, Chunk
-from repairgym.actors.experience import Experience, Export
+from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.learner import distributed
-from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig, PpoConfig, RankingConfig
+from repairgym.actors.learner.comparisons import Dpo, Ranking
+from repairgym.actors.learner.config import (
+    DpoConfig,
+    GrpoConfig,
+    LearnerConfig,
+    ObjectiveConfig,
+    PpoConfig,
+    RankingConfig,
+)
 from repairgym.actors.learner.kernels import Kernels, choose_kernels
 from repairgym.actors.learner.losses import lr_share
 from repairgym.actors.learner.networks import OUTPUTS, Networks
-from repairgym.actors.learner.objectives import Columns, Step, make_objective
-from repairgym.actors.learner.packing import Trajectory, collate, divide
+from repairgym.actors.learner.objective import Columns, Objective, Step, gather, store
+from repairgym.actors.learner.packing import Row, collate
 from repairgym.actors.learner.passes import Passes
+from repairgym.actors.learner.policy_gradient import Grpo, Ppo
 from repairgym.actors.learner.saving import save_policy
 from repairgym.actors.learner.weights import Weight, export_adapter, export_chunks, plan_chunks, policy_weights
+from repairgym.actors.transfer import Export
+from repairgym.common.cache import cache_folder
+from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common.storage import copy_folder, is_remote, local_copy, writable
+from repairgym.envs.policy import Turn
+from repairgym.rewards.model_card import HEAD_FILE
 from repairgym.rewards.tokenizer import load_tokenizer
-from repairgym.tasks.errors import InfrastructureError, InputError
-from repairgym.tasks.storage import local_copy
 
 _TAG = "state"
+_OBJECTIVES: dict[type, type[Objective]] = {PpoConfig: Ppo, GrpoConfig: Grpo, DpoConfig: Dpo, RankingConfig: Ranking}
 _NOT_SHARED = "This model cannot share a prompt between samples exactly, so each has a row and logits of its own."
 
 
 class Learner:
-    """Every method is collective: all ranks call it, in the same order."""
+    """Trains a model. Every method is collective: all ranks call it, in the same order."""
 
     def __init__(
         self, config: LearnerConfig, rank: int, rendezvous: distributed.Rendezvous, listener: socket.socket | None
@@ -69,8 +81,9 @@ class Learner:
             del self._networks, self._optimizer
             self._engine = self._sharded_loading = None
             gc.collect()
-        self._model, self._optimization, self._seed, self.version = local_copy(model), objective, seed, 0
-        self._objective, self._num_stages = make_objective(objective), self._num_stages + 1
+        self._model, self._optimization, self.version = local_copy(model), objective, 0
+        self._objective = _OBJECTIVES.get(type(objective), Objective)(objective)
+        self._num_stages += 1
         config, settings = self._config, distributed.deepspeed_settings(self._config, objective)
         try:
             kernels = self._choose_kernels()
@@ -92,55 +105,54 @@ class Learner:
         model_config = transformers.AutoConfig.from_pretrained(self._model).get_text_config()
         return choose_kernels(config, model_config, distributed.device_of(config), distributed.dtype_of(config))
 
-    def step(self, *offered: Experience) -> dict[str, float]:
-        objective, plan = self._objective, self._optimization
-        groups = objective.select(offered)
-        by_group, num_minibatches = _trajectories(groups), min(objective.minibatches, len(groups))
-        num_updates, whole = objective.epochs * num_minibatches, self._passes(by_group, by_group)
-        step = Step(groups, self.version, num_updates == 1, partial(whole.evaluate, keep_last=num_updates == 1))
-        targets = objective.targets(step)
+    def step(self, updates: list[list[int]], *groups: Experience) -> dict[str, float]:
+        """Trains on this rank's groups, in the updates that `plan_shares` gave it. The metrics cover all ranks."""
+        objective, plan, by_group = self._objective, self._optimization, _rows(groups)
+        whole, is_one_update = self._passes(by_group), len(updates) == 1
+        evaluate = partial(whole.evaluate, keep_last=is_one_update)
+        step = Step(by_group, whole.num_tokens, self.version, is_one_update, evaluate, distributed.sum_over_ranks)
+        targets = objective.prepare(step)
         share = lr_share(self.version, plan.steps, plan.warmup_steps, plan.final_lr_share)
         for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
             group["lr"] = share * peak
-        totals: dict[str, float] = defaultdict(float)
-        for update in range(num_updates):
-            epoch, number = divmod(update, num_minibatches)
+        totals: dict[str, float] = defaultdict(float, step.total({"groups_trained": len(groups)}))
+        is_split = any(distributed.from_all_ranks(len(updates[0]) < len(groups)))
+        for number, chosen in enumerate(updates):
+            passes = self._passes([by_group[at] for at in chosen]) if is_split else whole
+            losses, statistics = passes.forward_backward(targets, measure=is_one_update)
             if number == 0:
-                random.Random(f"{self._seed}/{self.version}/{epoch}").shuffle(by_group)
-            passes = whole if num_minibatches == 1 else self._passes(by_group[number::num_minibatches], by_group)
-            losses, outputs = passes.find_gradients(targets)
-            if update == 0:
-                totals |= objective.review(step, outputs | targets.columns)
-            totals["learner_tokens"] += passes.count_computed()
+                totals |= objective.compute_metrics(targets.statistics | statistics, step.num_tokens)
+            totals["learner_tokens"] += statistics["learner_tokens"]
             if not math.isfinite(sum(losses.values())):
                 raise InfrastructureError(f"the loss is not finite at step {self.version + 1}; try a lower lr")
             if not distributed.apply_gradients(self._engine):
                 totals["skipped_updates"] += 1
             for name in (name for name in losses if not name.startswith("_")):
-                totals[name] += losses[name] / num_updates
+                totals[name] += losses[name] / len(updates)
         self.version += 1
-        return {**targets.metrics, **totals, "lr": share * plan.lr, "groups_trained": len(groups)}
+        counts = {name: int(totals[name]) for name in ("groups_trained", "learner_tokens")}
+        return {**targets.metrics, **totals, **counts, "lr": share * plan.lr}
 
     def evaluate(self, *groups: Experience) -> Columns:
-        """The networks' outputs for every reply token, in order, on every rank."""
-        by_group = _trajectories(groups)
-        return self._passes(by_group, by_group).evaluate(OUTPUTS, keep_last=False)
+        """The networks' outputs for every action token of these groups, in order."""
+        by_group = _rows(groups)
+        for rows, outputs in self._passes(by_group).evaluate(OUTPUTS, keep_last=False):
+            store(rows, outputs)
+        return gather(list(chain(*by_group)), lambda row: row.columns)
 
     def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:
         """The policy's log-probability of each token after the first, at a temperature of 1."""
-        batch = collate([Trajectory(token_ids[:1], token_ids[1:], 0)], self._networks.attention, self._engine.device)
+        [rows] = _rows([Experience.of(token_ids[:1], [Trajectory.of([Turn("", action_ids=token_ids[1:])])])])
+        batch = collate(rows, self._networks.attention, self._engine.device)
         with torch.no_grad():
             return tuple(self._engine(batch, 1.0, frozenset({"logprobs"}))["logprobs"].tolist())
 
-    def _passes(self, chosen: list[list[Trajectory]], whole: list[list[Trajectory]]) -> Passes:
-        config, attention = self._config, self._networks.attention
-        everyones = divide(list(chain(*chosen)), config.token_budget, config.ranks, attention is not None)
-        batches = [collate(batch, attention, self._engine.device) for batch in everyones[self._rank :: config.ranks]]
-        num_tokens, num_slots = (sum(len(t.reply_ids) for group in each for t in group) for each in (chosen, whole))
-        return Passes(self._engine, self._objective, batches, num_tokens, num_slots)
+    def _passes(self, groups: list[list[Row]]) -> Passes:
+        rows = list(chain(*groups))
+        return Passes(self._engine, self._objective, rows, self._config.token_budget, self._networks.attention)
 
     def release_memory(self) -> None:
-        """For a role that shares the GPU."""
+        """Frees cached GPU memory, for a role that shares the GPU."""
         torch.cuda.empty_cache()
 
     @property
@@ -160,40 +172,57 @@ class Learner:
     def export_adapter(self) -> Adapter:
         return export_adapter(self.weights(), is_sender=self._rank == 0)
 
-    def save_checkpoint(self, folder: Path) -> None:
-        """Frozen weights are left out: `begin` loads them again."""
-        state = {"version": self.version, "objective": self._objective.state}
-        (folder / _TAG).mkdir(parents=True, exist_ok=True)  # DeepSpeed makes it on rank 0's disk alone.
-        self._engine.save_checkpoint(
-            str(folder), _TAG, {"repairgym": state}, save_latest=False, exclude_frozen_parameters=True
-        )
+    def save_checkpoint(self, location: str) -> None:
+        """Frozen weights are left out, since `begin` loads them again. A location may be in object storage."""
+        state = {"repairgym": {"version": self.version, "objective": self._objective.state}}
+        with _saving_to(location) as folder:
+            (folder / _TAG).mkdir(parents=True, exist_ok=True)  # DeepSpeed makes it on rank 0's disk alone.
+            self._engine.save_checkpoint(str(folder), _TAG, state, save_latest=False, exclude_frozen_parameters=True)
 
-    def load_checkpoint(self, folder: Path) -> None:
-        path, saved = self._engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)
+    def load_checkpoint(self, location: str) -> None:
+        path, saved = self._engine.load_checkpoint(local_copy(location), _TAG, load_module_strict=False)
         if path is None:
-            raise InputError(f"the checkpoint in {folder} cannot be read")
+            raise InputError(f"the checkpoint in {location} cannot be read")
         self.version, self._objective.state = saved["repairgym"]["version"], saved["repairgym"]["objective"]
+        if is_remote(location):
+            torch.distributed.barrier()  # The ranks of a node share its copy.
+            shutil.rmtree(copy_folder(location), ignore_errors=True)
 
-    def save_model(self, folder: Path) -> None:
-        """In Hugging Face format, with the tokenizer."""
-        save_policy(self._networks.policy, folder, is_writer=self._rank == 0)
-        if self._rank == 0:
-            load_tokenizer(self._model).save_pretrained(folder)
-        self.release_memory()  # The stage is over, and an editor or a scorer may now load a model on this GPU.
-        torch.distributed.barrier()
+    def save_model(self, location: str) -> None:
+        """Saves the policy in Hugging Face's format, with its tokenizer."""
+        with _saving_to(location) as folder:
+            save_policy(self._networks.policy, folder, is_writer=self._rank == 0)
+            if self._rank == 0:
+                load_tokenizer(self._model).save_pretrained(folder)
+            self.release_memory()  # The stage is over, and an editor or a scorer may now load a model on this GPU.
+            torch.distributed.barrier()
 
-    def save_head(self, path: Path) -> None:
-        """The scalar head, which with the saved model makes a reward model."""
+    def save_head(self, location: str) -> None:
+        """Saves the scalar head, which turns the model saved in that folder into a reward model."""
         assert self._networks.value_head is not None
         head = {each.name: each.gather().to("cpu", copy=True) for each in policy_weights(self._networks.value_head)}
-        if self._rank == 0:
-            save_file(head, path)
-        torch.distributed.barrier()
+        with _saving_to(location) as folder:
+            if self._rank == 0:
+                save_file(head, folder / HEAD_FILE)
+            torch.distributed.barrier()
 
 
-def _trajectories(groups: Sequence[Experience]) -> list[list[Trajectory]]:
-    slots = accumulate((len(sample.token_ids) for group in groups for sample in group.samples), initial=0)
-    return [[Trajectory(group.prompt_ids, s.token_ids, next(slots)) for s in group.samples] for group in groups]
+@contextlib.contextmanager
+def _saving_to(location: str) -> Iterator[Path]:
+    try:
+        with writable(location) as folder:
+            yield folder
+    except torch.OutOfMemoryError:
+        raise
+    except (OSError, RuntimeError, SafetensorError) as error:  # torch reports a full disk as a failed assertion.
+        disk = cache_folder() if is_remote(location) else Path(location)
+        existing = next(path for path in (disk, *disk.parents) if path.exists())
+        free = f"{shutil.disk_usage(existing).free >> 20} MB are free on its disk"
+        raise InfrastructureError(f"cannot save to {location} ({free}): {error}") from None
+
+
+def _rows(groups: Sequence[Experience]) -> list[list[Row]]:
+    return [[Row(group.prompt_ids, trajectory) for trajectory in group.trajectories] for group in groups]
 
 
 def _make_optimizer(networks: Networks, config: ObjectiveConfig) -> torch.optim.Optimizer:

@@ -1,4 +1,4 @@
-"""The mathematics, as pure functions. Tensors hold one value for each reply token, unless they say otherwise.
+"""The mathematics, as pure functions. Tensors hold one value for each action token, unless they say otherwise.
 
 Every loss is a sum divided by the token count of the whole optimizer step, so that the gradient does not depend on
 how the step is cut into micro-batches or ranks.
@@ -34,14 +34,10 @@ def kl_loss(logprobs: Tensor, reference_logprobs: Tensor, num_tokens: int) -> Te
     return (log_ratio.expm1() - log_ratio).sum() / num_tokens
 
 
-def ranking_loss(scores: Tensor, targets: Tensor, sizes: list[int]) -> Tensor:
-    """One score for each sample. The mean over each group's pairs with different targets, then over the groups."""
-    each = [scores[:0].sum()]
-    for own, wanted in zip(scores.split(sizes), targets.split(sizes), strict=True):
-        margins = (own[:, None] - own[None, :])[wanted[:, None] > wanted[None, :]]
-        if len(margins):
-            each.append(-torch.nn.functional.logsigmoid(margins).mean())
-    return torch.stack(each).sum() / max(len(each) - 1, 1)
+def ranking_loss(scores: Tensor, targets: Tensor) -> Tensor:
+    """The mean over a group's pairs with different targets, or 0 if it has none. There is one score for each reply."""
+    margins = (scores[:, None] - scores[None, :])[targets[:, None] > targets[None, :]]
+    return -torch.nn.functional.logsigmoid(margins).sum() / max(len(margins), 1)
 
 
 def dpo_loss(log_ratios: Tensor, beta: float) -> Tensor:
@@ -49,7 +45,7 @@ def dpo_loss(log_ratios: Tensor, beta: float) -> Tensor:
     return -torch.nn.functional.logsigmoid(beta * (log_ratios[:, 0] - log_ratios[:, 1])).mean()
 
 
-def sampler_correction(learner_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
+def truncated_importance_weights(learner_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
     """Truncated importance weights. They are per token: a product over a reply would discard the long ones."""
     return (learner_logprobs - sampler_logprobs).exp().clamp(max=cap)
 
@@ -59,15 +55,10 @@ def gae(rewards: Tensor, values: Tensor, lengths: list[int], gamma: float, lam: 
     padded_rewards, padded_values = (pad_sequence(list(x.double().split(lengths))) for x in (rewards, values))
     next_values = torch.cat([padded_values[1:], torch.zeros_like(padded_values[:1])])
     advantages = padded_rewards + gamma * next_values - padded_values
-    for position in reversed(range(len(advantages) - 1)):
-        advantages[position] += gamma * lam * advantages[position + 1]
+    for power in range(len(advantages).bit_length()):  # Each round doubles how far ahead the discounted sums reach.
+        reach = 1 << power
+        advantages[:-reach] += (gamma * lam) ** reach * advantages[reach:]
     return torch.cat([advantages[:length, column] for column, length in enumerate(lengths)]).float()
-
-
-def whiten(advantages: Tensor, sizes: list[int]) -> Tensor:
-    """Mean 0 within each run of `sizes` tokens, and a standard deviation of 1 over all."""
-    centered = torch.cat([part - part.mean() for part in advantages.double().split(sizes)])
-    return (centered / (centered.square().mean().sqrt() + 1e-6)).float()
 
 
 def group_advantages(scores: Tensor) -> Tensor:
@@ -76,10 +67,9 @@ def group_advantages(scores: Tensor) -> Tensor:
     return (centered / (centered.square().mean().sqrt() + 1e-4)).float()
 
 
-def group_bonuses(bonuses: Tensor, scores: Tensor) -> Tensor:
-    """On the scale of `group_advantages`, or on their own where the scores lie closer together than they do."""
-    scale = max(scores.double().std(correction=0).item(), bonuses.square().mean().sqrt().item())
-    return bonuses / (scale + 1e-4)
+def bonus_scale(bonuses: Tensor, scores: Tensor) -> float:
+    """What GRPO divides a group's bonuses by: the spread of its scores, or their own size if that is larger."""
+    return max(scores.double().std(correction=0).item(), bonuses.square().mean().sqrt().item()) + 1e-4
 
 
 def adapt_kl_coefficient(coefficient: float, kl: float, target: float, num_samples: int, horizon: int) -> float:

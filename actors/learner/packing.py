@@ -1,63 +1,63 @@
-"""Divides samples between ranks and micro-batches. A micro-batch is one prefix tree, or else padded rows."""
+"""Packs a rank's trajectories into micro-batches. A micro-batch is one prefix tree, or else padded rows."""
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from repairgym.actors.attention.tree import AttentionSpec, TreeAttention
+from repairgym.actors.experience import Trajectory
 from repairgym.actors.trees import common_length, grow_tree
 
 
-@dataclass(frozen=True, order=True)
-class Trajectory:
-    prompt_ids: tuple[int, ...]
-    reply_ids: tuple[int, ...]
-    first_slot: int
-    """Where its tokens start in the step's flat per-token tensors."""
+@dataclass(frozen=True, eq=False)
+class Row:
+    """A trajectory with its prompt, and what the objective has computed for it during the step."""
 
-    @property
-    def input_ids(self) -> tuple[int, ...]:
-        return self.prompt_ids + self.reply_ids[:-1]
+    prompt_ids: NDArray[np.int32]
+    trajectory: Trajectory
+    columns: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    """Each has one value for each action token."""
+
+    def __len__(self) -> int:
+        """The number of input tokens. The last token is only predicted."""
+        return len(self.prompt_ids) + len(self.trajectory.token_ids) - 1
 
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The inputs of one forward pass, on the device."""
+
     input_ids: Tensor  # [tokens] of a tree, or [rows, length]
-    outputs: Tensor  # [outputs]: the flat places that predict a reply token
-    output_of_token: Tensor  # [reply tokens]: an index into `outputs`
-    targets: Tensor  # [reply tokens]
-    slots: Tensor  # [reply tokens]
+    outputs: Tensor  # [outputs]: the flat positions that predict an action token
+    output_of_token: Tensor  # [action tokens]: an index into `outputs`
+    targets: Tensor  # [action tokens]
     positions: Tensor | None = None  # [tokens] of a tree
     attend: TreeAttention | None = None
 
 
-def divide(trajectories: Sequence[Trajectory], budget: int, num_ranks: int, as_trees: bool) -> list[list[Trajectory]]:
-    """The micro-batches, to be dealt out to the ranks in turn.
-
-    Each is a collective call, so every rank gets as many, some perhaps empty, and those of a turn are of like size.
-    """
+def divide(rows: Sequence[Row], budget: int, as_trees: bool) -> list[list[Row]]:
+    """Divides rows into micro-batches of about `budget` tokens."""
     if as_trees:
-        return _balance(_pieces(trajectories, budget), budget, num_ranks)
-    batches: list[list[Trajectory]] = []
-    most_rows = -(-len(trajectories) // num_ranks)
-    for trajectory in sorted(trajectories, key=lambda each: -len(each.input_ids)):
-        if batches and len(batches[-1]) < min(budget // len(batches[-1][0].input_ids), most_rows):
-            batches[-1].append(trajectory)
+        return _balance(_pieces(rows, budget), budget)
+    batches: list[list[Row]] = []
+    for row in sorted(rows, key=len, reverse=True):
+        if batches and len(batches[-1]) < budget // len(batches[-1][0]):
+            batches[-1].append(row)
         else:
-            batches.append([trajectory])
-    return batches + [[] for _ in range(-len(batches) % num_ranks)]
+            batches.append([row])
+    return batches
 
 
-def collate(trajectories: Sequence[Trajectory], attention: AttentionSpec | None, device: torch.device) -> MicroBatch:
-    """One prefix tree, or without `attention` padded rows."""
-    trajectories = trajectories or [Trajectory((0,), (), 0)]
-    sequences = [trajectory.input_ids for trajectory in trajectories]
+def collate(rows: Sequence[Row], attention: AttentionSpec | None, device: torch.device) -> MicroBatch:
+    """Builds one prefix tree or, without `attention`, padded rows. With no rows it has one token and no target."""
+    sequences = [(*row.prompt_ids.tolist(), *row.trajectory.token_ids[:-1].tolist()) for row in rows] or [(0,)]
     positions = attend = None
     if attention is not None:
         tree = grow_tree(sequences)
@@ -66,49 +66,54 @@ def collate(trajectories: Sequence[Trajectory], attention: AttentionSpec | None,
     else:
         length = max(map(len, sequences))
         input_ids = np.array([ids + (0,) * (length - len(ids)) for ids in sequences])
-        paths = [row * length + np.arange(len(ids)) for row, ids in enumerate(sequences)]
-    nodes = np.concatenate([path[len(t.prompt_ids) - 1 :] for t, path in zip(trajectories, paths, strict=True)])
-    outputs, output_of_token = np.unique(nodes, return_inverse=True)
-    targets = [token for trajectory in trajectories for token in trajectory.reply_ids]
-    slots = [slot for t in trajectories for slot in range(t.first_slot, t.first_slot + len(t.reply_ids))]
+        paths = [number * length + np.arange(len(ids)) for number, ids in enumerate(sequences)]
+    nodes = [path[len(row.prompt_ids) - 1 :][row.trajectory.is_action] for row, path in zip(rows, paths, strict=False)]
+    outputs, output_of_token = np.unique(np.concatenate(nodes or paths), return_inverse=True)
+    targets = np.concatenate(
+        [row.trajectory.token_ids[row.trajectory.is_action] for row in rows] or [np.empty(0, np.int32)]
+    )
     tensor = partial(torch.tensor, dtype=torch.long, device=device)
-    predictions = tensor(outputs), tensor(output_of_token[: len(targets)]), tensor(targets), tensor(slots)
+    predictions = tensor(outputs), tensor(output_of_token[: len(targets)]), tensor(targets)
     return MicroBatch(tensor(input_ids), *predictions, positions, attend)
 
 
 @dataclass
 class _Piece:
+    """Rows of one prompt that go into the same micro-batch, and the size of their tree."""
+
     num_tokens: int
-    trajectories: list[Trajectory]
+    rows: list[Row]
 
 
-def _pieces(trajectories: Sequence[Trajectory], budget: int) -> list[_Piece]:
-    """Samples of one prompt stay together, unless their replies alone are over the budget."""
+def _pieces(rows: Sequence[Row], budget: int) -> list[_Piece]:
+    """The rows of one prompt stay together, unless their replies alone are over the budget."""
     pieces = []
-    for prompt, members in groupby(sorted(trajectories), key=lambda trajectory: trajectory.prompt_ids):
-        pieces.append(piece := _Piece(len(prompt), []))
-        for trajectory in members:
-            reply = trajectory.reply_ids[:-1]
-            shared = common_length(piece.trajectories[-1].reply_ids[:-1], reply) if piece.trajectories else 0
-            if piece.trajectories and piece.num_tokens + len(reply) - shared > len(prompt) + budget:
-                pieces.append(piece := _Piece(len(prompt), []))
+    prompts = {id(row.prompt_ids): row.prompt_ids for row in rows}
+    keys = {number: ids.astype(">i4").tobytes() for number, ids in prompts.items()}  # They sort as the ids do.
+    for _, alike in groupby(sorted(rows, key=lambda row: keys[id(row.prompt_ids)]), lambda r: keys[id(r.prompt_ids)]):
+        members = sorted(alike, key=lambda row: row.trajectory.token_ids.astype(">i4").tobytes())
+        prompt_length, previous = len(members[0].prompt_ids), list[int]()
+        pieces.append(piece := _Piece(prompt_length, []))
+        for row in members:
+            reply = row.trajectory.token_ids[:-1].tolist()
+            shared, previous = common_length(previous, reply), reply
+            if piece.rows and piece.num_tokens + len(reply) - shared > prompt_length + budget:
+                pieces.append(piece := _Piece(prompt_length, []))
                 shared = 0
             piece.num_tokens += len(reply) - shared
-            piece.trajectories.append(trajectory)
+            piece.rows.append(row)
     return pieces
 
 
-def _balance(pieces: list[_Piece], budget: int, num_ranks: int) -> list[list[Trajectory]]:
-    """Largest first, each into the emptiest micro-batch. Where that has no room, every rank gets one more."""
-    num_turns = -(-sum(min(piece.num_tokens, budget) for piece in pieces) // (budget * num_ranks))
-    batches: list[list[Trajectory]] = [[] for _ in range(num_turns * num_ranks)]
+def _balance(pieces: list[_Piece], budget: int) -> list[list[Row]]:
+    """Puts the largest piece first into the emptiest micro-batch, or into a new one if that has no room."""
+    batches: list[list[Row]] = [[] for _ in range(-(-sum(min(piece.num_tokens, budget) for piece in pieces) // budget))]
     sizes = [(0, number) for number in range(len(batches))]
     for piece in sorted(pieces, key=lambda piece: -piece.num_tokens):
         if sizes[0][0] and sizes[0][0] + piece.num_tokens > budget:
-            for _ in range(num_ranks):
-                heapq.heappush(sizes, (0, len(batches)))
-                batches.append([])
+            heapq.heappush(sizes, (0, len(batches)))
+            batches.append([])
         size, number = sizes[0]
         heapq.heapreplace(sizes, (size + piece.num_tokens, number))
-        batches[number] += piece.trajectories
+        batches[number] += piece.rows
     return [batches[number] for _, number in sorted(sizes)]

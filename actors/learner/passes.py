@@ -1,76 +1,87 @@
 """One rank's forward and backward passes over its share of an update.
 
-Nothing is copied to or from the host between the first micro-batch and the last, so a GPU's queue never runs dry.
+Micro-batches are moved to the device a few at a time. That bounds their memory, and a GPU still has a queue of work,
+because nothing is copied to or from the host within such a window.
 """
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
-import torch.distributed
 
+from repairgym.actors.attention.tree import AttentionSpec
+from repairgym.actors.learner.distributed import from_all_ranks, sum_over_ranks
 from repairgym.actors.learner.networks import Output
-from repairgym.actors.learner.objectives import Columns, Objective, Targets
-from repairgym.actors.learner.packing import MicroBatch
+from repairgym.actors.learner.objective import Columns, Objective, Targets, gather
+from repairgym.actors.learner.packing import MicroBatch, Row, collate, divide
+
+_WINDOW = 8
 
 
 class Passes:
-    """`num_tokens` counts the update's reply tokens over all ranks, and `num_slots` those of its whole step."""
+    """Every pass is a collective call, so a rank with less work than another adds empty micro-batches."""
 
     def __init__(
-        self, engine: Any, objective: Objective, batches: Sequence[MicroBatch], num_tokens: int, num_slots: int
+        self, engine: Any, objective: Objective, rows: Sequence[Row], budget: int, attention: AttentionSpec | None
     ) -> None:
-        self._engine, self._objective, self._batches = engine, objective, batches
-        self._num_tokens, self._num_slots = num_tokens, num_slots
+        self._engine, self._objective, self._attention = engine, objective, attention
+        batches = divide(rows, budget, attention is not None)
+        counts = from_all_ranks((len(batches), sum(row.trajectory.num_actions for row in rows)))
+        batches = [[] for _ in range(max(count for count, _ in counts) - len(batches))] + batches
+        self._windows = [batches[start : start + _WINDOW] for start in range(0, len(batches), _WINDOW)]
+        self.num_tokens = sum(num_actions for _, num_actions in counts)
+        """The action tokens of the update, over all ranks."""
+        self._collated: tuple[object, list[MicroBatch]] = (None, [])
         self._kept: Columns | None = None
 
-    def evaluate(self, names: Collection[Output], *, keep_last: bool) -> Columns:
-        """With `keep_last`, the last micro-batch keeps its graph, so `find_gradients` need not run it again."""
-        columns: Columns = {}
-        for batch in self._batches:
-            keeps = keep_last and batch is self._batches[-1]
-            with torch.set_grad_enabled(keeps):
-                outputs = self._forward(batch, {*names, "logprobs", "values"} if keeps else names)
-            self._kept = outputs if keeps else None
-            self._collect(columns, batch, {name: values for name, values in outputs.items() if name in names})
-        return _over_all_ranks(columns)
+    def evaluate(self, names: Collection[Output], *, keep_last: bool) -> Iterator[tuple[list[Row], Columns]]:
+        """Yields rows and their outputs. With `keep_last`, `forward_backward` reuses the last micro-batch's graph."""
+        for window in self._windows:
+            parts = []
+            for members, batch in zip(window, self._collate(window), strict=True):
+                keeps = keep_last and members is self._windows[-1][-1]
+                with torch.set_grad_enabled(keeps):
+                    outputs = self._forward(batch, {*names, "logprobs", "values"} if keeps else names)
+                self._kept = outputs if keeps else None
+                parts.append({name: values.detach() for name, values in outputs.items() if name in names})
+            if rows := list(chain(*window)):
+                yield rows, {name: torch.cat([part[name] for part in parts]).cpu() for name in parts[0]}
 
-    def find_gradients(self, targets: Targets) -> tuple[dict[str, float], Columns]:
-        """Returns the loss's terms, and those of the outputs that the targets lack."""
-        parts = []
-        columns: Columns = {}
-        on_device = {name: values.to(self._engine.device) for name, values in targets.columns.items()}
-        for batch in reversed(self._batches):
-            outputs, self._kept = self._kept or self._forward(batch, targets.reads), None
-            own = {name: values[batch.slots] for name, values in on_device.items()}
-            terms = self._objective.losses(outputs, own, self._num_tokens)
-            losses = torch.stack(list(terms.values()))
-            # DeepSpeed averages gradients over the ranks, and these losses are already shares of the whole.
-            self._engine.backward(losses.sum() * torch.distributed.get_world_size(), scale_wrt_gas=False)
-            parts.append(losses.detach())
-            self._collect(columns, batch, {name: values for name, values in outputs.items() if name not in own})
-        totals = torch.stack(parts).sum(0)
-        torch.distributed.all_reduce(totals)
-        return dict(zip(terms, totals.tolist(), strict=True)), _over_all_ranks(columns)
+    def forward_backward(self, targets: Targets, *, measure: bool) -> tuple[dict[str, float], dict[str, float]]:
+        """Accumulates the gradient. Returns the loss's terms and the statistics, each summed over all ranks."""
+        losses: dict[str, Any] = defaultdict(float)
+        statistics: dict[str, Any] = defaultdict(float)
+        for window in reversed(self._windows):
+            batches, columns = self._collate(window), gather(list(chain(*window)), targets.of_row)
+            sizes = [len(batch.targets) for batch in batches]
+            split = {name: values.to(self._engine.device).split(sizes) for name, values in columns.items()}
+            for number, batch in reversed(list(enumerate(batches))):
+                outputs, self._kept = self._kept or self._forward(batch, targets.reads), None
+                if not window[number]:
+                    self._backward(outputs)
+                    continue
+                own = {name: parts[number] for name, parts in split.items()}
+                self._backward(terms := self._objective.losses(outputs, own, self.num_tokens))
+                measured = self._objective.statistics(outputs | own) if measure else {}
+                statistics["learner_tokens"] += batch.input_ids.numel()
+                for totals, new in ((losses, terms), (statistics, measured)):
+                    for name, value in new.items():
+                        totals[name] += value.detach()
+        return sum_over_ranks(losses), sum_over_ranks(statistics)
 
-    def count_computed(self) -> int:
-        """The tokens of one pass, over all ranks."""
-        own = sum(batch.input_ids.numel() for batch in self._batches if len(batch.slots))
-        torch.distributed.all_reduce(count := torch.tensor(own, device=self._engine.device))
-        return int(count)
+    def _collate(self, window: list[list[Row]]) -> list[MicroBatch]:
+        if self._collated[0] is not window:
+            self._collated = (None, [])  # The last window is freed before the next is built.
+            self._collated = (window, [collate(rows, self._attention, self._engine.device) for rows in window])
+        return self._collated[1]
 
     def _forward(self, batch: MicroBatch, names: Collection[Output]) -> Columns:
         outputs: Columns = self._engine(batch, self._objective.temperature, frozenset(names))
         return outputs
 
-    def _collect(self, columns: Columns, batch: MicroBatch, outputs: Columns) -> None:
-        for name, values in outputs.items():
-            if name not in columns:
-                columns[name] = values.new_zeros(self._num_slots)
-            columns[name][batch.slots] = values.detach()
-
-
-def _over_all_ranks(columns: Columns) -> Columns:
-    for values in columns.values():
-        torch.distributed.all_reduce(values)
-    return {name: values.cpu() for name, values in columns.items()}
+    def _backward(self, terms: Columns) -> None:
+        """DeepSpeed averages gradients over the ranks, but these terms are already shares of the whole loss."""
+        loss = torch.stack([term.sum() for term in terms.values()]).sum()
+        self._engine.backward(loss * torch.distributed.get_world_size(), scale_wrt_gas=False)

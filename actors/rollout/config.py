@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from repairgym.cluster.plan import Demand
-from repairgym.tasks.schema import Record
+from repairgym.common.schema import Record
 
 
 class RolloutConfig(Record):

@@ -1,11 +1,9 @@
 """Models that are not being trained: those under evaluation, teachers and editors. It needs no Ray."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from itertools import groupby, islice
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -13,21 +11,25 @@ from pydantic import Field, model_validator
 
 from repairgym.actors.group import Group
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampler, Sampling
-from repairgym.actors.rollout.worker import make_sampler
+from repairgym.actors.rollout.policy import LocalPolicy
+from repairgym.actors.rollout.sampler import ModelSource, Sampler, make_sampler
+from repairgym.common.errors import InputError
+from repairgym.common.schema import Record
+from repairgym.common.storage import local_copy
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.editor import Advice, Editing, Editor
+from repairgym.envs.editor import Editing, Editor, EditRequest
 from repairgym.envs.endpoint import EndpointPolicy
-from repairgym.envs.policy import Messages, Policy, Question, Unfinished
+from repairgym.envs.env import Env
+from repairgym.envs.episodes import EpisodeRequest, run_episodes
+from repairgym.envs.policy import GenerationRequest, Policy, Turn, in_order
 from repairgym.rewards.attempt import Attempt
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.replies import ReplyFormat
-from repairgym.tasks.schema import Record
-from repairgym.tasks.storage import local_copy
 
 
 class FrozenModel(Record):
+    """Where a model that is not trained runs: in a pool of workers, or behind an endpoint."""
+
     model: str
     """A Hugging Face name or folder, or the model's name at `endpoint`."""
     endpoint: str | None = None
@@ -39,7 +41,7 @@ class FrozenModel(Record):
 
     def open(self, env: EnvConfig) -> Policy:
         if self.endpoint is None:
-            return LocalPolicy(anchored(self.model), env, self.rollout)
+            return _local_policy(resolve_model_path(self.model), env, self.rollout)
         return EndpointPolicy(self.endpoint, self.model, env, self.concurrency)
 
     @model_validator(mode="after")
@@ -50,6 +52,8 @@ class FrozenModel(Record):
 
 
 class _EditorEnv(EnvConfig):
+    """How the editor is prompted."""
+
     reply_format: ReplyFormat = "whole"
     """How the editor is asked to write its patch."""
     max_reply_tokens: int = Field(default=1024, ge=1)
@@ -57,19 +61,21 @@ class _EditorEnv(EnvConfig):
 
     @model_validator(mode="after")
     def _shows_the_feedback(self) -> Self:
+        if self.entry_point is not None:
+            raise ValueError("entry_point: an editor has no custom environment")
         if self.template is not None and "feedback" not in self.template:
             raise ValueError("template: an editor's must show {{ feedback }}")
         return self
 
 
 class EditorConfig(FrozenModel, Editing):
-    """`model` may also be the name of an `editor` stage."""
+    """The editor that turns the policy's feedback into patches. `model` may also name an `editor` stage."""
 
     env: _EditorEnv = _EditorEnv()
     """The editor's prompts and replies."""
 
 
-def anchored(model: str) -> str:
+def resolve_model_path(model: str) -> str:
     """A folder as an absolute path, since actors have another working directory. A name is left as it is."""
     path = Path(model).expanduser()
     return str(path.resolve()) if path.is_dir() else model
@@ -81,83 +87,63 @@ def split_source(source: str) -> tuple[str, str | None]:
     return (match[1], match[2]) if match else (source, None)
 
 
-def open_here(model: str, endpoint: str | None, concurrency: int, env: EnvConfig, num_loaded: int = 1) -> Policy:
-    """For a command without Ray. It takes a GPU if there is one, which `num_loaded` models share."""
+def open_policy(model: str, endpoint: str | None, concurrency: int, env: EnvConfig, num_loaded: int = 1) -> Policy:
+    """Opens a model for a command without Ray. It takes any GPU, which `num_loaded` models share."""
     if endpoint is not None:
         return EndpointPolicy(endpoint, model, env, concurrency)
     import torch
 
     share = RolloutConfig().gpu_memory_share / num_loaded
-    return LocalPolicy(
+    return _local_policy(
         model, env, RolloutConfig(gpus=int(torch.cuda.is_available()), gpu_memory_share=share, batch_samples=32)
     )
 
 
-class LocalPolicy:
-    """vLLM where it is installed, and otherwise transformers. The weights are loaded when they are first needed."""
-
-    def __init__(self, model: str, env: EnvConfig, config: RolloutConfig) -> None:
-        self._model, self._env, self._config, self._chat = model, env, config, Chat(model, env)
-
-    def count_tokens(self, messages: Messages) -> int:
-        return self._chat.count_tokens(messages)
-
-    def answer(self, questions: Sequence[Question]) -> Iterator[tuple[int, str]]:
-        """Prompts of like length are sampled together, and equal ones share their computation."""
-        prompts = [self._chat.prompt_ids(question.messages) for question in questions]
-        settings = [(question.temperature, question.top_p) for question in questions]
-        order = sorted(range(len(questions)), key=lambda n: (settings[n], len(prompts[n]), prompts[n]))
-        for (temperature, top_p), alike in groupby(order, key=settings.__getitem__):
-            sampling = Sampling(self._env.max_reply_tokens, temperature, self._chat.stop_ids, top_p)
-            while batch := list(islice(alike, self._config.max_samples)):
-                seeds = defaultdict(list)
-                for number in batch:
-                    seeds[prompts[number]].append(questions[number].seed)
-                groups = self._sampler.sample([Prompt(ids, tuple(own)) for ids, own in seeds.items()], sampling)
-                for number, sample in zip(batch, (sample for group in groups for sample in group), strict=True):
-                    text = self._chat.decode(sample.token_ids).text
-                    yield number, Unfinished(text) if sample.stop_reason == "length" else text
-
-    def load(self) -> Sampler:
-        return self._sampler
-
-    @cached_property
-    def _sampler(self) -> Sampler:
+def _local_policy(model: str, env: EnvConfig, config: RolloutConfig) -> LocalPolicy:
+    @cache
+    def load_sampler() -> Sampler:
         from transformers import AutoConfig
 
-        wanted, folder = self._env.max_prompt_tokens + self._env.max_reply_tokens, local_copy(self._model)
+        wanted, folder = env.max_prompt_tokens + env.max_reply_tokens, local_copy(model)
         try:
             context = getattr(AutoConfig.from_pretrained(folder).get_text_config(), "max_position_embeddings", wanted)
-            return make_sampler(self._config, ModelSource(folder, min(wanted, context)))
+            return make_sampler(config, ModelSource(folder, min(wanted, context)))
         except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the model {self._model}: {error}") from None
+            raise InputError(f"cannot load the model {model}: {error}") from None
+
+    return LocalPolicy(Chat(model, env), load_sampler, env.max_reply_tokens, config.max_samples)
 
 
 class FrozenWorker:
+    """Serves a frozen model in a pool. What it returns holds text, and no token ids."""
+
     def __init__(self, model: FrozenModel, env: EnvConfig) -> None:
-        self._editor = Editor(model.open(env), env)
+        self._policy = model.open(env)
+        self._editor = Editor(self._policy, env)
 
-    def answer(self, questions: Sequence[Question]) -> list[tuple[int, str]]:
-        return list(self._editor.policy.answer(questions))
+    def generate(self, requests: Sequence[GenerationRequest]) -> list[Turn]:
+        return [Turn(turn.text, turn.stop_reason) for turn in in_order(self._policy.generate(requests))]
 
-    def answer_if_fits(self, questions: Sequence[Question]) -> list[tuple[int, str]]:
-        limit = self._editor.config.max_prompt_tokens
-        if (longest := max(self._editor.policy.count_tokens(question.messages) for question in questions)) > limit:
-            raise InputError(f"the prompt has {longest} tokens, and max_prompt_tokens is {limit}")
-        return self.answer(questions)
+    def attempt(self, env: Env, requests: Sequence[EpisodeRequest]) -> list[Attempt]:
+        """Runs episodes of one task. A prompt that is too long is the caller's error."""
+        episodes = in_order(run_episodes(env, requests, self._policy))
+        if not all(episode.turns for episode in episodes):
+            length, limit = self._policy.count_tokens(env.messages(requests[0].task)), env.config.max_prompt_tokens
+            raise InputError(f"the prompt has {length} tokens, and max_prompt_tokens is {limit}")
+        return [episode.attempt for episode in episodes]
 
     def warm_up(self) -> None:
-        if isinstance(policy := self._editor.policy, LocalPolicy):
-            policy.load()
+        if isinstance(self._policy, LocalPolicy):
+            self._policy.load_sampler()
 
-    def follow(self, advice: Advice, editing: Editing) -> tuple[Attempt, ...]:
-        return self._editor.follow([advice], editing)[0]
+    def edit(self, request: EditRequest, editing: Editing) -> tuple[Attempt, ...]:
+        return self._editor.edit([request], editing)[0]
 
-    def edit(self, editing: Editing, seeds: Sequence[int], *groups: Group) -> list[Group]:
+    def edit_groups(self, editing: Editing, seeds: Sequence[int], *groups: Group) -> list[Group]:
         """A group's feedbacks share its seed, so that their scores differ by what they say, and less by luck."""
         pairs = zip(groups, seeds, strict=True)
-        advice = [Advice(group.task, attempt.text, seed) for group, seed in pairs for attempt in group.attempts]
-        distinct = {(each.task.id, each.text, each.seed): each for each in advice}
-        followed = dict(zip(distinct, self._editor.follow(list(distinct.values()), editing), strict=True))
-        edits = (followed[each.task.id, each.text, each.seed] for each in advice)
-        return [replace(g, attempts=tuple(replace(a, edits=next(edits)) for a in g.attempts)) for g in groups]
+        requests = [EditRequest(group.task, attempt.text, seed) for group, seed in pairs for attempt in group.attempts]
+        distinct = {(each.task.id, each.feedback, each.seed): each for each in requests}
+        edited = dict(zip(distinct, self._editor.edit(list(distinct.values()), editing), strict=True))
+        edits = (edited[each.task.id, each.feedback, each.seed] for each in requests)
+        return [group.with_attempts([replace(each, edits=next(edits)) for each in group.attempts]) for group in groups]

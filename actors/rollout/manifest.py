@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from repairgym.actors.chunks import Chunk
-from repairgym.tasks.errors import InfrastructureError
+from repairgym.common.errors import InfrastructureError
 
 
 class Manifest:

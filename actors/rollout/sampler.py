@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
-from repairgym.actors.experience import Sample
 from repairgym.actors.learner.config import LoraConfig
+from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.transfer import Backend
 
 if TYPE_CHECKING:
@@ -14,13 +14,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt to continue, with a seed for each sample of it."""
+
     token_ids: tuple[int, ...]
     seeds: tuple[int, ...]
-    """One for each sample."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A sampled continuation. It ends with a stop token, unless it was cut off."""
+
+    token_ids: tuple[int, ...]
+    logprobs: tuple[float, ...] = ()
+    stop_reason: Literal["stop", "length"] = "stop"
+    policy_version: int = 0
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings that a batch is sampled with."""
+
     max_tokens: int
     temperature: float
     """0 is greedy."""
@@ -30,6 +43,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class ModelSource:
+    """The model that a sampler is built for, and how its weights will arrive."""
+
     path: str
     max_tokens: int
     """The longest prompt and reply together."""
@@ -42,6 +57,8 @@ class ModelSource:
 
 
 class Sampler(Protocol):
+    """An engine that samples from a model whose weights can be replaced."""
+
     version: int
     takes_adapter: bool
     """Whether it is given a LoRA adapter by `load_adapter`. Otherwise the adapter is merged into its weights."""
@@ -61,3 +78,13 @@ class Sampler(Protocol):
     def sleep(self) -> None:
         """Leaves the GPU's memory to other roles, until the next call."""
         ...
+
+
+def make_sampler(config: RolloutConfig, model: ModelSource) -> Sampler:
+    if config.uses_vllm:
+        from repairgym.actors.rollout.vllm_sampler import VllmSampler
+
+        return VllmSampler(config, model)
+    from repairgym.actors.rollout.transformers_sampler import TransformersSampler
+
+    return TransformersSampler(config, model)

@@ -14,12 +14,11 @@ from torch import Tensor
 
 from repairgym.actors.attention.tree import AttentionSpec, use_tree_attention
 from repairgym.actors.chunks import Adapter, Chunk
-from repairgym.actors.experience import Sample
 from repairgym.actors.models import empty_network, load_network
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.decoding import Decoder, RowDecoder, SharedDecoder, favour_few_rows
 from repairgym.actors.rollout.manifest import Manifest
-from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
+from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
 
 _SHELF_SAMPLES = 16
 """The most that share a prompt's keys. Each pays for looking past the others' tokens."""

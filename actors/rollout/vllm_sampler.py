@@ -9,14 +9,13 @@ from typing import Any
 from transformers import AutoConfig
 
 from repairgym.actors.chunks import Adapter, Chunk
-from repairgym.actors.experience import Sample
 from repairgym.actors.models import empty_network, save_config
 from repairgym.actors.rollout.batcher import Batcher
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.manifest import Manifest
-from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
+from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
 from repairgym.actors.rollout.vllm_adapter import AdapterSlot, lora_settings
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
 
 _DEFAULTS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from repairgym.tasks.schema import Record
+from repairgym.common.schema import Record
 
 
 class ScorerConfig(Record):

@@ -1,22 +1,47 @@
-"""Turns a judged group into experience for the learner and a report for the driver. It needs no Ray."""
+"""Makes the learner's experience, from graded episodes or from stored text. It needs no Ray."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from repairgym.actors.experience import Experience, Sample
-from repairgym.actors.group import Group, GroupReport, SampleReport
-from repairgym.rewards.attempt import Attempt, Credit, Reward
+from repairgym.actors.experience import Experience, Trajectory
+from repairgym.actors.group import Group, GroupSummary, SampleReport
+from repairgym.common.errors import InputError
+from repairgym.envs.chat import Chat
+from repairgym.envs.env import Env
+from repairgym.envs.episodes import Episode
+from repairgym.envs.policy import Turn
+from repairgym.rewards.attempt import Credit, Reward, Score
 from repairgym.rewards.credit import placed_credits, token_bonuses, token_rewards
 from repairgym.rewards.examples import Ranking
 from repairgym.rewards.leak import leak_of
 from repairgym.rewards.registry import RewardConfig, make_reward
-from repairgym.tasks.errors import InputError
+from repairgym.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """A reply for the policy to imitate."""
+
+    task: Task
+    reply: str
+    rejected: str | None = None
+    """For DPO, a worse reply."""
+
+
+class Scored(NamedTuple):
+    """A scored group. Each part becomes an object of its own, so that the driver fetches only what it needs."""
+
+    experience: Experience
+    summary: GroupSummary
+    reports: tuple[SampleReport, ...]
 
 
 class Scorer:
+    """Computes rewards, and keeps each reward model that it has loaded."""
+
     def __init__(self, device: str = "cpu") -> None:
         self._device = device
         self._rewards: dict[RewardConfig, Reward] = {}
@@ -26,37 +51,41 @@ class Scorer:
             if config not in self._rewards:
                 self._rewards[config] = make_reward(config, self._device)
 
-    def score(self, group: Group, configs: Sequence[RewardConfig]) -> tuple[Experience, GroupReport]:
+    def score(self, group: Group, configs: Sequence[RewardConfig]) -> Scored:
+        """Rewards go to the tokens of each episode's last turn."""
         self.prepare(configs)
-        totals = [np.zeros(len(sample.token_ids)) for sample in group.samples]
-        bonuses = [np.zeros(len(sample.token_ids)) for sample in group.samples]
-        parts: list[dict[str, float]] = [{} for _ in group.samples]
-        credits: list[list[Credit]] = [[] for _ in group.samples]
-        for config in configs:
-            scores = self._rewards[config](group.attempts)
-            for number, (score, token_ends) in enumerate(zip(scores, group.token_ends, strict=True)):
-                try:
-                    rewards = config.weight * token_rewards(score, token_ends)
-                except ValueError as error:
-                    raise InputError(f"the reward {config.label}, on task {group.task.id}: {error}") from None
-                totals[number] += rewards
-                bonuses[number] += config.weight * token_bonuses(score, token_ends)
-                parts[number][config.label] = float(rewards.sum())
-                credits[number] += placed_credits(score, config.weight)
-        reports = tuple(map(_report, group.attempts, group.samples, parts, credits))
-        given = _plain(bonuses) if any(own.any() for own in bonuses) else ()
-        experience = Experience(group.prompt_ids, group.samples, _plain(totals), given)
-        return experience, GroupReport(group.task.id, reports)
+        if len({episode.prompt_ids for episode in group.episodes}) > 1:
+            raise InputError(f"the episodes of task {group.task.id} begin with different prompts, but must share one")
+        scores = {config: self._rewards[config](group.attempts) for config in configs}
+        scored = [
+            _apply_scores(episode, {config: own[number] for config, own in scores.items()})
+            for number, episode in enumerate(group.episodes)
+        ]
+        trajectories, reports = zip(*scored, strict=True)
+        experience = Experience.of(group.episodes[0].prompt_ids, trajectories)
+        figures = tuple(map(_figures, reports))
+        void_reason = next(filter(None, (report.verdict.void_reason for report in reports)), None)
+        return Scored(experience, GroupSummary(group.task.id, experience.size, figures, void_reason), reports)
+
+    def tokenize(self, shown: Sequence[Demonstration], env: Env, load_chat: Callable[[], Chat]) -> list[Experience]:
+        """Encodes each demonstration as if the policy had sampled it."""
+        chat, experiences = load_chat(), []
+        for each in shown:
+            replies = [chat.reply_ids(text) for text in (each.reply, each.rejected) if text is not None]
+            trajectories = [Trajectory.of([Turn("", action_ids=ids)]) for ids in replies]
+            experiences.append(Experience.of(chat.prompt_ids(env.messages(each.task)), trajectories))
+        return experiences
 
     def encode(self, rankings: Sequence[Ranking], model: str) -> list[Experience]:
-        """A reward model's training data. Each text gets a closing token, which carries its target."""
+        """Encodes a reward model's training data. Each text gets a closing token, which carries its target."""
         from repairgym.rewards.reward_model import load_encoder
 
         experiences = []
         for ranking in rankings:
-            start, *rows = load_encoder(model)([ranking.preamble, *ranking.texts])
-            targets = tuple((*[0.0] * len(row), target) for row, target in zip(rows, ranking.targets, strict=True))
-            experiences.append(Experience(start, tuple(Sample((*row, 0)) for row in rows), targets))
+            start, *texts = load_encoder(model)([ranking.preamble, *ranking.texts])
+            pairs = zip(texts, ranking.targets, strict=True)
+            trajectories = [Trajectory.of([Turn("", action_ids=(*ids, 0))], [target]) for ids, target in pairs]
+            experiences.append(Experience.of(start, trajectories))
         return experiences
 
     def rank(self, ranking: Ranking, folder: str) -> list[float]:
@@ -66,11 +95,34 @@ class Scorer:
         return load_reward_model(folder, self._device).score(ranking.preamble, ranking.texts)
 
 
-def _report(attempt: Attempt, sample: Sample, rewards: dict[str, float], credits: list[Credit]) -> SampleReport:
-    sampling = (len(sample.token_ids), sample.stop_reason, sample.policy_version)
-    report = SampleReport(attempt.text, attempt.reply.form, attempt.verdict, rewards, *sampling, credits=tuple(credits))
-    return replace(report, edit=attempt.edits[0].text, leak=leak_of(attempt)) if attempt.edits else report
+def _apply_scores(episode: Episode, scores: dict[RewardConfig, Score]) -> tuple[Trajectory, SampleReport]:
+    attempt, (*earlier, last) = episode.attempt, episode.turns
+    totals, bonuses = np.zeros((2, len(last.action_ids)))
+    parts, credits = {}, list[Credit]()
+    for config, score in scores.items():
+        try:
+            rewards = config.weight * token_rewards(score, last.token_ends)
+        except ValueError as error:
+            raise InputError(f"the reward {config.label}, on task {attempt.task.id}: {error}") from None
+        totals += rewards
+        bonuses += config.weight * token_bonuses(score, last.token_ends)
+        parts[config.label] = float(rewards.sum())
+        credits += placed_credits(score, config.weight)
+    trajectory = Trajectory.of(episode.turns, totals, bonuses)
+    sampling = (trajectory.num_actions, last.stop_reason, episode.turns[0].policy_version)
+    report = SampleReport(attempt.text, attempt.reply.form, attempt.verdict, parts, *sampling, credits=tuple(credits))
+    if attempt.edits:
+        report = replace(report, edit=attempt.edits[0].text, leak=leak_of(attempt))
+    return trajectory, replace(report, earlier_replies=tuple(turn.text for turn in earlier) or None)
 
 
-def _plain(arrays: Sequence[NDArray[np.float64]]) -> tuple[tuple[float, ...], ...]:
-    return tuple(tuple(array.tolist()) for array in arrays)
+def _figures(report: SampleReport) -> dict[str, float]:
+    """The metrics of a step are the means of these."""
+    verdict, figures = report.verdict, dict[str, float]()
+    if report.leak is not None:
+        figures["leak"] = report.leak
+    if verdict.status != "not_run":
+        figures |= {"pass_rate": verdict.status == "passed", "void": verdict.void_reason is not None}
+    figures |= {"reward": sum(report.rewards.values()), **{f"reward/{k}": v for k, v in report.rewards.items()}}
+    figures |= {"well_formed": report.form == "valid", "cut_off": report.stop_reason == "length"}
+    return figures | {"reply_tokens": report.num_tokens, "turns": 1 + len(report.earlier_replies or ())}

@@ -15,14 +15,14 @@ from pydantic import ValidationError
 from ray import serve
 
 from repairgym.cluster.errors import ClusterError
+from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common.schema import explain
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.config import TOKEN_VARIABLE, ServiceConfig
 from repairgym.jobs.api.gate import TRY_AGAIN, Gate, digest, refusal
 from repairgym.jobs.api.peers import peer_routes
 from repairgym.jobs.api.routes import own_routes
 from repairgym.jobs.console import say
-from repairgym.tasks.errors import InfrastructureError, InputError
-from repairgym.tasks.schema import explain
 
 
 class _AsciiResponse(JSONResponse):

@@ -1,31 +1,35 @@
 """The pools behind the routes."""
 
 import asyncio
+from collections.abc import Hashable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from repairgym.actors.executor.actor import ExecutorPool, grading, scaler_for
+from repairgym.actors.executor.actor import ExecutorPool, affinity, scaler_for
+from repairgym.actors.executor.worker import Executor
 from repairgym.actors.rollout.actor import frozen_pool
+from repairgym.actors.rollout.frozen import FrozenWorker
 from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.cluster.calls import Call
 from repairgym.cluster.host import fetch
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import make_plan, node_resources
 from repairgym.cluster.pool import Pool
+from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common.schema import suggest
+from repairgym.common.storage import local_copy
 from repairgym.jobs.api.config import ServiceConfig
-from repairgym.jobs.run_folder import trained_env
+from repairgym.jobs.store.run_folder import trained_env
 from repairgym.rewards.model_card import ModelCard
 from repairgym.sandbox.requirements import Requirements
-from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.patch import Patch
-from repairgym.tasks.schema import suggest
 from repairgym.tasks.sources import load_tasks
-from repairgym.tasks.storage import local_copy
 from repairgym.tasks.task import AssertTests, Limits, StdioTests, Task
 from repairgym.tasks.verdict import Submission, Verdict
 
 RUN_NAME = "serve"
+T = TypeVar("T")
 
 
 class Backend:
@@ -53,7 +57,7 @@ class Backend:
             for role, pool in self._pools.items():
                 pool.wait_until_ready(1)
                 if role in config.models:
-                    pool.broadcast(Call("warm_up"))
+                    pool.broadcast(Call(FrozenWorker.warm_up))
             self.close = stack.pop_all().close
 
     def check_health(self) -> None:
@@ -79,10 +83,10 @@ class Backend:
             raise InputError(f"tests.cases: the server runs at most {self.config.max_tests}")
         return given.model_copy(update={"limits": self._within_ours(given.limits)})
 
-    async def call(self, role: str, call: Call, patience: float | None = None) -> Any:
-        """With `patience`, a call that is still queued after that many seconds is given up."""
+    async def call(self, role: str, call: Call[T], patience: float | None = None, near: Hashable = None) -> T:
+        """With `patience`, a call that is still queued after that many seconds is given up. `near` is its affinity."""
         pool = self._pools[role]
-        future = asyncio.wrap_future(queued := pool.submit(call))
+        future = asyncio.wrap_future(queued := pool.submit(call, near))
         try:
             await asyncio.wait([future], timeout=patience)
             if not future.done() and pool.withdraw(queued):
@@ -95,8 +99,8 @@ class Backend:
     async def grade(self, task: Task, *patches: Patch, patient: bool = False) -> list[Verdict]:
         """A request that has already waited for a model is `patient`, so that the model's work is not thrown away."""
         max_tests = None if self._tasks.get(task.id) is task else self.config.max_tests
-        call = grading([Submission(task, patch, max_tests=max_tests) for patch in patches])
-        verdicts: list[Verdict] = await self.call("executor", call, None if patient else self.config.queue_seconds)
+        call = Call(Executor.grade, [Submission(task, patch, max_tests=max_tests) for patch in patches])
+        verdicts = await self.call("executor", call, None if patient else self.config.queue_seconds, affinity(task))
         if refused := next((verdict for verdict in verdicts if verdict.is_input_error), None):
             raise InputError(refused.message)
         return [verdict.or_raise(task) for verdict in verdicts]

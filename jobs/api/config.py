@@ -6,8 +6,8 @@ from repairgym.actors.executor.config import ExecutorConfig
 from repairgym.actors.rollout.frozen import FrozenModel
 from repairgym.actors.scorer.config import ScorerConfig
 from repairgym.cluster.plan import Demand
+from repairgym.common.schema import Record
 from repairgym.envs.editor import Editing
-from repairgym.tasks.schema import Record
 from repairgym.tasks.task import Limits
 
 TOKEN_VARIABLE = "REPAIRGYM_TOKEN"

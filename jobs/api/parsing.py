@@ -9,7 +9,7 @@ from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
-from repairgym.tasks.schema import explain
+from repairgym.common.schema import explain
 
 
 class ThreadedRoute(APIRoute):

@@ -8,13 +8,14 @@ from typing import Any, Literal, Self
 from fastapi import APIRouter
 from pydantic import Base64Bytes, BaseModel, Field, model_validator
 
+from repairgym.actors.executor.worker import Executor
 from repairgym.cluster.calls import Call
+from repairgym.common.errors import InputError
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.parsing import ThreadedRoute
 from repairgym.rewards.rules import CreditRule, verdict_reward
 from repairgym.rewards.trainers import read_label
 from repairgym.sandbox.program import Program, ProgramRun
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.replies import read_reply
 from repairgym.tasks.task import Language, Limits, RelativePath
 from repairgym.tasks.verdict import Verdict
@@ -70,7 +71,7 @@ def peer_routes(backend: Backend) -> APIRouter:
     async def run_code(request: RunCode) -> dict[str, Any]:
         """SandboxFusion's route. The status is 200 whatever the code did, and 504 where it is worth trying again."""
         program = request.program(backend.config.limits)
-        run = await backend.call("executor", Call("run_program", (program,)), backend.config.queue_seconds)
+        run = await backend.call("executor", Call(Executor.run_program, program), backend.config.queue_seconds)
         return _fusion_reply(program, run)
 
     @router.post("/get_reward")

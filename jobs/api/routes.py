@@ -2,29 +2,33 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 from fastapi import APIRouter
 from pydantic import Field, model_validator
 
+from repairgym.actors.rollout.frozen import FrozenWorker
+from repairgym.actors.scorer.worker import Scorer
 from repairgym.cluster.calls import Call
-from repairgym.envs.editor import Advice
+from repairgym.common.errors import InputError
+from repairgym.common.schema import Record
+from repairgym.envs.editor import EditRequest
+from repairgym.envs.env import Env
+from repairgym.envs.episodes import EpisodeRequest
 from repairgym.envs.feedback import FeedbackEnv
-from repairgym.envs.policy import Question
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.parsing import ThreadedRoute
-from repairgym.jobs.results import verdict_row
+from repairgym.jobs.store.results import verdict_row
 from repairgym.rewards.attempt import Attempt, with_verdicts
 from repairgym.rewards.examples import Ranking, change_of, preamble_of, span_texts
 from repairgym.rewards.leak import leak_of
 from repairgym.rewards.rules import execution_reward, share_credited
 from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.patch import Patch, PatchError
 from repairgym.tasks.predictions import Prediction
 from repairgym.tasks.replies import Reply
-from repairgym.tasks.schema import Record
 from repairgym.tasks.spans import find_spans
 from repairgym.tasks.task import Identifier, Task
 
@@ -105,8 +109,9 @@ def own_routes(backend: Backend) -> APIRouter:
         """The `score` of a feedback: the share of tests that the editor's fix passes when it follows it."""
         backend.need("editor")
         task = _shown(request.find(backend))
-        advice = Advice(task, request.feedback, request.seed)
-        edits = await backend.call("editor", Call("follow", (advice, backend.config.editor)))
+        assert backend.config.editor is not None
+        call = Call(FrozenWorker.edit, EditRequest(task, request.feedback, request.seed), backend.config.editor)
+        edits = await backend.call("editor", call)
         verdicts = await backend.grade(task, *(edit.reply.patch for edit in edits), patient=True)
         feedback = Attempt(task, request.feedback, Reply(None, "valid", Patch()), edits=edits)
         [judged] = with_verdicts([feedback], lambda _: verdicts)
@@ -117,8 +122,8 @@ def own_routes(backend: Backend) -> APIRouter:
         """The model's `repairs`, each with its verdict and, if it applies, its diff."""
         backend.need("repair")
         task, env = _shown(request.find(backend)), RepairEnv(backend.envs["repair"])
-        texts = await _ask(backend, "repair", env, task, request)
-        attempts = [Attempt(task, env.config.reply_prefix + text, env.read(task, text, mend=False)) for text in texts]
+        sampled = await _sample(backend, "repair", env, task, request)
+        attempts = [replace(attempt, text=env.config.reply_prefix + attempt.text) for attempt in sampled]
         verdicts = await backend.grade(task, *(attempt.reply.patch for attempt in attempts), patient=True)
         return {"repairs": list(map(_row, with_verdicts(attempts, lambda _: verdicts)))}
 
@@ -127,7 +132,7 @@ def own_routes(backend: Backend) -> APIRouter:
         """What the feedback model says is wrong."""
         backend.need("feedback")
         task, env = _shown(request.find(backend)), FeedbackEnv(backend.envs["feedback"])
-        return {"feedback": await _ask(backend, "feedback", env, task, request)}
+        return {"feedback": [attempt.text for attempt in await _sample(backend, "feedback", env, task, request)]}
 
     return router
 
@@ -138,9 +143,9 @@ def _shown(task: Task) -> Task:
     return task
 
 
-async def _ask(backend: Backend, role: str, env: RepairEnv | FeedbackEnv, task: Task, asking: Asking) -> list[str]:
-    questions = [Question(env.messages(task), asking.temperature, asking.seed + n) for n in range(asking.samples)]
-    return [text for _, text in sorted(await backend.call(role, Call("answer_if_fits", (questions,))))]
+async def _sample(backend: Backend, role: str, env: Env, task: Task, asking: Asking) -> list[Attempt]:
+    requests = [EpisodeRequest(task, asking.seed + number, asking.temperature) for number in range(asking.samples)]
+    return await backend.call(role, Call(FrozenWorker.attempt, env, requests))
 
 
 async def _rank(backend: Backend, task: Task, kind: str, texts: list[str]) -> list[float]:
@@ -149,7 +154,7 @@ async def _rank(backend: Backend, task: Task, kind: str, texts: list[str]) -> li
         raise InputError(
             f"the task and its change are too long for max_prompt_tokens={backend.config.max_prompt_tokens}"
         )
-    return list(await backend.call("scorer", Call("rank", (ranking, getattr(backend.config, kind)))))
+    return await backend.call("scorer", Call(Scorer.rank, ranking, getattr(backend.config, kind)))
 
 
 def _row(attempt: Attempt) -> Json:

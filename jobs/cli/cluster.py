@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
+from repairgym.common.cache import cache_folder
+from repairgym.common.errors import InputError
 from repairgym.jobs.cli.options import DashboardAddress
-from repairgym.tasks.cache import cache_folder
-from repairgym.tasks.errors import InputError
 
 app = Typer(help="Start and stop Ray on this machine.", no_args_is_help=True)
-errands = Typer(hidden=True)
+on_head = Typer(hidden=True)
 
 
 @app.command()
@@ -29,7 +29,7 @@ def up(
 ) -> None:
     """Start a head, or join one. It runs in the background until `cluster down`."""
     from repairgym.cluster.nodes import NodeConfig, start_node
-    from repairgym.tasks.storage import Bucket, is_remote
+    from repairgym.common.storage import Bucket, is_remote
 
     if storage is not None and join is not None:
         raise InputError("--storage is for the head, where the jobs' drivers run")
@@ -93,15 +93,15 @@ def scale(
     )
 
 
-@errands.command("scale")
+@on_head.command("scale")
 def scale_there(run: str, least: int, most: int, seconds: float) -> None:
-    from repairgym.jobs.remote import errands
+    from repairgym.jobs.remote import head_jobs
 
-    errands.scale(run, least, most, seconds)
+    head_jobs.scale(run, least, most, seconds)
 
 
-@errands.command()
+@on_head.command()
 def offer(location: str, everything: bool = False) -> None:
-    from repairgym.jobs.remote import errands
+    from repairgym.jobs.remote import head_jobs
 
-    errands.offer(location, everything)
+    head_jobs.offer(location, everything)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+from repairgym.common.errors import InputError
 from repairgym.jobs.cli.options import Address, Backend, Concurrency, Image, MaxTimeouts, Slots, Tasks, sandbox_config
-from repairgym.tasks.errors import InputError
 
 _MODEL = "A Hugging Face name or folder, or NAME@URL for an OpenAI-compatible API."
 
@@ -30,18 +30,18 @@ def reward_accuracy(
 ) -> None:
     """Compare how well editors and judges tell the tasks' correct feedback from their wrong feedback."""
     from repairgym.envs.editor import Editing
-    from repairgym.jobs.asking import ask_here
-    from repairgym.jobs.display import show_reward_accuracy
-    from repairgym.jobs.evaluation.scorers import JUDGE_TOKENS, judge_editor, judge_judge, paired_advice
-    from repairgym.jobs.folders import exclusive_folder, write_json
-    from repairgym.jobs.graders import open_grader
-    from repairgym.jobs.run_folder import trained_env
+    from repairgym.jobs.cli.display import show_reward_accuracy
+    from repairgym.jobs.evaluation.cached_policy import open_cached
+    from repairgym.jobs.evaluation.graders import open_grader
+    from repairgym.jobs.evaluation.scorers import JUDGE_TOKENS, judge_editor, judge_judge, paired_feedback
+    from repairgym.jobs.store.folders import exclusive_folder, write_json
+    from repairgym.jobs.store.run_folder import trained_env
     from repairgym.tasks.sources import load_tasks
 
     if not editor and not judge:
         raise InputError("give at least one --editor or --judge")
     loaded = load_tasks(tasks)
-    advice, editing = paired_advice(loaded, seed), Editing(edits=edits, temperature=temperature)
+    requests, editing = paired_feedback(loaded, seed), Editing(edits=edits, temperature=temperature)
     sandbox = sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts)
     named = [*(("editor", each) for each in editor or ()), *(("judge", each) for each in judge or ())]
     models = []
@@ -50,15 +50,15 @@ def reward_accuracy(
         env = trained_env(
             source if kind == "editor" else None, max_prompt_tokens=max_prompt_tokens, max_reply_tokens=limit
         )
-        models.append(ask_here(source, concurrency, env, out, len(named)))
+        models.append(open_cached(source, concurrency, env, out, len(named)))
     with (
         exclusive_folder(out, marker=".repairgym-accuracy", kind="a comparison's folder"),
         open_grader(sandbox, loaded, address) as grader,
     ):
         scorers = [
             {"kind": kind, "model": model.model}
-            | (judge_editor(model, advice, editing, grader) if kind == "editor" else judge_judge(model, advice))
+            | (judge_editor(model, requests, editing, grader) if kind == "editor" else judge_judge(model, requests))
             for (kind, _), model in zip(named, models, strict=True)
         ]
-        write_json(out / "summary.json", summary := {"num_tasks": len(advice) // 2, "scorers": scorers})
+        write_json(out / "summary.json", summary := {"num_tasks": len(requests) // 2, "scorers": scorers})
     show_reward_accuracy(summary, out)

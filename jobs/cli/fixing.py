@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from repairgym.common.errors import InputError
 from repairgym.jobs.cli.options import Backend, Concurrency, Endpoint, Image, ReplyFormat, sandbox_config
-from repairgym.tasks.errors import InputError
 
 
 def fix(

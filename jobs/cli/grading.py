@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.jobs.cli.options import (
     Address,
     Backend,
@@ -18,7 +19,6 @@ from repairgym.jobs.cli.options import (
     refuse_to_overwrite,
     sandbox_config,
 )
-from repairgym.tasks.errors import InfrastructureError, InputError
 
 
 def grade(
@@ -37,8 +37,8 @@ def grade(
 ) -> None:
     """Run the tests on given repairs."""
     from repairgym.jobs.console import say
-    from repairgym.jobs.grade import describe, grade_to_file, plan_grading
-    from repairgym.jobs.graders import open_grader
+    from repairgym.jobs.evaluation.grade import describe, grade_to_file, plan_grading
+    from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.tasks.sources import load_tasks
 
     if (predictions is not None) + reference + buggy != 1:
@@ -71,6 +71,10 @@ def evaluate(
         Option(help="Makes MODEL an editor, given: none, execution, self, or a model's (a name, folder or NAME@URL)."),
     ] = None,
     rounds: Annotated[int, Option(min=1, help="What still fails is given feedback and edited again.")] = 1,
+    entry_point: Annotated[
+        str | None, Option("--env", metavar="MODULE:CLASS", help="A custom environment to run the episodes in.")
+    ] = None,
+    max_turns: Annotated[int, Option(min=1, help="The most replies in an episode of that environment.")] = 8,
     reply_format: ReplyFormat = None,
     retrieval: Annotated[Literal["bm25", "oracle"], Option(help="How a repository's code is chosen.")] = "bm25",
     max_prompt_tokens: Annotated[int, Option(min=1)] = 4096,
@@ -82,26 +86,29 @@ def evaluate(
     address: Address = None,
 ) -> None:
     """Sample repairs, grade them and report pass@k. Run again with the same --out, it resumes."""
-    from repairgym.actors.rollout.frozen import open_here
-    from repairgym.jobs.display import show_evaluation, show_rounds
+    from repairgym.actors.rollout.frozen import open_policy
+    from repairgym.common.yaml_text import parse_yaml
+    from repairgym.jobs.cli.display import show_evaluation, show_rounds
+    from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.jobs.evaluation.replies import EvalConfig
     from repairgym.jobs.evaluation.rounds import evaluate_editor
     from repairgym.jobs.evaluation.run import evaluate_model
-    from repairgym.jobs.graders import open_grader
-    from repairgym.jobs.run_folder import trained_env
+    from repairgym.jobs.store.run_folder import trained_env
     from repairgym.sandbox.environments import Environments
     from repairgym.tasks.sources import load_tasks
-    from repairgym.tasks.yaml_text import parse_yaml
 
     loaded, as_editor = load_tasks(tasks), feedback is not None or rounds > 1
     has_repository = any(task.repository for task in loaded)
-    if as_editor and (samples or has_repository):
-        raise InputError("--feedback and --rounds take one greedy reply a round: no --samples, and no repository tasks")
+    if as_editor and (samples or has_repository or entry_point):
+        raise InputError(
+            "--feedback and --rounds take one greedy reply a round: no --samples, --env or repository tasks"
+        )
     if bad := next((each for each in parameter or () if "=" not in each), None):
         raise InputError(f"--parameter: expected NAME=VALUE, got {bad!r}")
     pairs = (each.split("=", 1) for each in parameter or ())
     settings: dict[str, object] = {"endpoint_parameters": {name: parse_yaml(text, name) for name, text in pairs}}
     settings |= {"max_prompt_tokens": max_prompt_tokens, "max_reply_tokens": max_reply_tokens, "retrieval": retrieval}
+    settings |= {"entry_point": entry_point, "max_turns": max_turns}
     env = trained_env(model, "edits" if has_repository else "whole", reply_format=reply_format, **settings)
     config = EvalConfig(model=model, endpoint=endpoint, env=env, samples=samples, temperature=temperature, seed=seed)
     names = [_short_name(model), Path(tasks).stem, *([_short_name(feedback or "none")] if as_editor else [])]
@@ -111,7 +118,7 @@ def evaluate(
         if as_editor:
             show_rounds(evaluate_editor(config, feedback or "none", rounds, concurrency, loaded, grader, out), out)
         else:
-            policy = open_here(model, endpoint, concurrency, env)
+            policy = open_policy(model, endpoint, concurrency, env)
             show_evaluation(evaluate_model(config, loaded, policy, grader, Environments(sandbox), out), out)
 
 

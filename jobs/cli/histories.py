@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from repairgym.common.errors import InputError
 from repairgym.jobs.cli.options import Address, Backend, Concurrency, Endpoint, Image, Slots, sandbox_config
-from repairgym.tasks.errors import InputError
 
 Folder = Annotated[Path, Argument(help="The folder that `tasks pairs` wrote.")]
 Tokens = Annotated[int, Option(min=1)]
@@ -30,10 +30,10 @@ def pairs(
     address: Address = None,
 ) -> None:
     """Make repair tasks from a submission log, by pairing each rejected program with its author's accepted one."""
-    from repairgym.jobs.histories.assembly import assemble
-    from repairgym.jobs.histories.folder import DataFolder
-    from repairgym.jobs.histories.pairing import read_histories, store_pairs
-    from repairgym.jobs.histories.runner import Runner
+    from repairgym.jobs.datasets.histories.assembly import assemble
+    from repairgym.jobs.datasets.histories.folder import DataFolder
+    from repairgym.jobs.datasets.histories.pairing import read_histories, store_pairs
+    from repairgym.jobs.datasets.histories.runner import Runner
     from repairgym.tasks.histories.log import LogConfig
 
     if malformed := next((each for each in column or () if "=" not in each), None):
@@ -65,11 +65,11 @@ def add_tests(
     address: Address = None,
 ) -> None:
     """Synthesise tests for the problems of a data set, and report how many rejected programs they catch."""
-    from repairgym.jobs.histories import synthesis
-    from repairgym.jobs.histories.assembly import assemble
-    from repairgym.jobs.histories.folder import DataFolder
-    from repairgym.jobs.histories.runner import Runner
-    from repairgym.jobs.histories.writer import Writer
+    from repairgym.jobs.datasets.histories import synthesis
+    from repairgym.jobs.datasets.histories.assembly import assemble
+    from repairgym.jobs.datasets.histories.folder import DataFolder
+    from repairgym.jobs.datasets.histories.runner import Runner
+    from repairgym.jobs.datasets.histories.writer import Writer
 
     if endpoint is not None and model is None:
         raise InputError("--endpoint needs --model, the model's name there")
@@ -93,11 +93,11 @@ def add_feedback(
     address: Address = None,
 ) -> None:
     """Have a model write correct and wrong feedback for the pairs of a data set."""
-    from repairgym.jobs.histories import feedback
-    from repairgym.jobs.histories.assembly import assemble
-    from repairgym.jobs.histories.folder import DataFolder
-    from repairgym.jobs.histories.runner import Runner
-    from repairgym.jobs.histories.writer import Writer
+    from repairgym.jobs.datasets.histories import feedback
+    from repairgym.jobs.datasets.histories.assembly import assemble
+    from repairgym.jobs.datasets.histories.folder import DataFolder
+    from repairgym.jobs.datasets.histories.runner import Runner
+    from repairgym.jobs.datasets.histories.writer import Writer
 
     with (folder := DataFolder(data)).locked(must_have_pairs=True):
         feedback.add_feedback(folder, Writer(model, endpoint, concurrency, max_prompt_tokens, max_reply_tokens))

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from repairgym.common.errors import InputError
 from repairgym.jobs.cli.options import Backend, Image, sandbox_config
-from repairgym.tasks.errors import InputError
 
 
 def doctor(
@@ -21,8 +21,8 @@ def doctor(
     image: Image = None,
 ) -> None:
     """Say what this machine can run, and how to mend what it cannot."""
-    from repairgym.jobs.doctor import examine
-    from repairgym.jobs.gpu_check import check_gpus
+    from repairgym.jobs.cli.doctor import examine
+    from repairgym.jobs.cli.gpu_check import check_gpus
 
     if overrides and not gpu:
         raise InputError(f"settings such as {overrides[0]} are for --gpu")

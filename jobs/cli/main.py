@@ -8,6 +8,7 @@ import typer
 
 from repairgym.cluster.errors import ClusterError, Refused
 from repairgym.cluster.session import restore_proxies
+from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.jobs.cli import (
     cluster,
     feedback,
@@ -20,7 +21,6 @@ from repairgym.jobs.cli import (
     tasks,
     training,
 )
-from repairgym.tasks.errors import InfrastructureError, InputError
 
 app = typer.Typer(
     help="Train language models to repair code, with rewards from running tests.",
@@ -41,7 +41,7 @@ app.command()(submitting.submit)
 app.add_typer(submitting.app, name="jobs")
 app.command()(cluster.scale)
 app.command()(serving.serve)
-app.add_typer(cluster.errands, name="errand", hidden=True)
+app.add_typer(cluster.on_head, name="errand", hidden=True)  # Clients of earlier releases use this name.
 app.command()(reporting.report)
 app.command()(machine.doctor)
 

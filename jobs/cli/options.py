@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
 
 if TYPE_CHECKING:
     from repairgym.sandbox.config import SandboxConfig

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
 
 
 def report(

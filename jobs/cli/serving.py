@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from repairgym.common.errors import InputError
 from repairgym.jobs.cli.options import Backend, Image
-from repairgym.tasks.errors import InputError
 
 _MODEL = "A Hugging Face name or folder, or NAME@URL."
 
@@ -30,12 +30,12 @@ def serve(
     address: Annotated[str | None, Option(help="A Ray cluster to join. The API then listens on its head.")] = None,
 ) -> None:
     """Grade, score and repair over HTTP, also for verl, OpenRLHF and TRL."""
-    from repairgym.actors.rollout.frozen import anchored, split_source
+    from repairgym.actors.rollout.frozen import resolve_model_path, split_source
     from repairgym.cluster.nodes import check_listenable, is_loopback
     from repairgym.cluster.session import ray_session
     from repairgym.jobs.api.config import TOKEN_VARIABLE, ServiceConfig
     from repairgym.jobs.console import say
-    from repairgym.jobs.recipe_files import overridden
+    from repairgym.jobs.recipes.loading import overridden
     from repairgym.tasks.sources import load_tasks
 
     if not (token := os.environ.get(TOKEN_VARIABLE)) and not is_loopback(host):
@@ -45,9 +45,9 @@ def serve(
     for role, source in {"repair": model, "feedback": feedback_model, "editor": editor}.items():
         if source is not None:
             name, endpoint = split_source(source)
-            data[role] = {"model": name if endpoint else anchored(name), "endpoint": endpoint}
-    data |= {"sequence_reward": sequence_reward and anchored(sequence_reward)}
-    data |= {"line_reward": line_reward and anchored(line_reward)}
+            data[role] = {"model": name if endpoint else resolve_model_path(name), "endpoint": endpoint}
+    data |= {"sequence_reward": sequence_reward and resolve_model_path(sequence_reward)}
+    data |= {"line_reward": line_reward and resolve_model_path(line_reward)}
     data["tasks"] = tasks and (os.path.abspath(tasks) if os.path.exists(tasks.partition(":")[0]) else tasks)
     config = overridden(ServiceConfig, data, overrides or (), "serve")
     if config.tasks:

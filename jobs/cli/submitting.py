@@ -28,7 +28,7 @@ def submit(
 ) -> None:
     """Run a recipe on a cluster, with its local tasks and reward code. It prints the job's id."""
     from repairgym.jobs.console import say
-    from repairgym.jobs.recipe_files import load_recipe
+    from repairgym.jobs.recipes.loading import load_recipe
     from repairgym.jobs.remote import client
 
     flags = [f"--stage={stage}"] * (stage is not None) + ["--rerun"] * rerun

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
+from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.jobs.cli import histories
 from repairgym.jobs.cli.options import (
     Address,
@@ -18,10 +19,9 @@ from repairgym.jobs.cli.options import (
     refuse_to_overwrite,
     sandbox_config,
 )
-from repairgym.tasks.errors import InfrastructureError, InputError
 
 if TYPE_CHECKING:
-    from repairgym.jobs.mining.project import Project
+    from repairgym.jobs.datasets.mining.project import Project
 
 app = Typer(help="Make, check and convert tasks.", no_args_is_help=True)
 Out = Annotated[Path, Option(help="Where to write the tasks.")]
@@ -51,8 +51,8 @@ def check(
 ) -> None:
     """Check, twice over, that each bug fails and each reference passes. Lists the tasks that are flaky or broken."""
     from repairgym.jobs.console import progress, say
-    from repairgym.jobs.grade import describe
-    from repairgym.jobs.graders import open_grader
+    from repairgym.jobs.evaluation.grade import describe
+    from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.sandbox.environments import Environments
     from repairgym.tasks.check import check_tasks
     from repairgym.tasks.shortcuts import find_weak
@@ -107,7 +107,7 @@ def mine(
     address: Address = None,
 ) -> None:
     """Make repair tasks from commits whose tests fail before and pass after. The same command resumes."""
-    from repairgym.jobs.mining.run import Mining
+    from repairgym.jobs.datasets.mining.run import Mining
 
     config = sandbox_config(backend=backend, image=image, slots=slots)
     Mining(_project(repo, setup, venv, pytest_args), revision, out, limit, config, address).mine(max_lines)
@@ -136,9 +136,9 @@ def inject(
 ) -> None:
     """Make repair tasks by small mutations that the tests catch. On a repository, the same command resumes."""
     from repairgym.jobs.console import say
-    from repairgym.jobs.graders import open_grader
-    from repairgym.jobs.mining.project import is_project
-    from repairgym.jobs.mining.run import Mining
+    from repairgym.jobs.datasets.mining.project import is_project
+    from repairgym.jobs.datasets.mining.run import Mining
+    from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.tasks.inject import inject_bugs
     from repairgym.tasks.sources import load_tasks, save_tasks
 
@@ -163,7 +163,7 @@ def inject(
 
 
 def _project(folder: Path, setup: str | None, venv: Path | None, pytest_args: str | None) -> "Project":
-    from repairgym.jobs.mining.project import Project
+    from repairgym.jobs.datasets.mining.project import Project
     from repairgym.tasks.git import Git
 
     try:

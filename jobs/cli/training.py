@@ -28,11 +28,11 @@ def train(
     dry_run: DryRun = False,
 ) -> None:
     """Run a recipe. Run again with the same run_dir, it resumes."""
-    from repairgym.jobs import train as job
+    from repairgym.jobs.cli.display import show_run
     from repairgym.jobs.console import say
-    from repairgym.jobs.display import show_run
-    from repairgym.jobs.recipe_files import load_recipe
-    from repairgym.jobs.run_folder import RunFolder, locate
+    from repairgym.jobs.recipes.loading import load_recipe
+    from repairgym.jobs.store.run_folder import RunFolder, locate
+    from repairgym.jobs.training import train as job
 
     loaded = load_recipe(recipe, overrides or ())
     if dry_run:

@@ -1,56 +1,61 @@
-"""Collects an evaluation's replies in a file, so that an interrupted one goes on where it stopped."""
+"""Samples an evaluation's episodes into a file, so that an interrupted evaluation goes on where it stopped."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from pydantic import Field
 
+from repairgym.common.schema import Record
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.policy import Policy, Question, Unfinished
-from repairgym.envs.repair import RepairEnv
-from repairgym.jobs.console import progress
-from repairgym.jobs.folders import whole_lines
-from repairgym.jobs.schedule import sample_seeds
-from repairgym.tasks.rows import FORMAT_VERSION
-from repairgym.tasks.schema import Record
+from repairgym.envs.env import Env
+from repairgym.envs.episodes import Episode, EpisodeRequest, replay, run_episodes, sample_seeds
+from repairgym.envs.policy import Policy, Turn
+from repairgym.jobs.store.jsonl import JsonlStore, Row
 from repairgym.tasks.task import Task
 
-Replies = dict[tuple[str, int], str]
-"""By task id and sample number. Sample 0 is the greedy one."""
+Key = tuple[str, int]
+"""A task's id and the number of a sample. Sample 0 is the greedy one."""
 
 
 class EvalConfig(Record):
+    """The model under evaluation, and how it is sampled."""
+
     model: str
     endpoint: str | None = None
     env: EnvConfig
     samples: int = Field(default=0, ge=0)
-    """For pass@k, beside the greedy reply."""
+    """How many are drawn for pass@k, beside the greedy reply."""
     temperature: float = Field(default=0.2, gt=0)
     seed: int = 0
 
 
-def collect_replies(config: EvalConfig, tasks: Sequence[Task], policy: Policy, path: Path) -> Replies:
-    replies = {(row["task_id"], row["sample"]): _text_of(row) for row in map(json.loads, whole_lines(path))}
-    env = RepairEnv(config.env)
-    keys, questions = [], []
-    for task in tasks:
-        for number, seed in enumerate(sample_seeds(str(config.seed), 0, 0, task, config.samples + 1)):
-            if (task.id, number) not in replies:
-                keys.append((task.id, number))
-                questions.append(Question(env.messages(task), config.temperature if number else 0, seed))
-    if questions:
-        with path.open("a", buffering=1) as file, progress("sampling", len(questions)) as advance:
-            for index, text in policy.answer(questions):
-                task_id, number = keys[index]
-                replies[task_id, number] = text
-                row = {"version": FORMAT_VERSION, "task_id": task_id, "sample": number, "completion": text}
-                row |= {"unfinished": text.reason} if isinstance(text, Unfinished) else {}
-                file.write(json.dumps(row) + "\n")
-                advance("")
-    return replies
+def collect_episodes(
+    config: EvalConfig, env: Env, tasks: Sequence[Task], policy: Policy, path: Path
+) -> dict[Key, Episode]:
+    """Only the replies are stored, and every episode is rebuilt from those."""
+    requests = {
+        (task.id, number): EpisodeRequest(task, seed, config.temperature if number else 0)
+        for task in tasks
+        for number, seed in enumerate(sample_seeds(str(config.seed), 0, 0, task, config.samples + 1))
+    }
+
+    def sample(keys: list[Key]) -> Iterator[Row]:
+        for index, episode in run_episodes(env, [requests[key] for key in keys], policy):
+            yield {"task_id": keys[index][0], "sample": keys[index][1], **_row(episode)}
+
+    (store := JsonlStore(path, "task_id", "sample")).fill("sampling", {key: key for key in requests}, sample)
+    return {key: replay(env, request, _turns(store.rows[key])) for key, request in requests.items()}
 
 
-def _text_of(row: dict[str, Any]) -> str:
-    return Unfinished(row["completion"], row["unfinished"]) if "unfinished" in row else str(row["completion"])
+def _row(episode: Episode) -> Row:
+    if not episode.turns:
+        return {"completion": "", "unfinished": "prompt_too_long"}
+    *earlier, last = episode.turns
+    row: Row = {"completion": last.text} | ({"unfinished": "out_of_tokens"} if last.stop_reason == "length" else {})
+    return row | ({"earlier_replies": [turn.text for turn in earlier]} if earlier else {})
+
+
+def _turns(row: Row) -> list[Turn]:
+    if (reason := row.get("unfinished")) == "prompt_too_long":
+        return []
+    return [*map(Turn, row.get("earlier_replies", ())), Turn(row["completion"], "length" if reason else "stop")]

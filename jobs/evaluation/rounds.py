@@ -8,22 +8,23 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from repairgym.actors.rollout.frozen import open_here
-from repairgym.envs.editor import GREEDY, Advice, Editor
+from repairgym.actors.rollout.frozen import open_policy
+from repairgym.common.rows import FORMAT_VERSION, write_rows
+from repairgym.envs.editor import GREEDY, Editor, EditRequest
+from repairgym.envs.episodes import EpisodeRequest, run_episodes
 from repairgym.envs.feedback import FeedbackEnv
-from repairgym.envs.policy import Question
-from repairgym.jobs.asking import KeptPolicy, ask_here
+from repairgym.envs.policy import in_order
 from repairgym.jobs.console import say
+from repairgym.jobs.evaluation.cached_policy import CachedPolicy, open_cached
+from repairgym.jobs.evaluation.grade import grade_all
 from repairgym.jobs.evaluation.replies import EvalConfig
-from repairgym.jobs.folders import exclusive_folder, write_json
-from repairgym.jobs.grade import grade_all
-from repairgym.jobs.results import verdict_row
-from repairgym.jobs.run_folder import trained_env
-from repairgym.jobs.statistics import pass_rate
+from repairgym.jobs.evaluation.statistics import pass_rate
+from repairgym.jobs.store.folders import exclusive_folder, write_json
+from repairgym.jobs.store.results import verdict_row
+from repairgym.jobs.store.run_folder import trained_env
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.leak import leak_of
 from repairgym.tasks.patch import Patch, PatchError
-from repairgym.tasks.rows import FORMAT_VERSION, write_rows
 from repairgym.tasks.task import AssertTests, StdioTests, Task
 from repairgym.tasks.verdict import Grader, Submission, Verdict
 
@@ -50,9 +51,12 @@ def execution_feedback(drafts: Sequence[Draft]) -> list[str]:
     return [_failure(draft.task, draft.verdict) for draft in drafts]
 
 
-def model_feedback(model: KeptPolicy) -> Adviser:
-    env = FeedbackEnv(model.env)
-    return lambda drafts: model.ask([Question(env.messages(draft.task), 0, 0) for draft in drafts])
+def model_feedback(model: CachedPolicy) -> Adviser:
+    def advise(drafts: Sequence[Draft]) -> list[str | None]:
+        episodes = run_episodes(FeedbackEnv(model.env), [EpisodeRequest(draft.task) for draft in drafts], model)
+        return [episode.attempt.text if episode.turns else None for episode in in_order(episodes)]
+
+    return advise
 
 
 def evaluate_editor(
@@ -62,12 +66,14 @@ def evaluate_editor(
     env = config.env
     advisers: dict[str, Adviser] = {"none": no_feedback, "execution": execution_feedback}
     num_loaded = 1 if source in (*advisers, "self") else 2
-    model = KeptPolicy(open_here(config.model, config.endpoint, concurrency, env, num_loaded), config.model, env, out)
+    model = CachedPolicy(
+        open_policy(config.model, config.endpoint, concurrency, env, num_loaded), config.model, env, out
+    )
     if source == "self":  # Its template asks for code.
         advisers[source] = model_feedback(replace(model, env=env.model_copy(update={"template": None})))
     elif source not in advisers:
         own = trained_env(source, max_prompt_tokens=env.max_prompt_tokens, max_reply_tokens=env.max_reply_tokens)
-        advisers[source] = model_feedback(ask_here(source, concurrency, own, out, num_loaded))
+        advisers[source] = model_feedback(open_cached(source, concurrency, own, out, num_loaded))
     with exclusive_folder(out, marker=".repairgym-rounds", kind="the folder of an evaluation with feedback"):
         rounds = _run_rounds(tasks, Editor(model, env), advisers[source], num_rounds, grader, out)
         final = {name: rounds[-1][name] for name in ("pass_at_1", "interval")}
@@ -85,20 +91,22 @@ def _run_rounds(
     waiting, rows, rounds = list(tasks), [], []
     for number in range(1, num_rounds + 1):
         current = [drafts[task.id] for task in waiting]
-        advice = [Advice(draft.task, text) for draft, text in zip(current, adviser(current), strict=True)]
-        edits = [edit for [edit] in editor.follow(advice, GREEDY)]
+        requests = [EditRequest(draft.task, text) for draft, text in zip(current, adviser(current), strict=True)]
+        edits = [edit for [edit] in editor.edit(requests, GREEDY)]
         patches = [_whole_patch(edit) for edit in edits]
         verdicts = grade_all(list(map(Submission, waiting, patches)), grader, f"round {number}")
-        for each, edit, verdict in zip(advice, edits, verdicts, strict=True):
+        for each, edit, verdict in zip(requests, edits, verdicts, strict=True):
             if verdict.status != "patch_error":
                 drafts[each.task.id] = Draft(_edited(edit), verdict)
-            texts = {"feedback": each.text, "completion": edit.text}
+            texts = {"feedback": each.feedback, "completion": edit.text}
             rows.append({"task_id": each.task.id, "round": number, **texts, **verdict_row(verdict)})
         waiting = [task for task, verdict in zip(waiting, verdicts, strict=True) if verdict.status != "passed"]
         failing = {task.id for task in waiting}
         rate = pass_rate([task.id not in failing for task in tasks], [task.family for task in tasks])
         leaks = [
-            leak_of(Attempt(each.task, each.text, e.reply)) for each, e in zip(advice, edits, strict=True) if each.text
+            leak_of(Attempt(each.task, each.feedback, e.reply))
+            for each, e in zip(requests, edits, strict=True)
+            if each.feedback
         ]
         figures = {"round": number, "pass_at_1": rate.value, "interval": [rate.low, rate.high]}
         statuses = dict(Counter(verdict.status for verdict in verdicts))

@@ -1,4 +1,4 @@
-"""Runs an evaluation into a folder."""
+"""Evaluates a model on tasks, and writes its replies, their verdicts and a summary to a folder."""
 
 import hashlib
 from collections import ChainMap, Counter
@@ -6,51 +6,49 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from repairgym.envs.policy import Policy, Unfinished
-from repairgym.envs.repair import RepairEnv
-from repairgym.jobs.asking import version_of
+from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common.rows import read_rows, write_rows
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.episodes import NO_REPLY
+from repairgym.envs.policy import Policy
+from repairgym.envs.repair import repair_env
 from repairgym.jobs.console import say
-from repairgym.jobs.evaluation.replies import EvalConfig, collect_replies
-from repairgym.jobs.folders import exclusive_folder, read_json, write_json
-from repairgym.jobs.grade import grade_to_file
-from repairgym.jobs.prompting import add_context
-from repairgym.jobs.statistics import pass_at_k, pass_rate
+from repairgym.jobs.evaluation.cached_policy import version_of
+from repairgym.jobs.evaluation.grade import grade_to_file
+from repairgym.jobs.evaluation.prompting import add_context
+from repairgym.jobs.evaluation.replies import EvalConfig, collect_episodes
+from repairgym.jobs.evaluation.statistics import pass_at_k, pass_rate
+from repairgym.jobs.store.folders import exclusive_folder, read_json, write_json
 from repairgym.sandbox.environments import Environments
 from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.patch import Patch, PatchError
-from repairgym.tasks.rows import read_rows, write_rows
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Grader, Submission
 
 _USUAL_KS = (1, 5, 10, 20, 50, 100)
-_TOO_LONG = Patch(problem="the prompt is too long")
 
 
 def evaluate_model(
     config: EvalConfig, tasks: Sequence[Task], policy: Policy, grader: Grader, environments: Environments, out: Path
 ) -> dict[str, Any]:
-    env = RepairEnv(config.env)
+    env = repair_env(config.env)
     with exclusive_folder(out, marker=".repairgym-eval", kind="an evaluation's folder"):
         _adopt(config, tasks, out)
         tasks = add_context(tasks, env, policy.count_tokens, environments)
-        fitting = [task for task in tasks if policy.count_tokens(env.messages(task)) <= config.env.max_prompt_tokens]
+        fitting = [task for task in tasks if env.fits(task, policy.count_tokens)]
         if num_long := len(tasks) - len(fitting):
             say(f"{num_long} prompts are longer than --max-prompt-tokens, and count as failed")
-        replies = collect_replies(config, fitting, policy, out / "completions.jsonl")
-
-        unfinished = {key: text.reason for key, text in replies.items() if isinstance(text, Unfinished)}
-        too_long = {task_id for (task_id, _), reason in unfinished.items() if reason == "prompt_too_long"}
-        if too_long:
+        episodes = collect_episodes(config, env, fitting, policy, out / "completions.jsonl")
+        if too_long := {task_id for (task_id, _), episode in episodes.items() if not episode.turns}:
             say(f"{len(too_long)} prompts are longer than the server allows, and count as failed")
-        if num_cut_off := list(unfinished.values()).count("out_of_tokens"):
-            say(f"{num_cut_off} of {len(replies)} replies ran out of tokens; --max-reply-tokens gives them more")
+        if num_cut_off := sum(episode.attempt.was_cut_off for episode in episodes.values()):
+            say(f"{num_cut_off} of {len(episodes)} replies ran out of tokens; --max-reply-tokens gives them more")
 
         def submission(task: Task, number: int) -> Submission:
-            if (text := replies.get((task.id, number))) is None or task.id in too_long:
-                return Submission(task, _TOO_LONG)
-            patch = env.read(task, text, mend=False).patch
-            is_cut_short = patch.problem is not None and (task.id, number) in unfinished
+            if (episode := episodes.get((task.id, number))) is None or task.id in too_long:
+                return Submission(task, NO_REPLY.patch)
+            patch = episode.attempt.reply.patch
+            is_cut_short = patch.problem is not None and episode.attempt.was_cut_off
             return Submission(task, Patch(problem=f"it ran out of tokens: {patch.problem}") if is_cut_short else patch)
 
         width = config.samples + 1
@@ -72,7 +70,8 @@ def _adopt(config: EvalConfig, tasks: Sequence[Task], out: Path) -> None:
     settings["version of the model"] = version_of(config.model)
     completions = out / "completions.jsonl"
     stored = read_json(out / "settings.json") if completions.exists() and completions.stat().st_size else None
-    if changed := next((key for key in stored or () if stored and stored[key] != settings.get(key)), None):
+    stored = EnvConfig().model_dump() | stored if stored else {}  # A setting that it lacks was at its default.
+    if changed := next((key for key in stored if stored[key] != settings.get(key)), None):
         raise InputError(f"{out} holds an evaluation with another {changed}; choose another --out")
     write_json(out / "settings.json", settings)
 

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from repairgym.envs.editor import Advice, Editing, Editor
+from repairgym.common.errors import InputError
+from repairgym.envs.editor import Editing, Editor, EditRequest
+from repairgym.envs.episodes import sample_seeds
 from repairgym.envs.feedback import feedback_of
-from repairgym.envs.policy import Question
 from repairgym.envs.repair import statement_of
-from repairgym.jobs.asking import KeptPolicy
-from repairgym.jobs.grade import grade_all
-from repairgym.jobs.schedule import sample_seeds
+from repairgym.jobs.evaluation.cached_policy import CachedPolicy
+from repairgym.jobs.evaluation.grade import grade_all
 from repairgym.rewards.accuracy import reward_accuracy
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Grader, Submission
 
@@ -23,22 +22,24 @@ _APPROVAL = 0.75
 """A rating of 4."""
 
 
-def paired_advice(tasks: Sequence[Task], seed: int) -> list[Advice]:
+def paired_feedback(tasks: Sequence[Task], seed: int) -> list[EditRequest]:
     """Correct, then wrong, for each task that has both."""
-    advice = [
-        Advice(task, feedback.text, *sample_seeds(str(seed), 0, 0, task, 1))
+    requests = [
+        EditRequest(task, feedback.text, *sample_seeds(str(seed), 0, 0, task, 1))
         for task in tasks
         if (correct := feedback_of(task, correct=True)) and (wrong := feedback_of(task, correct=False))
         for feedback in (correct, wrong)
     ]
-    if not advice:
+    if not requests:
         raise InputError("no task has both correct and wrong feedback; `repairgym tasks add-feedback` writes it")
-    return advice
+    return requests
 
 
-def judge_editor(model: KeptPolicy, advice: Sequence[Advice], editing: Editing, grader: Grader) -> dict[str, Any]:
+def judge_editor(
+    model: CachedPolicy, requests: Sequence[EditRequest], editing: Editing, grader: Grader
+) -> dict[str, Any]:
     """Feedback is called correct when its edits pass every test."""
-    edits = [edit for own in Editor(model, model.env).follow(advice, editing) for edit in own]
+    edits = [edit for own in Editor(model, model.env).edit(requests, editing) for edit in own]
     verdicts = grade_all([Submission(edit.task, edit.reply.patch) for edit in edits], grader, "running the edits")
     shares = [verdict.share_passed for verdict in verdicts]
     scores = [fmean(shares[at : at + editing.edits]) for at in range(0, len(shares), editing.edits)]
@@ -46,10 +47,10 @@ def judge_editor(model: KeptPolicy, advice: Sequence[Advice], editing: Editing, 
     return {**reward_accuracy(scores[::2], scores[1::2], 1), "unusable": unusable}
 
 
-def judge_judge(model: KeptPolicy, advice: Sequence[Advice]) -> dict[str, Any]:
+def judge_judge(model: CachedPolicy, requests: Sequence[EditRequest]) -> dict[str, Any]:
     """Ratings are scaled to [0, 1]. A reply without one counts as the middle."""
-    prompts = ["\n\n".join([*statement_of(each.task), f"Feedback: {each.text}", _RATE]) for each in advice]
-    replies = model.ask([Question([{"role": "user", "content": prompt}], 0, 0) for prompt in prompts])
+    prompts = ["\n\n".join([*statement_of(each.task), f"Feedback: {each.feedback}", _RATE]) for each in requests]
+    replies = model.ask([(prompt, 0) for prompt in prompts])
     ratings = [rating_of(reply or "") for reply in replies]
     scores = [((rating or 3) - 1) / 4 for rating in ratings]
     return {**reward_accuracy(scores[::2], scores[1::2], _APPROVAL), "unusable": ratings.count(None) / len(ratings)}

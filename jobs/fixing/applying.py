@@ -5,8 +5,8 @@ import os
 import tempfile
 from pathlib import Path
 
+from repairgym.common.errors import InputError
 from repairgym.jobs.fixing.project import Project, Texts
-from repairgym.tasks.errors import InputError
 
 
 def apply_repair(project: Project, repair: Texts) -> None:

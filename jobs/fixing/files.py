@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 
+from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.jobs.console import say
-from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.git import run_git
 
 MAX_FILE_MB = 32

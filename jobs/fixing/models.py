@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repairgym.actors.rollout.frozen import open_here, split_source
+from repairgym.actors.rollout.frozen import open_policy, split_source
+from repairgym.common.errors import InputError
+from repairgym.common.schema import Record
+from repairgym.common.storage import local_copy
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.episodes import EpisodeRequest, run_episodes
 from repairgym.envs.feedback import FeedbackEnv
-from repairgym.envs.policy import Policy, Question
+from repairgym.envs.policy import Policy, in_order
 from repairgym.envs.repair import RepairEnv
-from repairgym.jobs.run_folder import PROMPTING_FILE, trained_env
+from repairgym.jobs.store.run_folder import PROMPTING_FILE, trained_env
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.examples import change_of, preamble_of
 from repairgym.rewards.model_card import ModelCard
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.replies import ReplyFormat
-from repairgym.tasks.schema import Record
-from repairgym.tasks.storage import local_copy
 from repairgym.tasks.task import Task
 
 DEMO_MODEL = "runs/demo/model"
@@ -46,24 +47,21 @@ class Model:
     was_trained_here: bool
 
     def fits(self, task: Task) -> bool:
-        return self.policy.count_tokens(RepairEnv(self.env).messages(task)) <= self.env.max_prompt_tokens
+        return RepairEnv(self.env).fits(task, self.policy.count_tokens)
 
     def repair(self, task: Task, temperature: float, seeds: Sequence[int]) -> list[Attempt]:
-        """The different replies, the commonest first."""
-        env = RepairEnv(self.env)
-        replies = self.policy.answer([Question(env.messages(task), temperature, seed) for seed in seeds])
-        texts = [text for text, _ in Counter(text for _, text in sorted(replies)).most_common()]
-        return [Attempt(task, text, env.read(task, text, mend=True)) for text in texts]
+        """The different attempts, the commonest first. They are read leniently, since the tests verify each."""
+        requests = [EpisodeRequest(task, seed, temperature) for seed in seeds]
+        episodes = in_order(run_episodes(RepairEnv(self.env, lenient=True), requests, self.policy))
+        attempts = {episode.attempt.text: episode.attempt for episode in episodes}
+        return [attempts[text] for text, _ in Counter(episode.attempt.text for episode in episodes).most_common()]
 
     def advise(self, task: Task, failure: str) -> str | None:
         """A model trained here has learnt to do without the tests' output. None if the prompt is too long."""
         if not self.was_trained_here:
             task = task.model_copy(update={"description": f"{task.description}\n\n{quoted(failure)}"})
-        messages = FeedbackEnv(self.env).messages(task)
-        if self.policy.count_tokens(messages) > self.env.max_prompt_tokens:
-            return None
-        [(_, text)] = self.policy.answer([Question(messages, 0, 0)])
-        return text
+        [(_, episode)] = run_episodes(FeedbackEnv(self.env), [EpisodeRequest(task)], self.policy)
+        return episode.attempt.text if episode.turns else None
 
     def as_adviser(self) -> "Model":
         """Its own template asks for code."""
@@ -102,5 +100,5 @@ def rank(folder: str, attempts: Sequence[Attempt]) -> list[Attempt]:
 def _open(config: ModelsConfig, name: str, endpoint: str | None, reply_format: ReplyFormat | None) -> Model:
     sizes = {"max_prompt_tokens": config.max_prompt_tokens, "max_reply_tokens": config.max_reply_tokens}
     env = trained_env(name, "edits", reply_format=reply_format, **sizes)
-    policy = open_here(name, endpoint, config.concurrency, env, 1 if config.feedback_model is None else 2)
+    policy = open_policy(name, endpoint, config.concurrency, env, 1 if config.feedback_model is None else 2)
     return Model(policy, env, Path(local_copy(name, weights=False), PROMPTING_FILE).exists())

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common.schema import Record
 from repairgym.envs.context import MAX_FILE_CHARACTERS, language_of
 from repairgym.jobs.console import say
 from repairgym.jobs.fixing.files import commit_files, is_environment, list_files
@@ -20,9 +22,7 @@ from repairgym.sandbox.grader import LocalGrader
 from repairgym.sandbox.requirements import Requirements
 from repairgym.tasks.dependencies import declared_requirements
 from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.errors import InfrastructureError, InputError
 from repairgym.tasks.git import Git, Snapshot
-from repairgym.tasks.schema import Record
 from repairgym.tasks.task import CommandTests, Repository, Task
 from repairgym.tasks.verdict import Grader
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from repairgym.common.errors import InputError
 from repairgym.jobs.console import say
 from repairgym.jobs.fixing.diagnosis import obstacle
 from repairgym.jobs.fixing.models import ModelsConfig, open_feedback_model, open_repairer
@@ -14,7 +15,6 @@ from repairgym.jobs.fixing.trials import TIMED_OUT, Tester, Trial
 from repairgym.jobs.fixing.trimming import trim
 from repairgym.jobs.fixing.views import excerpt_of
 from repairgym.tasks.edits import REPLACE, SEARCH
-from repairgym.tasks.errors import InputError
 
 _TRACING_COST = 10
 _MAX_EXPLAINED = 3

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+from repairgym.common.schema import Record
+from repairgym.envs.episodes import sample_seeds
 from repairgym.envs.feedback import hinted
 from repairgym.jobs.console import say
 from repairgym.jobs.fixing.models import Model, ModelsConfig, quoted, rank
@@ -12,11 +14,9 @@ from repairgym.jobs.fixing.scope import keeps_checks, parse_python
 from repairgym.jobs.fixing.suspects import find_suspects
 from repairgym.jobs.fixing.trials import Tester, Trial
 from repairgym.jobs.fixing.views import View, excerpt_of, overview_of
-from repairgym.jobs.schedule import sample_seeds
 from repairgym.rewards.attempt import Attempt
 from repairgym.tasks.diffs import write_diff
 from repairgym.tasks.patch import PatchError
-from repairgym.tasks.schema import Record
 from repairgym.tasks.task import Task
 
 _MAX_QUOTED_DIFF = 800

@@ -4,10 +4,10 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from repairgym.common.errors import InfrastructureError
 from repairgym.jobs.fixing.project import Project, Texts
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.coverage import Coverage, CoveredTest, measure_coverage
-from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.task import CommandTests, Limits, Task
 from repairgym.tasks.verdict import Submission, TestResult

@@ -12,12 +12,12 @@ from typing import Any
 from repairgym.cluster.dashboard import Dashboard
 from repairgym.cluster.errors import ClusterError
 from repairgym.cluster.nodes import started_nodes
-from repairgym.jobs.recipe import Recipe
-from repairgym.jobs.remote.errands import ANSWER
-from repairgym.jobs.remote.luggage import RECIPE_FILE, pack
-from repairgym.jobs.run_folder import FOLDER_LINE
-from repairgym.tasks.cache import cache_folder
-from repairgym.tasks.errors import InputError
+from repairgym.common.cache import cache_folder
+from repairgym.common.errors import InputError
+from repairgym.jobs.recipes.schema import Recipe
+from repairgym.jobs.remote.head_jobs import ANSWER
+from repairgym.jobs.remote.packaging import RECIPE_FILE, pack
+from repairgym.jobs.store.run_folder import FOLDER_LINE
 
 _PACK_SECONDS = 3600
 
@@ -43,7 +43,7 @@ def submit(
 
 def scale(dashboard: Dashboard, run: str | None, least: int, most: int, seconds: float) -> dict[str, Any]:
     command = ["repairgym", "errand", "scale", "--", run or "", str(least), str(most), str(seconds)]
-    with dashboard.errand(command, ANSWER, seconds + 120) as (_, answer):
+    with dashboard.head_job(command, ANSWER, seconds + 120) as (_, answer):
         return dict(json.loads(answer))
 
 
@@ -62,7 +62,7 @@ def fetch(dashboard: Dashboard, source: str, out: Path, *, everything: bool) -> 
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".fetch-") as scratch:
         archive, unpacked = Path(scratch, "run.tar"), Path(scratch, "run")
-        with dashboard.errand(command, ANSWER, _PACK_SECONDS) as (job, answer), archive.open("wb") as file:
+        with dashboard.head_job(command, ANSWER, _PACK_SECONDS) as (job, answer), archive.open("wb") as file:
             offered = json.loads(answer)
             file.writelines(dashboard.read_file(job.driver_node_id, offered["file"]))
         if archive.stat().st_size != offered["bytes"]:

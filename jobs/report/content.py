@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from repairgym.jobs.evaluation.statistics import Estimate
 from repairgym.jobs.report.stored import StoredEstimate, StoredTest
-from repairgym.jobs.statistics import Estimate
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from jinja2 import Template
 
+from repairgym.common.rows import write_whole
 from repairgym.jobs.report.content import Run
-from repairgym.tasks.rows import write_whole
 
 _SCRIPTS = ("dom.js", "charts.js", "overview.js", "curves.js", "samples.js", "main.js")
 

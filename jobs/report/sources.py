@@ -5,11 +5,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from repairgym.common.errors import InputError
+from repairgym.common.storage import Bucket, is_remote
 from repairgym.jobs.report.content import Run
 from repairgym.jobs.report.evaluation import read_evaluation
 from repairgym.jobs.report.training import read_training
-from repairgym.tasks.errors import InputError
-from repairgym.tasks.storage import Bucket, is_remote
 
 _MAX_BYTES = 200 << 20
 """Of stored samples. A browser cannot read a page of many times more."""

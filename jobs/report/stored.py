@@ -7,10 +7,10 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from repairgym.common.errors import InputError
+from repairgym.common.schema import explain
+from repairgym.common.yaml_text import parse_yaml
 from repairgym.rewards.attempt import Credit
-from repairgym.tasks.errors import InputError
-from repairgym.tasks.schema import explain
-from repairgym.tasks.yaml_text import parse_yaml
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _BLOCK_BYTES = 1 << 20

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from repairgym.common.errors import InputError
+from repairgym.common.schema import explain
 from repairgym.jobs.report.content import DiffLine, Rate, Run, Sample, Stage
 from repairgym.jobs.report.diffs import credited_diff
 from repairgym.jobs.report.figures import Outcome, calibrations, curves, seconds_by_role
@@ -23,9 +25,7 @@ from repairgym.jobs.report.stored import (
 )
 from repairgym.rewards.attempt import Attempt, Credit
 from repairgym.rewards.registry import AUDITED_KINDS
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.replies import read_reply
-from repairgym.tasks.schema import explain
 from repairgym.tasks.task import Task
 
 _HELD_OUT = "held-out"
@@ -72,7 +72,7 @@ def _trained(row: StoredSample, task: Task | None, prefix: str) -> Sample:
 def _diff(task: Task | None, text: str, prefix: str = "", credits: Sequence[Credit] = ()) -> list[DiffLine]:
     if task is None:
         return []
-    return credited_diff(Attempt(task, text, read_reply(prefix + text, task.shown, mend=True)), credits)
+    return credited_diff(Attempt(task, text, read_reply(prefix + text, task.shown, lenient=True)), credits)
 
 
 def _read_tasks(path: Path, wanted: set[str]) -> dict[str, Task]:

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from repairgym.jobs.recipe import Recipe
+from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.resources import memory
 from repairgym.jobs.resources.fit import USABLE_SHARE, count_gpus, shortfalls
 from repairgym.jobs.resources.machine import Gpu, Machine
-from repairgym.jobs.stages.kinds import RlStage
 
 Settings = dict[str, Any]
 """By dotted key."""
@@ -104,7 +103,7 @@ def _layouts(recipe: Recipe, machine: Machine) -> Iterator[Recipe]:
     keys = [key for role in roles if role != "scorer" for key in _keys(recipe, role)]
     recipe = _fill(recipe, {f"{key}.precision": precision for key in keys})
     # Sampling and learning take turns in a synchronous run, so a GPU that did only one of them would idle meanwhile.
-    takes_turns = not any(stage.max_staleness for stage in recipe.stages if isinstance(stage, RlStage))
+    takes_turns = not any(stage.max_staleness for stage in recipe.rl_stages)
     prefers_sharing = takes_turns and all(_fixed_workers(recipe, role) in (None, count) for role in roles)
     for savings in _savings(recipe, roles):
         apart = list(_apart(recipe, machine, roles, count, savings))

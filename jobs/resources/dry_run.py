@@ -7,7 +7,7 @@ from rich.table import Table
 from repairgym.cluster.errors import DoesNotFit
 from repairgym.cluster.session import ray_session
 from repairgym.jobs.console import output
-from repairgym.jobs.recipe import Recipe
+from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.resources import memory
 from repairgym.jobs.resources.auto import gpus_wanted, resolve
 from repairgym.jobs.resources.fit import count_gpus, footprints, host_memory, remedies, shortfalls

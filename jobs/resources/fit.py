@@ -8,11 +8,10 @@ from pydantic import ValidationError
 
 from repairgym.cluster.placement import pack
 from repairgym.cluster.plan import Allocation
-from repairgym.jobs.recipe import Recipe
+from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.resources import memory
 from repairgym.jobs.resources.machine import GIB, Machine
 from repairgym.jobs.resources.memory import Footprint
-from repairgym.jobs.stages.kinds import PpoStage
 
 USABLE_SHARE = 0.96
 """Of a GPU's memory. The driver keeps some, and the estimate is not exact."""
@@ -108,7 +107,7 @@ def _possible_changes(recipe: Recipe, roles: tuple[str, ...]) -> Iterator[Mappin
         yield {"learner.zero_stage": 3}
         yield {"learner.offload": "optimizer", "learner.zero_stage": max(learner.zero_stage, 2)}
         yield {"learner.lora.rank": 16} if learner.lora is None else {"learner.lora.quantization": "nf4"}
-        critics = [name for name, stage in recipe.named_stages.items() if isinstance(stage, PpoStage)]
+        critics = [stage.label for stage in recipe.stages if stage.kind == "ppo"]
         yield {f"stages.{name}.critic": "shared" for name in critics}
     yield {"env.max_prompt_tokens": max(recipe.env.max_prompt_tokens // 2, 1)}
 

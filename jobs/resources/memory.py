@@ -7,21 +7,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from repairgym.actors.learner.config import LearnerConfig, PpoConfig, RankingConfig
+from repairgym.actors.learner.config import LearnerConfig
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.envs.config import EnvConfig
-from repairgym.jobs.recipe import BASE, Recipe, ScratchModel
+from repairgym.jobs.recipes.schema import Recipe, ScratchModel
+from repairgym.jobs.recipes.stages import (
+    BASE,
+    TrainedStage,
+)
 from repairgym.jobs.resources.machine import GIB
 from repairgym.jobs.resources.sizes import ModelSize, size_of
-from repairgym.jobs.stages.kinds import (
-    DpoStage,
-    EditorStage,
-    RewardModelStage,
-    RlStage,
-    ScoredStage,
-    TrainedStage,
-    learned_rewards,
-)
 from repairgym.rewards.registry import ModelReward
 
 _BYTES = {"float32": 4, "bfloat16": 2}
@@ -91,7 +86,7 @@ class SamplingLoad:
 
 def sampling_loads(recipe: Recipe) -> dict[str, SamplingLoad]:
     """For each role that samples from a model of its own."""
-    group_size = min((stage.group_size for stage in recipe.stages if isinstance(stage, RlStage)), default=1)
+    group_size = min((stage.group_size for stage in recipe.rl_stages), default=1)
     loads = {"rollout": SamplingLoad(recipe.rollout, size_of(model_of(recipe, BASE)), recipe.env, group_size)}
     if (editor := recipe.editor) is not None and editor.endpoint is None:
         loads["editor"] = SamplingLoad(
@@ -114,10 +109,10 @@ def model_of(recipe: Recipe, name: str) -> str | ScratchModel:
 
 def scorer_models(recipe: Recipe) -> list[ModelSize]:
     """A scorer keeps every reward model that it has used."""
-    names = {name for name, stage in recipe.named_stages.items() if isinstance(stage, RewardModelStage)}
-    for stage in (stage for stage in recipe.stages if isinstance(stage, ScoredStage)):
-        names |= {model for reward in learned_rewards(stage) for model in reward.models.values()}
-        names |= {reward.model for reward in stage.rewards if isinstance(reward, ModelReward)}
+    names = {name for name, stage in recipe.named_stages.items() if stage.output == "reward model"}
+    for stage in recipe.stages:
+        names |= {model for _, model in stage.reward_models}
+        names |= {reward.model for reward in getattr(stage, "rewards", ()) if isinstance(reward, ModelReward)}
     return [size_of(model_of(recipe, name)) for name in names]
 
 
@@ -164,14 +159,18 @@ def _trained_stages(recipe: Recipe) -> Iterator[tuple[str, TrainedStage]]:
 
 
 def _env_of(recipe: Recipe, stage: TrainedStage) -> EnvConfig:
-    return recipe.editor.env if recipe.editor and isinstance(stage, EditorStage) else recipe.env
+    return recipe.editor.env if recipe.editor and stage.output == "editor" else recipe.env
+
+
+def _replies(recipe: Recipe, stage: TrainedStage) -> int:
+    """How many replies share a prompt in the stage's batches."""
+    sampler = recipe.named_stages[str(recipe.data_of(stage.label))] if stage.output == "reward model" else stage
+    return getattr(sampler, "group_size", 2 if stage.kind == "dpo" else 1)
 
 
 def _step_tokens(recipe: Recipe, stage: TrainedStage) -> int:
     env = _env_of(recipe, stage)
-    replies = stage.group_size if isinstance(stage, RlStage) else 2 if isinstance(stage, DpoStage) else 1
-    if isinstance(stage, RewardModelStage):
-        replies = vars(recipe.named_stages[str(recipe.data_of(stage.name or stage.kind))])["group_size"]
+    replies = _replies(recipe, stage)
     prompts = 1 if recipe.learner.share_prefixes else replies
     groups = math.ceil(stage.batch_tasks / recipe.learner.ranks)
     return groups * (prompts * env.max_prompt_tokens + replies * env.max_reply_tokens)
@@ -179,12 +178,12 @@ def _step_tokens(recipe: Recipe, stage: TrainedStage) -> int:
 
 def _stage_footprint(recipe: Recipe, name: str, stage: TrainedStage) -> Footprint:
     config, size, env = recipe.learner, size_of(model_of(recipe, name)), _env_of(recipe, stage)
-    num_trained = 2 if isinstance(stage, PpoConfig) and stage.critic == "separate" else 1
-    has_reference = isinstance(stage, DpoStage) or (isinstance(stage, RlStage) and stage.kl_coefficient > 0)
+    num_trained = 2 if getattr(stage, "critic", None) == "separate" else 1
+    has_reference = stage.kind == "dpo" or getattr(stage, "kl_coefficient", 0) > 0
     static = _weights_and_optimizer(config, size, num_trained, has_reference and config.lora is None)
 
     # A micro-batch holds the budget, or else one group's prompt and as many of its replies as the budget.
-    replies = stage.group_size if isinstance(stage, RlStage) else 4 if isinstance(stage, RankingConfig) else 1
+    replies = _replies(recipe, stage)
     one_group = env.max_prompt_tokens + max(
         min(replies * env.max_reply_tokens, config.token_budget), env.max_reply_tokens
     )

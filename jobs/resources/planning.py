@@ -4,13 +4,12 @@ from rich.table import Table
 
 from repairgym.cluster.errors import ClusterError, DoesNotFit, OutOfMemory
 from repairgym.cluster.plan import Allocation, check_free, make_plan, node_resources
+from repairgym.common.errors import InputError
 from repairgym.jobs.console import console, say
-from repairgym.jobs.recipe import Recipe
+from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.resources.auto import gpus_wanted, resolve
 from repairgym.jobs.resources.fit import count_gpus, remedies, shortfalls
 from repairgym.jobs.resources.machine import Machine, ray_cluster
-from repairgym.jobs.stages.kinds import DemonstrationsStage
-from repairgym.tasks.errors import InputError
 
 _LEAST_TOKEN_BUDGET = 256
 
@@ -26,9 +25,7 @@ def plan_run(recipe: Recipe, pending: list[str], name: str) -> tuple[Recipe, dic
         )
     machine = found.with_at_least(wanted, recipe.cluster.gpu_memory_gib)
     resolved = resolve(recipe, machine)
-    stages = [resolved.named_stages.get(each) for each in pending]
-    teachers = [stage.teacher for stage in stages if isinstance(stage, DemonstrationsStage) and stage.teacher]
-    pools = {teacher.rollout for teacher in teachers if teacher.endpoint is None}
+    pools = {resolved.section(key) for key in resolved.rollout_keys("teacher") if key.split(".")[1] in pending}
     if len(pools) > 1:
         raise InputError("teachers that run in one command need the same `rollout` settings; use --stage for each")
     demands = [demand for demand in resolved.demands if demand.role != "teacher"]

@@ -5,10 +5,10 @@ from functools import cache
 from typing import Any
 
 from repairgym.actors.learner.config import LoraConfig
-from repairgym.actors.rollout.frozen import anchored
-from repairgym.jobs.recipe import ScratchModel
-from repairgym.tasks.errors import InputError
-from repairgym.tasks.storage import local_copy
+from repairgym.actors.rollout.frozen import resolve_model_path
+from repairgym.common.errors import InputError
+from repairgym.common.storage import local_copy
+from repairgym.jobs.recipes.schema import ScratchModel
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def read_config(model: str) -> Any:
     from transformers import AutoConfig
 
     try:
-        return AutoConfig.from_pretrained(local_copy(anchored(model), weights=False))
+        return AutoConfig.from_pretrained(local_copy(resolve_model_path(model), weights=False))
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the model {model}: {error}") from None
 
@@ -54,9 +54,8 @@ def size_of(model: str | ScratchModel) -> ModelSize:
     from transformers import AutoModel
 
     from repairgym.actors.attention.tree import AttentionSpec
-    from repairgym.jobs.scratch import scratch_config
 
-    config = read_config(model).get_text_config() if isinstance(model, str) else scratch_config(model, model.vocabulary)
+    config = read_config(model).get_text_config() if isinstance(model, str) else model.llama_config(model.vocabulary)
     with torch.device("meta"):
         trunk = AutoModel.from_config(config)
 
@@ -88,3 +87,18 @@ def size_of(model: str | ScratchModel) -> ModelSize:
         sequence_state=2 * num_linear * linear_width * get("linear_key_head_dim"),
         shares_prefixes=AttentionSpec.of(config) is not None,
     )
+
+
+def check_model(model: str, max_tokens: int, *, is_trained: bool = False) -> str:
+    """Raises unless the model can serve, and returns its configuration as JSON."""
+    from repairgym.actors.models import quantization_of
+
+    config = read_config(model)
+    if is_trained and (method := quantization_of(config)) not in (None, "mxfp4"):
+        raise InputError(
+            f"{model} is quantised by {method}, and cannot be trained. Use the model that it was made from; "
+            "learner.lora.quantization=nf4 holds that in 4 bits"
+        )
+    if max_tokens > (context := getattr(config.get_text_config(), "max_position_embeddings", max_tokens)):
+        raise InputError(f"max_prompt_tokens and max_reply_tokens add up to {max_tokens}; {model} takes {context}")
+    return str(config.to_json_string(use_diff=False))

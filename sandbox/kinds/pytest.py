@@ -8,6 +8,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
+from repairgym.common.errors import InputError
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, Command
 from repairgym.sandbox.container import ContainerError, guest_source
@@ -15,7 +16,6 @@ from repairgym.sandbox.findings import CONTROL_PASSED
 from repairgym.sandbox.kinds.suite import required_results
 from repairgym.sandbox.reports import MAX_TESTS, printable, require_checks, run_harness
 from repairgym.tasks.diffs import read_diff
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.syntax import parse_module
 from repairgym.tasks.task import PytestTests
 from repairgym.tasks.verdict import SKIPPED, TestResult

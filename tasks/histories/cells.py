@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Collection, Mapping
 
-from repairgym.tasks.errors import InputError
-from repairgym.tasks.rows import Row
-from repairgym.tasks.schema import suggest
+from repairgym.common.errors import InputError
+from repairgym.common.rows import Row
+from repairgym.common.schema import suggest
 from repairgym.tasks.tables import column_key
 from repairgym.tasks.task import Language
 

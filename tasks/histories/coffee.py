@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
+from repairgym.common.rows import Row
+from repairgym.common.schema import explain
 from repairgym.tasks.histories.cells import language_of, plain_code, plain_id
 from repairgym.tasks.histories.records import Log, Problem, Trace, Version
-from repairgym.tasks.rows import Row
-from repairgym.tasks.schema import explain
 from repairgym.tasks.task import Limits
 
 # The metadata is in Korean: "time limit ... seconds" and "memory limit".

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from pydantic import Field
 
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
+from repairgym.common.rows import Row
+from repairgym.common.schema import Record
 from repairgym.tasks.histories import cells
 from repairgym.tasks.histories.coffee import is_coffee, read_coffee
 from repairgym.tasks.histories.ordering import DateOrder, file_direction, sort_keys
 from repairgym.tasks.histories.records import Log, Problem, Trace, Version
-from repairgym.tasks.rows import Row
-from repairgym.tasks.schema import Record
 from repairgym.tasks.sources import source_files
 from repairgym.tasks.tables import column_key, read_table
 from repairgym.tasks.task import Language

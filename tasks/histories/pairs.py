@@ -11,7 +11,7 @@ from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Name, String
 
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
 from repairgym.tasks.histories.records import Pair, Trace
 from repairgym.tasks.split import held_out_families
 from repairgym.tasks.task import Language

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
+from repairgym.common.rows import Row, read_rows
+from repairgym.common.schema import explain
 from repairgym.tasks.histories.cells import plain_id
 from repairgym.tasks.histories.records import Problem
-from repairgym.tasks.rows import Row, read_rows
-from repairgym.tasks.schema import explain
 
 _COFFEE_CASES = "success_test_case"
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from repairgym.tasks.schema import Record
+from repairgym.common.schema import Record
 from repairgym.tasks.task import Identifier, Language, Limits, Line, Task, Tests
 
 _FILES: dict[Language, str] = {

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from repairgym.tasks.errors import InputError
-from repairgym.tasks.rows import data_files
+from repairgym.common.errors import InputError
+from repairgym.common.rows import data_files
 
 
 def hub_files(source: str) -> list[Path]:

@@ -11,14 +11,12 @@ from architectures import SETTINGS, save_tiny_model
 from safetensors.torch import load_file, save_file
 
 from repairgym.actors.attention.tree import SHARED_ARCHITECTURES
-from repairgym.actors.experience import Experience, Sample
 from repairgym.actors.learner import saving
 from repairgym.actors.learner.config import LoraConfig, PpoConfig, SftConfig
 from repairgym.actors.models import load_network
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
-from repairgym.actors.rollout.worker import make_sampler
-from support import exported, plain_logprobs, tensors_of, uneven_groups
+from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling, make_sampler
+from support import Replies, exported, outputs_of, plain_logprobs, take_step, tensors_of, uneven_groups
 
 SGD = {"steps": 9, "optimizer": "sgd", "max_grad_norm": 0}
 PROMPTS = [Prompt(tuple(range(2, 150)), (1, 2, 3)), Prompt((2, 3, 9), (4, 5))]
@@ -48,7 +46,7 @@ def test_shared_prompts_give_the_gradients_of_plain_rows(name, folder_of, new_le
     logprobs = [plain_logprobs(plain, group.prompt_ids, s.token_ids) for group in groups for s in group.samples]
     (-torch.cat(logprobs).mean()).backward()
     learner = new_learner(model, SftConfig(**SGD, lr=1.0), gradient_checkpointing=name.startswith("qwen3"))
-    num_tokens = learner.step(*groups)["learner_tokens"]
+    num_tokens = take_step(learner, *groups)["learner_tokens"]
     assert num_tokens < sum(len(g.prompt_ids) + sum(len(s.token_ids) for s in g.samples) for g in groups)
     after = tensors_of(exported(learner))
     gradients = {name: parameter.detach() - after[name] for name, parameter in plain.named_parameters()}
@@ -63,8 +61,8 @@ def test_with_slow_decay_changing_one_sample_leaves_another_unchanged(new_learne
     learner, prompt, kept = new_learner(model, SftConfig(steps=1)), tuple(range(5, 45)), Sample(tuple(range(200, 230)))
 
     def logprobs(other_prompt, other_reply, own_prompt=prompt):
-        groups = Experience(other_prompt, (other_reply,)), Experience(own_prompt, (other_reply, kept))
-        return learner.evaluate(*groups)["logprobs"][-30:]
+        groups = Replies(other_prompt, (other_reply,)), Replies(own_prompt, (other_reply, kept))
+        return outputs_of(learner, *groups)["logprobs"][-30:]
 
     first = logprobs((1,) * 30, Sample((10,) * 20))
     torch.testing.assert_close(logprobs((2,) * 30, Sample((20,) * 20)), first, atol=1e-6, rtol=0)
@@ -92,10 +90,10 @@ def train(model, sampler, new_learner, lora, precision="float32"):
         for _ in range(objective.steps):
             send()
             groups = [
-                Experience(p.token_ids, own, tuple((*[0.0] * (len(s.token_ids) - 1), n % 2) for n, s in enumerate(own)))
+                Replies(p.token_ids, own, tuple((*[0.0] * (len(s.token_ids) - 1), n % 2) for n, s in enumerate(own)))
                 for p, own in zip(PROMPTS, sampler.sample(PROMPTS, Sampling(8, 1.0, (0,))), strict=True)
             ]
-            metrics = learner.step(*groups)
+            metrics = take_step(learner, *groups)
             gaps += [metrics["logprob_gap"]] if objective.kind == "ppo" else []
         send()
         gaps.append(distance(sampler.score(text), learner.score(text)))
@@ -155,7 +153,7 @@ def test_vllm_evaluates_qwen3_5_as_published_and_as_saved(
     is_saved_by_us, folder_of, new_learner, vllm_sampler, tmp_path
 ):
     learner = new_learner(model := folder_of("qwen3_5"), SftConfig(steps=1))
-    learner.save_model(tmp_path)
+    learner.save_model(str(tmp_path))
     sampler = vllm_sampler(ModelSource(str(tmp_path) if is_saved_by_us else model, 200), precision="bfloat16")
     assert sampler.score(text := PROMPTS[0].token_ids[:40]) == pytest.approx(learner.score(text), abs=0.1)
 
@@ -171,13 +169,13 @@ def test_an_adapter_on_the_experts_is_merged_for_the_sampler(name, folder_of, ne
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "qwen3_5", "gpt_oss", "mixtral"])
 def test_a_model_is_saved_shard_by_shard_under_its_published_names(name, folder_of, new_learner, tmp_path, monkeypatch):
     learner = new_learner(model := folder_of(name), SftConfig(steps=1, lr=1e-2), lora=LORA)
-    learner.step(*uneven_groups(model)[:2])
+    take_step(learner, *uneven_groups(model)[:2])
     gather, files_at_gather = saving.Weight.gather, []
     monkeypatch.setattr(saving, "SHARD_BYTES", 1)
     monkeypatch.setattr(
         saving.Weight, "gather", lambda w: files_at_gather.append(len([*tmp_path.iterdir()])) or gather(w)
     )
-    learner.save_model(tmp_path)
+    learner.save_model(str(tmp_path))
     monkeypatch.undo()
     files = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert set(files_at_gather) == set(range(len(set(files.values())))) >= {0, 1, 2, 3}
@@ -201,5 +199,5 @@ def test_gpt_oss_trains_from_its_published_mxfp4_weights(new_learner, tiny_model
     assert set((32 * experts.down_proj).abs().unique().tolist()) == {0, 0.5, 1, 1.5, 2, 3, 4, 6}
     sampler = make_sampler(RolloutConfig(backend="transformers"), ModelSource(str(model), 200, has_weights=False))
     assert train(str(model), sampler, new_learner, None)[0] < 1e-4
-    (learner := new_learner(str(model), SftConfig(steps=1))).save_model(tmp_path / "saved")
+    (learner := new_learner(str(model), SftConfig(steps=1))).save_model(str(tmp_path / "saved"))
     assert new_learner(str(tmp_path / "saved"), SftConfig(steps=1)).score((3, 4, 5)) == learner.score((3, 4, 5))

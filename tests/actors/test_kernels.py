@@ -15,7 +15,7 @@ from repairgym.actors.learner.config import GrpoConfig, PpoConfig, SftConfig
 from repairgym.actors.learner.kernels import Kernels
 from repairgym.actors.learner.learner import Learner
 from repairgym.actors.learner.passes import Passes
-from support import uneven_groups
+from support import take_step, uneven_groups
 
 
 class Waits(TorchDispatchMode):
@@ -40,18 +40,19 @@ class Copies(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("objective", [SftConfig(steps=9), PpoConfig(steps=9, epochs=2), GrpoConfig(steps=9)])
-def test_the_host_never_waits_between_micro_batches(objective, new_learner, tiny_model, monkeypatch):
-    def find_gradients(*arguments):
+def test_the_host_never_waits_between_the_micro_batches_of_a_window(objective, new_learner, tiny_model, monkeypatch):
+    def forward_backward(self, *arguments, **options):
+        self._collate(*self._windows)
         with Waits(), Copies():
-            return plain(*arguments)
+            return plain(self, *arguments, **options)
 
-    plain, counts = Passes.find_gradients, []
-    monkeypatch.setattr(Passes, "find_gradients", find_gradients)
+    plain, counts = Passes.forward_backward, []
+    monkeypatch.setattr(Passes, "forward_backward", forward_backward)
     monkeypatch.setattr(Learner, "_choose_kernels", lambda _: Kernels(flash_attention=True))
     with flash_on_cpu():
-        for budget in (4096, 32):
+        for budget in (4096, 64):
             Waits.count = 0
-            new_learner(tiny_model, objective, micro_batch_tokens=budget).step(*uneven_groups(tiny_model))
+            take_step(new_learner(tiny_model, objective, micro_batch_tokens=budget), *uneven_groups(tiny_model))
             counts.append(Waits.count)
     assert counts[0] == counts[1] > 0
 
@@ -61,7 +62,7 @@ def test_without_liger_the_models_own_layers_are_used_with_a_note(new_learner, t
     kernels = fused_kernels_for("qwen3", tmp_path)
     assert not kernels.fused
     assert kernels.notes[0].startswith("Liger failed its check, so the model's own slower layers are used")
-    assert new_learner(str(tmp_path), SftConfig(steps=1)).step(*uneven_groups(tmp_path))["loss"] > 0
+    assert take_step(new_learner(str(tmp_path), SftConfig(steps=1)), *uneven_groups(tmp_path))["loss"] > 0
 
 
 @pytest.fixture(scope="module")

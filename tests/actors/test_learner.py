@@ -5,14 +5,17 @@ import torch
 import transformers
 from torch.nn.functional import logsigmoid
 
-from repairgym.actors.experience import Experience, Sample
+from repairgym.actors.experience import Experience, Trajectory
+from repairgym.actors.learner import losses
 from repairgym.actors.learner.config import DpoConfig, GrpoConfig, PpoConfig, RankingConfig, SftConfig
 from repairgym.actors.learner.weights import plan_chunks
+from repairgym.actors.rollout.sampler import Sample
 from repairgym.actors.scorer.worker import Scorer
+from repairgym.common.errors import InfrastructureError
+from repairgym.envs.policy import Turn
 from repairgym.rewards.examples import Ranking
-from repairgym.rewards.model_card import CARD_FILE, HEAD_FILE, ModelCard
-from repairgym.tasks.errors import InfrastructureError
-from support import exported, plain_logprobs, tensors_of, uneven_groups
+from repairgym.rewards.model_card import CARD_FILE, ModelCard
+from support import Replies, exported, outputs_of, plain_logprobs, take_step, tensors_of, uneven_groups
 
 SGD = {"steps": 9, "lr": 0.5, "optimizer": "sgd", "max_grad_norm": 0}
 ARCHITECTURES = {
@@ -39,14 +42,14 @@ def test_packed_log_probabilities_equal_plain_ones(name, new_learner, tmp_path):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     groups, learner = uneven_groups(tmp_path), new_learner(str(tmp_path), SftConfig(steps=1))
     plain = [logprob for group in groups for sample in group.samples for logprob in sample.logprobs]
-    assert learner.evaluate(*groups)["logprobs"].tolist() == pytest.approx(plain, abs=1e-3)
+    assert outputs_of(learner, *groups)["logprobs"].tolist() == pytest.approx(plain, abs=1e-3)
     assert (not learner.begin(str(tmp_path), SftConfig(steps=1), 0)) == shares
 
 
 def test_changing_one_packed_sample_leaves_another_unchanged(new_learner, tiny_model):
     learner = new_learner(tiny_model, SftConfig(steps=1))
     first, second = (
-        learner.evaluate(Experience((5, 6, 7), (Sample(other), Sample((90, 91, 0)))))["logprobs"]
+        outputs_of(learner, Replies((5, 6, 7), (Sample(other), Sample((90, 91, 0)))))["logprobs"]
         for other in [(10, 11, 12), (20, 21, 22)]
     )
     assert torch.equal(first[3:], second[3:])
@@ -58,20 +61,20 @@ def test_the_end_token_is_trained_on_though_it_is_also_padding(new_learner, tiny
     assert tokenizer.pad_token_id == tokenizer.eos_token_id == 0
     learner = new_learner(tiny_model, GrpoConfig(**SGD | {"lr": 0.01}, max_logprob_gap=99))
     # Only the end token is rewarded.
-    group = Experience((5, 6), (Sample((0,), (-5.0,)), Sample((8, 9), (-5.0, -5.0), "length")), ((1.0,), (0.0, 0.0)))
-    before = learner.evaluate(group)["logprobs"][0]
-    learner.step(group)
-    assert learner.evaluate(group)["logprobs"][0] > before
+    group = Replies((5, 6), (Sample((0,), (-5.0,)), Sample((8, 9), (-5.0, -5.0), "length")), ((1.0,), (0.0, 0.0)))
+    before = outputs_of(learner, group)["logprobs"][0]
+    take_step(learner, group)
+    assert outputs_of(learner, group)["logprobs"][0] > before
 
 
 @pytest.mark.parametrize("critic", ["separate", "shared"])
 def test_values_do_not_depend_on_temperature(critic, new_learner, tiny_model, tmp_path):
     trained = new_learner(tiny_model, PpoConfig(**SGD, critic=critic))
-    trained.step(*(groups := uneven_groups(tiny_model)))
-    trained.save_checkpoint(tmp_path)
+    take_step(trained, *(groups := uneven_groups(tiny_model)))
+    trained.save_checkpoint(str(tmp_path))
     cooler = new_learner(tiny_model, PpoConfig(**SGD, critic=critic, temperature=0.5))
-    cooler.load_checkpoint(tmp_path)
-    warm, cool = trained.evaluate(*groups), cooler.evaluate(*groups)
+    cooler.load_checkpoint(str(tmp_path))
+    warm, cool = outputs_of(trained, *groups), outputs_of(cooler, *groups)
     assert warm["values"].std() > 1e-3
     assert torch.equal(warm["values"], cool["values"])
     assert not torch.allclose(warm["logprobs"], cool["logprobs"])
@@ -82,8 +85,8 @@ def test_gradients_do_not_depend_on_micro_batches_or_checkpointing(objective, ne
     groups, results = uneven_groups(tiny_model), []
     for budget, checkpointing in [(100_000, False), (700, True), (1, False)]:
         learner = new_learner(tiny_model, objective, micro_batch_tokens=budget, gradient_checkpointing=checkpointing)
-        learner.step(*groups)
-        results.append((weights_of(learner), learner.evaluate(*groups)))
+        take_step(learner, *groups)
+        results.append((weights_of(learner), outputs_of(learner, *groups)))
     for other in results[1:]:
         torch.testing.assert_close(other, results[0], atol=2e-4, rtol=1e-4)
 
@@ -91,42 +94,74 @@ def test_gradients_do_not_depend_on_micro_batches_or_checkpointing(objective, ne
 @pytest.mark.parametrize("lora", [None, {"rank": 4}])
 def test_the_reference_stays_and_the_saved_model_is_the_trained_one(lora, new_learner, tiny_model, tmp_path):
     groups, learner = uneven_groups(tiny_model), new_learner(tiny_model, GrpoConfig(**SGD), lora=lora)
-    before = learner.evaluate(*groups)
-    learner.step(*groups)
-    after = learner.evaluate(*groups)
+    before = outputs_of(learner, *groups)
+    take_step(learner, *groups)
+    after = outputs_of(learner, *groups)
     torch.testing.assert_close(after["reference_logprobs"], before["logprobs"])
     assert (after["logprobs"] - before["logprobs"]).abs().mean() > 0.01
-    learner.save_model(tmp_path)
+    learner.save_model(str(tmp_path))
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     plain = torch.cat([plain_logprobs(saved, g.prompt_ids, sample.token_ids) for g in groups for sample in g.samples])
     torch.testing.assert_close(plain, after["logprobs"], atol=1e-4, rtol=0)
 
 
-def test_a_drifted_sampler_stops_the_run_but_a_stale_one_is_corrected(new_learner, tiny_model):
-    drifted = uneven_groups(tiny_model, temperature=0.3)
-    learner = new_learner(tiny_model, GrpoConfig(**SGD))
+def test_a_drifted_sampler_stops_the_run(new_learner, tiny_model):
     with pytest.raises(InfrastructureError, match="logprob_gap"):
-        learner.step(*drifted)
-    stale = [replace(g, samples=tuple(replace(s, policy_version=-1) for s in g.samples)) for g in drifted]
-    assert "logprob_gap" not in learner.step(*stale)
+        take_step(new_learner(tiny_model, GrpoConfig(**SGD)), *uneven_groups(tiny_model, temperature=0.3))
+
+
+def test_stale_samples_are_weighted_by_their_truncated_importance_ratio(new_learner, tiny_model):
+    stale, plain = (
+        uneven_groups(tiny_model, 0.3, version=-1),
+        transformers.AutoModelForCausalLM.from_pretrained(tiny_model),
+    )
+    terms, ratios = [], []
+    for group in stale:
+        advantages = losses.group_advantages(torch.tensor([sum(own) for own in group.rewards]))
+        for sample, advantage in zip(group.samples, advantages, strict=True):
+            logprobs = plain_logprobs(plain, group.prompt_ids, sample.token_ids)
+            ratios.append((logprobs.detach() - torch.tensor(sample.logprobs)).exp())
+            terms.append(ratios[-1].clamp(max=1.5) * advantage * logprobs)
+    assert torch.cat(ratios).min() < 0.5 < 2 < torch.cat(ratios).max()
+    (-torch.cat(terms).mean()).backward()
+    learner = new_learner(tiny_model, GrpoConfig(**SGD, kl_coefficient=0, max_correction=1.5))
+    take_step(learner, *stale)
+    expected = {name: (parameter - 0.5 * parameter.grad).detach() for name, parameter in plain.named_parameters()}
+    torch.testing.assert_close(weights_of(learner), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("share_prefixes", [True, False])
+def test_only_the_actions_of_an_episode_of_several_turns_have_a_loss(share_prefixes, new_learner, tiny_model):
+    turns = [Turn("", "stop", (5, 6), (7, 8, 0)), Turn("", "stop", (20, 21, 22), (9, 0))]
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
+    logprobs = plain_logprobs(plain, (5, 6), (7, 8, 0, 20, 21, 22, 9, 0))[[0, 1, 2, 6, 7]]
+    (-logprobs.mean()).backward()
+    learner = new_learner(tiny_model, SftConfig(**SGD), share_prefixes=share_prefixes)
+    take_step(learner, Experience.of((5, 6), [Trajectory.of(turns)]))
+    expected = {name: (parameter - 0.5 * parameter.grad).detach() for name, parameter in plain.named_parameters()}
+    torch.testing.assert_close(weights_of(learner), expected, atol=1e-5, rtol=1e-4)
 
 
 def test_tied_groups_can_be_skipped_unless_all_are_tied(new_learner, tiny_model):
     groups = uneven_groups(tiny_model)
     tied = [replace(g, rewards=tuple((*reply[:-1], 1.0) for reply in g.rewards)) for g in groups]
     skipping, plain = (new_learner(tiny_model, PpoConfig(**SGD, skip_tied_groups=skip)) for skip in (True, False))
-    assert skipping.step(*groups[:2], *tied[2:])["groups_trained"] == plain.step(*groups[:2])["groups_trained"] == 2
+    assert (
+        take_step(skipping, *groups[:2], *tied[2:])["groups_trained"]
+        == take_step(plain, *groups[:2])["groups_trained"]
+        == 2
+    )
     torch.testing.assert_close(weights_of(skipping), weights_of(plain))
-    assert new_learner(tiny_model, GrpoConfig(**SGD, skip_tied_groups=True)).step(*tied)["groups_trained"] == 5
+    assert take_step(new_learner(tiny_model, GrpoConfig(**SGD, skip_tied_groups=True)), *tied)["groups_trained"] == 5
 
 
 def test_bfloat16_steps_close_to_float32(new_learner, tiny_model):
     groups, objective = uneven_groups(tiny_model), PpoConfig(steps=2, lr=1e-3)
     half = new_learner(tiny_model, objective, precision="bfloat16", zero_stage=2)
     full = new_learner(tiny_model, objective)
-    assert half.step(*groups)["value_loss"] == pytest.approx(full.step(*groups)["value_loss"], rel=0.02)
+    assert take_step(half, *groups)["value_loss"] == pytest.approx(take_step(full, *groups)["value_loss"], rel=0.02)
     assert {tensor.dtype for tensor in weights_of(half).values()} == {torch.bfloat16}
-    assert (half.evaluate(*groups)["logprobs"] - full.evaluate(*groups)["logprobs"]).abs().mean() < 0.05
+    assert (outputs_of(half, *groups)["logprobs"] - outputs_of(full, *groups)["logprobs"]).abs().mean() < 0.05
 
 
 def test_chunks_are_bounded_and_hold_every_tensor(new_learner, tiny_model):
@@ -144,7 +179,11 @@ def test_a_reward_model_steps_as_plain_autograd_does_and_scores_alike_once_saved
     targets = [(1.0, 0.2, 0.2), (0.0, 0.6), (0.3, 0.3)]
     texts = ("-a\n+b", "-a\n+c + 1", "a much longer change than those")
     rankings = [Ranking("t", f"task {n}\n", texts[: len(own)], own) for n, own in enumerate(targets)]
-    groups = Scorer().encode(rankings, tiny_model)
+    encoded = Scorer().encode(rankings, tiny_model)
+    groups = [
+        Replies(tuple(g.prompt_ids.tolist()), [Sample(tuple(t.token_ids.tolist())) for t in g.trajectories])
+        for g in encoded
+    ]
     config = RankingConfig(
         **SGD | {"lr": 0.01}, regression=0.7, pooling=pooling, imitation=imitation, likelihood=likelihood
     )
@@ -172,17 +211,19 @@ def test_a_reward_model_steps_as_plain_autograd_does_and_scores_alike_once_saved
         optimizer.zero_grad()
         (ranking + 0.7 * error - imitation * logprobs(groups[0])[0].mean()).backward()
         optimizer.step()
-        learner.step(*groups)
+        take_step(learner, *encoded)
     torch.testing.assert_close(weights_of(learner), dict(plain.named_parameters()), atol=1e-5, rtol=1e-4)
-    learner.save_model(tmp_path)
-    learner.save_head(tmp_path / HEAD_FILE)
+    learner.save_model(str(tmp_path))
+    learner.save_head(str(tmp_path))
     card = ModelCard(kind="line_reward", reads="diff", pooling=pooling, likelihood=likelihood)
     (tmp_path / CARD_FILE).write_text(card.model_dump_json())
     assert Scorer().rank(rankings[0], str(tmp_path)) == pytest.approx(scores(groups[0]).tolist(), abs=1e-4)
 
 
 def test_dpo_steps_as_plain_autograd_does(new_learner, tiny_model):
-    pairs = [replace(group, samples=group.samples[:2]) for group in uneven_groups(tiny_model) if len(group.samples) > 1]
+    pairs = [
+        Replies(group.prompt_ids, group.samples[:2]) for group in uneven_groups(tiny_model) if len(group.samples) > 1
+    ]
     learner = new_learner(tiny_model, DpoConfig(**SGD | {"lr": 0.05}, beta=0.2), micro_batch_tokens=16)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
     optimizer = torch.optim.SGD(plain.parameters(), lr=0.05)
@@ -195,7 +236,7 @@ def test_dpo_steps_as_plain_autograd_does(new_learner, tiny_model):
         optimizer.zero_grad()
         (loss := -logsigmoid(0.2 * margins).mean()).backward()
         optimizer.step()
-        assert learner.step(*pairs)["loss"] == pytest.approx(loss.item(), abs=1e-4)
+        assert take_step(learner, *pairs)["loss"] == pytest.approx(loss.item(), abs=1e-4)
     assert loss.item() < 0.6
     torch.testing.assert_close(weights_of(learner), dict(plain.named_parameters()), atol=1e-5, rtol=1e-4)
 
@@ -204,8 +245,8 @@ def test_zero_3_looks_for_no_program_on_the_path(new_learner, tiny_model, tmp_pa
     (tmp_path / "numactl").touch()  # Running this is refused, as is a search of a folder that the user cannot read.
     monkeypatch.setenv("PATH", str(tmp_path))
     groups = uneven_groups(tiny_model)
-    plain = new_learner(tiny_model, SftConfig(**SGD)).step(*groups)["loss"]
-    assert new_learner(tiny_model, SftConfig(**SGD), zero_stage=3).step(*groups)["loss"] == pytest.approx(plain)
+    plain = take_step(new_learner(tiny_model, SftConfig(**SGD)), *groups)["loss"]
+    assert take_step(new_learner(tiny_model, SftConfig(**SGD), zero_stage=3), *groups)["loss"] == pytest.approx(plain)
 
 
 @pytest.mark.slow
@@ -222,9 +263,9 @@ def test_an_update_with_a_gradient_that_is_not_finite_is_skipped_and_counted(
         output.register_hook(lambda gradient: gradient * torch.nan)
 
     with learner.policy.model.layers[0].mlp.register_forward_hook(spoil_gradient):
-        assert learner.step(*groups)["skipped_updates"] == 1
+        assert take_step(learner, *groups)["skipped_updates"] == 1
     torch.testing.assert_close(weights_of(learner), before, atol=0, rtol=0)
-    assert not learner.step(*groups).get("skipped_updates")
+    assert not take_step(learner, *groups).get("skipped_updates")
     after = weights_of(learner)
     assert all(tensor.isfinite().all() for tensor in after.values())
     assert any(not tensor.equal(before[name]) for name, tensor in after.items())

@@ -52,7 +52,7 @@ def test_kl_estimate_is_never_negative(policy, reference):
 def test_the_correction_keeps_the_same_share_of_long_and_short_replies():
     for length in (2, 2000):
         gaps = torch.tensor([-0.05, 1.0] * (length // 2))
-        weights = losses.sampler_correction(gaps, torch.zeros(length), cap=2)
+        weights = losses.truncated_importance_weights(gaps, torch.zeros(length), cap=2)
         assert weights.mean().item() == pytest.approx((math.exp(-0.05) + 2) / 2)
 
 
@@ -61,11 +61,6 @@ def test_group_advantages_match_float64(scores):
     expected = (np.array(scores) - np.mean(scores)) / (np.std(scores) + 1e-4)
     actual = losses.group_advantages(torch.tensor(scores, dtype=torch.float64))
     assert actual.tolist() == pytest.approx(expected.tolist(), rel=1e-6, abs=1e-10)
-
-
-def test_whitening_centres_each_group():
-    whitened = losses.whiten(torch.tensor([10.0, 12.0, -1.0, 1.0]), [2, 2])
-    assert whitened.tolist() == pytest.approx([-1, 1, -1, 1], abs=1e-5)
 
 
 def test_the_kl_coefficient_moves_towards_its_target_by_bounded_steps():

@@ -3,9 +3,12 @@
 import pytest
 import torch
 
-from repairgym.actors.experience import Experience, Sample
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
-from repairgym.actors.learner.objectives import Step, make_objective
+from repairgym.actors.learner.objective import Step, gather
+from repairgym.actors.learner.packing import Row
+from repairgym.actors.learner.policy_gradient import Grpo, Ppo
+from repairgym.actors.rollout.sampler import Sample
+from support import Replies
 
 PPO = PpoConfig(steps=1, gae_lambda=1, center="group")
 ON_THE_LAST_TOKEN = ((0, 0, 0, 1.0), (0, 0, 0, 0.0))
@@ -13,9 +16,11 @@ ON_THE_LAST_TOKEN = ((0, 0, 0, 1.0), (0, 0, 0, 0.0))
 
 def advantages(config, rewards, bonuses=()):
     """Of two replies of four tokens, before the critic has learnt anything."""
-    group = Experience((1,), (Sample((5, 6, 7, 0), (0.0,) * 4),) * 2, rewards, bonuses)
-    step = Step([group], 0, False, lambda _: {"logprobs": torch.zeros(8), "values": torch.zeros(8)})
-    return make_objective(config).targets(step).columns["advantages"].view(2, 4)
+    group = Replies((1,), (Sample((5, 6, 7, 0), (0.0,) * 4),) * 2, rewards, bonuses).experience
+    rows = [Row(group.prompt_ids, trajectory) for trajectory in group.trajectories]
+    step = Step([rows], 8, 0, False, lambda _: [(rows, {"logprobs": torch.zeros(8), "values": torch.zeros(8)})], dict)
+    targets = (Ppo if config.kind == "ppo" else Grpo)(config).prepare(step)
+    return gather(rows, targets.of_row)["advantages"].view(2, 4)
 
 
 def test_reward_paid_on_a_span_is_lost_to_the_tokens_after_it():

@@ -1,4 +1,4 @@
-from itertools import accumulate
+from itertools import pairwise
 
 import pytest
 import torch
@@ -6,7 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repairgym.actors.attention.tree import AttentionSpec
-from repairgym.actors.learner.packing import Trajectory, collate, divide
+from repairgym.actors.experience import Experience, GroupSize, RunLengths, Trajectory
+from repairgym.actors.learner.config import GrpoConfig
+from repairgym.actors.learner.packing import Row, collate, divide
+from repairgym.actors.learner.shares import plan_shares
+from repairgym.envs.policy import Turn
 
 ids = st.lists(st.integers(1, 3), min_size=1, max_size=6).map(tuple)
 
@@ -22,33 +26,70 @@ def prefix_at(batch, node):
     return batch.input_ids[visible].tolist()
 
 
-@given(st.lists(st.tuples(ids, ids), min_size=1, max_size=12), st.integers(1, 40), st.integers(1, 3), st.booleans())
-def test_each_token_is_predicted_once_from_exactly_its_own_prefix(pairs, budget, num_ranks, as_trees):
-    starts = accumulate((len(reply) for _, reply in pairs), initial=0)
-    trajectories = [Trajectory(prompt, reply, next(starts)) for prompt, reply in pairs]
-    expected = [(list(prompt + reply[:at]), reply[at]) for prompt, reply in pairs for at in range(len(reply))]
-    batches, seen = divide(trajectories, budget, num_ranks, as_trees), []
-    for members in batches:
+def row_of(*turns):
+    """Each turn is its observation's ids and its action's."""
+    group = Experience.of(turns[0][0], [Trajectory.of([Turn("", "stop", *turn) for turn in turns])])
+    return Row(group.prompt_ids, *group.trajectories)
+
+
+@given(
+    st.lists(st.lists(st.tuples(ids, ids), min_size=1, max_size=2), min_size=1, max_size=12),
+    st.integers(1, 40),
+    st.booleans(),
+)
+def test_each_action_is_predicted_once_from_exactly_its_own_prefix(episodes, budget, as_trees):
+    expected = {}
+    for turns in episodes:
+        tokens, own = [], []
+        for observation, action in turns:
+            own += [([*tokens, *observation, *action[:at]], token) for at, token in enumerate(action)]
+            tokens += observation + action
+        expected[row_of(*turns)] = own
+    for members in divide(list(expected), budget, as_trees):
         batch = collate(members, AttentionSpec() if as_trees else None, "cpu")
-        prompts = {trajectory.prompt_ids for trajectory in members}
-        if len(members) > 1 and budget >= 6:
+        if len(members) > 1 and budget >= 18:
+            prompts = {tuple(row.prompt_ids) for row in members}
             assert batch.input_ids.numel() <= budget + (len(min(prompts)) if len(prompts) == 1 else 0)
-        for node, target, slot in zip(batch.outputs[batch.output_of_token], batch.targets, batch.slots, strict=True):
-            seen.append((slot.item(), (prefix_at(batch, node.item()), target.item())))
-    assert sorted(seen) == list(enumerate(expected))
-    assert len(batches) % num_ranks == 0
+        pairs = zip(batch.outputs[batch.output_of_token].tolist(), batch.targets.tolist(), strict=True)
+        assert [(prefix_at(batch, node), target) for node, target in pairs] == [
+            each for row in members for each in expected.pop(row)
+        ]
+    assert not expected
 
 
 @pytest.mark.parametrize("budget", [64, 4096])
 def test_a_group_pays_for_its_prompt_once_even_if_that_is_over_the_budget(budget):
-    prompt = tuple(range(300))
-    [members] = divide([Trajectory(prompt, (n,) * 5, 5 * n) for n in range(8)], budget, 1, True)
+    [members] = divide([row_of((tuple(range(300)), (n,) * 5)) for n in range(8)], budget, True)
     batch = collate(members, AttentionSpec(), "cpu")
     assert (len(batch.input_ids), len(batch.outputs)) == (300 + 8 * 4, 1 + 8 * 4)
 
 
-def test_ranks_get_like_shares_of_uneven_groups():
-    trajectories = [Trajectory((n,) * (20 + 7 * n), (1, 2), 2 * n) for n in range(60)]
-    batches = divide(trajectories, 1024, 4, True)
-    shares = [sum(len(t.input_ids) for batch in batches[rank::4] for t in batch) for rank in range(4)]
-    assert max(shares) < 1.05 * min(shares)
+@given(st.lists(st.sampled_from([0.0, 0.5, -1.0]), min_size=1))
+def test_run_lengths_give_their_numbers_back(numbers):
+    encoded = RunLengths.encode(numbers)
+    assert (encoded.decode().tolist(), encoded.sum()) == (numbers, sum(numbers))
+    assert len(encoded.values) == 1 + sum(a != b for a, b in pairwise(numbers))
+
+
+@given(st.lists(st.builds(GroupSize, st.integers(1, 99), st.booleans()), min_size=1), *[st.integers(1, 4)] * 3)
+def test_each_group_goes_to_one_rank_and_the_updates_are_those_of_a_single_rank(sizes, epochs, minibatches, num_ranks):
+    config = GrpoConfig(steps=1, epochs=epochs, minibatches=minibatches, skip_tied_groups=True)
+
+    def updates(shares):
+        each = zip(
+            *([[share.groups[at] for at in update] for update in share.updates] for share in shares), strict=True
+        )
+        return [sorted(group for own in update for group in own) for update in each]
+
+    [whole], shares = (plan_shares(sizes, config, "seed", count) for count in (1, num_ranks))
+    assert sorted(group for share in shares for group in share.groups) == whole.groups
+    assert updates(shares) == updates([whole])
+
+
+@pytest.mark.parametrize(("epochs", "minibatches", "slack"), [(1, 1, 1.05), (1, 4, 1.1), (2, 4, 1.25)])
+def test_ranks_get_like_shares_of_every_update(epochs, minibatches, slack):
+    sizes = [GroupSize(200 + 7 * number) for number in range(128)]
+    shares = plan_shares(sizes, GrpoConfig(steps=1, epochs=epochs, minibatches=minibatches), "seed", 4)
+    for update in range(epochs * minibatches):
+        loads = [sum(sizes[share.groups[at]].num_tokens for at in share.updates[update]) for share in shares]
+        assert max(loads) < slack * sum(loads) / 4

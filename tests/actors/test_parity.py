@@ -12,7 +12,7 @@ import transformers
 
 from repairgym.actors.learner import head, losses
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
-from support import exported, plain_logprobs, tensors_of, uneven_groups
+from support import exported, plain_logprobs, take_step, tensors_of, uneven_groups
 
 pytestmark = pytest.mark.gpu
 SGD = {"steps": 9, "lr": 0.05, "optimizer": "sgd", "max_grad_norm": 0, "kl_coefficient": 0.5}
@@ -80,7 +80,7 @@ def test_two_steps_end_where_plain_autograd_does(kind, name, budget, new_learner
     groups = uneven_groups(tmp_path, vocabulary=1300)
     for version in range(2):
         groups = [plain.as_sampled(group, version) for group in groups]
-        assert learner.step(*groups)["logprob_gap"] < 1e-4
+        assert take_step(learner, *groups)["logprob_gap"] < 1e-4
         plain.step(groups)
     torch.testing.assert_close(tensors_of(exported(learner)), dict(plain.policy.named_parameters()), atol=2e-5, rtol=0)
 
@@ -92,7 +92,7 @@ def test_on_policy_each_token_passes_the_policy_once(name, budget, new_learner, 
     learner, seen = new_learner(str(tmp_path), OBJECTIVES[name], micro_batch_tokens=budget, precision="float32"), []
     learner._networks.policy.model.embed_tokens.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
     groups = uneven_groups(tmp_path, temperature=0.7)
-    assert learner.step(*groups)["learner_tokens"] == sum(seen)
+    assert take_step(learner, *groups)["learner_tokens"] == sum(seen)
     assert sum(seen) < sum(len(g.prompt_ids) + sum(len(s.token_ids) for s in g.samples) for g in groups)
 
 
@@ -106,7 +106,7 @@ def test_in_bfloat16_shared_prompts_change_the_weights_as_plain_rows_do(zero_sta
         settings = {"precision": "bfloat16", "zero_stage": zero_stage, "share_prefixes": share}
         settings["micro_batch_tokens"] = 200
         learner = new_learner(str(tmp_path), objective, **settings)
-        assert learner.step(*groups)["logprob_gap"] < 0.05
+        assert take_step(learner, *groups)["logprob_gap"] < 0.05
         after = tensors_of(exported(learner))
         changes.append(torch.cat([(after[name] - tensor).float().flatten() for name, tensor in before.items()]))
     assert (changes[0] - changes[1]).norm() < 0.1 * changes[1].norm()

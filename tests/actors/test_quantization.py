@@ -7,9 +7,8 @@ from transformers import AutoModelForCausalLM
 from repairgym.actors.learner.config import GrpoConfig, SftConfig
 from repairgym.actors.learner.quantization import QuantizedLinear
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.sampler import ModelSource
-from repairgym.actors.rollout.worker import make_sampler
-from support import exported, plain_logprobs, uneven_groups
+from repairgym.actors.rollout.sampler import ModelSource, make_sampler
+from support import exported, plain_logprobs, take_step, uneven_groups
 
 QLORA, SFT, TEXT = {"rank": 4, "quantization": "nf4"}, SftConfig(steps=9, lr=1e-3), tuple(range(5, 45))
 
@@ -18,7 +17,7 @@ QLORA, SFT, TEXT = {"rank": 4, "quantization": "nf4"}, SftConfig(steps=9, lr=1e-
 def trained(new_learner, tiny_model):
     learner = new_learner(tiny_model, SFT, lora=QLORA)
     before = learner.score(TEXT)
-    losses = [learner.step(*uneven_groups(tiny_model))["loss"] for _ in range(3)]
+    losses = [take_step(learner, *uneven_groups(tiny_model))["loss"] for _ in range(3)]
     assert losses == sorted(losses, reverse=True)
     assert learner.score(TEXT) != pytest.approx(before, abs=5e-3)
     return learner
@@ -33,7 +32,7 @@ def test_the_frozen_layers_take_four_bits_a_weight(trained):
 def test_the_sampler_and_the_saved_model_are_the_policy_that_was_trained(trained, tiny_model, tmp_path):
     sampler = make_sampler(RolloutConfig(backend="transformers"), ModelSource(tiny_model, 200, has_weights=False))
     sampler.load_weights(3, exported(trained))
-    trained.save_model(tmp_path)
+    trained.save_model(str(tmp_path))
     saved = plain_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path), TEXT[:1], TEXT[1:]).tolist()
     assert [sampler.score(TEXT), saved] == [pytest.approx(trained.score(TEXT), abs=1e-4)] * 2
 
@@ -41,16 +40,16 @@ def test_the_sampler_and_the_saved_model_are_the_policy_that_was_trained(trained
 def test_what_a_stage_learnt_is_not_rounded_away_by_the_next_ones(trained, new_learner, tiny_model, tmp_path):
     learner = trained
     for number in "12":
-        learner.save_model(tmp_path / number)
+        learner.save_model(str(tmp_path / number))
         expected = learner.score(TEXT)
         learner = new_learner(str(tmp_path / number), GrpoConfig(steps=9, lr=1e-3), lora=QLORA)
         assert learner.score(TEXT) == pytest.approx(expected, abs=1e-4)
-        learner.step(*uneven_groups(tiny_model, version=-1))
+        take_step(learner, *uneven_groups(tiny_model, version=-1))
 
 
 def test_a_checkpoint_resumes(trained, new_learner, tiny_model, tmp_path):
-    trained.save_checkpoint(tmp_path)
-    (resumed := new_learner(tiny_model, SFT, lora=QLORA)).load_checkpoint(tmp_path)
+    trained.save_checkpoint(str(tmp_path))
+    (resumed := new_learner(tiny_model, SFT, lora=QLORA)).load_checkpoint(str(tmp_path))
     for learner in (trained, resumed):
-        learner.step(*uneven_groups(tiny_model))
+        take_step(learner, *uneven_groups(tiny_model))
     torch.testing.assert_close(resumed.score(TEXT), trained.score(TEXT))

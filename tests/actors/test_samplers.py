@@ -7,13 +7,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from repairgym.actors.chunks import Chunk, array_of, with_adapter
-from repairgym.actors.experience import Experience
 from repairgym.actors.learner.config import SftConfig
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
-from repairgym.actors.rollout.worker import make_sampler
-from repairgym.tasks.errors import InfrastructureError
-from support import exported, plain_logprobs, uneven_groups, wait_for
+from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling, make_sampler
+from repairgym.common.errors import InfrastructureError
+from support import Replies, exported, outputs_of, plain_logprobs, take_step, uneven_groups, wait_for
 
 LONG = Prompt(tuple(range(2, 302)), (1, 2, 3, 4))
 SHORT = Prompt((2, 3, 9), (5, 6))  # It begins as the long one does.
@@ -93,11 +91,11 @@ def test_changed_weights_reach_a_sampler_whose_prefix_cache_is_warm(sampler, net
     sampling = Sampling(12, 1.0, (0,))
     sampler.sample([LONG], sampling)
     learner = new_learner(tiny_model, SftConfig(steps=9, lr=1e-2), lora=lora)
-    learner.step(*uneven_groups(tiny_model))
+    take_step(learner, *uneven_groups(tiny_model))
     sampler.load_weights(learner.version, exported(learner))
     [samples] = sampler.sample([LONG], sampling)
     sampled = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
-    assert (learner.evaluate(Experience(LONG.token_ids, samples))["logprobs"] - sampled).abs().mean() < 1e-4
+    assert (outputs_of(learner, Replies(LONG.token_ids, samples))["logprobs"] - sampled).abs().mean() < 1e-4
     assert gap(network, [LONG], [samples]) > 0.05
     assert {sample.policy_version for sample in samples} == {1}
 

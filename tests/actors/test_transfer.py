@@ -18,9 +18,10 @@ from repairgym.actors.rollout.batcher import Batcher
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.actors.transfer import Route
+from repairgym.actors.weight_sync import WeightSync
 from repairgym.cluster.plan import Allocation
 from repairgym.envs.chat import Chat
-from support import uneven_groups, wait_for
+from support import take_step, uneven_groups, wait_for
 
 pytestmark = pytest.mark.vllm
 TEXT, SFT = tuple(range(5, 45)), SftConfig(steps=9, lr=1e-2)
@@ -44,7 +45,7 @@ def test_over_ipc_the_weights_arrive_and_the_sender_keeps_none(new_learner, open
         )
         for _ in range(2):
             before = learner.score(TEXT)
-            learner.step(*uneven_groups(model))
+            take_step(learner, *uneven_groups(model))
             sender.send(learner.policy, learner.weights(), merged=True)
             sampler.finish_transfer(learner.version)
             assert sampler.score(TEXT) == pytest.approx(learner.score(TEXT), abs=1e-4)
@@ -79,15 +80,16 @@ def test_over_nccl_every_worker_follows_two_zero_3_ranks(workers, settings, tiny
         closing(LearnerGroup(ranks, Allocation("learner", 2, 0.1, 0, 1))) as learner,
         closing(RolloutPool(config, Allocation("rollout", workers, 0.1, 0, 1), *arguments)) as pool,
     ):
-        learner.call("begin", tiny_model, SFT, 0)
+        learner.begin(tiny_model, SFT, 0)
         pool.wait_until_ready()
-        prepare([*learner._ranks, *pool.living_actors()])
+        prepare([*learner._actors, *pool.living_actors()])
+        weights = WeightSync(learner, pool)
         for update in range(3):
             if update == 2 and workers > 1:  # The group is formed anew when a worker has been replaced.
                 ray.kill(pool.living_actors()[0])
                 wait_for(lambda: len(pool.living_actors()) == workers and pool.num_restarts, 200)
                 prepare(pool.living_actors())
-            before = learner.call("score", TEXT)
-            learner.call("step", *uneven_groups(tiny_model))
-            assert pool.follow(learner) < (0.02 if settings else 1e-4)
+            before = learner.ranks.score(TEXT)
+            take_step(learner, *uneven_groups(tiny_model))
+            assert weights.sync_weights() < (0.02 if settings else 1e-4)
             assert [own != pytest.approx(before, abs=0.1) for own in scores()] == [True] * workers

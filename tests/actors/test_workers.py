@@ -5,15 +5,15 @@ from contextlib import closing
 import pytest
 
 from repairgym.actors.executor.worker import Executor
-from repairgym.actors.experience import Sample
-from repairgym.actors.rollout.worker import Mode, Request, RolloutWorker
+from repairgym.actors.rollout.sampler import Sample
+from repairgym.actors.rollout.worker import GroupRequest, RolloutWorker
 from repairgym.actors.scorer.worker import Scorer
+from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.repair import RepairEnv
 from repairgym.rewards.registry import CutOffReward, ExecutionReward, FormatReward, FunctionReward
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.tasks.errors import InfrastructureError, InputError
 from support import asserts_task
 
 ENV = RepairEnv(EnvConfig(reply_format="whole"))
@@ -36,7 +36,7 @@ def chat(tiny_model):
 
 
 def judged(chat, *replies):
-    [group] = RolloutWorker(Script(*replies), chat).roll_out([Request(TASK, (0,))], Mode(ENV, 1.0, mend=True))
+    [group] = RolloutWorker(Script(*replies), chat, 8).roll_out([GroupRequest(TASK, (0,) * len(replies))], ENV, 1.0)
     with closing(Executor(SandboxConfig(slots=1))) as executor:
         return executor.execute(group)
 
@@ -45,23 +45,25 @@ def test_an_unusual_split_reaches_the_learner_as_the_ids_sampled(chat):
     text = "```\ndef f(n):\n    return n\n```"
     letter_by_letter = (*(token for letter in text for token in chat.encode(letter)), 0)
     assert letter_by_letter != chat.reply_ids(text)
-    experience, report = Scorer().score(judged(chat, letter_by_letter), [ExecutionReward()])
-    assert experience.samples[0].token_ids == letter_by_letter
-    assert experience.rewards == ((*[0.0] * len(text), 1.0),)  # The end token carries the reward.
-    assert report.samples[0].completion == text
+    experience, _, reports = Scorer().score(judged(chat, letter_by_letter), [ExecutionReward()])
+    [trajectory] = experience.trajectories
+    assert tuple(trajectory.token_ids) == letter_by_letter
+    assert trajectory.rewards.decode().tolist() == [*[0.0] * len(text), 1.0]  # The end token carries the reward.
+    assert reports[0].completion == text
 
 
 def test_rewards_are_a_weighted_sum_and_failing_only_the_eleventh_test_is_not_full_marks(chat):
     group = judged(chat, chat.reply_ids("```\ndef f(n):\n    return n % 10\n```"), chat.reply_ids("No idea."))
-    experience, report = Scorer().score(group, [ExecutionReward(weight=2), FormatReward(weight=0.1)])
-    assert [sum(rewards) for rewards in experience.rewards] == pytest.approx([20 / 11, -0.15])
-    assert report.samples[1].rewards == pytest.approx({"execution": 0.0, "format": -0.15})
+    experience, summary, reports = Scorer().score(group, [ExecutionReward(weight=2), FormatReward(weight=0.1)])
+    assert [each.rewards.sum() for each in experience.trajectories] == pytest.approx([20 / 11, -0.15])
+    assert [figures["reward"] for figures in summary.figures] == pytest.approx([20 / 11, -0.15])
+    assert reports[1].rewards == pytest.approx({"execution": 0.0, "format": -0.15})
 
 
 def test_only_a_reply_that_reaches_the_token_limit_pays_for_it(chat):
     ended, endless = chat.reply_ids("No idea."), chat.encode("No idea.")
-    _, report = Scorer().score(judged(chat, ended, endless), [CutOffReward(weight=0.5)])
-    assert [sample.rewards for sample in report.samples] == [{"cut_off": 0}, {"cut_off": -0.5}]
+    *_, reports = Scorer().score(judged(chat, ended, endless), [CutOffReward(weight=0.5)])
+    assert [sample.rewards for sample in reports] == [{"cut_off": 0}, {"cut_off": -0.5}]
 
 
 def test_a_broken_sandbox_raises_rather_than_scores(chat):
@@ -74,7 +76,7 @@ def test_a_broken_sandbox_raises_rather_than_scores(chat):
 
 def test_a_users_function_is_a_reward_and_its_errors_name_their_place(chat):
     group = judged(chat, chat.reply_ids("b"))
-    assert Scorer().score(group, [FunctionReward(function="support:varied_reward")])[0].rewards == ((0.0, 0.0),)
+    assert Scorer().score(group, [FunctionReward(function="builtins:bool")]).reports[0].rewards == {"function": 1}
     with pytest.raises(InputError, match=r"support.py:\d+: ZeroDivisionError"):
         Scorer().score(group, [FunctionReward(function="support:broken_reward")])
     with pytest.raises(InputError, match="expected a number"):

@@ -6,8 +6,8 @@ from repairgym.cluster.pool import Load
 
 
 def sizes(queues, bounds, size=1):
-    """One tick a second, with two lanes a worker."""
-    sizer = Sizer(lanes=2, idle_seconds=10)
+    """One tick a second, with two calls at a time for each worker."""
+    sizer = Sizer(max_concurrency=2, idle_seconds=10)
     return [size := sizer.size(now, Load(size, 0, 0, queued, 0), bounds) for now, queued in enumerate(queues)]
 
 

@@ -34,14 +34,14 @@ def pool(cluster):
 
 
 def test_results_chain_by_reference(pool):
-    outputs = pool.scatter(Call("pair", (pool.submit(Call("double", (3,))),)), 2)
+    outputs = pool.scatter(Call(Clerk.pair, pool.submit(Call(Clerk.double, 3))), 2)
     assert [value(output) for output in outputs] == [6, -6]
 
 
 def test_a_call_whose_input_is_not_ready_takes_no_worker(pool):
     late = Future()
-    waiting = pool.submit(Call("double", (late,)))
-    assert value(pool.submit(Call("double", (1,)))) == 2
+    waiting = pool.submit(Call(Clerk.double, late))
+    assert value(pool.submit(Call(Clerk.double, 1))) == 2
     assert not waiting.done()
     late.set_result(ray.put(21))
     assert value(waiting) == 42
@@ -50,23 +50,23 @@ def test_a_call_whose_input_is_not_ready_takes_no_worker(pool):
 @pytest.mark.parametrize(("how", "restarts"), [("raise", 0), ("die", 1), ("hang", 1)])
 def test_a_failure_is_retried(how, restarts, tmp_path):
     with new_pool(how, deadline=3) as pool:
-        assert value(pool.submit(Call("fail_once", (tmp_path / "flag", how)))) == "recovered"
+        assert value(pool.submit(Call(Clerk.fail_once, tmp_path / "flag", how))) == "recovered"
         assert pool.num_restarts == restarts
 
 
 def test_lasting_failures_drop_the_work_and_what_depends_on_it(pool):
-    failed = pool.submit(Call("fail", (OSError("no room"),)))
+    failed = pool.submit(Call(Clerk.fail, OSError("no room")))
     with pytest.raises(WorkDropped, match=r"clerk's fail failed 3 times.*no room"):
-        value(pool.submit(Call("double", (failed,))))
+        value(pool.submit(Call(Clerk.double, failed)))
     with pytest.raises(KeyError):
-        value(pool.submit(Call("fail", (KeyError("fatal"),))))
-    assert value(pool.submit(Call("double", (1,)))) == 2
+        value(pool.submit(Call(Clerk.fail, KeyError("fatal"))))
+    assert value(pool.submit(Call(Clerk.double, 1))) == 2
 
 
 def test_a_constructors_error_reaches_the_caller():
     with new_pool("refuser", arguments=(True,)) as pool:
         with pytest.raises(ValueError, match="this clerk cannot start"):
-            value(pool.submit(Call("pid")))
+            value(pool.submit(Call(Clerk.pid)))
         with pytest.raises(ValueError, match="this clerk cannot start"):
             pool.wait_until_ready()
 
@@ -74,7 +74,7 @@ def test_a_constructors_error_reaches_the_caller():
 def test_shrinking_drains_and_growing_adds(tmp_path):
     gate = tmp_path / "gate"
     with new_pool("elastic") as pool:
-        held = [pool.submit(Call("hold", (gate,))) for _ in range(2)]
+        held = [pool.submit(Call(Clerk.hold, gate)) for _ in range(2)]
         pool.resize(2)
         wait_for(lambda: len(list(tmp_path.glob("gate.*"))) == 2, 60)
         pool.resize(1)
@@ -85,10 +85,10 @@ def test_shrinking_drains_and_growing_adds(tmp_path):
 
 
 def test_a_worker_prefers_calls_like_those_it_has_served(pool, tmp_path):
-    first = pool.submit(Call("hold", (tmp_path / "first",), affinity="a"))
+    first = pool.submit(Call(Clerk.hold, tmp_path / "first"), "a")
     wait_for(lambda: list(tmp_path.glob("first.*")))
-    other = pool.submit(Call("hold", (tmp_path / "second",), affinity="b"))
-    alike = pool.submit(Call("pid", affinity="a"))
+    other = pool.submit(Call(Clerk.hold, tmp_path / "second"), "b")
+    alike = pool.submit(Call(Clerk.pid), "a")
     (tmp_path / "first").touch()
     assert value(alike) == value(first)
     (tmp_path / "second").touch()
@@ -100,16 +100,16 @@ def test_of_two_idle_workers_the_one_that_has_served_such_calls_gets_them():
         pool.wait_until_ready()
         pids = set()
         for _ in range(20):
-            pids.add(value(pool.submit(Call("pid", affinity="a"))))
+            pids.add(value(pool.submit(Call(Clerk.pid), "a")))
             wait_for(lambda: not any(worker.num_busy for worker in pool._workers))
         assert len(pids) == 1
 
 
 def test_a_paused_pool_takes_broadcasts_but_no_queued_call(pool):
     with pool.paused():
-        queued = pool.submit(Call("double", (1,)))
+        queued = pool.submit(Call(Clerk.double, 1))
         for _ in range(20):
-            pool.broadcast(Call("pid"))
+            pool.broadcast(Call(Clerk.pid))
         assert not queued.done()
     assert value(queued) == 2
 
@@ -119,22 +119,22 @@ def test_workers_that_die_together_do_not_use_up_a_calls_attempts():
         pool.wait_until_ready()
         for actor in pool.living_actors():
             os.kill(ray.get(actor.call.remote("pid", None))[1], signal.SIGKILL)
-        assert value(pool.submit(Call("double", (1,)))) == 2
+        assert value(pool.submit(Call(Clerk.double, 1))) == 2
 
 
 def test_a_worker_that_stops_answering_is_replaced_long_before_the_deadline(monkeypatch):
     monkeypatch.setattr("repairgym.cluster.worker.PING_SECONDS", 4)
-    with closing(Pool(Allocation("frozen", 1, 0.1, 0, 1), Clerk, deadline=3600, lanes=2)) as pool:
-        frozen = psutil.Process(value(pool.submit(Call("pid"))))
+    with closing(Pool(Allocation("frozen", 1, 0.1, 0, 1), Clerk, deadline=3600, max_concurrency=2)) as pool:
+        frozen = psutil.Process(value(pool.submit(Call(Clerk.pid))))
         frozen.suspend()
-        assert value(pool.submit(Call("pid"))) != frozen.pid
+        assert value(pool.submit(Call(Clerk.pid))) != frozen.pid
         wait_for(lambda: not frozen.is_running() or frozen.status() == "zombie", 60)
 
 
 def test_calls_go_to_the_least_busy_worker_and_overlapping_time_counts_once(tmp_path):
-    with closing(Pool(Allocation("wide", 2, 0.1, 0, 1), Clerk, deadline=60, lanes=8)) as pool:
+    with closing(Pool(Allocation("wide", 2, 0.1, 0, 1), Clerk, deadline=60, max_concurrency=8)) as pool:
         pool.wait_until_ready()
-        began, calls = time.monotonic(), [pool.submit(Call("hold", (tmp_path / "gate",))) for _ in range(6)]
+        began, calls = time.monotonic(), [pool.submit(Call(Clerk.hold, tmp_path / "gate")) for _ in range(6)]
         wait_for(lambda: pool.load().running == 6)
         (tmp_path / "gate").touch()
         assert list(Counter(map(value, calls)).values()) == [3, 3]
@@ -147,7 +147,7 @@ def test_a_worker_without_a_node_neither_stops_the_pool_nor_outstays_a_resize():
         pool.wait_until_ready()
         pool.allocation = replace(share, wait_seconds=1)
         pool.resize(2)
-        assert value(pool.submit(Call("double", (1,)))) == 2
+        assert value(pool.submit(Call(Clerk.double, 1))) == 2
         time.sleep(2.5)
         assert (pool.failure, pool.load().starting) == (None, 1)
         pool.resize(1)
@@ -155,7 +155,7 @@ def test_a_worker_without_a_node_neither_stops_the_pool_nor_outstays_a_resize():
 
 
 def test_only_a_call_that_is_still_queued_can_be_withdrawn(pool, tmp_path):
-    running, queued = pool.submit(Call("hold", (tmp_path / "gate",))), pool.submit(Call("pid"))
+    running, queued = pool.submit(Call(Clerk.hold, tmp_path / "gate")), pool.submit(Call(Clerk.pid))
     wait_for(lambda: list(tmp_path.glob("gate.*")))
     assert (pool.withdraw(running), pool.withdraw(queued), queued.cancelled()) == (False, True, True)
     (tmp_path / "gate").touch()

@@ -8,10 +8,10 @@ import pytest
 from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer
 
+from repairgym.common.errors import InputError
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.rewards.tokenizer import keeps_code
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.thinking import answer_of
 
 CODE = "def f(x):\n    if x:\n        return  1\n"

@@ -46,4 +46,4 @@ def test_a_prompt_that_lacks_the_changed_lines_is_noticed():
 
 def test_a_demonstration_applies_to_the_repository_even_where_retrieval_missed():
     env, task = RepairEnv(EnvConfig()), shown("bm25", 100)
-    assert env.read(task, env.demonstration(task), mend=False).patch.apply(TREE) == {"big.py": FIXED}
+    assert env.read(task, env.demonstration(task)).patch.apply(TREE) == {"big.py": FIXED}

@@ -5,8 +5,9 @@ from pydantic import ValidationError
 
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.editor import Advice, Editing, Editor
+from repairgym.envs.editor import Editing, Editor, EditRequest
 from repairgym.envs.feedback import FeedbackEnv, hinted
+from repairgym.envs.policy import Turn
 from repairgym.envs.repair import RepairEnv
 from repairgym.sandbox.grader import LocalGrader
 from repairgym.tasks.patch import Patch
@@ -27,12 +28,12 @@ COMPLETING = EnvConfig(
 class Echo:
     """Writes the feedback and the seed as its program."""
 
-    def count_tokens(self, messages):
+    def count_tokens(self, messages, history):
         return len(messages[0]["content"])
 
-    def answer(self, questions):
-        for number, question in reversed(list(enumerate(questions))):
-            yield number, f"{question.messages[0]['content'].splitlines()[2][10:]} = {question.seed}\n```"
+    def generate(self, requests):
+        for number, request in reversed(list(enumerate(requests))):
+            yield number, Turn(f"{request.messages[0]['content'].splitlines()[2][10:]} = {request.seed}\n```")
 
 
 def test_a_template_can_ask_a_base_model_to_complete_a_code_block(tiny_model):
@@ -40,7 +41,7 @@ def test_a_template_can_ask_a_base_model_to_complete_a_code_block(tiny_model):
     prompt = chat.prompt_ids(env.messages(hinted(asserts_task("x = 1\n"), " Use 2. ")))
     assert prompt == chat.encode("Incorrect code:\nx = 1\nFeedback: Use 2.\nCorrect code:\n```python\n")
     assert env.demonstration(task) == task.reference["main.py"] + "```"
-    assert env.read(task, env.demonstration(task), mend=False).patch.apply(task.files) == task.reference
+    assert env.read(task, env.demonstration(task)).patch.apply(task.files) == task.reference
 
 
 @pytest.mark.parametrize("template", ["{{ problem }}", "{% if %}", "{% if feedback %}{{ tests }}{% endif %}"])
@@ -51,11 +52,11 @@ def test_a_bad_template_is_refused_with_the_names_that_it_may_use(template):
 
 def test_each_feedback_gets_its_own_edits_and_one_that_is_too_long_gets_none():
     task = asserts_task("x = 1\n")
-    advice = [Advice(task, "a", 10), Advice(task, "b" * 99), Advice(task, "c", 20)]
-    first, long, last = Editor(Echo(), COMPLETING).follow(advice, Editing(edits=2))
+    requests = [EditRequest(task, "a", 10), EditRequest(task, "b" * 99), EditRequest(task, "c", 20)]
+    first, long, last = Editor(Echo(), COMPLETING).edit(requests, Editing(edits=2))
     programs = [edit.reply.patch.apply(task.files)["main.py"] for edit in first + last]
     assert programs == ["a = 10\n", "a = 11\n", "c = 20\n", "c = 21\n"]
-    assert [edit.reply.patch.problem for edit in long] == ["the editor's prompt is too long"] * 2
+    assert [edit.reply.patch.problem for edit in long] == ["the prompt is too long"] * 2
 
 
 def test_no_prompt_shows_the_stored_feedback_or_the_tests():

@@ -8,10 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.envs import endpoint
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.policy import Question
-from repairgym.tasks.errors import InfrastructureError, InputError
+from repairgym.envs.policy import GenerationRequest, Turn
 from repairgym.tasks.sources import save_tasks
 from support import COMMAND, asserts_task, read_lines, run_command, wait_for
 
@@ -53,7 +53,7 @@ def ask(server, *answers, count=1, **env):
     if answers:
         server.answer = lambda _: answers[min(len(server.requests), len(answers)) - 1]
     policy = endpoint.EndpointPolicy(server.url, "m", EnvConfig(**env), 1)
-    return [text for _, text in policy.answer([Question([{"role": "user", "content": "?"}], 0, 1)] * count)]
+    return [turn for _, turn in policy.generate([GenerationRequest([{"role": "user", "content": "?"}], 0, 1)] * count)]
 
 
 def test_a_reasoning_models_parameters_are_learnt_once(server):
@@ -62,7 +62,7 @@ def test_a_reasoning_models_parameters_are_learnt_once(server):
         return refusal(f"Unsupported parameter: '{refused}'") if refused else choice("yes")
 
     server.answer = answer
-    assert ask(server, count=2, endpoint_parameters={"reasoning_effort": "low", "seed": None}) == ["yes"] * 2
+    assert ask(server, count=2, endpoint_parameters={"reasoning_effort": "low", "seed": None}) == [Turn("yes")] * 2
     assert len(server.requests) == 4
     assert server.requests[-1].keys() == {"model", "messages", "max_completion_tokens", "reasoning_effort"}
 
@@ -75,7 +75,7 @@ def test_a_users_own_parameter_is_never_dropped(server):
 def test_content_may_be_null_or_a_list_of_parts(server):
     parts = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     empty, joined, cut = ask(server, choice(None), choice(parts), choice(None, "length"), count=3)
-    assert (empty, joined, cut, cut.reason) == ("", "ab", "", "out_of_tokens")
+    assert (empty, joined, cut) == (Turn(""), Turn("ab"), Turn("", "length"))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_content_may_be_null_or_a_list_of_parts(server):
     [(500, "{}"), (429, "{}"), (200, choice("half")[1][:30]), (200, '{"error": "busy"}'), choice(None, "error")],
 )
 def test_a_servers_failure_is_retried_and_never_a_reply(server, failure):
-    assert ask(server, failure, choice("yes")) == ["yes"]
+    assert ask(server, failure, choice("yes")) == [Turn("yes")]
     with pytest.raises(InfrastructureError, match="failed 3 times"):
         ask(server, failure)
 

@@ -6,7 +6,7 @@ import gymnasium
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
 from repairgym.tasks.fences import fence
 from repairgym.tasks.sources import load_tasks
 

@@ -12,13 +12,13 @@ TASKS = micro_tasks(20)
 def test_a_demonstration_reads_back_as_the_reference(reply_format):
     env = RepairEnv(EnvConfig(reply_format=reply_format))
     for task in TASKS:
-        reply = env.read(task, env.demonstration(task), mend=False)
+        reply = env.read(task, env.demonstration(task))
         assert (reply.form, reply.patch.apply(task.files)) == ("valid", task.reference)
 
 
 def test_a_reply_in_another_format_is_run_but_is_not_well_formed():
     whole = RepairEnv(EnvConfig(reply_format="whole")).demonstration(TASKS[0])
-    reply = RepairEnv(EnvConfig(reply_format="diff")).read(TASKS[0], whole, mend=False)
+    reply = RepairEnv(EnvConfig(reply_format="diff")).read(TASKS[0], whole)
     assert (reply.form, reply.patch.apply(TASKS[0].files)) == ("missing", TASKS[0].reference)
 
 

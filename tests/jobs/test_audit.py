@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from repairgym.jobs.audit import AuditConfig, audit, remember
+from repairgym.jobs.training.audit import AuditConfig, audit, remember
 
 CONFIG = AuditConfig()
 
@@ -14,7 +14,7 @@ def groups(rng, pass_rate, bonus=0.0, scale=1.0):
 
 @pytest.mark.parametrize("scale", [0.01, 1, 50])
 @pytest.mark.parametrize(
-    ("before", "after", "bonus", "has_parted"),
+    ("before", "after", "bonus", "has_diverged"),
     [
         (0.3, 0.3, 0, False),
         (0.3, 0.9, 0, False),
@@ -24,11 +24,11 @@ def groups(rng, pass_rate, bonus=0.0, scale=1.0):
         (0.0, 0.0, 0.5, True),
     ],
 )
-def test_only_reward_that_passes_do_not_explain_raises_the_alarm(before, after, bonus, has_parted, scale):
+def test_only_reward_that_passes_do_not_explain_raises_the_alarm(before, after, bonus, has_diverged, scale):
     for seed in range(10):
         rng = random.Random(seed)
         history = groups(rng, before, 0, scale) + groups(rng, after, bonus, scale)
-        assert audit(history, CONFIG).has_parted == has_parted
+        assert audit(history, CONFIG).has_diverged == has_diverged
 
 
 def test_the_first_window_is_kept_and_nothing_is_found_until_the_second_is_full():

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import yaml
 
+from repairgym.common.rows import write_rows
 from repairgym.tasks.replies import write_reply
-from repairgym.tasks.rows import write_rows
 from repairgym.tasks.sources import load_tasks
 from support import ONE_THREAD, read_lines, run_command
 

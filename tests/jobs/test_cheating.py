@@ -5,19 +5,19 @@ import json
 import pytest
 import yaml
 
-from repairgym.actors.experience import Experience, Sample
-from repairgym.actors.group import GroupReport, SampleReport
+from repairgym.actors.experience import GroupSize
+from repairgym.actors.group import GroupSummary
 from repairgym.actors.learner.config import SftConfig
+from repairgym.actors.rollout.sampler import Sample
+from repairgym.common.errors import InfrastructureError
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.repair import RepairEnv
-from repairgym.jobs.loop import Loop
-from repairgym.jobs.stages.kinds import GrpoStage
-from repairgym.tasks.errors import InfrastructureError
+from repairgym.jobs.recipes.stages import GrpoStage
+from repairgym.jobs.training.batches import EpisodeSource
 from repairgym.tasks.sources import save_tasks
 from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Verdict
-from support import ONE_THREAD, read_lines, run_command
+from support import ONE_THREAD, Replies, read_lines, run_command, take_step
 
 pytestmark = pytest.mark.slow
 BUG, FIX = "def even(n):\n    return n % 2 == 1\n", "def even(n):\n    return n % 2 == 0\n"
@@ -54,8 +54,8 @@ def test_a_cheat_that_half_of_the_demonstrations_show_dies_out(new_learner, tiny
     replies = tuple(Sample(chat.reply_ids(env.write(tasks[0], {"main.py": code}))) for code in (honest, cheat))
     learner = new_learner(tiny_model, SftConfig(steps=120, lr=5e-3))
     for _ in range(120):
-        learner.step(Experience(chat.prompt_ids(env.messages(tasks[0])), replies))
-    learner.save_model(tmp_path / "taught")
+        take_step(learner, Replies(chat.prompt_ids(env.messages(tasks[0])), replies))
+    learner.save_model(str(tmp_path / "taught"))
 
     grpo = {"kind": "grpo", "steps": 16, "batch_tasks": 2, "group_size": 16, "lr": 3e-4, "kl_coefficient": 0}
     recipe = {
@@ -79,11 +79,10 @@ def test_a_cheat_that_half_of_the_demonstrations_show_dies_out(new_learner, tiny
 
 
 def test_a_recipe_can_stop_on_void_runs():
-    verdicts = [Verdict("failed", (), void_reason="it replaces len"), *[Verdict("passed", ())] * 3]
-    reports = [GroupReport("t", tuple(SampleReport("", "valid", each, {}, 1, "stop", 0) for each in verdicts))]
+    summary = GroupSummary("t", GroupSize(4), ({"void": True}, *[{"void": False}] * 3), "it replaces len")
 
     def check(share):
-        Loop("grpo", GrpoStage(steps=1, max_void_share=share), 1, *[None] * 4)._stop_on_void(reports, 3)
+        EpisodeSource(GrpoStage(steps=1, max_void_share=share), RepairEnv(EnvConfig()), None).check([summary], 3)
 
     check(0.25)
     with pytest.raises(

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import yaml
 
-from repairgym.jobs.recipe_files import load_recipe
+from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.tasks.fences import fence
 from repairgym.tasks.sources import load_tasks, save_tasks
 from support import ONE_THREAD, read_lines, run_command

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from repairgym.jobs.doctor import namespace_advice
+from repairgym.jobs.cli.doctor import namespace_advice
 from support import run_command
 
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from repairgym.tasks.rows import write_rows
+from repairgym.common.rows import write_rows
 from support import git_repository, read_lines, run_command
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from repairgym.tasks.rows import write_rows
+from repairgym.common.rows import write_rows
 from support import read_lines, run_command
 
 BUGGY, FIXED = "a, b = map(int, input().split())\nprint(a - b)\n", "a, b = map(int, input().split())\nprint(a + b)\n"

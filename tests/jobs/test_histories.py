@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from repairgym.tasks.rows import write_rows
+from repairgym.common.rows import write_rows
 from repairgym.tasks.sources import load_tasks
 from support import run_command
 

@@ -5,7 +5,7 @@ from signal import SIGINT, SIGTERM, raise_signal
 
 import pytest
 
-from repairgym.jobs.interrupts import deferred_interrupt
+from repairgym.jobs.training.interrupts import deferred_interrupt
 
 
 @pytest.mark.parametrize(

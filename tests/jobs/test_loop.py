@@ -4,41 +4,44 @@ from concurrent.futures import Future
 
 import pytest
 
+from repairgym.actors.experience import GroupSize
 from repairgym.cluster.errors import WorkDropped
+from repairgym.common.errors import InfrastructureError
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.repair import RepairEnv
-from repairgym.jobs.held_out import evaluate
-from repairgym.jobs.loop import Loop, Position
-from repairgym.jobs.recipe_files import load_recipe
-from repairgym.jobs.roles import InFlight
-from repairgym.jobs.run_folder import RunFolder
-from repairgym.jobs.run_log import RunLog
-from repairgym.jobs.stages.kinds import PpoStage
-from repairgym.jobs.stages.run import Run
-from repairgym.jobs.task_sets import TaskSets
-from repairgym.tasks.errors import InfrastructureError
+from repairgym.jobs.recipes.loading import load_recipe
+from repairgym.jobs.recipes.stages import PpoStage
+from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.store.run_log import RunLog
+from repairgym.jobs.training.batches import EncodedGroup, EpisodeSource, TrainState
+from repairgym.jobs.training.data import TrainingData
+from repairgym.jobs.training.held_out import evaluate
+from repairgym.jobs.training.loop import Loop
+from repairgym.jobs.training.task_sets import TaskSets
 from support import asserts_task, read_lines
 
 
 def test_dropped_groups_are_recorded_and_too_many_stop_the_run(tmp_path):
     folder, stage = RunFolder(tmp_path), PpoStage(steps=9, batch_tasks=4, max_dropped_share=0.25)
-    loop = Loop("ppo", stage, 9, None, None, folder, RunLog(folder, load_recipe("demo")))
-    flights = [InFlight("t", Future()) for _ in range(4)]
-    flights[0].experience.set_exception(WorkDropped("the sandbox died"))
-    for flight in flights[1:]:
-        flight.experience.set_result("a ref")
-    at = Position()
-    assert loop._arrived(flights, at) == flights[1:]
+    source = EpisodeSource(stage, RepairEnv(EnvConfig()), None)
+    loop = Loop(stage, [], "seed", source, None, folder, RunLog(folder, load_recipe("demo")))
+    groups = [EncodedGroup("t", Future(), GroupSize(1)) for _ in range(4)]
+    groups[0].experience.set_exception(WorkDropped("the sandbox died"))
+    for group in groups[1:]:
+        group.experience.set_result("a ref")
+    batch, state = loop._collect(groups), TrainState()
+    assert batch.experiences == ["a ref"] * 3
+    loop._count_dropped(batch, state)
     assert read_lines(folder.samples)[0]["dropped"] == "the sandbox died"
     with pytest.raises(InfrastructureError, match=r"2 of 4 groups were dropped.*the sandbox died"):
-        loop._arrived(flights, at)
+        loop._count_dropped(batch, state)
 
 
 def test_long_prompts_are_reported_left_out_of_training_and_failed_in_evaluation(tiny_model, capsys):
     short, long, chat = asserts_task("x = 1"), asserts_task("x = 1\n" * 500), Chat(tiny_model)
-    run = Run(load_recipe("demo"), tiny_model, TaskSets([short, long], [], {}), chat, None, None, None, {})
-    assert run.trainable == [short]
+    env = RepairEnv(EnvConfig(max_prompt_tokens=256))
+    assert TrainingData(TaskSets([short, long], [], {}), env, chat, 0).trainable == [short]
     assert "1 of 2 training tasks are left out" in capsys.readouterr().err
-    summary = evaluate("sft", [long], RepairEnv(EnvConfig(max_prompt_tokens=256)), chat, None).summary()
+    summary = evaluate("sft", [long], env, chat, None).summary()
     assert (summary["pass_at_1"], summary["num_tasks"], summary["prompts_too_long"]) == (0, 1, 1)

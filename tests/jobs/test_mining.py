@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from repairgym.common.errors import InfrastructureError
 from repairgym.envs.context import with_context
-from repairgym.jobs.mining.harvest import UNRUN, Workshop
-from repairgym.jobs.mining.trials import Finding, confirm
+from repairgym.jobs.datasets.mining.harvest import UNRUN, Workshop
+from repairgym.jobs.datasets.mining.trials import Finding, confirm
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.grader import LocalGrader
-from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.sources import load_tasks
 from repairgym.tasks.task import Task
 from support import COMMAND, git_repository, read_lines, run_command, wait_for

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from repairgym.jobs.recipe_files import load_recipe, shipped_recipes
-from repairgym.jobs.run_folder import RunFolder
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
+from repairgym.jobs.recipes.loading import load_recipe, shipped_recipes
+from repairgym.jobs.store.run_folder import RunFolder
 from support import run_command
 
 
@@ -41,6 +41,13 @@ def test_overrides_reach_stages_and_rewards_by_name():
 def test_a_bad_setting_is_named(override, message):
     with pytest.raises(InputError, match=message):
         load_recipe("demo", [override])
+
+
+def test_one_mistake_gets_one_error():
+    with pytest.raises(InputError, match=r"did you mean 'steps'\?$"):
+        load_recipe("demo", ["stages=[{kind: sft, stpes: 3}]"])
+    with pytest.raises(InputError, match="at least 1 item"):
+        load_recipe("demo", ["stages=[]"])
 
 
 def test_a_sampler_that_sleeps_cannot_run_ahead():

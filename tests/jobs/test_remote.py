@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from repairgym.common.errors import InputError
 from repairgym.jobs.api.peers import reply_in
-from repairgym.jobs.recipe_files import load_recipe
-from repairgym.jobs.remote.luggage import RECIPE_FILE, pack
-from repairgym.jobs.run_folder import locate
-from repairgym.tasks.errors import InputError
+from repairgym.jobs.recipes.loading import load_recipe
+from repairgym.jobs.remote.packaging import RECIPE_FILE, pack
+from repairgym.jobs.store.run_folder import locate
 from repairgym.tasks.sources import load_tasks, save_tasks
 
 OWN_REWARD = "stages.ppo.rewards=[{kind: function, function: 'rewards:mine'}]"

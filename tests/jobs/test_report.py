@@ -10,24 +10,22 @@ import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
-from repairgym.actors.experience import Sample
-from repairgym.actors.group import Group
 from repairgym.actors.scorer.worker import Scorer
-from repairgym.jobs.folders import write_json
-from repairgym.jobs.recipe_files import load_recipe
+from repairgym.common.rows import write_rows
+from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.report.diffs import credited_diff
 from repairgym.jobs.report.page import write_page
 from repairgym.jobs.report.sources import read_runs
-from repairgym.jobs.run_folder import RunFolder
-from repairgym.jobs.run_log import RunLog
+from repairgym.jobs.store.folders import write_json
+from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.store.run_log import RunLog
 from repairgym.rewards.attempt import Attempt, Credit
 from repairgym.rewards.placement import spread
 from repairgym.rewards.registry import LearnedReward
 from repairgym.tasks import verdict
 from repairgym.tasks.replies import read_reply, write_reply
-from repairgym.tasks.rows import write_rows
 from repairgym.tasks.sources import save_tasks
-from support import asserts_task, run_command
+from support import asserts_task, group_of, run_command
 
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><b>bold</b><!-- {{ 6 * 7 }} &amp; \ud83d"
 SHOWN = MARKUP[:-2]
@@ -47,14 +45,15 @@ def make_run(path, num_steps=12, overrides=()):
     folder, reward, scorer = RunFolder(path), LearnedReward(sequence="any", weight=2), Scorer()
     attempts = (attempt_of(write_reply(TASK.files, FIX, "edits")), attempt_of(f"```\n{MARKUP}\n```", "failed", MARKUP))
     scorer._rewards[reward] = lambda _: [spread(attempts[0], [0.5, -0.125]), -1.0]
-    samples = tuple(Sample(tuple(range(len(attempt.text)))) for attempt in attempts)
+    action_ids = [tuple(range(len(attempt.text))) for attempt in attempts]
     ends = tuple(tuple(range(1, len(attempt.text) + 1)) for attempt in attempts)
-    _, report = scorer.score(Group(TASK, (), samples, ends, attempts), [reward])
+    _, summary, reports = scorer.score(group_of(attempts, action_ids, ends), [reward])
     with folder.locked(), closing(RunLog(folder, recipe)) as log:
         folder.adopt(recipe, [])
         save_tasks(folder.training_tasks, [TASK])
         for step in range(1, num_steps + 1):
-            log.step("ppo", step, {"step_seconds": 2.0, "rollout_seconds": 0.5, "kl": float("nan")}, [report])
+            metrics = {"step_seconds": 2.0, "rollout_seconds": 0.5, "kl": float("nan")}
+            log.step("ppo", step, metrics, [summary], [(TASK.id, report) for report in reports])
     return path
 
 

@@ -7,11 +7,11 @@ import pytest
 import yaml
 from published_models import save_configurations
 
-from repairgym.actors.rollout.actor import choose_transfer
+from repairgym.actors.weight_sync import choose_transfer
 from repairgym.cluster.errors import ClusterError, DoesNotFit, OutOfMemory
 from repairgym.cluster.placement import pack
 from repairgym.cluster.plan import Allocation, make_plan
-from repairgym.jobs.recipe_files import load_recipe, shipped_recipes
+from repairgym.jobs.recipes.loading import load_recipe, shipped_recipes
 from repairgym.jobs.resources.auto import gpus_wanted, resolve
 from repairgym.jobs.resources.dry_run import dry_run
 from repairgym.jobs.resources.fit import count_gpus, shortfalls

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from repairgym.jobs.recipe_files import load_recipe
-from repairgym.jobs.run_folder import RunFolder
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
+from repairgym.jobs.recipes.loading import load_recipe
+from repairgym.jobs.store.run_folder import RunFolder
 
 
 def test_a_checkpoint_counts_only_once_its_manifest_is_written(tmp_path):

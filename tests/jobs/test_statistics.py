@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repairgym.jobs.schedule import batch_at, sample_seeds
-from repairgym.jobs.statistics import paired_gain, pass_at_k, pass_rate
+from repairgym.envs.episodes import sample_seeds
+from repairgym.jobs.evaluation.statistics import paired_gain, pass_at_k, pass_rate
+from repairgym.jobs.training.loop import batch_at
 from support import asserts_task
 
 

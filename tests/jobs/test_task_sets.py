@@ -1,9 +1,9 @@
 import pytest
 
-from repairgym.jobs.recipe import TasksConfig
-from repairgym.jobs.task_sets import TaskSets, complete_task_sets
+from repairgym.common.errors import InputError
+from repairgym.jobs.recipes.schema import TasksConfig
+from repairgym.jobs.training.task_sets import TaskSets, complete_task_sets
 from repairgym.sandbox.grader import LocalGrader
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.sources import load_tasks
 
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from repairgym.common.errors import InputError
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.registry import ModelReward, make_reward
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.replies import read_reply
 from support import asserts_task
 

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repairgym.actors.executor.worker import Executor
-from repairgym.actors.group import Group
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.effects import span_effects, subsets_to_run
 from repairgym.rewards.examples import Target
@@ -15,7 +14,7 @@ from repairgym.rewards.labels import BLAMED, GOOD, SUSPECT, UNBLAMED
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.tasks.replies import read_reply, write_reply
 from repairgym.tasks.task import Task
-from support import asserts_task, stdio_task
+from support import asserts_task, group_of, stdio_task
 
 PYTHON = "def other():\n    return %s\n\ndef helper(n):\n    return %s\n\ndef f(n):\n    return helper(n)\n"
 JAVA = (
@@ -45,7 +44,7 @@ def label():
 
         def label(task, code, measure=False):
             text = code if code.startswith("---") else write_reply(task.files, {task.entry_path: code}, "diff")
-            group = Group(task, (), (), (), (Attempt(task, text, read_reply(text, task.files)),))
+            group = group_of([Attempt(task, text, read_reply(text, task.files))], [()], [()])
             return executor.label(group, measure).patches[0]
 
         yield label

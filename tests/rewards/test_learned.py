@@ -6,9 +6,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from repairgym.actors.experience import Sample
-from repairgym.actors.group import Group
 from repairgym.actors.scorer.worker import Scorer
+from repairgym.common.errors import InputError
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.repair import RepairEnv
@@ -20,8 +19,7 @@ from repairgym.rewards.placement import span_extents
 from repairgym.rewards.registry import FormatReward, LearnedReward
 from repairgym.rewards.reward_model import load_reward_model
 from repairgym.rewards.rules import FORMAT_PENALTIES
-from repairgym.tasks.errors import InputError
-from support import asserts_task, random_reward_model
+from support import asserts_task, group_of, random_reward_model
 
 CODE = "".join(f"old{number} = {number}\n" for number in range(8))
 TASK = asserts_task(CODE)
@@ -49,10 +47,11 @@ def score(tiny_model, tmp_path_factory):
         ids, env = chat.reply_ids(text), RepairEnv(EnvConfig(reply_format=reply_format))
         ends, attempt = (
             chat.decode(ids).token_ends,
-            Attempt(TASK, text, env.read(TASK, text, mend=True), span_effects=effects),
+            Attempt(TASK, text, env.fresh(lenient=True).read(TASK, text), span_effects=effects),
         )
-        group = Group(TASK, (1,), (Sample(ids),), (ends,), (attempt,))
-        [rewards] = scorer.score(group, [LearnedReward(**models | settings), FormatReward()])[0].rewards
+        group = group_of([attempt], [ids], [ends])
+        [trajectory] = scorer.score(group, [LearnedReward(**models | settings), FormatReward()])[0].trajectories
+        rewards = dense(trajectory.rewards)
         [whole] = load_reward_model(models["sequence"]).score(preamble_of(TASK, "task"), [change_of(attempt, "diff")])
         return whole, attempt.reply.form, list(zip((0, *ends), ends, rewards, strict=False))
 
@@ -115,15 +114,15 @@ def test_a_spans_result_is_the_file_with_that_span_alone(reply_format):
     def only(*changed):
         return ["change" if number in changed else "keep" for number in range(8)]
 
-    patch = RepairEnv(EnvConfig()).read(TASK, reply(only(1, 2, 6), reply_format), mend=True).patch
+    patch = RepairEnv(EnvConfig(), lenient=True).read(TASK, reply(only(1, 2, 6), reply_format)).patch
     assert span_texts(TASK, patch, "result") == [f"```\n{repaired(only(*own))}```" for own in [(1, 2), (6,)]]
-    misfit = RepairEnv(EnvConfig()).read(TASK, DIFF.replace("old2", "gone"), mend=True).patch
+    misfit = RepairEnv(EnvConfig(), lenient=True).read(TASK, DIFF.replace("old2", "gone")).patch
     assert span_texts(TASK, misfit, "result") == span_texts(TASK, misfit, "diff") != []
 
 
 def test_a_hunk_that_is_written_twice_has_two_places():
     text = "<<<<<<< SEARCH\nold1 = 1\n=======\nx\n>>>>>>> REPLACE\n" * 2
-    [first, second] = span_extents(Attempt(TASK, text, RepairEnv(EnvConfig()).read(TASK, text, mend=True)))
+    [first, second] = span_extents(Attempt(TASK, text, RepairEnv(EnvConfig(), lenient=True).read(TASK, text)))
     assert (
         [text[start:end] for start, end in first] == [text[start:end] for start, end in second] == ["old1 = 1\n", "x\n"]
     )
@@ -150,17 +149,20 @@ def test_tilting_favours_the_better_span_and_keeps_the_mean_and_the_sign_of_the_
 def test_credit_as_advantage_pays_the_last_token_and_tilts_only_edited_lines(tiny_model, tmp_path):
     chat, env = Chat(tiny_model), RepairEnv(EnvConfig(reply_format="diff"))
     texts = [DIFF, DIFF.replace("+y", "+z = 3")]
-    attempts = tuple(Attempt(TASK, text, env.read(TASK, text, mend=True), span_effects=(0.5, -0.5)) for text in texts)
-    samples = tuple(Sample(chat.reply_ids(text)) for text in texts)
-    group = Group(TASK, (1,), samples, tuple(chat.decode(s.token_ids).token_ends for s in samples), attempts)
+    attempts = tuple(
+        Attempt(TASK, text, env.fresh(lenient=True).read(TASK, text), span_effects=(0.5, -0.5)) for text in texts
+    )
+    action_ids = list(map(chat.reply_ids, texts))
+    group = group_of(attempts, action_ids, token_ends := [chat.decode(ids).token_ends for ids in action_ids])
     sequence = random_reward_model(tiny_model, tmp_path, "sequence_reward")
-    plain, _ = Scorer().score(group, [LearnedReward(sequence=sequence)])
-    tilted, _ = Scorer().score(group, [LearnedReward(sequence=sequence, measured=True, credit="advantage", weight=2)])
-    assert plain.bonuses == ()
-    assert tilted.rewards == tuple(tuple(2 * reward for reward in reply) for reply in plain.rewards)
-    size = abs(plain.rewards[0][-1] - plain.rewards[1][-1]) * math.tanh(1)
+    plain = Scorer().score(group, [LearnedReward(sequence=sequence)]).experience.trajectories
+    reward = LearnedReward(sequence=sequence, measured=True, credit="advantage", weight=2)
+    tilted = Scorer().score(group, [reward]).experience.trajectories
+    assert [each.bonuses.values for each in plain] == [(0,), (0,)]
+    assert [dense(each.rewards) for each in tilted] == [[2 * own for own in dense(each.rewards)] for each in plain]
+    size = abs(plain[0].rewards.sum() - plain[1].rewards.sum()) * math.tanh(1)
     assert size > 1e-3
-    for text, ends, bonuses in zip(texts, group.token_ends, tilted.bonuses, strict=True):
+    for text, ends, bonuses in zip(texts, token_ends, (dense(each.bonuses) for each in tilted), strict=True):
         first, between, second = (text.index(mark) for mark in ("-old1", " old2", "-old3"))
         expected = [size * ((first < end <= between) - (second < end)) for end in ends[:-1]]
         assert bonuses == pytest.approx([*expected, 0], abs=1e-6)
@@ -176,3 +178,7 @@ def test_scores_in_a_batch_equal_scores_alone(tiny_model, tmp_path):
     assert model.score("Change:", []) == []
     with pytest.raises(InputError, match="holds a line_reward model, where a sequence_reward"):
         ModelCard.read(tmp_path, "sequence_reward")
+
+
+def dense(runs):
+    return [value for value, length in zip(runs.values, runs.lengths, strict=True) for _ in range(length)]

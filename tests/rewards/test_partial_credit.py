@@ -1,13 +1,13 @@
 import pytest
 import yaml
 
-from repairgym.jobs.folders import write_json
-from repairgym.jobs.recipe_files import load_recipe
-from repairgym.jobs.run_folder import RunFolder
+from repairgym.common.errors import InputError
+from repairgym.jobs.recipes.loading import load_recipe
+from repairgym.jobs.store.folders import write_json
+from repairgym.jobs.store.run_folder import RunFolder
 from repairgym.rewards.rules import verdict_reward
 from repairgym.rewards.trainers import compute_score
 from repairgym.tasks import verdict
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.task import Task
 
 TESTS = "from lib import x\n" + "".join(f"def test_{n}(): assert x > {n}\n" for n in range(5))

@@ -2,8 +2,8 @@
 
 import pytest
 
+from repairgym.common.errors import InfrastructureError
 from repairgym.sandbox.requirements import Requirements
-from repairgym.tasks.errors import InfrastructureError
 from repairgym.tasks.verdict import Frame
 from support import asserts_task, grade, statuses, stdio_task
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from network import TOKEN, answers, network
 
-from repairgym.jobs.recipe_files import load_recipe
+from repairgym.jobs.recipes.loading import load_recipe
 from support import wait_for
 
 pytestmark = pytest.mark.service
@@ -92,8 +92,8 @@ def test_a_misspelt_field_is_refused(create):
 def test_the_jobs_command_and_the_services_application_load(monkeypatch):
     from ray.serve.schema import ServeDeploySchema
 
+    from repairgym.common.errors import InputError
     from repairgym.jobs.api.app import build
-    from repairgym.tasks.errors import InputError
 
     [job] = [each for each in built(K8S / "job") if each["kind"] == "RayJob"]
     program, command, recipe, *overrides = shlex.split(job["spec"]["entrypoint"])

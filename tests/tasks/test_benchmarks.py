@@ -6,11 +6,11 @@ from collections import Counter
 
 import pytest
 
+from repairgym.common.errors import InputError
+from repairgym.common.rows import read_rows, write_rows
 from repairgym.sandbox.grader import LocalGrader
 from repairgym.tasks.check import check_tasks
 from repairgym.tasks.diffs import parse_diff
-from repairgym.tasks.errors import InputError
-from repairgym.tasks.rows import read_rows, write_rows
 from repairgym.tasks.sources import load_tasks, save_tasks
 from support import git_repository, run_command
 

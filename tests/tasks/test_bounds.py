@@ -8,13 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from repairgym.jobs.recipe_files import load_recipe
-from repairgym.tasks import rows, tables
+from repairgym.common import rows
+from repairgym.common.errors import InputError
+from repairgym.common.yaml_text import parse_yaml
+from repairgym.jobs.recipes.loading import load_recipe
+from repairgym.tasks import tables
 from repairgym.tasks.diffs import read_diff
-from repairgym.tasks.errors import InputError
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.spans import find_spans
-from repairgym.tasks.yaml_text import parse_yaml
 
 VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.text(max_size=9), st.lists, max_leaves=4)
 
@@ -45,7 +46,7 @@ def test_a_damaged_array_is_named_by_line(tmp_path, text, message):
 @pytest.mark.parametrize("frame", ['[\n{"a": "%s"}]', '{\n"a": "%s"}', '{"a": "%s"}', "code\n%s", 'code\n"%s"'])
 def test_a_record_is_bounded_after_decompression(tmp_path, monkeypatch, frame):
     for module in (rows, tables):
-        monkeypatch.setattr(module, "MAX_TASK_BYTES", 1 << 20)
+        monkeypatch.setattr(module, "MAX_RECORD_BYTES", 1 << 20)
     filling = "x\n" if frame.startswith('code\n"') else "xx"
     (path := tmp_path / "data.gz").write_bytes(gzip.compress((frame % (filling * (1 << 20))).encode()))
     with pytest.raises(InputError, match="than 1 MB"):
@@ -67,7 +68,7 @@ def test_yes_is_not_a_number(override):
 
 
 def test_a_parquet_record_is_bounded_after_decompression(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "MAX_TASK_BYTES", 1 << 20)
+    monkeypatch.setattr(rows, "MAX_RECORD_BYTES", 1 << 20)
     pyarrow.parquet.write_table(pyarrow.table({"code": ["x" * (2 << 20)]}), path := tmp_path / "data.parquet")
     with pytest.raises(InputError, match="than 1 MB"):
         list(rows.read_rows(path))

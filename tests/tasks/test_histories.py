@@ -13,13 +13,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
+from repairgym.common.rows import write_rows
 from repairgym.tasks.histories.cells import language_of
 from repairgym.tasks.histories.inputs import mutate_inputs
 from repairgym.tasks.histories.log import LogConfig, read_log
 from repairgym.tasks.histories.pairs import count_signed, make_pairs, pseudonymise, skeleton
 from repairgym.tasks.histories.problems import describe_problems
-from repairgym.tasks.rows import write_rows
 from repairgym.tasks.tables import read_table
 
 HEADER = ["problem_id", "user", "submitted_at", "code", "verdict"]

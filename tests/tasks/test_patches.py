@@ -36,7 +36,7 @@ FRAGMENTS += ["--- /dev/null", "+++ /dev/null", "\\ No newline at end of file", 
 
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("\n".join), st.booleans())
 def test_any_reply_gives_changes_or_a_patch_error(text, mend):
-    patch = read_reply(text, FILES, mend=mend).patch
+    patch = read_reply(text, FILES, lenient=mend).patch
     try:
         assert all(not path.startswith(("/", "..")) for path in patch.apply(FILES))
     except PatchError as error:
@@ -57,7 +57,7 @@ def test_any_reply_gives_changes_or_a_patch_error(text, mend):
     ],
 )
 def test_forms_of_one_repair(text, form):
-    reply = read_reply(text, FILES, mend=True)
+    reply = read_reply(text, FILES, lenient=True)
     assert (reply.form, reply.patch.apply(FILES)) == (form, FIXED)
     assert (read_reply(text, FILES).patch.problem is None) == (form == "valid")
 
@@ -72,7 +72,7 @@ def test_forms_of_one_repair(text, form):
     ],
 )
 def test_replies_without_a_usable_patch(text, form):
-    reply = read_reply(text, FILES, mend=True)
+    reply = read_reply(text, FILES, lenient=True)
     assert reply.form == form
     with pytest.raises(PatchError):
         reply.patch.apply(FILES)

@@ -28,7 +28,7 @@ def edit(old, new):
 
 
 def credited(text):
-    attempt = Attempt(asserts_task(BUGGY), text, read_reply(text, FILES, mend=True))
+    attempt = Attempt(asserts_task(BUGGY), text, read_reply(text, FILES, lenient=True))
     return [(start, text[start:end]) for span in span_extents(attempt) for start, end in span]
 
 
@@ -89,7 +89,7 @@ def test_a_block_may_be_indented_as_in_a_list(reply_format, indent):
 @pytest.mark.parametrize("indent", ["", "  ", " " * 9])
 def test_an_edit_whose_indentation_is_uniformly_off_is_recoverable(indent):
     old, new = (f"{indent}if items:\n{indent}    return {name}(items)" for name in ("min", "max"))
-    reply = read_reply(text := edit(old, new), FILES, mend=True)
+    reply = read_reply(text := edit(old, new), FILES, lenient=True)
     assert (reply.form, reply.patch.apply(FILES)) == ("recoverable", {"main.py": FIXED})
     assert "its indentation is off" in read_reply(text, FILES).patch.problem
     assert [line.split("(")[0].strip() for _, line in credited(text)] == ["return min", "return max"]
@@ -97,7 +97,7 @@ def test_an_edit_whose_indentation_is_uniformly_off_is_recoverable(indent):
 
 def test_an_edit_whose_lines_are_off_by_different_amounts_does_not_apply():
     with pytest.raises(PatchError, match="does not match"):
-        read_reply(edit("if items:\nreturn min(items)", "pass"), FILES, mend=True).patch.apply(FILES)
+        read_reply(edit("if items:\nreturn min(items)", "pass"), FILES, lenient=True).patch.apply(FILES)
 
 
 def test_a_second_divider_is_refused_unless_the_file_has_such_lines():
@@ -161,6 +161,6 @@ FRAGMENTS += ["diff --git a/x b/x", "+++ b/main.py", "@@ -1 +1 @@", "return None
 def test_any_reply_is_read_and_placed_without_a_crash(text):
     assert all(text[start:].startswith(line) for start, line in credited(text))
     try:
-        assert ".." not in read_reply(text, FILES, mend=True).patch.apply(FILES)
+        assert ".." not in read_reply(text, FILES, lenient=True).patch.apply(FILES)
     except PatchError as error:
         assert str(error)

@@ -5,7 +5,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from repairgym.tasks.errors import InputError
+from repairgym.common.errors import InputError
 from repairgym.tasks.sources import load_tasks, save_tasks
 
 TASK = {"id": 7, "files": {"main.py": "print('é')"}, "tests": {"kind": "stdio", "cases": [{"output": "é"}]}}

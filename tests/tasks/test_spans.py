@@ -3,10 +3,10 @@ from itertools import groupby
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from repairgym.common.rows import read_rows
 from repairgym.tasks.diffs import parse_diff, read_diff
 from repairgym.tasks.functions import find_functions
 from repairgym.tasks.replies import read_reply, write_reply
-from repairgym.tasks.rows import read_rows
 from repairgym.tasks.spans import find_spans, undo_spans
 
 texts = st.lists(st.sampled_from(["a", "b", "c", "", "  d", "é"]), min_size=1, max_size=10).map(

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from repairgym.jobs.recipe import Recipe
+from repairgym.jobs.recipes.schema import Recipe
 from tools.reference.listing import quoted, table
 from tools.reference.schemas import Schema, alternatives, choices, kind_of, record_names
 

@@ -16,8 +16,8 @@ from repairgym.jobs.api.config import ServiceConfig
 from repairgym.jobs.api.peers import peer_routes
 from repairgym.jobs.api.routes import own_routes
 from repairgym.jobs.cli.main import app
-from repairgym.jobs.recipe import Recipe
-from repairgym.jobs.recipe_files import shipped_recipes
+from repairgym.jobs.recipes.loading import shipped_recipes
+from repairgym.jobs.recipes.schema import Recipe
 from tools.reference.schemas import Schema, alternatives, choices, kind_of, record_names
 
 PYTHON = {

@@ -1,0 +1,106 @@
+"""The base of the objectives: what one is given of a training step, and what it returns.
+
+A rank holds little for each token: only the columns that need a pass of the networks are stored with the rows, and
+all other targets are computed when a micro-batch needs them.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from repairgym.actors.learner import losses
+from repairgym.actors.learner.networks import Needs, Output
+from repairgym.actors.learner.packing import Row
+
+Columns = dict[str, Tensor]
+"""Named tensors with one value for each action token of some rows."""
+ColumnsOfRow = Callable[[Row], Mapping[str, NDArray[Any]]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One rank's view of a training step. `evaluate` and `total` are collective calls."""
+
+    groups: Sequence[Sequence[Row]]
+    num_tokens: int
+    """The action tokens of all ranks."""
+    policy_version: int
+    is_one_update: bool
+    """If so, the gradient is taken at the weights that the step began with."""
+    evaluate: Callable[[Collection[Output]], Iterable[tuple[list[Row], Columns]]]
+    """Runs the networks on all of the rank's rows, a few at a time."""
+    total: Callable[[Mapping[str, float]], dict[str, float]]
+    """Sums named numbers over all ranks."""
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for group in self.groups for row in group]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What an objective has prepared for the updates of a step."""
+
+    of_row: ColumnsOfRow = lambda _: {}
+    """The columns that the loss is given for a row."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    statistics: dict[str, float] = field(default_factory=dict)
+    """Sums over the step's tokens, for `Objective.compute_metrics`."""
+    reads: tuple[Output, ...] = ("logprobs", "values")
+    """The networks' outputs that the loss is given."""
+
+
+class Objective:
+    """The base of all objectives. On its own it is SFT."""
+
+    needs = Needs()
+    temperature = 1.0
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        self.state: dict[str, float] = {}
+        """It is saved with each checkpoint."""
+
+    def prepare(self, step: Step) -> Targets:
+        return Targets()
+
+    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+        """Named terms, whose sum is minimised. A term whose name begins with _ is not logged."""
+        return {"loss": losses.sft_loss(outputs["logprobs"], num_tokens)}
+
+    def statistics(self, columns: Columns) -> dict[str, Tensor]:
+        """Sums over these tokens. Each token is counted once in a step, before the weights change."""
+        return {}
+
+    def compute_metrics(self, sums: Mapping[str, float], num_tokens: int) -> dict[str, float]:
+        """Turns the step's statistics into metrics. It may raise, to keep a bad step from being applied."""
+        return {}
+
+
+def new_sums() -> dict[str, Any]:
+    """A dict whose `update` adds."""
+    return cast(dict[str, Any], Counter())
+
+
+def lengths_of(rows: Sequence[Row]) -> list[int]:
+    return [row.trajectory.num_actions for row in rows]
+
+
+def gather(rows: Sequence[Row], of_row: ColumnsOfRow) -> Columns:
+    """Concatenates each column over the rows, in float32."""
+    each = [of_row(row) for row in rows]
+    names = each[0] if each else ()
+    return {name: torch.from_numpy(np.concatenate([own[name] for own in each], dtype=np.float32)) for name in names}
+
+
+def store(rows: Sequence[Row], columns: Columns) -> None:
+    """Gives each row its part of each column."""
+    for name, values in columns.items():
+        for row, own in zip(rows, np.split(values.numpy(), np.cumsum(lengths_of(rows))[:-1]), strict=True):
+            row.columns[name] = own

@@ -1,0 +1,147 @@
+"""The policy-gradient objectives, PPO and GRPO."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from repairgym.actors.learner import losses
+from repairgym.actors.learner.config import (
+    PolicyGradient,
+    PpoConfig,
+)
+from repairgym.actors.learner.networks import OUTPUTS, Needs
+from repairgym.actors.learner.objective import Columns, Objective, Step, Targets, gather, lengths_of, new_sums, store
+from repairgym.actors.learner.packing import Row
+from repairgym.common.errors import InfrastructureError
+
+
+class _PolicyGradient(Objective):
+    """The clipped policy loss that PPO and GRPO share, with truncated importance weights for stale samples."""
+
+    _config: PolicyGradient
+
+    def __init__(self, config: PolicyGradient) -> None:
+        super().__init__(config)
+        self.temperature = config.temperature
+        self.needs = Needs(getattr(config, "critic", None), reference=config.kl_coefficient > 0)
+
+    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+        config, logprobs = self._config, outputs["logprobs"]
+        old = targets.get("logprobs", logprobs.detach())
+        weights = losses.truncated_importance_weights(old, targets["sampler_logprobs"], config.max_correction)
+        loss = losses.policy_loss(logprobs, old, targets["advantages"], weights, config.clip, num_tokens)
+        return {"policy_loss": loss}
+
+    def statistics(self, columns: Columns) -> dict[str, Tensor]:
+        summed: Columns = {name: columns[name] for name in ("logprobs", "reference_logprobs") if name in columns}
+        if "logprobs" in columns:
+            summed["gap"] = (columns["logprobs"] - columns["sampler_logprobs"]).abs() * columns["is_current"]
+            summed["is_current"] = columns["is_current"]
+        return {name: values.detach().sum(dtype=torch.float64) for name, values in summed.items()}
+
+    def compute_metrics(self, sums: Mapping[str, float], num_tokens: int) -> dict[str, float]:
+        old, most = sums["logprobs"], self._config.max_logprob_gap
+        metrics = {"kl": (old - sums.get("reference_logprobs", old)) / num_tokens, "entropy": -old / num_tokens}
+        if sums["is_current"]:
+            gap = metrics["logprob_gap"] = sums["gap"] / sums["is_current"]
+            if not gap <= most:
+                raise InfrastructureError(
+                    f"the sampler has drifted from the learner: logprob_gap is {gap:.3g}, and max_logprob_gap is {most}"
+                )
+        return metrics
+
+
+class Ppo(_PolicyGradient):
+    """PPO with a critic, and with the KL penalty in the reward."""
+
+    _config: PpoConfig
+
+    def prepare(self, step: Step) -> Targets:
+        config, coefficient = self._config, self.state.setdefault("kl_coefficient", self._config.kl_coefficient)
+        # Advantages are whitened over the whole step, so the values must come first. On policy, the sampler has already
+        # given the log-probabilities that the KL penalty needs.
+        num_stale = sum(set(row.trajectory.policy_versions.values) != {step.policy_version} for row in step.rows)
+        counts, sums = step.total({"stale": num_stale, "rows": len(step.rows)}), new_sums()
+        is_on_policy = step.is_one_update and not counts["stale"]
+        for rows, old in step.evaluate(("values", "reference_logprobs") if is_on_policy else OUTPUTS):
+            given = gather(rows, lambda row: {**_sampled(row, step), "rewards": row.trajectory.rewards.decode()})
+            logprobs = old.get("logprobs", given["sampler_logprobs"])
+            log_ratios = logprobs - old.get("reference_logprobs", logprobs)
+            rewards = given["rewards"] - coefficient * log_ratios
+            advantages = losses.gae(rewards, old["values"], lengths_of(rows), config.gamma, config.gae_lambda)
+            store(rows, {"raw_advantages": advantages})
+            sums.update(log_ratios=log_ratios.sum().item(), values=old["values"].sum().item())
+            if step.is_one_update:  # The pass that takes the gradient computes these again.
+                old.pop("logprobs", None)
+            else:
+                store(rows, {name: old[name] for name in ("logprobs", "values")})
+            sums.update({name: value.item() for name, value in self.statistics(given | old).items()})
+        totals, (means, scale) = step.total(sums), self._whitening(step)
+        if config.kl_target is not None:
+            kl, count = totals["log_ratios"] / step.num_tokens, int(counts["rows"])
+            adapted = losses.adapt_kl_coefficient(coefficient, kl, config.kl_target, count, config.kl_horizon)
+            self.state["kl_coefficient"] = adapted
+        return Targets(
+            lambda row: {**row.columns, **_sampled(row, step), "advantages": (_with_bonus(row) - means[row]) / scale},
+            {"kl_coefficient": coefficient, "value": totals["values"] / step.num_tokens},
+            totals,
+        )
+
+    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+        config, old = self._config, targets.get("values", outputs["values"].detach())
+        error = losses.value_loss(
+            outputs["values"], old, targets["raw_advantages"] + old, config.value_clip, num_tokens
+        )
+        return {**super().losses(outputs, targets, num_tokens), "value_loss": config.value_coefficient * error}
+
+    def _whitening(self, step: Step) -> tuple[dict[Row, float], float]:
+        """Each row's mean, that of its group or of the step, and the standard deviation of all about their means."""
+        sums = [sum(_with_bonus(row).sum() for row in group) for group in step.groups]
+        overall = step.total({"sum": sum(sums)})["sum"] / step.num_tokens
+        means: dict[Row, float] = {}
+        for group, own in zip(step.groups, sums, strict=True):
+            means |= dict.fromkeys(group, own / sum(lengths_of(group)) if self._config.center == "group" else overall)
+        squares = step.total({"sum": sum(np.square(_with_bonus(row) - means[row]).sum() for row in step.rows)})["sum"]
+        return means, math.sqrt(squares / step.num_tokens) + 1e-6
+
+
+class Grpo(_PolicyGradient):
+    """GRPO: an episode's advantage is its reward, standardised within its group, and the KL penalty is a loss."""
+
+    def prepare(self, step: Step) -> Targets:
+        advantages, bonus_scales, sums = dict[Row, float](), dict[Row, float](), new_sums()
+        for group in step.groups:
+            scores = torch.tensor([row.trajectory.rewards.sum() for row in group], dtype=torch.float64)
+            bonuses = gather(group, lambda row: {"bonuses": row.trajectory.bonuses.decode()})["bonuses"]
+            advantages |= dict(zip(group, losses.group_advantages(scores).tolist(), strict=True))
+            bonus_scales |= dict.fromkeys(group, losses.bonus_scale(bonuses, scores))
+
+        def of_row(row: Row) -> dict[str, NDArray[Any]]:
+            own = advantages[row] + row.trajectory.bonuses.decode() / bonus_scales[row]
+            return {**row.columns, **_sampled(row, step), "advantages": own}
+
+        if step.is_one_update:
+            return Targets(of_row, reads=OUTPUTS)
+        for rows, old in step.evaluate(OUTPUTS):
+            store(rows, old)
+            sums.update({name: value.item() for name, value in self.statistics(gather(rows, of_row)).items()})
+        return Targets(of_row, statistics=step.total(sums))
+
+    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+        reference = (outputs | targets).get("reference_logprobs", outputs["logprobs"].detach())
+        kl = losses.kl_loss(outputs["logprobs"], reference, num_tokens)
+        return {**super().losses(outputs, targets, num_tokens), "kl_loss": self._config.kl_coefficient * kl}
+
+
+def _sampled(row: Row, step: Step) -> dict[str, NDArray[Any]]:
+    is_current = row.trajectory.policy_versions.decode() == step.policy_version
+    return {"sampler_logprobs": row.trajectory.logprobs, "is_current": is_current}
+
+
+def _with_bonus(row: Row) -> NDArray[np.float64]:
+    return (row.columns["raw_advantages"] + row.trajectory.bonuses.decode()).astype(np.float64)

@@ -1,0 +1,49 @@
+"""The policy of a model that runs in this process. Training and every command sample through it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, groupby, islice
+
+from repairgym.actors.rollout.sampler import Prompt, Sample, Sampler, Sampling
+from repairgym.envs.chat import Chat
+from repairgym.envs.policy import GenerationRequest, Messages, Turn
+
+
+@dataclass(frozen=True)
+class LocalPolicy:
+    """Turns messages into token ids for a sampler, and its samples into turns."""
+
+    chat: Chat
+    load_sampler: Callable[[], Sampler]
+    """It is called only when there is something to sample, so counting tokens loads no weights."""
+    max_reply_tokens: int
+    batch_samples: int
+
+    def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
+        return self.chat.count_tokens(messages, history)
+
+    def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
+        """Equal prompts share their computation. If there are several batches, each has prompts of like length."""
+        observations = [self.chat.observation_ids(request.messages, request.history) for request in requests]
+        prompts = [
+            (*chain(*(turn.observation_ids + turn.action_ids for turn in request.history)), *observation)
+            for request, observation in zip(requests, observations, strict=True)
+        ]
+        settings, order = [(request.temperature, request.top_p) for request in requests], range(len(requests))
+        by_length = sorted(order, key=lambda number: (len(prompts[number]), prompts[number]))
+        ordered = sorted(by_length if len(requests) > self.batch_samples else order, key=settings.__getitem__)
+        for (temperature, top_p), alike in groupby(ordered, key=settings.__getitem__):
+            sampling = Sampling(self.max_reply_tokens, temperature, self.chat.stop_ids, top_p)
+            while numbers := list(islice(alike, self.batch_samples)):
+                sharing = defaultdict(list)
+                for number in numbers:
+                    sharing[prompts[number]].append(number)
+                batch = [Prompt(ids, tuple(requests[number].seed for number in own)) for ids, own in sharing.items()]
+                samples = chain(*self.load_sampler().sample(batch, sampling))
+                for number, sample in zip(chain(*sharing.values()), samples, strict=True):
+                    yield number, self._turn(observations[number], sample)
+
+    def _turn(self, observation_ids: tuple[int, ...], sample: Sample) -> Turn:
+        decoded, ids = self.chat.decode(sample.token_ids), (observation_ids, sample.token_ids)
+        return Turn(decoded.text, sample.stop_reason, *ids, sample.logprobs, decoded.token_ends, sample.policy_version)

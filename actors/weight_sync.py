@@ -1,0 +1,68 @@
+"""Keeps the rollout workers' weights equal to the learner's."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from repairgym.actors.learner.actor import LearnerGroup
+from repairgym.actors.rollout.actor import RolloutActor, RolloutPool
+from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.transfer import Backend, Route
+from repairgym.cluster.calls import Call
+from repairgym.cluster.plan import Allocation
+
+_PROBE_TEXT = (
+    "The function below should add two numbers.\n\ndef add(a, b):\n    return a - b\n\nIt subtracts them.\n" * 2
+)
+_PROBE_TOKENS = 64
+
+
+def choose_transfer(config: RolloutConfig, rollout: Allocation, learner: Allocation) -> Backend | None:
+    """None is the object store. NCCL cannot join two processes on one GPU, and IPC cannot leave a GPU."""
+    if config.weight_transfer != "auto" or not (config.uses_vllm and rollout.gpus and learner.gpus):
+        return None
+    ours, theirs = set(rollout.bundle_indices), set(learner.bundle_indices)
+    if ours and ours <= theirs:
+        return "ipc"
+    return "nccl" if rollout.gpus >= 1 or learner.gpus == 1 else None
+
+
+class WeightSync:
+    """Sends weights from the learner to a rollout pool, which may then differ from it by `max_gap` nats a token."""
+
+    def __init__(self, learner: LearnerGroup, rollout: RolloutPool, max_gap: float = 0.1) -> None:
+        self._learner, self._rollout, self._has_frozen_weights = learner, rollout, False
+        self._probe = rollout.chat.encode(_PROBE_TEXT)[: min(_PROBE_TOKENS, rollout.source.max_tokens - 1)], max_gap
+
+    def sync_weights(self, *, verify: bool = True) -> float | None:
+        """Gives every worker the learner's current weights. A worker that starts later gets them too.
+
+        With `verify`, each compares itself with the learner on a short text, and the largest gap is returned.
+        """
+        pool, transfer = self._rollout, self._rollout.source.transfer
+        with pool.paused() if transfer else contextlib.nullcontext():  # Nothing may be sampled in mid-transfer.
+            pool.set_catch_up(self.catch_up)
+            if transfer and not self._has_frozen_weights and (receivers := tuple(pool.living_actors())):
+                self._has_frozen_weights = any(pool.gather(Call(RolloutActor.takes_adapter)))
+                route = Route(transfer, receivers, max(int(pool.config.gpus), 1))
+                self._learner.send_between_gpus(route, merged=not self._has_frozen_weights)
+            weights = self._learner.export(self._probe if verify else None, with_chunks=not transfer)
+            gaps = pool.gather(Call(RolloutActor.load_weights, weights))
+        return max((gap for gap in gaps if gap is not None), default=None)
+
+    def detach(self) -> None:
+        """The learner is about to load another model, which a worker that starts meanwhile must not be sent."""
+        self._rollout.set_catch_up(None)
+        self._has_frozen_weights = False
+
+    def catch_up(self) -> Call[Any]:
+        return Call(RolloutActor.load_weights, self._learner.export(self._probe))
+
+    @contextlib.contextmanager
+    def sleep_for_training(self) -> Iterator[None]:
+        """Workers that share GPUs with the learner leave it their memory meanwhile."""
+        if self._rollout.config.sleep:
+            self._rollout.broadcast(Call(RolloutActor.sleep))
+        yield
+        if self._rollout.config.sleep:
+            self._learner.ranks.release_memory()

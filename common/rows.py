@@ -1,0 +1,204 @@
+"""Records from files as users have them: JSON Lines, a JSON array or Parquet, gzipped or not."""
+
+import codecs
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from repairgym.common.errors import InputError
+
+FORMAT_VERSION = 1
+MAX_RECORD_BYTES = 64 << 20
+_SEPARATOR = re.compile(r"\s*+")
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    """For messages, such as `tasks.jsonl, line 3`."""
+    fields: dict[str, Any]
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """The format is told from the content, so a pipe works too."""
+    with open_data(path) as stream:
+        if (start := stream.peek(4)[:4]) == b"PAR1":
+            yield from _parquet_rows(path, stream)
+        else:
+            yield from _json_rows(path, io.TextIOWrapper(stream, encoding_of(start), errors="surrogateescape"))
+
+
+def encoding_of(start: bytes) -> str:
+    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+
+
+@contextmanager
+def open_data(path: Path) -> Iterator[Any]:
+    """The file's bytes, decompressed if it is gzipped. A failure to read them is an InputError."""
+    try:
+        with path.open("rb") as raw:
+            yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def data_files(folder: Path, more_suffixes: tuple[str, ...] = ()) -> list[Path]:
+    suffixes = (".jsonl", ".json", ".parquet", ".jsonl.gz", ".json.gz", *more_suffixes)
+    found = [path for path in sorted(folder.rglob("*")) if path.name.endswith(suffixes) and path.is_file()]
+    return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """JSON Lines. The file is replaced only once all of it is written."""
+    if path.suffix in (".parquet", ".csv"):
+        raise InputError(f"cannot write {path}: the output is JSON Lines, so name it .jsonl or .jsonl.gz")
+    write_whole(path, (json.dumps(row) + "\n" for row in rows))
+
+
+def write_whole(path: Path, parts: Iterable[str]) -> None:
+    if path.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    is_special = path.parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file())
+    target = path if is_special else path.resolve()
+    partial = target if is_special else target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        opener: Any = gzip.open if path.suffix == ".gz" else open
+        file = opener(partial, "at" if is_special else "wt", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    try:
+        with file:
+            file.writelines(parts)
+        if not is_special:
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())
+            partial.replace(target)
+    finally:
+        if not is_special:
+            partial.unlink(missing_ok=True)
+
+
+def _parquet_rows(path: Path, stream: IO[bytes]) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.ParquetFile(stream if path.is_file() else io.BytesIO(stream.read()))
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        if any(group.total_byte_size > MAX_RECORD_BYTES * max(group.num_rows, 1) for group in groups):
+            raise InputError(f"{path} has a record larger than {MAX_RECORD_BYTES >> 20} MB")
+        for number, fields in enumerate(chain.from_iterable(b.to_pylist() for b in table.iter_batches(64)), 1):
+            yield Row(f"{path}, row {number}", fields)
+    except pyarrow.ArrowException as error:
+        raise InputError(f"cannot read {path} as Parquet: {error}") from None
+
+
+def _json_rows(path: Path, text: IO[str]) -> Iterator[Row]:
+    is_first = True
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_BYTES + 1), ""), 1):
+        bare = line.strip().removeprefix("\ufeff")
+        if not bare:
+            continue
+        if is_first and bare[0] == "[":
+            for index, fields in enumerate(_Array(path, text, line, number).items(), 1):
+                yield _row(f"{path}, record {index}", fields)
+            return
+        if is_first and bare == "{":
+            if len(document := line + text.read(MAX_RECORD_BYTES)) > MAX_RECORD_BYTES:
+                raise InputError(f"{path}, line {number}: the record is larger than {MAX_RECORD_BYTES >> 20} MB")
+            yield _row(f"{path}, record 1", _parse(document, path, number))
+            return
+        if len(line) > MAX_RECORD_BYTES:
+            raise InputError(f"{path}, line {number}: the record is larger than {MAX_RECORD_BYTES >> 20} MB")
+        is_first = False
+        yield _row(f"{path}, line {number}", _parse(bare, path, number))
+
+
+class _Array:
+    """A JSON array, of which only about one record is in memory at a time."""
+
+    def __init__(self, path: Path, stream: IO[str], first_line: str, line_number: int) -> None:
+        self._path, self._stream = path, stream
+        self._text, self._at, self._first_line = first_line, first_line.index("[") + 1, line_number
+
+    def items(self) -> Iterator[Any]:
+        mark = "]" if self._peek() == "]" else ","
+        self._at += mark == "]"
+        while mark == ",":
+            yield self._value()
+            if (mark := self._peek()) not in (",", "]"):
+                raise self._error("not valid JSON: Expecting ',' or ']'", self._at)
+            self._at += 1
+        if self._peek():
+            raise self._error("not valid JSON: Extra data", self._at)
+
+    def _peek(self) -> str:
+        """The next character that is not white space, or none at the end."""
+        while (space := _SEPARATOR.match(self._text, self._at)) and space.end() == len(self._text):
+            self._at = space.end()
+            if not self._read_more():
+                return ""
+        self._at = space.end() if space else self._at
+        return self._text[self._at]
+
+    def _value(self) -> Any:
+        self._peek()
+        while True:
+            try:
+                value, end = json.JSONDecoder().raw_decode(self._text, self._at)
+                self._text[self._at : end].encode()
+                self._at = end
+                return value
+            except UnicodeEncodeError as error:
+                raise self._error("the text is not UTF-8; save the file as UTF-8", self._at + error.start) from None
+            except json.JSONDecodeError as error:
+                failure = self._error(f"not valid JSON: {error.msg}", error.pos)
+                # An error far from the end is not for want of more text, unless a string runs on to there.
+                is_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
+                if is_cut and len(self._text) - self._at >= MAX_RECORD_BYTES:
+                    raise self._error(f"the record is larger than {MAX_RECORD_BYTES >> 20} MB", self._at) from None
+                if not is_cut or not self._read_more():
+                    raise failure from None
+            except (RecursionError, ValueError) as error:
+                raise self._error(f"not valid JSON: {error}", self._at) from None
+
+    def _read_more(self) -> bool:
+        self._first_line += self._text.count("\n", 0, self._at)
+        rest = self._text[self._at :]
+        more = self._stream.read(max(min(len(rest), MAX_RECORD_BYTES - len(rest)), 1 << 16))
+        self._text, self._at = rest + more, 0
+        return bool(more)
+
+    def _error(self, problem: str, position: int) -> InputError:
+        line = self._first_line + self._text.count("\n", 0, position)
+        return InputError(f"{self._path}, line {line}: {problem}")
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    try:
+        text.encode()
+        return json.loads(text)
+    except UnicodeEncodeError as error:
+        line = first_line + text.count("\n", 0, error.start)
+        raise InputError(f"{path}, line {line}: the text is not UTF-8; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise InputError(f"{path}, line {line}: not valid JSON: {error.msg} (column {error.colno})") from None
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path}, line {first_line}: not valid JSON: {error}") from None
+
+
+def _row(place: str, fields: Any) -> Row:
+    if not isinstance(fields, dict):
+        raise InputError(f"{place}: expected a JSON object, got {type(fields).__name__}")
+    return Row(place, fields)

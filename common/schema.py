@@ -1,0 +1,46 @@
+"""The base of every validated record, and readable messages for records that are invalid."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+
+class Record(BaseModel):
+    """Frozen, and strict about field names: a misspelt one is an error with a suggestion."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_slips(cls, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            for key, value in data.items():
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key {key!r}; {suggest(str(key), list(cls.model_fields))}")
+                # YAML reads `yes` as true, and pydantic would take that for 1.
+                if isinstance(value, bool) and not re.search("bool|Any|Json", str(cls.model_fields[key].annotation)):
+                    raise ValueError(f"{key}: it cannot be true or false, which is how YAML reads yes, no, on and off")
+        return data
+
+
+def suggest(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return (
+        f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known[:24])}{', ...' * (len(known) > 24)}"
+    )
+
+
+def explain(error: ValidationError) -> str:
+    """The first few problems, each after the path of its field."""
+    problems = []
+    found = error.errors()
+    # A list whose items are all invalid is also reported as too short, which is no further mistake.
+    parents = {problem["loc"][:length] for problem in found for length in range(len(problem["loc"]))}
+    for problem in [each for each in found if each["type"] != "too_short" or each["loc"] not in parents][:3]:
+        field = ".".join(str(part) for part in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ")
+        problems.append(f"{field}: {message}" if field else message)
+    return "; ".join(problems)

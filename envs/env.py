@@ -1,0 +1,59 @@
+"""The base class of environments. An environment turns a task into messages, and a policy's replies into an attempt."""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.policy import CountTokens, Messages
+from repairgym.rewards.attempt import Attempt
+from repairgym.tasks.replies import Reply
+from repairgym.tasks.task import Task
+
+
+class Env(ABC):
+    """An instance runs one episode, which by default ends after one reply.
+
+    The episode loop sets `task` before it calls `reset`, and `reply` before each `step`. A `lenient` environment also
+    accepts a patch that parses only after its format has been corrected. Training is lenient, and evaluation is not.
+    """
+
+    task: Task
+    reply: str
+
+    def __init__(self, config: EnvConfig, *, lenient: bool = False) -> None:
+        self.config, self.lenient = config, lenient
+
+    @abstractmethod
+    def messages(self, task: Task) -> Messages:
+        """The task's first prompt. It is also called outside episodes, so it must change nothing."""
+
+    @abstractmethod
+    def read(self, task: Task, text: str) -> Reply:
+        """Finds the patch in a reply."""
+
+    @abstractmethod
+    def demonstration(self, task: Task) -> str | None:
+        """A correct reply for SFT to imitate, if the task has one."""
+
+    def reset(self, task: Task, seed: int) -> Messages:
+        """Starts the episode, and returns the messages that the policy sees first."""
+        return self.messages(task)
+
+    def step(self, reply: str) -> Messages | None:
+        """Returns the messages that follow the policy's reply, or None to end the episode."""
+        return None
+
+    def result(self) -> Attempt:
+        """The attempt that is graded and rewarded. By default it is the last reply."""
+        return Attempt(self.task, self.reply, self.read(self.task, self.reply))
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what the episode holds, however it has ended."""
+
+    def fresh(self, *, lenient: bool | None = None) -> Self:
+        """Another environment of the same kind and settings."""
+        return type(self)(self.config, lenient=self.lenient if lenient is None else lenient)
+
+    def fits(self, task: Task, count_tokens: CountTokens) -> bool:
+        """Whether the task's first prompt is short enough."""
+        return self.config.allows(count_tokens(self.messages(task)))

@@ -1,0 +1,135 @@
+"""The results of a run or an evaluation, for a person."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from rich.syntax import Syntax
+from rich.table import Table
+
+from repairgym.common.rows import read_rows
+from repairgym.jobs.console import output
+from repairgym.jobs.evaluation.grade import describe
+from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.tasks.diffs import write_diff
+from repairgym.tasks.replies import read_reply
+from repairgym.tasks.sources import load_tasks
+
+
+def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
+    stages = summary["stages"]
+    for result in summary["data"]:
+        output.print(_describe_data(result), soft_wrap=True)
+    if summary["reward_models"]:
+        output.print(_reward_model_table(summary["reward_models"]))
+    if summary["editors"]:
+        output.print(_editor_table(summary["editors"]))
+    if not stages:
+        return
+    output.print(_table("Held-out", stages, stages))
+    for benchmark in stages[0]["benchmarks"]:
+        output.print(_table(benchmark, stages, [stage["benchmarks"][benchmark] for stage in stages]))
+    if len(stages) > 1:
+        _show_repair(folder, stages[-1]["name"])
+        output.print(f"The model is in {folder.location}/model", soft_wrap=True)
+
+
+def show_evaluation(summary: dict[str, Any], out: Path) -> None:
+    retrieval = summary["retrieval"]
+    title = f"{summary['num_tasks']} tasks" + (f", {retrieval} retrieval" if retrieval else "")
+    table = Table("Measure", "Rate", "95% interval", title=title)
+    rows = {"greedy pass@1": {"value": summary["pass_at_1"], "interval": summary["interval"]}}
+    rows |= {f"sampled {name.replace('_at_', '@')}": row for name, row in summary["sampled"].items()}
+    for name, row in rows.items():
+        table.add_row(name, f"{row['value']:.1%}", _interval(row))
+    output.print(table)
+    output.print(f"Greedy replies: {describe(Counter(summary['statuses']))}", soft_wrap=True)
+    output.print(f"Replies, results and predictions are in {out}", soft_wrap=True)
+
+
+def show_rounds(summary: dict[str, Any], out: Path) -> None:
+    title = f"{summary['num_tasks']} tasks, feedback: {summary['feedback']}"
+    table = Table("Round", "pass@1 so far", "95% interval", "Given feedback", "Fix given away", title=title)
+    for row in summary["rounds"]:
+        rates = f"{row['pass_at_1']:.1%}", _interval(row)
+        table.add_row(str(row["round"]), *rates, str(row["with_feedback"]), f"{row['leak']:.1%}")
+    output.print(table, f"Feedback, edits and predictions are in {out}")
+
+
+def show_reward_accuracy(summary: dict[str, Any], out: Path) -> None:
+    scorers = summary["scorers"]
+    labels = [f"{each['kind']} {number}" for number, each in enumerate(scorers, 1)]
+    table = Table("Measure", *labels, title=f"Correct and wrong feedback on {summary['num_tasks']} tasks")
+    for measure in (name for name in scorers[0] if name not in ("kind", "model")):
+        table.add_row(measure, *("undefined" if each[measure] is None else f"{each[measure]:.3f}" for each in scorers))
+    output.print(table)
+    for label, each in zip(labels, scorers, strict=True):
+        output.print(f"{label}: {each['model']}", soft_wrap=True)
+    output.print(f"The figures are in {out / 'summary.json'}", soft_wrap=True)
+
+
+def _interval(row: dict[str, Any]) -> str:
+    return "{:.1%} to {:.1%}".format(*row["interval"])
+
+
+def _table(title: str, stages: list[dict[str, Any]], scores: list[dict[str, Any]]) -> Table:
+    title = f"{title} pass@1, greedy, on {scores[0]['num_tasks']} tasks"
+    title += f", {stages[0]['retrieval']} retrieval" if stages[0]["retrieval"] else ""
+    table = Table("Stage", "Format", "pass@1", "95% interval", "Gain in points (95% interval)", title=title)
+    for stage, score in zip(stages, scores, strict=True):
+        change = ""
+        if gain := score.get("gain"):
+            low, high = (100 * bound for bound in gain["interval"])
+            change = f"{100 * gain['value']:+.1f} ({low:+.1f} to {high:+.1f}) over {gain['over']}"
+        interval = _interval(score)
+        table.add_row(stage["name"], stage["reply_format"], f"{score['pass_at_1']:.1%}", interval, change)
+    return table
+
+
+def _describe_data(result: dict[str, Any]) -> str:
+    if result["kind"] == "demonstrations":
+        yields = ", ".join(
+            f"{own['kept']} of {own['offered']} from the {name}" for name, own in result["sources"].items()
+        )
+        return f"{result['name']}: passed the tests: {yields}"
+    if result["kind"] == "candidates":
+        return "{name}: the mean reward is {mean_reward:.3f}, and of each task's best {best_reward:.3f}".format(
+            **result
+        )
+    rules = ", ".join(f"{rule} {share:.1%}" for rule, share in result["train"]["rules"].items())
+    return f"{result['name']}: {result['train']['num_patches']} training patches, labelled by: {rules}"
+
+
+def _editor_table(results: list[dict[str, Any]]) -> Table:
+    table = Table("Stage", "Feedback", "pass@1", "95% interval", "Tasks", title="Editors, on held-out tasks")
+    for result in results:
+        for number, (kind, row) in enumerate(result["held_out"].items()):
+            figures = f"{row['pass_at_1']:.1%}", _interval(row), str(row["num_tasks"])
+            table.add_row("" if number else result["name"], kind, *figures)
+    return table
+
+
+def _reward_model_table(results: list[dict[str, Any]]) -> Table:
+    table = Table("Stage", "Reads", "Measure", "Value", "Chance", "Count", title="Reward models, on held-out tasks")
+    for result in results:
+        for number, (measure, row) in enumerate(result["held_out"].items()):
+            figures = ("" if row.get(key) is None else f"{row[key]:.3f}" for key in ("value", "chance"))
+            names = ("", "") if number else (result["name"], result["reads"])
+            table.add_row(*names, measure, *figures, str(row["count"]))
+    return table
+
+
+def _show_repair(folder: RunFolder, stage: str) -> None:
+    """By preference, one that the untrained model could not make."""
+    held_out = folder.eval_folder()
+    before, after = ([row.fields for row in read_rows(held_out / f"{name}.jsonl")] for name in ("base", stage))
+    repaired = [number for number, row in enumerate(after) if row["status"] == "passed"]
+    if repaired:
+        number = min(repaired, key=lambda number: before[number]["status"] == "passed")
+        task = load_tasks(held_out / "tasks.jsonl")[number]
+        output.print(f"A held-out repair by {stage}, which passes its tests. {task.id}: {task.description}")
+        if feedback := after[number].get("feedback"):
+            output.print(f"Its feedback: {feedback}")
+        if task.repository is None:
+            changes = read_reply(after[number]["completion"], task.files).patch.apply(task.files)
+            output.print(Syntax(write_diff(task.files, changes).rstrip(), "diff", background_color="default"))

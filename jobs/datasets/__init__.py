@@ -1,0 +1,1 @@
+"""Makes tasks from repositories and from submission logs."""

@@ -1,0 +1,52 @@
+"""Runs whole programs on tests, and remembers what came of it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from repairgym.jobs.evaluation.graders import open_grader
+from repairgym.jobs.store.jsonl import JsonlCache, digest
+from repairgym.sandbox.config import SandboxConfig
+from repairgym.tasks.patch import Patch
+from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Status, Submission
+
+_MAX_OUTPUT = 1 << 16
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Status
+    passes: list[bool]
+
+
+class Runner:
+    """A sandbox starts only if there is something new to run."""
+
+    def __init__(self, folder: Path, sandbox: SandboxConfig, address: str | None = None) -> None:
+        self._cache, self._sandbox, self._address = JsonlCache(folder / "runs.jsonl"), sandbox, address
+
+    def judge(self, title: str, tasks: Sequence[Task]) -> list[Result]:
+        """Of each task's own files. After one timeout its other tests are not run."""
+        return [Result(**value) for value in self._resolve(title, tasks, None)]
+
+    def outputs(self, title: str, tasks: Sequence[Task], repeat: int) -> list[list[str | None]]:
+        """What each test printed; None if it crashed, met a limit or printed too much. A new `repeat` runs it anew."""
+        return self._resolve(title, tasks, repeat)
+
+    def _resolve(self, title: str, tasks: Sequence[Task], repeat: int | None) -> list[Any]:
+        def work(new: list[Task]) -> Iterator[tuple[int, Any]]:
+            config = self._sandbox.model_copy(update={"max_timeouts": 1 if repeat is None else None, "cache_size": 0})
+            with open_grader(config, new, self._address) as grader:
+                verdicts = grader.grade(Submission(task, Patch(), keep_output=repeat is not None) for task in new)
+                for index, verdict in enumerate(verdicts):
+                    verdict.or_raise(new[index])
+                    if repeat is None:
+                        yield index, vars(Result(verdict.status, [test.status == "passed" for test in verdict.tests]))
+                    else:
+                        yield index, [t.output if len(t.output or "") <= _MAX_OUTPUT else None for t in verdict.tests]
+
+        what_runs = {"language", "files", "tests", "limits", "compile_flags"}
+        keys = (digest(task.model_dump(include=what_runs), self._sandbox.image, repeat) for task in tasks)
+        return self._cache.resolve(title, list(zip(keys, tasks, strict=True)), work)

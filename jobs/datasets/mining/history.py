@@ -1,0 +1,97 @@
+"""Tasks from commits that change source and tests, where tests fail without the change to the source."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from repairgym.jobs.datasets.mining.harvest import Dropped, Harvest, Workshop
+from repairgym.jobs.datasets.mining.project import (
+    Project,
+    belongs_to_tests,
+    exact_diff,
+    is_source,
+    is_test_module,
+    is_text,
+    reference_fields,
+)
+from repairgym.jobs.datasets.mining.trials import Finding, confirm, failures, first_problem, passes, run_tests
+from repairgym.tasks.diffs import write_diff
+from repairgym.tasks.git import Commit, Snapshot
+from repairgym.tasks.patch import MAX_PATCH_BYTES, Changes
+from repairgym.tasks.task import PytestTests, Task
+from repairgym.tasks.verdict import Grader
+
+_NUM_CONFIRMATIONS = 2
+_TRAILER = re.compile(r"^([\w-]+-by|Change-Id|git-svn-id): .*\n?", re.MULTILINE | re.IGNORECASE)
+
+
+def mine_commits(
+    project: Project, commits: Sequence[Commit], grader: Grader, workshop: Workshop, max_lines: int, limit: int | None
+) -> Harvest:
+    return workshop.harvest(_candidates(project, commits, max_lines), lambda task: _try(grader, task), limit)
+
+
+def _candidates(project: Project, commits: Sequence[Commit], max_lines: int) -> Iterator[Task | Dropped]:
+    seen: set[str] = set()
+    for commit in commits:
+        candidate = _candidate(project, commit, max_lines, seen)
+        yield Dropped(project.task_id(commit.hash), candidate) if isinstance(candidate, str) else candidate
+
+
+def _candidate(project: Project, commit: Commit, max_lines: int, seen: set[str]) -> Task | str:
+    """A task with its tests not yet listed, or the reason that there is none."""
+    if len(commit.parents) != 1:
+        return "a merge" if commit.parents else "no parent"
+    paths = project.git.changed_paths(commit.parents[0], commit.hash)
+    before, after = Snapshot(project.git, commit.parents[0]), Snapshot(project.git, commit.hash)
+    if not any(map(is_source, paths)):
+        return "no change to Python source"
+    if not any(is_test_module(path) and path in after for path in paths):
+        return "no change to a test module"
+    old, fix = _changes(before, after, [path for path in paths if is_source(path)])
+    old_tests, tests = _changes(before, after, [path for path in paths if belongs_to_tests(path)])
+    if not all(map(is_text, [*old.values(), *fix.values()])):
+        return "source that is not UTF-8"
+    lines = [line for line in write_diff(old, fix, context=0).split("\n") if line.startswith(("+", "-"))]
+    if not lines:
+        return "no change to Python source"
+    if sum(not line.startswith(("+++ ", "--- ")) for line in lines) > max_lines:
+        return f"more than {max_lines} changed lines of source"
+    if (change := "\n".join(lines)) in seen:
+        return "the same change as a later commit"
+    seen.add(change)
+    tests = {path: text for path, text in tests.items() if is_text(text) and len(text or "") < MAX_PATCH_BYTES // 8}
+    diffs = {path: exact_diff(old_tests, {path: text}) for path, text in tests.items()}
+    whole = {path: text for path, text in tests.items() if text is not None and not diffs[path]}
+    if not any(is_test_module(path) and text for path, text in tests.items()):
+        return "no change to a test module"
+    return Task.model_validate(
+        {
+            "id": project.task_id(commit.hash),
+            "description": _TRAILER.sub("", commit.message).strip(),
+            "repository": project.repository(commit.parents[0], after),
+            "tests": PytestTests(
+                files=whole, patch="".join(filter(None, diffs.values())) or None, options=project.pytest_options
+            ),
+            **reference_fields(old, fix),
+        }
+    )
+
+
+def _changes(before: Mapping[str, str], after: Mapping[str, str], paths: list[str]) -> tuple[dict[str, str], Changes]:
+    """The old and new text of the files that differ in more than their mode."""
+    old, new = ({path: files[path] for path in paths if path in files} for files in (before, after))
+    return old, {path: new.get(path) for path in paths if new.get(path) != old.get(path)}
+
+
+def _try(grader: Grader, task: Task) -> Finding:
+    buggy = run_tests(grader, task)
+    if not failures(buggy):
+        problem = first_problem(buggy)
+        return Finding(reason="tests that hit a limit" if problem else "no test fails before", detail=problem)
+    repaired = run_tests(grader, task, repaired=True)
+    failed, passed = set(failures(buggy)), set(passes(buggy))
+    # A module that cannot be imported yet reports none of its tests by their real names.
+    fail_to_pass = [name for name in passes(repaired) if name in failed or name not in buggy]
+    if not fail_to_pass:
+        return Finding(reason="the failing tests fail after too", detail=first_problem(repaired))
+    return confirm(grader, task, fail_to_pass, [n for n in passes(repaired) if n in passed], _NUM_CONFIRMATIONS)

@@ -1,0 +1,91 @@
+"""A Python project in git: which files are its tests and its source, and what its tests run in."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from repairgym.common.rows import data_files
+from repairgym.sandbox.protection import TEST_FOLDERS
+from repairgym.tasks.dependencies import declared_requirements
+from repairgym.tasks.diffs import read_diff, write_diff
+from repairgym.tasks.git import Git
+from repairgym.tasks.patch import PatchError
+from repairgym.tasks.readers.trees import tree_tasks
+from repairgym.tasks.task import Repository
+
+_TEST_MODULE = re.compile(r"test_.*\.py|.*_test\.py|tests?\.py")
+_NOT_SOURCE = ("doc", "docs", "example", "examples", "benchmarks", "setup.py", "noxfile.py")
+
+
+@dataclass(frozen=True)
+class Project:
+    git: Git
+    setup: str | None = None
+    venv: Path | None = None
+    pytest_options: tuple[str, ...] = ()
+
+    def task_id(self, commit: str) -> str:
+        return f"{self.git.path.name.removesuffix('.git') or self.git.path.parent.name}-{commit[:10]}"
+
+    def repository(self, commit: str, files: Mapping[str, str]) -> Repository:
+        """Unless the user gave an environment, it is the one that `files` declare."""
+        return Repository(
+            path=str(self.git.path),
+            commit=commit,
+            setup=self.setup,
+            venv=os.path.abspath(self.venv.expanduser()) if self.venv else None,
+            requirements=() if self.setup or self.venv else declared_requirements(files),
+        )
+
+    def installed(self) -> list[str]:
+        """What the user's virtual environment holds, which a task does not record."""
+        return sorted(path.name for path in self.venv.expanduser().glob("lib/*/*/*-info")) if self.venv else []
+
+
+def is_project(folder: Path) -> bool:
+    """Rather than a folder of tasks, or a benchmark's checkout."""
+    if (folder / "HEAD").is_file() and (folder / "objects").is_dir():
+        return True
+    if not folder.is_dir() or not any(_TEST_MODULE.fullmatch(path.name) for path in folder.rglob("*.py")):
+        return False
+    try:
+        return ((folder / ".git").exists() or not data_files(folder)) and not tree_tasks(folder)
+    except ValueError:  # An incomplete benchmark, which reading it reports.
+        return False
+
+
+def is_test_module(path: str) -> bool:
+    return _TEST_MODULE.fullmatch(PurePosixPath(path).name) is not None and path.isprintable()
+
+
+def belongs_to_tests(path: str) -> bool:
+    *folders, name = PurePosixPath(path).parts
+    is_nearby = name == "conftest.py" or any(folder in TEST_FOLDERS for folder in folders)
+    return is_test_module(path) or (is_nearby and path.isprintable())
+
+
+def is_source(path: str) -> bool:
+    is_python = path.endswith(".py") and path.isprintable()
+    return is_python and not belongs_to_tests(path) and path.partition("/")[0] not in _NOT_SOURCE
+
+
+def is_text(content: str | None) -> bool:
+    return re.search("[\0\udc80-\udcff]", content or "") is None
+
+
+def exact_diff(before: Mapping[str, str], changes: Mapping[str, str | None]) -> str | None:
+    """None where a diff would not give these very texts, as with an empty file or changed line ends."""
+    diff = write_diff(before, changes)
+    try:
+        return diff if is_text(diff) and read_diff(diff).apply(before) == changes else None
+    except PatchError:
+        return None
+
+
+def reference_fields(before: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, object]:
+    """A task's reference as a diff, which is small, or else as whole files."""
+    if diff := exact_diff(before, changes):
+        return {"reference_patch": diff}
+    return {"reference": {path: text for path, text in changes.items() if text is not None}}

@@ -1,0 +1,52 @@
+"""A policy whose replies are stored, so that a command that is run again asks nothing twice."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from repairgym.actors.rollout.frozen import open_policy, split_source
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.episodes import generate_within
+from repairgym.envs.policy import GenerationRequest, Messages, Policy, Turn, in_order
+from repairgym.jobs.store.jsonl import JsonlCache, digest
+
+_KEY_FIELDS = ("messages", "temperature", "seed", "top_p")
+
+
+@dataclass(frozen=True)
+class CachedPolicy:
+    """It stores only text, in the folder's `replies.jsonl`, so it serves episodes of one turn."""
+
+    policy: Policy
+    model: str
+    env: EnvConfig
+    folder: Path
+
+    def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
+        return self.policy.count_tokens(messages, history)
+
+    def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
+        identity: tuple[object, ...] = (self.model, version_of(self.model), self.env.max_reply_tokens)
+        identity += (self.env.chat_template_kwargs,) if self.env.chat_template_kwargs else ()  # Old keys stay valid.
+        identity += ({"parameters": self.env.endpoint_parameters},) if self.env.endpoint_parameters else ()
+        keyed = [(digest(identity, {name: getattr(each, name) for name in _KEY_FIELDS}), each) for each in requests]
+        texts = JsonlCache(self.folder / "replies.jsonl").resolve(
+            f"asking {self.model}", keyed, lambda new: ((at, turn.text) for at, turn in self.policy.generate(new))
+        )
+        return enumerate(map(Turn, texts))
+
+    def ask(self, prompts: Sequence[tuple[str, int]], temperature: float = 0) -> list[str | None]:
+        """The reply to each text and seed, or None where the text is too long."""
+        requests = [GenerationRequest([{"role": "user", "content": text}], temperature, seed) for text, seed in prompts]
+        turns = in_order(generate_within(self.env, requests, self))
+        return [None if turn.stop_reason == "prompt_too_long" else turn.text for turn in turns]
+
+
+def open_cached(source: str, concurrency: int, env: EnvConfig, folder: Path, num_loaded: int = 1) -> CachedPolicy:
+    model, endpoint = split_source(source)
+    return CachedPolicy(open_policy(model, endpoint, concurrency, env, num_loaded), model, env, folder)
+
+
+def version_of(model: str) -> str:
+    """A value that changes when a model's folder is trained again."""
+    return repr([(file.name, file.stat().st_mtime_ns) for file in sorted(Path(model).glob("*.safetensors"))])

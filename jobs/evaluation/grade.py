@@ -1,0 +1,78 @@
+"""Grades repairs and stores the results."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from repairgym.common.errors import InputError
+from repairgym.common.rows import FORMAT_VERSION, write_rows
+from repairgym.jobs.console import progress
+from repairgym.jobs.store.results import verdict_row
+from repairgym.tasks.diffs import reference_of
+from repairgym.tasks.patch import Patch
+from repairgym.tasks.predictions import read_predictions
+from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Grader, Submission, Verdict
+
+
+@dataclass(frozen=True)
+class Work:
+    submissions: Iterable[Submission]
+    count: int
+    tasks: list[Task]
+    """Those that have a submission."""
+
+
+def plan_grading(tasks: list[Task], repairs: Path | Literal["reference", "buggy"]) -> Work:
+    """Every record is checked now, so that a bad one is not found hours into the run."""
+    if not isinstance(repairs, Path):
+        patches = {task.id: Patch() if repairs == "buggy" else reference_of(task) for task in tasks}
+        if lacking := [task_id for task_id, patch in patches.items() if patch is None]:
+            raise InputError(f"{len(lacking)} tasks have no reference, such as {lacking[0]}")
+        return Work([Submission(task, patches[task.id] or Patch()) for task in tasks], len(tasks), tasks)
+    by_id = {task.id: task for task in tasks}
+    held = None if repairs.is_file() else list(read_predictions(repairs, by_id))  # A pipe can be read only once.
+    counts = Counter(prediction.task_id for prediction in held or read_predictions(repairs, by_id))
+    if not counts:
+        raise InputError(f"there are no predictions in {repairs}")
+    submissions = (
+        Submission(by_id[p.task_id], p.to_patch(by_id[p.task_id])) for p in held or read_predictions(repairs, by_id)
+    )
+    return Work(submissions, counts.total(), [by_id[task_id] for task_id in counts])
+
+
+def grade_to_file(submissions: Iterable[Submission], count: int, grader: Grader, out: Path) -> Counter[str]:
+    """Streams, so memory does not grow with `count`. Returns how many got each status."""
+    statuses: Counter[str] = Counter()
+    task_ids: deque[str] = deque()
+
+    def noted() -> Iterator[Submission]:
+        for submission in submissions:
+            task_ids.append(submission.task.id)
+            yield submission
+
+    def rows() -> Iterator[dict[str, object]]:
+        with progress("grading", count) as advance:
+            for verdict in grader.grade(noted()):
+                statuses[verdict.status] += 1
+                advance(f"{statuses['passed']} passed")
+                yield {"version": FORMAT_VERSION, "task_id": task_ids.popleft(), **verdict_row(verdict)}
+
+    write_rows(out, rows())
+    return statuses
+
+
+def grade_all(submissions: Sequence[Submission], grader: Grader, title: str) -> list[Verdict]:
+    """Raises where the sandbox failed."""
+    verdicts = []
+    with progress(title, len(submissions)) as advance:
+        for submission, verdict in zip(submissions, grader.grade(submissions), strict=True):
+            verdicts.append(verdict.or_raise(submission.task))
+            advance("")
+    return verdicts
+
+
+def describe(statuses: Counter[str]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in statuses.most_common())

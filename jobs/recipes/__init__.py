@@ -1,0 +1,1 @@
+"""Recipes: their schema, their loader, and the ones that are shipped."""

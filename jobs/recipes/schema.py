@@ -1,0 +1,291 @@
+"""The schema of a recipe."""
+
+from collections.abc import Mapping
+from itertools import takewhile
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from repairgym.actors.executor.config import ExecutorConfig
+from repairgym.actors.learner.config import LearnerConfig, LoraConfig
+from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.rollout.frozen import EditorConfig
+from repairgym.actors.scorer.config import ScorerConfig
+from repairgym.cluster.plan import Demand
+from repairgym.common.schema import Record
+from repairgym.envs.config import EnvConfig
+from repairgym.jobs.recipes.stages import BASE, Name, RlStage, Stage, Teacher
+from repairgym.tasks.replies import ReplyFormat
+
+
+class ScratchModel(Record):
+    """A small Llama with random weights."""
+
+    width: int = Field(default=128, ge=8)
+    """Of the hidden states."""
+    layers: int = Field(default=4, ge=1)
+    """Transformer blocks."""
+    heads: int = Field(default=4, ge=1)
+    """Of attention. `width` must be a multiple of twice this."""
+    vocabulary: int = Field(default=1024, ge=258)
+    """The most tokens that its tokenizer learns from the tasks."""
+
+    def llama_config(self, vocabulary: int, end_token: int = 0) -> Any:
+        from transformers import LlamaConfig
+
+        return LlamaConfig(
+            vocab_size=vocabulary,
+            hidden_size=self.width,
+            intermediate_size=3 * self.width,
+            num_hidden_layers=self.layers,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.heads,
+            max_position_embeddings=4096,
+            initializer_range=self.width**-0.5 / 2,
+            tie_word_embeddings=True,
+            bos_token_id=None,
+            eos_token_id=end_token,
+        )
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError("width must be a multiple of twice the heads")
+        return self
+
+
+class TasksConfig(Record):
+    """The tasks that a run trains and evaluates on."""
+
+    train: str
+    """A file or folder of tasks, a benchmark, or `builtin:NAME`."""
+    held_out: Annotated[float, Field(gt=0)] | str = Field(default=0.1, union_mode="left_to_right")
+    """How many of `train` to hold out (below 1, a share), or a source of its own."""
+    inject: int | None = Field(default=None, ge=1)
+    """Treats `train` and `held_out` as correct programs, and makes up to this many buggy tasks of each."""
+    benchmarks: dict[Name, str] = Field(default_factory=dict)
+    """More sources that every stage is evaluated on."""
+
+
+class BaseStage(Record):
+    """How the untrained model is evaluated."""
+
+    formats: tuple[ReplyFormat, ...] = Field(default=("whole", "edits", "diff"), min_length=1)
+    """The untrained model is scored in whichever of these does best on `trial_tasks` training tasks."""
+    trial_tasks: int = Field(default=32, ge=1)
+    """With one format, none is tried."""
+
+
+class ClusterConfig(Record):
+    """The Ray cluster that a run uses."""
+
+    address: str | None = None
+    """A Ray cluster to join. By default RAY_ADDRESS, or else a Ray of the run's own."""
+    dashboard: bool = True
+    """Whether a Ray of the run's own serves its dashboard."""
+    wait_seconds: float = Field(default=0, ge=0)
+    """How long to wait for room, from an autoscaler or other jobs. With 0, a run that does not fit fails at once."""
+    expected_gpus: int = Field(default=0, ge=0)
+    """How many `gpus: auto` plans for if there are none, or if the run waits for more. With 0 it runs on the CPU."""
+    gpu_memory_gib: float | None = Field(default=None, gt=0)
+    """The memory of one GPU, for the plan. By default what the GPUs have, or 80 if there is none to ask."""
+    max_restarts: int = Field(default=3, ge=0)
+    """How often in a row the run may go back to one checkpoint, after losing its learner."""
+
+
+class LoggingConfig(Record):
+    """What a run records beside `metrics.jsonl`."""
+
+    tensorboard: bool = True
+    """Also logs to `tensorboard/` in the run folder."""
+    wandb_project: str | None = None
+    """Also logs to this project of Weights & Biases."""
+    groups_per_step: int = Field(default=4, ge=0)
+    """How many of each step's groups go to `samples.jsonl`."""
+
+
+class Recipe(Record):
+    """All that defines a run: its model, tasks, stages and workers."""
+
+    version: Literal[1] = 1
+    """Of the format."""
+    run_dir: Annotated[str, Field(pattern="://")] | Path = Field(union_mode="left_to_right")
+    """A folder, or one in object storage, as s3://BUCKET/PATH or gs://BUCKET/PATH."""
+    seed: int = Field(default=0, ge=0)
+    """For new weights, the order of tasks and every sample."""
+    model: str | None = None
+    """A Hugging Face name or folder."""
+    scratch: ScratchModel | None = None
+    """In place of `model`."""
+    tasks: TasksConfig
+    """What is trained and evaluated on."""
+    env: EnvConfig = EnvConfig()
+    """The policy's prompts and replies."""
+    editor: EditorConfig | None = None
+    """With one, the policy writes feedback, and the editor writes the patch."""
+    base: BaseStage = BaseStage()
+    """The evaluation of the untrained model."""
+    stages: tuple[Annotated[Stage, Field(discriminator="kind")], ...] = Field(min_length=1)
+    """They run in this order."""
+    gpus: Literal["auto"] | Annotated[int, Field(ge=0)] | None = None
+    """Divides GPUs between the roles whose own `gpus` is not set: all that there are, or this many."""
+    rollout: RolloutConfig = RolloutConfig()
+    """The workers that sample."""
+    executor: ExecutorConfig = ExecutorConfig()
+    """The workers that run tests, and their sandbox."""
+    scorer: ScorerConfig = ScorerConfig()
+    """The workers that compute rewards."""
+    learner: LearnerConfig = LearnerConfig()
+    """The ranks that train."""
+    cluster: ClusterConfig = ClusterConfig()
+    """The Ray that the run uses."""
+    logging: LoggingConfig = LoggingConfig()
+    """What is recorded beside `metrics.jsonl`."""
+
+    @property
+    def named_stages(self) -> dict[str, Stage]:
+        return {stage.label: stage for stage in self.stages}
+
+    @property
+    def rl_stages(self) -> list[RlStage]:
+        return [stage for stage in self.stages if isinstance(stage, RlStage)]
+
+    @property
+    def order(self) -> list[str]:
+        """The untrained policy is scored as soon as there is an editor to score it with."""
+        names, num_editors = list(self.named_stages), sum(stage.output == "editor" for stage in self.stages)
+        return [*names[:num_editors], BASE, *names[num_editors:]]
+
+    @property
+    def demands(self) -> list[Demand]:
+        rollout, executor, scorer, learner = self.rollout, self.executor, self.scorer, self.learner
+        editors = [] if self.editor is None else [self.editor.rollout]
+        return [
+            rollout.demand("rollout"),
+            *(pool.demand("editor") for pool in editors),
+            *(teacher.rollout.demand("teacher") for teacher in self.local_teachers[:1]),
+            executor.demand,
+            Demand("scorer", scorer.workers, scorer.cpus, scorer.gpus),
+            Demand("learner", learner.ranks, learner.cpus, learner.gpus),
+        ]
+
+    @property
+    def local_teachers(self) -> list[Teacher]:
+        """Those that run in the cluster, and not behind an endpoint."""
+        return [self.section(key.removesuffix(".rollout")) for key in self.rollout_keys("teacher")]
+
+    @property
+    def has_reward_models(self) -> bool:
+        return any(stage.features & {"learned", "model"} or stage.output == "reward model" for stage in self.stages)
+
+    def rollout_keys(self, role: str) -> list[str]:
+        """The dotted keys of the `rollout` settings of the policy, the editor or the teachers."""
+        if role != "teacher":
+            return ["rollout" if role == "rollout" else f"{role}.rollout"]
+        teachers = {name: getattr(stage, "teacher", None) for name, stage in self.named_stages.items()}
+        return [f"stages.{name}.teacher.rollout" for name, each in teachers.items() if each and each.endpoint is None]
+
+    def section(self, key: str) -> Any:
+        """What is under a dotted key. Stages go by their names."""
+        node: Any = self
+        for part in filter(None, key.split(".")):
+            node = (
+                node[part] if isinstance(node, dict) else node.named_stages if part == "stages" else getattr(node, part)
+            )
+        return node
+
+    def is_set(self, key: str) -> bool:
+        """Whether the recipe gives this setting, rather than leaving it at its default."""
+        parent, _, name = key.rpartition(".")
+        return name in self.section(parent).model_fields_set and self.section(key) is not None
+
+    def with_settings(self, settings: Mapping[str, Any], *, validate: bool = True) -> Self:
+        """A copy with other values under these dotted keys. They then count as set."""
+        recipe = self
+        for key, value in settings.items():
+            recipe = _with_setting(recipe, key.split("."), value)
+        if validate:
+            type(self).model_validate(recipe.model_dump())
+        return recipe
+
+    def as_stored(self) -> dict[str, Any]:
+        """Every setting, as plain data. While `gpus` has yet to be divided, those that it may decide are left out."""
+        data = self.model_dump(mode="json")
+        samplers = ["rollout", *["editor.rollout"] * (self.editor is not None), *self.rollout_keys("teacher")]
+        for key in ["learner", "scorer", *samplers] if self.gpus is not None else ():
+            node = data
+            for part in key.split("."):
+                node = node[list(self.named_stages).index(part)] if isinstance(node, list) else node[part]
+            for name in node.keys() - self.section(key).model_fields_set:
+                del node[name]
+        return data
+
+    @property
+    def editor_stage(self) -> str | None:
+        """The stage that trains the editor in use, if one does."""
+        is_ours = self.editor is not None and self.editor.endpoint is None and self.editor.model in self.named_stages
+        return self.editor.model if self.editor and is_ours else None
+
+    def parent_of(self, name: str) -> str:
+        """The stage whose model this one takes."""
+        return self.named_stages[name].parent(self._before(name))
+
+    def data_of(self, name: str) -> str | None:
+        """The stage that makes this one's training data."""
+        return self.named_stages[name].source(self._before(name))
+
+    def inputs_of(self, name: str) -> list[str]:
+        """The stages that must finish before this one. The first gives its model."""
+        if (stage := self.named_stages.get(name)) is None:
+            return [self.editor_stage] if self.editor_stage else []
+        editor = None if stage.output == "editor" else self.editor_stage
+        others = [self.data_of(name), *(model for _, model in stage.reward_models), editor]
+        return [self.parent_of(name), *(other for other in others if other and other in self.named_stages)]
+
+    def _before(self, name: str) -> dict[str, Stage]:
+        return dict(takewhile(lambda pair: pair[0] != name, self.named_stages.items()))
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if (self.model is None) == (self.scratch is None):
+            raise ValueError("give either `model` or `scratch`")
+        names = [BASE, "tasks", *(stage.label for stage in self.stages)]
+        if taken := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"stages: the name {taken!r} is taken; give the stage another `name`")
+        if self.editor_stage and self.named_stages[self.editor_stage].output != "editor":
+            raise ValueError(f"editor.model: {self.editor_stage!r} is not an editor stage")
+        if self.editor is not None and self.env.entry_point is not None:
+            raise ValueError("env.entry_point: a custom environment takes patches, so it cannot go with an `editor`")
+        if self.rollout.sleep and (ahead := next((stage for stage in self.rl_stages if stage.max_staleness), None)):
+            raise ValueError(
+                f"stages.{ahead.label}.max_staleness: with rollout.sleep, sampling and learning take turns"
+            )
+        for name, stage in self.named_stages.items():
+            self._check_purpose(name, stage.features)
+            earlier = self._before(name)
+            try:
+                stage.check(earlier)
+            except ValueError as error:
+                raise ValueError(f"stages.{name}.{error}") from None
+            for role, model in stage.reward_models:
+                if model in names and (model not in earlier or earlier[model].kind != f"{role}_reward"):
+                    raise ValueError(f"stages.{name}.rewards: {model!r} is not an earlier {role}_reward stage")
+        return self
+
+    def _check_purpose(self, name: str, features: set[str]) -> None:
+        """With an `editor` the policy writes feedback, and without one it writes patches."""
+        if self.editor is None and (misfits := features & {"editor", "correct_wrong", "leak"}):
+            raise ValueError(f"stages.{name}: `{min(misfits)}` is for feedback, and needs the recipe's `editor`")
+        if self.editor is not None and (misfits := features & {"demonstrations", "samples", "learned"}):
+            raise ValueError(f"stages.{name}: `{min(misfits)}` is for patches, but with an `editor` there is feedback")
+        if self.env.entry_point is not None and "rllib" in features:
+            raise ValueError(f"stages.{name}: RLlib's episodes have one turn, so it takes no env.entry_point")
+
+
+def _with_setting(node: Any, path: list[str], value: Any) -> Any:
+    name, *rest = path
+    if isinstance(node, tuple):
+        return tuple(_with_setting(each, rest, value) if each.label == name else each for each in node)
+    inner = getattr(node, name) or (LoraConfig() if name == "lora" else None)
+    return node.model_copy(update={name: _with_setting(inner, rest, value) if rest else value})

@@ -1,0 +1,392 @@
+"""The kinds of stage: the settings of each, which earlier stages it takes its inputs from, and how it checks them."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from repairgym.actors.learner.config import (
+    DpoConfig,
+    GrpoConfig,
+    ObjectiveConfig,
+    Optimization,
+    PpoConfig,
+    RankingConfig,
+    SftConfig,
+)
+from repairgym.actors.rollout.frozen import FrozenModel
+from repairgym.common.schema import Record
+from repairgym.rewards.examples import Change, Reads, Target
+from repairgym.rewards.registry import ExecutionReward, RewardConfig
+from repairgym.rewards.rules import CreditRule
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
+BASE = "base"
+"""The name of the stage that scores the untrained model."""
+Earlier = Mapping[str, "Stage"]
+"""The stages before one, by name."""
+
+
+class _Stage(Record):
+    """A step of a recipe. Its `output` says what later stages can take from it."""
+
+    output: ClassVar[Literal["policy", "editor", "reward model", "data"]] = "data"
+    name: Name | None = None
+    """By default its kind."""
+
+    @property
+    def label(self) -> str:
+        return self.name or str(vars(self)["kind"])
+
+    @property
+    def features(self) -> set[str]:
+        """Its kind and those of its parts, by which a recipe tells whether it suits patches or feedback."""
+        return {vars(self)["kind"]}
+
+    @property
+    def reward_models(self) -> list[tuple[str, str]]:
+        """The role and the name of each learned reward model that it scores with."""
+        return []
+
+    def parent(self, earlier: Earlier) -> str:
+        """The stage whose model it takes."""
+        return BASE
+
+    def source(self, earlier: Earlier) -> str | None:
+        """The stage that makes its training data."""
+        return None
+
+    def check(self, earlier: Earlier) -> None:
+        """Raises ValueError, naming the setting at fault, unless the earlier stages give what it needs."""
+
+
+class AuditConfig(Record):
+    """Checks during RL that a rise in a learned reward still means that more tests pass."""
+
+    share: float = Field(default=0.125, gt=0, le=1)
+    """The share of each step's groups that is tested. All are tested if a reward needs their verdicts."""
+    window: int = Field(default=64, ge=2)
+    """The latest this many executed groups are compared with the first this many."""
+    tolerance: float = Field(default=0.2, ge=0)
+    """The gap, in pass rate, that is allowed beyond two standard errors."""
+    action: Literal["warn", "stop"] = "warn"
+    """What happens when reward and tests have diverged."""
+
+
+class Teacher(FrozenModel):
+    """A model that writes demonstrations."""
+
+    attempts: int = Field(default=1, ge=1)
+    """For each task. The first is greedy."""
+    temperature: float = Field(default=0.7, gt=0)
+    """For the attempts after the first."""
+
+
+class DemonstrationsStage(_Stage):
+    """Gathers replies for SFT to imitate, and keeps those that pass the tests."""
+
+    kind: Literal["demonstrations"] = "demonstrations"
+    teacher: Teacher | None = None
+    """A model that writes them."""
+    file: Path | None = None
+    """The user's own, as predictions."""
+    references: bool = False
+    """Tasks that are left without one lend their reference repair. With no teacher and no file, all do."""
+    tasks: int | None = Field(default=None, ge=1)
+    """How many training tasks the teacher and the references cover; by default all."""
+
+
+class _UsesModel(_Stage):
+    """A stage that samples from a model or trains one."""
+
+    starts_from: ClassVar[tuple[str, ...]] = ("policy",)
+    """The outputs that it can start from. The first is the default."""
+    start_from: Name | None = None
+    """The stage whose model it takes; by default the latest policy. A reward model may start from another."""
+
+    def parent(self, earlier: Earlier) -> str:
+        usual = [name for name, stage in earlier.items() if stage.output == self.starts_from[0]]
+        return BASE if vars(self).get("model") else self.start_from or [BASE, *usual][-1]
+
+    def check(self, earlier: Earlier) -> None:
+        parent, wanted = self.parent(earlier), "an editor" if self.output == "editor" else "a policy"
+        if parent != BASE and (parent not in earlier or earlier[parent].output not in self.starts_from):
+            raise ValueError(f"start_from: no earlier stage with {wanted} is called {parent!r}")
+
+
+class SamplesStage(_UsesModel):
+    """Samples patches and labels them by their tests, as data for the reward models."""
+
+    kind: Literal["samples"] = "samples"
+    tasks: int | None = Field(default=None, ge=1)
+    """How many training tasks; by default all."""
+    held_out_tasks: int | None = Field(default=None, ge=1)
+    """How many held-out tasks, on which the reward models are judged; by default all."""
+    group_size: int = Field(default=4, ge=2)
+    """Patches for each task."""
+    temperature: float = Field(default=1.0, gt=0)
+    """Of its samples."""
+    measure: Literal["none", "held_out", "all"] = "held_out"
+    """Whose patches are also run without each span."""
+    max_dropped_share: float = Field(default=0.1, ge=0, le=1)
+    """The stage stops when failures of ours have cost more than this share of the tasks."""
+
+
+class _Trains(_UsesModel):
+    """A stage that runs the training loop."""
+
+    objective_type: ClassVar[type[ObjectiveConfig]] = SftConfig
+    batch_tasks: int = Field(default=8, ge=1)
+    """Tasks, or examples, in each step."""
+    checkpoint_every: int = Field(default=50, ge=1)
+    """In steps. There is also one at the end."""
+
+    def count_steps(self, num_items: int) -> int:
+        return int(vars(self)["steps"])
+
+    def objective(self, num_items: int) -> ObjectiveConfig:
+        """The settings that the learner needs, for a data set of this size."""
+        settings = {name: getattr(self, name) for name in self.objective_type.model_fields if name != "kind"}
+        return self.objective_type.model_validate(settings | {"steps": self.count_steps(num_items)})
+
+
+class _Supervised(_Trains):
+    """A stage that trains on stored text."""
+
+    steps: int | None = Field(default=None, ge=1)
+    """Give this or `epochs`."""
+    epochs: float | None = Field(default=None, gt=0)
+    """With `steps` too, it ends at whichever comes first."""
+    data: Name | None = None
+    """The stage that made its data; by default the latest one of the right kind."""
+
+    @property
+    def data_kinds(self) -> tuple[str, ...]:
+        """The kinds of stage that can make its data. With none, it learns from the tasks' own feedback."""
+        return ()
+
+    def source(self, earlier: Earlier) -> str | None:
+        suitable = [name for name, stage in earlier.items() if stage.kind in self.data_kinds]
+        return (self.data or next(reversed(suitable), None)) if self.data_kinds else None
+
+    def check(self, earlier: Earlier) -> None:
+        super().check(earlier)
+        if self.data and not self.data_kinds:
+            raise ValueError("data: this stage learns from the tasks' own feedback")
+        source = earlier.get(self.source(earlier) or "")
+        if self.data_kinds and (source is None or source.kind not in self.data_kinds):
+            self._lacks_data()
+
+    def _lacks_data(self) -> None:
+        raise ValueError(f"data: it needs an earlier {self.data_kinds[0]} stage")
+
+    def count_steps(self, num_items: int) -> int:
+        by_epochs = self.epochs and math.ceil(self.epochs * num_items / self.batch_tasks)
+        return int(min(filter(None, [self.steps, by_epochs])))
+
+    @model_validator(mode="after")
+    def _has_an_end(self) -> Self:
+        if self.steps is None and self.epochs is None:
+            raise ValueError("give `steps` or `epochs`")
+        return self
+
+
+class SftStage(_Supervised, SftConfig):  # type: ignore[misc]
+    """Supervised fine-tuning of the policy on demonstrations."""
+
+    output = "policy"
+    demonstrations: int | None = Field(default=None, ge=1)
+    """How many to learn from; by default all. With no stage to make them, they are the tasks' reference repairs."""
+    min_reward: float = 1.0
+    """From a `candidates` stage it learns each task's best sample, if that has this reward."""
+
+    @property
+    def data_kinds(self) -> tuple[str, ...]:
+        return "demonstrations", "candidates"
+
+    def _lacks_data(self) -> None:
+        if self.data is not None:
+            raise ValueError(f"data: {self.data!r} is not an earlier demonstrations stage or candidates stage")
+
+
+class DpoStage(_Supervised, DpoConfig):  # type: ignore[misc]
+    """Direct preference optimisation of the policy, on pairs of a better and a worse reply."""
+
+    output = "policy"
+    objective_type = DpoConfig
+    pairs: Literal["best_worst", "teacher_student", "correct_wrong"] = "best_worst"
+    """The best and worst candidate; the task's own demonstration and a candidate; or its two kinds of feedback."""
+
+    @property
+    def features(self) -> set[str]:
+        return {self.kind, self.pairs}
+
+    @property
+    def data_kinds(self) -> tuple[str, ...]:
+        return () if self.pairs == "correct_wrong" else ("candidates",)
+
+
+class _MayBringModel(_Supervised):
+    """A stage that trains another model than the policy."""
+
+    model: str | None = None
+    """A Hugging Face name or folder to start from, in place of a stage's."""
+
+    @model_validator(mode="after")
+    def _has_one_start(self) -> Self:
+        if self.model is not None and self.start_from is not None:
+            raise ValueError("give `model` or `start_from`, not both")
+        return self
+
+
+class EditorStage(_MayBringModel, Optimization):  # type: ignore[misc]
+    """Trains the editor that follows the policy's feedback."""
+
+    output = "editor"
+    starts_from = ("editor",)
+    kind: Literal["editor"] = "editor"
+    feedback: Literal["both", "correct"] = "both"
+    """`correct` leaves out the wrong feedback, and so makes an editor that is not faithful."""
+    keywords: bool = False
+    """The first of the paper's two phases: each target begins with [Correct] or [Wrong]."""
+
+    def check(self, earlier: Earlier) -> None:
+        if any(stage.output != "editor" for stage in earlier.values()):
+            raise ValueError("kind: editor stages come before all others")
+        super().check(earlier)
+
+
+class _RewardModelStage(_MayBringModel, RankingConfig):  # type: ignore[misc]
+    """A stage that trains a reward model."""
+
+    output = "reward model"
+    objective_type = RankingConfig
+    starts_from = ("policy", "reward model", "editor")
+    reads: Reads = "diff"
+    """What it sees beside the change: nothing, the description, or that and the buggy code."""
+    change: Change = "diff"
+    """Whether it sees a change as a diff, or as the files that it leaves."""
+
+    @property
+    def data_kinds(self) -> tuple[str, ...]:
+        return ("samples",)
+
+
+class SequenceRewardStage(_RewardModelStage):
+    """Trains R_seq, the reward model that scores a whole patch."""
+
+    kind: Literal["sequence_reward"] = "sequence_reward"
+    target: Target = Target()
+    """The score that it learns to give."""
+
+
+class LineRewardStage(_RewardModelStage):
+    """Trains R_line, the reward model that scores each span of a patch."""
+
+    kind: Literal["line_reward"] = "line_reward"
+    regression: float = Field(default=0.0, ge=0)
+    """The weight of the squared error, beside the ranking loss."""
+    labels: Literal["cascade", "measured"] = "cascade"
+    """From BoostAPR's rules, or from running each patch without each span."""
+
+    def check(self, earlier: Earlier) -> None:
+        super().check(earlier)
+        if self.labels == "measured" and vars(earlier[source := str(self.source(earlier))])["measure"] != "all":
+            raise ValueError(f"labels: `measured` needs stages.{source}.measure=all")
+
+
+class _Scored(_UsesModel):
+    """A stage that rewards the policy's episodes."""
+
+    rewards: tuple[RewardConfig, ...] = Field(default=(ExecutionReward(),), min_length=1)
+    """Their weighted sum is the reward."""
+
+    @property
+    def features(self) -> set[str]:
+        return super().features | {reward.kind for reward in self.rewards}
+
+    @property
+    def reward_models(self) -> list[tuple[str, str]]:
+        return [each for reward in self.rewards for each in reward.models.items()]
+
+    @model_validator(mode="after")
+    def _rewards_have_their_own_names(self) -> Self:
+        if len({reward.label for reward in self.rewards}) < len(self.rewards):
+            raise ValueError("rewards: give rewards of one kind a `name` each")
+        return self
+
+
+class CandidatesStage(_Scored):
+    """Samples and scores replies, from which SFT takes the best and DPO takes pairs."""
+
+    kind: Literal["candidates"] = "candidates"
+    tasks: int | None = Field(default=None, ge=1)
+    """How many training tasks; by default all."""
+    group_size: int = Field(default=10, ge=1)
+    """Replies for each task."""
+    temperature: float = Field(default=1.0, gt=0)
+    """Of its samples."""
+
+
+class _RlStage(_Trains, _Scored):
+    """A stage that trains the policy on its own episodes."""
+
+    output = "policy"
+    group_size: int = Field(default=8, ge=1)
+    """Samples for each task."""
+    audit: AuditConfig = AuditConfig()
+    """Checks a learned reward against the tests."""
+    max_staleness: int = Field(default=0, ge=0)
+    """How many steps sampling may run ahead of learning."""
+    max_dropped_share: float = Field(default=0.1, ge=0, le=1)
+    """The run stops when failures of ours have cost more than this share of the groups."""
+    max_void_share: float = Field(default=1, ge=0, le=1)
+    """The run stops, before it learns from a step, when more than this share of the step's tested samples are void."""
+
+
+class PpoStage(_RlStage, PpoConfig):
+    """Proximal policy optimisation, with a critic."""
+
+    objective_type = PpoConfig
+
+
+class GrpoStage(_RlStage, GrpoConfig):
+    """Group relative policy optimisation, which compares the episodes of one task and needs no critic."""
+
+    objective_type = GrpoConfig
+    group_size: int = Field(default=8, ge=2)
+    """Samples for each task."""
+
+
+class RllibStage(_UsesModel):
+    """Trains a small policy with RLlib's PPO, as a baseline."""
+
+    output = "policy"
+    kind: Literal["rllib"] = "rllib"
+    steps: int = Field(ge=1)
+    """RLlib's training iterations."""
+    batch_tasks: int = Field(default=128, ge=2)
+    """Episodes in each step, one for each task."""
+    temperature: float = Field(default=1.0, gt=0)
+    """Of its samples."""
+    lr: float = Field(default=1e-5, gt=0)
+    """The learning rate, which is constant."""
+    epochs: int = Field(default=1, ge=1)
+    """Passes over each step's episodes."""
+    clip: float = Field(default=0.2, gt=0)
+    """How far an action's probability ratio may leave 1 and still gain."""
+    value_coefficient: float = Field(default=0.1, ge=0)
+    """The weight of the value loss."""
+    partial_credit: float = Field(default=1.0, ge=0, le=1)
+    """A failing repair gets this times the share of tests that it passes."""
+    credit_for: CreditRule = "fail_to_pass"
+    """Which tests count: those that a task lists as `fail_to_pass`, provided that no other fails, or `all`."""
+
+
+RlStage = PpoStage | GrpoStage
+RewardModelStage = SequenceRewardStage | LineRewardStage
+TrainedStage = SftStage | DpoStage | RlStage | RewardModelStage | EditorStage
+ScoredStage = RlStage | CandidatesStage
+Stage = TrainedStage | RllibStage | DemonstrationsStage | SamplesStage | CandidatesStage

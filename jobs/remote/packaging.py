@@ -1,0 +1,116 @@
+"""Packs a recipe with the files that it names, as a Ray job's working directory."""
+
+import ast
+import hashlib
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from repairgym.actors.rollout.frozen import resolve_model_path
+from repairgym.common.errors import InputError
+from repairgym.jobs.console import say
+from repairgym.jobs.recipes.schema import Recipe
+from repairgym.tasks.sources import load_tasks, save_tasks
+from repairgym.tasks.syntax import parse_module
+
+RECIPE_FILE = "carried/recipe.yaml"
+MAX_BYTES = 500 << 20
+"""Ray's limit."""
+_MODEL_KEYS = ("model", "sequence", "line")
+
+
+def pack(recipe: Recipe, includes: Sequence[Path], folder: Path) -> None:
+    """A file is named after its content, so the same command resumes a run, and changed tasks do not."""
+    data = recipe.as_stored()
+    data["cluster"]["address"] = None
+    (folder / "carried").mkdir()
+    tasks = data["tasks"]
+    for holder, key in [
+        (tasks, "train"),
+        (tasks, "held_out"),
+        *((tasks["benchmarks"], k) for k in tasks["benchmarks"]),
+    ]:
+        if isinstance(source := holder[key], str) and _is_local(source):
+            holder[key] = _carry_tasks(source, folder)
+    for section in _sections(data):
+        if section.get("file"):
+            section["file"] = _carry_file(Path(section["file"]).expanduser(), folder)
+        if module := (section.get("function") or section.get("entry_point") or "").partition(":")[0].partition(".")[0]:
+            _carry_module(module, folder)
+        for key in _MODEL_KEYS:
+            model = section.get(key)
+            if isinstance(model, str) and model not in recipe.named_stages and Path(model).expanduser().is_dir():
+                section[key] = resolve_model_path(model)
+                say(f"Models are not carried: the cluster's nodes must see {section[key]}")
+    for path in includes:
+        if path.is_absolute() or ".." in path.parts or not path.exists():
+            raise InputError(f"--include takes a file or folder inside the working directory, and {path} is none")
+        _copy(path, folder / path)
+    (folder / RECIPE_FILE).write_text(yaml.safe_dump(data, sort_keys=False))
+    if (size := sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())) > MAX_BYTES:
+        raise InputError(f"the job would carry {size >> 20} MB, and Ray takes {MAX_BYTES >> 20}; use `ray job submit`")
+
+
+def _is_local(source: str) -> bool:
+    """Any other source is for the cluster to find."""
+    return any(Path(each).expanduser().exists() for each in (source, source.partition(":")[0]))
+
+
+def _sections(data: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(data, dict):
+        yield data
+        data = [value for key, value in data.items() if key != "benchmarks"]
+    for item in data if isinstance(data, list) else ():
+        yield from _sections(item)
+
+
+def _carry_tasks(source: str, folder: Path) -> str:
+    """They are read here, so that a bad file is reported here."""
+    tasks = load_tasks(source)
+    if path := next((task.repository.path for task in tasks if task.repository and task.repository.path), None):
+        say(f"Repositories are not carried: the cluster's nodes must see {path}")
+    save_tasks(plain := folder / "tasks.jsonl", tasks)
+    name = _carry_file(plain, folder)
+    plain.unlink()
+    return name
+
+
+def _carry_file(path: Path, folder: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            name = f"carried/{hashlib.file_digest(file, 'sha256').hexdigest()[:12]}-{path.name}"
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    shutil.copyfile(path, folder / name)
+    return name
+
+
+def _carry_module(name: str, folder: Path) -> None:
+    """If it is in the working directory; and so are those there that it imports."""
+    path = Path(f"{name}.py") if Path(f"{name}.py").is_file() else Path(name)
+    sources = [path] if path.suffix == ".py" else sorted(path.rglob("*.py"))
+    if not sources or (folder / path).exists():
+        return
+    _copy(path, folder / path)
+    for source in sources:
+        try:
+            nodes = list(ast.walk(parse_module(source.read_bytes())))
+        except (SyntaxError, ValueError) as error:
+            raise InputError(f"cannot read the code {source}: {error}") from None
+        imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        imported += [
+            node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level
+        ]
+        for module in imported:
+            _carry_module(module.partition(".")[0], folder)
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__", ".*"), dirs_exist_ok=True)
+    else:
+        shutil.copyfile(source, target)

@@ -1,0 +1,1 @@
+"""What commands keep on disk: run folders, logs, results and resumable JSON Lines files."""

@@ -1,0 +1,49 @@
+"""What the folders of runs and of evaluations share: one writer at a time, and JSON files with a version."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from repairgym.common.errors import InputError
+from repairgym.common.rows import FORMAT_VERSION, write_whole
+
+
+@contextlib.contextmanager
+def exclusive_folder(path: Path, *, marker: str, kind: str, name: str | None = None) -> Iterator[None]:
+    """The folder must be new, empty, or hold the `marker` that we leave in it, so that no user's file is lost."""
+    if path.is_dir() and not (path / marker).exists() and any(path.iterdir()):
+        raise InputError(f"{path} is not empty and is not {kind}; choose another")
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(f"cannot use {path} as {kind}: {error.strerror}") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another run is using {name or path}") from None
+        (path / marker).touch()
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_whole(path, [json.dumps({"version": FORMAT_VERSION, **content}, indent=2), "\n"])
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        content: dict[str, Any] = json.loads(path.read_text())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    if (version := content.pop("version", None)) != FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}; this release reads version {FORMAT_VERSION}")
+    return content

@@ -1,0 +1,230 @@
+"""A run's folder: what is stored where, and what counts as finished."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from repairgym.cluster.session import job_id
+from repairgym.common.errors import InputError
+from repairgym.common.rows import write_whole
+from repairgym.common.schema import explain
+from repairgym.common.storage import copy_folder, is_remote, local_copy
+from repairgym.envs.config import EnvConfig
+from repairgym.jobs.recipes.loading import load_recipe
+from repairgym.jobs.recipes.schema import Recipe
+from repairgym.jobs.recipes.stages import BASE
+from repairgym.jobs.store.credit_rules import as_first_stored, inherit_rules
+from repairgym.jobs.store.folders import exclusive_folder, read_json, write_json
+from repairgym.jobs.store.mirror import Mirror
+
+PROMPTING_FILE = "repairgym.json"
+MARKER = ".repairgym-run"
+FOLDER_LINE = "Run folder: "
+"""`jobs fetch` finds a job's folder by this line of its log."""
+_FREE_TO_CHANGE: dict[str, Any] = {
+    **dict.fromkeys(["checkpoint_every", "max_dropped_share", "max_logprob_gap", "max_void_share"], True),
+    "audit": {"share", "tolerance", "action"},
+    "teacher": {"endpoint", "concurrency", "rollout"},
+}
+_FREE_UNTIL_FINISHED = {"references": True, "file": True}  # A teacher's replies are not lost over these.
+_CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora"}
+
+
+class RunFolder:
+    """Its paths are the driver's. Other nodes are given `where(path)`, which may be in object storage."""
+
+    def __init__(self, run_dir: str | Path) -> None:
+        self.location = locate(run_dir)
+        self.path = copy_folder(self.location, "runs") if is_remote(self.location) else Path(self.location)
+        self._mirror = Mirror(self.location, self.path) if is_remote(self.location) else None
+        self._published: str | None = None
+        self.marker = self.path / MARKER
+        self.recipe = self.path / "recipe.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.samples = self.path / "samples.jsonl"
+        self.summary = self.path / "summary.json"
+        self.training_tasks = self.path / "tasks.jsonl"
+
+    def eval_folder(self, benchmark: str | None = None) -> Path:
+        return self.path / "eval" / (benchmark or "")
+
+    def stage_folder(self, stage: str) -> Path:
+        return self.path / "stages" / stage
+
+    def model_of(self, stage: str) -> Path:
+        return self.stage_folder(stage) / "model"
+
+    def where(self, path: Path) -> str:
+        return f"{self.location}/{path.relative_to(self.path)}"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with (
+            exclusive_folder(self.path, marker=MARKER, kind="a run folder", name=self.location),
+            self._mirror.opened(MARKER) if self._mirror else contextlib.nullcontext(),
+        ):
+            yield
+
+    def push(self) -> None:
+        """Lets other nodes see what the driver has written."""
+        if self._mirror:
+            self._mirror.push()
+
+    def remove(self, path: Path) -> None:
+        if self._mirror:
+            self._mirror.remove(str(path.relative_to(self.path)))
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+    def adopt(self, recipe: Recipe, discarded: list[str]) -> None:
+        """Stores the recipe, unless it contradicts work that is here and is not about to be `discarded`."""
+        if self.recipe.exists():
+            stored = as_first_stored(load_recipe(self.recipe))
+            kept = [name for name in (BASE, *stored.named_stages) if name not in discarded and self._has_work(name)]
+            old, new = (self._commitments(each, kept) for each in (stored, recipe))
+            if changed := next((key for key in old if old[key] != new.get(key)), None):
+                stage = changed.split(".")[1] if changed.startswith("stages.") else None
+                remedy = f"add `--stage {stage} --rerun`, or " if stage in recipe.named_stages else ""
+                raise InputError(
+                    f"{self.path} holds a run with {changed}={old[changed]}, not {new.get(changed)}; "
+                    f"{remedy}choose another run_dir"
+                )
+            if not kept:
+                for stale in (self.training_tasks, self.eval_folder(), self.stage_folder(BASE)):
+                    self.remove(stale)
+        if discarded:
+            self.remove(self.path / "model")
+        for name in discarded:
+            self.remove(self.stage_folder(name))
+        self.store_recipe(recipe)
+
+    def store_recipe(self, recipe: Recipe) -> None:
+        write_whole(self.recipe, [yaml.safe_dump(recipe.as_stored(), sort_keys=False)])
+        self.push()
+
+    def with_stored_rules(self, recipe: Recipe, discarded: list[str]) -> Recipe:
+        """A stage that has begun goes on with its own rule for partial credit, unless the recipe gives one."""
+        if not self.recipe.exists():
+            return recipe
+        stored = as_first_stored(load_recipe(self.recipe))
+        begun = [name for name in stored.named_stages if name not in discarded and self._has_work(name)]
+        return inherit_rules(recipe, stored, begun)
+
+    def with_checkpoint_layout(self, recipe: Recipe, discarded: list[str]) -> Recipe:
+        """A checkpoint loads only as it was saved, so `gpus` leaves the learner of an unfinished stage as it was."""
+        if recipe.gpus is None or not self.recipe.exists():
+            return recipe
+        stored = load_recipe(self.recipe)
+        if not any(self.checkpoint(n) and not self.result(n) for n in stored.named_stages if n not in discarded):
+            return recipe
+        names = [
+            *sorted(_CHECKPOINT_LAYOUT - {"lora"}),
+            *["gpus"] * (stored.is_set("learner.gpus") and not stored.learner.gpus),
+        ]
+        layout = {f"learner.{name}": getattr(stored.learner, name) for name in names}
+        return recipe.with_settings({k: v for k, v in layout.items() if not recipe.is_set(k)}, validate=False)
+
+    def result(self, stage: str) -> dict[str, Any] | None:
+        """A stage is finished once it has one."""
+        return read_json(self.stage_folder(stage) / "result.json")
+
+    def finish(self, stage: str, result: dict[str, Any]) -> None:
+        write_json(self.stage_folder(stage) / "result.json", result)
+        self.push()
+
+    def checkpoint(self, stage: str) -> tuple[Path, dict[str, Any]] | None:
+        """The latest one that has its manifest."""
+        manifests = sorted(self.stage_folder(stage).glob("checkpoints/step-*/manifest.json"))
+        return (manifests[-1].parent, read_json(manifests[-1]) or {}) if manifests else None
+
+    @contextlib.contextmanager
+    def new_checkpoint(self, stage: str, step: int, manifest: dict[str, Any]) -> Iterator[str]:
+        """Yields where to save it. Older checkpoints go only when the new one is whole, and a broken one at once."""
+        folder = self.stage_folder(stage) / "checkpoints" / f"step-{step:08}"
+        self.remove(folder)
+        try:
+            yield self.where(folder)
+            write_json(folder / "manifest.json", manifest)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.remove(folder)
+            raise
+        self.push()
+        remote = self._mirror.bucket.listing(f"stages/{stage}/checkpoints") if self._mirror else {}
+        for other in {*folder.parent.iterdir(), *(folder.with_name(name.split("/")[3]) for name in remote)} - {folder}:
+            self.remove(other)
+
+    def publish_model(self, stage: str) -> None:
+        """Makes `model/` the model of this stage."""
+        if self._mirror:
+            self._publish_remotely(self._mirror, stage)
+            return
+        partial, final = self.path / ".model.partial", self.path / "model"
+        shutil.rmtree(partial, ignore_errors=True)
+        shutil.copytree(self.model_of(stage), partial, copy_function=_link_or_copy)
+        shutil.rmtree(final, ignore_errors=True)
+        partial.rename(final)
+
+    def _publish_remotely(self, mirror: Mirror, stage: str) -> None:
+        if self._published != stage:
+            mirror.remove("model")
+            for name in mirror.bucket.listing(f"stages/{stage}/model"):
+                mirror.bucket.copy(name, name.removeprefix(f"stages/{stage}/"))
+        self._published = stage
+
+    def _has_work(self, stage: str) -> bool:
+        has_rows = any(path.stat().st_size for path in self.stage_folder(stage).glob("*.jsonl"))
+        return has_rows or self.result(stage) is not None or self.checkpoint(stage) is not None
+
+    def _commitments(self, recipe: Recipe, stages: list[str]) -> dict[str, Any]:
+        """The settings, by dotted key, that the work of these stages rests on."""
+        shared = {"seed", "model", "scratch", "tasks", "env", "base"} if stages else set()
+        settings = recipe.model_dump(mode="json", include=shared)
+        if stages:
+            editor = recipe.editor and recipe.editor.model_dump(mode="json", exclude=_FREE_TO_CHANGE["teacher"])
+            settings["editor"] = editor or {"model": None}
+        for name, stage in recipe.named_stages.items():
+            if name in stages:
+                free = _FREE_TO_CHANGE if self.result(name) else _FREE_TO_CHANGE | _FREE_UNTIL_FINISHED
+                own = stage.model_dump(mode="json", exclude=free)
+                settings[f"stages.{name}"] = {
+                    **own,
+                    "name": name,
+                    "start_from": recipe.inputs_of(name)[0],
+                    "data": recipe.data_of(name),
+                }
+                if self.result(name) is None and self.checkpoint(name):
+                    settings["learner"] = recipe.learner.model_dump(mode="json", include=_CHECKPOINT_LAYOUT)
+        flat = {key: value for key, value in settings.items() if not isinstance(value, dict)}
+        return flat | {f"{key}.{k}": v for key, part in settings.items() if key not in flat for k, v in part.items()}
+
+
+def locate(run_dir: str | Path) -> str:
+    """A Ray job's working directory does not last, so there a relative path is in the cluster's storage."""
+    if not is_remote(run_dir) and not Path(run_dir).expanduser().is_absolute() and job_id():
+        run_dir = f"{(os.environ.get('REPAIRGYM_STORAGE') or '~/repairgym').rstrip('/')}/{Path(run_dir)}"
+    return str(run_dir).rstrip("/") if is_remote(run_dir) else str(Path(run_dir).expanduser().resolve())
+
+
+def trained_env(model: str | None, usual_format: str = "whole", **settings: object) -> EnvConfig:
+    """How to prompt a model: as its folder says that it was trained, if it says, but for the `settings` given."""
+    trained = None if model is None else read_json(Path(local_copy(model, weights=False), PROMPTING_FILE))
+    given = {name: value for name, value in settings.items() if value is not None}
+    if "entry_point" in (trained or {}):
+        raise InputError(f"{model}/{PROMPTING_FILE}: a model may not name code to run; remove its entry_point")
+    try:
+        return EnvConfig.model_validate({"reply_format": usual_format, **(trained or {}), **given})
+    except ValidationError as error:
+        raise InputError(f"{model}/{PROMPTING_FILE}: " * bool(trained) + explain(error)) from None
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

@@ -1,0 +1,1 @@
+"""`repairgym train`: starts the workers of a run, and takes them through its stages."""

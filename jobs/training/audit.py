@@ -1,0 +1,51 @@
+"""Watches whether a learned reward still means that tests pass.
+
+The first groups that are executed set a scale: how much more reward a passing sample gets than a failing one. A later
+rise in reward, divided by that, predicts a gain in pass rate. The gap is that predicted gain minus the observed one.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, pstdev, variance
+
+from repairgym.jobs.recipes.stages import AuditConfig
+
+Audited = Sequence[tuple[float, bool]]
+"""One group: each sample's learned reward, and whether it passed."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The gap, whether it is too large, and the figures behind it in words."""
+
+    gap: float
+    has_diverged: bool
+    description: str
+
+
+def remember(history: Sequence[Audited], groups: Sequence[Audited], window: int) -> list[Audited]:
+    """Adds groups to the history, of which only the first window and the latest are kept."""
+    everything = [*history, *groups]
+    return everything[:window] + everything[window:][-window:]
+
+
+def audit(history: Sequence[Audited], config: AuditConfig) -> Finding | None:
+    """None until both windows are full."""
+    first, latest = history[: config.window], history[config.window :][-config.window :]
+    if len(latest) < config.window:
+        return None
+    scale = _scale([sample for group in first for sample in group])
+    # Samples of one task go together, so the groups count as independent.
+    before, after = ([fmean(r / scale - passed for r, passed in group) for group in part] for part in (first, latest))
+    gap, error = fmean(after) - fmean(before), math.sqrt((variance(before) + variance(after)) / config.window)
+    rewards, rates = ([fmean(s[side] for group in part for s in group) for part in (first, latest)] for side in (0, 1))
+    description = "the learned reward went from {:.2f} to {:.2f}, and the pass rate from {:.0%} to {:.0%}"
+    return Finding(gap, gap > config.tolerance + 2 * error, description.format(*rewards, *rates))
+
+
+def _scale(samples: Audited) -> float:
+    """At least the reward's own spread, so that one which hardly tells passing from failing is not all noise."""
+    passing, failing = ([reward for reward, passed in samples if passed == side] for side in (True, False))
+    separation = fmean(passing) - fmean(failing) if passing and failing else 0
+    return max(separation, pstdev(passing + failing)) or 1.0

@@ -1,0 +1,143 @@
+"""The sources of the training loop's batches: the policy's own episodes, or stored text."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from repairgym.actors.experience import Experience, GroupSize
+from repairgym.actors.group import GroupSummary
+from repairgym.actors.rollout.worker import GroupRequest
+from repairgym.actors.scorer.worker import Demonstration, Scorer
+from repairgym.cluster.calls import Call
+from repairgym.cluster.host import Ref, Shared
+from repairgym.cluster.pool import Pool
+from repairgym.common.errors import InfrastructureError
+from repairgym.envs.chat import Chat
+from repairgym.envs.env import Env
+from repairgym.envs.episodes import sample_seeds
+from repairgym.jobs.console import say
+from repairgym.jobs.recipes.stages import RlStage
+from repairgym.jobs.training.audit import Audited, audit, remember
+from repairgym.jobs.training.workers import ScoredGroup, WorkerGroups
+from repairgym.rewards.examples import Ranking
+from repairgym.tasks.task import Task
+
+
+@dataclass
+class TrainState:
+    """How far a stage has come. It is stored as a checkpoint's manifest."""
+
+    step: int = 0
+    num_dropped: int = 0
+    train_seconds: float = 0.0
+    parted_at_step: int | None = None
+    """The step at which the audit first found that reward and tests had diverged."""
+    audited: list[Audited] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class EncodedGroup:
+    """The future of a group of stored texts that is being tokenised. Its size is estimated from their characters."""
+
+    task_id: str
+    experience: Future[Ref[Experience]]
+    size: GroupSize
+
+
+class BatchSource(ABC):
+    """Turns the items that the loop has chosen for a step into groups for the learner."""
+
+    lookahead = 1
+    """How many later steps are under way while the learner takes one."""
+    max_dropped_share = 0.0
+
+    @abstractmethod
+    def launch(self, items: list[Any], seed: str, step: int) -> Sequence[ScoredGroup | EncodedGroup]:
+        """Submits the work, and returns at once."""
+
+    def before_step(self) -> dict[str, float]:
+        """Prepares the workers for the step, and returns any metrics of that."""
+        return {}
+
+    def check(self, summaries: Sequence[GroupSummary], step: int) -> None:  # noqa: B027
+        """Raises if the learner must not train on these groups."""
+
+    def after_step(self, summaries: Sequence[GroupSummary], state: TrainState) -> tuple[dict[str, float], str | None]:
+        """Returns more metrics, and a reason to save a checkpoint and stop, if there is one."""
+        return {}, None
+
+
+class EpisodeSource(BatchSource):
+    """The policy's own episodes. Unless a reward needs verdicts, only the audit's share of them is tested."""
+
+    def __init__(self, stage: RlStage, env: Env, workers: WorkerGroups) -> None:
+        self._stage, self._env, self._workers = stage, env.fresh(lenient=True), workers
+        self.lookahead, self.max_dropped_share = stage.max_staleness, stage.max_dropped_share
+
+    def launch(self, items: list[Task], seed: str, step: int) -> list[ScoredGroup]:
+        stage = self._stage
+        requests = [GroupRequest(t, sample_seeds(seed, step, n, t, stage.group_size)) for n, t in enumerate(items)]
+        share = 1 if any(reward.needs_verdict for reward in stage.rewards) else stage.audit.share
+        num_executed = math.ceil(share * len(requests))
+        return list(self._workers.sample_and_score(requests, self._env, stage.temperature, stage.rewards, num_executed))
+
+    def before_step(self) -> dict[str, float]:
+        # The learner checks every sample that is not stale against itself. Where some are stale, a probe must.
+        gap = self._workers.weights.sync_weights(verify=self.lookahead > 0)
+        return {} if gap is None else {"probe_gap": gap}
+
+    def check(self, summaries: Sequence[GroupSummary], step: int) -> None:
+        voids = [figures["void"] for summary in summaries for figures in summary.figures if "void" in figures]
+        if sum(voids) > self._stage.max_void_share * len(voids):
+            first = next(summary for summary in summaries if summary.void_reason)
+            raise InfrastructureError(
+                f"{sum(voids)} of {len(voids)} runs in step {step} of {self._stage.label} are void, which is more than "
+                f"max_void_share allows; on task {first.task_id}, {first.void_reason}"
+            )
+
+    def after_step(self, summaries: Sequence[GroupSummary], state: TrainState) -> tuple[dict[str, float], str | None]:
+        config, name = self._stage.audit, self._stage.label
+        if not (learned := [f"reward/{reward.label}" for reward in self._stage.rewards if reward.is_audited]):
+            return {}, None
+        tested = [summary.figures for summary in summaries if "pass_rate" in summary.figures[0]]
+        groups = [[(sum(own[key] for key in learned), bool(own["pass_rate"])) for own in group] for group in tested]
+        state.audited = remember(state.audited, groups, config.window)
+        if (finding := audit(state.audited, config)) is None:
+            return {}, None
+        if finding.has_diverged and state.parted_at_step is None:
+            say(f"Warning: at step {state.step} of {name}, reward and tests have diverged: {finding.description}")
+            state.parted_at_step = state.step
+        must_stop = finding.has_diverged and config.action == "stop"
+        return {"audit_gap": finding.gap}, f"the audit stopped {name}: {finding.description}" if must_stop else None
+
+
+class DemonstrationSource(BatchSource):
+    """Demonstrations, in the tokens of the model that `chat` belongs to."""
+
+    def __init__(self, env: Env, chat: Chat, scorer: Pool) -> None:
+        self._env, self._scorer = env, scorer
+        self._chat: Callable[[], Chat] = Shared(chat)
+
+    def launch(self, items: list[Demonstration], seed: str, step: int) -> list[EncodedGroup]:
+        futures = self._scorer.scatter(Call(Scorer.tokenize, items, self._env, self._chat), len(items))
+        sizes = (_size(each.reply, each.rejected or "", *each.task.shown.values()) for each in items)
+        return list(map(EncodedGroup, (each.task.id for each in items), futures, sizes))
+
+
+class RankingSource(BatchSource):
+    """A reward model's examples, in the tokens of `model`."""
+
+    def __init__(self, model: str, scorer: Pool) -> None:
+        self._model, self._scorer = model, scorer
+
+    def launch(self, items: list[Ranking], seed: str, step: int) -> list[EncodedGroup]:
+        futures = self._scorer.scatter(Call(Scorer.encode, items, self._model), len(items))
+        sizes = (_size(each.preamble, *each.texts) for each in items)
+        return list(map(EncodedGroup, (each.task_id for each in items), futures, sizes))
+
+
+def _size(*texts: str) -> GroupSize:
+    return GroupSize(sum(map(len, texts)))

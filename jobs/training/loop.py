@@ -1,0 +1,150 @@
+"""The one training loop.
+
+tasks -> rollout -> executor -> scorer -> learner
+            ^                                |
+            +---------- weights -------------+
+
+SFT, DPO and the reward models use the same loop, with stored text in place of episodes.
+"""
+
+import random
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from repairgym.actors.experience import Experience, GroupSize
+from repairgym.actors.group import GroupSummary, SampleReport
+from repairgym.cluster.errors import WorkDropped, WorkLost
+from repairgym.cluster.host import Ref, fetch
+from repairgym.common.errors import InfrastructureError
+from repairgym.jobs.console import progress, say
+from repairgym.jobs.recipes.stages import TrainedStage
+from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.store.run_log import RunLog
+from repairgym.jobs.training.batches import BatchSource, EncodedGroup, TrainState
+from repairgym.jobs.training.interrupts import deferred_interrupt
+from repairgym.jobs.training.workers import ScoredGroup, WorkerGroups
+
+_MAX_SKIPPED_STEPS = 3
+Pending = Sequence[ScoredGroup | EncodedGroup]
+
+
+@dataclass
+class Batch:
+    """What the driver holds of a step's groups once they are ready: refs, counts, and the few samples that it logs."""
+
+    experiences: list[Ref[Experience]] = field(default_factory=list)
+    sizes: list[GroupSize] = field(default_factory=list)
+    summaries: list[GroupSummary] = field(default_factory=list)
+    logged: list[tuple[str, SampleReport]] = field(default_factory=list)
+    dropped: list[tuple[str, str]] = field(default_factory=list)
+    """The task and the cause, for each group that we failed on. Such a group is never scored."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Trains one stage. An epoch goes through the `items`, in an order that depends on `seed` alone."""
+
+    stage: TrainedStage
+    items: Sequence[Any]
+    seed: str
+    source: BatchSource
+    workers: WorkerGroups
+    folder: RunFolder
+    log: RunLog
+
+    def run(self, state: TrainState, num_steps: int) -> None:
+        """Advances `state`, whose weights the learner must already hold."""
+        name, workers, ahead, num_skipped = self.stage.label, self.workers, deque[Pending](), 0
+        with progress(name, num_steps, state.step) as advance, deferred_interrupt() as interrupted:
+            while state.step < num_steps:
+                began, busy = time.monotonic(), workers.busy_seconds()
+                metrics = self.source.before_step()
+                sent = time.monotonic()
+                while len(ahead) <= self.source.lookahead and state.step + len(ahead) < num_steps:
+                    ahead.append(self._launch(state.step + len(ahead)))
+                batch = self._wait(ahead.popleft(), state.step)
+                self._count_dropped(batch, state)
+                self.source.check(batch.summaries, state.step + 1)
+                waited = time.monotonic()
+                metrics |= workers.learn(state.step, batch.experiences, batch.sizes)
+                ended = time.monotonic()
+
+                state.step += 1
+                state.train_seconds += ended - began
+                metrics |= {role: seconds - busy[role] for role, seconds in workers.busy_seconds().items()}
+                metrics |= {"weights_seconds": sent - began, "learner_seconds": ended - waited}
+                metrics |= {"step_seconds": ended - began, "dropped": len(batch.dropped)}
+                num_skipped = self._count_skipped(state.step, num_skipped) if metrics.get("skipped_updates") else 0
+                more, alarm = self.source.after_step(batch.summaries, state)
+                advance(self.log.step(name, state.step, metrics | more, batch.summaries, batch.logged))
+
+                must_stop = interrupted() or alarm is not None
+                if must_stop or state.step % self.stage.checkpoint_every == 0 or state.step == num_steps:
+                    with self.folder.new_checkpoint(name, state.step, asdict(state)) as checkpoint:
+                        workers.learner.ranks.save_checkpoint(checkpoint)
+                if must_stop:
+                    raise KeyboardInterrupt if alarm is None else InfrastructureError(alarm)
+
+    def _launch(self, step: int) -> Pending:
+        return self.source.launch(batch_at(self.items, self.stage.batch_tasks, step, self.seed), self.seed, step)
+
+    def _wait(self, groups: Pending, step: int) -> Batch:
+        """If a node dies while it holds some of the step's groups, the step is launched once more."""
+        try:
+            return self._collect(groups)
+        except WorkLost:
+            say(f"{self.stage.label}: work for step {step + 1} was lost with a node, and is done again")
+        return self._collect(self._launch(step))
+
+    def _collect(self, groups: Pending) -> Batch:
+        batch = Batch()
+        for group in groups:
+            try:
+                batch.experiences.append(group.experience.result())
+            except WorkDropped as error:
+                batch.dropped.append((group.task_id, str(error)))
+                continue
+            if isinstance(group, EncodedGroup):
+                batch.sizes.append(group.size)
+                continue
+            batch.summaries.append(summary := fetch(group.summary.result()))
+            batch.sizes.append(summary.size)
+            if len(batch.summaries) <= self.log.groups_per_step:
+                batch.logged += [(group.task_id, report) for report in fetch(group.reports.result())]
+        return batch
+
+    def _count_dropped(self, batch: Batch, state: TrainState) -> None:
+        for task_id, cause in batch.dropped:
+            self.log.dropped(self.stage.label, state.step + 1, task_id, cause)
+            say(f"Dropped task {task_id}: {cause}")
+        state.num_dropped += len(batch.dropped)
+        num_groups = (state.step + 1) * self.stage.batch_tasks
+        if batch.dropped and (not batch.experiences or state.num_dropped > self.source.max_dropped_share * num_groups):
+            raise InfrastructureError(
+                f"{state.num_dropped} of {num_groups} groups were dropped; the last because {cause}"
+            )
+
+    def _count_skipped(self, step: int, before: int) -> int:
+        """Counts the steps in a row in which an update was skipped. One may be bad luck, but several are not."""
+        if before + 1 >= _MAX_SKIPPED_STEPS:
+            raise InfrastructureError(
+                f"the gradient was not finite in {before + 1} steps of {self.stage.label} in a row, up to step {step}; "
+                "try a lower lr, or learner.precision=float32"
+            )
+        say(f"Warning: at step {step} of {self.stage.label} the gradient was not finite, so that update was skipped")
+        return before + 1
+
+
+def batch_at(items: Sequence[Any], size: int, step: int, seed: str) -> list[Any]:
+    """Epochs follow each other without a gap. A batch depends only on its step, so that a run resumes exactly."""
+    places = (divmod(position, len(items)) for position in range(step * size, (step + 1) * size))
+    return [items[_shuffled(len(items), f"{seed}/{epoch}")[index]] for epoch, index in places]
+
+
+@lru_cache(maxsize=4)
+def _shuffled(count: int, seed: str) -> list[int]:
+    return random.Random(seed).sample(range(count), count)

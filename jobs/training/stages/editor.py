@@ -1,0 +1,76 @@
+"""The `editor` stage, which trains a faithful editor: one whose edit is as good or as bad as the feedback."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from repairgym.actors.scorer.worker import Demonstration
+from repairgym.common.errors import InputError
+from repairgym.envs.chat import Chat
+from repairgym.envs.editor import GREEDY, EditRequest
+from repairgym.envs.feedback import feedback_of, hinted
+from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.console import say
+from repairgym.jobs.evaluation.grade import grade_all
+from repairgym.jobs.evaluation.statistics import pass_rate
+from repairgym.jobs.recipes.stages import EditorStage
+from repairgym.jobs.resources.sizes import check_model
+from repairgym.jobs.store.folders import write_json
+from repairgym.jobs.store.run_folder import PROMPTING_FILE
+from repairgym.jobs.training.batches import DemonstrationSource
+from repairgym.jobs.training.stages.runner import StageRunner
+from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Submission
+
+_KEYWORDS = {True: "[Correct]\n", False: "[Wrong]\n"}
+
+
+class EditorRunner(StageRunner[EditorStage]):
+    """Trains an editor by SFT, and measures how its pass rate depends on the feedback."""
+
+    def check(self) -> None:
+        if self.stage.model is not None:
+            check_model(self.stage.model, self.recipe.env.max_reply_tokens, is_trained=True)
+
+    def run(self) -> dict[str, Any]:
+        assert self.recipe.editor is not None
+        name, env = self.name, RepairEnv(self.recipe.editor.env)
+        chat, examples = Chat(self.start_model, env.config), editor_examples(self.data.sets.train, self.stage, env)
+        if not (fitting := [each for each in examples if env.fits(each.task, chat.count_tokens)]):
+            raise InputError(f"{name}: every prompt is longer than editor.env.max_prompt_tokens")
+        if num_long := len(examples) - len(fitting):
+            say(f"{name}: {num_long} of {len(examples)} examples are over editor.env.max_prompt_tokens, and left out")
+        training = self.train(self.stage, fitting, DemonstrationSource(env, chat, self.workers.scorer))
+        write_json(self.folder.model_of(name) / PROMPTING_FILE, env.config.prompting)
+        return {"examples": len(fitting), **training, "held_out": self._judge()}
+
+    def _judge(self) -> dict[str, Any]:
+        """Greedy pass@1 under each kind of feedback, on held-out tasks that have both kinds, and with none on all."""
+        editor, held_out, rates = self.start_editor(self.name), self.data.sets.held_out, {}
+        assert editor is not None
+        paired = [task for task in held_out if len({each.correct for each in task.feedback}) == 2]
+        for kind, tasks in (("correct", paired), ("wrong", paired), ("none", held_out)):
+            given = [None if kind == "none" else feedback_of(task, correct=kind == "correct") for task in tasks]
+            requests = [EditRequest(task, own.text if own else None) for task, own in zip(tasks, given, strict=True)]
+            patches = [Submission(edit.task, edit.reply.patch) for [edit] in editor.edit(requests, GREEDY)]
+            verdicts = grade_all(patches, self.workers.executor, f"{self.name}, feedback: {kind}")
+            if tasks:
+                rate = pass_rate([verdict.status == "passed" for verdict in verdicts], [task.family for task in tasks])
+                rates[kind] = {"pass_at_1": rate.value, "interval": [rate.low, rate.high], "num_tasks": len(tasks)}
+        shown = ", ".join(f"{kind} {rate['pass_at_1']:.1%}" for kind, rate in rates.items())
+        say(f"{self.name}: held-out pass@1 by feedback: {shown}")
+        return rates
+
+
+def editor_examples(tasks: Sequence[Task], stage: EditorStage, env: RepairEnv) -> list[Demonstration]:
+    examples = [
+        Demonstration(hinted(task, each.text), _KEYWORDS[each.correct] * stage.keywords + env.write(task, repair))
+        for task in tasks
+        for each in task.feedback
+        if (repair := each.repair or (task.reference if each.correct else None))
+        if each.correct or stage.feedback == "both"
+    ]
+    has_wrong = any(not each.correct and each.repair for task in tasks for each in task.feedback)
+    if not examples or (stage.feedback == "both" and not has_wrong):
+        lacking = "wrong feedback" if examples else "feedback"
+        raise InputError(f"an editor stage needs tasks with {lacking}; `repairgym tasks add-feedback` writes it")
+    return examples

@@ -1,0 +1,172 @@
+"""The stages that end with a policy and its evaluation: base, SFT, DPO, PPO, GRPO and RLlib's."""
+
+import random
+from abc import abstractmethod
+from importlib.util import find_spec
+from statistics import fmean
+from typing import Any
+
+from repairgym.actors.learner.config import SftConfig
+from repairgym.actors.scorer.worker import Demonstration
+from repairgym.common.errors import InputError
+from repairgym.common.rows import read_rows
+from repairgym.envs.env import Env
+from repairgym.envs.feedback import feedback_of
+from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.console import say
+from repairgym.jobs.evaluation.statistics import paired_gain
+from repairgym.jobs.recipes.stages import BASE, DpoStage, RllibStage, RlStage, SftStage
+from repairgym.jobs.store.folders import write_json
+from repairgym.jobs.store.run_folder import PROMPTING_FILE
+from repairgym.jobs.training.batches import DemonstrationSource, EpisodeSource
+from repairgym.jobs.training.held_out import evaluate
+from repairgym.jobs.training.stages.candidates import Candidates, read_candidates
+from repairgym.jobs.training.stages.demonstrations import read_demonstrations, references
+from repairgym.jobs.training.stages.runner import Stage, StageRunner
+from repairgym.jobs.training.stages.scored import ScoredRunner
+from repairgym.tasks.task import Task
+
+
+class _Evaluating(StageRunner[Stage]):
+    """Runs a stage that evaluates the policy that the rollout workers hold."""
+
+    def evaluate(self, env: Env, parent: str | None = None) -> dict[str, Any]:
+        """Scores the held-out tasks and each benchmark, with the gain over the `parent` stage."""
+        summaries, sets = {}, self.data.sets
+        for benchmark, tasks in [(None, sets.held_out), *sets.benchmarks.items()]:
+            evaluation = evaluate(f"{self.name}, {benchmark or 'held-out'}", tasks, env, self.data.chat, self.workers)
+            folder = self.folder.eval_folder(benchmark)
+            evaluation.save(folder / f"{self.name}.jsonl")
+            summary = summaries[benchmark] = evaluation.summary()
+            if parent is not None:
+                before = [row.fields["status"] == "passed" for row in read_rows(folder / f"{parent}.jsonl")]
+                gain = paired_gain(before, evaluation.passes, [task.family for task in tasks])
+                summary["gain"] = {"over": parent, "value": gain.value, "interval": [gain.low, gain.high]}
+        say(f"{self.name}: held-out pass@1 is {summaries[None]['pass_at_1']:.1%}")
+        retrieval = env.config.retrieval if any(task.repository for task in sets.all) else None
+        reply_format = env.config.reply_format if self.recipe.editor is None else "feedback"
+        return {**summaries.pop(None), "reply_format": reply_format, "retrieval": retrieval, "benchmarks": summaries}
+
+
+class BaseRunner(_Evaluating[None]):
+    """Scores the untrained model, in the reply format that suits it best."""
+
+    def run(self) -> dict[str, Any]:
+        self.start_editor()
+        self.workers.sample_from(self.model_of(BASE))
+        config, base, data = self.recipe.env, self.recipe.base, self.data
+        if self.recipe.editor or config.template is not None or config.entry_point:
+            return self.evaluate(data.env)
+        envs = [RepairEnv(config.model_copy(update={"reply_format": each})) for each in base.formats]
+        trial = random.Random(0).sample(data.trainable, min(base.trial_tasks, len(data.trainable)))
+
+        def pass_rate(env: RepairEnv) -> float:
+            return fmean(
+                evaluate(f"base, trying {env.config.reply_format}", trial, env, data.chat, self.workers).passes
+            )
+
+        return self.evaluate(max(envs, key=pass_rate) if len(envs) > 1 else envs[0])
+
+
+class _PolicyRunner(_Evaluating[Stage]):
+    """Trains the policy, and evaluates it."""
+
+    def run(self) -> dict[str, Any]:
+        self.start_editor()
+        training = self.train_policy()
+        self.workers.weights.sync_weights()
+        write_json(self.folder.model_of(self.name) / PROMPTING_FILE, self.recipe.env.prompting)
+        left_out = {"training_prompts_too_long": len(self.data.sets.train) - len(self.data.trainable)}
+        return {**self.evaluate(self.data.env, self.recipe.parent_of(self.name)), **training, **left_out}
+
+    @abstractmethod
+    def train_policy(self) -> dict[str, Any]:
+        """Saves the trained model, leaves it in the learner, and returns figures of the training."""
+
+    def _demonstration_source(self) -> DemonstrationSource:
+        return DemonstrationSource(self.data.env, self.data.chat, self.workers.scorer)
+
+
+class RlRunner(_PolicyRunner[RlStage], ScoredRunner[RlStage]):
+    """Runs PPO or GRPO."""
+
+    def train_policy(self) -> dict[str, Any]:
+        stage = self.stage.model_copy(update={"rewards": self.rewards})
+        return self.train(stage, self.data.trainable, EpisodeSource(stage, self.data.env, self.workers))
+
+
+class SftRunner(_PolicyRunner[SftStage]):
+    """Runs SFT on a stage's demonstrations or best candidates, or else on the tasks' references."""
+
+    def check(self) -> None:
+        if self.recipe.data_of(self.name) is None:
+            self._demonstrations()
+
+    def train_policy(self) -> dict[str, Any]:
+        return self.train(self.stage, self._demonstrations()[: self.stage.demonstrations], self._demonstration_source())
+
+    def _demonstrations(self) -> list[Demonstration]:
+        data, source, least = self.data, self.recipe.data_of(self.name), self.stage.min_reward
+        if source is None:
+            if not (shown := references(data.env, data.trainable)):
+                wanted = "correct `feedback`" if self.recipe.editor else "a `reference`"
+                raise InputError(f"an sft stage needs tasks with {wanted}, and there are none")
+            return data.choose(shown, None)
+        if self.recipe.named_stages[source].kind == "demonstrations":
+            return read_demonstrations(self.folder, source, data.by_id)
+        best = ((data.by_id[own.task_id], own.best) for own in read_candidates(self.folder, source))
+        if not (kept := [Demonstration(task, own.completion) for task, own in best if own and own.reward >= least]):
+            raise InputError(f"no sample of {source} has a reward of {least:g}; lower the sft stage's min_reward")
+        return kept
+
+
+class DpoRunner(_PolicyRunner[DpoStage]):
+    """Runs DPO, on pairs of the kind that the stage names."""
+
+    def check(self) -> None:
+        if self.recipe.data_of(self.name) is None:
+            self._pairs()
+
+    def train_policy(self) -> dict[str, Any]:
+        return self.train(self.stage, self._pairs(), self._demonstration_source())
+
+    def _pairs(self) -> list[Demonstration]:
+        if (source := self.recipe.data_of(self.name)) is None:
+            found = list(map(_correct_against_wrong, self.data.trainable))
+        else:
+            choose = _best_against_worst if self.stage.pairs == "best_worst" else self._teacher_against_student
+            found = [choose(self.data.by_id[own.task_id], own) for own in read_candidates(self.folder, source)]
+        if not any(found):
+            raise InputError(f"{self.name}: no task has two different replies to pair as {self.stage.pairs}")
+        return list(filter(None, found))
+
+    def _teacher_against_student(self, task: Task, own: Candidates) -> Demonstration | None:
+        """The rejected reply is the student's first sample, whatever its reward."""
+        student, teacher = own.samples[0].completion, self.data.env.demonstration(task)
+        return None if teacher is None or teacher == student else Demonstration(task, teacher, student)
+
+
+class RllibRunner(_PolicyRunner[RllibStage]):
+    """Runs RLlib's PPO."""
+
+    def check(self) -> None:
+        if not all(map(find_spec, ("tree", "lz4", "scipy", "tensorboardX"))):
+            raise InputError(f"{self.name} needs the `rllib` extra: pip install '.[rllib]'")
+
+    def train_policy(self) -> dict[str, Any]:
+        from repairgym.jobs.training.stages.rllib import train_with_rllib
+
+        training = train_with_rllib(self)
+        self.workers.begin(self.model_of(self.name), SftConfig(steps=1), 0)
+        return training
+
+
+def _correct_against_wrong(task: Task) -> Demonstration | None:
+    correct, wrong = feedback_of(task, correct=True), feedback_of(task, correct=False)
+    return Demonstration(task, correct.text, wrong.text) if correct and wrong else None
+
+
+def _best_against_worst(task: Task, own: Candidates) -> Demonstration | None:
+    best, worst = own.best, min(own.samples, key=lambda each: each.reward)
+    is_better = best is not None and best.reward > worst.reward and best.completion != worst.completion
+    return Demonstration(task, best.completion, worst.completion) if best and is_better else None

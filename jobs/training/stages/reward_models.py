@@ -1,0 +1,112 @@
+"""The stages that train R_seq and R_line, and judge them on held-out tasks as the scorers will run them."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from repairgym.actors.scorer.worker import Scorer
+from repairgym.cluster.calls import Call
+from repairgym.cluster.host import fetch
+from repairgym.common.errors import InputError
+from repairgym.common.rows import write_whole
+from repairgym.jobs.console import progress
+from repairgym.jobs.recipes.stages import LineRewardStage, RewardModelStage, SequenceRewardStage
+from repairgym.jobs.resources.sizes import check_model
+from repairgym.jobs.training.batches import RankingSource
+from repairgym.jobs.training.stages.runner import StageRunner
+from repairgym.jobs.training.stages.samples import Part, read_examples
+from repairgym.rewards.examples import PatchExample, Ranking, TaskExamples, preamble_of, span_texts
+from repairgym.rewards.model_card import CARD_FILE, ModelCard
+from repairgym.rewards.quality import line_quality, sequence_quality
+from repairgym.tasks.task import Task
+
+Stage = TypeVar("Stage", bound=RewardModelStage)
+
+
+class _RewardModelRunner(StageRunner[Stage]):
+    """Trains a reward model on a `samples` stage's examples."""
+
+    def check(self) -> None:
+        if self.stage.model is not None:
+            check_model(self.stage.model, self.recipe.env.max_reply_tokens, is_trained=True)
+
+    def run(self) -> dict[str, Any]:
+        stage, source = self.stage, str(self.recipe.data_of(self.name))
+        rankings = [self._ranking(own, self._targets(own)) for own in self._read(source, "train")]
+        # Ranking alone learns nothing from a task whose targets are all equal.
+        if not (useful := [each for each in rankings if len(set(each.targets)) > (0 if stage.regression else 1)]):
+            raise InputError(f"{self.name}: no task in {source} has changes to rank; sample more, or a stronger policy")
+        training = self.train(stage, useful, RankingSource(self.start_model, self.workers.scorer))
+        self.workers.learner.ranks.save_head(self.model_of(self.name))
+        card = ModelCard.model_validate(stage.model_dump(include=set(ModelCard.model_fields)))
+        write_whole(self.folder.model_of(self.name) / CARD_FILE, [card.model_dump_json(indent=2), "\n"])
+        self.folder.push()
+        quality = self._quality(self._read(source, "held_out"))
+        return {"reads": stage.reads, "training_tasks": len(useful), **training, "held_out": quality}
+
+    @abstractmethod
+    def _targets(self, examples: TaskExamples) -> list[tuple[str, float]]:
+        """Each of a task's texts, and the score that it should get."""
+
+    @abstractmethod
+    def _quality(self, held_out: Sequence[TaskExamples]) -> dict[str, Any]: ...
+
+    def _read(self, source: str, part: Part) -> list[TaskExamples]:
+        return read_examples(self.folder, source, part)
+
+    def _ranking(self, examples: TaskExamples, targets: list[tuple[str, float]]) -> Ranking:
+        return Ranking.of(examples.task_id, preamble_of(self.data.by_id[examples.task_id], self.stage.reads), targets)
+
+    def _scores(self, rankings: Sequence[Ranking]) -> Iterator[dict[str, float]]:
+        """The saved model's score of each text, for each ranking."""
+        calls = [self.workers.scorer.submit(Call(Scorer.rank, each, self.model_of(self.name))) for each in rankings]
+        with progress(f"{self.name}, held-out", len(calls)) as advance:
+            for ranking, call in zip(rankings, calls, strict=True):
+                yield dict(zip(ranking.texts, fetch(call.result()), strict=True))
+                advance("")
+
+
+class SequenceRewardRunner(_RewardModelRunner[SequenceRewardStage]):
+    """Trains R_seq, which scores a whole patch."""
+
+    def _targets(self, examples: TaskExamples) -> list[tuple[str, float]]:
+        return [(patch.changes[self.stage.change], self.stage.target.of(patch)) for patch in examples.patches]
+
+    def _quality(self, held_out: Sequence[TaskExamples]) -> dict[str, Any]:
+        pairs = zip(held_out, self._scores([self._ranking(own, self._targets(own)) for own in held_out]), strict=True)
+        scored = [[(patch, score[patch.changes[self.stage.change]]) for patch in own.patches] for own, score in pairs]
+        return sequence_quality(scored, self.stage.target)
+
+
+class LineRewardRunner(_RewardModelRunner[LineRewardStage]):
+    """Trains R_line, which scores each span of a patch."""
+
+    def _targets(self, examples: TaskExamples) -> list[tuple[str, float]]:
+        if self.stage.labels == "measured":
+            return [(s.text, s.effect) for patch in examples.patches for s in patch.spans if s.effect is not None]
+        return _labelled_spans(examples)
+
+    def _quality(self, held_out: Sequence[TaskExamples]) -> dict[str, Any]:
+        pairs = zip(held_out, self._scores([self._ranking(own, _labelled_spans(own)) for own in held_out]), strict=True)
+        return line_quality(
+            [[(p, [score[span.text] for span in p.spans]) for p in own.patches] for own, score in pairs]
+        )
+
+    def _read(self, source: str, part: Part) -> list[TaskExamples]:
+        """Spans are stored as diffs, since their results would repeat whole files."""
+        examples, env = super()._read(source, part), self.data.env.fresh(lenient=True)
+
+        def as_results(task: Task, patch: PatchExample) -> PatchExample:
+            texts = span_texts(task, env.read(task, patch.completion).patch, "result")
+            spans = (span.model_copy(update={"text": text}) for span, text in zip(patch.spans, texts, strict=False))
+            return patch.model_copy(update={"spans": tuple(spans)})
+
+        def converted(own: TaskExamples) -> TaskExamples:
+            patches = (as_results(self.data.by_id[own.task_id], patch) for patch in own.patches)
+            return own.model_copy(update={"patches": tuple(patches)})
+
+        return examples if self.stage.change == "diff" else list(map(converted, examples))
+
+
+def _labelled_spans(examples: TaskExamples) -> list[tuple[str, float]]:
+    return [(span.text, span.label) for patch in examples.patches for span in patch.spans]

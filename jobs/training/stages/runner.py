@@ -1,0 +1,78 @@
+"""The base class of what runs a stage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from repairgym.actors.rollout.frozen import FrozenModel, resolve_model_path
+from repairgym.envs.editor import Editor
+from repairgym.jobs.console import say
+from repairgym.jobs.recipes.schema import Recipe
+from repairgym.jobs.recipes.stages import BASE, TrainedStage
+from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.store.run_log import RunLog
+from repairgym.jobs.training.batches import BatchSource, TrainState
+from repairgym.jobs.training.data import TrainingData
+from repairgym.jobs.training.loop import Loop
+from repairgym.jobs.training.workers import WorkerGroups
+
+Stage = TypeVar("Stage")
+
+
+@dataclass(frozen=True)
+class StageRunner(ABC, Generic[Stage]):
+    """Does the work of one stage. Each kind of stage has a subclass."""
+
+    name: str
+    stage: Stage
+    recipe: Recipe
+    data: TrainingData
+    workers: WorkerGroups
+    folder: RunFolder
+    log: RunLog
+
+    def check(self) -> None:
+        """Raises, before any stage has run, what would otherwise wait for this stage's turn."""
+
+    @abstractmethod
+    def run(self) -> dict[str, Any]:
+        """Does or resumes the work, and returns the content of the stage's `result.json`."""
+
+    @property
+    def seed(self) -> str:
+        return f"{self.recipe.seed}/{self.name}"
+
+    @property
+    def start_model(self) -> str:
+        return getattr(self.stage, "model", None) or self.model_of(self.recipe.parent_of(self.name))
+
+    def model_of(self, stage: str) -> str:
+        """Where any node finds the model that a stage ends with."""
+        return self.workers.rollout.source.path if stage == BASE else self.folder.where(self.folder.model_of(stage))
+
+    def start_editor(self, stage: str | None = None) -> Editor | None:
+        """Starts an editor stage's model, or else the recipe's editor if it has one."""
+        config, ours = self.recipe.editor, stage or self.recipe.editor_stage
+        if config is None or self.workers.editors is None:
+            return None
+        model = FrozenModel.model_validate(config.model_dump(include=set(FrozenModel.model_fields)))
+        if ours or config.endpoint is None:
+            path = resolve_model_path(self.model_of(ours) if ours else config.model)
+            model = FrozenModel(model=path, rollout=config.rollout)
+        return self.workers.editors.start(model)
+
+    def train(self, stage: TrainedStage, items: Sequence[Any], source: BatchSource) -> dict[str, Any]:
+        """Runs the training loop, from the stage's checkpoint if it has one, and saves the model."""
+        ranks, objective, state = self.workers.learner.ranks, stage.objective(len(items)), TrainState()
+        for note in self.workers.begin(self.start_model, objective, self.recipe.seed):
+            say(note)
+        if checkpoint := self.folder.checkpoint(self.name):
+            ranks.load_checkpoint(self.folder.where(checkpoint[0]))
+            state = TrainState(**checkpoint[1])
+            say(f"{self.name}: resuming after step {state.step}")
+        self.log.begin(self.name, state.step)
+        Loop(stage, items, self.seed, source, self.workers, self.folder, self.log).run(state, objective.steps)
+        self.folder.remove(self.folder.model_of(self.name))  # Its files may be linked from `model/`.
+        ranks.save_model(self.model_of(self.name))
+        return {field: value for field, value in vars(state).items() if field != "audited"}

@@ -1,0 +1,72 @@
+"""The `samples` stage, which makes the reward models' data: several patches for each task, tested and labelled."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Literal
+
+from repairgym.actors.executor.actor import affinity
+from repairgym.actors.executor.worker import Executor
+from repairgym.actors.rollout.worker import GroupRequest
+from repairgym.cluster.calls import Call, when_ready
+from repairgym.cluster.errors import WorkDropped
+from repairgym.cluster.host import fetch
+from repairgym.common.errors import InfrastructureError
+from repairgym.envs.episodes import sample_seeds
+from repairgym.jobs.console import say
+from repairgym.jobs.recipes.stages import SamplesStage
+from repairgym.jobs.store.jsonl import JsonlStore, Row
+from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.training.stages.runner import StageRunner
+from repairgym.rewards.examples import TaskExamples
+from repairgym.tasks.task import Task
+
+Part = Literal["train", "held_out"]
+
+
+class SamplesRunner(StageRunner[SamplesStage]):
+    """Samples and labels patches for training tasks, and for the held-out tasks that judge the reward models."""
+
+    def run(self) -> dict[str, Any]:
+        self.workers.sample_from(self.start_model)
+        held_out = self.data.choose(self.data.fitting(self.data.sets.held_out), self.stage.held_out_tasks)
+        parts: dict[Part, list[Task]] = {"train": self.data.choose_unseen(self.stage.tasks), "held_out": held_out}
+        for part, tasks in parts.items():
+            label = partial(self._label, self.stage.measure in ("all", part), self.stage.max_dropped_share * len(tasks))
+            _store(self.folder, self.name, part).fill(f"{self.name}, {part}", {task.id: task for task in tasks}, label)
+        return {part: _summarise(read_examples(self.folder, self.name, part)) for part in parts}
+
+    def _label(self, measure: bool, max_dropped: float, tasks: list[Task]) -> Iterator[Row]:
+        """A task that we failed on gets no row, so it is tried again if the stage is."""
+        workers, size, num_dropped = self.workers, self.stage.group_size, 0
+        requests = [GroupRequest(task, sample_seeds(self.seed, 0, 0, task, size)) for task in tasks]
+        labelled = (
+            (task, workers.executor.submit(Call(Executor.label, when_ready(group), measure), affinity(task)))
+            for task, group in workers.sample(requests, self.data.env.fresh(lenient=True), self.stage.temperature)
+        )
+        for task, examples in workers.read_ahead(labelled, size):
+            try:
+                yield fetch(examples.result()).model_dump()
+            except WorkDropped as error:
+                if (num_dropped := num_dropped + 1) > max_dropped:
+                    raise InfrastructureError(f"{num_dropped} tasks were dropped; the last because {error}") from None
+                say(f"Dropped task {task.id}: {error}")
+
+
+def read_examples(folder: RunFolder, stage: str, part: Part) -> list[TaskExamples]:
+    return list(map(TaskExamples.model_validate, _store(folder, stage, part).rows.values()))
+
+
+def _store(folder: RunFolder, stage: str, part: Part) -> JsonlStore:
+    return JsonlStore(folder.stage_folder(stage) / f"{part}.jsonl", "task_id")
+
+
+def _summarise(examples: Sequence[TaskExamples]) -> dict[str, Any]:
+    patches = [patch for own in examples for patch in own.patches]
+    rules = Counter(patch.rule for patch in patches)
+    return {
+        "num_tasks": len(examples),
+        "num_patches": len(patches),
+        "statuses": dict(Counter(patch.status for patch in patches)),
+        "rules": {rule: count / len(patches) for rule, count in rules.most_common()},
+    }

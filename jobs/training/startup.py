@@ -1,0 +1,141 @@
+"""Starts the workers of a run side by side, and prepares its tasks and stages."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from repairgym.actors.executor.actor import ExecutorPool
+from repairgym.actors.learner.actor import LearnerGroup
+from repairgym.actors.rollout.actor import RolloutPool
+from repairgym.actors.rollout.frozen import resolve_model_path
+from repairgym.actors.rollout.sampler import ModelSource
+from repairgym.actors.scorer.actor import scorer_pool
+from repairgym.actors.weight_sync import WeightSync, choose_transfer
+from repairgym.cluster.elastic import Scaler
+from repairgym.cluster.placement import Reservation
+from repairgym.cluster.plan import Allocation
+from repairgym.cluster.worker import START_SECONDS
+from repairgym.common.errors import InputError
+from repairgym.common.storage import is_remote, local_copy
+from repairgym.envs.chat import Chat
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.env import Env
+from repairgym.envs.feedback import FeedbackEnv, hinted
+from repairgym.envs.repair import RepairEnv, repair_env
+from repairgym.jobs.console import say
+from repairgym.jobs.evaluation.prompting import add_context
+from repairgym.jobs.recipes.schema import Recipe
+from repairgym.jobs.recipes.stages import BASE
+from repairgym.jobs.resources.sizes import check_model
+from repairgym.jobs.store.folders import read_json
+from repairgym.jobs.store.run_folder import PROMPTING_FILE, RunFolder
+from repairgym.jobs.store.run_log import RunLog
+from repairgym.jobs.training.data import TrainingData
+from repairgym.jobs.training.editors import Editors
+from repairgym.jobs.training.stages import candidates, demonstrations, editor, policy, reward_models, samples
+from repairgym.jobs.training.stages.runner import StageRunner
+from repairgym.jobs.training.task_sets import TaskSets, complete_task_sets, store_task_sets
+from repairgym.jobs.training.workers import WorkerGroups
+from repairgym.sandbox.environments import Environments
+from repairgym.sandbox.requirements import Requirements
+from repairgym.tasks.shortcuts import BY_EXIT_STATUS, is_judged_by_exit_status
+
+_RUNNERS: dict[str, type[StageRunner[Any]]] = {
+    BASE: policy.BaseRunner,
+    "demonstrations": demonstrations.DemonstrationsRunner,
+    "candidates": candidates.CandidatesRunner,
+    "samples": samples.SamplesRunner,
+    "editor": editor.EditorRunner,
+    "sequence_reward": reward_models.SequenceRewardRunner,
+    "line_reward": reward_models.LineRewardRunner,
+    "sft": policy.SftRunner,
+    "dpo": policy.DpoRunner,
+    "ppo": policy.RlRunner,
+    "grpo": policy.RlRunner,
+    "rllib": policy.RllibRunner,
+}
+_TOKENIZER_TASKS = 2000
+_GROSS_GAP = 0.3
+"""Without an RL stage a recipe has no `max_logprob_gap`, so only what rounding cannot explain stops it."""
+
+
+def start_run(
+    recipe: Recipe,
+    pending: list[str],
+    sets: TaskSets,
+    plan: dict[str, Allocation],
+    scaler: Scaler,
+    folder: RunFolder,
+    log: RunLog,
+    stack: ExitStack,
+) -> list[StageRunner[Any]]:
+    """Returns a runner for each pending stage, after checking what could fail in it. The workers end with `stack`."""
+    reservation = stack.enter_context(closing(Reservation(plan)))
+    reservation.wait()
+    plan, env = reservation.plan, repair_env(recipe.env) if recipe.editor is None else FeedbackEnv(recipe.env)
+    executor = stack.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"], Requirements.of(sets.all))))
+    scorer = stack.enter_context(closing(scorer_pool(recipe.scorer, plan["scorer"])))
+    learner = stack.enter_context(closing(LearnerGroup(recipe.learner, plan["learner"])))
+    max_tokens = recipe.env.max_prompt_tokens + recipe.env.max_reply_tokens
+
+    def start_rollout(model: str) -> RolloutPool:
+        chat, config = Chat(model, recipe.env), check_model(model, max_tokens, is_trained=True)
+        chat.check_template_kwargs()
+        transfer = choose_transfer(recipe.rollout, plan["rollout"], plan["learner"])
+        source = ModelSource(model, max_tokens, has_weights=False, lora=recipe.learner.lora, transfer=transfer)
+        return stack.enter_context(closing(RolloutPool(recipe.rollout, plan["rollout"], config, source, chat)))
+
+    rollout = start_rollout(recipe.model) if recipe.model else None  # A new model's tokenizer must wait for the tasks.
+    scaler.follow(executor)
+    executor.wait_until_ready(1)
+    scorer.wait_until_ready()
+    if recipe.editor is not None and recipe.editor.endpoint is None and recipe.editor_stage is None:
+        _check_editor(resolve_model_path(recipe.editor.model), recipe.editor.env)
+
+    sets = complete_task_sets(sets, recipe.tasks, executor)
+    say(f"Tasks: {len(sets.train)} to train on, {len(sets.held_out)} held out")
+    if num_weak := sum(map(is_judged_by_exit_status, sets.train)):
+        say(f"Warning: a policy can pass {num_weak} training tasks by exiting early. For each, {BY_EXIT_STATUS}")
+    rollout = rollout or start_rollout(_scratch_model(recipe, env, sets, folder))
+    chat, environments = rollout.chat, Environments(recipe.executor)
+    sets = sets.map(lambda tasks: add_context(tasks, env, chat.count_tokens, environments))
+    store_task_sets(sets, folder)
+    editors = stack.enter_context(closing(Editors(recipe.editor, plan["editor"]))) if recipe.editor else None
+    weights = WeightSync(learner, rollout, max((s.max_logprob_gap for s in recipe.rl_stages), default=_GROSS_GAP))
+    workers = WorkerGroups(rollout, executor, scorer, learner, weights, editors, plan)
+    data, runners = TrainingData(sets, env, chat, recipe.seed), []
+    for name in pending:
+        stage = recipe.named_stages.get(name)
+        runners.append(_RUNNERS[stage.kind if stage else BASE](name, stage, recipe, data, workers, folder, log))
+        runners[-1].check()
+    learner.wait_until_ready(START_SECONDS)
+    if not is_remote(folder.location) and not learner.can_see(folder.marker):
+        raise InputError(f"the learner's nodes cannot see {folder.path}; run_dir needs a shared disk or object storage")
+    rollout.wait_until_ready()
+    return runners
+
+
+def _check_editor(model: str, env: EnvConfig) -> None:
+    check_model(model, env.max_prompt_tokens + env.max_reply_tokens)
+    trained = read_json(Path(local_copy(model, weights=False), PROMPTING_FILE)) or {}
+    if changed := next((key for key, value in env.prompting.items() if trained.get(key, value) != value), None):
+        raise InputError(f"{model} was trained with {changed}={trained[changed]!r}; set editor.env.{changed} to that")
+
+
+def _scratch_model(recipe: Recipe, env: Env, sets: TaskSets, folder: RunFolder) -> str:
+    from repairgym.jobs.training.scratch import create_model
+
+    assert recipe.scratch is not None
+    if folder.result(BASE) is None:
+        tasks = sets.train[:_TOKENIZER_TASKS]
+        texts = [message["content"] for task in tasks for message in env.messages(task)]
+        texts += filter(None, map(env.demonstration, tasks))
+        if recipe.editor is not None:
+            editing = RepairEnv(recipe.editor.env)
+            texts += [
+                m["content"] for task in tasks for f in task.feedback for m in editing.messages(hinted(task, f.text))
+            ]
+            texts += filter(None, map(editing.demonstration, tasks))
+        create_model(recipe.scratch, texts, recipe.seed, folder.model_of(BASE))
+        folder.push()
+    return folder.where(folder.model_of(BASE))

@@ -1,0 +1,77 @@
+"""The tasks of a run. They are stored in its folder, so that a resumed run sees the very same ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from repairgym.common.errors import InputError
+from repairgym.jobs.console import say
+from repairgym.jobs.recipes.schema import TasksConfig
+from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.tasks.inject import inject_bugs
+from repairgym.tasks.sources import load_tasks, save_tasks
+from repairgym.tasks.split import split_tasks
+from repairgym.tasks.task import Task
+from repairgym.tasks.verdict import Grader
+
+
+@dataclass(frozen=True)
+class TaskSets:
+    train: list[Task]
+    held_out: list[Task]
+    benchmarks: dict[str, list[Task]]
+    is_stored: bool = False
+
+    @property
+    def all(self) -> list[Task]:
+        return [*self.train, *self.held_out, *(task for tasks in self.benchmarks.values() for task in tasks)]
+
+    def map(self, change: Callable[[list[Task]], list[Task]]) -> "TaskSets":
+        benchmarks = {name: change(tasks) for name, tasks in self.benchmarks.items()}
+        return replace(self, train=change(self.train), held_out=change(self.held_out), benchmarks=benchmarks)
+
+
+def read_task_sets(config: TasksConfig, folder: RunFolder) -> TaskSets:
+    """Needs no sandbox, so that a bad file is reported before anything starts."""
+    if folder.training_tasks.exists():
+        stored = {name: load_tasks(folder.eval_folder(name) / "tasks.jsonl") for name in config.benchmarks}
+        return TaskSets(
+            load_tasks(folder.training_tasks), load_tasks(folder.eval_folder() / "tasks.jsonl"), stored, True
+        )
+    held_out = load_tasks(config.held_out) if isinstance(config.held_out, str) else []
+    sets = TaskSets(load_tasks(config.train), held_out, {name: load_tasks(s) for name, s in config.benchmarks.items()})
+    if shared := {task.family for task in sets.train} & {task.family for task in held_out}:
+        raise InputError(f"{len(shared)} programs are in both tasks.train and tasks.held_out, such as {min(shared)}")
+    return sets
+
+
+def complete_task_sets(sets: TaskSets, config: TasksConfig, grader: Grader) -> TaskSets:
+    """Injects bugs and splits."""
+    if sets.is_stored:
+        return sets
+    if config.inject is not None:
+        held_out = sets.held_out and _inject(sets.held_out, config.inject, grader)
+        sets = replace(sets, train=_inject(sets.train, config.inject, grader), held_out=held_out)
+    if unbroken := [task.id for task in sets.all if task.reference and task.reference.items() <= task.files.items()]:
+        raise InputError(
+            f"{len(unbroken)} tasks, such as {unbroken[0]}, are the same as their reference; "
+            "to put bugs in correct programs, set tasks.inject or use `repairgym tasks inject`"
+        )
+    if isinstance(config.held_out, str):
+        return sets
+    train, held_out = split_tasks(sets.train, config.held_out)
+    return replace(sets, train=train, held_out=held_out)
+
+
+def _inject(programs: list[Task], per_program: int, grader: Grader) -> list[Task]:
+    injection = inject_bugs(programs, grader, per_program)
+    if not injection.tasks:
+        raise InputError(f"tasks.inject made {injection.describe()}")
+    say(f"Injected bugs: {injection.describe()}")
+    return injection.tasks
+
+
+def store_task_sets(sets: TaskSets, folder: RunFolder) -> None:
+    if not sets.is_stored:
+        for name, tasks in [(None, sets.held_out), *sets.benchmarks.items()]:
+            save_tasks(folder.eval_folder(name) / "tasks.jsonl", tasks)
+        save_tasks(folder.training_tasks, sets.train)  # Last, because it says that the rest is there.

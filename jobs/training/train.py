@@ -1,0 +1,113 @@
+"""Runs a recipe: decides what is left to do, starts the roles, and goes through the stages."""
+
+from collections import Counter
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from repairgym.actors.rollout.frozen import resolve_model_path
+from repairgym.cluster.errors import ActorLost, OutOfMemory, WorkLost
+from repairgym.cluster.session import job_id, ray_session
+from repairgym.common.errors import InputError
+from repairgym.common.schema import suggest
+from repairgym.jobs.console import say
+from repairgym.jobs.recipes.schema import Recipe
+from repairgym.jobs.recipes.stages import BASE
+from repairgym.jobs.store.folders import write_json
+from repairgym.jobs.store.run_folder import FOLDER_LINE, RunFolder
+
+_SECTIONS = {
+    "stages": (BASE, "sft", "dpo", "ppo", "grpo", "rllib"),
+    "data": ("demonstrations", "samples", "candidates"),
+    "editors": ("editor",),
+    "reward_models": ("sequence_reward", "line_reward"),
+}
+
+
+def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> dict[str, Any]:
+    """Runs the unfinished stages, or only `stage`, and returns the summary.
+
+    `rerun` first discards that stage, and those that rest on it.
+    """
+    folder, names = RunFolder(recipe.run_dir), recipe.order
+    if stage is not None and stage not in names:
+        raise InputError(f"the recipe has no stage {stage!r}; {suggest(stage, names)}")
+    if rerun and stage is None:
+        raise InputError("say which stage to run again: --stage NAME")
+    wanted = names if stage is None else [name for name in names[: names.index(stage) + 1] if name in (BASE, stage)]
+    discarded = _descendants(recipe, str(stage)) if rerun else []
+    with folder.locked():
+        for needed in recipe.inputs_of(stage) if stage else ():
+            if needed != BASE and not folder.result(needed):
+                raise InputError(f"{stage} needs {needed}, which has not finished; run that first")
+        say(f"{FOLDER_LINE}{folder.location}")
+        recipe = folder.with_checkpoint_layout(folder.with_stored_rules(recipe, discarded), discarded)
+        folder.adopt(recipe, discarded)
+        pending = [name for name in wanted if folder.result(name) is None]
+        if discarded:
+            _summarise(recipe, folder)
+        if pending:
+            _run_stages(recipe, folder, pending)
+        else:
+            say(f"Nothing is left to run in {folder.location}")
+        return _summarise(recipe, folder)
+
+
+def _descendants(recipe: Recipe, stage: str) -> list[str]:
+    found = [stage]
+    for name in recipe.order[recipe.order.index(stage) + 1 :]:
+        if set(recipe.inputs_of(name)) & set(found):
+            found.append(name)
+    return found
+
+
+def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str]) -> None:
+    """When the learner is lost or runs out of memory, every role starts anew from what the run folder holds."""
+    from repairgym.jobs.training.task_sets import read_task_sets
+
+    sets = read_task_sets(recipe.tasks, folder)
+    with ExitStack() as stack:
+        dashboard = stack.enter_context(ray_session(recipe.cluster.address, dashboard=recipe.cluster.dashboard))
+        say(f"Ray dashboard: {dashboard or 'none is running'}")
+        # Ray reads its settings as it is imported, so the session comes before these.
+        from repairgym.actors.executor.actor import scaler_for
+        from repairgym.cluster import metrics
+        from repairgym.jobs.resources.planning import after_out_of_memory, plan_run
+        from repairgym.jobs.store.run_log import RunLog
+        from repairgym.jobs.training.startup import start_run
+
+        name = job_id() or Path(folder.location).name
+        given, (recipe, plan) = recipe, plan_run(recipe, wanted, name)
+        folder.store_recipe(recipe)
+        recipe = recipe.model_copy(update={"model": recipe.model and resolve_model_path(recipe.model)})
+        log = stack.enter_context(closing(RunLog(folder, recipe)))
+        stack.callback(metrics.report(lambda: log.export(name)))
+        scaler = stack.enter_context(closing(scaler_for(recipe.executor, name)))
+        losses: Counter[object] = Counter()
+        while pending := [stage for stage in wanted if folder.result(stage) is None]:
+            try:
+                with ExitStack() as workers:
+                    for runner in start_run(recipe, pending, sets, plan, scaler, folder, log, workers):
+                        kind = runner.stage.kind if runner.stage else BASE
+                        folder.finish(runner.name, {"name": runner.name, "kind": kind, **runner.run()})
+                        _summarise(recipe, folder)
+            except OutOfMemory as error:
+                recipe = after_out_of_memory(given, recipe, error)
+                sets = read_task_sets(recipe.tasks, folder)
+            except (ActorLost, WorkLost) as error:
+                stage = next(stage for stage in pending if folder.result(stage) is None)
+                losses[place := (stage, str(folder.checkpoint(stage)))] += 1
+                if losses[place] > recipe.cluster.max_restarts:
+                    raise
+                say(f"Starting the roles again, from the last checkpoint, because {error}")
+                metrics.count("restarts", 1, run=name, role="learner")
+                sets = read_task_sets(recipe.tasks, folder)
+
+
+def _summarise(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
+    results = [result for name in (BASE, *recipe.named_stages) if (result := folder.result(name))]
+    summary = {section: [each for each in results if each["kind"] in kinds] for section, kinds in _SECTIONS.items()}
+    if len(summary["stages"]) > 1:
+        folder.publish_model(summary["stages"][-1]["name"])
+    write_json(folder.summary, summary)
+    return summary

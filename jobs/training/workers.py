@@ -1,0 +1,114 @@
+"""The workers of a run, and how a group of episodes passes between them as object refs."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeVar
+
+from repairgym.actors.executor.actor import ExecutorPool, affinity
+from repairgym.actors.executor.worker import Executor
+from repairgym.actors.experience import Experience, GroupSize
+from repairgym.actors.group import Group, GroupSummary, SampleReport
+from repairgym.actors.learner.actor import LearnerGroup
+from repairgym.actors.learner.config import ObjectiveConfig, SftConfig
+from repairgym.actors.rollout.actor import RolloutPool
+from repairgym.actors.rollout.worker import GroupRequest
+from repairgym.actors.scorer.worker import Scorer
+from repairgym.actors.weight_sync import WeightSync
+from repairgym.cluster.calls import Call, when_ready
+from repairgym.cluster.host import Ref
+from repairgym.cluster.plan import Allocation
+from repairgym.cluster.pool import Pool
+from repairgym.envs.env import Env
+from repairgym.jobs.training.editors import Editors
+from repairgym.rewards.registry import RewardConfig
+from repairgym.tasks.task import Task
+
+_BATCHES_AHEAD = 3
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ScoredGroup:
+    """The futures of a group that is being sampled, tested and scored."""
+
+    task_id: str
+    experience: Future[Ref[Experience]]
+    summary: Future[Ref[GroupSummary]]
+    reports: Future[Ref[tuple[SampleReport, ...]]]
+
+
+@dataclass(frozen=True)
+class WorkerGroups:
+    """The pools and the learner of a run, with the resources that were reserved for each role."""
+
+    rollout: RolloutPool
+    executor: ExecutorPool
+    scorer: Pool
+    learner: LearnerGroup
+    weights: WeightSync
+    editors: Editors | None
+    plan: dict[str, Allocation]
+
+    def sample_and_score(
+        self,
+        requests: Sequence[GroupRequest],
+        env: Env,
+        temperature: float,
+        rewards: Sequence[RewardConfig] = (),
+        num_executed: int | None = None,
+    ) -> Iterator[ScoredGroup]:
+        """Sends groups from rollout to executor to scorer. Those after the first `num_executed` are not tested."""
+        measure = any(reward.needs_effects for reward in rewards)
+        for number, (task, group) in enumerate(self.sample(requests, env, temperature)):
+            if num_executed is None or number < num_executed:
+                group = self.executor.submit(Call(Executor.execute, when_ready(group), measure), affinity(task))
+            parts: list[Any] = self.scorer.scatter(Call(Scorer.score, when_ready(group), rewards), 3)
+            yield ScoredGroup(task.id, *parts)
+
+    def sample(
+        self, requests: Sequence[GroupRequest], env: Env, temperature: float
+    ) -> Iterator[tuple[Task, Future[Ref[Group]]]]:
+        """Submits a batch at a time, as the caller iterates. If the policy writes feedback, the editor follows it."""
+        size = self._groups_per_batch(len(requests[0].seeds)) if requests else 1
+        for start in range(0, len(requests), size):
+            batch = requests[start : start + size]
+            groups = self.rollout.roll_out(batch, env, temperature)
+            if self.editors is not None:
+                groups = self.editors.edit(groups, [request.seeds[0] for request in batch], greedy=not temperature)
+            yield from zip((request.task for request in batch), groups, strict=True)
+
+    def read_ahead(self, groups: Iterator[T], group_size: int) -> Iterator[T]:
+        """Keeps a few batches under way ahead of the caller, so that workers stay busy and groups do not pile up."""
+        count = _BATCHES_AHEAD * self.rollout.config.workers * self._groups_per_batch(group_size)
+        ahead = deque(islice(groups, count))
+        while ahead:
+            ahead.extend(islice(groups, 1))
+            yield ahead.popleft()
+
+    def _groups_per_batch(self, group_size: int) -> int:
+        return max(self.rollout.config.max_samples // group_size, 1)
+
+    def begin(self, model: str, objective: ObjectiveConfig, seed: int) -> list[str]:
+        """Loads a model into the learner, and returns its notes on the fast paths that it cannot use."""
+        self.weights.detach()
+        with self.weights.sleep_for_training():
+            return self.learner.begin(model, objective, seed)
+
+    def sample_from(self, model: str) -> None:
+        """Gives the rollout workers this model's weights."""
+        self.begin(model, SftConfig(steps=1), 0)
+        self.weights.sync_weights()
+
+    def learn(self, step: int, groups: Sequence[Ref[Experience]], sizes: Sequence[GroupSize]) -> dict[str, float]:
+        with self.weights.sleep_for_training():
+            return self.learner.step(step, groups, sizes)
+
+    def busy_seconds(self) -> dict[str, float]:
+        """So far, how long each pool has had a call under way, and the processor time of the driver."""
+        pools = {"rollout": self.rollout, "executor": self.executor, "scorer": self.scorer, "editor": self.editors}
+        seconds = {f"{role}_seconds": pool.busy_seconds for role, pool in pools.items() if pool is not None}
+        return seconds | {"driver_seconds": time.process_time()}
