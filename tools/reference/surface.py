@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import import_module
@@ -19,6 +20,7 @@ from repairgym.jobs.cli.main import app
 from repairgym.jobs.recipes.loading import shipped_recipes
 from repairgym.jobs.recipes.schema import Recipe
 from tools.reference.schemas import Schema, alternatives, choices, kind_of, record_names
+from tools.reference.stored import stored_names
 
 PYTHON = {
     "repairgym": repairgym.__all__,
@@ -28,6 +30,7 @@ PYTHON = {
 # Users read these, and do not make them.
 ATTRIBUTES = {
     "Attempt": ["task", "text", "reply.format", "reply.form", "verdict", "was_cut_off", "edits"],
+    "RepairEnv": ["messages", "reset", "step", "result", "close", "repaired_files", "task", "reply"],
     "Verdict": ["status", "passed", "total", "share_passed", "message", "tests.name", "tests.status", "tests.message"],
 }
 
@@ -38,6 +41,7 @@ class Promise:
     position: int | None = None
     accepts: list[str] = dataclasses.field(default_factory=list)
     """Types, or single values."""
+    default: str | None = None
 
 
 Surface = dict[str, Promise]
@@ -55,6 +59,7 @@ def public_surface() -> Surface:
             *_environments(),
             *_commands("repairgym", typer.main.get_command(app)),
             *_routes(),
+            *((f"stored {name}", Promise(default=value)) for name, value in stored_names().items()),
             *((f"shipped {name}", Promise()) for name in shipped_recipes()),
             *((name, Promise()) for name in schemas),
             *(entry for name, schema in schemas.items() for entry in _keys(name, schema, schema["$defs"])),
@@ -72,7 +77,17 @@ def incompatibilities(old: Surface, new: Surface) -> list[str]:
             found.append(f"{name} has moved")
         if before and now.accepts and (lost := [each for each in before.accepts if not _accepts(now, each)]):
             found.append(f"{name} no longer accepts {', '.join(lost)}")
+        if before and before.default not in (None, now.default):
+            found.append(f"{name} was {before.default}, and is now {now.default}")
     return found
+
+
+def _default(value: object) -> str | None:
+    """A record's defaults are those of its own keys."""
+    if value is inspect.Parameter.empty or isinstance(value, dict):
+        return None
+    items = [each["kind"] if isinstance(each, dict) else each for each in value] if isinstance(value, list) else None
+    return json.dumps(value if items is None else items, default=str)
 
 
 def _accepts(promise: Promise, value: str) -> bool:
@@ -95,13 +110,13 @@ def _parameters(path: str, function: Any) -> _Entries:
     for number, each in enumerate(inspect.signature(function).parameters.values()):
         if each.kind is not each.VAR_KEYWORD:
             position = None if each.kind is each.KEYWORD_ONLY else number
-            yield f"{path} {each.name}", Promise(each.default is each.empty, position)
+            yield f"{path} {each.name}", Promise(each.default is each.empty, position, default=_default(each.default))
 
 
 def _has(record: Any, attribute: str) -> bool:
     """In `tests.name`, the second name is of the field's record, or of each in its tuple."""
     name, _, inner = attribute.partition(".")
-    types = {field.name: field.type for field in dataclasses.fields(record)}
+    types = {name: kind for base in record.__mro__ for name, kind in inspect.get_annotations(base).items()}
     if inner and name in types:
         return _has((get_args(types[name]) or [types[name]])[0], inner)
     return name in types or hasattr(record, name)
@@ -113,7 +128,7 @@ def _environments() -> _Entries:
         if spec.namespace == "RepairGym":
             yield f"environment {name}", Promise()
             for path, promise in _parameters(name, inspect.getclosurevars(spec.entry_point).nonlocals["make"]):
-                yield f"environment {path}", Promise(promise.required)
+                yield f"environment {path}", dataclasses.replace(promise, position=None)
 
 
 def _commands(path: str, command: Any) -> _Entries:
@@ -126,7 +141,10 @@ def _commands(path: str, command: Any) -> _Entries:
             kind = option.type_descriptor.annotation
             accepts = [repr(choice) for choice in get_args(kind)] if get_origin(kind) is Literal else []
             for flag in (*option.opts, *option.secondary_opts):
-                yield f"{path} {flag}", Promise(option.required, None, accepts)
+                yield (
+                    f"{path} {flag}",
+                    Promise(option.required, None, accepts, None if option.required else _default(option.default)),
+                )
     for name, inner in getattr(command, "commands", {}).items():
         if not inner.hidden:
             yield from _commands(f"{path} {name}", inner)
@@ -153,7 +171,8 @@ def _keys(path: str, record: Schema, records: Mapping[str, Schema]) -> _Entries:
             for option in alternatives(schema)
             for each in [*map(repr, choices(option))] or [option.get("type", "object")]
         ]
-        yield f"{path} {key}", Promise(key in record.get("required", ()), None, sorted(set(accepts)))
+        default = _default(schema.get("default", inspect.Parameter.empty))
+        yield f"{path} {key}", Promise(key in record.get("required", ()), None, sorted(set(accepts)), default)
         for name in record_names(schema):
             if kind := kind_of(records[name]):
                 yield f"{path} {key} {kind}", Promise()
