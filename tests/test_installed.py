@@ -15,7 +15,7 @@ from support import git_repository, read_lines
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
-INSTALLED = ("__init__.py", "py.typed", "actors", "cluster", "envs", "jobs", "rewards", "sandbox", "tasks")
+INSTALLED = ("__init__.py", "py.typed", "actors", "cluster", "common", "envs", "jobs", "rewards", "sandbox", "tasks")
 OFFLINE = ("--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
 USER_REWARDS = """
 from repairgym import Attempt, Credit
@@ -35,7 +35,7 @@ def run(*command, cwd):
 
 def sources(*within):
     names = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", *within, cwd=ROOT).split("\0")
-    return {name for name in names if (ROOT / name).is_file()}
+    return {name for name in names if (ROOT / name).is_file() and not name.startswith(".typing")}
 
 
 def new_environment(folder):
