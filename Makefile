@@ -2,7 +2,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test check lint gpu-report
+.PHONY: setup demo test check lint docs gpu-report
 
 setup: $(READY)
 
@@ -23,6 +23,10 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p repairgym
+
+# It fails on a broken link or anchor.
+docs: setup
+	$(BIN)/mkdocs build
 
 gpu-report: setup
 	$(BIN)/python benchmarks/gpu_report.py $(ARGS)
