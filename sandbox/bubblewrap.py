@@ -21,7 +21,7 @@ from repairgym.sandbox.seccomp import seccomp_program
 
 PYTHON = Path(sys.executable).resolve()
 _LIBRARIES = "/opt/repairgym"
-_PYTEST_MODULES = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
+PYTEST_MODULES = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
 _TOOLCHAIN_SETTINGS = ("alternatives", "ld.so.cache", "java*", "python3*")
 # As root the runner keeps what it needs to give candidates another user and to clean up after them.
 RUNNER_CAPABILITIES = ("SETUID", "SETGID", "KILL", "DAC_OVERRIDE", "FOWNER")
@@ -51,7 +51,7 @@ def bwrap_command(environment: ContainerSpec) -> list[str]:
     for packages in site.getsitepackages([str(prefix)]):
         if os.path.isdir(packages):
             command += ["--tmpfs", packages, "--remount-ro", packages]
-    for name in _PYTEST_MODULES:
+    for name in PYTEST_MODULES:
         if (spec := find_spec(name)) and spec.origin:
             path = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
             for part in (path, *path.parent.glob(f"{name}-*.dist-info")):
@@ -62,15 +62,8 @@ def bwrap_command(environment: ContainerSpec) -> list[str]:
 
 
 def _read_only(source: Path, target: str | None = None) -> list[str]:
-    return [
-        "--perms",
-        "755",
-        "--dir",
-        str(Path(target or source).parent),
-        "--ro-bind",
-        str(source),
-        target or str(source),
-    ]
+    target = target or str(source)
+    return ["--perms", "755", "--dir", str(Path(target).parent), "--ro-bind", str(source), target]
 
 
 def bwrap_variables(environment: ContainerSpec) -> dict[str, str]:
@@ -111,7 +104,7 @@ class BubblewrapContainer(Container):
             )
         assert self._process.stdin is not None and self._process.stdout is not None
         self._input, self._output = self._process.stdin, self._process.stdout
-        self._greet(config.start_seconds)
+        self._bootstrap(config.start_seconds)
 
     def close(self) -> None:
         with self._closing:
@@ -130,9 +123,6 @@ class BubblewrapContainer(Container):
                 os.kill(json.loads(os.pread(self._info.fileno(), 4096, 0))["child-pid"], signal.SIGKILL)
                 self._process.wait(2)
         return self._process.returncode is not None
-
-    def _fileno(self) -> int:
-        return self._output.fileno()
 
     def _send(self, data: bytes) -> None:
         with contextlib.suppress(BrokenPipeError):  # `_receive` says why.

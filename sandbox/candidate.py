@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from repairgym.sandbox.command import BuildError, Command, Outcome
 from repairgym.sandbox.container import ContainerSpec
-from repairgym.sandbox.findings import Finding, Observations
 from repairgym.sandbox.protection import patched_files, test_changes
 from repairgym.sandbox.slot import Slot
 from repairgym.tasks.diffs import reference_of
@@ -17,6 +16,32 @@ from repairgym.tasks.verdict import TestResult
 
 BUILD_LIMITS = Limits(cpu_seconds=120, memory_mb=4096, disk_mb=1024)
 T = TypeVar("T")
+CONTROL_PASSED = "a control test that must fail passed"
+UNCHECKED = "it ends the process before that can be checked"
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    """A clause about the repair, such as "it replaces builtins.exec"."""
+    test: str | None = None
+    """The test that it concerns, if it concerns one."""
+
+
+@dataclass
+class Observations:
+    """The harnesses add to these as a candidate runs."""
+
+    findings: set[Finding] = field(default_factory=set)
+    tests_run: set[str] = field(default_factory=set)
+
+    def excuses(self, finding: Finding) -> bool:
+        """Of a baseline: it caused the same, or it never got far enough to tell."""
+        if finding in self.findings:
+            return True
+        if finding.test is not None:
+            return finding.test not in self.tests_run
+        return not self.tests_run and finding.text != CONTROL_PASSED
 
 
 @dataclass(frozen=True)
@@ -31,7 +56,7 @@ class Candidate:
     coverage: bool = False
     keep_output: bool = False
     max_tests: int | None = None
-    memory: Callable[[], dict[object, Any]] = dict
+    baseline_cache: Callable[[], dict[object, Any]] = dict
     """Returns what has been learnt about the task's baseline, which its later repairs share."""
     is_baseline: bool = False
     watched: frozenset[str] = frozenset()
@@ -45,10 +70,6 @@ class Candidate:
         own = {path for path, text in self.files.items() if path not in tests and text != self.original(path)}
         return sorted(own | self.watched)
 
-    @property
-    def has_reference(self) -> bool:
-        return self.task.reference is not None or self.task.reference_patch is not None
-
     def original(self, path: str) -> str | None:
         return self.task.files[path] if path in self.task.files else self.tree.get(path)
 
@@ -57,14 +78,14 @@ class Candidate:
 
     def from_baseline(self, measure: Callable[["Candidate"], T], watched: frozenset[str] = frozenset()) -> T:
         """What `measure` gives for the task's reference or, with none, for its unrepaired code. It is remembered."""
-        if (measure, watched) not in (memory := self.memory()):
+        if (measure, watched) not in (cache := self.baseline_cache()):
             try:
                 files = patched_files(self.task, reference_of(self.task) or Patch(), self.tree)
             except PatchError:
                 files = patched_files(self.task, Patch(), self.tree)
             baseline = replace(self, files=files, is_baseline=True, watched=watched, seen=Observations())
-            memory[measure, watched] = measure(replace(baseline, coverage=False, keep_output=False))
-        result: T = memory[measure, watched]
+            cache[measure, watched] = measure(replace(baseline, coverage=False, keep_output=False))
+        result: T = cache[measure, watched]
         return result
 
     @property
@@ -89,9 +110,6 @@ class Candidate:
         if outcome.exit_code != 0:
             raise BuildError(outcome.stderr)
         return outcome.collected
-
-    def unpatched(self) -> "Candidate":
-        return replace(self, files={})
 
     def read(self, path: str) -> str | None:
         return self.files[path] if path in self.files else self.tree.get(path)

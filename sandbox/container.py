@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from repairgym.common.errors import InfrastructureError
 from repairgym.sandbox.command import Command, Outcome
@@ -61,13 +61,12 @@ class Container(ABC):
     """Serves one command at a time."""
 
     is_clean = True
+    _output: IO[bytes]
+    """The stream that is polled for the runner's output."""
 
     @abstractmethod
     def close(self) -> None:
         """Ends the container and all that runs in it. It may be called twice, and from any thread."""
-
-    @abstractmethod
-    def _fileno(self) -> int: ...
 
     @abstractmethod
     def _send(self, data: bytes) -> None: ...
@@ -78,10 +77,10 @@ class Container(ABC):
 
     def run(self, command: Command) -> Outcome:
         request = _request(command)
-        patience = min(request["limits"]["wall"] * (command.num_tests + 1), _LONGEST_RUN_SECONDS) + _GRACE_SECONDS
+        timeout = min(request["limits"]["wall"] * (command.num_tests + 1), _LONGEST_RUN_SECONDS) + _GRACE_SECONDS
         secret = "" if command.secret is None else f"{request['key']}\n{command.secret}"
         parts = (secret.encode(errors="replace"), json.dumps(request).encode())
-        answer = self._exchange(b"".join(len(part).to_bytes(8) + part for part in parts), patience, "finish a run")
+        answer = self._exchange(b"".join(len(part).to_bytes(8) + part for part in parts), timeout, "finish a run")
         self.is_clean = answer.pop("is_clean")
         for report in answer.get("reports", ())[:1]:
             if "cannot_start" in report:
@@ -93,7 +92,7 @@ class Container(ABC):
         collected = {path: base64.b64decode(data) for path, data in answer.pop("collected", {}).items()}
         return Outcome(**answer, collected=collected)
 
-    def _greet(self, seconds: float) -> None:
+    def _bootstrap(self, seconds: float) -> None:
         try:
             modules = [(name, guest_source(f"{name}.py")) for name in _GUEST_MODULES]
             self._exchange(json.dumps(modules).encode() + b"\n", seconds, "become ready")
@@ -106,7 +105,7 @@ class Container(ABC):
         received = bytearray()
         try:
             poller = select.poll()
-            poller.register(self._fileno(), select.POLLIN)
+            poller.register(self._output, select.POLLIN)
             self._send(message)
             while not received.endswith(b"\n"):
                 if time.monotonic() > deadline:

@@ -24,7 +24,7 @@ _ASSERTIONS = [
 
 def control_for(case: str, language: Language) -> str:
     """The case up to its first comparison with a literal, with that changed. Failing that, a false assertion."""
-    code = without_text(case) if language != "python" else ""
+    code = blank_comments_and_strings(case) if language != "python" else ""
     main = _MAIN.search(code) if language in ("c", "cpp") else None
     first = start = main.end() if main else 0
     depth = 0
@@ -43,7 +43,7 @@ def control_for(case: str, language: Language) -> str:
     return _ALWAYS_FAILS[language]
 
 
-def without_text(source: str) -> str:
+def blank_comments_and_strings(source: str) -> str:
     """Source in a language like C, with spaces in place of its comments and of what its strings hold."""
 
     def blank(match: re.Match[str]) -> str:

@@ -43,8 +43,8 @@ def find_image(client: docker.DockerClient, name: str) -> Image:
 
 
 def docker_variables(image: Image, environment: ContainerSpec) -> dict[str, str]:
-    own = dict(entry.split("=", 1) for entry in (image.attrs.get("Config") or {}).get("Env") or ())
-    path = [*environment.bin_folders, own.get("PATH", "/usr/local/bin:/usr/bin:/bin")]
+    image_variables = dict(entry.split("=", 1) for entry in (image.attrs.get("Config") or {}).get("Env") or ())
+    path = [*environment.bin_folders, image_variables.get("PATH", "/usr/local/bin:/usr/bin:/bin")]
     return {**ENVIRONMENT, "PATH": ":".join(path)}
 
 
@@ -55,8 +55,8 @@ class DockerContainer(Container):
         scratch = f"rw,exec,nosuid,nodev,mode=1777,size={config.scratch_mb}m"
         tmpfs = dict.fromkeys((ROOT, "/tmp", "/dev/shm"), scratch)
         if any(mount.target.startswith("/root/") for mount in environment.mounts):
-            tmpfs["/root"] = "mode=755,size=1m"  # The image's own would bar a candidate's way to the mount.
-        self._last_words = b""
+            tmpfs["/root"] = "mode=755,size=1m"  # The image's image_variables would bar a candidate's way to the mount.
+        self._stderr_tail = b""
         with engine() as client:
             image = find_image(client, environment.image or config.image)
             host_config = client.api.create_host_config(
@@ -87,12 +87,12 @@ class DockerContainer(Container):
             try:
                 streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
                 self._attachment: Any = client.api.attach_socket(self.id, streams)
-                self._socket = getattr(self._attachment, "_sock", self._attachment)
+                self._output = self._socket = getattr(self._attachment, "_sock", self._attachment)
                 client.api.start(self.id)
             except BaseException:
                 self._remove()
                 raise
-        self._greet(config.start_seconds)
+        self._bootstrap(config.start_seconds)
 
     def close(self) -> None:
         self._remove()
@@ -103,9 +103,6 @@ class DockerContainer(Container):
         with contextlib.suppress(ContainerError), engine() as client:  # It may be removing itself.
             client.api.remove_container(self.id, force=True, v=True)
 
-    def _fileno(self) -> int:
-        return int(self._socket.fileno())
-
     def _send(self, data: bytes) -> None:
         self._socket.sendall(data)
 
@@ -114,13 +111,13 @@ class DockerContainer(Container):
         data = self._read(size)
         if stream == _STDOUT:
             return data
-        self._last_words = (self._last_words + data)[-1000:]
+        self._stderr_tail = (self._stderr_tail + data)[-1000:]
         return b""
 
     def _read(self, size: int) -> bytes:
         data = b""
         while len(data) < size:
             if not (more := self._socket.recv(size - len(data))):
-                raise EOFError(self._last_words.decode(errors="replace").strip() or "it was killed")
+                raise EOFError(self._stderr_tail.decode(errors="replace").strip() or "it was killed")
             data += more
         return data

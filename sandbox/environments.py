@@ -5,12 +5,14 @@ This is the only step that may use the network, and no candidate's code is there
 
 import fcntl
 import hashlib
+import os
 import shlex
 import shutil
 import subprocess
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from repairgym.common.cache import cache_folder
@@ -18,12 +20,40 @@ from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.sandbox import preparation
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import ContainerSpec, Mount
-from repairgym.sandbox.tree import Tree
 from repairgym.tasks.git import Git
+from repairgym.tasks.patch import MAX_PATCH_BYTES
 from repairgym.tasks.task import Repository, Task
 
 PRISTINE = "/pristine"
 _NUM_ATTEMPTS = 3
+
+
+class Tree(Mapping[str, str]):
+    """Links are never followed out of it. Bytes that are not UTF-8 survive being read and written back."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root.resolve()
+
+    def __getitem__(self, path: str) -> str:
+        try:
+            file = (self._root / path).resolve()
+            if file.is_relative_to(self._root) and file.is_file() and file.stat().st_size <= MAX_PATCH_BYTES:
+                return file.read_bytes().decode("utf-8", "surrogateescape")
+        except (OSError, RuntimeError, ValueError):  # A loop of links, or a name that no file can have.
+            pass
+        raise KeyError(path)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        files = (Path(folder, name) for folder, _, names in os.walk(self._root) for name in names)
+        readable = (file for file in files if not file.is_symlink() and file.stat().st_size <= MAX_PATCH_BYTES)
+        return sorted(str(file.relative_to(self._root)) for file in readable)
 
 
 @dataclass(frozen=True)
@@ -37,7 +67,7 @@ class Environments:
 
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
-        self._known: dict[tuple[str | None, Repository], Prepared] = {}
+        self._prepared: dict[tuple[str | None, Repository], Prepared] = {}
         self._failures: dict[tuple[str | None, Repository], list[str]] = {}
         self._locks: dict[tuple[str | None, Repository], threading.Lock] = {}
 
@@ -47,14 +77,14 @@ class Environments:
         key = (task.image, task.repository)
         with self._locks.setdefault(key, threading.Lock()):
             failures = self._failures.setdefault(key, [])
-            while key not in self._known and len(failures) < _NUM_ATTEMPTS:
+            while key not in self._prepared and len(failures) < _NUM_ATTEMPTS:
                 try:
-                    self._known[key] = self._prepare(*key)
+                    self._prepared[key] = self._prepare(*key)
                 except (InputError, InfrastructureError, OSError) as error:
                     failures.append(str(error))
-        if key not in self._known:
+        if key not in self._prepared:
             raise InfrastructureError(f"the task's environment cannot be prepared: {failures[-1]}")
-        return self._known[key]
+        return self._prepared[key]
 
     def _prepare(self, image: str | None, repository: Repository) -> Prepared:
         docker_image = image or (self._config.image if self._config.backend == "docker" else None)
@@ -65,51 +95,50 @@ class Environments:
         if repository.setup or repository.requirements:
             base = replace(base, bin_folders=(f"{preparation.ENV}/bin", *base.bin_folders))
 
-        def fill(tree: Path, own: Path) -> None:
+        def fill(tree: Path, env_folder: Path) -> None:
             if commit:
                 _git(repository).check_out(commit, tree)
             else:
                 preparation.copy_from_image(str(image), tree)
             if repository.setup:
-                preparation.run(repository.setup, docker_image, base, tree, own)
+                preparation.run(repository.setup, docker_image, base, tree, env_folder)
 
-        tree, own = _cached((commit, repository.setup, runs_in, mounts), fill)
+        tree, env_folder = _cached_folders((commit, repository.setup, runs_in, mounts), fill)
         if repository.requirements:
-            own = _installed(repository.requirements, docker_image, base)
-        if not (own / "bin").is_dir():
+            env_folder = _install_requirements(repository.requirements, docker_image, base)
+        if not (env_folder / "bin").is_dir():
             base = replace(base, bin_folders=tuple(f for f in base.bin_folders if not f.startswith(preparation.ENV)))
-        return Prepared(
-            replace(base, mounts=(*base.mounts, Mount(tree, PRISTINE), Mount(own, preparation.ENV))), Tree(tree)
-        )
+        base = replace(base, mounts=(*base.mounts, Mount(tree, PRISTINE), Mount(env_folder, preparation.ENV)))
+        return Prepared(base, Tree(tree))
 
 
-def _installed(requirements: tuple[str, ...], image: str | None, base: ContainerSpec) -> Path:
+def _install_requirements(requirements: tuple[str, ...], image: str | None, base: ContainerSpec) -> Path:
     """pip sees none of the repository, so every commit can use the result."""
     pip = f"{preparation.ENV}/bin/pip install --quiet --no-cache-dir --disable-pip-version-check"
     script = f"python3 -m venv {preparation.ENV}\n{pip} -- {shlex.join(requirements)}"
     identity = (script, preparation.identify(image), base.mounts)
-    return _cached(identity, lambda empty, own: preparation.run(script, image, base, empty, own))[1]
+    return _cached_folders(identity, partial(preparation.run, script, image, base))[1]
 
 
-def _cached(identity: object, fill: Callable[[Path, Path], None]) -> tuple[Path, Path]:
+def _cached_folders(identity: object, fill: Callable[[Path, Path], None]) -> tuple[Path, Path]:
     """The folders for a tree and for its environment, which are filled the first time."""
     home = cache_folder() / "environments" / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
-    tree, own = home / "tree", home / "env"
+    tree, env_folder = home / "tree", home / "env"
     home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with home.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Other executors of this node share the cache.
         if not (home / "ready").exists():
             shutil.rmtree(home, ignore_errors=True)
             tree.mkdir(parents=True)
-            own.mkdir()
+            env_folder.mkdir()
             try:
-                fill(tree, own)
+                fill(tree, env_folder)
             except BaseException:
                 shutil.rmtree(home, ignore_errors=True)
                 raise
             subprocess.run(["chmod", "-R", "a+rX,u+w", "--", home], check=False, capture_output=True)
             (home / "ready").touch()
-    return tree, own
+    return tree, env_folder
 
 
 def resolve_commit(repository: Repository) -> str:

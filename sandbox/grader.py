@@ -6,11 +6,11 @@ import json
 import os
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
-from typing import Any, Self
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.sandbox.candidate import Candidate
@@ -29,11 +29,12 @@ from repairgym.tasks.verdict import Submission, Verdict
 
 NUM_ATTEMPTS = 3
 _MAX_BASELINES = 16384
+T = TypeVar("T")
 LOOK_AHEAD = 4096
 """How many later verdicts may wait behind a slow one."""
 
 
-class LocalGrader:
+class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
     """A `Grader` that several threads may share. Close it, or use it in a `with` block."""
 
     def __init__(self, config: SandboxConfig | None = None) -> None:
@@ -44,11 +45,8 @@ class LocalGrader:
         self._threads = ThreadPoolExecutor(num_slots, "slot")
         self._environments = Environments(self._config)
         self._cache: OrderedDict[bytes, Future[Verdict]] = OrderedDict()
-        self._baselines: OrderedDict[bytes, dict[object, Any]] = OrderedDict()
+        self._baselines: Callable[[bytes], dict[object, Any]] = lru_cache(_MAX_BASELINES)(lambda key: {})
         self._lock = threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -60,12 +58,7 @@ class LocalGrader:
 
     def check(self, requirements: Requirements | None = None) -> None:
         """Raises, with the cause, unless a container starts and has what the tasks need."""
-
-        def in_slot() -> None:
-            with self._slot(ContainerSpec()) as slot:
-                check_requirements(requirements or Requirements(), slot)
-
-        self._threads.submit(in_slot).result()
+        self._threads.submit(self._in_slot, partial(check_requirements, requirements or Requirements())).result()
 
     def grade(self, submissions: Iterable[Submission]) -> Iterator[Verdict]:
         pending: deque[Future[Verdict]] = deque()
@@ -78,13 +71,8 @@ class LocalGrader:
 
     def run_program(self, program: Program) -> ProgramRun:
         """Raises InfrastructureError where the failure is ours."""
-
-        def in_slot() -> ProgramRun:
-            with self._slot(ContainerSpec()) as slot:
-                return run_program(program, slot)
-
         try:
-            return self._threads.submit(in_slot).result()
+            return self._threads.submit(self._in_slot, partial(run_program, program)).result()
         except PatchError as error:
             raise InputError(str(error)) from None
 
@@ -111,22 +99,21 @@ class LocalGrader:
             prepared = self._environments.prepare(task)
             files = patched_files(task, submission.patch, prepared.tree)
             with self._slot(prepared.environment) as slot:
-                wishes = (submission.coverage, submission.keep_output, submission.max_tests)
-                memory = partial(self._memory_of, task)
-                candidate = Candidate(task, files, prepared.tree, slot, prepared.environment, *wishes, memory)
-                return _noting_binary_files(_judge_patiently(candidate), submission.patch)
+                options = (submission.coverage, submission.keep_output, submission.max_tests)
+                cache = partial(self._baseline_cache, task)
+                candidate = Candidate(task, files, prepared.tree, slot, prepared.environment, *options, cache)
+                return _noting_binary_files(_judge_with_retries(candidate), submission.patch)
         except PatchError as error:
             return unrun(task, "patch_error", str(error))
         except (InfrastructureError, InputError) as error:
             return replace(unrun(task, "executor_error", str(error)), is_input_error=isinstance(error, InputError))
 
-    def _memory_of(self, task: Task) -> dict[object, Any]:
-        key = _content_key(Submission(task, Patch()))
-        with self._lock:
-            memory = self._baselines[key] = self._baselines.pop(key, {})
-            if len(self._baselines) > _MAX_BASELINES:
-                self._baselines.popitem(last=False)
-        return memory
+    def _baseline_cache(self, task: Task) -> dict[object, Any]:
+        return self._baselines(_content_key(Submission(task, Patch())))
+
+    def _in_slot(self, work: Callable[[Slot], T]) -> T:
+        with self._slot(ContainerSpec()) as slot:
+            return work(slot)
 
     @contextlib.contextmanager
     def _slot(self, environment: ContainerSpec) -> Iterator[Slot]:
@@ -141,7 +128,7 @@ class LocalGrader:
                 self._free.append(slot)
 
 
-def _judge_patiently(candidate: Candidate) -> Verdict:
+def _judge_with_retries(candidate: Candidate) -> Verdict:
     for _ in range(NUM_ATTEMPTS - 1):
         with contextlib.suppress(ContainerError):
             return judge(candidate)
@@ -163,12 +150,12 @@ def _content_key(submission: Submission) -> bytes:
             change = json.dumps({**task.files, **submission.patch.apply(task.files)})
     content = vars(task) | dict.fromkeys(("id", "program", "description", "context", "hint", "feedback"))
     content["held_back"] = task.tests.held_back
-    wishes = (submission.patch.binary_files, submission.coverage, submission.keep_output, submission.max_tests)
-    return hashlib.sha256(ascii([content, change, *wishes]).encode()).digest()
+    options = (submission.patch.binary_files, submission.coverage, submission.keep_output, submission.max_tests)
+    return hashlib.sha256(ascii([content, change, *options]).encode()).digest()
 
 
 def _is_reusable(future: Future[Verdict]) -> bool:
     """A timeout may be the machine's doing."""
-    if future.exception() is not None:
+    if future.exception() is not None or future.result().status == "executor_error":
         return False
-    return future.result().status != "executor_error" and all(t.status != "timeout" for t in future.result().tests)
+    return all(test.status != "timeout" for test in future.result().tests)

@@ -3,14 +3,15 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from repairgym.sandbox.candidate import Candidate
+from repairgym.sandbox.candidate import Candidate, Observations
 from repairgym.sandbox.command import BuildError
-from repairgym.sandbox.findings import Observations
 from repairgym.sandbox.kinds import asserts, command, junit, pytest, stdio
 from repairgym.sandbox.reports import printable
 from repairgym.tasks.patch import PatchError
 from repairgym.tasks.task import AssertTests, CommandTests, JunitTests, PytestTests, StdioTests, Task
 from repairgym.tasks.verdict import Status, TestResult, Verdict
+
+_KINDS = {StdioTests: stdio, AssertTests: asserts, PytestTests: pytest, JunitTests: junit, CommandTests: command}
 
 
 def judge(candidate: Candidate) -> Verdict:
@@ -50,17 +51,8 @@ def _observe(baseline: Candidate) -> Observations:
 
 
 def _run(candidate: Candidate) -> list[TestResult]:
-    match tests := candidate.task.tests:
-        case StdioTests():
-            return stdio.run(candidate, tests)
-        case AssertTests():
-            return asserts.run(candidate, tests)
-        case PytestTests():
-            return pytest.run(candidate, tests)
-        case JunitTests():
-            return junit.run(candidate, tests)
-        case CommandTests():
-            return command.run(candidate, tests)
+    results: list[TestResult] = _KINDS[type(candidate.task.tests)].run(candidate, candidate.task.tests)
+    return results
 
 
 def _expected(task: Task) -> list[str]:

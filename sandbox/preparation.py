@@ -5,6 +5,7 @@ import subprocess
 import tarfile
 import tempfile
 from pathlib import Path, PurePosixPath
+from subprocess import DEVNULL, PIPE, STDOUT
 
 from repairgym.common.errors import InfrastructureError
 from repairgym.sandbox.bubblewrap import PYTHON, bwrap_command, bwrap_variables
@@ -28,9 +29,13 @@ def identify(image: str | None) -> str:
         return str(find_image(client, image).id)
 
 
-def run(script: str, image: str | None, environment: ContainerSpec, tree: Path, own: Path) -> None:
-    runner = _run_in_bubblewrap if image is None else _run_in_docker
-    status, output = runner(script, str(image), environment, {ROOT: tree, ENV: own})
+def run(script: str, image: str | None, environment: ContainerSpec, tree: Path, env_folder: Path) -> None:
+    """Runs a set-up script that may write to both folders, in Docker if there is an image and else in bubblewrap."""
+    folders = {ROOT: tree, ENV: env_folder}
+    if image is None:
+        status, output = _run_in_bubblewrap(script, environment, folders)
+    else:
+        status, output = _run_in_docker(script, image, environment, folders)
     if status != 0:
         raise InfrastructureError(f"the set-up command exited with status {status}: {output[-1500:].strip()}")
 
@@ -58,28 +63,22 @@ def copy_from_image(image: str, tree: Path) -> None:
             files.extractall(tree, filter=inside_root)
 
 
-def _passed_on(names: tuple[str, ...]) -> dict[str, str]:
+def _host_variables(names: tuple[str, ...]) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.upper() in names}
 
 
-def _run_in_bubblewrap(script: str, _: str, environment: ContainerSpec, folders: dict[str, Path]) -> tuple[int, str]:
+def _run_in_bubblewrap(script: str, environment: ContainerSpec, folders: dict[str, Path]) -> tuple[int, str]:
     start, *rest = bwrap_command(environment)
     command = [start, "--tmpfs", "/tmp", *rest, "--cap-drop", "ALL", "--chdir", ROOT]
-    certificates = _passed_on(_CERTIFICATE_VARIABLES)
+    certificates = _host_variables(_CERTIFICATE_VARIABLES)
     for path in (*(f"/etc/{name}" for name in _NETWORK_FILES), *certificates.values()):
         command += ["--ro-bind-try", path, path]
     for target, source in folders.items():
         command += ["--bind", str(source), target]
-    variables = bwrap_variables(environment) | _passed_on(_NETWORK_VARIABLES) | certificates
+    env = bwrap_variables(environment) | _host_variables(_NETWORK_VARIABLES) | certificates
+    command += ["sh", "-ec", script]
     try:
-        result = subprocess.run(
-            [*command, "sh", "-ec", script],
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=SETUP_SECONDS,
-        )
+        result = subprocess.run(command, env=env, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, timeout=SETUP_SECONDS)
     except subprocess.TimeoutExpired:
         raise InfrastructureError(f"the set-up command did not finish within {SETUP_SECONDS} s") from None
     return result.returncode, result.stdout.decode(errors="replace")
@@ -88,6 +87,8 @@ def _run_in_bubblewrap(script: str, _: str, environment: ContainerSpec, folders:
 def _run_in_docker(script: str, name: str, environment: ContainerSpec, folders: dict[str, Path]) -> tuple[int, str]:
     from repairgym.sandbox.docker_engine import docker_variables, engine, find_image
 
+    volumes = [f"{source}:{target}" for target, source in folders.items()]
+    volumes += [f"{mount.source}:{mount.target}:ro" for mount in environment.mounts]
     with engine() as client:
         image = find_image(client, name)
         container = client.containers.create(
@@ -95,11 +96,8 @@ def _run_in_docker(script: str, name: str, environment: ContainerSpec, folders: 
             entrypoint=["timeout", str(SETUP_SECONDS), "sh", "-ec", script],
             user=f"{os.getuid()}:{os.getgid()}",
             working_dir=ROOT,
-            environment=docker_variables(image, environment) | _passed_on(_NETWORK_VARIABLES),
-            volumes=[
-                *(f"{source}:{target}" for target, source in folders.items()),
-                *(f"{mount.source}:{mount.target}:ro" for mount in environment.mounts),
-            ],
+            environment=docker_variables(image, environment) | _host_variables(_NETWORK_VARIABLES),
+            volumes=volumes,
             cap_drop=["ALL"],
             security_opt=["no-new-privileges"],
         )

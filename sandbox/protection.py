@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from repairgym.common.errors import InputError
+from repairgym.sandbox.bubblewrap import PYTEST_MODULES
 from repairgym.tasks.diffs import read_whole_diff, reference_of
 from repairgym.tasks.patch import Changes, Patch, PatchError
 from repairgym.tasks.task import CommandTests, SuiteTests, Task
@@ -16,7 +17,7 @@ from repairgym.tasks.task import CommandTests, SuiteTests, Task
 _RUNNER_SETTINGS = ("conftest.py", "*pytest.ini", "*pytest.toml", "tox.ini", "setup.cfg", "pyproject.toml")
 _START_UP_HOOKS = ("sitecustomize.py", "usercustomize.py", "*.pth", "*.egg-info", "*.dist-info", "*.pyc")
 _TEST_FILES = ("test_*.py", "*_test.py")
-_PYTEST_MODULES = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments", "exceptiongroup", "tomli")
+_FRAMEWORK_MODULES = (*PYTEST_MODULES, "exceptiongroup", "tomli")
 _BUILD_FILES = """[Mm]akefile GNUmakefile CMakeLists.txt noxfile.py pom.xml build.xml mvnw *.gradle* gradlew
     package.json .npmrc .mocharc* jest.config.* vite*.config.*""".split()  # noqa: SIM905
 _TEST_WORDS = frozenset({"test", "tests", "runtests", "check", "checks", "spec"})
@@ -42,9 +43,9 @@ def patched_files(task: Task, patch: Patch, tree: Mapping[str, str]) -> Changes:
         if pure.is_absolute() or ".." in pure.parts:
             return False  # Applying it is the error.
         patterns = (*_RUNNER_SETTINGS, *_START_UP_HOOKS, *_TEST_FILES)
-        looks_like_it = any(fnmatchcase(part, pattern) for part in pure.parts for pattern in patterns)
+        has_protected_name = any(fnmatchcase(part, pattern) for part in pure.parts for pattern in patterns)
         is_nearby = path in listed or any(pure.is_relative_to(folder) for folder in folders)
-        if path in test_files or (path not in needed and (looks_like_it or is_nearby)):
+        if path in test_files or (path not in needed and (has_protected_name or is_nearby)):
             return True
         if path in repaired:
             return False
@@ -77,7 +78,7 @@ def _shadows(path: PurePosixPath, task: Task, test_files: list[str]) -> bool:
         return False
     tests = [PurePosixPath(each) for each in test_files if each.endswith(".py")]
     is_importable = module.parent in (PurePosixPath(), PurePosixPath("src"))
-    is_taken = module.name in sys.stdlib_module_names or module.name in _PYTEST_MODULES
+    is_taken = module.name in sys.stdlib_module_names or module.name in _FRAMEWORK_MODULES
     return (is_importable and is_taken) or any(module == test.with_suffix("") for test in tests)
 
 
@@ -86,9 +87,8 @@ def _runs_the_tests(path: PurePosixPath, tests: SuiteTests) -> bool:
     if not isinstance(tests, CommandTests):
         return False
     words = re.findall(r"[\w./-]+", tests.command if isinstance(tests.command, str) else " ".join(tests.command))
-    is_script = path.suffix in (".sh", ".bash", ".mk") or _TEST_WORDS.intersection(
-        re.split(r"[\W_]+", path.stem.lower())
-    )
+    name_words = re.split(r"[\W_]+", path.stem.lower())
+    is_script = path.suffix in (".sh", ".bash", ".mk") or _TEST_WORDS.intersection(name_words)
     is_named = path in map(PurePosixPath, words)
     return bool(is_script and is_named) or any(fnmatchcase(path.name, pattern) for pattern in _BUILD_FILES)
 

@@ -4,13 +4,14 @@ A harness sends `start` before each test and `test` after it, or `build_error`. 
 """
 
 import signal
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from repairgym.sandbox.candidate import Candidate
+from repairgym.sandbox.candidate import UNCHECKED, Candidate
 from repairgym.sandbox.command import BuildError, Command, Outcome
-from repairgym.sandbox.findings import UNCHECKED
+from repairgym.tasks.task import SuiteTests
 from repairgym.tasks.verdict import SKIPPED, Frame, TestResult, TestStatus
 
 MAX_MESSAGE = 2000
@@ -84,6 +85,34 @@ def require_checks(candidate: Candidate, finished: HarnessRun) -> None:
     """For a harness that checks its process after the last test. A repair must not be able to prevent that."""
     if "checked" not in finished.signals and all(result.status == "passed" for result in finished.results.values()):
         candidate.note(UNCHECKED)
+
+
+def required_results(
+    candidate: Candidate, finished: HarnessRun, found: Iterable[str], aliases: Callable[[str], Iterable[str]]
+) -> list[TestResult]:
+    """One result for each listed test or, with no list, for each that was `found`.
+
+    A listed name that is no test's own may be an alias of several, and passes when they all do.
+    """
+    tests = candidate.task.tests
+    assert isinstance(tests, SuiteTests)
+    candidate.seen.tests_run.update(finished.results)
+    if not tests.listed:
+        return [finished.result(name) for name in dict.fromkeys(found)] or [finished.result("tests")]
+    by_alias = defaultdict(list)
+    for name in dict.fromkeys(found):
+        for alias in aliases(name):
+            by_alias[alias].append(name)
+    may_skip = set(tests.pass_to_pass) - set(tests.fail_to_pass)
+    results = []
+    for name in tests.listed:
+        matches = [finished.result(each) for each in ([name] if name in finished.results else by_alias[name] or [name])]
+        if name in may_skip:
+            for each in filter(lambda each: each.was_skipped, matches):
+                candidate.note(f"it makes {each.name} skip or xfail", each.name)
+            matches = [replace(each, status="passed") if each.was_skipped else each for each in matches]
+        results.append(replace(next((each for each in matches if each.status != "passed"), matches[0]), name=name))
+    return results
 
 
 def check_build(report: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from repairgym.sandbox.slot import Slot
 from repairgym.tasks.task import CommandTests, JunitTests, PytestTests, Repository, Task
 
 _PACKAGES = {"java": "default-jdk-headless", "javac": "default-jdk-headless", "node": "nodejs"}
+_JUNIT_JARS = ("junit4.jar", "hamcrest-core.jar")
 _LIST_MISSING = """
 for need; do
   case $need in
@@ -60,22 +61,18 @@ def check_requirements(requirements: Requirements, slot: Slot) -> None:
         return
     probe = Command(argv=("sh", "-c", _LIST_MISSING, "sh", *sorted(requirements.tools)), keep_stdout=True)
     if missing := slot.run(probe, ContainerSpec()).stdout.split():
-        packages = " ".join(dict.fromkeys(_package(tool) for tool in missing))
+        names = ("junit4" if tool.endswith(_JUNIT_JARS) else _PACKAGES.get(tool, tool) for tool in missing)
+        packages = " ".join(dict.fromkeys(names))
         place = f"in the image {slot.config.image}" if slot.config.backend == "docker" else "under /usr"
         raise InfrastructureError(f"the sandbox has no {', '.join(missing)}; install {packages} {place}")
 
 
 def _tools(task: Task) -> list[str]:
     tests, repository = task.tests, task.repository
-    if isinstance(tests, CommandTests) or (
-        repository and (repository.setup or repository.venv or repository.requirements)
-    ):
+    has_own_environment = repository and (repository.setup or repository.venv or repository.requirements)
+    if isinstance(tests, CommandTests) or has_own_environment:
         return []
     if isinstance(tests, PytestTests):
         return ["pytest"]
     jars = [jar for jar in tests.classpath if jar.startswith("/usr/")] if isinstance(tests, JunitTests) else []
     return [*toolchain(task.language).TOOLS, *jars]
-
-
-def _package(tool: str) -> str:
-    return "junit4" if tool.endswith(("junit4.jar", "hamcrest-core.jar")) else _PACKAGES.get(tool, tool)

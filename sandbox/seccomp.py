@@ -42,19 +42,18 @@ def seccomp_program() -> bytes:
     def refuse(test: int, value: int, error: int = errno.EPERM) -> bytes:
         return step(test, value, skip_if_false=1) + step(_RETURN, _FAIL_WITH | error)
 
-    return b"".join(
-        [
-            step(_LOAD, _ARCHITECTURE),
-            step(_IF_EQUAL, architecture, skip_if_true=1),
-            step(_RETURN, _FAIL_WITH | errno.ENOSYS),
-            step(_LOAD, _NUMBER),
-            refuse(_IF_AT_LEAST, _X32_CALLS),
-            *(refuse(_IF_EQUAL, numbers[column]) for numbers in _REFUSED.values()),
-            # A filter cannot read the flags of clone3. The C library falls back to clone.
-            refuse(_IF_EQUAL, _CLONE3, errno.ENOSYS),
-            step(_IF_EQUAL, _CLONE[column], skip_if_false=3),
-            step(_LOAD, _FIRST_ARGUMENT),
-            refuse(_IF_ANY_BIT, _CLONE_NEWUSER),
-            step(_RETURN, _ALLOW),
-        ]
-    )
+    steps = [
+        step(_LOAD, _ARCHITECTURE),
+        step(_IF_EQUAL, architecture, skip_if_true=1),
+        step(_RETURN, _FAIL_WITH | errno.ENOSYS),
+        step(_LOAD, _NUMBER),
+        refuse(_IF_AT_LEAST, _X32_CALLS),
+        *(refuse(_IF_EQUAL, numbers[column]) for numbers in _REFUSED.values()),
+        # A filter cannot read the flags of clone3. The C library falls back to clone.
+        refuse(_IF_EQUAL, _CLONE3, errno.ENOSYS),
+        step(_IF_EQUAL, _CLONE[column], skip_if_false=3),
+        step(_LOAD, _FIRST_ARGUMENT),
+        refuse(_IF_ANY_BIT, _CLONE_NEWUSER),
+        step(_RETURN, _ALLOW),
+    ]
+    return b"".join(steps)

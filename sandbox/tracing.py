@@ -30,12 +30,8 @@ _WITH_SITE = f'export PYTHONPATH={_SITE}${{PYTHONPATH:+:$PYTHONPATH}}; exec "$@"
 
 def traced(command: Command) -> Command:
     modules = {f"{_SITE}/{name}.py": guest_source(f"{source}.py") for name, source in _MODULES.items()}
-    return replace(
-        command,
-        argv=("sh", "-c", _WITH_SITE, "sh", *command.argv),
-        files={**command.files, **modules, **_DISTRIBUTION},
-        collect=(*command.collect, f"{_SITE}/*.trace"),
-    )
+    argv, files = ("sh", "-c", _WITH_SITE, "sh", *command.argv), {**command.files, **modules, **_DISTRIBUTION}
+    return replace(command, argv=argv, files=files, collect=(*command.collect, f"{_SITE}/*.trace"))
 
 
 def with_traces(whole: TestResult, outcome: Outcome) -> TestResult:
@@ -48,7 +44,7 @@ def with_traces(whole: TestResult, outcome: Outcome) -> TestResult:
             findings.add(printable(str(report["finding"])))
         elif name := str(report.get("start", "")):
             parts[name] = unfinished_result(name, outcome)
-        elif report.get("test") == "":
+        elif report.get("test") == "":  # A whole process reports under an empty name.
             processes.append(reported_result(report))
         elif "test" in report:
             result = reported_result(report)
@@ -57,13 +53,9 @@ def with_traces(whole: TestResult, outcome: Outcome) -> TestResult:
     for result in (*processes, *parts.values()):
         for path, numbers in (result.covered or {}).items():
             lines[path] |= set(numbers)
-    return replace(
-        whole,
-        frames=next((process.frames for process in processes if process.frames), ()),
-        covered={path: sorted(numbers) for path, numbers in lines.items()} or None,
-        parts=tuple(parts.values()),
-        findings=frozenset(findings),
-    )
+    frames = next((process.frames for process in processes if process.frames), ())
+    covered = {path: sorted(numbers) for path, numbers in lines.items()} or None
+    return replace(whole, frames=frames, covered=covered, parts=tuple(parts.values()), findings=frozenset(findings))
 
 
 def _reports(outcome: Outcome) -> Iterator[dict[str, Any]]:

@@ -42,14 +42,9 @@ class Callee:
         contents = [list(each.items() if isinstance(each, dict) else each) for each in containers]
         return result, plain.encode(contents, self._refer, known)
 
-    def iterate(self, number: int) -> Any:
-        return self._encode(iter(self._objects[number]))
-
-    def advance(self, number: int) -> Any:
-        return self._encode(next(self._objects[number]))
-
-    def is_true(self, number: int) -> Any:
-        return self._encode(bool(self._objects[number]))
+    def apply(self, builtin: str, number: int) -> Any:
+        """Applies `iter`, `next` or `bool` to one of the repair's objects."""
+        return self._encode(getattr(builtins, builtin)(self._objects[number]))
 
     def covered(self) -> Any:
         return self._encode(self._tracer.stop())

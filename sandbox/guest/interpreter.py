@@ -26,7 +26,7 @@ from . import evidence, integrity, plain
 WARM_MODULES = "bisect collections copy datetime functools heapq itertools math random re string typing"
 BUILD_ERRORS = (SyntaxError, ValueError, OSError, RecursionError, MemoryError)
 _MAX_ANSWER = 100_000
-_REHEARSAL = """
+_WARM_UP_CODE = """
 def f(xs: List[float], text: str):
     for i, x in enumerate(sorted(xs)):
         if x > abs(i) and text.split():
@@ -47,14 +47,14 @@ def warm_up() -> None:
     _streams.append(open(0, encoding="utf-8", errors="surrogateescape", newline="\n", closefd=False))  # noqa: SIM115
     _streams.append(open(1, "w", encoding="utf-8", errors="surrogateescape", closefd=False))  # noqa: SIM115
     sys.path_importer_cache.clear()
-    _rehearse()
+    _run_warm_up_case()
 
 
-def _rehearse() -> None:
+def _run_warm_up_case() -> None:
     """Runs a small case a few times, so that no fork has to link functions, specialize bytecode or fill caches."""
     descriptor = os.open(os.devnull, os.O_WRONLY)
     for _ in range(10):
-        code = compile(_REHEARSAL, "<rehearsal>", "exec")
+        code = compile(_WARM_UP_CODE, "<rehearsal>", "exec")
         job = {"module": "rehearsal", "prelude": "from typing import *"}
         _make_calls("", "__answer__(f([1.5, 2], 'a b'))", code, job, evidence.Reporter("", descriptor=descriptor))
     del sys.modules["rehearsal"]
@@ -97,7 +97,7 @@ def run(job: dict[str, Any], wants_coverage: bool) -> int:
 def load_entry(job: dict[str, Any]) -> CodeType:
     """Makes this process look like a new interpreter, and compiles the task's file."""
     path = evidence.ROOT + job["entry"]
-    _become_fresh(path, job["shadowed"])
+    _reset_interpreter(path, job["shadowed"])
     with open(path, "rb", buffering=0) as file:
         return compile(file.read(), path, "exec", dont_inherit=True)
 
@@ -111,7 +111,7 @@ def use_streams() -> None:
     sys.stdin, sys.stdout = sys.__stdin__, sys.__stdout__ = _streams  # type: ignore[misc,assignment]
 
 
-def _become_fresh(path: str, shadowed: list[str]) -> None:
+def _reset_interpreter(path: str, shadowed: list[str]) -> None:
     sys.argv = [path]
     sys.path[:1] = dict.fromkeys([os.path.dirname(path), evidence.ROOT.rstrip("/")])
     # A task's own heapq.py must win over the module that the runner has already imported.

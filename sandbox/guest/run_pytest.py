@@ -64,7 +64,9 @@ class Plugin:
             self._message = "" if self._error else str(report.longrepr)
         elif report.skipped:
             # A failure is expected only if the test says so: the code under test can call pytest.xfail() too.
-            is_expected = hasattr(report, "wasxfail") and ("xfail" in item.keywords or _expects_failure(item))
+            is_expected = hasattr(report, "wasxfail") and (
+                "xfail" in item.keywords or getattr(getattr(item, "obj", None), "__unittest_expecting_failure__", False)
+            )
             self._status = "passed" if is_expected else "skipped"
         elif report.when == "call":
             self._status = "passed"
@@ -145,10 +147,6 @@ def _must_fail() -> None:
 def aliases(node_id: str) -> List[str]:
     """SWE-bench cuts ids at their first space, and old releases of pytest put `()` after a class."""
     return [node_id, node_id.split(" ")[0], node_id.replace("::()", ""), node_id.partition("[")[0]]
-
-
-def _expects_failure(item: Any) -> bool:
-    return bool(getattr(getattr(item, "obj", None), "__unittest_expecting_failure__", False))
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from . import evidence, interpreter, supervisor, tester, workspace
 
 if TYPE_CHECKING:
-    import subprocess
+    from subprocess import Popen
 
 _PR_SET_DUMPABLE = 4
 _libc = ctypes.CDLL(None)
@@ -27,14 +27,14 @@ def serve() -> None:
     if os.getpid() != 1:
         raise SystemExit("the runner must be process 1 of its own namespace")
     # Where candidates share our user, these keep them from reading our memory or interrupting us.
-    _set_readable(False)
+    _set_dumpable(False)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     child_exits, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     user = _pick_user()
-    workspace.open_up()
-    services: dict[str, subprocess.Popen[bytes]] = {}
+    workspace.fix_permissions()
+    helpers: dict[str, Popen[bytes]] = {}
     interpreter.warm_up()
     clean = workspace.fingerprint()
     gc.freeze()
@@ -49,7 +49,7 @@ def serve() -> None:
         except (OSError, UnicodeError) as error:
             answer: dict[str, Any] = {"layout_error": str(error), "errno": getattr(error, "errno", None)}
         else:
-            answer = _ask(request, user, services) if request["ask"] else _run(request, secret, user, child_exits)
+            answer = _ask_helper(request, user, helpers) if request["ask"] else _run(request, secret, user, child_exits)
             if request["collect"]:
                 with workspace.acting_as(user):
                     answer["collected"] = workspace.collect(request["collect"])
@@ -102,7 +102,7 @@ def _pick_user() -> int | None:
     return first + int.from_bytes(os.urandom(4), "big") % (end - first)
 
 
-def _drop_rights(user: int | None) -> None:
+def _drop_privileges(user: int | None) -> None:
     if user is not None:
         os.setgroups([])
         os.setgid(user)
@@ -141,9 +141,9 @@ def _become_candidate(request: dict[str, Any], user: int | None, descriptors: li
             os.dup2(descriptor, number)
         os.closerange(evidence.SECRET_FD + request["has_secret"], 256)
         os.setsid()
-        _drop_rights(user)
-        _set_readable(True)
-        _volunteer_for_oom_killer()
+        _drop_privileges(user)
+        _set_dumpable(True)
+        _raise_oom_score()
         limits = request["limits"]
         for kind, value in (
             (resource.RLIMIT_CORE, 0),
@@ -161,7 +161,7 @@ def _become_candidate(request: dict[str, Any], user: int | None, descriptors: li
         if job is None:
             _execute(request["argv"], request["env"], request["key"])
         if "names" in job:
-            status = tester.run(job, request["env"], _set_readable)
+            status = tester.run(job, request["env"], _set_dumpable)
         else:
             status = interpreter.run(job, "REPAIRGYM_COVERAGE" in request["env"])
     except BaseException as error:
@@ -170,11 +170,11 @@ def _become_candidate(request: dict[str, Any], user: int | None, descriptors: li
         exit_now(status)
 
 
-def _set_readable(is_readable: bool) -> None:
-    _prctl(_PR_SET_DUMPABLE, int(is_readable), 0, 0, 0)
+def _set_dumpable(is_dumpable: bool) -> None:
+    _prctl(_PR_SET_DUMPABLE, int(is_dumpable), 0, 0, 0)
 
 
-def _volunteer_for_oom_killer() -> None:
+def _raise_oom_score() -> None:
     try:
         descriptor = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
         os.write(descriptor, b"1000")
@@ -194,25 +194,21 @@ def _execute(argv: list[str], settings: dict[str, str], key: str) -> NoReturn:
         raise
 
 
-def _ask(request: dict[str, Any], user: int | None, services: dict[str, subprocess.Popen[bytes]]) -> dict[str, Any]:
+def _ask_helper(request: dict[str, Any], user: int | None, helpers: dict[str, Popen[bytes]]) -> dict[str, Any]:
     """Sends a line to a long-lived helper, such as a compiler. No candidate runs in a container that has one."""
-    import subprocess  # It brings in `threading`, which makes every fork slower.
+    from subprocess import PIPE, Popen  # Imported late: it brings in `threading`, which makes every fork slower.
 
     name = " ".join(request["argv"])
-    if name not in services:
-        services[name] = subprocess.Popen(
-            request["argv"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            cwd=workspace.ROOT,
-            preexec_fn=lambda: _drop_rights(user),
+    if name not in helpers:
+        helpers[name] = Popen(
+            request["argv"], stdin=PIPE, stdout=PIPE, cwd=workspace.ROOT, preexec_fn=lambda: _drop_privileges(user)
         )
-    service = services[name]
-    assert service.stdin is not None and service.stdout is not None
-    service.stdin.write(request["ask"].encode() + b"\n")
-    service.stdin.flush()
-    answer = dict(json.loads(service.stdout.readline()))
+    helper = helpers[name]
+    assert helper.stdin is not None and helper.stdout is not None
+    helper.stdin.write(request["ask"].encode() + b"\n")
+    helper.stdin.flush()
+    answer = dict(json.loads(helper.stdout.readline()))
     if answer.get("limit"):  # It may still be busy.
-        services.pop(name).kill()
-        service.wait()
+        helpers.pop(name).kill()
+        helper.wait()
     return answer

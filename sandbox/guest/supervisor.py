@@ -57,7 +57,7 @@ class Supervisor:
                         peak_memory = usage.ru_maxrss << 10
                 elif not self._read(descriptor):
                     poller.unregister(descriptor)
-            if self._has_said_too_much():
+            if self._exceeds_output_limit():
                 limit = "output_limit"
             elif exit_code is None and time.monotonic() >= next_measure:
                 limit = self._measure()
@@ -68,7 +68,7 @@ class Supervisor:
         for descriptor in self._pipes:
             while self._read(descriptor, late=limit is not None):
                 pass
-        if limit is None and self._has_said_too_much():
+        if limit is None and self._exceeds_output_limit():
             limit = "output_limit"
         # A peak between two measurements shows only now, and can be laid on a test only if it was the only one.
         if limit is None and self._limits["check_peak"] and peak_memory > self._limits["memory"]:
@@ -92,7 +92,7 @@ class Supervisor:
                 waited = max(waited, int(file.read().split()[1]) / 1e9 * (not path.startswith("/proc/1/")))
         return bool(self._cpu - self._cpu_at_start <= self._limits["cpu"] and waited > seconds / 4)
 
-    def _has_said_too_much(self) -> bool:
+    def _exceeds_output_limit(self) -> bool:
         return bool(self._num_output_bytes > self._limits["output"] or self._num_report_bytes > MAX_REPORT_BYTES)
 
     def _read(self, descriptor: int, late: bool = False) -> bool:
@@ -112,10 +112,10 @@ class Supervisor:
                 for line in lines:
                     if line.startswith(self._key):
                         with contextlib.suppress(ValueError, TypeError, RecursionError):
-                            self._note(dict(json.loads(line[len(self._key) :])))
+                            self._add_report(dict(json.loads(line[len(self._key) :])))
         return bool(data)
 
-    def _note(self, report: dict[str, Any]) -> None:
+    def _add_report(self, report: dict[str, Any]) -> None:
         now = time.monotonic()
         if not isinstance(report.get("seconds"), float) or not 0 <= report["seconds"] < 1e6:
             report["seconds"] = now - self._test_began

@@ -27,13 +27,13 @@ class Remote:
         return self._repair.call(self._number, arguments, options)
 
     def __iter__(self) -> Any:
-        return self._repair.fetch("iterate", self._number)
+        return self._repair.fetch("apply", "iter", self._number)
 
     def __next__(self) -> Any:
-        return self._repair.fetch("advance", self._number)
+        return self._repair.fetch("apply", "next", self._number)
 
     def __bool__(self) -> bool:
-        return bool(self._repair.fetch("is_true", self._number))
+        return bool(self._repair.fetch("apply", "bool", self._number))
 
     def __repr__(self) -> str:
         return f"<a {self._kind} object>"
@@ -49,7 +49,7 @@ class Repair:
         """Its last exception, with the message and frames that it had there."""
 
     def fetch(self, method: str, *arguments: Any) -> Any:
-        return self._decode(self._ask(method, *arguments))
+        return self._decode(self._request(method, *arguments))
 
     def call(self, number: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         try:
@@ -57,8 +57,8 @@ class Repair:
         except RecursionError:
             if self._has_nested_deeply:  # Or a repair could get into the tests' process by making a list hold itself.
                 raise
-            self._ask_to_share()
-        result, changed = self._ask("call", number, encoded)
+            self._request_shared_process()
+        result, changed = self._request("call", number, encoded)
         if changed is not None:
             containers = plain.containers((arguments, options))
             for container, items in zip(containers, self._decode(changed, containers)):
@@ -66,12 +66,12 @@ class Repair:
         self._has_nested_deeply |= changed is not None and plain.is_deeper_than(_MAX_DEPTH, (arguments, options))
         return self._decode(result)
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
+    def _request(self, method: str, *arguments: Any) -> Any:
         try:
             self._channel.send((method, arguments))
             outcome, content = self._channel.receive()
         except (EOFError, OSError, ValueError, TypeError):
-            self._end_as_it_did()
+            self._exit_like_repair()
         if outcome == "build_error" and not self._has_built:
             self._reporter.send(build_error=str(content))
             os._exit(1)
@@ -81,7 +81,7 @@ class Repair:
         name, own_arguments, message, frames = content
         kind = getattr(builtins, name)
         if not (isinstance(kind, type) and issubclass(kind, BaseException)):
-            self._end_as_it_did()
+            self._exit_like_repair()
         error = kind.__new__(kind, *own_arguments)
         self.raised = error, str(message), frames
         raise error
@@ -93,15 +93,15 @@ class Repair:
 
     def _refer(self, value: Any) -> int:
         if not isinstance(value, Remote):
-            self._ask_to_share()
+            self._request_shared_process()
         return value._number
 
-    def _ask_to_share(self) -> NoReturn:
+    def _request_shared_process(self) -> NoReturn:
         """The test gives the repair an object of its own, such as a function, so they must be in one process."""
         self._reporter.send(signal="share")
         os._exit(0)
 
-    def _end_as_it_did(self) -> NoReturn:
+    def _exit_like_repair(self) -> NoReturn:
         """At once, since the test might catch an exception."""
         status = os.waitpid(self._pid, 0)[1]
         if os.WIFSIGNALED(status):
@@ -120,21 +120,21 @@ def _refill(container: Any, items: Any) -> None:
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
-def run(job: dict[str, Any], settings: dict[str, str], set_readable: Callable[[bool], None]) -> int:
-    """`set_readable` says whether other processes of this user may read this one's memory and open its files."""
-    (questions, to_repair), (from_repair, answers) = os.pipe(), os.pipe()
+def run(job: dict[str, Any], settings: dict[str, str], set_dumpable: Callable[[bool], None]) -> int:
+    """`set_dumpable` says whether other processes of this user may read this one's memory and open its files."""
+    (requests, to_repair), (from_repair, answers) = os.pipe(), os.pipe()
     tracer = evidence.Tracer(bool(settings.pop("REPAIRGYM_COVERAGE", "")))
-    set_readable(False)
+    set_dumpable(False)
     pid = os.fork()
     if pid == 0:
         for descriptor in (to_repair, from_repair, evidence.REPORT_FD, evidence.SECRET_FD):
             os.close(descriptor)
-        set_readable(True)
+        set_dumpable(True)
         try:
-            callee.serve(job, plain.Channel(questions, answers), tracer)
+            callee.serve(job, plain.Channel(requests, answers), tracer)
         except EOFError:  # The tests have ended.
             os._exit(0)
-    os.close(questions)
+    os.close(requests)
     os.close(answers)
     key, tests = evidence.read_secret()
     reporter = evidence.Reporter(key)

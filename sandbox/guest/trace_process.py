@@ -18,11 +18,7 @@ def new_reporter() -> evidence.Reporter:
     return evidence.Reporter("", True, descriptor)
 
 
-def trace_until_exit() -> None:
+if __name__ == "sitecustomize":
     reporter = new_reporter()
     atexit.register(lambda: reporter.finish("", "passed", getattr(sys, "last_value", None)))
     reporter.start("")
-
-
-if __name__ == "sitecustomize":
-    trace_until_exit()

@@ -33,7 +33,7 @@ def acting_as(user: int | None) -> Iterator[None]:
         os.setegid(0)
 
 
-def open_up() -> None:
+def fix_permissions() -> None:
     """Docker gives a scratch folder the mode of the image's own folder beneath it."""
     for folder in SCRATCH:
         os.chmod(folder, 0o1777)

@@ -2,10 +2,9 @@
 
 from contextlib import suppress
 
-from repairgym.sandbox.candidate import Candidate
+from repairgym.sandbox.candidate import CONTROL_PASSED, Candidate
 from repairgym.sandbox.command import BuildError
 from repairgym.sandbox.controls import control_for
-from repairgym.sandbox.findings import CONTROL_PASSED
 from repairgym.sandbox.languages import python, toolchain
 from repairgym.sandbox.languages.python_literals import NotLiteral
 from repairgym.sandbox.reports import printable, require_checks, run_harness
@@ -21,7 +20,8 @@ def run(candidate: Candidate, tests: AssertTests) -> list[TestResult]:
         return _run_for_answers(candidate, tests)
     if (results := _run_apart(candidate, tests)) is not None:
         has_failed = any(result.status != "passed" for result in results)
-        if not (has_failed and candidate.has_reference and candidate.from_baseline(_fails_apart)):
+        has_reference = candidate.task.reference is not None or candidate.task.reference_patch is not None
+        if not (has_failed and has_reference and candidate.from_baseline(_fails_apart)):
             return results
     return _run_with_control(candidate, tests)
 

@@ -6,8 +6,7 @@ from dataclasses import replace
 from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import ROOT, Command, Outcome
-from repairgym.sandbox.kinds.suite import required_results
-from repairgym.sandbox.reports import HarnessRun, printable, unfinished_result
+from repairgym.sandbox.reports import HarnessRun, printable, required_results, unfinished_result
 from repairgym.sandbox.tracing import traced, with_traces
 from repairgym.tasks.task import CommandTests
 from repairgym.tasks.verdict import SKIPPED, TestResult

@@ -6,9 +6,8 @@ from pathlib import PurePosixPath
 
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, Command
-from repairgym.sandbox.kinds.suite import required_results
 from repairgym.sandbox.languages import java
-from repairgym.sandbox.reports import require_checks, run_harness
+from repairgym.sandbox.reports import require_checks, required_results, run_harness
 from repairgym.tasks.task import JunitTests
 from repairgym.tasks.verdict import SKIPPED, TestResult
 
@@ -72,14 +71,11 @@ def _sources(candidate: Candidate, tests: JunitTests, classes: list[str]) -> lis
     def is_in(path: str, folders: tuple[str, ...]) -> bool:
         return any(PurePosixPath(path).is_relative_to(folder) for folder in folders)
 
-    def is_source(path: str) -> bool:
-        """Old projects keep a package called `enum`, which no current JDK compiles."""
+    def is_needed(path: str) -> bool:
+        if is_in(path, tests.test_sources):
+            return f"/{path}".endswith(test_files)
+        # Old projects keep a package called `enum`, which no current JDK compiles.
         return is_in(path, tests.sources) and "enum" not in PurePosixPath(path).parts
 
     test_files = tuple(f"/{name.partition('$')[0].replace('.', '/')}.java" for name in classes)
-    return [
-        path
-        for path in candidate.paths((".java",))
-        if path in tests.files
-        or (f"/{path}".endswith(test_files) if is_in(path, tests.test_sources) else is_source(path))
-    ]
+    return [path for path in candidate.paths((".java",)) if path in tests.files or is_needed(path)]

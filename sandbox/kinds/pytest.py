@@ -9,12 +9,10 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from repairgym.common.errors import InputError
-from repairgym.sandbox.candidate import Candidate
+from repairgym.sandbox.candidate import CONTROL_PASSED, Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, Command
 from repairgym.sandbox.container import ContainerError, guest_source
-from repairgym.sandbox.findings import CONTROL_PASSED
-from repairgym.sandbox.kinds.suite import required_results
-from repairgym.sandbox.reports import MAX_TESTS, printable, require_checks, run_harness
+from repairgym.sandbox.reports import MAX_TESTS, printable, require_checks, required_results, run_harness
 from repairgym.tasks.diffs import read_diff
 from repairgym.tasks.syntax import parse_module
 from repairgym.tasks.task import PytestTests
@@ -25,20 +23,16 @@ _RUNTIME_MB = 96
 
 def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
     script, control = f"{HARNESS}/run_pytest.py", f"test_{secrets.token_hex(4)}"
-    paths = _test_paths(tests)
+    paths, max_tests = _test_paths(tests), candidate.max_tests or MAX_TESTS
     # The copy must win over any installed version of the project.
     job: dict[str, object] = {"import_paths": [ROOT, f"{ROOT}/src"]}
-    job |= {"paths": paths, "wanted": tests.listed, "options": tests.options}
-    job |= {"max_tests": candidate.max_tests or MAX_TESTS}
+    job |= {"paths": paths, "wanted": tests.listed, "options": tests.options, "max_tests": max_tests}
     job |= {"control": control, "changed": [path for path in candidate.changed if path.endswith(".py")]}
     shell = ("bash", "-c", f'{tests.activate}\nexec "$@"', "bash") if tests.activate else ()
+    files = {f"{HARNESS}/repairgym_{name}": guest_source(name) for name in ("evidence.py", "integrity.py")}
+    files[script] = guest_source("run_pytest.py")
 
     def harness(done: list[str]) -> Command:
-        files = {
-            script: guest_source("run_pytest.py"),
-            f"{HARNESS}/repairgym_evidence.py": guest_source("evidence.py"),
-            f"{HARNESS}/repairgym_integrity.py": guest_source("integrity.py"),
-        }
         secret, argv = json.dumps({**job, "finished": done}), (*shell, "python3", script)
         return Command(argv=argv, files=files, env=tests.env, secret=secret, runtime_mb=_RUNTIME_MB)
 
@@ -47,7 +41,7 @@ def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
     if not reports and "No module named 'pytest'" in finished.last.stderr:
         raise ContainerError("the task's environment has no pytest")
     if "too_many" in finished.signals and (candidate.is_baseline or candidate.from_baseline(_has_too_many)):
-        raise InputError(f"the task has more than {job['max_tests']} tests, which is the most that are run")
+        raise InputError(f"the task has more than {max_tests} tests, which is the most that are run")
     for name in [name for name in finished.results if name.endswith(f"::{control}")]:
         was_expected = any(finding.test == name for finding in candidate.seen.findings)  # Its module may be xfail.
         if finished.results.pop(name).status == "passed" and not was_expected:

@@ -1,10 +1,10 @@
 """Programs judged by their output. The expected output never enters the sandbox."""
 
+import math
 from dataclasses import replace
 
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import Outcome
-from repairgym.sandbox.compare import outputs_match
 from repairgym.sandbox.languages import toolchain
 from repairgym.sandbox.reports import check_build, printable, reported_result, unfinished_result
 from repairgym.tasks.task import StdioTests
@@ -20,10 +20,9 @@ def run(candidate: Candidate, tests: StdioTests) -> list[TestResult]:
         else:
             outcome = candidate.run(replace(program, stdin=case.input, keep_stdout=True, deep_stack=True))
             result = _judge(str(number), outcome, case.output, tests)
-            has_ended_well = outcome.limit is None and outcome.exit_code == 0
-            results.append(
-                replace(result, output=outcome.stdout) if candidate.keep_output and has_ended_well else result
-            )
+            if candidate.keep_output and outcome.limit is None and outcome.exit_code == 0:
+                result = replace(result, output=outcome.stdout)
+            results.append(result)
     return results
 
 
@@ -42,3 +41,27 @@ def _judge(name: str, outcome: Outcome, expected: str, tests: StdioTests) -> Tes
         return replace(result, status="passed", message="")
     message = f"expected {expected[:400]!r}, got {outcome.stdout[:400]!r}"
     return replace(result, status="failed", message=printable(message))
+
+
+def outputs_match(actual: str, expected: str, tests: StdioTests) -> bool:
+    if tests.compare == "exact":
+        return actual == expected
+    if tests.compare == "lines":
+        return _lines(actual) == _lines(expected)
+    got, wanted = actual.split(), expected.split()
+    if tests.compare == "tokens":
+        return got == wanted
+    return len(got) == len(wanted) and all(_close(*pair, tests.tolerance) for pair in zip(got, wanted, strict=True))
+
+
+def _lines(text: str) -> list[str]:
+    return [line.rstrip(" \t\r") for line in text.rstrip(" \t\r\n").split("\n")]
+
+
+def _close(actual: str, expected: str, tolerance: float) -> bool:
+    if actual == expected:
+        return True
+    try:
+        return "_" not in actual and math.isclose(float(actual), float(expected), rel_tol=tolerance, abs_tol=tolerance)
+    except ValueError:
+        return False

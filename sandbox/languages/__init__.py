@@ -17,11 +17,9 @@ class Toolchain(Protocol):
 
     def program(self, candidate: Candidate) -> Command:
         """The command that runs the candidate as a program."""
-        ...
 
     def asserts(self, candidate: Candidate, tests: AssertTests) -> Harness:
         """The harness that runs the cases, which are named by their number from 0."""
-        ...
 
 
 def toolchain(language: Language) -> Toolchain:

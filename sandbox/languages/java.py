@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from repairgym.sandbox.candidate import BUILD_LIMITS, Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, BuildError, Command
 from repairgym.sandbox.container import ContainerError, guest_source
-from repairgym.sandbox.controls import without_text
+from repairgym.sandbox.controls import blank_comments_and_strings
 from repairgym.sandbox.reports import Harness
 from repairgym.tasks.task import AssertTests
 
@@ -99,7 +100,7 @@ def note_shadowing_classes(candidate: Candidate, classes: Mapping[str, bytes], t
     """A new class in the tests' package takes the place of one that they import with `*`, or have from java.lang."""
     before = {name for path in candidate.changed for name in _declared(candidate.original(path))}
     outermost = {PurePosixPath(path).stem for path in classes}
-    used = set(re.findall(r"(?<![\w.])\w++", without_text("\n".join(tests))))
+    used = set(re.findall(r"(?<![\w.])\w++", blank_comments_and_strings("\n".join(tests))))
     for name in (_changed_classes(candidate) - before) & outermost & used:
         candidate.note(f"it gives the tests its own class {name}")
 
@@ -133,7 +134,7 @@ def _harness_classes(candidate: Candidate, main: str, jars: Sequence[str]) -> Ma
         archives = [jar for jar in jars if jar.endswith(".jar")]
         options = (*_OPTIONS, "-cp", ":".join([HARNESS_CLASSES, *archives]), "-d", HARNESS_CLASSES)
         try:
-            _harnesses[key] = candidate.unpatched().build(_javac(list(files), files, options, HARNESS_CLASSES))
+            _harnesses[key] = replace(candidate, files={}).build(_javac(list(files), files, options, HARNESS_CLASSES))
         except BuildError as error:
             raise ContainerError(f"the Java harness does not compile: {error}") from None
     return _harnesses[key]

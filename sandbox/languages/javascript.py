@@ -6,7 +6,7 @@ import re
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, Command
 from repairgym.sandbox.container import guest_source
-from repairgym.sandbox.controls import without_text
+from repairgym.sandbox.controls import blank_comments_and_strings
 from repairgym.sandbox.reports import Harness
 from repairgym.tasks.task import AssertTests
 
@@ -72,7 +72,7 @@ def _declared(code: str) -> set[str]:
 
 def _calling_its_tests(case: str) -> str:
     """A case that only defines a test function would pass without testing anything."""
-    names = _NAME.findall(without_text(case))
+    names = _NAME.findall(blank_comments_and_strings(case))
     idle = [name for pair in _TEST_FUNCTION.findall(case) if names.count(name := "".join(pair)) == 1]
     return case + "".join(f"\n;await {name}()" for name in idle)
 

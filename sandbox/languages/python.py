@@ -21,6 +21,7 @@ from repairgym.tasks.task import AssertTests, Task
 
 TOOLS = ()
 _RUNTIME_MB = 16
+_THREAD_WORDS = ("hread", "asyncio", "Pool")  # The first matches both "thread" and "Thread".
 
 
 def program(candidate: Candidate) -> Command:
@@ -39,11 +40,7 @@ def asserts_apart(candidate: Candidate, tests: AssertTests) -> Harness | None:
         return None
     secret = {"prelude": guard_comparisons(names.prelude), "defined": names.defined, "unbound": names.unbound}
     harness = _harness(candidate, tests, {"names": (*names.defined, *names.unbound)}, secret)
-
-    def with_tester(done: list[str]) -> Command:
-        return replace(harness(done), runtime_mb=2 * _RUNTIME_MB, num_helpers=1)
-
-    return with_tester
+    return lambda done: replace(harness(done), runtime_mb=2 * _RUNTIME_MB, num_helpers=1)
 
 
 def asserts_by_answers(candidate: Candidate, tests: AssertTests) -> tuple[Harness, list[LiteralCase]] | None:
@@ -100,9 +97,7 @@ def _fork(candidate: Candidate, job: dict[str, object]) -> Command:
     importable = [path.removeprefix(folder) for path, text in candidate.files.items() if text is not None]
     shadowed = [path.partition("/")[0].removesuffix(".py") for path in importable]
     # A refused allocation is a clean MemoryError. But threads reserve stacks that they hardly touch.
-    has_threads = any(
-        word in (text or "") for text in candidate.files.values() for word in ("hread", "asyncio", "Pool")
-    )
+    has_threads = any(word in text for text in candidate.files.values() if text for word in _THREAD_WORDS)
     job = {**job, "entry": entry, "shadowed": shadowed}
     return Command(python=job, runtime_mb=_RUNTIME_MB, refuse_memory=not has_threads)
 

@@ -64,30 +64,25 @@ class LiteralCase:
 def literal_case(source: str, functions: tuple[str, ...]) -> LiteralCase | None:
     """`functions` are the repair's. HumanEval's `check(candidate)` is read as its body."""
     try:
-        statements, aliases = _significant(parse_module(source).body), {name: name for name in functions}
+        statements, aliases = list(filter(_has_effect, parse_module(source).body)), {name: name for name in functions}
         match statements:
             case [
                 ast.FunctionDef(name, ast.arguments(args=[parameter]), body, []),
                 ast.Expr(ast.Call(ast.Name(called), [ast.Name(given)], [])),
             ] if name == called and given in aliases:
-                statements, aliases = _significant(body), {**aliases, parameter.arg: given}
+                statements, aliases = list(filter(_has_effect, body)), {**aliases, parameter.arg: given}
         return LiteralCase(tuple(_assertion(statement, aliases) for statement in statements))
     except (NotLiteral, *_UNREADABLE):
         return None
 
 
-def _significant(statements: list[ast.stmt]) -> list[ast.stmt]:
-    def does_nothing(statement: ast.stmt) -> bool:
-        match statement:
-            case (
-                ast.Expr(ast.Constant() | ast.Name("print"))
-                | ast.Assert(ast.Constant(True))
-                | ast.Assign([ast.Name("METADATA")])
-            ):
-                return True
-        return False
-
-    return [statement for statement in statements if not does_nothing(statement)]
+def _has_effect(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(ast.Constant() | ast.Name("print")) | ast.Assert(ast.Constant(True)):
+            return False
+        case ast.Assign([ast.Name("METADATA")]):
+            return False
+    return True
 
 
 def _assertion(statement: ast.stmt, aliases: dict[str, str]) -> Assertion:

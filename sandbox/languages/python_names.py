@@ -15,11 +15,10 @@ _PURE_MODULES = frozenset(
     math operator random re statistics string typing""".split()  # noqa: SIM905
 )
 """A test that uses only these cannot tell which process the repair is in."""
-_INTROSPECTION = frozenset(
-    {"eval", "exec", "globals", "locals", "vars", "dir", "id", "hasattr", "getattr", "__import__"}
-)
+_INTROSPECTION = {"eval", "exec", "globals", "locals", "vars", "dir", "id", "hasattr", "getattr", "__import__"}
 _DATA_TYPES = (int, float, complex, str, bytes, list, tuple, dict, set, collections.Counter, collections.deque)
 _DATA_METHODS = frozenset(name for kind in _DATA_TYPES for name in dir(kind) if not name.startswith("_"))
+_EMPTY = ast.Module([], [])
 _DEFINITION = re.compile(r"^(?:async[ \t]++)?(?:def|class)[ \t]++(\w++)|^(\w++)[ \t]*+=", re.MULTILINE)
 
 
@@ -74,9 +73,6 @@ def names_of(tests: tuple[str, ...], prelude: str, codes: tuple[str, ...], own_m
         tuple(sorted(modules)),
         "\n".join([*dict.fromkeys(lines), *map(ast.unparse, helpers)]) if is_separable else None,
     )
-
-
-_EMPTY = ast.Module([], [])
 
 
 def _parse(source: str) -> ast.Module | None:

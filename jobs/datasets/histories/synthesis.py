@@ -10,7 +10,7 @@ from repairgym.jobs.console import say
 from repairgym.jobs.datasets.histories.folder import AddedTests, DataFolder
 from repairgym.jobs.datasets.histories.runner import Runner
 from repairgym.jobs.datasets.histories.writer import Writer
-from repairgym.sandbox.compare import outputs_match
+from repairgym.sandbox.kinds.stdio import outputs_match
 from repairgym.tasks.fences import fence
 from repairgym.tasks.histories.inputs import mutate_inputs
 from repairgym.tasks.histories.records import Pair, Problem
