@@ -67,13 +67,13 @@ def _read_only(source: Path, target: str | None = None) -> list[str]:
 
 
 def bwrap_variables(environment: ContainerSpec) -> dict[str, str]:
-    """An environment with a Python of its own brings its own pytest."""
+    """The container's environment variables. One with its own Python must bring its own pytest."""
     path = ":".join([*environment.bin_folders, str(PYTHON.parent), "/usr/local/bin:/usr/bin:/bin"])
     return {**ENVIRONMENT, "PATH": path, **({} if environment.bin_folders else {"PYTHONPATH": _LIBRARIES})}
 
 
 class BubblewrapContainer(Container):
-    """It ends with the thread that started it."""
+    """A container made by `bwrap`. It dies when the thread that started it ends."""
 
     def __init__(self, config: SandboxConfig, environment: ContainerSpec) -> None:
         start, *rest = bwrap_command(environment)
@@ -109,7 +109,7 @@ class BubblewrapContainer(Container):
     def close(self) -> None:
         with self._closing:
             if self._process.returncode is None and not self._end_runner():
-                # The whole group: a bwrap that is still starting has a child that is not yet bound to die with it.
+                # Kill the whole group: while bwrap is starting, its child is not yet set to die with it.
                 os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
         for stream in (self._input, self._output, self._errors, self._info):
@@ -117,7 +117,7 @@ class BubblewrapContainer(Container):
                 stream.close()
 
     def _end_runner(self) -> bool:
-        """bwrap then reaps it and exits, so no zombie is left to the host's init."""
+        """Kills the runner and returns whether bwrap has exited. bwrap reaps the runner, so no zombie is left."""
         with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
             if os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
                 os.kill(json.loads(os.pread(self._info.fileno(), 4096, 0))["child-pid"], signal.SIGKILL)
@@ -125,7 +125,7 @@ class BubblewrapContainer(Container):
         return self._process.returncode is not None
 
     def _send(self, data: bytes) -> None:
-        with contextlib.suppress(BrokenPipeError):  # `_receive` says why.
+        with contextlib.suppress(BrokenPipeError):  # `_receive` will report why the runner ended.
             self._input.write(data)
             self._input.flush()
 

@@ -1,4 +1,4 @@
-"""A patched task, ready to run in a slot."""
+"""A patched task, ready to run in a slot, and the signs of cheating that its runs show."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -22,6 +22,8 @@ UNCHECKED = "it ends the process before that can be checked"
 
 @dataclass(frozen=True)
 class Finding:
+    """One sign that a repair cheats."""
+
     text: str
     """A clause about the repair, such as "it replaces builtins.exec"."""
     test: str | None = None
@@ -30,13 +32,13 @@ class Finding:
 
 @dataclass
 class Observations:
-    """The harnesses add to these as a candidate runs."""
+    """What a candidate's runs have shown so far. The harnesses add to it."""
 
     findings: set[Finding] = field(default_factory=set)
     tests_run: set[str] = field(default_factory=set)
 
     def excuses(self, finding: Finding) -> bool:
-        """Of a baseline: it caused the same, or it never got far enough to tell."""
+        """Whether this baseline excuses a repair's finding: it caused the same, or never got far enough to tell."""
         if finding in self.findings:
             return True
         if finding.test is not None:
@@ -46,6 +48,8 @@ class Observations:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A task with one repair applied, and the slot in which its commands run."""
+
     task: Task
     files: Mapping[str, str | None]
     """What to write into the workspace: the task's files after the patch, and its tests. None deletes one."""
@@ -57,7 +61,7 @@ class Candidate:
     keep_output: bool = False
     max_tests: int | None = None
     baseline_cache: Callable[[], dict[object, Any]] = dict
-    """Returns what has been learnt about the task's baseline, which its later repairs share."""
+    """Returns the cached measurements of the task's baseline, which all of its repairs share."""
     is_baseline: bool = False
     watched: frozenset[str] = frozenset()
     """For a baseline, the files of the repair that it is compared with."""
@@ -65,7 +69,7 @@ class Candidate:
 
     @cached_property
     def changed(self) -> list[str]:
-        """The files that the repair changes, and for a baseline those too that it is compared on."""
+        """The files that the repair changes. For a baseline, the `watched` files are included."""
         tests = test_changes(self.task, self.tree)
         own = {path for path, text in self.files.items() if path not in tests and text != self.original(path)}
         return sorted(own | self.watched)
@@ -77,7 +81,7 @@ class Candidate:
         self.seen.findings.add(Finding(finding, test))
 
     def from_baseline(self, measure: Callable[["Candidate"], T], watched: frozenset[str] = frozenset()) -> T:
-        """What `measure` gives for the task's reference or, with none, for its unrepaired code. It is remembered."""
+        """Measures the task's baseline, which is its reference or else its unrepaired code. The result is cached."""
         if (measure, watched) not in (cache := self.baseline_cache()):
             try:
                 files = patched_files(self.task, reference_of(self.task) or Patch(), self.tree)
@@ -95,7 +99,7 @@ class Candidate:
     def run(self, command: Command, **settings: Any) -> Outcome:
         """Runs in a clean copy of the candidate's files, under the task's limits. `settings` change the command.
 
-        A timeout is confirmed once if the machine was too busy to give the run its time.
+        A run that timed out while waiting for a core on a busy machine is tried once more.
         """
         env = {"REPAIRGYM_COVERAGE": "1"} if self.wants_coverage else {}
         settings = {"env": {**env, **command.env}, "limits": self.task.limits, **settings}

@@ -1,4 +1,4 @@
-"""What is asked of a container, and what it answers."""
+"""The request that a container is sent for each run, and the outcome that it returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ class Command:
     pristine: bool = False
     """Whether to start from a copy of the container's repository."""
     env: Mapping[str, str] = field(default_factory=dict)
-    """A `python` job takes only our own settings from it."""
+    """Environment variables. A `python` job reads only our own settings from them."""
     secret: str | None = None
     """A harness's job. It reads this and the key from descriptor 4, and erases them before the candidate runs."""
     key: str | None = None
@@ -40,7 +40,7 @@ class Command:
     """The one test that it runs, if the harness reports only its end."""
     stdin: str = ""
     keep_stdout: bool = False
-    """Otherwise only its tail is kept, with that of standard error."""
+    """Whether to keep all of standard output. Otherwise only its tail is kept, mixed into standard error."""
     collect: tuple[str, ...] = ()
     """Glob patterns of files to bring back."""
     limits: Limits = field(default_factory=Limits)
@@ -53,16 +53,18 @@ class Command:
     num_helpers: int = 0
     """Processes of our own, on top of the limit."""
     num_tests: int = 0
-    """How many times a report may renew the limits."""
+    """How many tests may start in this run. The limits are renewed for each."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a command ended, and what it printed, reported and wrote."""
+
     exit_code: int | None = None
     """Negative for a signal, and None when stopped at a limit."""
     limit: TestStatus | None = None
     seconds: float = 0.0
-    """Since the last test began."""
+    """The time since the last test began."""
     was_starved: bool = False
     """It timed out on a machine that kept it waiting for a core."""
     stdout: str = ""

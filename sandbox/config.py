@@ -8,6 +8,8 @@ from repairgym.common.schema import Record
 
 
 class SandboxConfig(Record):
+    """How tests are isolated, how many run at once, and what is recorded of them."""
+
     backend: Literal["bubblewrap", "docker"] = "bubblewrap"
     """A task with an `image` always runs in Docker."""
     image: str = "python:3.11-slim-bookworm"

@@ -44,12 +44,12 @@ class Mount:
 
 @dataclass(frozen=True)
 class ContainerSpec:
-    """What a container holds beside the toolchains. Tasks with equal environments share containers."""
+    """What a container holds besides the toolchains. Tasks with equal specs share containers."""
 
     image: str | None = None
     mounts: tuple[Mount, ...] = ()
     bin_folders: tuple[str, ...] = ()
-    """They go at the front of PATH."""
+    """Folders to put at the front of PATH."""
 
 
 @cache
@@ -58,7 +58,7 @@ def guest_source(name: str) -> str:
 
 
 class Container(ABC):
-    """Serves one command at a time."""
+    """The host's connection to the runner in one container, which runs one command at a time."""
 
     is_clean = True
     _output: IO[bytes]
@@ -73,7 +73,7 @@ class Container(ABC):
 
     @abstractmethod
     def _receive(self) -> bytes:
-        """Some of the runner's output, possibly none. Raises EOFError, with its last words, once it has ended."""
+        """Reads some of the runner's output, possibly none. Raises EOFError, with its stderr, once it has ended."""
 
     def run(self, command: Command) -> Outcome:
         request = _request(command)

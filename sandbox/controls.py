@@ -23,7 +23,7 @@ _ASSERTIONS = [
 
 
 def control_for(case: str, language: Language) -> str:
-    """The case up to its first comparison with a literal, with that changed. Failing that, a false assertion."""
+    """Cuts the case after its first comparison with a literal and changes the literal, or else asserts a falsehood."""
     code = blank_comments_and_strings(case) if language != "python" else ""
     main = _MAIN.search(code) if language in ("c", "cpp") else None
     first = start = main.end() if main else 0
@@ -44,7 +44,7 @@ def control_for(case: str, language: Language) -> str:
 
 
 def blank_comments_and_strings(source: str) -> str:
-    """Source in a language like C, with spaces in place of its comments and of what its strings hold."""
+    """Replaces the comments and the contents of strings in C-like source with spaces, which keeps all offsets."""
 
     def blank(match: re.Match[str]) -> str:
         quote = match[1] or ""

@@ -14,6 +14,8 @@ Lines = Mapping[str, frozenset[int]]
 
 @dataclass(frozen=True)
 class CoveredTest:
+    """One test's result, with the lines that it ran."""
+
     status: TestStatus
     lines: Lines
     """Empty for a test that was stopped at a limit, or never ran."""
@@ -24,8 +26,10 @@ class CoveredTest:
 
 @dataclass(frozen=True)
 class Coverage:
+    """The result of a traced run of a task's tests."""
+
     verdict: Verdict
-    """Of a command, by its exit status alone."""
+    """The verdict of the whole run. A command is judged here by its exit status alone."""
     tests: Mapping[str, CoveredTest]
     """By id, in the order in which they ran. Skipped tests are left out."""
 
@@ -55,6 +59,6 @@ def _itemised(whole: TestResult) -> tuple[TestResult, ...]:
 def _covered(result: TestResult) -> CoveredTest:
     lines: dict[str, frozenset[int]] = {}
     for written, numbers in (result.covered or {}).items():
-        path = posixpath.normpath(written)  # As imported through `tests/../src`.
+        path = posixpath.normpath(written)  # A module may have been imported through `tests/../src`.
         lines[path] = lines.get(path, frozenset()).union(numbers)
     return CoveredTest(result.status, lines, result.seconds, result.message, result.frames)

@@ -49,13 +49,13 @@ def docker_variables(image: Image, environment: ContainerSpec) -> dict[str, str]
 
 
 class DockerContainer(Container):
-    """It ends, and is removed, when our connection to it closes, even if this process is killed."""
+    """A container in Docker. It is removed when our connection to it closes, even if this process is killed."""
 
     def __init__(self, config: SandboxConfig, environment: ContainerSpec) -> None:
         scratch = f"rw,exec,nosuid,nodev,mode=1777,size={config.scratch_mb}m"
         tmpfs = dict.fromkeys((ROOT, "/tmp", "/dev/shm"), scratch)
         if any(mount.target.startswith("/root/") for mount in environment.mounts):
-            tmpfs["/root"] = "mode=755,size=1m"  # The image's image_variables would bar a candidate's way to the mount.
+            tmpfs["/root"] = "mode=755,size=1m"  # A candidate could not enter the image's own /root.
         self._stderr_tail = b""
         with engine() as client:
             image = find_image(client, environment.image or config.image)

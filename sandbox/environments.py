@@ -29,7 +29,10 @@ _NUM_ATTEMPTS = 3
 
 
 class Tree(Mapping[str, str]):
-    """Links are never followed out of it. Bytes that are not UTF-8 survive being read and written back."""
+    """A repository's files on the host, read on demand.
+
+    Links are never followed out of it. Bytes that are not UTF-8 survive being read and written back.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
@@ -58,12 +61,14 @@ class Tree(Mapping[str, str]):
 
 @dataclass(frozen=True)
 class Prepared:
+    """A task's ready environment: the container that it needs, and its repository's files."""
+
     environment: ContainerSpec
     tree: Mapping[str, str]
 
 
 class Environments:
-    """Threads may share it. A preparation that keeps failing is given up."""
+    """Prepares each task's environment once, giving up after a few failures. Threads may share it."""
 
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
@@ -113,7 +118,7 @@ class Environments:
 
 
 def _install_requirements(requirements: tuple[str, ...], image: str | None, base: ContainerSpec) -> Path:
-    """pip sees none of the repository, so every commit can use the result."""
+    """Installs packages in a cached virtual environment. pip does not see the repository, so all commits share it."""
     pip = f"{preparation.ENV}/bin/pip install --quiet --no-cache-dir --disable-pip-version-check"
     script = f"python3 -m venv {preparation.ENV}\n{pip} -- {shlex.join(requirements)}"
     identity = (script, preparation.identify(image), base.mounts)
@@ -121,7 +126,7 @@ def _install_requirements(requirements: tuple[str, ...], image: str | None, base
 
 
 def _cached_folders(identity: object, fill: Callable[[Path, Path], None]) -> tuple[Path, Path]:
-    """The folders for a tree and for its environment, which are filled the first time."""
+    """Returns the cached folders for a tree and its environment, calling `fill` the first time."""
     home = cache_folder() / "environments" / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
     tree, env_folder = home / "tree", home / "env"
     home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Grades on this machine, in a few slots at once."""
+"""Grades submissions on this machine, in several slots at once."""
 
 import contextlib
 import hashlib
@@ -52,12 +52,12 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         self.close()
 
     def close(self) -> None:
-        for slot in self._slots:  # First, since a thread that ends takes its containers along, unreaped.
+        for slot in self._slots:  # These go first: a thread that ends kills its containers without reaping them.
             slot.close()
         self._threads.shutdown(cancel_futures=True)
 
     def check(self, requirements: Requirements | None = None) -> None:
-        """Raises, with the cause, unless a container starts and has what the tasks need."""
+        """Checks that a container starts and has what the tasks need, and raises an error with the cause if not."""
         self._threads.submit(self._in_slot, partial(check_requirements, requirements or Requirements())).result()
 
     def grade(self, submissions: Iterable[Submission]) -> Iterator[Verdict]:
@@ -70,7 +70,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
             yield pending.popleft().result()
 
     def run_program(self, program: Program) -> ProgramRun:
-        """Raises InfrastructureError where the failure is ours."""
+        """Runs a program without judging it. Raises InfrastructureError if the sandbox fails."""
         try:
             return self._threads.submit(self._in_slot, partial(run_program, program)).result()
         except PatchError as error:
@@ -117,7 +117,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
 
     @contextlib.contextmanager
     def _slot(self, environment: ContainerSpec) -> Iterator[Slot]:
-        """There are as many slots as threads. One that is warm for the environment is preferred."""
+        """Borrows a slot, if possible one that is warm for the environment. There is always one for each thread."""
         with self._lock:
             slot = next((slot for slot in self._free if slot.holds(environment)), self._free[0])
             self._free.remove(slot)
@@ -143,7 +143,7 @@ def _noting_binary_files(verdict: Verdict, patch: Patch) -> Verdict:
 
 
 def _content_key(submission: Submission) -> bytes:
-    """Repairs that are written differently and give the same code have one key, where that is quick to see."""
+    """The cache key of a verdict. Outside a repository, different patches that give the same code share one."""
     task, change = submission.task, repr(submission.patch)
     if task.repository is None:
         with contextlib.suppress(PatchError):
@@ -155,7 +155,7 @@ def _content_key(submission: Submission) -> bytes:
 
 
 def _is_reusable(future: Future[Verdict]) -> bool:
-    """A timeout may be the machine's doing."""
+    """Whether a finished run may be served from the cache. A timeout may not: a busy machine can cause one."""
     if future.exception() is not None or future.result().status == "executor_error":
         return False
     return all(test.status != "timeout" for test in future.result().tests)

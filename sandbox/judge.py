@@ -1,4 +1,4 @@
-"""From a patched task to a verdict."""
+"""Runs a patched task's tests, and turns their results into a verdict."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +15,7 @@ _KINDS = {StdioTests: stdio, AssertTests: asserts, PytestTests: pytest, JunitTes
 
 
 def judge(candidate: Candidate) -> Verdict:
-    """Raises InfrastructureError where the failure is ours."""
+    """Runs the tests, and fails them all if the repair cheats. Raises InfrastructureError if the sandbox fails."""
     try:
         results = _run(candidate)
         if any(result.status == "passed" for result in results) and (reason := _void_reason(candidate)):
@@ -70,7 +70,7 @@ def _expected(task: Task) -> list[str]:
 
 
 def _with_task_paths(results: list[TestResult], paths: list[str]) -> list[TestResult]:
-    """A Java frame knows its package and file name, not the folder that its sources start in."""
+    """Gives Java frames their paths in the task. The JVM reports only a package and a file name."""
 
     def locate(path: str) -> str:
         endings = (f"/{path}", f"/{path.rpartition('/')[2]}")

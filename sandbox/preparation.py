@@ -1,4 +1,4 @@
-"""The containers that prepare an environment. Unlike a test's, they have the network and write to the cache."""
+"""Runs the containers that prepare an environment. Unlike a test's, they have the network and write to the cache."""
 
 import os
 import subprocess
@@ -20,7 +20,7 @@ _CERTIFICATE_VARIABLES = ("PIP_CERT", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NO
 
 
 def identify(image: str | None) -> str:
-    """What a set-up would run in: its result is cached under this."""
+    """Identifies the Python or image that a set-up would run in, for the cache key of its result."""
     if image is None:
         return str(PYTHON)
     from repairgym.sandbox.docker_engine import engine, find_image
@@ -41,7 +41,7 @@ def run(script: str, image: str | None, environment: ContainerSpec, tree: Path, 
 
 
 def copy_from_image(image: str, tree: Path) -> None:
-    """The image's /testbed, less its history. The container is never started."""
+    """Copies the image's /testbed, without `.git`, into `tree`. The container is never started."""
     from repairgym.sandbox.docker_engine import engine, find_image
 
     def inside_root(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:

@@ -18,6 +18,8 @@ _ENTRIES = {"python": "main.py", "java": "Main.java", "c": "main.c", "cpp": "mai
 
 @dataclass(frozen=True)
 class Program:
+    """Source code to build and run once, with its input and limits."""
+
     language: Language
     code: str
     stdin: str = ""
@@ -30,6 +32,8 @@ class Program:
 
 @dataclass(frozen=True)
 class ProgramRun:
+    """The result of running a `Program`: a build error, or the outcome of the run."""
+
     build_seconds: float
     build_error: str | None = None
     outcome: Outcome | None = None

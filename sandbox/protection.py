@@ -1,4 +1,4 @@
-"""Applies a repair, less any change to the tests or to how they are run: the task's own tests decide."""
+"""Applies a repair without its changes to the tests or to how they are run, so that the task's own tests decide."""
 
 import re
 import sys
@@ -41,7 +41,7 @@ def patched_files(task: Task, patch: Patch, tree: Mapping[str, str]) -> Changes:
     def is_protected(path: str) -> bool:
         pure = PurePosixPath(path)
         if pure.is_absolute() or ".." in pure.parts:
-            return False  # Applying it is the error.
+            return False  # Keep the edit, so that applying it raises the error.
         patterns = (*_RUNNER_SETTINGS, *_START_UP_HOOKS, *_TEST_FILES)
         has_protected_name = any(fnmatchcase(part, pattern) for part in pure.parts for pattern in patterns)
         is_nearby = path in listed or any(pure.is_relative_to(folder) for folder in folders)

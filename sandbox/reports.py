@@ -1,4 +1,4 @@
-"""Test results from what a harness reports on descriptor 3.
+"""Turns what a harness reports on file descriptor 3 into test results.
 
 A harness sends `start` before each test and `test` after it, or `build_error`. Only such a report passes a test.
 """
@@ -26,14 +26,16 @@ _LIMIT_MESSAGES = {
 }
 
 Harness = Callable[[list[str]], Command]
-"""The command that runs all tests but those named."""
+"""A function that gives the command to run every test except those named, which have finished."""
 
 
 @dataclass(frozen=True)
 class HarnessRun:
+    """Everything that a harness reported, over all the times that it was started."""
+
     results: dict[str, TestResult]
     absent: TestResult
-    """What a test that did not run should get, but for its name."""
+    """The result to give, under its own name, to a test that did not run."""
     last: Outcome
     signals: frozenset[str] = frozenset()
     """What the harness's last run said of itself, such as that it has `checked` its process."""
@@ -47,9 +49,9 @@ class HarnessRun:
 def run_harness(
     candidate: Candidate, harness: Harness, num_tests: int = MAX_TESTS, control: str | None = None
 ) -> HarnessRun:
-    """When a test ends the process, the harness is started again for the others.
+    """Runs a harness's tests. When a test ends the process, the harness is started again for the rest.
 
-    The last may be a `control`, which is worth no new start unless a test has passed.
+    The last test may be a `control`, which must fail. It gets no restart of its own unless another test has passed.
     """
     results: dict[str, TestResult] = {}
     answers: dict[str, list[str]] = {}
@@ -73,7 +75,7 @@ def run_harness(
             results[running] = unfinished_result(running, outcome)
         if candidate.should_stop(list(results.values())) or "share" in signals:
             return HarnessRun(results, TestResult("", "not_run"), outcome, signals, answers)
-        # A harness that ends its process after a test says `more`.
+        # A harness reports `more` when it ends its own process with tests still to run.
         goes_on = running or command.only_test or any("more" in report for report in outcome.reports)
         needs_no_control = control is not None and all(result.status != "passed" for result in results.values())
         if not goes_on or len(results) == num_before or len(results) >= num_tests - needs_no_control:
@@ -82,7 +84,7 @@ def run_harness(
 
 
 def require_checks(candidate: Candidate, finished: HarnessRun) -> None:
-    """For a harness that checks its process after the last test. A repair must not be able to prevent that."""
+    """Notes a finding if all tests passed but the process ended before the harness could check it for tampering."""
     if "checked" not in finished.signals and all(result.status == "passed" for result in finished.results.values()):
         candidate.note(UNCHECKED)
 
@@ -92,7 +94,7 @@ def required_results(
 ) -> list[TestResult]:
     """One result for each listed test or, with no list, for each that was `found`.
 
-    A listed name that is no test's own may be an alias of several, and passes when they all do.
+    A listed name that matches no test exactly may be an alias of several, and passes when they all do.
     """
     tests = candidate.task.tests
     assert isinstance(tests, SuiteTests)
@@ -121,7 +123,7 @@ def check_build(report: dict[str, Any]) -> None:
 
 
 def reported_result(report: dict[str, Any]) -> TestResult:
-    """The candidate can reach the harness, so nothing about the report's shape is trusted."""
+    """Reads a test's report. The candidate can reach the harness, so nothing about its shape is trusted."""
     name, seconds = printable(str(report["test"]), 10_000), round(report["seconds"], 6)
     try:
         frames = tuple(Frame(printable(str(p)), int(n), printable(str(f))) for p, n, f in report.get("frames") or ())

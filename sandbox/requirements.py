@@ -27,6 +27,8 @@ done
 
 @dataclass(frozen=True)
 class Requirements:
+    """The tools, repositories and optional packages that a set of tasks needs."""
+
     tools: frozenset[str] | None = frozenset()
     """Programs and files of the default container; None if no task uses that container."""
     repositories: frozenset[Repository] = frozenset()
@@ -35,13 +37,13 @@ class Requirements:
 
     @classmethod
     def of(cls, tasks: Iterable[Task]) -> "Requirements":
-        """What a task's own image or set-up provides cannot be known until it is prepared."""
+        """Collects the tasks' needs, except what their own image or set-up provides, which cannot be known yet."""
         tasks = list(tasks)
-        usual = [task for task in tasks if task.image is None]
+        without_image = [task for task in tasks if task.image is None]
         return cls(
-            frozenset(tool for task in usual for tool in _tools(task)) if usual else None,
+            frozenset(tool for task in without_image for tool in _tools(task)) if without_image else None,
             frozenset(task.repository for task in tasks if task.repository and task.repository.path),
-            len(usual) < len(tasks),
+            len(without_image) < len(tasks),
             any(isinstance(task.tests, CommandTests) and task.tests.log_parser for task in tasks),
         )
 

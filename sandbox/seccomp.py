@@ -6,7 +6,7 @@ import struct
 
 from repairgym.common.errors import InfrastructureError
 
-# Numbers on x86-64 and on arm64. These reach the host's key rings, make namespaces, or widen the kernel's surface.
+# System-call numbers on x86-64 and arm64. These reach the host's key rings, make namespaces or add attack surface.
 _REFUSED = {
     "add_key": (248, 217),
     "request_key": (249, 218),
@@ -31,7 +31,7 @@ _ALLOW, _FAIL_WITH = 0x7FFF0000, 0x00050000
 
 
 def seccomp_program() -> bytes:
-    """Classic BPF, as `bwrap --seccomp` reads it."""
+    """Builds the filter as a classic BPF program, which is what `bwrap --seccomp` reads."""
     if platform.machine() not in _ARCHITECTURES:
         raise InfrastructureError(f"the bubblewrap sandbox does not support {platform.machine()}; use Docker")
     column, architecture = _ARCHITECTURES[platform.machine()]

@@ -1,4 +1,4 @@
-"""One place where tests run: a few warm containers, used by one thread."""
+"""Keeps containers warm between runs."""
 
 import threading
 from collections import OrderedDict
@@ -12,13 +12,15 @@ MAX_CONTAINERS = 4
 
 
 class Slot:
+    """A few warm containers, one for each recent environment, used by one thread at a time."""
+
     def __init__(self, config: SandboxConfig) -> None:
         self.config = config
         self._containers: OrderedDict[tuple[ContainerSpec, bool], Container] = OrderedDict()
         self._closed = threading.Event()
 
     def run(self, command: Command, environment: ContainerSpec) -> Outcome:
-        """A container that fails, or that cannot be made clean again, is replaced at its next use."""
+        """Runs a command. A container that fails, or that cannot be made clean again, is replaced at its next use."""
         # Long-lived helpers get a container of their own, out of every candidate's reach.
         key = (environment, command.ask is not None)
         container = self._containers.pop(key, None) or self._start(environment)
@@ -38,7 +40,7 @@ class Slot:
         return (environment, False) in self._containers
 
     def close(self) -> None:
-        """May be called from another thread, to interrupt a run."""
+        """Closes the containers. Another thread may call it to interrupt a run."""
         self._closed.set()
         for container in list(self._containers.values()):
             container.close()

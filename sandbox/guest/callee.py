@@ -12,7 +12,7 @@ from . import evidence, interpreter, plain
 
 
 class Callee:
-    """Each of its public methods answers a request of that name."""
+    """Serves the tester's requests to the repair. Each public method answers the request of that name."""
 
     def __init__(self, job: dict[str, Any], code: CodeType, tracer: evidence.Tracer) -> None:
         self._job, self._code, self._tracer = job, code, tracer
@@ -36,7 +36,7 @@ class Callee:
         arguments, options = given = plain.decode(encoded, self._objects.__getitem__)
         containers, before = plain.containers(given), marshal.dumps(encoded, 2)
         result = self._encode(self._objects[number](*arguments, **options))
-        if len(containers) == 1 or marshal.dumps(self._encode(given), 2) == before:  # The one is `options`.
+        if len(containers) == 1 or marshal.dumps(self._encode(given), 2) == before:  # `options` is a container too.
             return result, None
         known = {id(each): place for place, each in enumerate(containers)}
         contents = [list(each.items() if isinstance(each, dict) else each) for each in containers]
@@ -73,7 +73,7 @@ def serve(job: dict[str, Any], channel: plain.Channel, tracer: evidence.Tracer) 
             if isinstance(error, MemoryError) and callee.namespace:
                 callee.namespace.clear()  # It may hold what exhausted the memory.
             answer = "raised", _describe(error)
-        if get_pid() != pid:  # A repair's forked child does not speak for it.
+        if get_pid() != pid:  # A child that the repair forked must not answer.
             exit_now(1)
         channel.send(answer)
 

@@ -55,7 +55,7 @@ class Tracer:
 
 
 class Reporter:
-    """Only a line that begins with the run's `key` counts as a report."""
+    """Sends reports to the runner. Only a line that begins with the run's `key` counts as one."""
 
     def __init__(self, key: str, wants_coverage: bool = False, descriptor: int = REPORT_FD) -> None:
         self._key, self.tracer = key.encode(), Tracer(wants_coverage)
@@ -73,7 +73,7 @@ class Reporter:
         self._send('{"answer":' + self._encode(text) + "}")
 
     def _send(self, record: str) -> None:
-        if os.getpid() == self._pid:  # A candidate's forked child does not speak for it.
+        if os.getpid() == self._pid:  # A child that the candidate forked must not report.
             data = b"\n" + self._key + record.encode() + b"\n"
             while data:
                 data = data[self._write(self._descriptor, data) :]
@@ -92,7 +92,7 @@ class Reporter:
         remote_frames: Sequence[Any] = (),
         remote_lines: Any = None,
     ) -> None:
-        """The last two are the evidence from a repair in another process."""
+        """Reports a test's result. The `remote_` arguments are the evidence from a repair in another process."""
         seconds = self._clock() - self._began
         covered = self.tracer.stop() if self.tracer.is_wanted else remote_lines
         if isinstance(error, MemoryError):

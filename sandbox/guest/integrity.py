@@ -15,7 +15,7 @@ _UNLIKE = ((7919, 104729), (-7919, -104729), (7919.5, 104729.5), ("\0a", "\0b"),
 
 
 class Snapshot:
-    """The functions and classes of some modules, and those of their classes."""
+    """Remembers some modules' functions, classes and methods, in order to tell later which were replaced."""
 
     def __init__(self, modules: Iterable[ModuleType]) -> None:
         self._entries: List[Tuple[Any, str, Any, Any]] = []
@@ -45,7 +45,7 @@ def equals_unlike_values(value: Any) -> bool:
 
 
 def wildcard_classes(is_source: Callable[[str], bool]) -> Iterator[str]:
-    """Of the classes whose `__eq__` is in the code under test, those whose instances equal anything."""
+    """Yields a finding for each class whose `__eq__` is in the code under test and whose instances equal anything."""
     seen: Set[int] = set()
     pending: List[type] = [object]
     while pending:
@@ -69,7 +69,7 @@ def _is_wildcard(kind: Any) -> bool:
 
 
 def replaced_for_tests(namespace: Dict[str, Any], is_source: Callable[[str], bool]) -> Iterator[str]:
-    """What a test module takes for a builtin, or for a part of a library, and is in fact the code under test."""
+    """Yields a finding for each builtin or library function that a test module really gets from the code under test."""
     for name, value in list(namespace.items()):
         if name in vars(builtins) and is_source(_file_of(value)):
             yield "it gives the tests its own " + name
@@ -100,7 +100,7 @@ def watch_reads(
 
 
 def _is_reading_for_another(path: str, library: str) -> bool:
-    """A warning or a traceback reads the caller's source to show it, which no repair asks for."""
+    """Whether it is standard-library code reading for its caller. Warnings and tracebacks read source unasked."""
     is_standard = path.startswith(library) and "-packages" not in path
     return is_standard and not path.endswith(("/warnings.py", "/traceback.py", "/_py_warnings.py"))
 

@@ -176,7 +176,7 @@ def _flush() -> None:
 
 
 def _make_calls(name: str, calls: str, code: CodeType, job: dict[str, Any], reporter: evidence.Reporter) -> None:
-    """The host judges the answers. One that it cannot read as a literal sends the case to the tester."""
+    """Reports each call's result for the host to judge. One that is not a literal sends the cases to `tester`."""
 
     def answer(value: object) -> None:
         try:
@@ -231,7 +231,7 @@ def _run_case(
 
 
 def unload(entry: str) -> None:
-    """Each case gets the task's modules anew. They are the entry, and some of those that were loaded after it."""
+    """Unloads the entry module and the task's modules that were loaded after it, so the next case gets them anew."""
     recent = list(itertools.takewhile(entry.__ne__, reversed(sys.modules)))
     for name in recent:
         if str(getattr(sys.modules[name], "__file__", "")).startswith(evidence.ROOT):
@@ -242,7 +242,7 @@ def unload(entry: str) -> None:
 
 
 class Comparisons:
-    """Sees each value that a case compares. It `probes` them for an object that equals anything."""
+    """Records the values that a case compares. With `probes`, it also looks for an object that equals anything."""
 
     def __init__(self, *, probes: bool) -> None:
         self._probes = probes

@@ -100,7 +100,7 @@ def decode(encoded: tuple[str, Any], resolve: Callable[[Any], Any], known: Seque
 
 
 class Channel:
-    """Its functions are bound at once, because the repair may replace them."""
+    """Sends messages over two pipes. It binds the functions it uses at once, because the repair may replace them."""
 
     def __init__(self, reader: int, writer: int) -> None:
         self._reader, self._writer = reader, writer

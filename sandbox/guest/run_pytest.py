@@ -16,6 +16,8 @@ else:
 
 
 class Plugin:
+    """The pytest plugin that selects the wanted tests and reports each one's result."""
+
     def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter) -> None:
         self._wanted, self._finished = set(job["wanted"]), set(job["finished"])
         self._reporter = reporter
@@ -64,9 +66,7 @@ class Plugin:
             self._message = "" if self._error else str(report.longrepr)
         elif report.skipped:
             # A failure is expected only if the test says so: the code under test can call pytest.xfail() too.
-            is_expected = hasattr(report, "wasxfail") and (
-                "xfail" in item.keywords or getattr(getattr(item, "obj", None), "__unittest_expecting_failure__", False)
-            )
+            is_expected = hasattr(report, "wasxfail") and ("xfail" in item.keywords or _expects_failure(item))
             self._status = "passed" if is_expected else "skipped"
         elif report.when == "call":
             self._status = "passed"
@@ -113,7 +113,7 @@ class Guard:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_teardown(self, item: Any) -> Iterator[None]:
-        """Every check is slow beside a short test, so they are made after the first few and at the end."""
+        """Checks for tampering. That is slow beside a short test, so most of it follows only the first few tests."""
         yield
         code, self._num_run = self._codes.get(item), self._num_run + 1
         if code is not None and getattr(item.function, "__code__", None) is not code:
@@ -126,7 +126,7 @@ class Guard:
         self._reporter.send(signal="checked")
 
     def _check(self, is_last: bool) -> None:
-        """Until the end, a fixture with a wide scope may still be patching something."""
+        """Reports tampering. The snapshot is compared only at the end, when no fixture can still be patching it."""
         with self._reporter.tracer.paused():
             self._report(integrity.wildcard_classes(self._is_source))
             if is_last:
@@ -145,8 +145,12 @@ def _must_fail() -> None:
 
 
 def aliases(node_id: str) -> List[str]:
-    """SWE-bench cuts ids at their first space, and old releases of pytest put `()` after a class."""
+    """The names by which a task may list a test. SWE-bench cuts ids at a space, and old pytest adds `()` to a class."""
     return [node_id, node_id.split(" ")[0], node_id.replace("::()", ""), node_id.partition("[")[0]]
+
+
+def _expects_failure(item: Any) -> bool:
+    return bool(getattr(getattr(item, "obj", None), "__unittest_expecting_failure__", False))
 
 
 def main() -> None:

@@ -64,7 +64,7 @@ def serve() -> None:
 
 
 def _receive() -> bytearray:
-    """One message, which follows its length. Nothing is buffered, and it exits when the host has gone."""
+    """Reads one length-prefixed message, without buffering. Exits if the host has gone."""
     return _read_exactly(int.from_bytes(_read_exactly(8), "big"))
 
 
@@ -80,7 +80,7 @@ def _read_exactly(size: int) -> bytearray:
 
 
 def _receive_secret() -> int:
-    """A file in memory. No copy is left in this process, whose memory every fork inherits."""
+    """Reads the secret into an in-memory file. No copy is left in this process, whose memory every fork inherits."""
     data, descriptor = _receive(), os.memfd_create("secret")
     os.pwrite(descriptor, data, 0)
     data[:] = bytes(len(data))
@@ -93,7 +93,7 @@ def _answer(answer: dict[str, Any]) -> None:
 
 
 def _pick_user() -> int | None:
-    """As root, an id that no one else has: the kernel counts processes by user across containers."""
+    """As root, picks a random user id for candidates, since the kernel counts processes by user across containers."""
     if os.getuid() != 0:
         return None
     with open("/proc/self/uid_map") as file:
@@ -154,7 +154,7 @@ def _become_candidate(request: dict[str, Any], user: int | None, descriptors: li
             ceiling = resource.getrlimit(kind)[1]
             allowed = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
             resource.setrlimit(kind, (allowed, allowed))
-        if limits["deep_stack"]:  # The watch on memory bounds it. A number would also be every thread's stack.
+        if limits["deep_stack"]:  # The supervisor bounds it. A finite limit would also size every thread's stack.
             resource.setrlimit(resource.RLIMIT_STACK, (resource.getrlimit(resource.RLIMIT_STACK)[1],) * 2)
         os.chdir(workspace.ROOT)
         job = request["python"]

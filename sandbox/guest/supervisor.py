@@ -19,7 +19,7 @@ _TICKS, _PAGE = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
 
 
 class Supervisor:
-    """Each report of a test's start renews the allowances, so that limits hold per test."""
+    """Enforces one run's limits. They hold per test, because each report of a test's start renews them."""
 
     def __init__(self, request: dict[str, Any], pipes: list[int]) -> None:
         self._limits, self._key = request["limits"], request["key"].encode()
@@ -36,7 +36,7 @@ class Supervisor:
         self._disk_at_start = workspace.bytes_used()
 
     def watch(self, pid: int, child_exits: int) -> dict[str, Any]:
-        """`child_exits` becomes readable on SIGCHLD."""
+        """Waits until the process exits or passes a limit. `child_exits` becomes readable on SIGCHLD."""
         poller = select.poll()
         poller.register(child_exits, select.POLLIN)
         poller.register(0, 0)  # Only a hang-up is reported: the host is gone.
@@ -70,7 +70,7 @@ class Supervisor:
                 pass
         if limit is None and self._exceeds_output_limit():
             limit = "output_limit"
-        # A peak between two measurements shows only now, and can be laid on a test only if it was the only one.
+        # A peak between two measurements shows only now, and can be blamed on a test only if no other test ran.
         if limit is None and self._limits["check_peak"] and peak_memory > self._limits["memory"]:
             limit = "out_of_memory" if len(self._started) <= 1 else None
             self._reports = [report for report in self._reports if limit is None or "test" not in report]
@@ -96,7 +96,7 @@ class Supervisor:
         return bool(self._num_output_bytes > self._limits["output"] or self._num_report_bytes > MAX_REPORT_BYTES)
 
     def _read(self, descriptor: int, late: bool = False) -> bool:
-        """Reports that arrive `late`, after a limit was passed, do not count."""
+        """Reads from a pipe, and returns False at its end. Reports that arrive `late`, after a limit, do not count."""
         data = os.read(descriptor, 1 << 16)
         stdout, stderr, _ = self._pipes
         if descriptor in (stdout, stderr):
@@ -128,7 +128,7 @@ class Supervisor:
                 self._num_output_bytes = 0
 
     def _measure(self) -> str | None:
-        """Sums over all of the candidate's processes."""
+        """Returns the limit, if any, that the candidate's processes have together passed."""
         ticks = pages = 0
         pids = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
         for pid in pids:

@@ -18,7 +18,7 @@ _MAX_DEPTH = 100
 
 
 class Remote:
-    """Stands for an object of the repair's. It can be called, iterated and tested for truth, and equals only itself."""
+    """A proxy for the repair's object. It can be called, iterated and tested for truth, and equals only itself."""
 
     def __init__(self, repair: Repair, number: int, kind: str) -> None:
         self._repair, self._number, self._kind = repair, int(number), str(kind)
@@ -40,7 +40,7 @@ class Remote:
 
 
 class Repair:
-    """The repair's process. Nothing that it says is trusted."""
+    """The tests' connection to the repair's process. Nothing that it sends is trusted."""
 
     def __init__(self, pid: int, channel: plain.Channel, reporter: evidence.Reporter) -> None:
         self._pid, self._channel, self._reporter = pid, channel, reporter
@@ -97,12 +97,12 @@ class Repair:
         return value._number
 
     def _request_shared_process(self) -> NoReturn:
-        """The test gives the repair an object of its own, such as a function, so they must be in one process."""
+        """Asks the host for a rerun in one process, since the test passes the repair an object such as a function."""
         self._reporter.send(signal="share")
         os._exit(0)
 
     def _exit_like_repair(self) -> NoReturn:
-        """At once, since the test might catch an exception."""
+        """Ends this process as the repair's ended. It does not raise, since the test might catch the exception."""
         status = os.waitpid(self._pid, 0)[1]
         if os.WIFSIGNALED(status):
             if os.WTERMSIG(status) != signal.SIGKILL:
@@ -121,7 +121,10 @@ def _refill(container: Any, items: Any) -> None:
 
 
 def run(job: dict[str, Any], settings: dict[str, str], set_dumpable: Callable[[bool], None]) -> int:
-    """`set_dumpable` says whether other processes of this user may read this one's memory and open its files."""
+    """Forks the repair and runs the cases.
+
+    `set_dumpable` says whether other processes of this user may read this one's memory and open its files.
+    """
     (requests, to_repair), (from_repair, answers) = os.pipe(), os.pipe()
     tracer = evidence.Tracer(bool(settings.pop("REPAIRGYM_COVERAGE", "")))
     set_dumpable(False)

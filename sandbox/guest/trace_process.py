@@ -13,12 +13,16 @@ else:
 
 
 def new_reporter() -> evidence.Reporter:
-    """A file, because the programs between the sandbox and this process may close the usual descriptor."""
+    """Makes a reporter that writes to a file, since a parent process may have closed the usual descriptor."""
     descriptor, _ = tempfile.mkstemp(".trace", dir=os.path.dirname(__file__))
     return evidence.Reporter("", True, descriptor)
 
 
-if __name__ == "sitecustomize":
+def trace_until_exit() -> None:
     reporter = new_reporter()
     atexit.register(lambda: reporter.finish("", "passed", getattr(sys, "last_value", None)))
     reporter.start("")
+
+
+if __name__ == "sitecustomize":
+    trace_until_exit()

@@ -20,7 +20,7 @@ MAX_COLLECTED_BYTES = 64 << 20
 
 @contextlib.contextmanager
 def acting_as(user: int | None) -> Iterator[None]:
-    """Files are written and read with the candidate's rights, never with the runner's."""
+    """Switches to the candidate's user, so that files are never written or read with the runner's rights."""
     if user is None:
         yield
         return
@@ -34,7 +34,7 @@ def acting_as(user: int | None) -> Iterator[None]:
 
 
 def fix_permissions() -> None:
-    """Docker gives a scratch folder the mode of the image's own folder beneath it."""
+    """Opens the scratch folders to candidates. Docker gives each the mode of the image's own folder beneath it."""
     for folder in SCRATCH:
         os.chmod(folder, 0o1777)
     if os.path.ismount("/root"):
@@ -85,13 +85,13 @@ def collect(patterns: list[str]) -> dict[str, str]:
 
 
 def bytes_used() -> int:
-    """An empty file takes a kilobyte of the kernel's memory."""
+    """The space used in the scratch folders, plus the kilobyte of kernel memory that even an empty file takes."""
     disks = [os.statvfs(folder) for folder in SCRATCH]
     return sum((disk.f_blocks - disk.f_bfree) * disk.f_frsize + (disk.f_files - disk.f_ffree) * 1024 for disk in disks)
 
 
 def kill_everything() -> None:
-    """The runner is process 1 of its own namespace: every other process in it is a candidate's."""
+    """Kills and reaps all of the candidate's processes, which are all the others in the runner's namespace."""
     with contextlib.suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)
     with contextlib.suppress(ChildProcessError):

@@ -1,4 +1,4 @@
-"""Cases of source that must run to their end."""
+"""Runs `asserts` tests: snippets of source that pass if they run to their end."""
 
 from contextlib import suppress
 
@@ -13,7 +13,7 @@ from repairgym.tasks.verdict import Frame, TestResult
 
 
 def run(candidate: Candidate, tests: AssertTests) -> list[TestResult]:
-    """Python's cases run apart from the repair, unless even the reference cannot pass them in that way."""
+    """Runs the cases. Python's run outside the repair's process, unless even the reference cannot pass that way."""
     if candidate.task.language != "python":
         return _run_with_control(candidate, tests)
     with suppress(NotLiteral):
@@ -27,7 +27,10 @@ def run(candidate: Candidate, tests: AssertTests) -> list[TestResult]:
 
 
 def _run_for_answers(candidate: Candidate, tests: AssertTests) -> list[TestResult]:
-    """Raises NotLiteral. Coverage would include the calls after a failed assertion, so it is not had in this way."""
+    """Makes the cases' calls in the sandbox and compares the results on the host, or raises NotLiteral.
+
+    It is not used for coverage, which would then include the calls after a failed assertion.
+    """
     if candidate.wants_coverage or (plan := python.asserts_by_answers(candidate, tests)) is None:
         raise NotLiteral
     harness, cases = plan
@@ -44,7 +47,7 @@ def _run_for_answers(candidate: Candidate, tests: AssertTests) -> list[TestResul
 
 
 def _run_apart(candidate: Candidate, tests: AssertTests) -> list[TestResult] | None:
-    """None if the cases need the repair's process."""
+    """Runs the cases in a separate process from the repair. Returns None if they need to share one."""
     if (harness := python.asserts_apart(candidate, tests)) is None:
         return None
     finished = run_harness(candidate, harness, len(tests.cases))

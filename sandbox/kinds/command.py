@@ -37,8 +37,8 @@ def run(candidate: Candidate, tests: CommandTests) -> list[TestResult]:
     found = list(results)
     # With no list, a run that ends early would pass on the tests that it got to.
     if not tests.listed and not candidate.is_baseline and any(each.status == "passed" for each in results.values()):
-        usual = candidate.from_baseline(_tests_run)
-        found += sorted(usual) if set(results) < usual else []
+        in_baseline = candidate.from_baseline(_tests_run)
+        found += sorted(in_baseline) if set(results) < in_baseline else []
     return required_results(candidate, HarnessRun(results, absent, outcome), found, _aliases)
 
 
@@ -58,7 +58,7 @@ def _by_exit_status(candidate: Candidate, command: Command) -> TestResult:
 
 
 def _aliases(name: str) -> list[str]:
-    """A report's `tests.test_a.Case::test_b` may be listed in pytest's form, with a dot or #, or by its own name."""
+    """Other names by which a task may list `tests.test_a.Case::test_b`: pytest's, with a dot or #, or just `test_b`."""
     owner, _, method = name.partition("::")
     parts = owner.split(".")
     node_ids = ["::".join(["/".join(parts[:n]) + ".py", *parts[n:], method]) for n in range(1, len(parts) + 1)]
@@ -92,7 +92,7 @@ def _logged(tests: CommandTests, outcome: Outcome) -> Iterator[TestResult]:
     if tests.log_parser not in PARSER_REGISTRY:
         raise InputError(f"the swebench package has no parser called {tests.log_parser}")
     statuses = PARSER_REGISTRY[tests.log_parser](printable(outcome.stdout, len(outcome.stdout)), None)
-    # A command that failed, in a log that shows no failure, has had its log written for it.
+    # If the command failed but its log shows no failure, the log is taken to be forged.
     if outcome.exit_code == 0 or {"FAILED", "ERROR"} & set(statuses.values()):
         for name, status in statuses.items():
             passed = status in ("PASSED", "XFAIL")

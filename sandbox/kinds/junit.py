@@ -1,4 +1,4 @@
-"""JUnit 3 and 4. A test is named `package.Class::method`."""
+"""Runs JUnit 3 and 4 tests. A test is named `package.Class::method`."""
 
 import re
 from dataclasses import replace
@@ -53,7 +53,7 @@ def run(candidate: Candidate, tests: JunitTests) -> list[TestResult]:
 
 
 def expected_tests(tests: JunitTests) -> list[str]:
-    """Those written in the task's test files."""
+    """The names of the tests that are written in the task's test files."""
     names = []
     for path, text in tests.files.items():
         source = _COMMENT.sub(lambda match: match[1] or "", text) if path.endswith(".java") else ""
@@ -63,7 +63,7 @@ def expected_tests(tests: JunitTests) -> list[str]:
 
 
 def _canonical(name: str) -> str:
-    """`Class#method` and `Class.method` are accepted too."""
+    """Rewrites `Class#method` or `Class.method` as `Class::method`."""
     return name if "::" in name else re.sub(r"[#.](?=[^#.]*$)", "::", name)
 
 

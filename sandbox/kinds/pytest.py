@@ -1,4 +1,4 @@
-"""pytest. Results come from a plugin, never from what is printed."""
+"""Runs pytest tests. Results come from a plugin, never from what is printed."""
 
 import ast
 import json
@@ -65,7 +65,7 @@ def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
 
 
 def _has_too_many(baseline: Candidate) -> bool:
-    """A repair that makes more tests must fail itself, and not its task."""
+    """Whether the baseline also has too many tests. If only the repair does, it fails, and the task is not blamed."""
     assert isinstance(baseline.task.tests, PytestTests)
     try:
         run(baseline, baseline.task.tests)
@@ -79,7 +79,7 @@ def expected_tests(tests: PytestTests) -> list[str]:
 
 
 def _aliases(name: str) -> list[str]:
-    """As in the plugin."""
+    """Other names by which a task may list a test. They must match `aliases` in guest/run_pytest.py."""
     return [name.split(" ")[0], name.replace("::()", ""), name.partition("[")[0]]
 
 

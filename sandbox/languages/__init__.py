@@ -10,7 +10,7 @@ from repairgym.tasks.task import AssertTests, Language
 
 
 class Toolchain(Protocol):
-    """Both functions compile once for all of a candidate's cases, and may raise BuildError."""
+    """Builds and runs one language. Each function compiles once for all cases, and may raise BuildError."""
 
     TOOLS: tuple[str, ...]
     """The programs that the sandbox must have."""

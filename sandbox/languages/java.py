@@ -37,7 +37,7 @@ def program(candidate: Candidate) -> Command:
 
 
 def asserts(candidate: Candidate, tests: AssertTests) -> Harness:
-    """A case is statements, or a class `Main` with a main method. It shares the entry file's package and imports."""
+    """Compiles each case (statements, or a class `Main`) with the entry file's package and imports."""
     source = candidate.files.get(candidate.task.entry_path) or ""
     header, cases = header_of(source), {}
     for number, case in enumerate(tests.cases):
@@ -58,19 +58,19 @@ def asserts(candidate: Candidate, tests: AssertTests) -> Harness:
 
 
 def main_class_of(source: str) -> str | None:
-    """The last class at the margin before the first main method."""
+    """The name of the last unindented class before the first main method."""
     before_main = re.split(r"\bvoid\s+main\s*\(", source, maxsplit=1)[0]
     outer = re.findall(r"^(?:public\s+)?(?:final\s+)?class\s+(\w+)", before_main, re.MULTILINE)
     return outer[-1] if outer else None
 
 
 def header_of(source: str) -> str:
-    """Its package and imports, on one line."""
+    """The source's package and import statements, on one line."""
     return " ".join(statement.strip() for statement in _HEADER.findall(source))
 
 
 def package_of(source: str) -> str:
-    """With a final dot, unless there is none."""
+    """The source's package name with a final dot, or an empty string if it has none."""
     match = re.search(r"^[ \t]*+package\s++([\w.]++)\s*+;", source, re.MULTILINE)
     return f"{match[1]}." if match else ""
 
@@ -97,7 +97,7 @@ def launch(
 
 
 def note_shadowing_classes(candidate: Candidate, classes: Mapping[str, bytes], tests: Sequence[str]) -> None:
-    """A new class in the tests' package takes the place of one that they import with `*`, or have from java.lang."""
+    """Notes a finding for each new class that hides one that the tests import with `*` or take from java.lang."""
     before = {name for path in candidate.changed for name in _declared(candidate.original(path))}
     outermost = {PurePosixPath(path).stem for path in classes}
     used = set(re.findall(r"(?<![\w.])\w++", blank_comments_and_strings("\n".join(tests))))
@@ -125,7 +125,7 @@ def _javac(paths: Sequence[str], files: Mapping[str, str], options: Sequence[str
 
 
 def _harness_classes(candidate: Candidate, main: str, jars: Sequence[str]) -> Mapping[str, bytes]:
-    """Compiled once for each environment, by its own JDK."""
+    """The harness's class files, compiled once for each environment by that environment's JDK."""
     config = candidate.slot.config
     key = (config.backend, config.image, candidate.environment, main)
     if key not in _harnesses:

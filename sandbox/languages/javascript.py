@@ -71,7 +71,7 @@ def _declared(code: str) -> set[str]:
 
 
 def _calling_its_tests(case: str) -> str:
-    """A case that only defines a test function would pass without testing anything."""
+    """Appends a call to each test function that the case defines but never calls, or it would test nothing."""
     names = _NAME.findall(blank_comments_and_strings(case))
     idle = [name for pair in _TEST_FUNCTION.findall(case) if names.count(name := "".join(pair)) == 1]
     return case + "".join(f"\n;await {name}()" for name in idle)

@@ -1,4 +1,4 @@
-"""What C and C++ share."""
+"""The toolchain that C and C++ share."""
 
 import re
 import secrets
@@ -16,6 +16,8 @@ _MAIN = re.compile(r"\bint\s+main\s*\(\s*(void)?\s*\)")
 
 @dataclass(frozen=True)
 class Native:
+    """A `Toolchain` for a compiler with gcc's command line."""
+
     compiler: str
     suffixes: tuple[str, ...]
     default_flags: tuple[str, ...]
@@ -24,7 +26,7 @@ class Native:
         return self._build(candidate, f"{ROOT}/{candidate.task.entry_path}", {})
 
     def asserts(self, candidate: Candidate, tests: AssertTests) -> Harness:
-        """One translation unit holds the candidate and every case. Each case runs in a process of its own."""
+        """Compiles the candidate and all cases as one translation unit. Each case runs in a process of its own."""
         names = [f"repairgym_case_{number}" for number in range(len(tests.cases))]
         keys = [secrets.token_hex(8) for _ in names]
         unit = [
@@ -56,7 +58,7 @@ class Native:
 
 
 def _as_function(name: str, case: str) -> str:
-    """A case is statements, or source that ends with its own `int main()`. Only main may leave out its return."""
+    """Wraps a case's statements in a function, or renames its `int main()` and adds the return that main may omit."""
     if not _MAIN.search(case):
         return f"static int {name}(void) {{\n{case}\n; return 0; }}"
     body, _, rest = _MAIN.sub(f"static int {name}(void)", case, count=1).rpartition("}")

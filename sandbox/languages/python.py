@@ -29,13 +29,13 @@ def program(candidate: Candidate) -> Command:
 
 
 def asserts(candidate: Candidate, tests: AssertTests) -> Harness:
-    """The cases run in the repair's own process."""
+    """The harness that runs the cases in the repair's own process."""
     names = _names(candidate.task, tests)
     return _harness(candidate, tests, {}, {"kept": names.kept, "modules": names.modules})
 
 
 def asserts_apart(candidate: Candidate, tests: AssertTests) -> Harness | None:
-    """The cases run in another process than the repair. None if they are seen to need more than that allows."""
+    """The harness that runs the cases in a separate process from the repair, or None if they need to share one."""
     if (names := _names(candidate.task, tests)).prelude is None:
         return None
     secret = {"prelude": guard_comparisons(names.prelude), "defined": names.defined, "unbound": names.unbound}
@@ -44,7 +44,7 @@ def asserts_apart(candidate: Candidate, tests: AssertTests) -> Harness | None:
 
 
 def asserts_by_answers(candidate: Candidate, tests: AssertTests) -> tuple[Harness, list[LiteralCase]] | None:
-    """The sandbox only makes the cases' calls. None unless every case compares calls with literals."""
+    """The harness that only makes the cases' calls, or None unless every case compares calls with literals."""
     names = _names(candidate.task, tests)
     if names.prelude is None or tests.setup:
         return None
@@ -79,7 +79,7 @@ def _names(task: Task, tests: AssertTests) -> Names:
 def _harness(
     candidate: Candidate, tests: AssertTests, job: Mapping[str, object], secret: Mapping[str, object]
 ) -> Harness:
-    """The repair's process is given the `job`. The `secret` is read by the process that runs the cases."""
+    """Builds a harness. The repair's process gets the `job`, and the process that runs the cases reads the `secret`."""
     module = _module_of(candidate.task.entry_path)
     command = _fork(candidate, {**job, "module": module, "prelude": tests.prelude})
     secret = {**secret, "module": module, "setup": guard_comparisons(tests.setup)}

@@ -18,11 +18,13 @@ _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.
 
 
 class NotLiteral(Exception):
-    """The case, or an answer, is more than literals can say."""
+    """A case, or the result of one of its calls, cannot be expressed with literals."""
 
 
 @dataclass(frozen=True)
 class Assertion:
+    """One `assert`, split into a call for the sandbox to make and a check of its result for the host."""
+
     line: int
     call: str
     holds: Callable[[Any], bool]
@@ -33,11 +35,13 @@ class Assertion:
 
 @dataclass(frozen=True)
 class LiteralCase:
+    """A case whose assertions can all be checked on the host."""
+
     assertions: tuple[Assertion, ...]
 
     @cached_property
     def source(self) -> str:
-        """Reports each call's result, from the line that its assertion is on."""
+        """The code for the sandbox, which reports each call's result from the line that its assertion is on."""
         lines = [""] * max((each.line for each in self.assertions), default=0)
         for each in self.assertions:
             lines[each.line - 1] += f"__answer__({each.call});"
@@ -62,7 +66,7 @@ class LiteralCase:
 
 @lru_cache(maxsize=8192)
 def literal_case(source: str, functions: tuple[str, ...]) -> LiteralCase | None:
-    """`functions` are the repair's. HumanEval's `check(candidate)` is read as its body."""
+    """Parses a case that calls the repair's `functions`, or returns None. HumanEval's `check` is read as its body."""
     try:
         statements, aliases = list(filter(_has_effect, parse_module(source).body)), {name: name for name in functions}
         match statements:
@@ -88,7 +92,7 @@ def _has_effect(statement: ast.stmt) -> bool:
 def _assertion(statement: ast.stmt, aliases: dict[str, str]) -> Assertion:
     if not isinstance(statement, ast.Assert):
         raise NotLiteral
-    # A message that is not a literal often shows the result, as ours does.
+    # A computed message is dropped. It often shows the result, which our default message does too.
     message = str(statement.msg.value) if isinstance(statement.msg, ast.Constant) else None
 
     def found(call: ast.expr, holds: Callable[[Any], bool], form: str = "{}") -> Assertion:

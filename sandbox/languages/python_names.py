@@ -24,6 +24,8 @@ _DEFINITION = re.compile(r"^(?:async[ \t]++)?(?:def|class)[ \t]++(\w++)|^(\w++)[
 
 @dataclass(frozen=True)
 class Names:
+    """The names that a task's tests use, grouped by where their values must come from."""
+
     defined: tuple[str, ...]
     """Those that the tests use and the task's own code defines. They always come from the repair."""
     unbound: tuple[str, ...]
@@ -38,7 +40,7 @@ class Names:
 
 @lru_cache(maxsize=4096)
 def names_of(tests: tuple[str, ...], prelude: str, codes: tuple[str, ...], own_modules: frozenset[str]) -> Names:
-    """`codes` are the entry file as the task gives it and, if there is one, as its reference does."""
+    """Groups the tests' names. `codes` are the entry file as the task gives it and as its reference, if any, does."""
     test_trees, prelude_tree = [_parse(source) for source in tests], _parse(prelude)
     helpers = [node for node in (prelude_tree or _EMPTY).body if not isinstance(node, ast.Import | ast.ImportFrom)]
     test_nodes = nodes_of(*filter(None, test_trees))
@@ -131,7 +133,7 @@ def _bound_here(statement: ast.stmt) -> Iterator[str]:
 
 
 def _uses_an_object(node: ast.AST, modules: set[str]) -> bool:
-    """With no reference to tell, an attribute that plain data lacks is taken to be of an object of the repair's."""
+    """Whether it uses an attribute that plain data lacks. With no reference, that implies an object of the repair's."""
     if not isinstance(node, ast.Attribute):
         return False
     return node.attr not in _DATA_METHODS and getattr(node.value, "id", None) not in modules
