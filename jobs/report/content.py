@@ -1,4 +1,4 @@
-"""What the page is given. Its scripts read these fields by name."""
+"""The data that the report's page holds. Its scripts read these fields by name."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,8 +9,10 @@ from repairgym.jobs.report.stored import StoredEstimate, StoredTest
 
 @dataclass(frozen=True)
 class Rate:
+    """One pass rate with its confidence interval."""
+
     tasks: str
-    """The held-out tasks, or a benchmark."""
+    """The name of the set of tasks: the held-out ones, or a benchmark."""
     stage: str
     value: float
     interval: tuple[float, float]
@@ -20,12 +22,16 @@ class Rate:
 
 @dataclass(frozen=True)
 class Curve:
+    """A metric's values over the steps of a stage."""
+
     steps: list[float]
     values: list[float]
 
 
 @dataclass(frozen=True)
 class RewardBin:
+    """Samples of similar learned reward, and how often they passed."""
+
     reward: float
     pass_rate: Estimate
     num_samples: int
@@ -42,6 +48,8 @@ class Calibration:
 
 @dataclass(frozen=True)
 class Stage:
+    """The curves and timings of one training stage."""
+
     name: str
     num_steps: int
     is_finished: bool
@@ -54,17 +62,21 @@ class Stage:
 
 @dataclass(frozen=True)
 class DiffLine:
+    """One line of a displayed patch."""
+
     sign: Literal[" ", "-", "+", "@"]
     """`@` marks a note, such as the file and line of what follows."""
     text: str
     reward: float | None = None
-    """What its span was given."""
+    """The reward of its span, which is the block of changed lines that it is in."""
     bonus: float | None = None
     """What was added to the advantage of its span's tokens."""
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One reply of a model, with its test results, rewards and diff."""
+
     task_id: str
     source: str
     """Training, or the tasks of an evaluation."""
@@ -83,13 +95,17 @@ class Sample:
 
 @dataclass(frozen=True)
 class Statement:
+    """What a task asks for, as shown beside its samples."""
+
     description: str
     cases: dict[str, str]
     """The source of each test, by its name, where the task has it."""
 
 
 @dataclass(frozen=True)
-class Run:
+class RunReport:
+    """All that the page shows about one run or evaluation."""
+
     settings: dict[str, str]
     rates: list[Rate]
     stages: list[Stage]

@@ -1,4 +1,4 @@
-"""A patch as lines to show, each with the credit that its span was given."""
+"""Turns a patch into lines to show, with the credit given to each span (a block of changed lines)."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, repeat
@@ -13,7 +13,7 @@ _Shares = tuple[float | None, float | None]
 
 
 def credited_diff(attempt: Attempt, credits: Sequence[Credit]) -> list[DiffLine]:
-    """The credits are for parts of the attempt's text."""
+    """Returns the attempt's diff. Each credit covers part of the attempt's text, and goes to the spans there."""
     spans = find_spans(attempt.reply.patch, attempt.task.shown)
     if not spans and attempt.reply.patch.problem is None:
         return [DiffLine("@", "No line is changed.")]
@@ -26,7 +26,7 @@ def diff_lines(spans: Sequence[Span], shares: Sequence[_Shares] = ()) -> list[Di
 
 
 def _shares(extents: Sequence[Extent], credits: Sequence[Credit]) -> _Shares:
-    """A reward is divided among the characters that it covers. A bonus is given in full to each of them."""
+    """Totals a span's credit. A reward is divided among its characters, and a bonus goes in full to each."""
     rewards, bonuses = [], []
     for credit in credits:
         covered = [(credit.start, credit.end), *credit.also]
@@ -43,7 +43,7 @@ def _length(extents: Sequence[Extent]) -> int:
 
 
 def _file_lines(path: str, spans: list[tuple[Span, _Shares]]) -> Iterator[DiffLine]:
-    """Spans that are close share their context. Lines are keyed by their number in the patched file."""
+    """Yields one file's diff, in which close spans share context. Lines are numbered as in the patched file."""
     context: dict[int, str] = {}
     changes: dict[int, list[DiffLine]] = {}
     for span, shares in spans:

@@ -4,40 +4,41 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from repairgym.jobs.report.content import Rate, Run
+from repairgym.jobs.report import stored
+from repairgym.jobs.report.content import Rate, RunReport
 from repairgym.jobs.report.diffs import diff_lines
-from repairgym.jobs.report.samples import Selection, evaluated_sample
-from repairgym.jobs.report.settings import read_settings
-from repairgym.jobs.report.stored import EvaluationSummary, StoredPrediction, StoredReply, read_document, read_log
+from repairgym.jobs.report.samples import Selection, make_sample
+from repairgym.jobs.report.stored import StoredReply, read_document, read_log, read_settings
 from repairgym.tasks.diffs import read_diff
 from repairgym.tasks.spans import find_spans
 
 _SOURCE = "evaluation"
 
 
-def read_evaluation(folder: Path, max_samples: int, max_bytes: int) -> Run:
-    """It does not hold its tasks, so only the greedy replies, which it keeps as diffs too, are shown as diffs."""
+def read_evaluation(folder: Path, max_samples: int, max_bytes: int) -> RunReport:
+    """Reads the folder. It has no tasks, so only greedy replies, which it also stores as diffs, are shown as diffs."""
     settings = read_settings(folder / "settings.json") if (folder / "settings.json").exists() else {}
     rates = []
     if (folder / "summary.json").exists():
-        summary = read_document(folder / "summary.json", EvaluationSummary)
+        summary = read_document(folder / "summary.json", stored.EvaluationSummary)
         settings |= {"model": summary.model} | ({"feedback": summary.feedback} if summary.feedback else {})
         rates = _rates(summary)
     if (completions := folder / "completions.jsonl").exists():
         replies, rows = completions, _with_results(completions, folder / "results.jsonl")
-        diffs = {row.instance_id: row.model_patch for row in read_log(folder / "predictions.jsonl", StoredPrediction)}
+        predictions = read_log(folder / "predictions.jsonl", stored.StoredPrediction)
+        diffs = {row.instance_id: row.model_patch for row in predictions}
     else:
         replies, rows, diffs = folder / "results.jsonl", read_log(folder / "results.jsonl", StoredReply), {}
     selection, samples = Selection([replies], max_samples, max_bytes), []
     for row in selection.choose(rows):
         stage = f"round {row.round}" if row.round else "sampled" if row.sample else "greedy"
         spans = [] if row.sample else find_spans(read_diff(diffs.get(row.task_id, "")), {})
-        samples.append(evaluated_sample(row, _SOURCE, stage, diff_lines(spans)))
-    return Run(settings, rates, [], samples, selection.num_seen, {})
+        samples.append(make_sample(row, _SOURCE, stage, diff_lines(spans)))
+    return RunReport(settings, rates, [], samples, selection.num_seen, {})
 
 
 def _with_results(completions: Path, results: Path) -> Iterator[StoredReply]:
-    """A task's results are in the order of its samples. A reply that is not graded yet has none."""
+    """Joins replies to their results, which are in the order of each task's samples. Ungraded replies have none."""
     counts: Counter[str] = Counter()
     verdicts = {}
     for row in read_log(results, StoredReply):
@@ -48,7 +49,7 @@ def _with_results(completions: Path, results: Path) -> Iterator[StoredReply]:
         yield verdict.model_copy(update={"completion": reply.completion, "sample": reply.sample})
 
 
-def _rates(summary: EvaluationSummary) -> list[Rate]:
+def _rates(summary: stored.EvaluationSummary) -> list[Rate]:
     greedy = {f"round {number}": score for number, score in enumerate(summary.rounds, 1)} or {"greedy": summary}
     sampled = {f"sampled {name.replace('_at_', '@')}": estimate for name, estimate in summary.sampled.items()}
     return [

@@ -1,4 +1,4 @@
-"""From a stage's steps and samples to what is drawn."""
+"""Computes the curves, timings and calibration charts of a stage from its steps and samples."""
 
 import math
 from collections import defaultdict
@@ -17,7 +17,7 @@ _MAX_POINTS, _MAX_BINS, _MIN_BIN_SIZE = 200, 6, 10
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of a sample that was both scored by a model and tested."""
+    """The learned reward and test result of a sample that was both scored by a model and tested."""
 
     step: int
     task_id: str
@@ -26,7 +26,7 @@ class Outcome:
 
 
 def curves(steps: Sequence[StoredStep], learned: Collection[str]) -> dict[str, Curve]:
-    """A long curve's points are means over neighbouring steps. `learned` names the rewards that models give."""
+    """Returns each metric's curve, with long ones averaged down. `learned` names the rewards that models give."""
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for row in steps:
         metrics = dict(row.model_extra or {})
@@ -51,7 +51,7 @@ def seconds_by_role(steps: Sequence[StoredStep]) -> dict[str, float]:
 
 
 def calibrations(outcomes: Sequence[Outcome]) -> list[Calibration]:
-    """For the first half of the steps and for the second, since a reward that is being exploited drifts."""
+    """Bins outcomes by reward, for each half of the steps, since a reward that is being exploited drifts."""
     found = []
     for steps in _split(sorted({outcome.step for outcome in outcomes}), 2):
         own = sorted((each for each in outcomes if steps[0] <= each.step <= steps[-1]), key=lambda each: each.reward)

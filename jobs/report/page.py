@@ -11,13 +11,13 @@ from pathlib import Path
 from jinja2 import Template
 
 from repairgym.common.rows import write_whole
-from repairgym.jobs.report.content import Run
+from repairgym.jobs.report.content import RunReport
 
 _SCRIPTS = ("dom.js", "charts.js", "overview.js", "curves.js", "samples.js", "main.js")
 
 
-def write_page(runs: Mapping[str, Run], out: Path) -> None:
-    """The content is in base64, which no text can break out of, and the page may run no script but its own."""
+def write_page(runs: Mapping[str, RunReport], out: Path) -> None:
+    """Writes the page. Its data is in base64, which no text can break out of, and only its own script may run."""
     assets = files(__package__) / "assets"
     markup, style, *scripts = ((assets / name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS))
     script = "\n".join(scripts)

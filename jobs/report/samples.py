@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from repairgym.jobs.report.content import DiffLine, Sample, Statement
-from repairgym.jobs.report.stored import StoredReply, StoredSample, StoredVerdict, count_lines
+from repairgym.jobs.report.stored import StoredReply, StoredSample, count_lines
 from repairgym.tasks.task import AssertTests, StdioTests, Task
 
 _Row = TypeVar("_Row", StoredSample, StoredReply)
@@ -14,7 +14,7 @@ _MAX_TEXT, _MAX_LINE, _MAX_DIFF_LINES, _MAX_TESTS = 12_000, 600, 400, 20
 
 
 class Selection:
-    """Whole groups, evenly spaced through some files, within a number of samples and of their bytes."""
+    """Chooses whole groups of samples, evenly spaced through some files, within limits on count and bytes."""
 
     def __init__(self, files: Iterable[Path], max_samples: int, max_bytes: int) -> None:
         present = [path for path in files if path.is_file()]
@@ -31,16 +31,6 @@ class Selection:
                 yield from group
 
 
-def trained_sample(row: StoredSample, diff: Sequence[DiffLine]) -> Sample:
-    verdict = row.verdict if row.dropped is None else StoredVerdict(status="dropped", message=row.dropped)
-    reply, feedback = (row.completion, None) if row.edit is None else (row.edit, row.completion)
-    return _sample(row.task_id, "training", row.stage, row.step, verdict, row.rewards, reply, feedback, diff)
-
-
-def evaluated_sample(row: StoredReply, source: str, stage: str, diff: Sequence[DiffLine]) -> Sample:
-    return _sample(row.task_id, source, stage, None, row, {}, row.completion, row.feedback, diff)
-
-
 def statement_of(task: Task) -> Statement:
     cases: Sequence[str] = ()
     if isinstance(task.tests, AssertTests):
@@ -50,24 +40,15 @@ def statement_of(task: Task) -> Statement:
     return Statement(_cut(task.description, _MAX_TEXT), {str(n): _cut(case, _MAX_LINE) for n, case in enumerate(cases)})
 
 
-def _sample(
-    task_id: str,
-    source: str,
-    stage: str,
-    step: int | None,
-    verdict: StoredVerdict,
-    rewards: dict[str, float],
-    reply: str,
-    feedback: str | None,
-    diff: Sequence[DiffLine],
-) -> Sample:
-    ran = sorted((test for test in verdict.tests if test.status != "not_run"), key=lambda test: test.status == "passed")
+def make_sample(row: StoredReply, source: str, stage: str, diff: Sequence[DiffLine]) -> Sample:
+    """Cuts a reply to size, and lists its failed tests first. It has no step or rewards, which only training gives."""
+    ran = sorted((test for test in row.tests if test.status != "not_run"), key=lambda test: test.status == "passed")
     lines = [DiffLine(line.sign, _cut(line.text, _MAX_LINE), line.reward, line.bonus) for line in diff]
     if len(lines) > _MAX_DIFF_LINES:
         lines[_MAX_DIFF_LINES:] = [DiffLine("@", f"… and {len(lines) - _MAX_DIFF_LINES:,} more lines")]
-    outcome = (verdict.status, verdict.passed, verdict.total, _cut(verdict.message, _MAX_TEXT), ran[:_MAX_TESTS])
-    texts = (_cut(reply, _MAX_TEXT), feedback and _cut(feedback, _MAX_TEXT))
-    return Sample(task_id, source, stage, step, *outcome, rewards, *texts, lines)
+    outcome = (row.status, row.passed, row.total, _cut(row.message, _MAX_TEXT), ran[:_MAX_TESTS])
+    texts = (_cut(row.completion, _MAX_TEXT), row.feedback and _cut(row.feedback, _MAX_TEXT))
+    return Sample(row.task_id, source, stage, None, *outcome, {}, *texts, lines)
 
 
 def _cut(text: str, limit: int) -> str:

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from repairgym.common.errors import InputError
 from repairgym.common.storage import Bucket, is_remote
-from repairgym.jobs.report.content import Run
+from repairgym.jobs.report.content import RunReport
 from repairgym.jobs.report.evaluation import read_evaluation
 from repairgym.jobs.report.training import read_training
 
 _MAX_BYTES = 200 << 20
-"""Of stored samples. A browser cannot read a page of many times more."""
+"""The most bytes of stored samples to include. A browser cannot read a page many times larger."""
 
 
-def read_runs(locations: Sequence[str], max_samples: int) -> dict[str, Run]:
-    """By the shortest ends of their paths that tell them apart. They share the samples equally."""
+def read_runs(locations: Sequence[str], max_samples: int) -> dict[str, RunReport]:
+    """Reads each folder, named by the shortest end of its path that is unique. They share the samples equally."""
     places = {_absolute(location): location for location in locations}
     limits = max_samples // len(places), _MAX_BYTES // len(places)
     return {_name(place, list(places)): _read(location, *limits) for place, location in places.items()}
@@ -32,7 +32,7 @@ def _name(place: str, places: Sequence[str]) -> str:
     return "/".join(parts[-size:])
 
 
-def _read(location: str, max_samples: int, max_bytes: int) -> Run:
+def _read(location: str, max_samples: int, max_bytes: int) -> RunReport:
     with tempfile.TemporaryDirectory(prefix="repairgym-report-") as copy:
         folder = Path(copy) if is_remote(location) else Path(location).expanduser()
         if is_remote(location):

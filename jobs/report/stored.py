@@ -1,4 +1,4 @@
-"""The parts of a folder's files that a report reads. Other fields are passed over, so any release's folder will do."""
+"""The stored fields that a report reads. Other fields are ignored, so that any release's folder can be read."""
 
 import json
 from collections.abc import Iterator
@@ -17,20 +17,26 @@ _BLOCK_BYTES = 1 << 20
 
 
 class _Stored(BaseModel, allow_inf_nan=False):
-    pass
+    """A stored record, whose numbers must be finite."""
 
 
 class _Versioned(_Stored):
+    """A stored record with a format version."""
+
     version: Literal[1] = 1
 
 
 class StoredTest(_Stored):
+    """The result of one test."""
+
     name: str
     status: str
     message: str = ""
 
 
 class StoredVerdict(_Stored):
+    """The result of a repair's tests."""
+
     status: str = "not_run"
     passed: int = 0
     total: int = 0
@@ -39,6 +45,8 @@ class StoredVerdict(_Stored):
 
 
 class StoredSample(_Versioned):
+    """A row of a run's samples.jsonl."""
+
     task_id: str
     stage: str
     step: int
@@ -51,7 +59,7 @@ class StoredSample(_Versioned):
 
 
 class StoredReply(_Versioned, StoredVerdict):
-    """From an evaluation, of a stage or of a model. Each kind of file has some of the fields."""
+    """A row from the evaluation of a stage or a model. Each kind of file has only some of the fields."""
 
     task_id: str
     completion: str = ""
@@ -61,27 +69,37 @@ class StoredReply(_Versioned, StoredVerdict):
 
 
 class StoredPrediction(_Stored):
+    """A row of predictions.jsonl, in SWE-bench's format."""
+
     instance_id: str
     model_patch: str
 
 
 class StoredTask(BaseModel, extra="allow"):
+    """A row of tasks.jsonl, which is validated in full only if it is shown."""
+
     id: str
 
 
 class StoredStep(_Versioned, extra="allow", allow_inf_nan=True):
+    """A row of metrics.jsonl, whose extra fields are the metrics."""
+
     __pydantic_extra__: dict[str, float]
     stage: str
     step: int
 
 
 class StoredEstimate(_Stored):
+    """A value with its confidence interval. A gain names the stage that it is `over`."""
+
     value: float
     interval: tuple[float, float]
     over: str | None = None
 
 
 class StoredScore(_Stored):
+    """The pass rate on one set of tasks."""
+
     pass_at_1: float
     interval: tuple[float, float]
     num_tasks: int | None = None
@@ -89,21 +107,29 @@ class StoredScore(_Stored):
 
 
 class StoredResult(StoredScore):
+    """A stage's pass rates, on the held-out tasks and on each benchmark."""
+
     name: str
     benchmarks: dict[str, StoredScore] = {}
 
 
 class StoredEditor(_Stored):
+    """An editor's pass rates, by the kind of feedback that it was given."""
+
     name: str
     held_out: dict[str, StoredScore]
 
 
 class RunSummary(_Versioned):
+    """A training run's summary.json."""
+
     stages: list[StoredResult] = []
     editors: list[StoredEditor] = []
 
 
 class EvaluationSummary(_Versioned, StoredScore):
+    """An evaluation's summary.json."""
+
     model: str
     feedback: str | None = None
     sampled: dict[str, StoredEstimate] = {}
@@ -111,25 +137,33 @@ class EvaluationSummary(_Versioned, StoredScore):
 
 
 class StoredSettings(_Versioned, extra="allow"):
-    pass
+    """A recipe or an evaluation's settings, with every key kept."""
 
 
 class StoredReward(_Stored):
+    """A reward of a recipe's stage."""
+
     kind: str
     name: str | None = None
 
 
 class StoredStage(_Stored):
+    """A stage of a recipe."""
+
     kind: str
     name: str | None = None
     rewards: list[StoredReward] = []
 
 
 class StoredEnv(_Stored):
+    """A recipe's `env` section."""
+
     reply_prefix: str = ""
 
 
 class StoredRecipe(_Versioned):
+    """A run's recipe.yaml."""
+
     env: StoredEnv = StoredEnv()
     stages: list[StoredStage]
 
@@ -137,15 +171,14 @@ class StoredRecipe(_Versioned):
 def read_document(path: Path, kind: type[_Model]) -> _Model:
     try:
         content = path.read_bytes()
-        return _checked(
-            parse_yaml(content, str(path)) if path.suffix == ".yaml" else json.loads(content), kind, str(path)
-        )
+        fields = parse_yaml(content, str(path)) if path.suffix == ".yaml" else json.loads(content)
+        return validated(fields, kind, str(path))
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def read_log(path: Path, kind: type[_Model]) -> Iterator[_Model]:
-    """A run that has not ended may not have begun the file, or may have written half of its last line."""
+    """Yields the rows of JSON Lines. An unfinished run may have no file yet, or only half of its last line."""
     if not path.is_file():
         return
     with path.open("rb") as file:
@@ -156,7 +189,7 @@ def read_log(path: Path, kind: type[_Model]) -> Iterator[_Model]:
                 if line.endswith(b"\n") and line.strip():
                     raise InputError(f"{path}, line {number}: not valid JSON: {error}") from None
             else:
-                yield _checked(fields, kind, f"{path}, line {number}")
+                yield validated(fields, kind, f"{path}, line {number}")
 
 
 def count_lines(path: Path) -> int:
@@ -164,8 +197,24 @@ def count_lines(path: Path) -> int:
         return sum(block.count(b"\n") for block in iter(lambda: file.read(_BLOCK_BYTES), b""))
 
 
-def _checked(fields: Any, kind: type[_Model], place: str) -> _Model:
+def validated(fields: Any, kind: type[_Model], place: str) -> _Model:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
         raise InputError(f"{place}: {explain(error)}") from None
+
+
+def read_settings(path: Path) -> dict[str, str]:
+    """Reads settings under the dotted keys that override them, so that runs can be compared."""
+    stored = read_document(path, StoredSettings).model_extra or {}
+    return {key: value for key, value in _flattened(stored) if key != "run_dir"}
+
+
+def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in section.items():
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            value = {item.get("name") or item.get("kind"): item for item in value}
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, default=str)

@@ -2,27 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from repairgym.common.errors import InputError
-from repairgym.common.schema import explain
-from repairgym.jobs.report.content import DiffLine, Rate, Run, Sample, Stage
+from repairgym.jobs.report import stored
+from repairgym.jobs.report.content import DiffLine, Rate, RunReport, Sample, Stage
 from repairgym.jobs.report.diffs import credited_diff
 from repairgym.jobs.report.figures import Outcome, calibrations, curves, seconds_by_role
-from repairgym.jobs.report.samples import Selection, evaluated_sample, statement_of, trained_sample
-from repairgym.jobs.report.settings import read_settings
-from repairgym.jobs.report.stored import (
-    RunSummary,
-    StoredRecipe,
-    StoredReply,
-    StoredSample,
-    StoredStep,
-    StoredTask,
-    read_document,
-    read_log,
-)
+from repairgym.jobs.report.samples import Selection, make_sample, statement_of
+from repairgym.jobs.report.stored import read_document, read_log, read_settings, validated
 from repairgym.rewards.attempt import Attempt, Credit
 from repairgym.rewards.registry import AUDITED_KINDS
 from repairgym.tasks.replies import read_reply
@@ -31,8 +19,8 @@ from repairgym.tasks.task import Task
 _HELD_OUT = "held-out"
 
 
-def read_training(folder: Path, max_samples: int, max_bytes: int) -> Run:
-    recipe = read_document(folder / "recipe.yaml", StoredRecipe)
+def read_training(folder: Path, max_samples: int, max_bytes: int) -> RunReport:
+    recipe = read_document(folder / "recipe.yaml", stored.StoredRecipe)
     learned = {
         stage.name or stage.kind: [r.name or r.kind for r in stage.rewards if r.kind in AUDITED_KINDS]
         for stage in recipe.stages
@@ -43,8 +31,8 @@ def read_training(folder: Path, max_samples: int, max_bytes: int) -> Run:
     selection = Selection(files, max_samples, max_bytes)
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
 
-    def noting_outcomes() -> Iterator[StoredSample]:
-        for row in read_log(folder / "samples.jsonl", StoredSample):
+    def noting_outcomes() -> Iterator[stored.StoredSample]:
+        for row in read_log(folder / "samples.jsonl", stored.StoredSample):
             parts = [row.rewards[name] for name in learned.get(row.stage, ()) if name in row.rewards]
             if parts and row.verdict.status != "not_run":
                 outcomes[row.stage].append(Outcome(row.step, row.task_id, sum(parts), row.verdict.status == "passed"))
@@ -55,18 +43,22 @@ def read_training(folder: Path, max_samples: int, max_bytes: int) -> Run:
     samples = [_trained(row, tasks.get(row.task_id), recipe.env.reply_prefix) for row in rows]
     shown = {"training": tasks}
     for name, paths in replies.items():
-        chosen = [(stage, row) for stage, p in paths.items() for row in selection.choose(read_log(p, StoredReply))]
+        chosen = [(s, row) for s, path in paths.items() for row in selection.choose(read_log(path, stored.StoredReply))]
         tasks = shown[name] = _read_tasks(sets[name] / "tasks.jsonl", {row.task_id for _, row in chosen})
-        samples += [evaluated_sample(r, name, s, _diff(tasks.get(r.task_id), r.completion)) for s, r in chosen]
+        samples += [make_sample(r, name, s, _diff(tasks.get(r.task_id), r.completion)) for s, r in chosen]
     statements = {name: {key: statement_of(task) for key, task in own.items()} for name, own in shown.items()}
     stages = _stages(folder, learned, outcomes)
-    return Run(read_settings(folder / "recipe.yaml"), _rates(folder), stages, samples, selection.num_seen, statements)
+    settings = read_settings(folder / "recipe.yaml")
+    return RunReport(settings, _rates(folder), stages, samples, selection.num_seen, statements)
 
 
-def _trained(row: StoredSample, task: Task | None, prefix: str) -> Sample:
-    """The credit of feedback is for its own text, and none of it is the editor's patch's."""
-    diff = _diff(task, row.completion, prefix, row.credits) if row.edit is None else _diff(task, row.edit)
-    return trained_sample(row, diff)
+def _trained(row: stored.StoredSample, task: Task | None, prefix: str) -> Sample:
+    """Builds a training sample. Where the policy wrote feedback, the editor's patch is shown without credits."""
+    verdict = row.verdict if row.dropped is None else stored.StoredVerdict(status="dropped", message=row.dropped)
+    text, feedback = (row.completion, None) if row.edit is None else (row.edit, row.completion)
+    reply = stored.StoredReply.model_construct(task_id=row.task_id, completion=text, feedback=feedback, **dict(verdict))
+    diff = _diff(task, text, prefix, row.credits) if row.edit is None else _diff(task, text)
+    return replace(make_sample(reply, "training", row.stage, diff), step=row.step, rewards=row.rewards)
 
 
 def _diff(task: Task | None, text: str, prefix: str = "", credits: Sequence[Credit] = ()) -> list[DiffLine]:
@@ -76,16 +68,14 @@ def _diff(task: Task | None, text: str, prefix: str = "", credits: Sequence[Cred
 
 
 def _read_tasks(path: Path, wanted: set[str]) -> dict[str, Task]:
-    try:
-        return {row.id: Task.model_validate(dict(row)) for row in read_log(path, StoredTask) if row.id in wanted}
-    except ValidationError as error:
-        raise InputError(f"{path}: {explain(error)}") from None
+    rows = read_log(path, stored.StoredTask)
+    return {row.id: validated(dict(row), Task, str(path)) for row in rows if row.id in wanted}
 
 
 def _stages(folder: Path, learned: dict[str, list[str]], outcomes: dict[str, list[Outcome]]) -> list[Stage]:
-    """Those of the recipe that have taken steps."""
-    steps: dict[str, list[StoredStep]] = defaultdict(list)
-    for row in read_log(folder / "metrics.jsonl", StoredStep):
+    """Summarises each stage of the recipe that has taken a step."""
+    steps: dict[str, list[stored.StoredStep]] = defaultdict(list)
+    for row in read_log(folder / "metrics.jsonl", stored.StoredStep):
         steps[row.stage].append(row)
     return [
         Stage(
@@ -103,13 +93,9 @@ def _stages(folder: Path, learned: dict[str, list[str]], outcomes: dict[str, lis
 
 def _rates(folder: Path) -> list[Rate]:
     path = folder / "summary.json"
-    summary = read_document(path, RunSummary) if path.exists() else RunSummary()
-    scores = [
-        *((tasks, s.name, score) for s in summary.stages for tasks, score in {_HELD_OUT: s, **s.benchmarks}.items()),
-        *(
-            ("editors, by the feedback given", f"{editor.name}: {feedback}", score)
-            for editor in summary.editors
-            for feedback, score in editor.held_out.items()
-        ),
-    ]
+    summary = read_document(path, stored.RunSummary) if path.exists() else stored.RunSummary()
+    scores = [(tasks, s.name, score) for s in summary.stages for tasks, score in {_HELD_OUT: s, **s.benchmarks}.items()]
+    for editor in summary.editors:
+        for feedback, score in editor.held_out.items():
+            scores.append(("editors, by the feedback given", f"{editor.name}: {feedback}", score))
     return [Rate(tasks, stage, s.pass_at_1, s.interval, s.num_tasks, s.gain) for tasks, stage, s in scores]
