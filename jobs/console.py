@@ -1,4 +1,4 @@
-"""Messages and progress go to standard error, and results to standard output."""
+"""Prints for the user: messages and progress to standard error, and results to standard output."""
 
 import contextlib
 import time
@@ -22,7 +22,7 @@ def say(message: str) -> None:
 
 @contextlib.contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
-    """A live bar in a terminal; in a log, a line now and then."""
+    """Shows progress as a live bar in a terminal, or as an occasional line in a log."""
     text = [TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[note]}")]
     columns = (text[0], BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True), text[1])
     began = last_logged = time.monotonic()

@@ -35,9 +35,7 @@ def _repair(
     partial_credit: float = 1.0,
     credit_for: CreditRule = "fail_to_pass",
 ) -> BatchedEnv:
-    return _batched(
-        tasks, repair_env(EnvConfig.model_validate(env or {})), sandbox, partial_credit, check_rule(credit_for)
-    )
+    return _batched(tasks, repair_env(EnvConfig.model_validate(env or {})), sandbox, partial_credit, credit_for)
 
 
 def _feedback(
@@ -51,24 +49,20 @@ def _feedback(
     credit_for: CreditRule = "fail_to_pass",
 ) -> BatchedEnv:
     config = trained_env(str(editor), **{**_EDITOR_TOKENS, **(editor_env or {})})
-    follower = Editor(open_policy(*split_source(str(editor)), _CONCURRENCY, config), config)
+    model = Editor(open_policy(*split_source(str(editor)), _CONCURRENCY, config), config)
     sampling = Editing.model_validate(editing or {})
-    batched = _batched(
-        tasks, FeedbackEnv(EnvConfig.model_validate(env or {})), sandbox, partial_credit, check_rule(credit_for)
-    )
-    return replace(batched, editor=follower, editing=sampling)
+    batched = _batched(tasks, FeedbackEnv(EnvConfig.model_validate(env or {})), sandbox, partial_credit, credit_for)
+    return replace(batched, editor=model, editing=sampling)
 
 
-def _batched(
-    source: str | Path, env: Env, sandbox: Settings, partial_credit: float, credit_for: CreditRule
-) -> BatchedEnv:
+def _batched(source: str | Path, env: Env, sandbox: Settings, partial_credit: float, rule: CreditRule) -> BatchedEnv:
+    rule = check_rule(rule)
     tasks, config = load_tasks(source), SandboxConfig.model_validate(sandbox or {})
     with ExitStack() as stack:
         grader = stack.enter_context(open_grader(config, tasks))
         tasks = add_context(tasks, env, estimate_tokens, Environments(config))
-        return BatchedEnv(
-            tasks, env, grader, partial_credit=partial_credit, credit_for=credit_for, close=stack.pop_all().close
-        )
+        close = stack.pop_all().close
+        return BatchedEnv(tasks, env, grader, partial_credit=partial_credit, credit_for=rule, close=close)
 
 
 def _register(name: str, make: Callable[..., BatchedEnv]) -> None:

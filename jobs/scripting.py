@@ -1,4 +1,4 @@
-"""What `import repairgym` gives."""
+"""The Python API: the names that `import repairgym` gives."""
 
 import contextlib
 import json
@@ -108,7 +108,7 @@ def _as_json(settings: object) -> str:
 
 
 def _reference(function: object) -> str:
-    """As `module:name`, by which the workers import it. A script is a module to them."""
+    """Names a function as `module:name`, by which workers import it. To them, a script is a module too."""
     name, module = getattr(function, "__qualname__", ""), sys.modules.get(getattr(function, "__module__", ""))
     if getattr(module, name, None) is not function or not (file := getattr(module, "__file__", None)):
         raise InputError(f"the workers cannot import {function!r}; define it at the top level of a file")

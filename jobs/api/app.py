@@ -26,14 +26,14 @@ from repairgym.jobs.console import say
 
 
 class _AsciiResponse(JSONResponse):
-    """A program's output may hold what UTF-8 cannot."""
+    """JSON in ASCII, since a program's output may hold characters that UTF-8 cannot encode."""
 
     def render(self, content: Any) -> bytes:
         return json.dumps(content).encode()
 
 
 class Api:
-    """One replica, which owns the pools. Serve replaces it if one of them fails for good."""
+    """The API's one replica, which owns the pools. Serve replaces it if one of them fails for good."""
 
     def __init__(self, config: ServiceConfig, token_digest: bytes | None) -> None:
         self._backend, self._token_digest = Backend(config), token_digest
@@ -64,7 +64,7 @@ async def _explain(_: Request, error: Exception) -> JSONResponse:
 
 
 def build(args: Mapping[str, Any]) -> Any:
-    """For a Serve config or a RayService, which may listen anywhere, and so must have a token."""
+    """Builds the API for a Serve config or a RayService. Those may listen anywhere, so a token is required."""
     if not (token := os.environ.get(TOKEN_VARIABLE)):
         raise InputError(f"set {TOKEN_VARIABLE} on the head, to the token that requests must bring")
     try:
@@ -74,7 +74,7 @@ def build(args: Mapping[str, Any]) -> Any:
 
 
 def run(config: ServiceConfig, host: str, port: int, token: str | None) -> None:
-    """Until it is interrupted."""
+    """Serves the API until it is interrupted."""
     if serve.status().proxies:
         raise InputError("Ray Serve already runs on this cluster, at an address that is not ours to choose")
     quiet = {"log_level": "ERROR", "enable_access_log": False}
@@ -84,7 +84,8 @@ def run(config: ServiceConfig, host: str, port: int, token: str | None) -> None:
         try:
             serve.run(_application(config, token), name="repairgym", logging_config=quiet)
         except RuntimeError as error:
-            raise ClusterError(f"the API did not start: {_cause(str(error))}") from None
+            causes = [line.partition(": ")[2] for line in str(error).splitlines() if line.startswith("repairgym.")]
+            raise ClusterError(f"the API did not start: {causes[-1] if causes else error}") from None
         say(f"Serving on http://{host}:{port}, with its reference at /docs. Ctrl-C stops it.")
         while True:
             time.sleep(3600)
@@ -92,13 +93,8 @@ def run(config: ServiceConfig, host: str, port: int, token: str | None) -> None:
         serve.shutdown()
 
 
-def _cause(report: str) -> str:
-    ours = [line.partition(": ")[2] for line in report.splitlines() if line.startswith("repairgym.")]
-    return ours[-1] if ours else report
-
-
 def _application(config: ServiceConfig, token: str | None) -> Any:
-    """Serve answers overload with 503, so its own bounds are set where the gate's are met first."""
+    """Binds the deployment. Its queue limits are huge so that overload gets the gate's 504, not Serve's 503."""
     deployment = serve.deployment(
         serve.ingress()(Api),
         name="api",

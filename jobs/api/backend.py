@@ -1,4 +1,4 @@
-"""The pools behind the routes."""
+"""The worker pools that do the work of the API's routes."""
 
 import asyncio
 from collections.abc import Hashable
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class Backend:
-    """It raises InputError for what a request got wrong, and any other error for what may work at a second try."""
+    """Owns the pools. It raises InputError for a bad request, and any other error where a retry may work."""
 
     def __init__(self, config: ServiceConfig) -> None:
         self.config = config
@@ -65,13 +65,13 @@ class Backend:
             if pool.failure is not None:
                 raise pool.failure
 
-    def need(self, role: str) -> None:
+    def require(self, role: str) -> None:
         if role not in self._pools:
             option = {"repair": "--model", "feedback": "--feedback-model", "scorer": "--sequence-reward"}
             raise InputError(f"this server has no {role} model; start it with {option.get(role, f'--{role}')}")
 
     def task(self, given: Task | str) -> Task:
-        """One of the server's own by its id, or a request's, within the server's bounds."""
+        """Looks up one of the server's tasks by id, or checks a request's own task against the server's limits."""
         if isinstance(given, str):
             if given not in self._tasks:
                 hint = suggest(given, list(self._tasks)[:1000]) if self._tasks else "it was started without --tasks"
@@ -81,32 +81,32 @@ class Backend:
             raise InputError("a request's task may have no `repository` or `image`; give such tasks to `serve --tasks`")
         if isinstance(given.tests, StdioTests | AssertTests) and len(given.tests.cases) > self.config.max_tests:
             raise InputError(f"tests.cases: the server runs at most {self.config.max_tests}")
-        return given.model_copy(update={"limits": self._within_ours(given.limits)})
+        return given.model_copy(update={"limits": self._bounded_limits(given.limits)})
 
-    async def call(self, role: str, call: Call[T], patience: float | None = None, near: Hashable = None) -> T:
-        """With `patience`, a call that is still queued after that many seconds is given up. `near` is its affinity."""
+    async def call(self, role: str, call: Call[T], timeout: float | None = None, near: Hashable = None) -> T:
+        """Runs a call in a pool, with `near` as its affinity. It is given up if still queued after `timeout`."""
         pool = self._pools[role]
         future = asyncio.wrap_future(queued := pool.submit(call, near))
         try:
-            await asyncio.wait([future], timeout=patience)
+            await asyncio.wait([future], timeout=timeout)
             if not future.done() and pool.withdraw(queued):
-                raise InfrastructureError(f"no {role} was free within {patience:g} s")
+                raise InfrastructureError(f"no {role} was free within {timeout:g} s")
             return await asyncio.to_thread(fetch, await asyncio.shield(future))
         except asyncio.CancelledError:  # The client has gone.
             pool.withdraw(queued)
             raise
 
-    async def grade(self, task: Task, *patches: Patch, patient: bool = False) -> list[Verdict]:
-        """A request that has already waited for a model is `patient`, so that the model's work is not thrown away."""
+    async def grade(self, task: Task, *patches: Patch, wait: bool = False) -> list[Verdict]:
+        """Tests the patches. With `wait` the queue has no deadline, so that a model's work is not thrown away."""
         max_tests = None if self._tasks.get(task.id) is task else self.config.max_tests
         call = Call(Executor.grade, [Submission(task, patch, max_tests=max_tests) for patch in patches])
-        verdicts = await self.call("executor", call, None if patient else self.config.queue_seconds, affinity(task))
+        verdicts = await self.call("executor", call, None if wait else self.config.queue_seconds, affinity(task))
         if refused := next((verdict for verdict in verdicts if verdict.is_input_error), None):
             raise InputError(refused.message)
         return [verdict.or_raise(task) for verdict in verdicts]
 
-    def _within_ours(self, limits: Limits) -> Limits:
-        """A limit that was asked for must fit. One that was left at its default is lowered."""
+    def _bounded_limits(self, limits: Limits) -> Limits:
+        """Refuses a limit that was set above the server's, and lowers one that was left at a higher default."""
         asked, ours = limits.resolved.model_dump(), self.config.limits.resolved.model_dump()
         for name, value in limits.model_dump(exclude_defaults=True).items():
             if value > ours[name]:

@@ -14,10 +14,12 @@ TOKEN_VARIABLE = "REPAIRGYM_TOKEN"
 
 
 class ServedEditor(FrozenModel, Editing):
-    pass
+    """The model that fixes code by following feedback, and how its fixes are sampled."""
 
 
 class ServiceConfig(Record):
+    """The settings of `repairgym serve`: its tasks, models, worker pools and limits on requests."""
+
     tasks: str | None = None
     """Tasks that a request may name by id. Only these may have repositories, images or higher limits."""
     repair: FrozenModel | None = None
@@ -30,14 +32,14 @@ class ServiceConfig(Record):
     executor: ExecutorConfig = ExecutorConfig()
     scorer: ScorerConfig = ScorerConfig()
     limits: Limits = Limits()
-    """The most that a request may ask for, for each test."""
+    """The highest limits that a request may ask for, for each test."""
     max_tests: int = Field(default=256, ge=1)
-    """In a request's own task."""
+    """The most tests in a task that a request brings."""
     max_body_mb: float = Field(default=16, gt=0)
     upload_seconds: float = Field(default=60, gt=0)
     """A body that has not arrived whole by then is answered with 408."""
     max_requests: int = Field(default=256, ge=1)
-    """In progress at a time. More are answered with 504."""
+    """The most requests in progress at a time. More are answered with 504."""
     queue_seconds: float = Field(default=15, gt=0)
     """A test that has not begun by then is answered with 504, before verl's client gives up at 30 s."""
     wait_seconds: float = Field(default=0, ge=0)

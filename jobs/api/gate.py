@@ -1,25 +1,31 @@
-"""What every request passes first: the token, and the bounds on bodies and on requests in progress."""
+"""What every request passes before its route: the token, the bounds on size and load, and the parsing of JSON."""
 
 import asyncio
 import base64
 import contextlib
 import hashlib
 import hmac
+import json
+from collections.abc import Callable, Coroutine
+from typing import Any
 from urllib.parse import urlsplit
 
+from fastapi import HTTPException, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ValidationError
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from repairgym.cluster import metrics
 from repairgym.cluster.nodes import is_loopback
+from repairgym.common.schema import explain
 from repairgym.jobs.api.backend import RUN_NAME
 from repairgym.jobs.api.config import ServiceConfig
 
 TRY_AGAIN = 504
 """The only status that verl's client retries. It would count any other as a failed test."""
-_OPEN = ("/v1/ping", "/docs", "/openapi.json")
+_PUBLIC_PATHS = ("/v1/ping", "/docs", "/openapi.json")
 
 
 def digest(token: str) -> bytes:
@@ -32,12 +38,14 @@ def refusal(status: int, message: str) -> JSONResponse:
 
 
 class Gate:
+    """ASGI middleware that refuses requests which lack the token, are too large or slow, or come in overload."""
+
     def __init__(self, app: ASGIApp, config: ServiceConfig, token_digest: bytes | None) -> None:
         self._app, self._config, self._token_digest = app, config, token_digest
         self._num_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (scope["method"] == "GET" and scope["path"] in _OPEN):
+        if scope["type"] != "http" or (scope["method"] == "GET" and scope["path"] in _PUBLIC_PATHS):
             return await self._app(scope, receive, send)
 
         async def counted(message: Message) -> None:
@@ -55,7 +63,7 @@ class Gate:
 
     def _refuse(self, headers: Headers) -> JSONResponse | None:
         if self._token_digest is None:
-            # A web page can send a browser to loopback, but only under a name of its own.
+            # Stops DNS rebinding: a web page can send a browser to loopback, but only under its own host name.
             if not is_loopback(_host_name(headers.get("host", ""))):
                 return refusal(403, "without a token, this server answers only as localhost")
         elif not hmac.compare_digest(digest(_token(headers.get("authorization", ""))), self._token_digest):
@@ -67,7 +75,7 @@ class Gate:
         return None
 
     def _bounded(self, receive: Receive) -> Receive:
-        """For a body that gives no length, or that stalls."""
+        """Wraps `receive` to refuse a body that stalls, or that gives no length and turns out too large."""
         room = self._config.max_body_mb * 2**20
         deadline: float | None = asyncio.get_running_loop().time() + self._config.upload_seconds
 
@@ -98,3 +106,34 @@ def _token(header: str) -> str:
         with contextlib.suppress(ValueError):
             return base64.b64decode(value).decode().partition(":")[2]
     return value.strip() if scheme.lower() == "bearer" else ""
+
+
+class ThreadedRoute(APIRoute):
+    """Parses the body, an endpoint's parameter `request`, in a thread, so that a large one blocks no others."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle, model = super().get_route_handler(), self.endpoint.__annotations__.get("request", BaseModel)
+
+        class Parsed(Request):
+            """A request whose JSON is the validated model, which FastAPI accepts as it stands."""
+
+            async def json(self) -> Any:
+                return await asyncio.to_thread(_parse, await self.body(), model)
+
+        async def handler(request: Request) -> Response:
+            return await handle(Parsed(request.scope, request.receive))
+
+        return handler
+
+
+def _parse(body: bytes, model: type[BaseModel]) -> BaseModel:
+    try:
+        request = model.model_validate(data := json.loads(body))
+        json.dumps(data, ensure_ascii=False).encode()
+        return request
+    except UnicodeError:
+        raise HTTPException(422, "the body is not UTF-8, or holds half of a surrogate pair") from None
+    except ValidationError as error:
+        raise HTTPException(422, explain(error).encode(errors="replace").decode()) from None
+    except (ValueError, RecursionError) as error:
+        raise HTTPException(422, f"the body is not valid JSON: {error}") from None

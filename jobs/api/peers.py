@@ -12,13 +12,13 @@ from repairgym.actors.executor.worker import Executor
 from repairgym.cluster.calls import Call
 from repairgym.common.errors import InputError
 from repairgym.jobs.api.backend import Backend
-from repairgym.jobs.api.parsing import ThreadedRoute
+from repairgym.jobs.api.gate import ThreadedRoute
 from repairgym.rewards.rules import CreditRule, verdict_reward
 from repairgym.rewards.trainers import read_label
 from repairgym.sandbox.program import Program, ProgramRun
+from repairgym.tasks.patch import Patch
 from repairgym.tasks.replies import read_reply
-from repairgym.tasks.task import Language, Limits, RelativePath
-from repairgym.tasks.verdict import Verdict
+from repairgym.tasks.task import Language, Limits, RelativePath, Task
 
 _LANGUAGES: dict[str, Language] = {"python": "python", "c": "c", "cpp": "cpp", "java": "java", "nodejs": "javascript"}
 _SPECIAL_TOKEN = re.compile(r"(<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</s>|<eos>|<pad>|<end_of_turn>|\[PAD\])$")
@@ -26,7 +26,7 @@ _MAX_QUERIES = 1024
 
 
 class RunCode(BaseModel):
-    """Limits above the server's are lowered to them. `compile_timeout` and other fields are passed over."""
+    """A program to run. Limits above the server's are lowered; `compile_timeout` and other fields are ignored."""
 
     code: str
     language: Literal["python", "c", "cpp", "java", "nodejs"]
@@ -49,9 +49,16 @@ class RunCode(BaseModel):
 
 
 class Queries(BaseModel):
+    """A batch from OpenRLHF. Each query is a prompt followed by the policy's reply."""
+
     query: list[str] = Field(max_length=_MAX_QUERIES)
     prompts: list[str]
     labels: list[str | int | dict[str, Any]]
+
+    def read(self, backend: Backend) -> tuple[list[Task], list[Patch]]:
+        tasks = [backend.task(read_label(label)) for label in self.labels]
+        replies = map(reply_in, self.query, self.prompts)
+        return tasks, [read_reply(reply, task.shown).patch for reply, task in zip(replies, tasks, strict=True)]
 
     @model_validator(mode="after")
     def _are_parallel(self) -> Self:
@@ -77,13 +84,9 @@ def peer_routes(backend: Backend) -> APIRouter:
     @router.post("/get_reward")
     async def get_reward(request: Queries, credit_for: CreditRule = "fail_to_pass") -> dict[str, Any]:
         """OpenRLHF's remote reward. Each label is a task's id, or a task as JSON."""
-        tasks = await asyncio.to_thread(lambda: [backend.task(read_label(label)) for label in request.labels])
-        replies = await asyncio.to_thread(lambda: list(map(reply_in, request.query, request.prompts)))
-        patches = await asyncio.to_thread(
-            lambda: [read_reply(r, t.shown).patch for r, t in zip(replies, tasks, strict=True)]
-        )
-        graded = [backend.grade(task, patch, patient=True) for task, patch in zip(tasks, patches, strict=True)]
-        verdicts: list[Verdict] = [verdict for [verdict] in await asyncio.gather(*graded)]
+        tasks, patches = await asyncio.to_thread(request.read, backend)
+        graded = [backend.grade(task, patch, wait=True) for task, patch in zip(tasks, patches, strict=True)]
+        verdicts = [verdict for [verdict] in await asyncio.gather(*graded)]
         passed = [float(verdict.status == "passed") for verdict in verdicts]
         applied = [float(verdict.status != "patch_error") for verdict in verdicts]
         rewards = [verdict_reward(task, verdict, 1, credit_for) for task, verdict in zip(tasks, verdicts, strict=True)]
@@ -93,7 +96,7 @@ def peer_routes(backend: Backend) -> APIRouter:
 
 
 def reply_in(query: str, prompt: str) -> str:
-    """A query is the prompt and the reply, decoded together, which may change the prompt's spaces."""
+    """Cuts the reply out of a query. The two were decoded together, which may have changed the prompt's spaces."""
     kept, wanted = [at for at, character in enumerate(query) if not character.isspace()], "".join(prompt.split())
     if (start := "".join(query[at] for at in kept).find(wanted)) < 0:
         raise InputError("a query does not hold its prompt, so its reply cannot be told from the buggy code")
