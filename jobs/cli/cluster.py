@@ -1,40 +1,40 @@
-"""`cluster` and `scale`."""
+"""The commands that prepare machines: `cluster`, `scale` and `doctor`."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
 from repairgym.common.cache import cache_folder
 from repairgym.common.errors import InputError
-from repairgym.jobs.cli.options import DashboardAddress
+from repairgym.common.storage import Bucket, is_remote
+from repairgym.jobs.cli.options import Backend, DashboardAddress, Image, sandbox_config
 
 app = Typer(help="Start and stop Ray on this machine.", no_args_is_help=True)
-on_head = Typer(hidden=True)
 
 
 @app.command()
 def up(
     ray_options: Annotated[list[str] | None, Argument(help="After --, more options for `ray start`.")] = None,
-    join: Annotated[str | None, Option(help="The head's HOST:PORT. Without it, this is the head.")] = None,
+    join: Annotated[str | None, Option(help="The head node's HOST:PORT. Without it, this is the head.")] = None,
     host: Annotated[str | None, Option(help="This machine's address. A head needs it for others to join.")] = None,
-    port: Annotated[int, Option(min=1, max=65535)] = 6379,
-    dashboard_port: Annotated[int, Option(min=1, max=65535)] = 8265,
-    sandbox: Annotated[int, Option(min=0, help="Cores to set aside for tests. Executors then go only to such.")] = 0,
-    cpus: Annotated[int | None, Option(min=0, help="Cores for the other roles. By default the rest.")] = None,
-    gpus: Annotated[int | None, Option(min=0, help="By default all.")] = None,
+    port: Annotated[int, Option(min=1, max=65535, help="The head's port, which other machines join.")] = 6379,
+    dashboard_port: Annotated[int, Option(min=1, max=65535, help="The port of the head's Ray dashboard.")] = 8265,
+    sandbox: Annotated[int, Option(min=0, help="Cores to reserve for tests, which then run on no others.")] = 0,
+    cpus: Annotated[int | None, Option(min=0, help="Cores for all other work. By default the rest.")] = None,
+    gpus: Annotated[int | None, Option(min=0, help="How many GPUs Ray may use. By default all.")] = None,
     storage: Annotated[
-        str | None, Option(help="Where jobs' run folders go: a shared disk, s3:// or gs://. By default ~/repairgym.")
+        str | None, Option(help="Where jobs store results: a shared disk, s3:// or gs://. By default ~/repairgym.")
     ] = None,
 ) -> None:
-    """Start a head, or join one. It runs in the background until `cluster down`."""
+    """Start a Ray head node, or join one. It runs in the background until `cluster down`."""
     from repairgym.cluster.nodes import NodeConfig, start_node
-    from repairgym.common.storage import Bucket, is_remote
 
     if storage is not None and join is not None:
         raise InputError("--storage is for the head, where the jobs' drivers run")
     if storage is not None and is_remote(storage):
-        Bucket(storage)
+        Bucket(storage)  # Refuses a bad URL before Ray starts.
     elif storage is not None:
         storage = str(Path(storage).expanduser().resolve())
     config = NodeConfig(join, host, port, dashboard_port, cpus, gpus, sandbox, storage, ray_options or ())
@@ -48,7 +48,7 @@ def up(
 
 @app.command()
 def down() -> None:
-    """Stop what `cluster up` started on this machine, and no other Ray."""
+    """Stop what `cluster up` started on this machine. Any other Ray is left running."""
     from repairgym.cluster.nodes import started_nodes, stop_node
 
     nodes = started_nodes(records := cache_folder() / "nodes")
@@ -62,8 +62,7 @@ def down() -> None:
 @app.command()
 def status(address: DashboardAddress = None) -> None:
     """List the cluster's nodes, and the jobs that are running."""
-    from repairgym.jobs.remote.client import connect
-    from repairgym.jobs.remote.display import show_jobs, show_nodes
+    from repairgym.jobs.remote.client import connect, show_jobs, show_nodes
 
     dashboard = connect(address)
     print(f"Ray dashboard: {dashboard.address}")
@@ -72,36 +71,42 @@ def status(address: DashboardAddress = None) -> None:
 
 
 def scale(
-    role: Annotated[Literal["executors"], Argument()],
+    role: Annotated[Literal["executors"], Argument(help="Executors are the workers that run tests.")],
     count: Annotated[int, Argument(min=1, help="How many workers.")],
-    most: Annotated[int | None, Option("--max", help="The pool then follows its queue, from COUNT to this.")] = None,
+    most: Annotated[int | None, Option("--max", help="Autoscale with the queue, from COUNT up to this.")] = None,
     job: Annotated[str | None, Option(help="A job's id, a run's name or `serve`, where several are running.")] = None,
-    wait: Annotated[float, Option(min=0, help="Seconds to wait for the pool to get there.")] = 120,
+    wait: Annotated[float, Option(min=0, help="Seconds to wait for the new number of workers.")] = 120,
     address: DashboardAddress = None,
 ) -> None:
-    """Resize the pool of a running job or service. A worker that must leave first finishes its tests."""
+    """Change how many workers run a job's tests. It also works on `serve`. Tests that have begun are finished."""
     from repairgym.jobs.remote import client
 
     if most is not None and most < count:
         raise InputError(f"--max {most} is below {count}")
     load = client.scale(client.connect(address), job, count, most or count, wait)
     notes = {"starting": "starting, or waiting for a node", "draining": "finishing their tests"}
-    print(
-        f"{load['run']} has {load['ready']} {role}",
-        *(f"{load[k]} more {n}" for k, n in notes.items() if load[k]),
-        sep="; ",
-    )
+    changing = [f"{load[state]} more {note}" for state, note in notes.items() if load[state]]
+    print(f"{load['run']} has {load['ready']} {role}", *changing, sep="; ")
 
 
-@on_head.command("scale")
-def scale_there(run: str, least: int, most: int, seconds: float) -> None:
-    from repairgym.jobs.remote import head_jobs
+def doctor(
+    overrides: Annotated[
+        list[str] | None,
+        Argument(metavar="[KEY=VALUE]...", help="Recipe settings for --gpu, such as cluster.address=auto."),
+    ] = None,
+    gpu: Annotated[bool, Option("--gpu", help="Also take a training step on GPUs, and sync weights.")] = False,
+    backend: Backend = None,
+    image: Image = None,
+) -> None:
+    """Check what this machine can run. It says how to fix what is missing."""
+    from repairgym.jobs.cli.doctor import check_gpus, check_machine
 
-    head_jobs.scale(run, least, most, seconds)
-
-
-@on_head.command()
-def offer(location: str, everything: bool = False) -> None:
-    from repairgym.jobs.remote import head_jobs
-
-    head_jobs.offer(location, everything)
+    if overrides and not gpu:
+        raise InputError(f"settings such as {overrides[0]} are for --gpu")
+    is_ready, sandbox = True, sandbox_config(backend=backend, image=image)
+    settings = [f"executor.backend={sandbox.backend}", f"executor.image={sandbox.image}", *(overrides or ())]
+    for finding in chain(check_machine(sandbox), check_gpus(settings) if gpu else ()):
+        mark = "ok" if finding.works else "FAIL" if finding.is_required else "no"
+        print(f"{mark:5}{finding.subject:22}{finding.detail}", flush=True)
+        is_ready &= finding.works or not finding.is_required
+    raise Exit(0 if is_ready else 3)

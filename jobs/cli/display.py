@@ -1,4 +1,4 @@
-"""The results of a run or an evaluation, for a person."""
+"""Prints the results of a run or an evaluation as tables."""
 
 from collections import Counter
 from pathlib import Path
@@ -26,9 +26,9 @@ def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
         output.print(_editor_table(summary["editors"]))
     if not stages:
         return
-    output.print(_table("Held-out", stages, stages))
+    output.print(_pass_rate_table("Held-out", stages, stages))
     for benchmark in stages[0]["benchmarks"]:
-        output.print(_table(benchmark, stages, [stage["benchmarks"][benchmark] for stage in stages]))
+        output.print(_pass_rate_table(benchmark, stages, [stage["benchmarks"][benchmark] for stage in stages]))
     if len(stages) > 1:
         _show_repair(folder, stages[-1]["name"])
         output.print(f"The model is in {folder.location}/model", soft_wrap=True)
@@ -72,7 +72,7 @@ def _interval(row: dict[str, Any]) -> str:
     return "{:.1%} to {:.1%}".format(*row["interval"])
 
 
-def _table(title: str, stages: list[dict[str, Any]], scores: list[dict[str, Any]]) -> Table:
+def _pass_rate_table(title: str, stages: list[dict[str, Any]], scores: list[dict[str, Any]]) -> Table:
     title = f"{title} pass@1, greedy, on {scores[0]['num_tasks']} tasks"
     title += f", {stages[0]['retrieval']} retrieval" if stages[0]["retrieval"] else ""
     table = Table("Stage", "Format", "pass@1", "95% interval", "Gain in points (95% interval)", title=title)
@@ -81,21 +81,17 @@ def _table(title: str, stages: list[dict[str, Any]], scores: list[dict[str, Any]
         if gain := score.get("gain"):
             low, high = (100 * bound for bound in gain["interval"])
             change = f"{100 * gain['value']:+.1f} ({low:+.1f} to {high:+.1f}) over {gain['over']}"
-        interval = _interval(score)
-        table.add_row(stage["name"], stage["reply_format"], f"{score['pass_at_1']:.1%}", interval, change)
+        table.add_row(stage["name"], stage["reply_format"], f"{score['pass_at_1']:.1%}", _interval(score), change)
     return table
 
 
 def _describe_data(result: dict[str, Any]) -> str:
     if result["kind"] == "demonstrations":
-        yields = ", ".join(
-            f"{own['kept']} of {own['offered']} from the {name}" for name, own in result["sources"].items()
-        )
-        return f"{result['name']}: passed the tests: {yields}"
+        sources = (f"{own['kept']} of {own['offered']} from the {name}" for name, own in result["sources"].items())
+        return f"{result['name']}: passed the tests: {', '.join(sources)}"
     if result["kind"] == "candidates":
-        return "{name}: the mean reward is {mean_reward:.3f}, and of each task's best {best_reward:.3f}".format(
-            **result
-        )
+        mean, best = result["mean_reward"], result["best_reward"]
+        return f"{result['name']}: the mean reward is {mean:.3f}, and of each task's best {best:.3f}"
     rules = ", ".join(f"{rule} {share:.1%}" for rule, share in result["train"]["rules"].items())
     return f"{result['name']}: {result['train']['num_patches']} training patches, labelled by: {rules}"
 
@@ -120,7 +116,7 @@ def _reward_model_table(results: list[dict[str, Any]]) -> Table:
 
 
 def _show_repair(folder: RunFolder, stage: str) -> None:
-    """By preference, one that the untrained model could not make."""
+    """Prints one held-out repair that passed, preferring a task that the untrained model failed."""
     held_out = folder.eval_folder()
     before, after = ([row.fields for row in read_rows(held_out / f"{name}.jsonl")] for name in ("base", stage))
     repaired = [number for number, row in enumerate(after) if row["status"] == "passed"]

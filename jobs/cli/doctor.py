@@ -1,15 +1,23 @@
-"""What this machine can and cannot run, and how to mend it."""
+"""The checks behind `repairgym doctor`: what this machine can run, and how to fix what it cannot."""
 
 import os
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import get_args
 
+from repairgym.cluster.errors import ClusterError
+from repairgym.cluster.plan import node_resources
+from repairgym.cluster.session import ray_session
 from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common.rows import read_rows
+from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.resources.machine import GIB, installed_gpus, torch_is_cpu_only
+from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.training.train import train
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.grader import LocalGrader
 from repairgym.sandbox.languages import toolchain
@@ -19,6 +27,7 @@ from repairgym.tasks.task import AssertTests, JunitTests, Language, Task
 from repairgym.tasks.verdict import Submission
 
 _DEMO_GB = 10
+_ON_ONE_GPU = ("rollout.gpus=0.4", "rollout.sleep=true", "learner.gpus=0.6")
 _PROBE = Task(id="probe", files={"main.py": "import os"}, tests=AssertTests(cases=("assert os.getuid() != 0",)))
 # A kernel setting, the value that keeps ordinary users from making namespaces, and the remedy.
 _NAMESPACE_SWITCHES = (
@@ -36,14 +45,16 @@ _NAMESPACE_SWITCHES = (
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check. If a required one fails, so does the command."""
+
     subject: str
     works: bool
     detail: str
     is_required: bool = False
 
 
-def examine(sandbox: SandboxConfig) -> Iterator[Finding]:
-    """The sandbox is really started, and runs a test."""
+def check_machine(sandbox: SandboxConfig) -> Iterator[Finding]:
+    """Checks the memory, packages, GPUs and toolchains, and runs a real test in the sandbox."""
     gigabytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     size = f"{len(os.sched_getaffinity(0))} cores and {gigabytes:.0f} GB"
     yield Finding("Machine", gigabytes >= _DEMO_GB, f"{size}; the demo wants {_DEMO_GB} GB")
@@ -105,3 +116,25 @@ def _sandbox(config: SandboxConfig) -> Finding:
         return Finding(subject, False, f"{str(error).removesuffix('; see `repairgym doctor`')}. {advice}", True)
     works = verdict.status == "passed"
     return Finding(subject, works, "ran a test, isolated" if works else f"a correct program got {verdict}", True)
+
+
+def check_gpus(overrides: Sequence[str]) -> Iterator[Finding]:
+    """Takes one training step, in a temporary folder in the working directory, which the learner's nodes must see."""
+    with ray_session(load_recipe("gpu-check", overrides).cluster.address):
+        num_gpus = sum(node.get("GPU", 0) for node in node_resources())
+        with tempfile.TemporaryDirectory(prefix="gpu-check-", dir=".") as scratch:
+            recipe = load_recipe("gpu-check", [f"run_dir={scratch}", *_ON_ONE_GPU * (num_gpus == 1), *overrides])
+            if not num_gpus and any(demand.gpus for demand in recipe.demands):
+                advice = "Ray has no GPU; join a cluster with cluster.address=HOST:PORT"
+                yield Finding("Training step", False, advice, True)
+                return
+            try:
+                train(recipe)
+            except (InfrastructureError, ClusterError) as error:
+                yield Finding("Training step", False, str(error), True)
+                return
+            *_, step = (row.fields for row in read_rows(RunFolder(recipe.run_dir).metrics))
+    sampler = "vLLM" if recipe.rollout.uses_vllm else "transformers"
+    detail = f"{sampler} and ZeRO-{recipe.learner.zero_stage}, in {step['step_seconds']:.1f} s"
+    yield Finding("Training step", True, detail)
+    yield Finding("Weight transfer", True, f"sampler and learner then differ by {step['logprob_gap']:.1g} nats a token")

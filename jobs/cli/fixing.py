@@ -1,4 +1,4 @@
-"""`fix`."""
+"""The `fix` command, which repairs the user's own code."""
 
 import sys
 from pathlib import Path
@@ -7,43 +7,41 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from repairgym.common.errors import InputError
-from repairgym.jobs.cli.options import Backend, Concurrency, Endpoint, Image, ReplyFormat, sandbox_config
+from repairgym.jobs.cli import options
 
 
 def fix(
     path: Annotated[Path, Argument(help="The project's folder, or the one file to repair.")],
-    test: Annotated[str, Option(metavar="COMMAND", help="A line for sh that exits 0 when the code is right.")],
-    model: Annotated[
-        str | None,
-        Option(help="A Hugging Face name or folder, or the model's name at --endpoint. By default runs/demo/model."),
-    ] = None,
+    test: Annotated[str, Option(metavar="COMMAND", help="A shell command that exits 0 when the code is right.")],
+    model: Annotated[str | None, Option(help=f"{options.SERVED_MODEL} By default runs/demo/model.")] = None,
     apply: Annotated[bool, Option("--apply", help="Also write the repair into the files.")] = False,
-    explain: Annotated[bool, Option("--explain", help="Print feedback on the bug, and no repair.")] = False,
-    endpoint: Endpoint = None,
-    concurrency: Concurrency = 8,
-    samples: Annotated[int, Option(min=0, help="Samples for each suspect in a round, beside the greedy reply.")] = 8,
-    temperature: Annotated[float, Option(min=0.001, max=100, help="For those samples.")] = 1.0,
-    seed: int = 0,
-    feedback: Annotated[
-        str | None,
-        Option(help="What the model is told: none, execution, self, or a model's (a name, folder or NAME@URL)."),
+    explain: Annotated[bool, Option("--explain", help="Print what is wrong in words, and no repair.")] = False,
+    endpoint: options.Endpoint = None,
+    concurrency: options.Concurrency = 8,
+    samples: Annotated[
+        int, Option(min=0, help="Samples in a round for each place that may hold the bug, beside the greedy reply.")
+    ] = 8,
+    temperature: options.Temperature = 1.0,
+    seed: options.Seed = 0,
+    feedback: Annotated[str | None, Option(help=f"The model's hints on the bug: {options.FEEDBACK_SOURCE}")] = None,
+    rounds: options.Rounds = 3,
+    reward_model: Annotated[
+        str | None, Option(help="A trained sequence reward model's folder. It ranks repairs before they are tested.")
     ] = None,
-    rounds: Annotated[int, Option(min=1, help="What still fails is given feedback and edited again.")] = 3,
-    reward_model: Annotated[str | None, Option(help="The folder of an R_seq, which ranks the repairs.")] = None,
-    reply_format: ReplyFormat = None,
-    max_prompt_tokens: Annotated[int, Option(min=1)] = 4096,
-    max_reply_tokens: Annotated[int, Option(min=1)] = 1024,
+    reply_format: options.ReplyFormat = None,
+    max_prompt_tokens: options.PromptTokens = 4096,
+    max_reply_tokens: options.ReplyTokens = 1024,
     timeout: Annotated[int, Option(min=1, max=7000, help="Seconds for one run of the test command.")] = 120,
     venv: Annotated[
         Path | None, Option(help="The tests' Python environment. By default the project's own, or the active one.")
     ] = None,
     setup: Annotated[
-        str | None, Option(metavar="COMMAND", help="Installs what the tests need, in the copy and with the network.")
+        str | None, Option(metavar="COMMAND", help="Installs what the tests need, online, in a copy of the project.")
     ] = None,
-    backend: Backend = None,
-    image: Image = None,
+    backend: options.Backend = None,
+    image: options.Image = None,
 ) -> None:
-    """Repair your own failing code, and print a diff that passes its tests. Exits 1 if it finds none."""
+    """Repair your own failing code. It prints a diff that passes the tests, or exits 1 if it finds none."""
     from repairgym.jobs.console import say
     from repairgym.jobs.fixing.applying import apply_repair
     from repairgym.jobs.fixing.models import ModelsConfig, check_reward_model
@@ -69,7 +67,7 @@ def fix(
         max_reply_tokens=max_reply_tokens,
     )
     search = SearchConfig(rounds=rounds, samples=samples, temperature=temperature, seed=seed)
-    sandbox = sandbox_config(backend=backend, image=image, slots=1, cache_size=0)
+    sandbox = options.sandbox_config(backend=backend, image=image, slots=1, cache_size=0)
     with open_project(ProjectConfig(path=path, command=test, venv=venv, setup=setup, sandbox=sandbox)) as project:
         if (failing := examine(Tester(project, timeout))) is None:
             say("The tests already pass. Nothing was changed.")

@@ -1,4 +1,4 @@
-"""`grade` and `eval`."""
+"""The commands that measure repairs and models: `grade`, `eval` and `reward-accuracy`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -6,34 +6,22 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from repairgym.common.errors import InfrastructureError, InputError
-from repairgym.jobs.cli.options import (
-    Address,
-    Backend,
-    Concurrency,
-    Endpoint,
-    Image,
-    MaxTimeouts,
-    ReplyFormat,
-    Slots,
-    Tasks,
-    refuse_to_overwrite,
-    sandbox_config,
-)
+from repairgym.jobs.cli import options
 
 
 def grade(
-    tasks: Tasks,
+    tasks: options.Tasks,
     out: Annotated[Path, Option(help="Where to write the results, as JSON Lines.")],
-    predictions: Annotated[Path | None, Argument(help="The repairs to grade.")] = None,
-    reference: Annotated[bool, Option("--reference", help="Grade each task's reference repair.")] = False,
-    buggy: Annotated[bool, Option("--buggy", help="Grade each task as it is.")] = False,
+    predictions: Annotated[Path | None, Argument(help="A file of the repairs to grade.")] = None,
+    reference: Annotated[bool, Option("--reference", help="Grade each task's known correct repair.")] = False,
+    buggy: Annotated[bool, Option("--buggy", help="Grade each task's code as it is, unrepaired.")] = False,
     coverage: Annotated[bool, Option("--coverage", help="Record the lines that each Python test ran.")] = False,
     cache: Annotated[bool, Option(help="Run identical repairs once.")] = True,
-    max_timeouts: MaxTimeouts = None,
-    backend: Backend = None,
-    image: Image = None,
-    slots: Slots = None,
-    address: Address = None,
+    max_timeouts: options.MaxTimeouts = None,
+    backend: options.Backend = None,
+    image: options.Image = None,
+    slots: options.Slots = None,
+    address: options.Address = None,
 ) -> None:
     """Run the tests on given repairs."""
     from repairgym.jobs.console import say
@@ -43,10 +31,10 @@ def grade(
 
     if (predictions is not None) + reference + buggy != 1:
         raise InputError("give exactly one of PREDICTIONS, --reference and --buggy")
-    refuse_to_overwrite(out, tasks, predictions)
+    options.refuse_to_overwrite(out, tasks, predictions)
     work = plan_grading(load_tasks(tasks), predictions or ("reference" if reference else "buggy"))
-    options = {"coverage": coverage, "cache_size": None if cache else 0, "max_timeouts": max_timeouts}
-    config = sandbox_config(backend=backend, image=image, slots=slots, **options)
+    settings = {"coverage": coverage, "cache_size": None if cache else 0, "max_timeouts": max_timeouts}
+    config = options.sandbox_config(backend=backend, image=image, slots=slots, **settings)
     with open_grader(config, work.tasks, address) as grader:
         statuses = grade_to_file(work.submissions, work.count, grader, out)
     say(f"Wrote {out}: {describe(statuses)}")
@@ -55,37 +43,40 @@ def grade(
 
 
 def evaluate(
-    model: Annotated[str, Argument(help="A Hugging Face name or folder, or the model's name at --endpoint.")],
-    tasks: Tasks,
+    model: Annotated[str, Argument(help=options.SERVED_MODEL)],
+    tasks: options.Tasks,
     out: Annotated[Path | None, Option(help="The folder for replies and results. By default under runs/eval.")] = None,
-    endpoint: Endpoint = None,
-    concurrency: Concurrency = 8,
+    endpoint: options.Endpoint = None,
+    concurrency: options.Concurrency = 8,
     parameter: Annotated[
         list[str] | None, Option(help="NAME=VALUE for each request to --endpoint, such as reasoning_effort=high.")
     ] = None,
     samples: Annotated[int, Option(min=0, help="Samples of each task for pass@k, beside the greedy reply.")] = 0,
-    temperature: Annotated[float, Option(min=0.001, max=100, help="For those samples.")] = 0.2,
-    seed: int = 0,
-    feedback: Annotated[
-        str | None,
-        Option(help="Makes MODEL an editor, given: none, execution, self, or a model's (a name, folder or NAME@URL)."),
-    ] = None,
-    rounds: Annotated[int, Option(min=1, help="What still fails is given feedback and edited again.")] = 1,
+    temperature: options.Temperature = 0.2,
+    seed: options.Seed = 0,
+    feedback: Annotated[str | None, Option(help=f"Give the model hints on the bug: {options.FEEDBACK_SOURCE}")] = None,
+    rounds: options.Rounds = 1,
     entry_point: Annotated[
-        str | None, Option("--env", metavar="MODULE:CLASS", help="A custom environment to run the episodes in.")
+        str | None, Option("--env", metavar="MODULE:CLASS", help="Your own RL environment, to run each task in.")
     ] = None,
     max_turns: Annotated[int, Option(min=1, help="The most replies in an episode of that environment.")] = 8,
-    reply_format: ReplyFormat = None,
-    retrieval: Annotated[Literal["bm25", "oracle"], Option(help="How a repository's code is chosen.")] = "bm25",
-    max_prompt_tokens: Annotated[int, Option(min=1)] = 4096,
-    max_reply_tokens: Annotated[int, Option(min=1)] = 1024,
-    max_timeouts: MaxTimeouts = None,
-    backend: Backend = None,
-    image: Image = None,
-    slots: Slots = None,
-    address: Address = None,
+    reply_format: options.ReplyFormat = None,
+    retrieval: Annotated[
+        Literal["bm25", "oracle"],
+        Option(help="Which of a repository's code the model sees: by text search, or by the known fix."),
+    ] = "bm25",
+    max_prompt_tokens: options.PromptTokens = 4096,
+    max_reply_tokens: options.ReplyTokens = 1024,
+    max_timeouts: options.MaxTimeouts = None,
+    backend: options.Backend = None,
+    image: options.Image = None,
+    slots: options.Slots = None,
+    address: options.Address = None,
 ) -> None:
-    """Sample repairs, grade them and report pass@k. Run again with the same --out, it resumes."""
+    """Measure how often a model's repairs pass the tests.
+
+    It reports pass@k, the chance that one of k samples passes. Run again with the same --out, it resumes.
+    """
     from repairgym.actors.rollout.frozen import open_policy
     from repairgym.common.yaml_text import parse_yaml
     from repairgym.jobs.cli.display import show_evaluation, show_rounds
@@ -113,7 +104,7 @@ def evaluate(
     config = EvalConfig(model=model, endpoint=endpoint, env=env, samples=samples, temperature=temperature, seed=seed)
     names = [_short_name(model), Path(tasks).stem, *([_short_name(feedback or "none")] if as_editor else [])]
     out = out or Path("runs/eval", "-".join(names))
-    sandbox = sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts)
+    sandbox = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts)
     with open_grader(sandbox, loaded, address) as grader:
         if as_editor:
             show_rounds(evaluate_editor(config, feedback or "none", rounds, concurrency, loaded, grader, out), out)
@@ -124,3 +115,59 @@ def evaluate(
 
 def _short_name(model: str) -> str:
     return "-".join(Path(model.partition("@")[0]).parts[-2:]).strip("/.")
+
+
+def reward_accuracy(
+    tasks: options.Tasks,
+    editor: Annotated[list[str] | None, Option(help=f"An editor. {options.MODEL_SOURCE}")] = None,
+    judge: Annotated[list[str] | None, Option(help=f"A judge. {options.MODEL_SOURCE}")] = None,
+    out: Annotated[Path, Option(help="The folder for replies and results.")] = Path("runs/reward-accuracy"),
+    edits: Annotated[int, Option(min=1, help="An editor's fixes for each feedback, which are averaged.")] = 1,
+    temperature: Annotated[float, Option(min=0, max=100, help="The editors' sampling temperature.")] = 0.4,
+    seed: options.Seed = 0,
+    concurrency: options.Concurrency = 8,
+    max_prompt_tokens: options.PromptTokens = 4096,
+    max_reply_tokens: options.ReplyTokens = 1024,
+    max_timeouts: options.MaxTimeouts = None,
+    backend: options.Backend = None,
+    image: options.Image = None,
+    slots: options.Slots = None,
+    address: options.Address = None,
+) -> None:
+    """Compare models that score written feedback on bugs.
+
+    Each must tell the tasks' correct feedback from their wrong feedback. An editor fixes the code as the feedback says,
+    and the tests give the score. A judge rates the feedback from 1 to 5.
+    """
+    from repairgym.envs.editor import Editing
+    from repairgym.jobs.cli.display import show_reward_accuracy
+    from repairgym.jobs.evaluation.cached_policy import open_cached
+    from repairgym.jobs.evaluation.graders import open_grader
+    from repairgym.jobs.evaluation.scorers import JUDGE_TOKENS, judge_editor, judge_judge, paired_feedback
+    from repairgym.jobs.store.folders import exclusive_folder, write_json
+    from repairgym.jobs.store.run_folder import trained_env
+    from repairgym.tasks.sources import load_tasks
+
+    if not editor and not judge:
+        raise InputError("give at least one --editor or --judge")
+    loaded = load_tasks(tasks)
+    requests, editing = paired_feedback(loaded, seed), Editing(edits=edits, temperature=temperature)
+    sandbox = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts)
+    named = [*(("editor", each) for each in editor or ()), *(("judge", each) for each in judge or ())]
+    models = []
+    for kind, source in named:
+        limit = max_reply_tokens if kind == "editor" else min(max_reply_tokens, JUDGE_TOKENS)
+        trained = source if kind == "editor" else None
+        env = trained_env(trained, max_prompt_tokens=max_prompt_tokens, max_reply_tokens=limit)
+        models.append(open_cached(source, concurrency, env, out, len(named)))
+    with (
+        exclusive_folder(out, marker=".repairgym-accuracy", kind="a comparison's folder"),
+        open_grader(sandbox, loaded, address) as grader,
+    ):
+        scorers = [
+            {"kind": kind, "model": model.model}
+            | (judge_editor(model, requests, editing, grader) if kind == "editor" else judge_judge(model, requests))
+            for (kind, _), model in zip(named, models, strict=True)
+        ]
+        write_json(out / "summary.json", summary := {"num_tasks": len(requests) // 2, "scorers": scorers})
+    show_reward_accuracy(summary, out)

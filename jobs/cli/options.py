@@ -10,37 +10,47 @@ from repairgym.common.errors import InputError
 if TYPE_CHECKING:
     from repairgym.sandbox.config import SandboxConfig
 
+MODEL_SOURCE = "A Hugging Face name or folder, or NAME@URL for an OpenAI-compatible API."
+SERVED_MODEL = "A Hugging Face name or folder, or the model's name at --endpoint."
+FEEDBACK_SOURCE = f"none, execution (the tests' output), self (its own), or another model's. {MODEL_SOURCE}"
+
 Tasks = Annotated[str, Argument(help="A file or folder of tasks, a published benchmark, or a Hugging Face data set.")]
 Backend = Annotated[
-    Literal["bubblewrap", "docker"] | None, Option(help="The container. By default bubblewrap, or Docker with --image.")
+    Literal["bubblewrap", "docker"] | None,
+    Option(help="What isolates the tests. By default bubblewrap, or Docker with --image."),
 ]
 Image = Annotated[str | None, Option(help="The Docker image for tasks that name none.")]
-Slots = Annotated[int | None, Option(min=1, help="Runs at a time, on each executor. By default one for each core.")]
+Slots = Annotated[int | None, Option(min=1, help="Repairs that each worker tests at a time. By default one per core.")]
 Address = Annotated[
     str | None, Option(help="A Ray cluster to spread the tests over, from one of its nodes: auto, or HEAD:6379.")
 ]
 DashboardAddress = Annotated[
-    str | None, Option(help="The cluster's dashboard, as http://HOST:8265. By default that of `cluster up`.")
+    str | None, Option(help="The cluster's Ray dashboard, as http://HOST:8265. By default that of `cluster up`.")
 ]
 Endpoint = Annotated[str | None, Option(help="An OpenAI-compatible API, such as http://localhost:8000/v1.")]
-Concurrency = Annotated[int, Option(min=1, help="Requests to the endpoint at a time.")]
+Concurrency = Annotated[int, Option(min=1, help="How many requests are sent to a model's API at a time.")]
 ReplyFormat = Annotated[
     Literal["diff", "edits", "whole"] | None,
-    Option(help="By default the one that RepairGym trained the model on; else edits for repositories, or whole."),
+    Option(
+        help="How the model writes a repair: as a unified diff, search-and-replace edits, or whole files. "
+        "By default as RepairGym trained it to; else edits for repositories, or whole."
+    ),
 ]
 MaxTimeouts = Annotated[int | None, Option(min=1, help="Skip a repair's other tests once this many have timed out.")]
+PromptTokens = Annotated[int, Option(min=1, help="The most tokens in a prompt.")]
+ReplyTokens = Annotated[int, Option(min=1, help="The most tokens in a model's reply.")]
+Seed = Annotated[int, Option(help="The random seed.")]
+Temperature = Annotated[float, Option(min=0.001, max=100, help="The temperature of those samples.")]
+Rounds = Annotated[int, Option(min=1, help="The most rounds. What still fails is given feedback and edited again.")]
 
 
 def refuse_to_overwrite(out: Path | None, *inputs: str | Path | None) -> None:
-    if (
-        out is not None
-        and out.is_file()
-        and any(each and Path(each).exists() and out.samefile(each) for each in inputs)
-    ):
+    if out and out.is_file() and any(each and Path(each).exists() and out.samefile(each) for each in inputs):
         raise InputError(f"--out {out} would overwrite an input")
 
 
 def sandbox_config(**options: object) -> "SandboxConfig":
+    """Builds the sandbox's settings from the options that were given. An image implies Docker."""
     from repairgym.sandbox.config import SandboxConfig
 
     given = {name: value for name, value in options.items() if value is not None}

@@ -1,4 +1,4 @@
-"""`serve`."""
+"""The `serve` command, which starts the HTTP API."""
 
 import contextlib
 import os
@@ -7,29 +7,31 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from repairgym.common.errors import InputError
-from repairgym.jobs.cli.options import Backend, Image
-
-_MODEL = "A Hugging Face name or folder, or NAME@URL."
+from repairgym.jobs.cli.options import MODEL_SOURCE, Backend, Image
 
 
 def serve(
     overrides: Annotated[
         list[str] | None,
-        Argument(metavar="[KEY=VALUE]...", help="Such as executor.max_workers=8 or limits.memory_mb=512."),
+        Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as limits.memory_mb=512."),
     ] = None,
-    port: Annotated[int, Option(min=1, max=65535)] = 8000,
-    host: Annotated[str, Option(help="Any but loopback needs a token in REPAIRGYM_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535, help="The port to listen on.")] = 8000,
+    host: Annotated[str, Option(help="Where to listen. Beyond localhost, set REPAIRGYM_TOKEN.")] = "127.0.0.1",
     tasks: Annotated[str | None, Option(help="Tasks that a request may name by id.")] = None,
-    model: Annotated[str | None, Option(help=f"Writes repairs. {_MODEL}")] = None,
-    feedback_model: Annotated[str | None, Option(help=f"Writes feedback. {_MODEL}")] = None,
-    editor: Annotated[str | None, Option(help=f"Follows feedback, for CoffeeEval. {_MODEL}")] = None,
-    sequence_reward: Annotated[str | None, Option(help="R_seq's folder.")] = None,
-    line_reward: Annotated[str | None, Option(help="R_line's folder.")] = None,
+    model: Annotated[str | None, Option(help=f"Writes repairs. {MODEL_SOURCE}")] = None,
+    feedback_model: Annotated[str | None, Option(help=f"Says what is wrong with code. {MODEL_SOURCE}")] = None,
+    editor: Annotated[str | None, Option(help=f"Fixes code as feedback says, to score it. {MODEL_SOURCE}")] = None,
+    sequence_reward: Annotated[
+        str | None, Option(help="The folder of a reward model that scores whole repairs.")
+    ] = None,
+    line_reward: Annotated[
+        str | None, Option(help="The folder of one that scores each block of changed lines.")
+    ] = None,
     backend: Backend = None,
     image: Image = None,
     address: Annotated[str | None, Option(help="A Ray cluster to join. The API then listens on its head.")] = None,
 ) -> None:
-    """Grade, score and repair over HTTP, also for verl, OpenRLHF and TRL."""
+    """Grade, score and repair code over HTTP. The trainers verl, OpenRLHF and TRL can get their rewards from it."""
     from repairgym.actors.rollout.frozen import resolve_model_path, split_source
     from repairgym.cluster.nodes import check_listenable, is_loopback
     from repairgym.cluster.session import ray_session
@@ -46,8 +48,8 @@ def serve(
         if source is not None:
             name, endpoint = split_source(source)
             data[role] = {"model": name if endpoint else resolve_model_path(name), "endpoint": endpoint}
-    data |= {"sequence_reward": sequence_reward and resolve_model_path(sequence_reward)}
-    data |= {"line_reward": line_reward and resolve_model_path(line_reward)}
+    data["sequence_reward"] = sequence_reward and resolve_model_path(sequence_reward)
+    data["line_reward"] = line_reward and resolve_model_path(line_reward)
     data["tasks"] = tasks and (os.path.abspath(tasks) if os.path.exists(tasks.partition(":")[0]) else tasks)
     config = overridden(ServiceConfig, data, overrides or (), "serve")
     if config.tasks:

@@ -1,6 +1,5 @@
-"""`submit` and `jobs`."""
+"""The commands that run recipes on a cluster: `submit` and `jobs`."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +12,7 @@ if TYPE_CHECKING:
     from repairgym.cluster.dashboard import Dashboard
 
 app = Typer(help="Watch, stop and fetch the jobs of a cluster.", no_args_is_help=True)
-Job = Annotated[str, Argument(help="As `submit` and `jobs list` print it.")]
+Job = Annotated[str, Argument(help="The job's id, as `submit` and `jobs list` print it.")]
 Follow = Annotated[bool, Option("--follow", "-f", help="Show the log until the job ends, and exit as it does.")]
 
 
@@ -26,7 +25,7 @@ def submit(
     follow: Follow = False,
     address: DashboardAddress = None,
 ) -> None:
-    """Run a recipe on a cluster, with its local tasks and reward code. It prints the job's id."""
+    """Train on a cluster, as a Ray job. It uploads local tasks and reward code, and prints the job's id."""
     from repairgym.jobs.console import say
     from repairgym.jobs.recipes.loading import load_recipe
     from repairgym.jobs.remote import client
@@ -42,8 +41,7 @@ def submit(
 @app.command("list")
 def list_jobs(address: DashboardAddress = None) -> None:
     """List the jobs that were submitted."""
-    from repairgym.jobs.remote.client import connect
-    from repairgym.jobs.remote.display import show_jobs
+    from repairgym.jobs.remote.client import connect, show_jobs
 
     show_jobs(connect(address).jobs(), "No job has been submitted")
 
@@ -53,14 +51,16 @@ def logs(job: Job, follow: Follow = False, address: DashboardAddress = None) -> 
     """Print a job's log."""
     from repairgym.jobs.remote.client import connect
 
-    _follow(connect(address), job) if follow else sys.stdout.write(connect(address).logs(job))
+    if follow:
+        _follow(connect(address), job)
+    else:
+        print(connect(address).logs(job), end="")
 
 
 @app.command()
 def status(job: Job, address: DashboardAddress = None) -> None:
-    """Print pending, running, succeeded, failed or stopped; then the run's folder, and the log's last line."""
-    from repairgym.jobs.remote.client import connect, folder_of
-    from repairgym.jobs.remote.display import status_of
+    """Print a job's state, folder and last line of log. States are pending, running, succeeded, failed and stopped."""
+    from repairgym.jobs.remote.client import connect, folder_of, status_of
 
     dashboard = connect(address)
     found, log = dashboard.job(job), dashboard.logs(job)
@@ -72,21 +72,20 @@ def status(job: Job, address: DashboardAddress = None) -> None:
 
 @app.command()
 def stop(job: Job, address: DashboardAddress = None) -> None:
-    """Stop a job once it has finished and saved its step. Submit it again to resume."""
-    from repairgym.jobs.remote.client import connect
-    from repairgym.jobs.remote.display import status_of
+    """Stop a job once it has saved its training step. Submit it again to resume."""
+    from repairgym.jobs.remote.client import connect, status_of
 
     print(status_of(connect(address).stop(job)))
 
 
 @app.command()
 def fetch(
-    job: Annotated[str, Argument(help="A job's id, or its run_dir.")],
+    job: Annotated[str, Argument(help="A job's id, or its recipe's run_dir setting.")],
     out: Annotated[Path | None, Option(help="A new folder. By default runs/JOB.")] = None,
-    everything: Annotated[bool, Option("--all", help="Also each stage's own model, data and checkpoint.")] = False,
+    everything: Annotated[bool, Option("--all", help="Also copy each training stage's own files.")] = False,
     address: DashboardAddress = None,
 ) -> None:
-    """Copy a run's summary, metrics, samples, evaluations and final model to this machine."""
+    """Copy a job's results to this machine. They are its summary, metrics, samples, evaluations and final model."""
     from repairgym.jobs.remote import client
 
     out = out or Path("runs", Path(job).name)
@@ -95,8 +94,9 @@ def fetch(
 
 
 def _follow(dashboard: "Dashboard", job: str) -> None:
+    """Prints the job's log until it ends, and exits with a status that says how it ended."""
     from repairgym.jobs.console import say
-    from repairgym.jobs.remote.display import status_of
+    from repairgym.jobs.remote.client import status_of
 
     try:
         ended = dashboard.follow(job, lambda text: print(text, end="", flush=True))

@@ -1,55 +1,39 @@
-"""`tasks`."""
+"""The `tasks` commands, which make, check and convert tasks."""
 
 import shlex
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
 from repairgym.common.errors import InfrastructureError, InputError
-from repairgym.jobs.cli import histories
-from repairgym.jobs.cli.options import (
-    Address,
-    Backend,
-    Image,
-    MaxTimeouts,
-    Slots,
-    Tasks,
-    refuse_to_overwrite,
-    sandbox_config,
-)
+from repairgym.jobs.cli import options
 
 if TYPE_CHECKING:
     from repairgym.jobs.datasets.mining.project import Project
 
 app = Typer(help="Make, check and convert tasks.", no_args_is_help=True)
 Out = Annotated[Path, Option(help="Where to write the tasks.")]
+Folder = Annotated[Path, Argument(help="The folder that `tasks pairs` wrote.")]
 Limit = Annotated[int | None, Option(min=1, help="Stop once a repository has given this many tasks.")]
-Setup = Annotated[
-    str | None, Option(help="A shell command that builds the tests' environment in /opt/env, once for each commit.")
-]
-Venv = Annotated[
-    Path | None,
-    Option(help="A virtual environment for the tests. By default, what the repository declares is installed."),
-]
+Setup = Annotated[str | None, Option(help="A shell command that builds each commit's test environment in /opt/env.")]
+Venv = Annotated[Path | None, Option(help="The tests' virtual environment. By default, built as the repository says.")]
 PytestArgs = Annotated[str | None, Option(help="More arguments for the repository's pytest, as one string.")]
 
 
 @app.command()
 def check(
-    tasks: Tasks,
-    out: Annotated[Path | None, Option(help="Where to write the sound tasks.")] = None,
-    shortcuts: Annotated[
-        bool, Option("--shortcuts", help="Also try cheats, and list the tasks that are weak.")
-    ] = False,
-    max_timeouts: MaxTimeouts = None,
-    backend: Backend = None,
-    image: Image = None,
-    slots: Slots = None,
-    address: Address = None,
+    tasks: options.Tasks,
+    out: Annotated[Path | None, Option(help="Where to write the sound tasks: those that pass this check.")] = None,
+    shortcuts: Annotated[bool, Option("--shortcuts", help="Also list tasks that a cheat can pass.")] = False,
+    max_timeouts: options.MaxTimeouts = None,
+    backend: options.Backend = None,
+    image: options.Image = None,
+    slots: options.Slots = None,
+    address: options.Address = None,
 ) -> None:
-    """Check, twice over, that each bug fails and each reference passes. Lists the tasks that are flaky or broken."""
+    """List the tasks that are flaky or broken. Each bug must fail and each known fix must pass, twice over."""
     from repairgym.jobs.console import progress, say
     from repairgym.jobs.evaluation.grade import describe
     from repairgym.jobs.evaluation.graders import open_grader
@@ -58,9 +42,9 @@ def check(
     from repairgym.tasks.shortcuts import find_weak
     from repairgym.tasks.sources import load_tasks, save_tasks
 
-    refuse_to_overwrite(out, tasks)
+    options.refuse_to_overwrite(out, tasks)
     loaded, checks = load_tasks(tasks), []
-    config = sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts, cache_size=0)
+    config = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts, cache_size=0)
     with open_grader(config, loaded, address) as grader, progress("checking", len(loaded)) as advance:
         for each in check_tasks(loaded, grader):
             checks.append(each)
@@ -81,12 +65,12 @@ def check(
 
 
 @app.command()
-def convert(tasks: Tasks, out: Out) -> None:
-    """Write a benchmark, or tasks in any form that can be read, as RepairGym's JSON Lines."""
+def convert(tasks: options.Tasks, out: Out) -> None:
+    """Write tasks as RepairGym's JSON Lines. They may be a benchmark, or in any other form that it can read."""
     from repairgym.jobs.console import say
     from repairgym.tasks.sources import load_tasks, save_tasks
 
-    refuse_to_overwrite(out, tasks)
+    options.refuse_to_overwrite(out, tasks)
     save_tasks(out, loaded := load_tasks(tasks))
     say(f"Wrote {out}: {len(loaded)} tasks")
 
@@ -101,40 +85,35 @@ def mine(
     setup: Setup = None,
     venv: Venv = None,
     pytest_args: PytestArgs = None,
-    backend: Backend = None,
-    image: Image = None,
-    slots: Slots = None,
-    address: Address = None,
+    backend: options.Backend = None,
+    image: options.Image = None,
+    slots: options.Slots = None,
+    address: options.Address = None,
 ) -> None:
-    """Make repair tasks from commits whose tests fail before and pass after. The same command resumes."""
+    """Make repair tasks from a repository's commits. It takes those that make failing tests pass, and can resume."""
     from repairgym.jobs.datasets.mining.run import Mining
 
-    config = sandbox_config(backend=backend, image=image, slots=slots)
+    config = options.sandbox_config(backend=backend, image=image, slots=slots)
     Mining(_project(repo, setup, venv, pytest_args), revision, out, limit, config, address).mine(max_lines)
 
 
 @app.command()
 def inject(
-    programs: Annotated[
-        str,
-        Argument(help="Correct Python code with tests: a git repository, tasks, or a benchmark such as MBPP."),
-    ],
+    programs: Annotated[str, Argument(help="Correct Python code with tests: a git repository, tasks, or a benchmark.")],
     out: Out,
-    per_program: Annotated[
-        int, Option(min=1, help="The most tasks from one program, or function of a repository.")
-    ] = 4,
-    seed: int = 0,
+    per_program: Annotated[int, Option(min=1, help="The most tasks from one program or function.")] = 4,
+    seed: options.Seed = 0,
     revision: Annotated[str | None, Option(help="The repository's commit. By default HEAD.")] = None,
     limit: Limit = None,
     setup: Setup = None,
     venv: Venv = None,
     pytest_args: PytestArgs = None,
-    backend: Backend = None,
-    image: Image = None,
-    slots: Slots = None,
-    address: Address = None,
+    backend: options.Backend = None,
+    image: options.Image = None,
+    slots: options.Slots = None,
+    address: options.Address = None,
 ) -> None:
-    """Make repair tasks by small mutations that the tests catch. On a repository, the same command resumes."""
+    """Make repair tasks by putting bugs in correct code. The tests must catch each. On a repository, it can resume."""
     from repairgym.jobs.console import say
     from repairgym.jobs.datasets.mining.project import is_project
     from repairgym.jobs.datasets.mining.run import Mining
@@ -142,8 +121,8 @@ def inject(
     from repairgym.tasks.inject import inject_bugs
     from repairgym.tasks.sources import load_tasks, save_tasks
 
-    refuse_to_overwrite(out, programs)
-    config = sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=1)
+    options.refuse_to_overwrite(out, programs)
+    config = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=1)
     if is_project(folder := Path(programs).expanduser()):
         project = _project(folder, setup, venv, pytest_args)
         Mining(project, revision or "HEAD", out, limit, config, address).inject(per_program, seed)
@@ -162,19 +141,113 @@ def inject(
     say(f"Wrote {out}: {injection.describe()}")
 
 
+@app.command()
+def pairs(
+    log: Annotated[str, Argument(help="An online judge's log as CSV, JSON Lines or Parquet, or the Coffee data set.")],
+    out: Annotated[Path, Option(help="The data set's folder.")],
+    problems: Annotated[list[Path] | None, Option(help="The problems' descriptions and tests.")] = None,
+    column: Annotated[list[str] | None, Option(metavar="ROLE=NAME", help="Name a column, as in author=Login.")] = None,
+    language: Annotated[
+        Literal["python", "java", "c", "cpp", "javascript"] | None, Option(help="The language of rows that name none.")
+    ] = None,
+    accepted: Annotated[list[str] | None, Option(help="The log's word for a pass, if it is an unusual one.")] = None,
+    dates: Annotated[Literal["day-first", "month-first"] | None, Option(help="How to read 03/04/2024.")] = None,
+    held_out: Annotated[
+        float, Option(min=0, help="Pairs to keep for evaluation, as a count or, below 1, a share. No problem is split.")
+    ] = 0.1,
+    verify: Annotated[bool, Option("--verify", help="Run every submission, to check the log's results.")] = False,
+    backend: options.Backend = None,
+    image: options.Image = None,
+    slots: options.Slots = None,
+    address: options.Address = None,
+) -> None:
+    """Make repair tasks from a log of submitted programs. Each pairs a rejected one with its author's accepted one."""
+    from repairgym.jobs.datasets.histories.assembly import assemble
+    from repairgym.jobs.datasets.histories.folder import DataFolder
+    from repairgym.jobs.datasets.histories.pairing import read_histories, store_pairs
+    from repairgym.jobs.datasets.histories.runner import Runner
+    from repairgym.tasks.histories.log import LogConfig
+
+    if malformed := next((each for each in column or () if "=" not in each), None):
+        raise InputError(f"--column {malformed}: write it as ROLE=NAME, such as author=Login")
+    folder = DataFolder(out)
+    if inside := next((p for p in [Path(log), *(problems or ())] if p.resolve().parent == folder.path.resolve()), None):
+        raise InputError(f"{inside} is in --out {out}, whose files are rewritten; keep it elsewhere")
+    columns = {role.strip().lower(): name for role, name in (each.split("=", 1) for each in column or ())}
+    config = LogConfig(columns=columns, language=language, accepted=tuple(accepted or ()), dates=dates)
+    histories = read_histories(log, config, problems or ())
+    with folder.locked(must_have_pairs=False):
+        runner = Runner(folder.path, options.sandbox_config(backend=backend, image=image, slots=slots), address)
+        store_pairs(histories, folder, runner, held_out, verify=verify)
+        assemble(folder, runner)
+
+
+@app.command()
+def add_tests(
+    data: Folder,
+    model: Annotated[str | None, Option(help="A model to propose inputs. Without it, examples are mutated.")] = None,
+    endpoint: options.Endpoint = None,
+    concurrency: options.Concurrency = 8,
+    per_problem: Annotated[int, Option(min=1, help="The most tests to add to a problem.")] = 35,
+    seed: Annotated[int, Option(min=0, help="The random seed.")] = 0,
+    max_prompt_tokens: options.PromptTokens = 4096,
+    max_reply_tokens: options.ReplyTokens = 256,
+    backend: options.Backend = None,
+    image: options.Image = None,
+    slots: options.Slots = None,
+    address: options.Address = None,
+) -> None:
+    """Generate more tests for the output of `tasks pairs`. It reports how many rejected programs they catch."""
+    from repairgym.jobs.datasets.histories import synthesis
+    from repairgym.jobs.datasets.histories.assembly import assemble
+    from repairgym.jobs.datasets.histories.folder import DataFolder
+    from repairgym.jobs.datasets.histories.runner import Runner
+    from repairgym.jobs.datasets.histories.writer import Writer
+
+    if endpoint is not None and model is None:
+        raise InputError("--endpoint needs --model, the model's name there")
+    writer = None if model is None else Writer(model, endpoint, concurrency, max_prompt_tokens, max_reply_tokens)
+    with (folder := DataFolder(data)).locked(must_have_pairs=True):
+        runner = Runner(folder.path, options.sandbox_config(backend=backend, image=image, slots=slots), address)
+        synthesis.add_tests(folder, runner, writer, per_problem, seed)
+        assemble(folder, runner)
+
+
+@app.command()
+def add_feedback(
+    data: Folder,
+    model: Annotated[str, Option(help=options.SERVED_MODEL)],
+    endpoint: options.Endpoint = None,
+    concurrency: options.Concurrency = 8,
+    max_prompt_tokens: options.PromptTokens = 4096,
+    max_reply_tokens: options.ReplyTokens = 256,
+    backend: options.Backend = None,
+    image: options.Image = None,
+    slots: options.Slots = None,
+    address: options.Address = None,
+) -> None:
+    """Add feedback to the output of `tasks pairs`. A model writes correct and wrong explanations of each bug."""
+    from repairgym.jobs.datasets.histories import feedback
+    from repairgym.jobs.datasets.histories.assembly import assemble
+    from repairgym.jobs.datasets.histories.folder import DataFolder
+    from repairgym.jobs.datasets.histories.runner import Runner
+    from repairgym.jobs.datasets.histories.writer import Writer
+
+    with (folder := DataFolder(data)).locked(must_have_pairs=True):
+        feedback.add_feedback(folder, Writer(model, endpoint, concurrency, max_prompt_tokens, max_reply_tokens))
+        assemble(
+            folder, Runner(folder.path, options.sandbox_config(backend=backend, image=image, slots=slots), address)
+        )
+
+
 def _project(folder: Path, setup: str | None, venv: Path | None, pytest_args: str | None) -> "Project":
     from repairgym.jobs.datasets.mining.project import Project
     from repairgym.tasks.git import Git
 
     try:
-        options = tuple(shlex.split(pytest_args or ""))
-        if not all(option and option.isprintable() for option in options):
+        arguments = tuple(shlex.split(pytest_args or ""))
+        if not all(each and each.isprintable() for each in arguments):
             raise ValueError("an argument is empty, or holds a tab or a line end")
     except ValueError as error:
         raise InputError(f"--pytest-args: {error}") from None
-    return Project(Git.at(folder), setup, venv, options)
-
-
-app.command()(histories.pairs)
-app.command()(histories.add_tests)
-app.command()(histories.add_feedback)
+    return Project(Git.at(folder), setup, venv, arguments)

@@ -1,22 +1,26 @@
-"""`demo` and `train`."""
+"""The commands that train a model and show how it went: `demo`, `train` and `report`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from repairgym.common.errors import InputError
+
 Overrides = Annotated[
-    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as seed=1 or stages.ppo.steps=20.")
+    list[str] | None,
+    Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as seed=1 or stages.ppo.steps=20."),
 ]
-RecipeSource = Annotated[str, Argument(help="A shipped recipe's name, or a YAML file.")]
-OnlyStage = Annotated[str | None, Option(help="Run only this stage.")]
-Rerun = Annotated[bool, Option("--rerun", help="First discard the stage, and those that rest on it.")]
+RecipeSource = Annotated[str, Argument(help="A YAML file of training stages, or the name of one that is built in.")]
+OnlyStage = Annotated[str | None, Option(help="Run only this stage of the recipe, such as sft or ppo.")]
+Rerun = Annotated[bool, Option("--rerun", help="First discard the stage, and those that depend on it.")]
 DryRun = Annotated[
-    bool, Option("--dry-run", help="Only show the plan and estimate each role's memory. It needs no GPU or weights.")
+    bool, Option("--dry-run", help="Only list the workers and estimate their memory. It needs no GPU or weights.")
 ]
 
 
 def demo(overrides: Overrides = None, dry_run: DryRun = False) -> None:
-    """Teach a small pretrained model to repair built-in tasks, on this machine."""
+    """Teach a small model to repair built-in tasks. It starts from a pretrained one, and runs on this machine."""
     train("demo", overrides, dry_run=dry_run)
 
 
@@ -27,7 +31,7 @@ def train(
     rerun: Rerun = False,
     dry_run: DryRun = False,
 ) -> None:
-    """Run a recipe. Run again with the same run_dir, it resumes."""
+    """Train a model, following a recipe of stages. Run again with the same run_dir setting, it resumes."""
     from repairgym.jobs.cli.display import show_run
     from repairgym.jobs.console import say
     from repairgym.jobs.recipes.loading import load_recipe
@@ -46,3 +50,22 @@ def train(
         say(f"Stopped. Run the same command{', without --rerun,' if rerun else ''} to resume {locate(loaded.run_dir)}")
         raise
     show_run(RunFolder(loaded.run_dir), summary)
+
+
+def report(
+    runs: Annotated[list[str], Argument(help="Folders of runs or evaluations, here or in object storage.")],
+    out: Annotated[Path, Option(help="Where to write the page.")] = Path("report.html"),
+    max_samples: Annotated[int, Option(min=0, help="How many samples the page may hold.")] = 20_000,
+) -> None:
+    """Write an HTML page of curves, pass rates and samples. The page is one file, and needs no network."""
+    from repairgym.jobs.console import say
+    from repairgym.jobs.report.page import write_page
+    from repairgym.jobs.report.sources import read_runs
+
+    if out.is_file() and out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out {out} would overwrite a file that is no page")
+    found = read_runs(runs, max_samples)
+    write_page(found, out)
+    num_held, num_stored = (sum(len(r.samples) for r in found.values()), sum(r.num_samples for r in found.values()))
+    part = "" if num_held == num_stored else f" of {num_stored:,}"
+    say(f"Wrote {out}, with {num_held:,}{part} samples")

@@ -1,1 +1,1 @@
-"""Running on a cluster from afar: what a job carries there, and what comes back."""
+"""Submits jobs to a Ray cluster from another machine, and fetches their results."""

@@ -1,4 +1,4 @@
-"""What `scale` and `jobs fetch` do on the head, as short jobs. Each ends by printing an answer."""
+"""The short Ray jobs that `scale` and `jobs fetch` run on the head node. Each prints its answer for the client."""
 
 import dataclasses
 import json
@@ -7,15 +7,21 @@ import tarfile
 import tempfile
 import time
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option, Typer
 
 from repairgym.cluster.session import ray_session
 from repairgym.common.errors import InputError
 from repairgym.common.storage import Bucket, is_remote
 
 ANSWER = "Answer: "
+app = Typer(help="What `scale` and `jobs fetch` run on the head node.")
 
 
+@app.command()
 def scale(run: str, least: int, most: int, seconds: float) -> None:
+    """Resize a running job's pool of test workers."""
     with ray_session():
         from repairgym.cluster.elastic import Bounds, find_scalers, rebound
 
@@ -30,8 +36,9 @@ def scale(run: str, least: int, most: int, seconds: float) -> None:
         _answer({"run": chosen[0][0], **dataclasses.asdict(load)})
 
 
-def offer(location: str, everything: bool) -> None:
-    """Ray's log service can send a file from a node's logs. So the archive lies there, until this job is stopped."""
+@app.command()
+def offer(location: str, everything: Annotated[bool, Option(help="As `jobs fetch --all`.")] = False) -> None:
+    """Archive a run's folder for a client to download. It lies among the logs, which Ray serves, until stopped."""
     from repairgym.jobs.store.run_folder import MARKER, locate
 
     location, logs = locate(location), Path(os.readlink("/proc/self/fd/1")).parent

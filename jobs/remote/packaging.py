@@ -18,28 +18,23 @@ from repairgym.tasks.syntax import parse_module
 
 RECIPE_FILE = "carried/recipe.yaml"
 MAX_BYTES = 500 << 20
-"""Ray's limit."""
+"""Ray's limit on the size of a working directory."""
 _MODEL_KEYS = ("model", "sequence", "line")
 
 
 def pack(recipe: Recipe, includes: Sequence[Path], folder: Path) -> None:
-    """A file is named after its content, so the same command resumes a run, and changed tasks do not."""
+    """Fills `folder`. Files are named after their content, so the same command resumes a run unless they changed."""
     data = recipe.as_stored()
     data["cluster"]["address"] = None
     (folder / "carried").mkdir()
-    tasks = data["tasks"]
-    for holder, key in [
-        (tasks, "train"),
-        (tasks, "held_out"),
-        *((tasks["benchmarks"], k) for k in tasks["benchmarks"]),
-    ]:
+    tasks, benchmarks = data["tasks"], data["tasks"]["benchmarks"]
+    for holder, key in [(tasks, "train"), (tasks, "held_out"), *((benchmarks, name) for name in benchmarks)]:
         if isinstance(source := holder[key], str) and _is_local(source):
-            holder[key] = _carry_tasks(source, folder)
+            holder[key] = _pack_tasks(source, folder)
     for section in _sections(data):
         if section.get("file"):
-            section["file"] = _carry_file(Path(section["file"]).expanduser(), folder)
-        if module := (section.get("function") or section.get("entry_point") or "").partition(":")[0].partition(".")[0]:
-            _carry_module(module, folder)
+            section["file"] = _pack_file(Path(section["file"]).expanduser(), folder)
+        _pack_module((section.get("function") or section.get("entry_point") or "").partition(":")[0], folder)
         for key in _MODEL_KEYS:
             model = section.get(key)
             if isinstance(model, str) and model not in recipe.named_stages and Path(model).expanduser().is_dir():
@@ -55,7 +50,7 @@ def pack(recipe: Recipe, includes: Sequence[Path], folder: Path) -> None:
 
 
 def _is_local(source: str) -> bool:
-    """Any other source is for the cluster to find."""
+    """Whether a source of tasks is on this machine. The cluster must find any other for itself."""
     return any(Path(each).expanduser().exists() for each in (source, source.partition(":")[0]))
 
 
@@ -67,18 +62,18 @@ def _sections(data: Any) -> Iterator[dict[str, Any]]:
         yield from _sections(item)
 
 
-def _carry_tasks(source: str, folder: Path) -> str:
-    """They are read here, so that a bad file is reported here."""
+def _pack_tasks(source: str, folder: Path) -> str:
+    """Packs tasks as one file. They are loaded on this machine, so that a bad file is reported before submitting."""
     tasks = load_tasks(source)
     if path := next((task.repository.path for task in tasks if task.repository and task.repository.path), None):
         say(f"Repositories are not carried: the cluster's nodes must see {path}")
     save_tasks(plain := folder / "tasks.jsonl", tasks)
-    name = _carry_file(plain, folder)
+    name = _pack_file(plain, folder)
     plain.unlink()
     return name
 
 
-def _carry_file(path: Path, folder: Path) -> str:
+def _pack_file(path: Path, folder: Path) -> str:
     try:
         with path.open("rb") as file:
             name = f"carried/{hashlib.file_digest(file, 'sha256').hexdigest()[:12]}-{path.name}"
@@ -88,8 +83,10 @@ def _carry_file(path: Path, folder: Path) -> str:
     return name
 
 
-def _carry_module(name: str, folder: Path) -> None:
-    """If it is in the working directory; and so are those there that it imports."""
+def _pack_module(module: str, folder: Path) -> None:
+    """Packs a module if it is in the working directory, along with the modules there that it imports."""
+    if not (name := module.partition(".")[0]):
+        return
     path = Path(f"{name}.py") if Path(f"{name}.py").is_file() else Path(name)
     sources = [path] if path.suffix == ".py" else sorted(path.rglob("*.py"))
     if not sources or (folder / path).exists():
@@ -100,12 +97,12 @@ def _carry_module(name: str, folder: Path) -> None:
             nodes = list(ast.walk(parse_module(source.read_bytes())))
         except (SyntaxError, ValueError) as error:
             raise InputError(f"cannot read the code {source}: {error}") from None
-        imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        imported += [
-            node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level
-        ]
-        for module in imported:
-            _carry_module(module.partition(".")[0], folder)
+        for node in nodes:
+            if isinstance(node, ast.Import):
+                for alias in node.names:
+                    _pack_module(alias.name, folder)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                _pack_module(node.module, folder)
 
 
 def _copy(source: Path, target: Path) -> None:
