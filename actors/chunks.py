@@ -37,6 +37,20 @@ def with_adapter(chunks: Iterable[Chunk], adapter: Adapter) -> Iterator[Chunk]:
         raise InfrastructureError(f"the adapter changes {min(unused)}, which the sampler was not sent")
 
 
+def check_chunks(chunks: Iterable[Chunk], network: torch.nn.Module) -> Iterator[Chunk]:
+    """Yields the chunks, and raises unless they match the network's tensors. Loaders tend to skip unknown names."""
+    shapes = {name: tuple(parameter.shape) for name, parameter in network.named_parameters()}
+    missing = set(shapes)
+    for chunk in chunks:
+        for name, array in chunk.arrays.items():
+            if array.shape != shapes.get(name):
+                raise InfrastructureError(f"the sampler's model has no tensor {name} of shape {array.shape}")
+        missing -= chunk.arrays.keys()
+        yield chunk
+    if missing:
+        raise InfrastructureError(f"the weights sent to the sampler lack {', '.join(sorted(missing)[:5])}")
+
+
 def merge(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
     add_product = torch.addmm if weight.ndim == 2 else torch.baddbmm  # Stacked experts have three dimensions.
     return add_product(weight.float(), left.float(), right.float()).to(weight.dtype)

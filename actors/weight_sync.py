@@ -11,9 +11,7 @@ from repairgym.actors.transfer import Backend, Route
 from repairgym.cluster.calls import Call
 from repairgym.cluster.plan import Allocation
 
-_PROBE_TEXT = (
-    "The function below should add two numbers.\n\ndef add(a, b):\n    return a - b\n\nIt subtracts them.\n" * 2
-)
+_PROBE_TEXT = "The function below should add two numbers.\n\ndef add(a, b):\n    return a - b\n\nIt subtracts them.\n"
 _PROBE_TOKENS = 64
 
 
@@ -32,7 +30,7 @@ class WeightSync:
 
     def __init__(self, learner: LearnerGroup, rollout: RolloutPool, max_gap: float = 0.1) -> None:
         self._learner, self._rollout, self._has_frozen_weights = learner, rollout, False
-        self._probe = rollout.chat.encode(_PROBE_TEXT)[: min(_PROBE_TOKENS, rollout.source.max_tokens - 1)], max_gap
+        self._probe = rollout.chat.encode(_PROBE_TEXT * 2)[: min(_PROBE_TOKENS, rollout.source.max_tokens - 1)], max_gap
 
     def sync_weights(self, *, verify: bool = True) -> float | None:
         """Gives every worker the learner's current weights. A worker that starts later gets them too.

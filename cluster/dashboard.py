@@ -22,7 +22,7 @@ from repairgym.cluster.session import check_reachable
 
 STOP_SECONDS = 600
 """A job that is told to stop has this long to finish its step and save it."""
-_ERRAND = "repairgym_errand"
+_HIDDEN = "repairgym_errand"  # The metadata key of the jobs that `head_job` runs.
 _POLL_SECONDS = 0.3
 _TRANSFER_SECONDS = 24 * 3600
 
@@ -36,26 +36,24 @@ class Dashboard:
             check_reachable(self.address)
             self._jobs = JobSubmissionClient(self.address)
         except (OSError, ValueError) as error:
-            raise ClusterError(
-                f"no Ray dashboard answers at {self.address} ({error}); use --address, or `repairgym cluster up`"
-            ) from None
+            advice = "use --address, or `repairgym cluster up`"
+            raise ClusterError(f"no Ray dashboard answers at {self.address} ({error}); {advice}") from None
         except (RuntimeError, RayError) as error:
-            raise ClusterError(
-                f"{self.address} refused us; set RAY_AUTH_TOKEN to the cluster's token: {error}"
-            ) from None
+            advice = "set RAY_AUTH_TOKEN to the cluster's token"
+            raise ClusterError(f"{self.address} refused us; {advice}: {error}") from None
 
     def nodes(self) -> list[Any]:
-        with self._explained():
+        with self._translating_errors():
             return list(state.list_nodes(self.address, limit=10_000, raise_on_missing_output=False))
 
     def jobs(self) -> list[Any]:
         """Those that were submitted, oldest first."""
-        with self._explained():
-            found = [job for job in self._jobs.list_jobs() if job.submission_id and _ERRAND not in (job.metadata or {})]
+        with self._translating_errors():
+            found = [job for job in self._jobs.list_jobs() if job.submission_id and _HIDDEN not in (job.metadata or {})]
         return sorted(found, key=lambda job: job.start_time or 0)
 
     def job(self, job_id: str) -> Any:
-        with self._explained():
+        with self._translating_errors():
             try:
                 return self._jobs.get_job_info(job_id)
             except RuntimeError as error:
@@ -66,16 +64,10 @@ class Dashboard:
     def submit(self, name: str, command: Sequence[str], folder: Path) -> str:
         """The command runs in a copy of the folder, and so do its actors."""
         environment = {"working_dir": str(folder), "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)}}
-        with self._explained():
-            job_id = f"{name}-{uuid.uuid4().hex[:6]}"
-            # With `exec`, the signal to stop reaches the command alone, and the job lasts as long as it does.
-            self._jobs.submit_job(
-                entrypoint=f"exec {shlex.join(command)}", submission_id=job_id, runtime_env=environment
-            )
-        return job_id
+        return self._submit(command, submission_id=f"{name}-{uuid.uuid4().hex[:6]}", runtime_env=environment)
 
     def logs(self, job_id: str) -> str:
-        with self._explained():
+        with self._translating_errors():
             return str(self._jobs.get_job_logs(self.job(job_id).submission_id))
 
     def follow(self, job_id: str, show: Callable[[str], object]) -> Any:
@@ -85,25 +77,24 @@ class Dashboard:
             async for text in self._jobs.tail_job_logs(self.job(job_id).submission_id):
                 show(text)
 
-        with self._explained():
+        with self._translating_errors():
             asyncio.run(tail())
         return self._await_end(job_id, 30)
 
     def stop(self, job_id: str) -> Any:
-        with self._explained():
+        with self._translating_errors():
             self._jobs.stop_job(self.job(job_id).submission_id)
         return self._await_end(job_id, STOP_SECONDS + 30)
 
     @contextlib.contextmanager
-    def head_job(self, command: Sequence[str], last_words: str, seconds: float) -> Iterator[tuple[Any, str]]:
-        """Runs a short job on the head, and yields it and what it printed after `last_words`. It is not listed."""
-        with self._explained():
-            job_id = self._jobs.submit_job(entrypoint=f"exec {shlex.join(command)}", metadata={_ERRAND: ""})
+    def head_job(self, command: Sequence[str], marker: str, seconds: float) -> Iterator[tuple[Any, str]]:
+        """Runs a short job on the head, and yields it and what it printed after `marker`. It is not listed."""
+        job_id = self._submit(command, metadata={_HIDDEN: ""})
         try:
             deadline = time.monotonic() + seconds
             while True:
                 job, log = self.job(job_id), self.logs(job_id)
-                if log.endswith("\n") and (answer := log.partition(f"\n{last_words}")[2]):
+                if log.endswith("\n") and (answer := log.partition(f"\n{marker}")[2]):
                     break
                 if job.status.is_terminal() or time.monotonic() > deadline:
                     cause = (log.splitlines()[1:] or [job.message])[-1].removeprefix("error: ")
@@ -111,7 +102,7 @@ class Dashboard:
                 time.sleep(_POLL_SECONDS)
             yield self.job(job_id), answer.splitlines()[0]
         finally:
-            with contextlib.suppress(ClusterError), self._explained():
+            with contextlib.suppress(ClusterError), self._translating_errors():
                 self.stop(job_id)
                 self._jobs.delete_job(job_id)
 
@@ -119,9 +110,14 @@ class Dashboard:
         """One from a node's folder of logs. Ray's own `get_log` would need the cluster's inner port."""
         query = {"node_id": node_id, "filename": name, "lines": -1, "timeout": _TRANSFER_SECONDS}
         options = {"headers": get_auth_headers_if_auth_enabled({}), "stream": True, "timeout": 600}
-        with self._explained(), requests.get(f"{self.address}/api/v0/logs/file", query, **options) as reply:
+        with self._translating_errors(), requests.get(f"{self.address}/api/v0/logs/file", query, **options) as reply:
             reply.raise_for_status()
             yield from reply.iter_content(1 << 20)
+
+    def _submit(self, command: Sequence[str], **options: Any) -> str:
+        """With `exec`, the signal to stop reaches the command alone, and the job lasts as long as the command does."""
+        with self._translating_errors():
+            return str(self._jobs.submit_job(entrypoint=f"exec {shlex.join(command)}", **options))
 
     def _await_end(self, job_id: str, seconds: float) -> Any:
         deadline = time.monotonic() + seconds
@@ -132,7 +128,7 @@ class Dashboard:
         return job
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, RuntimeError, RayError, RayStateApiException) as error:

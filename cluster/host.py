@@ -17,7 +17,7 @@ from ray.exceptions import ObjectLostError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from repairgym.cluster.errors import ActorLost, ClusterError, OutOfMemory, WorkLost
-from repairgym.cluster.plan import Allocation
+from repairgym.cluster.plan import Allocation, describe
 from repairgym.cluster.session import restore_proxies
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class Host:
         """Not a constructor, so that an error reaches the driver as itself."""
         tune_process(threads)
         self._role = role
-        with naming_out_of_memory(role, "start"):
+        with translating_out_of_memory(role, "start"):
             self._worker = factory(*arguments)
 
     def call(self, method: str, num_outputs: int | None, *arguments: Any) -> Any:
@@ -57,7 +57,7 @@ class Host:
         The result follows whole, or, given `num_outputs`, as that many objects.
         """
         began = time.perf_counter()
-        with naming_out_of_memory(self._role, method):
+        with translating_out_of_memory(self._role, method):
             result = getattr(self._worker, method)(*arguments)
         seconds = time.perf_counter() - began
         return seconds if num_outputs == 0 else (seconds, *([result] if num_outputs is None else result))
@@ -68,7 +68,7 @@ class Host:
 
 
 @contextlib.contextmanager
-def naming_out_of_memory(role: str, method: str) -> Iterator[None]:
+def translating_out_of_memory(role: str, method: str) -> Iterator[None]:
     """Turns torch's error into ours, which a driver can act on without importing torch."""
     try:
         yield
@@ -112,7 +112,8 @@ def actor_options(share: Allocation, slot: int) -> dict[str, Any]:
 
 def no_room(share: Allocation) -> ClusterError:
     """The plan cannot rule out that other jobs, or lost nodes, leave no node with enough room."""
-    return ClusterError(f"waited {share.wait_seconds:g} s for a node with {share.needs} free for the {share.role}")
+    needs = describe(share.bundle)
+    return ClusterError(f"waited {share.wait_seconds:g} s for a node with {needs} free for the {share.role}")
 
 
 def await_all(refs: Sequence[Ref[T]], seconds: float, purpose: str) -> list[T]:

@@ -1,7 +1,9 @@
 """Figures for Prometheus, through Ray's metrics. Each is named `ray_repairgym_NAME`."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -40,3 +42,29 @@ def report(set_gauges: Callable[[], None]) -> Callable[[], None]:
 def _metric(kind: Any, name: str, tag_keys: tuple[str, ...]) -> Any:
     bounds = {"boundaries": _LATENCY_BOUNDS} if kind is ray.util.metrics.Histogram else {}
     return kind(f"repairgym_{name}", tag_keys=tag_keys, **bounds)
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._num_running = 0
+        self._total = self._since = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self._change(0)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._change(1)
+        try:
+            yield
+        finally:
+            self._change(-1)
+
+    def _change(self, more: int) -> float:
+        with self._lock:
+            now = time.monotonic()
+            self._total += now - self._since if self._num_running else 0
+            self._since, self._num_running = now, self._num_running + more
+            return self._total

@@ -81,9 +81,9 @@ def start_node(config: NodeConfig, records: Path) -> Node:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             process = subprocess.Popen(_command(config, host), env=variables, start_new_session=True, **streams)  # type: ignore[call-overload]
         deadline = time.monotonic() + _START_SECONDS
-        while "Ray runtime started" not in (said := log.read_text(errors="replace")):
+        while "Ray runtime started" not in (logged := log.read_text(errors="replace")):
             if process.poll() is not None or time.monotonic() > deadline:
-                raise ClusterError("Ray did not start. Its last words:\n" + "\n".join(said.splitlines()[-8:]))
+                raise ClusterError("Ray did not start. Its last words:\n" + "\n".join(logged.splitlines()[-8:]))
             time.sleep(0.2)
     except BaseException:
         stop_node(node, records)
@@ -111,9 +111,8 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _command(config: NodeConfig, host: str) -> list[str]:
-    cpus = (
-        max(len(os.sched_getaffinity(0)) - config.sandbox, 0) if config.cpus is None and config.sandbox else config.cpus
-    )
+    if (cpus := config.cpus) is None and config.sandbox:
+        cpus = max(len(os.sched_getaffinity(0)) - config.sandbox, 0)
     options = {"node-ip-address": config.host, "num-cpus": cpus, "num-gpus": config.gpus}
     options["resources"] = json.dumps({SANDBOX: config.sandbox}) if config.sandbox else None
     if config.join is None:

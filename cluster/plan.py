@@ -47,10 +47,6 @@ class Allocation:
     def bundle(self) -> dict[str, float]:
         return {SANDBOX if self.dedicated else "CPU": self.cpus, **({"GPU": self.gpus} if self.gpus else {})}
 
-    @property
-    def needs(self) -> str:
-        return describe(self.bundle)
-
 
 def node_resources() -> list[dict[str, float]]:
     import ray
@@ -94,9 +90,8 @@ def _check_placement(allocations: list[Allocation], nodes: Sequence[Mapping[str,
             fitting = [node for node in free if all(node[name] + 1e-9 >= need for name, need in share.bundle.items())]
             if not fitting:
                 room = "; ".join(describe({name: node[name] for name in share.bundle}) for node in free[:8])
-                raise DoesNotFit(
-                    f"each {share.role} worker needs {share.needs} on one node; the nodes have {room} left"
-                )
+                needs = describe(share.bundle)
+                raise DoesNotFit(f"each {share.role} worker needs {needs} on one node; the nodes have {room} left")
             node = max(fitting, key=lambda node: (node["GPU"] if share.gpus else -node["GPU"], node[cores]))
             for name, need in share.bundle.items():
                 node[name] -= need

@@ -21,7 +21,6 @@ from repairgym.cluster.calls import Call, Job, choose
 from repairgym.cluster.errors import ActorLost, ClusterError, OutOfMemory, WorkDropped, WorkLost
 from repairgym.cluster.host import Ref, await_all, fetch, no_room
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.stopwatch import Stopwatch
 from repairgym.cluster.worker import START_SECONDS, Worker
 
 NUM_ATTEMPTS = 3
@@ -68,7 +67,7 @@ class Pool:
         self._is_paused = self._has_started = False
         self._catch_up: Callable[[], Call[Any]] | None = None
         self.failure: BaseException | None = None
-        self._busy = Stopwatch()
+        self._busy = metrics.Stopwatch()
         self.num_restarts = 0
         self.resize(allocation.workers)
         self._stop_reporting = metrics.report(self._report)
@@ -200,8 +199,8 @@ class Pool:
             else:
                 self._dismiss(worker)
         except Exception as error:
-            may_pass = worker.is_placed and (self._has_started or isinstance(error, ActorLost))
-            if worker.is_leaving or (may_pass and attempt < NUM_ATTEMPTS):
+            may_be_transient = worker.is_placed and (self._has_started or isinstance(error, ActorLost))
+            if worker.is_leaving or (may_be_transient and attempt < NUM_ATTEMPTS):
                 self._replace(worker, attempt + 1)
             else:
                 self._stop(error)
@@ -245,13 +244,11 @@ class Pool:
     def _take(self, worker: Worker) -> Job | None:
         with self._changed:
             while not (worker.is_leaving or self.failure):
-                idle = [
-                    other.served
-                    for other in self._workers
-                    if other.num_busy < self.max_concurrency and not other.is_leaving
-                ]
+                staying = [other for other in self._workers if not other.is_leaving]
+                idle = [other.served for other in staying if other.num_busy < self.max_concurrency]
+                is_least_busy = not any(other.is_ready and other.num_busy < worker.num_busy for other in staying)
                 job = None if self._is_paused else choose(self._queue, worker.served, idle)
-                if job and (job.affinity is not None or not self._is_busier_than_another(worker)):
+                if job and (job.affinity is not None or is_least_busy):
                     if job.affinity is not None and job.affinity not in worker.served:
                         worker.served.append(job.affinity)
                     self._queue.remove(job)
@@ -260,9 +257,6 @@ class Pool:
                     return job
                 self._changed.wait()
             return None
-
-    def _is_busier_than_another(self, worker: Worker) -> bool:
-        return any(w.is_ready and not w.is_leaving and w.num_busy < worker.num_busy for w in self._workers)
 
     def _run(self, job: Job, worker: Worker) -> None:
         try:

@@ -33,15 +33,12 @@ def job_id() -> str | None:
 def node_variables() -> dict[str, str]:
     """For a Ray that we start. Its jobs find the `repairgym` command, and undo the rest with `restore_proxies`."""
     path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    return {**_NO_PROBES, _OWN_PROXIES: json.dumps(_own_proxies()), "PATH": path}
+    proxies = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in _NO_PROBES}
+    return {**_NO_PROBES, _OWN_PROXIES: json.dumps(proxies), "PATH": path}
 
 
 def restore_proxies() -> None:
     os.environ.update(json.loads(os.environ.pop(_OWN_PROXIES, "{}")))
-
-
-def _own_proxies() -> dict[str, str]:
-    return {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in _NO_PROBES}
 
 
 @contextlib.contextmanager
@@ -65,14 +62,9 @@ def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bo
     options, on_terminate = {"logging_level": logging.ERROR, "log_to_driver": echo}, signal.getsignal(signal.SIGTERM)
     try:
         if address is None:
-            memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+            store_bytes = int(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * _OBJECT_STORE_SHARE)
             with patch.dict(os.environ, node_variables()), _outside_our_process_group():
-                context = ray.init(
-                    "local",
-                    include_dashboard=dashboard,
-                    object_store_memory=int(memory * _OBJECT_STORE_SHARE),
-                    **options,
-                )
+                context = ray.init("local", include_dashboard=dashboard, object_store_memory=store_bytes, **options)
         else:
             check_reachable(address)
             with patch.dict(os.environ, _ONE_ATTEMPT | dict(os.environ)):

@@ -34,12 +34,8 @@ class Worker:
 
     def wait(self, call: Call[Any], receipt: Ref[Any], *outputs: Ref[Any]) -> float:
         """The seconds that the call took. A worker with a spare thread must answer pings meanwhile."""
-        remaining = self._deadline
-        while (
-            self._max_concurrency > 1
-            and remaining > PING_SECONDS
-            and not ray.wait([receipt], timeout=PING_SECONDS / 4)[0]
-        ):
+        remaining, can_ping = self._deadline, self._max_concurrency > 1
+        while can_ping and remaining > PING_SECONDS and not ray.wait([receipt], timeout=PING_SECONDS / 4)[0]:
             remaining -= PING_SECONDS / 4
             self.ping()
         try:

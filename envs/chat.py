@@ -18,7 +18,7 @@ from repairgym.envs.policy import RAW, Messages, Turn
 from repairgym.rewards.tokenizer import keeps_code, load_tokenizer
 from repairgym.tasks.thinking import TAGS
 
-_STAND_IN = "REPLY"
+_PLACEHOLDER = "REPLY"
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,8 @@ class Chat:
         if (env.chat and not self._tokenizer.chat_template) or self._tokenizer.eos_token_id is None:
             raise InputError(f"the model {model} has no chat template or no end token; use an instruction-tuned one")
         if not keeps_code(self._tokenizer):
-            raise InputError(
-                f"the tokenizer of {model} does not give indented code back unchanged, so it cannot repair"
-            )
+            problem = "does not give indented code back unchanged, so it cannot repair"
+            raise InputError(f"the tokenizer of {model} {problem}")
         self._uses_template = env.chat
         self._options = dict(env.chat_template_kwargs) if env.chat else {}
         self._end_of_turn = self._find_end_of_turn() if env.chat else None
@@ -76,8 +75,8 @@ class Chat:
         new = [*takewhile(lambda message: message["role"] != "assistant", reversed(messages))][::-1]
         if not self._uses_template:
             return self.encode("".join(message["content"] for message in new))
-        framed = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}, *new]
-        ids = self.encode(self._render(framed, add_generation_prompt=True).partition(_STAND_IN)[2])
+        framed = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}, *new]
+        ids = self.encode(self._render(framed, add_generation_prompt=True).partition(_PLACEHOLDER)[2])
         has_ended_turn = history[-1].stop_reason == "stop" and self._end_of_turn in ids
         return ids[ids.index(self._end_of_turn) + 1 :] if has_ended_turn else ids
 
@@ -145,8 +144,8 @@ class Chat:
         """What the template writes between the generation prompt and a reply, and what it writes after the reply."""
         question = [{"role": "user", "content": "?"}]
         prompt = self._render(question, add_generation_prompt=True)
-        whole = self._render([*question, {"role": "assistant", "content": _STAND_IN}], add_generation_prompt=False)
-        before, found, after = whole.rpartition(_STAND_IN)
+        whole = self._render([*question, {"role": "assistant", "content": _PLACEHOLDER}], add_generation_prompt=False)
+        before, found, after = whole.rpartition(_PLACEHOLDER)
         opening = before.removeprefix(prompt) if before.startswith(prompt) else ""
         return opening if opening.strip() else "", after if found else ""
 

@@ -16,7 +16,7 @@ from repairgym.envs.policy import RAW, TOO_LONG, GenerationRequest, Turn, estima
 _PAUSES = (0.5, 1, 2, 4)
 """In seconds, before each further try."""
 _REPLY_SECONDS, _NOTICE_SECONDS = 1200, 60
-_SIGNS_OF_LENGTH = ("context_length_exceeded", "context length", "context window", "context size", "prompt is too long")
+_TOO_LONG_SIGNS = ("context_length_exceeded", "context length", "context window", "context size", "prompt is too long")
 _log = logging.getLogger(__name__)
 
 
@@ -46,7 +46,7 @@ class EndpointPolicy:
         def work() -> None:
             try:
                 while not stopped.is_set() and (each := next(waiting, None)):
-                    arrivals.put((each[0], self._ask(each[1])))
+                    arrivals.put((each[0], self._request_with_retries(each[1])))
             except Exception as error:
                 stopped.set()
                 arrivals.put(error)
@@ -76,21 +76,20 @@ class EndpointPolicy:
             except queue.Empty:
                 _log.warning("%s has answered nothing for %.0f s; Ctrl-C stops", self._url, time.monotonic() - began)
 
-    def _ask(self, request: GenerationRequest) -> Turn:
-        for pause in _PAUSES:
+    def _request_with_retries(self, request: GenerationRequest) -> Turn:
+        for pause in (0, *_PAUSES):
+            time.sleep(pause)
             try:
-                return self._ask_once(request)
-            except _TryAgain:
-                time.sleep(pause)
-        try:
-            return self._ask_once(request)
-        except _TryAgain as error:
-            raise InfrastructureError(f"{self._url} failed {len(_PAUSES) + 1} times: {error}") from None
+                return self._request(request)
+            except _TryAgain as error:
+                failure = error
+        raise InfrastructureError(f"{self._url} failed {len(_PAUSES) + 1} times: {failure}")
 
-    def _ask_once(self, request: GenerationRequest) -> Turn:
+    def _request(self, request: GenerationRequest) -> Turn:
         import openai
 
-        is_raw, body = request.messages[0]["role"] == RAW, self._body(request)
+        is_raw = request.messages[0]["role"] == RAW
+        body = self._body(request, is_raw)
         try:
             text = self._client.post("/completions" if is_raw else "/chat/completions", cast_to=str, body=body)
         except openai.APITimeoutError:
@@ -98,26 +97,24 @@ class EndpointPolicy:
         except openai.APIError as error:
             if (status := getattr(error, "status_code", 500)) >= 500 or status in (408, 409, 429):
                 raise _TryAgain(error) from None
-            if status in (400, 413, 422) and any(sign in str(error).lower() for sign in _SIGNS_OF_LENGTH):
+            if status in (400, 413, 422) and any(sign in str(error).lower() for sign in _TOO_LONG_SIGNS):
                 return TOO_LONG
-            if status in (400, 422) and self._learn_refusal(body, str(error)):
-                return self._ask_once(request)
+            if status in (400, 422) and self._drop_refused_parameter(body, str(error)):
+                return self._request(request)
             raise InputError(f"{self._url} failed: {error}") from None
-        return _read(text, is_raw)
+        return _parse_reply(text, is_raw)
 
-    def _body(self, request: GenerationRequest) -> dict[str, Any]:
+    def _body(self, request: GenerationRequest, is_raw: bool) -> dict[str, Any]:
         body: dict[str, Any] = {"temperature": request.temperature, "seed": request.seed % 2**31}
         body |= {"top_p": request.top_p} if request.top_p < 1 else {}
         body["max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"] = self._env.max_reply_tokens
         body = {name: value for name, value in body.items() if name not in self._refused}
         body |= {"chat_template_kwargs": self._env.chat_template_kwargs or None, "model": self._model}
-        is_raw = request.messages[0]["role"] == RAW
-        body |= (
-            {"prompt": "".join(m["content"] for m in request.messages)} if is_raw else {"messages": request.messages}
-        )
+        messages = request.messages
+        body |= {"prompt": "".join(each["content"] for each in messages)} if is_raw else {"messages": messages}
         return {name: value for name, value in (body | self._env.endpoint_parameters).items() if value is not None}
 
-    def _learn_refusal(self, body: dict[str, Any], message: str) -> bool:
+    def _drop_refused_parameter(self, body: dict[str, Any], message: str) -> bool:
         """Reasoning models take their limit under another name, and choose their own sampling."""
         ours = (name for name in ("max_tokens", "temperature", "top_p", "seed") if name in body and name in message)
         name = next((name for name in ours if name not in self._env.endpoint_parameters), None)
@@ -129,7 +126,7 @@ class EndpointPolicy:
         return True
 
 
-def _read(body: str, is_raw: bool) -> Turn:
+def _parse_reply(body: str, is_raw: bool) -> Turn:
     """Thinking that the server sets apart is left out."""
     try:
         choice = json.loads(body)["choices"][0]

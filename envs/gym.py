@@ -58,12 +58,11 @@ class BatchedEnv:
 
     def start(self, rng: np.random.Generator, options: Info | None = None) -> Conversation:
         """Starts an episode of the task that `options` name by `task_id`, or else of a random one."""
+        task: Task | None
         if (wanted := (options or {}).get("task_id")) is None:
             task = self.tasks[int(rng.integers(len(self.tasks)))]
-        elif (named := next((task for task in self.tasks if task.id == wanted), None)) is None:
+        elif (task := next((task for task in self.tasks if task.id == wanted), None)) is None:
             raise InputError(f"there is no task {wanted!r}")
-        else:
-            task = named
         return Conversation(self.env, task, int(rng.spawn(1)[0].integers(2**31)))
 
     def step(

@@ -51,12 +51,8 @@ class RepairEnv(Env):
         """The reply that gives these files their new text."""
         changes = {path: text for path, text in repair.items() if text != task.files.get(path)}
         bare = re.sub(r"^(`{3,})\w+", r"\1", self.config.reply_prefix)  # Our own fences name no language.
-        return write_reply(
-            task.files,
-            changes,
-            self.config.reply_format,
-            name_files=list(task.shown) != list(changes) or len(changes) > 1,
-        ).removeprefix(bare)
+        name_files = list(task.shown) != list(changes) or len(changes) > 1
+        return write_reply(task.files, changes, self.config.reply_format, name_files=name_files).removeprefix(bare)
 
     def restate(self, task: Task, text: str) -> str:
         """Another's reply, as the policy should write it: its reasoning if that is asked for, and then its patch.

@@ -75,9 +75,8 @@ class LanguageModule(TorchRLModule, ValueFunctionAPI):  # type: ignore[misc]
 
     def setup(self) -> None:
         self.action_dist_cls = _WholeReply
-        self.network = transformers.AutoModelForCausalLM.from_pretrained(
-            self.model_config["model"], dtype=torch.float32
-        )
+        model = self.model_config["model"]
+        self.network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         self.network.generation_config = transformers.GenerationConfig()  # The model's own would reshape the sampling.
         self.value_head = torch.nn.Linear(self.network.config.hidden_size, 1)
         torch.nn.init.zeros_(self.value_head.weight)
@@ -99,10 +98,8 @@ class LanguageModule(TorchRLModule, ValueFunctionAPI):  # type: ignore[misc]
         every = (output.logits[:, :-1] / self.model_config["temperature"]).log_softmax(-1)
         logprobs = (every.gather(-1, replies.clamp(min=0)[..., None])[..., 0] * (replies != _PADDING)).sum(1)
         states = output.hidden_states[-1][:, prompts.shape[1] - 1]
-        return {
-            Columns.ACTION_DIST_INPUTS: _spread(logprobs[:, None], is_live),
-            Columns.EMBEDDINGS: _spread(states, is_live),
-        }
+        outputs = {Columns.ACTION_DIST_INPUTS: logprobs[:, None], Columns.EMBEDDINGS: states}
+        return {column: _spread(values, is_live) for column, values in outputs.items()}
 
     def compute_values(self, batch: Batch, embeddings: Tensor | None = None) -> Tensor:
         if embeddings is None:

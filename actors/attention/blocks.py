@@ -124,8 +124,8 @@ def _plan(tree: PrefixTree, start: int, window: int | None, device: torch.device
         queries = np.arange(start, min(start + size, len(tree.tokens)))
         first_visible = tree.positions[queries] - (window or len(tree.tokens)) + 1
         keys = np.concatenate([tree.ancestors(start)[max(first_visible.min(), 0) :], queries])
-        filling = (0, -len(keys) % (size // 2))
-        nodes, ends, positions = (np.pad(x, filling) for x in (keys, tree.subtree_ends[keys], tree.positions[keys]))
+        padding = (0, -len(keys) % (size // 2))
+        nodes, ends, positions = (np.pad(x, padding) for x in (keys, tree.subtree_ends[keys], tree.positions[keys]))
         by_size[len(queries), len(nodes)].append((queries, nodes, ends, first_visible, positions))
         start += size
     for (num_queries, num_keys), alike in by_size.items():

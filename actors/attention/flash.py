@@ -54,36 +54,36 @@ class _Chains(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
         context.calls, context.reach, *tokens, sinks = arguments
-        outputs, totals = [], []
+        outputs, lses = [], []
         for call in context.calls:
-            output, total, context.rng_state = torch.ops.torch_attn._varlen_attn(
+            output, lse, context.rng_state = torch.ops.torch_attn._varlen_attn(
                 *call.inputs(*tokens), *call.bounds, context.reach[0] < 0, None, context.reach
             )
             outputs.append(output)
-            totals.append(total)  # [heads, queries]
-        output, total = (outputs[0], totals[0]) if len(outputs) == 1 else (torch.cat(outputs), torch.cat(totals, 1))
+            lses.append(lse)  # The log-sum-exp, as [heads, queries].
+        output, lse = (outputs[0], lses[0]) if len(outputs) == 1 else (torch.cat(outputs), torch.cat(lses, 1))
         if sinks is not None:
-            without_sinks, total = total, torch.logaddexp(total, sinks.float()[:, None])
-            output = (output * (without_sinks - total).exp().T[:, :, None]).to(output.dtype)
-        context.save_for_backward(*tokens, sinks, output, total)
+            without_sinks, lse = lse, torch.logaddexp(lse, sinks.float()[:, None])
+            output = (output * (without_sinks - lse).exp().T[:, :, None]).to(output.dtype)
+        context.save_for_backward(*tokens, sinks, output, lse)
         return output
 
     @staticmethod
     def backward(context: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, sinks, output, total = context.saved_tensors
+        query, key, value, sinks, output, lse = context.saved_tensors
         grad_output, grad_query = grad_outputs[0].contiguous(), torch.empty_like(query)
         grad_key, grad_value = (torch.zeros(key.shape, dtype=torch.float32, device=key.device) for _ in range(2))
         for call in context.calls:
             own = call.queries
-            tensors = (grad_output[own], *call.inputs(query, key, value), output[own], total[:, own].contiguous())
-            grad_query[own], for_keys, for_values = torch.ops.torch_attn._varlen_attn_backward(
+            tensors = (grad_output[own], *call.inputs(query, key, value), output[own], lse[:, own].contiguous())
+            grad_query[own], key_part, value_part = torch.ops.torch_attn._varlen_attn_backward(
                 *tensors, *call.bounds, context.reach[0] < 0, context.rng_state, None, context.reach
             )
-            grad_key.index_add_(0, call.keys, for_keys.float())
-            grad_value.index_add_(0, call.keys, for_values.float())
+            grad_key.index_add_(0, call.keys, key_part.float())
+            grad_value.index_add_(0, call.keys, value_part.float())
         grad_sinks = None
         if sinks is not None:
-            shares = (sinks.float()[:, None] - total).exp()
+            shares = (sinks.float()[:, None] - lse).exp()
             grad_sinks = -(shares * (grad_output.float() * output).sum(2).T).sum(1)
         return None, None, grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype), grad_sinks
 

@@ -23,7 +23,7 @@ from repairgym.actors.trees import PrefixTree
 class _Batch:
     """Segments of like length, whose parents are all in earlier batches."""
 
-    nodes: Tensor  # [segments, length], filled up with a node past the tree's end
+    nodes: Tensor  # [segments, length], padded up with a node past the tree's end
     parents: list[tuple[int, int] | None]  # The batch and the row of each segment's parent.
 
 
@@ -31,18 +31,18 @@ class Recurrence:
     """The plan for one tree."""
 
     def __init__(self, tree: PrefixTree, device: torch.device, conv_width: int) -> None:
-        tensor, filler = partial(torch.tensor, device=device), len(tree.tokens)
+        tensor, padding = partial(torch.tensor, device=device), len(tree.tokens)
         # For the convolution, each chain is preceded by the few ancestors that it reads.
         chains, reach = tree.chains(), conv_width - 1
-        contexts = [np.concatenate([[filler] * reach, tree.ancestors(chain.start)])[-reach:] for chain in chains]
+        contexts = [np.concatenate([[padding] * reach, tree.ancestors(chain.start)])[-reach:] for chain in chains]
         self._conv_inputs = tensor(np.concatenate([x for pair in zip(contexts, chains, strict=True) for x in pair]))
         self._conv_outputs = tensor(np.concatenate([np.array(c) + reach * n for n, c in enumerate(chains, 1)]))
 
         self._batches: list[_Batch] = []
         place_of_last: dict[int, tuple[int, int]] = {}
-        outputs, num_outputs = np.empty(filler, np.int64), 0
+        outputs, num_outputs = np.empty(padding, np.int64), 0
         for segments in _batch_segments(tree):
-            nodes = np.full((len(segments), max(len(segment) for segment, _ in segments)), filler)
+            nodes = np.full((len(segments), max(len(segment) for segment, _ in segments)), padding)
             for row, (segment, _) in enumerate(segments):
                 nodes[row, : len(segment)] = segment
                 outputs[segment] = num_outputs + row * nodes.shape[1] + np.arange(len(segment))
@@ -59,12 +59,12 @@ class Recurrence:
     def scan(self, rule: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor) -> Tensor:
         """Runs the delta rule along every path, on its query, key, value, log-decay and write strength.
 
-        A filler token has no decay and writes nothing, so it leaves the state as it was.
+        A padding token has no decay and writes nothing, so it leaves the state as it was.
         """
-        filled = [torch.cat([each, torch.zeros_like(each[:1])]) for each in inputs]
+        padded = [torch.cat([each, torch.zeros_like(each[:1])]) for each in inputs]
         outputs, states = [], list[tuple[Tensor, ...]]()
         for batch in self._batches:
-            own = [each.index_select(0, batch.nodes.flatten()).unflatten(0, batch.nodes.shape) for each in filled]
+            own = [each.index_select(0, batch.nodes.flatten()).unflatten(0, batch.nodes.shape) for each in padded]
             parents = [states[number][row] for number, row in filter(None, batch.parents)]
             options = {"initial_state": torch.stack(parents) if parents else None, "output_final_state": True}
             output, state = rule(*own, use_qk_l2norm_in_kernel=True, **options)

@@ -1,8 +1,9 @@
 """Connects a model's attention layers to a prefix tree."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,24 +14,11 @@ from repairgym.actors.attention.flash import FlashAttention
 from repairgym.actors.attention.linear import Recurrence, gated_delta_net
 from repairgym.actors.trees import PrefixTree
 
-SHARED_ARCHITECTURES = (
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "qwen3_5_text",
-    "qwen3_5_moe_text",
-    "gpt_oss",
-)
+_QWEN = ("qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text")
+SHARED_ARCHITECTURES = ("llama", "mistral", "mixtral", *_QWEN, "gpt_oss")
 """Their attention has the usual scale and honours position ids, and their output head is one matrix product."""
-
-
-class Attend(Protocol):
-    def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-        """One attention layer's output. Every tensor is [tokens, heads, width]."""
-        ...
+Attend = Callable[[Any, Tensor, Tensor, Tensor, int | None], Tensor]
+"""Computes attention from a layer, its query, key and value, and its window. Each tensor is [tokens, heads, width]."""
 
 
 @dataclass(frozen=True)

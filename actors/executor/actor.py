@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 
 from repairgym.actors.executor.config import ExecutorConfig
 from repairgym.actors.executor.worker import Executor
@@ -75,10 +76,8 @@ class ExecutorPool(Pool):
 
     def _verdict(self, submission: Submission, future: Future[Ref[list[Verdict]]]) -> Verdict:
         try:
-            try:
-                verdicts = fetch(future.result())
-            except WorkLost:
-                verdicts = fetch(self._submit_one(submission).result())
+            with suppress(WorkLost):  # A result that was lost with its node is computed once more.
+                return fetch(future.result())[0]
+            return fetch(self._submit_one(submission).result())[0]
         except (WorkDropped, WorkLost) as error:
             return unrun(submission.task, "executor_error", str(error))
-        return verdicts[0]

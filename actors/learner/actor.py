@@ -13,7 +13,7 @@ from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig
 from repairgym.actors.learner.shares import plan_shares
 from repairgym.actors.transfer import Probe, Route, Weights
 from repairgym.cluster.errors import ClusterError
-from repairgym.cluster.host import Ref, actor_options, await_all, naming_out_of_memory, tune_process
+from repairgym.cluster.host import Ref, actor_options, await_all, translating_out_of_memory, tune_process
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation
 from repairgym.common.errors import InputError
@@ -47,7 +47,7 @@ class LearnerActor:
         self._learner = Learner(config, rank, Rendezvous(*address), self._listener if rank == 0 else None)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        with naming_out_of_memory("learner", method):
+        with translating_out_of_memory("learner", method):
             return getattr(self._learner, method)(*arguments)
 
     def can_see(self, path: Path) -> bool:
@@ -117,9 +117,8 @@ class LearnerGroup:
     def step(self, number: int, groups: Sequence[Ref[Experience]], sizes: Sequence[GroupSize]) -> dict[str, float]:
         """Takes the stage's step of that number, from 0. Each rank is sent only the groups that it trains on."""
         shares = plan_shares(sizes, self._objective, f"{self._seed}/{number}", len(self._actors))
-        return dict(
-            self._call_each("step", [(share.updates, *(groups[at] for at in share.groups)) for share in shares])
-        )
+        arguments = [(share.updates, *(groups[at] for at in share.groups)) for share in shares]
+        return dict(self._call_each("step", arguments))
 
     def export(self, probe: tuple[tuple[int, ...], float] | None = None, *, with_chunks: bool = True) -> Weights:
         """Puts the current weights in the object store, one chunk at a time. Those that LoRA freezes stay there.

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from repairgym.actors.learner import losses
-from repairgym.actors.learner.config import (
-    RankingConfig,
-)
+from repairgym.actors.learner.config import RankingConfig
 from repairgym.actors.learner.networks import OUTPUTS, Needs, Output
 from repairgym.actors.learner.objective import Columns, Objective, Step, Targets, gather, lengths_of, new_sums, store
 from repairgym.actors.learner.packing import Row

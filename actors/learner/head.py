@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 _CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 20, 1 << 26
-_LEAST_WIDTH = 512
+_MIN_WIDTH = 512
 
 
 class ChunkedHead(nn.Module):
@@ -27,35 +27,35 @@ class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
         hidden, weight, rows, targets, context.temperature = arguments
-        chosen, totals = torch.zeros_like(targets, dtype=torch.float32), []
+        chosen, lses = torch.zeros_like(targets, dtype=torch.float32), []
         for part, logits in _slices(hidden, weight, context.temperature):
-            places, is_here = _locate(part, rows, targets)
-            chosen = torch.where(is_here, logits.view(-1)[places], chosen)
-            totals.append(logits.logsumexp(1))
-        total = torch.stack(totals).logsumexp(0)
-        context.save_for_backward(hidden, weight, rows, targets, total)
-        return chosen - total[rows]
+            indices, is_here = _locate(part, rows, targets)
+            chosen = torch.where(is_here, logits.view(-1)[indices], chosen)
+            lses.append(logits.logsumexp(1))
+        lse = torch.stack(lses).logsumexp(0)
+        context.save_for_backward(hidden, weight, rows, targets, lse)
+        return chosen - lse[rows]
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, rows, targets, total = context.saved_tensors
-        by_target = slopes[0] / context.temperature
-        by_row = torch.zeros_like(total).index_add_(0, rows, by_target)
-        for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        for_weight = torch.empty_like(weight) if context.needs_input_grad[1] else None
+    def backward(context: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, rows, targets, lse = context.saved_tensors
+        by_target = grad_outputs[0] / context.temperature
+        by_row = torch.zeros_like(lse).index_add_(0, rows, by_target)
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.empty_like(weight) if context.needs_input_grad[1] else None
         for part, logits in _slices(hidden, weight, context.temperature):
-            places, is_here = _locate(part, rows, targets)
-            for_logits = logits.sub_(total[:, None]).exp_().mul_(-by_row[:, None])
-            for_logits.view(-1).index_add_(0, places, by_target * is_here)
-            for_logits = for_logits.to(weight.dtype)
-            for_hidden += for_logits @ weight[part]
-            if for_weight is not None:
-                torch.mm(for_logits.T, hidden, out=for_weight[part])
-        return for_hidden.to(hidden.dtype), for_weight, None, None, None
+            indices, is_here = _locate(part, rows, targets)
+            grad_logits = logits.sub_(lse[:, None]).exp_().mul_(-by_row[:, None])
+            grad_logits.view(-1).index_add_(0, indices, by_target * is_here)
+            grad_logits = grad_logits.to(weight.dtype)
+            grad_hidden += grad_logits @ weight[part]
+            if grad_weight is not None:
+                torch.mm(grad_logits.T, hidden, out=grad_weight[part])
+        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None
 
 
 def _slices(hidden: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
-    width = max((_GPU_ELEMENTS if hidden.is_cuda else _CPU_ELEMENTS) // len(hidden) // _LEAST_WIDTH, 1) * _LEAST_WIDTH
+    width = max((_GPU_ELEMENTS if hidden.is_cuda else _CPU_ELEMENTS) // len(hidden) // _MIN_WIDTH, 1) * _MIN_WIDTH
     for start in range(0, len(weight), width):
         part = slice(start, min(start + width, len(weight)))
         yield part, (hidden @ weight[part].T).float().div_(temperature)

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from repairgym.actors.chunks import Adapter, Chunk
+from repairgym.actors.chunks import Adapter, Chunk, array_of
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.learner import distributed
 from repairgym.actors.learner.comparisons import Dpo, Ranking
@@ -41,7 +41,7 @@ from repairgym.actors.learner.packing import Row, collate
 from repairgym.actors.learner.passes import Passes
 from repairgym.actors.learner.policy_gradient import Grpo, Ppo
 from repairgym.actors.learner.saving import save_policy
-from repairgym.actors.learner.weights import Weight, export_adapter, export_chunks, plan_chunks, policy_weights
+from repairgym.actors.learner.weights import Weight, plan_chunks, policy_weights
 from repairgym.actors.transfer import Export
 from repairgym.common.cache import cache_folder
 from repairgym.common.errors import InfrastructureError, InputError
@@ -167,10 +167,14 @@ class Learner:
         return Export(self.version, len(plan_chunks(self.weights())), frozen_since)
 
     def export_chunks(self) -> Iterator[Chunk]:
-        return export_chunks(self.weights(), is_sender=self._rank == 0)
+        """Yields the weights without the adapter. All ranks gather them, but only rank 0's chunks hold anything."""
+        for chunk in plan_chunks(self.weights()):
+            tensors = {weight.name: weight.gather(merged=False) for weight in chunk}
+            yield Chunk({name: array_of(tensor) for name, tensor in tensors.items() if self._rank == 0})
 
     def export_adapter(self) -> Adapter:
-        return export_adapter(self.weights(), is_sender=self._rank == 0)
+        factors = {weight.name: weight.factors() for weight in self.weights() if weight.adapter is not None}
+        return {name: (array_of(left), array_of(right)) for name, (left, right) in factors.items() if self._rank == 0}
 
     def save_checkpoint(self, location: str) -> None:
         """Frozen weights are left out, since `begin` loads them again. A location may be in object storage."""
@@ -226,11 +230,7 @@ def _rows(groups: Sequence[Experience]) -> list[list[Row]]:
 
 
 def _make_optimizer(networks: Networks, config: ObjectiveConfig) -> torch.optim.Optimizer:
-    critic_lr = config.lr
-    if isinstance(config, PpoConfig):
-        critic_lr = config.critic_lr or config.lr
-    elif isinstance(config, RankingConfig):
-        critic_lr = config.head_lr or config.lr
+    critic_lr = getattr(config, "critic_lr", None) or getattr(config, "head_lr", None) or config.lr
     groups: dict[tuple[float, float], list[torch.Tensor]] = defaultdict(list)
     for name, parameter in networks.named_parameters():
         if parameter.requires_grad:

@@ -69,9 +69,8 @@ def collate(rows: Sequence[Row], attention: AttentionSpec | None, device: torch.
         paths = [number * length + np.arange(len(ids)) for number, ids in enumerate(sequences)]
     nodes = [path[len(row.prompt_ids) - 1 :][row.trajectory.is_action] for row, path in zip(rows, paths, strict=False)]
     outputs, output_of_token = np.unique(np.concatenate(nodes or paths), return_inverse=True)
-    targets = np.concatenate(
-        [row.trajectory.token_ids[row.trajectory.is_action] for row in rows] or [np.empty(0, np.int32)]
-    )
+    actions = [row.trajectory.token_ids[row.trajectory.is_action] for row in rows]
+    targets = np.concatenate(actions or [np.empty(0, np.int32)])
     tensor = partial(torch.tensor, dtype=torch.long, device=device)
     predictions = tensor(outputs), tensor(output_of_token[: len(targets)]), tensor(targets)
     return MicroBatch(tensor(input_ids), *predictions, positions, attend)

@@ -10,10 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from repairgym.actors.learner import losses
-from repairgym.actors.learner.config import (
-    PolicyGradient,
-    PpoConfig,
-)
+from repairgym.actors.learner.config import PolicyGradient, PpoConfig
 from repairgym.actors.learner.networks import OUTPUTS, Needs
 from repairgym.actors.learner.objective import Columns, Objective, Step, Targets, gather, lengths_of, new_sums, store
 from repairgym.actors.learner.packing import Row
@@ -94,9 +91,8 @@ class Ppo(_PolicyGradient):
 
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
         config, old = self._config, targets.get("values", outputs["values"].detach())
-        error = losses.value_loss(
-            outputs["values"], old, targets["raw_advantages"] + old, config.value_clip, num_tokens
-        )
+        returns = targets["raw_advantages"] + old
+        error = losses.value_loss(outputs["values"], old, returns, config.value_clip, num_tokens)
         return {**super().losses(outputs, targets, num_tokens), "value_loss": config.value_coefficient * error}
 
     def _whitening(self, step: Step) -> tuple[dict[Row, float], float]:

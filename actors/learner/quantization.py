@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
@@ -57,13 +57,3 @@ def quantize(network: Any, layers: Mapping[str, nn.Linear], model: str, device: 
     for name, layer in layers.items():
         earlier = (stored[f"{name}.left"], stored[f"{name}.right"]) if f"{name}.left" in stored else None
         network.set_submodule(places[id(layer)], QuantizedLinear(layer, earlier, device))
-
-
-def save_merged_adapters(adapters: Mapping[str, list[tuple[Tensor, Tensor]]], folder: Path) -> None:
-    """For each layer, the factors of every adapter that has been merged into its saved weights."""
-    tensors: dict[str, Tensor] = {}
-    for name, pairs in adapters.items():
-        lefts, rights = zip(*pairs, strict=True)
-        tensors |= {f"{name}.left": torch.cat(lefts, 1).cpu(), f"{name}.right": torch.cat(rights).cpu()}
-    (folder / MERGED_ADAPTERS_FILE).parent.mkdir(exist_ok=True)
-    save_file(tensors, folder / MERGED_ADAPTERS_FILE)

@@ -7,10 +7,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from repairgym.actors.learner.quantization import QuantizedLinear, save_merged_adapters
+from repairgym.actors.learner.quantization import MERGED_ADAPTERS_FILE, QuantizedLinear
 from repairgym.actors.learner.weights import Weight, policy_weights
 from repairgym.actors.models import checkpoint_tensors, save_config
 
@@ -31,14 +32,16 @@ def save_policy(policy: Any, folder: Path, is_writer: bool) -> None:
                 tensors[weight.name] = whole.to("cpu", copy=True)
         if is_writer:
             name = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-            files |= _write_shard(checkpoint_tensors(policy, tensors), folder / name)
+            tensors = {key: tensor.contiguous() for key, tensor in checkpoint_tensors(policy, tensors).items()}
+            folder.mkdir(parents=True, exist_ok=True)
+            save_file(tensors, folder / name, {"format": "pt"})
+            files |= dict.fromkeys(tensors, name)
     if not is_writer:
         return
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(weight.num_bytes for weight in weights)}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    if adapters := dict(_quantized_adapters(weights)):
-        save_merged_adapters(adapters, folder)
+    _save_merged_adapters(weights, folder / MERGED_ADAPTERS_FILE)
     policy.config.dtype = weights[0].source.dtype
     save_config(policy, folder)
     policy.generation_config.save_pretrained(folder)
@@ -55,15 +58,16 @@ def _plan_shards(weights: list[Weight]) -> Iterator[list[Weight]]:
     yield shard
 
 
-def _write_shard(tensors: dict[str, Tensor], path: Path) -> dict[str, str]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
-    return dict.fromkeys(tensors, path.name)
-
-
-def _quantized_adapters(weights: list[Weight]) -> Iterator[tuple[str, list[tuple[Tensor, Tensor]]]]:
+def _save_merged_adapters(weights: list[Weight], path: Path) -> None:
+    """For each 4-bit layer, saves the factors of every adapter that has been merged into its saved weights."""
+    tensors: dict[str, Tensor] = {}
     for weight in weights:
         if isinstance(weight.source, QuantizedLinear):
             own = None if weight.adapter is None else weight.factors()
             if pairs := [pair for pair in (weight.source.earlier, own) if pair is not None]:
-                yield weight.name.removesuffix(".weight"), pairs
+                lefts, rights = zip(*pairs, strict=True)
+                name = weight.name.removesuffix(".weight")
+                tensors |= {f"{name}.left": torch.cat(lefts, 1).cpu(), f"{name}.right": torch.cat(rights).cpu()}
+    if tensors:
+        path.parent.mkdir(exist_ok=True)
+        save_file(tensors, path)

@@ -3,7 +3,6 @@
 Under ZeRO-3 every rank must gather the same ones, in the same order.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from repairgym.actors.chunks import Adapter, Chunk, array_of, merge
+from repairgym.actors.chunks import merge
 from repairgym.actors.learner.quantization import QuantizedLinear
 from repairgym.actors.lora import ADAPTER
 
@@ -79,18 +78,6 @@ def plan_chunks(weights: list[Weight], chunk_bytes: int = CHUNK_BYTES) -> list[l
         chunks[-1].append(weight)
         room -= weight.num_bytes
     return chunks
-
-
-def export_chunks(weights: list[Weight], is_sender: bool) -> Iterator[Chunk]:
-    """Without the adapter. The other ranks only take part in gathering."""
-    for chunk in plan_chunks(weights):
-        tensors = {weight.name: weight.gather(merged=False) for weight in chunk}
-        yield Chunk({name: array_of(tensor) for name, tensor in tensors.items() if is_sender})
-
-
-def export_adapter(weights: list[Weight], is_sender: bool) -> Adapter:
-    factors = {weight.name: weight.factors() for weight in weights if weight.adapter is not None}
-    return {name: (array_of(left), array_of(right)) for name, (left, right) in factors.items() if is_sender}
 
 
 def _unwrapped(name: str) -> str:

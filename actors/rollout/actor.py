@@ -24,6 +24,7 @@ from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.env import Env
 
+_FATAL = (InputError,)
 _VLLM_CONCURRENCY = 8
 """Calls that vLLM batches together. When one ends its groups move on, and the next takes its place."""
 
@@ -70,7 +71,7 @@ class RolloutActor(RolloutWorker):
 
 
 def frozen_pool(model: FrozenModel, env: EnvConfig, allocation: Allocation) -> Pool:
-    return Pool(allocation, FrozenWorker, (model, env), deadline=model.rollout.deadline_seconds, fatal=(InputError,))
+    return Pool(allocation, FrozenWorker, (model, env), deadline=model.rollout.deadline_seconds, fatal=_FATAL)
 
 
 class RolloutPool(Pool):
@@ -80,21 +81,14 @@ class RolloutPool(Pool):
         self, config: RolloutConfig, allocation: Allocation, model_config: str, source: ModelSource, chat: Chat
     ) -> None:
         self.config, self.source, self.chat = config, source, chat
-        super().__init__(
-            allocation,
-            RolloutActor,
-            (config, model_config, source, chat),
-            deadline=config.deadline_seconds,
-            max_concurrency=_VLLM_CONCURRENCY if config.uses_vllm else 1,
-            fatal=(InputError,),
-        )
+        arguments, deadline = (config, model_config, source, chat), config.deadline_seconds
+        calls = _VLLM_CONCURRENCY if config.uses_vllm else 1
+        super().__init__(allocation, RolloutActor, arguments, deadline=deadline, max_concurrency=calls, fatal=_FATAL)
 
     def roll_out(self, requests: Sequence[GroupRequest], env: Env, temperature: float) -> list[Future[Ref[Group]]]:
         """Which groups share a call is fixed by their order, because rounding depends on it."""
         size = max(self.config.max_samples // self.max_concurrency // len(requests[0].seeds), 1)
-        if (
-            self.config.gpus and self.max_concurrency > 1
-        ):  # No worker has room to spare while a call has several groups.
+        if self.config.gpus and self.max_concurrency > 1:  # Calls are made small enough to fill every worker.
             size = min(size, -(-len(requests) // (self.max_concurrency * self.config.workers)))
         parts = (requests[start : start + size] for start in range(0, len(requests), size))
         calls = ((Call(RolloutActor.roll_out, part, env, temperature), len(part)) for part in parts)

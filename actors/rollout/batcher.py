@@ -5,7 +5,6 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 
@@ -41,21 +40,22 @@ class Batcher:
         version, outputs = self._run(add)
         return version, [output.result() for output in outputs]
 
-    def alone(self, work: Callable[[], object]) -> None:
+    def run_when_idle(self, work: Callable[[], object]) -> None:
         """Runs once the requests under way have ended, and before any later one begins."""
-        self._run(partial(self._when_idle, work))
+
+        def drain_and_work() -> None:
+            while self._running:
+                self._step()
+            work()
+
+        self._run(drain_and_work)
 
     def close(self) -> None:
         """Ends the thread and shuts the engine down, once the requests under way have ended."""
-        self.alone(lambda: setattr(self, "_is_open", False))
+        self.run_when_idle(lambda: setattr(self, "_is_open", False))
         self._thread.join()
         self._engine.engine_core.shutdown()
         del self._engine
-
-    def _when_idle(self, work: Callable[[], object]) -> None:
-        while self._running:
-            self._step()
-        work()
 
     def _run(self, work: Callable[[], object]) -> Any:
         done: Future[Any] = Future()

@@ -13,7 +13,7 @@ from repairgym.actors.attention.tree import TreeAttention, hidden_states
 from repairgym.actors.trees import grow_tree
 
 _PREFILL_TOKENS = 2048
-_LEAST_ROOM = 64
+_MIN_GROWTH = 64
 _FEW_ROWS, _LARGE_MATRIX = 64, 1 << 16
 
 
@@ -71,78 +71,77 @@ class SharedDecoder:
 
     def __init__(self, network: Any) -> None:
         self._network, self._device = network, network.device
-        self._shelves: dict[int, Tensor] = {}  # For each layer, [keys or values, shelves, heads, places, width]
+        self._buffers: dict[int, Tensor] = {}  # For each layer, [keys or values, buffers, heads, offsets, width]
 
     def start(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
         self._lengths = torch.tensor([len(ids) for ids in prompts], device=self._device)
-        self._used, self._shelf_of_row = self._lengths.clone(), torch.arange(len(prompts), device=self._device)
-        self._room = max(map(len, prompts)) + _LEAST_ROOM
-        self._visible = torch.arange(self._room, device=self._device) < self._lengths[:, None]
+        self._used, self._buffer_of_row = self._lengths.clone(), torch.arange(len(prompts), device=self._device)
+        self._capacity = max(map(len, prompts)) + _MIN_GROWTH
+        self._visible = torch.arange(self._capacity, device=self._device) < self._lengths[:, None]
         # A prompt that is there twice is computed with its twin.
         sizes = (len(ids) * (ids != before) for ids, before in zip(prompts, [(), *prompts], strict=False))
-        turns = [(total - 1) // _PREFILL_TOKENS for total in accumulate(sizes)]
-        parts = [list(shelves) for _, shelves in groupby(range(len(prompts)), key=turns.__getitem__)]
-        return self._logits(torch.cat([self._fill(shelves, [prompts[n] for n in shelves]) for shelves in parts]))
+        batch_of = [(total - 1) // _PREFILL_TOKENS for total in accumulate(sizes)]
+        parts = [list(buffers) for _, buffers in groupby(range(len(prompts)), key=batch_of.__getitem__)]
+        return self._logits(torch.cat([self._prefill(buffers, [prompts[n] for n in buffers]) for buffers in parts]))
 
     def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        self._shelf_of_row, self._visible = self._shelf_of_row[parents], self._visible[parents]
+        self._buffer_of_row, self._visible = self._buffer_of_row[parents], self._visible[parents]
         positions, self._lengths = self._lengths[parents], self._lengths[parents] + 1
-        self._make_room()
-        shelves, rows = self._shelf_of_row, torch.arange(len(parents), device=self._device)
-        seats = rows - torch.searchsorted(shelves, shelves)
-        places = self._used[shelves] + seats
-        self._used += shelves.bincount(minlength=len(self._used))
-        self._visible[rows, places] = True
-        num_seats, num_places, config = int(seats.max()) + 1, int(self._used.max()), self._network.config
+        self._resize_buffers()
+        buffers, rows = self._buffer_of_row, torch.arange(len(parents), device=self._device)
+        slots = rows - torch.searchsorted(buffers, buffers)
+        offsets = self._used[buffers] + slots
+        self._used += buffers.bincount(minlength=len(self._used))
+        self._visible[rows, offsets] = True
+        num_slots, length, config = int(slots.max()) + 1, int(self._used.max()), self._network.config
         # Heads that share their keys are stacked as more queries, so the keys are read once.
-        sharing = config.num_attention_heads // config.num_key_value_heads
-        mask = self._shelves[0].new_zeros(len(self._used), num_seats, sharing, num_places)
-        mask[shelves, seats] = torch.where(self._visible[:, None, :num_places], 0, -torch.inf).to(mask.dtype)
+        group_size = config.num_attention_heads // config.num_key_value_heads
+        mask = self._buffers[0].new_zeros(len(self._used), num_slots, group_size, length)
+        mask[buffers, slots] = torch.where(self._visible[:, None, :length], 0, -torch.inf).to(mask.dtype)
 
         def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-            keys, values = self._shelves[layer.layer_idx]
-            keys[shelves, :, places], values[shelves, :, places] = key, value
-            seated = query.new_zeros(*keys.shape[:2], num_seats, sharing, query.shape[2])
-            seated[shelves, :, seats] = query.unflatten(1, (-1, sharing))
-            stored = keys[:, :, :num_places], values[:, :, :num_places]
-            output = scaled_dot_product_attention(seated.flatten(2, 3), *stored, mask.flatten(1, 2)[:, None])
-            return torch.flatten(output.unflatten(2, (num_seats, sharing))[shelves, :, seats], 1)
+            keys, values = self._buffers[layer.layer_idx]
+            keys[buffers, :, offsets], values[buffers, :, offsets] = key, value
+            queries = query.new_zeros(*keys.shape[:2], num_slots, group_size, query.shape[2])
+            queries[buffers, :, slots] = query.unflatten(1, (-1, group_size))
+            stored = keys[:, :, :length], values[:, :, :length]
+            output = scaled_dot_product_attention(queries.flatten(2, 3), *stored, mask.flatten(1, 2)[:, None])
+            return torch.flatten(output.unflatten(2, (num_slots, group_size))[buffers, :, slots], 1)
 
         return self._logits(hidden_states(self._network.base_model, tokens, positions, attend))
 
     def logits_of(self, token_ids: tuple[int, ...]) -> Tensor:
         tree, tensor = grow_tree([token_ids]), partial(torch.tensor, device=self._device)
         attention = TreeAttention(tree, self._device)
-        return self._logits(
-            hidden_states(self._network.base_model, tensor(token_ids), tensor(tree.positions), attention)
-        )
+        hidden = hidden_states(self._network.base_model, tensor(token_ids), tensor(tree.positions), attention)
+        return self._logits(hidden)
 
-    def _fill(self, shelves: list[int], prompts: list[tuple[int, ...]]) -> Tensor:
+    def _prefill(self, buffers: list[int], prompts: list[tuple[int, ...]]) -> Tensor:
         """Computes the prompts as one tree, and returns the hidden state at the end of each."""
         tree, tensor = grow_tree(prompts), partial(torch.tensor, device=self._device)
         attention, width = TreeAttention(tree, self._device), max(map(len, prompts))
         nodes = torch.stack([pad(tensor(path), (0, width - len(path))) for path in tree.paths])
 
         def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-            if (number := layer.layer_idx) not in self._shelves:
-                self._shelves[number] = key.new_zeros(2, len(self._used), key.shape[1], self._room, key.shape[2])
+            if (number := layer.layer_idx) not in self._buffers:
+                self._buffers[number] = key.new_zeros(2, len(self._used), key.shape[1], self._capacity, key.shape[2])
             own = torch.stack([key, value])[:, nodes].transpose(2, 3)
-            self._shelves[number][:, shelves[0] : shelves[-1] + 1, :, :width] = own
+            self._buffers[number][:, buffers[0] : buffers[-1] + 1, :, :width] = own
             return attention(layer, query, key, value, window)
 
         hidden = hidden_states(self._network.base_model, tensor(tree.tokens), tensor(tree.positions), attend)
         return hidden[[path[-1] for path in tree.paths]]
 
-    def _make_room(self) -> None:
+    def _resize_buffers(self) -> None:
         """Shelves grow, and those without rows go, a quarter at a time, so that the copying stays in proportion."""
-        living, shelf_of_row, counts = self._shelf_of_row.unique(return_inverse=True, return_counts=True)
-        needed = int((self._used[living] + counts).max())
-        if needed <= self._room and len(living) > 0.75 * len(self._used):
+        in_use, buffer_of_row, counts = self._buffer_of_row.unique(return_inverse=True, return_counts=True)
+        needed = int((self._used[in_use] + counts).max())
+        if needed <= self._capacity and len(in_use) > 0.75 * len(self._used):
             return
-        more = needed + max(needed // 4, _LEAST_ROOM) - self._room if needed > self._room else 0
-        for layer, stored in self._shelves.items():
-            self._shelves[layer] = pad(stored[:, living], (0, 0, 0, more))
-        self._shelf_of_row, self._used, self._room = shelf_of_row, self._used[living], self._room + more
+        more = needed + max(needed // 4, _MIN_GROWTH) - self._capacity if needed > self._capacity else 0
+        for layer, stored in self._buffers.items():
+            self._buffers[layer] = pad(stored[:, in_use], (0, 0, 0, more))
+        self._buffer_of_row, self._used, self._capacity = buffer_of_row, self._used[in_use], self._capacity + more
         self._visible = pad(self._visible, (0, more))
 
     def _logits(self, hidden: Tensor) -> Tensor:
@@ -150,7 +149,7 @@ class SharedDecoder:
         return logits
 
 
-def favour_few_rows(network: torch.nn.Module) -> None:
+def speed_up_small_batches(network: torch.nn.Module) -> None:
     """A CPU multiplies a few rows by a large matrix up to twice as fast if the matrix comes first."""
 
     def forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:

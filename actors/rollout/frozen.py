@@ -94,9 +94,8 @@ def open_policy(model: str, endpoint: str | None, concurrency: int, env: EnvConf
     import torch
 
     share = RolloutConfig().gpu_memory_share / num_loaded
-    return _local_policy(
-        model, env, RolloutConfig(gpus=int(torch.cuda.is_available()), gpu_memory_share=share, batch_samples=32)
-    )
+    config = RolloutConfig(gpus=int(torch.cuda.is_available()), gpu_memory_share=share, batch_samples=32)
+    return _local_policy(model, env, config)
 
 
 def _local_policy(model: str, env: EnvConfig, config: RolloutConfig) -> LocalPolicy:

@@ -13,14 +13,13 @@ import transformers
 from torch import Tensor
 
 from repairgym.actors.attention.tree import AttentionSpec, use_tree_attention
-from repairgym.actors.chunks import Adapter, Chunk
+from repairgym.actors.chunks import Adapter, Chunk, check_chunks
 from repairgym.actors.models import empty_network, load_network
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.decoding import Decoder, RowDecoder, SharedDecoder, favour_few_rows
-from repairgym.actors.rollout.manifest import Manifest
+from repairgym.actors.rollout.decoding import Decoder, RowDecoder, SharedDecoder, speed_up_small_batches
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
 
-_SHELF_SAMPLES = 16
+_SAMPLES_PER_BUFFER = 16
 """The most that share a prompt's keys. Each pays for looking past the others' tokens."""
 
 
@@ -41,14 +40,13 @@ class TransformersSampler:
             use_tree_attention(network)
             self._decoder = SharedDecoder
         if not config.gpus:
-            favour_few_rows(network)
-        self._manifest = Manifest(network)
+            speed_up_small_batches(network)
         self.version = 0
 
     @torch.no_grad()
     def load_weights(self, version: int, chunks: Iterable[Chunk]) -> None:
         parameters = dict(self._awake().named_parameters())
-        for chunk in self._manifest.check(chunks):
+        for chunk in check_chunks(chunks, self._network):
             for name, tensor in chunk.tensors(self._device):
                 parameters[name].copy_(tensor)
         self.version = version
@@ -71,9 +69,9 @@ class TransformersSampler:
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]:
         parts = [
-            Prompt(prompt.token_ids, prompt.seeds[start : start + _SHELF_SAMPLES])
+            Prompt(prompt.token_ids, prompt.seeds[start : start + _SAMPLES_PER_BUFFER])
             for prompt in prompts
-            for start in range(0, len(prompt.seeds), _SHELF_SAMPLES)
+            for start in range(0, len(prompt.seeds), _SAMPLES_PER_BUFFER)
         ]
         tokens, logprobs = self._decode(parts, sampling)
         samples = (self._sample(*row, sampling) for row in zip(tokens.tolist(), logprobs.tolist(), strict=True))

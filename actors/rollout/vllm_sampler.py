@@ -8,11 +8,10 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from repairgym.actors.chunks import Adapter, Chunk
+from repairgym.actors.chunks import Adapter, Chunk, check_chunks
 from repairgym.actors.models import empty_network, save_config
 from repairgym.actors.rollout.batcher import Batcher
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.manifest import Manifest
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
 from repairgym.actors.rollout.vllm_adapter import AdapterSlot, lora_settings
 from repairgym.common.errors import InputError
@@ -36,12 +35,11 @@ class VllmSampler:
             os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         if not config.has_vllm_build:
-            raise InputError(
-                f"rollout.gpus is {config.gpus}, and vLLM for {'GPUs' if config.gpus else 'CPUs'} is not installed"
-            )
+            device = "GPUs" if config.gpus else "CPUs"
+            raise InputError(f"rollout.gpus is {config.gpus}, and vLLM for {device} is not installed")
         settings, path = _engine_settings(config, model), model.path
         if not model.has_weights:
-            self._manifest = Manifest(skeleton := empty_network(path))
+            self._skeleton = skeleton = empty_network(path)
             # The learner has only the language model, so the engine is built without any multimodal wrapper.
             self._config_folder = tempfile.TemporaryDirectory(prefix="repairgym-config-")
             save_config(skeleton, path := self._config_folder.name)
@@ -69,23 +67,23 @@ class VllmSampler:
         def load() -> None:
             self._wake()
             self._engine.collective_rpc("begin_loading")
-            for chunk in self._manifest.check(chunks):
+            for chunk in check_chunks(chunks, self._skeleton):
                 self._engine.collective_rpc("load_chunk", args=(chunk,))
             self._engine.collective_rpc("finish_loading")
-            self._adopt(version)
+            self._set_version(version)
 
-        self._batcher.alone(load)
+        self._batcher.run_when_idle(load)
 
     def load_adapter(self, version: int, adapter: Adapter) -> None:
         def load() -> None:
             self._wake()
             self._adapter.replace(adapter)
-            self._adopt(version)
+            self._set_version(version)
 
-        self._batcher.alone(load)
+        self._batcher.run_when_idle(load)
 
     def sleep(self) -> None:
-        self._batcher.alone(lambda: self._engine.llm_engine.is_sleeping() or self._engine.sleep(level=1))
+        self._batcher.run_when_idle(lambda: self._engine.llm_engine.is_sleeping() or self._engine.sleep(level=1))
 
     def close(self) -> None:
         """Frees the engine, so that this process can build another."""
@@ -101,29 +99,28 @@ class VllmSampler:
             if method == "finish_weight_update":
                 self._engine.collective_rpc("repack_for_cpu")
 
-        self._batcher.alone(call)
+        self._batcher.run_when_idle(call)
 
     def finish_transfer(self, version: int) -> None:
-        self._batcher.alone(lambda: self._adopt(version))
+        self._batcher.run_when_idle(lambda: self._set_version(version))
 
-    def _adopt(self, version: int) -> None:
+    def _set_version(self, version: int) -> None:
         if not self._engine.reset_prefix_cache():  # What is cached for prompts belongs to the old weights.
             raise RuntimeError("vLLM did not clear its prefix cache")
         self.version = version
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]:
         """Calls from several threads share the engine's batches."""
-        shared = {"temperature": sampling.temperature, "top_p": sampling.top_p, "max_tokens": sampling.max_tokens}
-        shared_too = {"stop_token_ids": list(sampling.stop_ids), "logprobs": 0}
-        version, results = self._generate(
-            [(prompt.token_ids, {**shared, **shared_too, "seed": seed}) for prompt in prompts for seed in prompt.seeds]
-        )
+        shared: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p, "logprobs": 0}
+        shared |= {"max_tokens": sampling.max_tokens, "stop_token_ids": list(sampling.stop_ids)}
+        requests = [(prompt.token_ids, {**shared, "seed": seed}) for prompt in prompts for seed in prompt.seeds]
+        version, results = self._generate(requests)
         samples = (_sample(result.outputs[0], version) for result in results)
         return [tuple(next(samples) for _ in prompt.seeds) for prompt in prompts]
 
     def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:
         _, [result] = self._generate([(token_ids, {"max_tokens": 1, "prompt_logprobs": 0})])
-        return _chosen(token_ids[1:], result.prompt_logprobs[1:])
+        return _logprobs_of(token_ids[1:], result.prompt_logprobs[1:])
 
     def _generate(self, requests: list[tuple[tuple[int, ...], dict[str, Any]]]) -> tuple[int, list[Any]]:
         """The version of the weights that answered, and each request's final output."""
@@ -166,8 +163,8 @@ def _engine_settings(config: RolloutConfig, model: ModelSource) -> dict[str, Any
 
 def _sample(output: Any, version: int) -> Sample:
     stop_reason = "stop" if output.finish_reason == "stop" else "length"
-    return Sample(tuple(output.token_ids), _chosen(output.token_ids, output.logprobs), stop_reason, version)  # type: ignore[arg-type]
+    return Sample(tuple(output.token_ids), _logprobs_of(output.token_ids, output.logprobs), stop_reason, version)  # type: ignore[arg-type]
 
 
-def _chosen(token_ids: Sequence[int], steps: Sequence[Any]) -> tuple[float, ...]:
+def _logprobs_of(token_ids: Sequence[int], steps: Sequence[Any]) -> tuple[float, ...]:
     return tuple(step[token].logprob for token, step in zip(token_ids, steps, strict=True))

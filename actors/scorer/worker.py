@@ -63,7 +63,7 @@ class Scorer:
         ]
         trajectories, reports = zip(*scored, strict=True)
         experience = Experience.of(group.episodes[0].prompt_ids, trajectories)
-        figures = tuple(map(_figures, reports))
+        figures = tuple(map(_metrics_of, reports))
         void_reason = next(filter(None, (report.verdict.void_reason for report in reports)), None)
         return Scored(experience, GroupSummary(group.task.id, experience.size, figures, void_reason), reports)
 
@@ -116,7 +116,7 @@ def _apply_scores(episode: Episode, scores: dict[RewardConfig, Score]) -> tuple[
     return trajectory, replace(report, earlier_replies=tuple(turn.text for turn in earlier) or None)
 
 
-def _figures(report: SampleReport) -> dict[str, float]:
+def _metrics_of(report: SampleReport) -> dict[str, float]:
     """The metrics of a step are the means of these."""
     verdict, figures = report.verdict, dict[str, float]()
     if report.leak is not None:
