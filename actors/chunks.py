@@ -1,4 +1,4 @@
-"""Weights on their way from the learner to a sampler, as arrays, which the object store hands over without a copy."""
+"""Weights on their way from the learner to a sampler. They are NumPy arrays, which Ray passes without a copy."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,17 +19,20 @@ Adapter = Mapping[str, tuple[Array, Array]]
 
 @dataclass(frozen=True)
 class Chunk:
+    """Some of a model's tensors by name, and the LoRA factors that are to be merged into them."""
+
     arrays: Mapping[str, Array]
     adapter: Adapter = field(default_factory=dict)
 
     def tensors(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-        """With the adapter merged in. They are only to be read."""
+        """Yields each tensor with its adapter merged in. It may share the object store's memory, so only read it."""
         for name, array in self.arrays.items():
             factors = [tensor_of(factor).to(device) for factor in self.adapter.get(name, ())]
             yield name, merge(tensor_of(array).to(device), *factors) if factors else tensor_of(array)
 
 
 def with_adapter(chunks: Iterable[Chunk], adapter: Adapter) -> Iterator[Chunk]:
+    """Gives each chunk the factors for its own tensors."""
     unused = dict(adapter)
     for chunk in chunks:
         yield replace(chunk, adapter={name: unused.pop(name) for name in chunk.arrays if name in unused})
@@ -57,12 +60,12 @@ def merge(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 
 def array_of(tensor: Tensor) -> Array:
-    """NumPy has no bfloat16, so its bits travel as int16."""
+    """Converts a tensor for the object store. NumPy has no bfloat16, so those bits travel as int16."""
     tensor = tensor.detach().cpu().contiguous()
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def tensor_of(array: Array) -> Tensor:
-    with warnings.catch_warnings(action="ignore"):  # About arrays that cannot be written to.
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the array is read-only.
         tensor = torch.from_numpy(array)
     return tensor.view(torch.bfloat16) if array.dtype == np.int16 else tensor

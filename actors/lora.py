@@ -11,7 +11,7 @@ ADAPTER = "default"
 
 
 def add_adapter(network: Any, config: LoraConfig) -> Any:
-    """Returns the network, in which only the adapter is trainable. Raises ValueError if no layer has such a name."""
+    """Adds the adapter and freezes all other weights. Raises ValueError if a module name matches no layer."""
     import peft
 
     modules: Any = list(config.modules or ()) or "all-linear"
@@ -22,6 +22,6 @@ def add_adapter(network: Any, config: LoraConfig) -> Any:
 
 
 def linear_layers(network: Any) -> dict[str, nn.Linear]:
-    """All but the output head, by name. Routers and stacked experts are not of this type."""
+    """The linear layers by name, except the output head. Routers and stacked experts are not `nn.Linear`."""
     head = network.get_output_embeddings()
     return {name: layer for name, layer in network.named_modules() if type(layer) is nn.Linear and layer is not head}

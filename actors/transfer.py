@@ -6,7 +6,7 @@ from typing import Any, Literal
 from repairgym.common.errors import InfrastructureError
 
 Backend = Literal["nccl", "ipc"]
-"""Which of vLLM's transfers: between GPUs, or between processes on one GPU."""
+"""vLLM's way to transfer weights: `nccl` between GPUs, or `ipc` between processes on one GPU."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Weights:
 
     version: int
     frozen_since: int | None
-    """Under LoRA only the adapter changes, and the chunks stay the same for as long as this does."""
+    """Under LoRA, the stage that loaded the frozen weights. The chunks stay the same for as long as this does."""
     chunks: list[Any]
     """Empty if the weights have already gone from device to device."""
     adapter: Any

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class PrefixTree:
+    """A tree with one node for each token. `tokens`, `positions` and `subtree_ends` are indexed by node."""
+
     tokens: NDArray[np.int64]
     positions: NDArray[np.int64]
     subtree_ends: NDArray[np.int64]

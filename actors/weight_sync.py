@@ -16,7 +16,7 @@ _PROBE_TOKENS = 64
 
 
 def choose_transfer(config: RolloutConfig, rollout: Allocation, learner: Allocation) -> Backend | None:
-    """None is the object store. NCCL cannot join two processes on one GPU, and IPC cannot leave a GPU."""
+    """Chooses a backend, or None for the object store. NCCL needs separate GPUs, and IPC needs a shared one."""
     if config.weight_transfer != "auto" or not (config.uses_vllm and rollout.gpus and learner.gpus):
         return None
     ours, theirs = set(rollout.bundle_indices), set(learner.bundle_indices)
@@ -49,7 +49,7 @@ class WeightSync:
         return max((gap for gap in gaps if gap is not None), default=None)
 
     def detach(self) -> None:
-        """The learner is about to load another model, which a worker that starts meanwhile must not be sent."""
+        """Stops sending weights to workers that start, because the learner is about to load another model."""
         self._rollout.set_catch_up(None)
         self._has_frozen_weights = False
 
@@ -58,7 +58,7 @@ class WeightSync:
 
     @contextlib.contextmanager
     def sleep_for_training(self) -> Iterator[None]:
-        """Workers that share GPUs with the learner leave it their memory meanwhile."""
+        """Puts workers that share GPUs with the learner to sleep, so that it has their memory for a step."""
         if self._rollout.config.sleep:
             self._rollout.broadcast(Call(RolloutActor.sleep))
         yield

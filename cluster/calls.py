@@ -45,9 +45,9 @@ class Job:
 
 
 def choose(queue: deque[Job], served: Collection[Hashable], idle: Sequence[Collection[Hashable]]) -> Job | None:
-    """The oldest call, unless this worker is better placed for a later one, or an idle worker is for that one.
+    """Picks a free worker's next job: the oldest, except that jobs go to workers that have served their affinity.
 
-    Each worker is known by the affinities that it has served.
+    `served` holds this worker's affinities, and `idle` those of each worker that could take a job now.
     """
     window = list(itertools.islice(queue, _AFFINITY_WINDOW))
     if not window or window[0].affinity is None:

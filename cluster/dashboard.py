@@ -28,6 +28,8 @@ _TRANSFER_SECONDS = 24 * 3600
 
 
 class Dashboard:
+    """A client of one cluster's dashboard, which submits, follows and stops jobs."""
+
     def __init__(self, address: str) -> None:
         self.address = (address if "://" in address else f"http://{address}").rstrip("/")
         for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
@@ -47,7 +49,7 @@ class Dashboard:
             return list(state.list_nodes(self.address, limit=10_000, raise_on_missing_output=False))
 
     def jobs(self) -> list[Any]:
-        """Those that were submitted, oldest first."""
+        """Lists the jobs that users have submitted, oldest first."""
         with self._translating_errors():
             found = [job for job in self._jobs.list_jobs() if job.submission_id and _HIDDEN not in (job.metadata or {})]
         return sorted(found, key=lambda job: job.start_time or 0)
@@ -62,7 +64,7 @@ class Dashboard:
         raise Refused(f"there is no job {job_id} at {self.address}; see `repairgym jobs list`")
 
     def submit(self, name: str, command: Sequence[str], folder: Path) -> str:
-        """The command runs in a copy of the folder, and so do its actors."""
+        """Starts a job and returns its id. The command runs in a copy of the folder, and so do its actors."""
         environment = {"working_dir": str(folder), "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)}}
         return self._submit(command, submission_id=f"{name}-{uuid.uuid4().hex[:6]}", runtime_env=environment)
 
@@ -107,7 +109,7 @@ class Dashboard:
                 self._jobs.delete_job(job_id)
 
     def read_file(self, node_id: str, name: str) -> Iterator[bytes]:
-        """One from a node's folder of logs. Ray's own `get_log` would need the cluster's inner port."""
+        """Streams a file from a node's log folder. Ray's own `get_log` would need the cluster's internal port."""
         query = {"node_id": node_id, "filename": name, "lines": -1, "timeout": _TRANSFER_SECONDS}
         options = {"headers": get_auth_headers_if_auth_enabled({}), "stream": True, "timeout": 600}
         with self._translating_errors(), requests.get(f"{self.address}/api/v0/logs/file", query, **options) as reply:

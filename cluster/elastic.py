@@ -1,4 +1,4 @@
-"""Sizes a pool: to its queue, within bounds that a user can change while it runs."""
+"""Resizes a pool to fit its queue, within bounds that a user can change while it runs."""
 
 import math
 import threading
@@ -22,12 +22,14 @@ _SUFFIX = "/scaler"
 
 @dataclass(frozen=True)
 class Bounds:
+    """The fewest and the most workers that a pool may have."""
+
     least: int
     most: int
 
 
 class Sizer:
-    """Grows to what the work has needed all through the last moments, and shrinks to what it needed at its peak."""
+    """Chooses a pool's size. It grows to a need that lasts `GROW_SECONDS`, and shrinks to the peak of recent need."""
 
     def __init__(self, max_concurrency: int, idle_seconds: float) -> None:
         self._max_concurrency, self._idle_seconds = max_concurrency, idle_seconds
@@ -46,7 +48,7 @@ class Sizer:
 
 
 class ScalerActor:
-    """The pool lives in a driver, which nobody can call. So its bounds and its load are left here."""
+    """A named actor through which `repairgym scale` reaches a pool, since nobody can call the pool's driver."""
 
     def __init__(self, bounds: Bounds) -> None:
         self._bounds, self._load = bounds, Load(0, 0, 0, 0, 0)
@@ -61,7 +63,7 @@ class ScalerActor:
 
 
 class Scaler:
-    """It outlives the pools that it is given, so a size that was asked for survives a restart."""
+    """Resizes a pool from a background thread. It outlives its pools, so a requested size survives a restart."""
 
     def __init__(self, run: str, bounds: Bounds, idle_seconds: float) -> None:
         self._run, self._bounds, self._idle_seconds = run, bounds, idle_seconds
@@ -96,13 +98,13 @@ class Scaler:
 
 
 def find_scalers() -> list[tuple[str, "ray.actor.ActorHandle"]]:
-    """Those of every run on the cluster, each with its run's name."""
+    """Finds the scaler of every run on the cluster, each with its run's name."""
     named = [each for each in ray.util.list_named_actors(all_namespaces=True) if each["name"].endswith(_SUFFIX)]
     return [(each["name"].removesuffix(_SUFFIX), ray.get_actor(**each)) for each in named]
 
 
 def rebound(scaler: "ray.actor.ActorHandle", bounds: Bounds, seconds: float) -> Load:
-    """Waits for the pool to come within them, but no longer than `seconds`."""
+    """Sets a pool's bounds, and waits up to `seconds` for it to come within them."""
     deadline = time.monotonic() + seconds
     while True:
         try:

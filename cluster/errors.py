@@ -1,4 +1,4 @@
-"""How the cluster can fail."""
+"""The errors that Ray and its actors can cause."""
 
 
 class ClusterError(Exception):

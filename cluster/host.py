@@ -45,14 +45,14 @@ class Host:
     """The Ray actor that holds a pool's worker and calls its methods."""
 
     def start(self, role: str, threads: int, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        """Not a constructor, so that an error reaches the driver as itself."""
+        """Builds the worker. This is no constructor, so that an error reaches the driver with its own type."""
         tune_process(threads)
         self._role = role
         with translating_out_of_memory(role, "start"):
             self._worker = factory(*arguments)
 
     def call(self, method: str, num_outputs: int | None, *arguments: Any) -> Any:
-        """Returns the seconds taken first: from that alone the driver knows that the call succeeded.
+        """Calls the worker, and returns first the seconds taken, from which the driver knows that it succeeded.
 
         The result follows whole, or, given `num_outputs`, as that many objects.
         """
@@ -79,7 +79,7 @@ def translating_out_of_memory(role: str, method: str) -> Iterator[None]:
 
 
 def tune_process(threads: int) -> None:
-    """Ray would give every actor one thread. And glibc would hand each freed tensor back, to fault it in again."""
+    """Sets an actor's thread count, which Ray leaves at one, and has glibc keep freed memory to save page faults."""
     restore_proxies()
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
@@ -93,7 +93,7 @@ def tune_process(threads: int) -> None:
 
 
 def actor_options(share: Allocation, slot: int) -> dict[str, Any]:
-    """`slot` says which of the role's reserved places the actor takes, if the role has any.
+    """Ray's options for one actor. `slot` says which of the role's reserved bundles it takes, if there are any.
 
     A name is never used twice, since Ray frees that of a dead actor only after a while.
     """
@@ -111,13 +111,13 @@ def actor_options(share: Allocation, slot: int) -> dict[str, Any]:
 
 
 def no_room(share: Allocation) -> ClusterError:
-    """The plan cannot rule out that other jobs, or lost nodes, leave no node with enough room."""
+    """The error for when other jobs or lost nodes leave no node with enough room, which a plan cannot rule out."""
     needs = describe(share.bundle)
     return ClusterError(f"waited {share.wait_seconds:g} s for a node with {needs} free for the {share.role}")
 
 
 def await_all(refs: Sequence[Ref[T]], seconds: float, purpose: str) -> list[T]:
-    """The results. The first failure is raised at once, as the actor raised it."""
+    """Waits for the results, within a deadline. The first failure is raised at once, as the actor raised it."""
     deadline, pending, results = time.monotonic() + seconds, list(refs), {}
     try:
         while pending:

@@ -1,4 +1,4 @@
-"""Figures for Prometheus, through Ray's metrics. Each is named `ray_repairgym_NAME`."""
+"""Metrics for Prometheus, which Ray exports as `ray_repairgym_NAME`, and a stopwatch for a pool's busy time."""
 
 import contextlib
 import threading
@@ -27,7 +27,7 @@ def time_call(seconds: float, **tags: str) -> None:
 
 
 def report(set_gauges: Callable[[], None]) -> Callable[[], None]:
-    """Ray forgets a gauge that is not set again, so this sets them until the function that it returns is called."""
+    """Keeps calling `set_gauges`, as Ray forgets a gauge that is not set again. Returns a function that stops it."""
     stopped = threading.Event()
 
     def repeat() -> None:
@@ -45,6 +45,8 @@ def _metric(kind: Any, name: str, tag_keys: tuple[str, ...]) -> Any:
 
 
 class Stopwatch:
+    """Measures the wall time in which at least one of several threads was at work."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._num_running = 0

@@ -22,11 +22,13 @@ from repairgym.cluster.session import check_reachable, node_variables
 
 _START_SECONDS, _STOP_SECONDS = 180, 20
 _MARK = "REPAIRGYM_NODE"
-"""Every process of a node inherits it, so they are found even if their parent was killed."""
+"""Every process of a node inherits this variable, so they are found even if their parent was killed."""
 
 
 @dataclass(frozen=True)
 class NodeConfig:
+    """The options of `repairgym cluster up`."""
+
     join: str | None = None
     host: str | None = None
     port: int = 6379
@@ -40,11 +42,13 @@ class NodeConfig:
 
 @dataclass(frozen=True)
 class Node:
+    """The record of a node that we started, by which its processes are found again."""
+
     mark: str
     address: str
-    """The head's."""
+    """The head's address."""
     dashboard: str | None
-    """None unless this is the head."""
+    """The dashboard's URL, if this node is the head."""
 
     def processes(self) -> list[psutil.Process]:
         found = []
@@ -60,7 +64,7 @@ def started_nodes(records: Path) -> list[Node]:
 
 
 def start_node(config: NodeConfig, records: Path) -> Node:
-    """It outlives this process. Without `host`, a head listens on loopback, and no other node can join."""
+    """Starts a node that outlives this process. Without `host`, a head is on loopback, and no node can join it."""
     host, mark = config.host or "127.0.0.1", uuid.uuid4().hex
     variables = {"RAY_USAGE_STATS_ENABLED": "0", **os.environ, **node_variables(), _MARK: mark}
     variables.pop("RAY_ADDRESS", None)

@@ -32,7 +32,7 @@ def pack(plan: Mapping[str, Allocation]) -> tuple[list[dict[str, float]], dict[s
 
 
 class Reservation:
-    """It holds the resources of the roles that have GPUs and no reservation yet, or of `every_role`.
+    """A placement group for the roles that have GPUs and no reservation yet, or for `every_role`.
 
     Its `plan` puts their actors in those places. The request is made at once, and `wait` waits for it to be granted.
     """

@@ -18,6 +18,8 @@ SHARED_CPUS = 0.1
 
 @dataclass(frozen=True)
 class Demand:
+    """The workers that a role asks for, and the resources of each."""
+
     role: str
     workers: int
     cpus: float | None = None
@@ -28,6 +30,8 @@ class Demand:
 
 @dataclass(frozen=True)
 class Allocation:
+    """The resources that each of a role's workers gets, and where."""
+
     role: str
     workers: int
     cpus: float
@@ -35,7 +39,7 @@ class Allocation:
     threads: int
     dedicated: bool = False
     run: str = "repairgym"
-    """Names its actors and their metrics."""
+    """The run's name, which labels its actors and their metrics."""
     wait_seconds: float = WAIT_SECONDS
     """How long the role may be without a node."""
     placement: Any = None
@@ -57,7 +61,7 @@ def node_resources() -> list[dict[str, float]]:
 def make_plan(
     demands: Sequence[Demand], nodes: Sequence[Mapping[str, float]], run: str = "repairgym", wait_seconds: float = 0
 ) -> dict[str, Allocation]:
-    """Raises DoesNotFit, with need against supply, unless the run is willing to wait for more nodes."""
+    """Allocates each role's resources. Raises DoesNotFit if they are lacking, unless the run will wait for nodes."""
     plan, has_sandbox = {}, any(node.get(SANDBOX) for node in nodes)
     for demand in demands:
         dedicated = has_sandbox if demand.dedicated is None else demand.dedicated
@@ -82,7 +86,7 @@ def _check_totals(plan: Mapping[str, Allocation], nodes: Sequence[Mapping[str, f
 
 
 def _check_placement(allocations: list[Allocation], nodes: Sequence[Mapping[str, float]]) -> None:
-    """Largest first, each worker on the node with the most room."""
+    """Raises DoesNotFit unless all workers fit when the largest goes first, to the node with the most room."""
     free = [{name: node.get(name, 0) for name in _UNITS} for node in nodes]
     for share in sorted(allocations, key=lambda share: (-share.gpus, -share.cpus)):
         cores = next(iter(share.bundle))

@@ -109,12 +109,12 @@ class Pool:
         return results
 
     def gather(self, call: Call[T]) -> list[T]:
-        """A broadcast whose results are small, and wanted here."""
+        """Broadcasts a call and fetches its results, which should be small."""
         return [fetch(result) for result in self.broadcast(call)]
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """No queued call runs meanwhile, and no worker joins. Calls under way finish first."""
+        """Holds back queued calls and new workers for a `with` block. It first waits for the calls under way."""
         with self._joining:
             with self._changed:
                 self._is_paused = True
@@ -127,7 +127,7 @@ class Pool:
                     self._changed.notify_all()
 
     def wait_until_ready(self, count: int | None = None) -> None:
-        """Until that many workers are; by default all."""
+        """Waits until `count` workers are ready, or by default all."""
         with self._changed:
             while self.failure is None and (load := self.load()).ready < (count or load.ready + load.starting):
                 if not self._changed.wait(self.allocation.wait_seconds) and not all(w.is_placed for w in self._workers):
@@ -147,7 +147,7 @@ class Pool:
             return Load(*workers, len(self._queue), sum(worker.num_busy for worker in self._workers))
 
     def resize(self, size: int) -> None:
-        """The youngest workers leave, once they have finished what they are doing."""
+        """Adds workers, or has the newest leave once they have finished their calls."""
         with self._changed:
             staying = sorted((w for w in self._workers if not w.is_leaving), key=lambda worker: not worker.is_ready)
             for worker in staying[size:]:
@@ -189,7 +189,7 @@ class Pool:
         threading.Thread(target=self._start, args=(worker, attempt), daemon=True).start()
 
     def _start(self, worker: Worker, attempt: int) -> None:
-        """A node may die under a starting worker. But if the very first one raises, no other would do better."""
+        """Starts a worker, and retries as its node may die. An error of the very first would recur, so is fatal."""
         try:
             if self._await_node(worker):
                 share = self.allocation
@@ -221,7 +221,7 @@ class Pool:
             threading.Thread(target=self._serve, args=(worker,), daemon=True).start()
 
     def _await_node(self, worker: Worker) -> bool:
-        """False if it is no longer wanted. It may wait for ever while others do the work."""
+        """Waits for a node, without limit while other workers have one. False if the worker is no longer wanted."""
         placed, last_served = worker.actor.__ray_ready__.remote(), time.monotonic()
         while not (worker.is_leaving or self.failure or ray.wait([placed], timeout=1)[0]):
             if any(other.is_placed for other in list(self._workers)):
@@ -260,7 +260,7 @@ class Pool:
 
     def _run(self, job: Job, worker: Worker) -> None:
         try:
-            if job.attempts:  # A node takes many workers with it, and they must not use up the call's attempts.
+            if job.attempts:  # Many workers die with one node, and they must not use up the call's attempts.
                 worker.ping()
             job.attempts += 1
             with self._busy.running():

@@ -21,17 +21,17 @@ _OBJECT_STORE_SHARE = 0.2
 _NO_PROBES = {"http_proxy": "http://", "no_proxy": "localhost,127.0.0.1", "grpc_proxy": ""}
 _OWN_PROXIES = "REPAIRGYM_PROXIES"
 _ONE_ATTEMPT = {"RAY_gcs_server_port_wait_time_s": "1"}
-"""Where something other than a head has the port, Ray would try twenty times, for 40 seconds each."""
+"""Limits joining to one attempt. If something other than a head has the port, Ray would try 20 times, 40 s each."""
 
 
 def job_id() -> str | None:
-    """Where this process is a job that was submitted to Ray."""
+    """The id of the submitted Ray job that this process is, if it is one."""
     config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
     return config.get("metadata", {}).get("job_submission_id") or None
 
 
 def node_variables() -> dict[str, str]:
-    """For a Ray that we start. Its jobs find the `repairgym` command, and undo the rest with `restore_proxies`."""
+    """The environment of a Ray that we start. Its jobs find `repairgym`, and undo the rest by `restore_proxies`."""
     path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     proxies = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in _NO_PROBES}
     return {**_NO_PROBES, _OWN_PROXIES: json.dumps(proxies), "PATH": path}
@@ -80,9 +80,9 @@ def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bo
 
 
 def _outside_our_process_group() -> contextlib.AbstractContextManager[object]:
-    """A SIGTERM to our group, as `timeout` sends it, must leave Ray up to finish the step. Ray has no setting for that.
+    """Starts Ray in its own process group, so that it survives a SIGTERM to ours, as from `timeout`, to end the step.
 
-    Only Linux ends Ray's processes with their parent. Elsewhere Ray needs the group to do so.
+    Ray has no setting for that. Only Linux ends Ray's processes with their parent; elsewhere they must share our group.
     """
     from unittest.mock import patch
 
@@ -104,7 +104,7 @@ def _job_cluster() -> str | None:
 
 
 def check_reachable(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Raises OSError if nothing listens at the address. Ray itself would keep trying for many minutes."""
     parts = urlsplit(address if "://" in address else f"//{address}")
     if parts.hostname and parts.port:
         socket.create_connection((parts.hostname, parts.port), timeout=10).close()

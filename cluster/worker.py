@@ -14,10 +14,12 @@ from repairgym.cluster.plan import Allocation
 
 START_SECONDS = 1800
 PING_SECONDS = 60
-"""An actor that takes longer than this to say that it is there has hung."""
+"""An actor that takes longer than this to answer a ping has hung."""
 
 
 class Worker:
+    """The driver's handle on one actor, and that actor's state in the pool."""
+
     def __init__(self, allocation: Allocation, slot: int, max_concurrency: int, deadline: float) -> None:
         self._role, self.slot, self._max_concurrency, self._deadline = allocation.role, slot, max_concurrency, deadline
         concurrency = 1 if max_concurrency == 1 else max_concurrency + 2  # For a broadcast, and for pings and `close`.
@@ -28,12 +30,12 @@ class Worker:
         self.served: deque[Hashable] = deque(maxlen=16)
 
     def submit(self, call: Call[Any]) -> tuple[Ref[Any], Ref[Any]]:
-        """Outside the queue. The first ref only says that the call succeeded, and the second is its result."""
+        """Sends a call past the queue. The first ref only says that it succeeded, and the second is its result."""
         receipt, result = self.actor.call.options(num_returns=2).remote(call.method, None, *call.arguments)
         return receipt, result
 
     def wait(self, call: Call[Any], receipt: Ref[Any], *outputs: Ref[Any]) -> float:
-        """The seconds that the call took. A worker with a spare thread must answer pings meanwhile."""
+        """Waits for a call, and returns its seconds. A worker with a spare thread must answer pings meanwhile."""
         remaining, can_ping = self._deadline, self._max_concurrency > 1
         while can_ping and remaining > PING_SECONDS and not ray.wait([receipt], timeout=PING_SECONDS / 4)[0]:
             remaining -= PING_SECONDS / 4

@@ -56,7 +56,7 @@ class Chat:
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(stop for stop in stops if stop is not None))
 
     def check_template_kwargs(self) -> None:
-        """A template ignores an argument that it does not know, so a misspelt one would silently have no effect."""
+        """Raises for an argument that the template does not mention, since it would ignore a misspelt one."""
         words = sorted(set(re.findall(r"\w+", str(self._tokenizer.chat_template))))
         if unknown := next((name for name in self._options if name not in words), None):
             hint = "".join(f"; did you mean {word!r}?" for word in difflib.get_close_matches(unknown, words, n=1))
@@ -113,7 +113,7 @@ class Chat:
 
     @lru_cache(maxsize=1024)  # noqa: B019
     def _prompt_ids(self, messages_json: str) -> tuple[int, ...]:
-        """Cached, because every episode of a group is measured and sampled with the same prompt."""
+        """Encodes a prompt. It is cached, as every episode of a group is measured and sampled with the same one."""
         messages = json.loads(messages_json)
         if messages[0]["role"] == RAW:
             return tuple(self._tokenizer.encode(messages[0]["content"], verbose=False))

@@ -25,15 +25,15 @@ class EnvConfig(Record):
     reasoning: bool = False
     """Asks for an account of the bug before the repair."""
     system_prompt: str | None = None
-    """None leaves it to the model's chat template."""
+    """The system message. None leaves it to the model's chat template."""
     template: str | None = None
-    """In place of our prompt: Jinja, with `description`, `code`, `language` and `feedback`."""
+    """A Jinja template that replaces our prompt, with `description`, `code`, `language` and `feedback`."""
     chat: bool = True
     """False gives the model the prompt as it stands, without its chat template."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Arguments of the model's chat template, such as `enable_thinking: false` or `reasoning_effort: low`."""
     endpoint_parameters: dict[str, JsonValue] = Field(default_factory=dict)
-    """More of each request to an endpoint, such as `reasoning_effort: high`. A null leaves one of ours out."""
+    """Extra fields for each request to an endpoint, such as `reasoning_effort: high`. A null removes one of ours."""
     reply_prefix: str = ""
     """The start of the reply, such as an opening fence, where the template has already written it."""
     max_prompt_tokens: int = Field(default=2048, ge=1)

@@ -25,6 +25,8 @@ _TEST_PATH = re.compile(r"(^|/)(tests?/|test_|conftest\.py)|_test\.\w+$|Test\.ja
 
 @dataclass(frozen=True, order=True)
 class _Passage:
+    """Consecutive lines of a file, which are retrieved as one unit. `first_line` counts from 0."""
+
     path: str
     first_line: int
     text: str
@@ -36,7 +38,7 @@ def with_context(
     """The task with as many of the best passages as `fits` allows, and with its reference as whole files.
 
     Passages are ranked by BM25 against the description. `oracle` takes them from the files that the reference
-    changes, those that it changes first.
+    changes, and puts the passages that it changes first.
     """
     sources = ChainMap(task.files, tree)  # type: ignore[arg-type]
     patch = reference_of(task)
@@ -70,7 +72,7 @@ def hides_the_repair(task: Task) -> bool:
 
 
 def around(task: Task, places: Sequence[tuple[str, range]], fits: Callable[[Task], bool]) -> Task:
-    """The task showing these lines of its files, in this order, and then as much as fits of what is nearest them."""
+    """The task with a context of these lines of its files, in this order, and then as many nearby ones as fit."""
 
     def nearness(passage: _Passage) -> tuple[int, int]:
         first, last = passage.first_line + 1, passage.first_line + PASSAGE_LINES
@@ -121,7 +123,7 @@ def _passages(path: str, text: str) -> list[_Passage]:
 
 
 def _words(text: str) -> list[str]:
-    """Each name whole, and its snake-case and camel-case parts."""
+    """Splits text into search terms: each name whole, and its snake-case and camel-case parts."""
     return [word.lower() for word in re.findall(r"\w+", text) + re.findall(r"[A-Z]?[a-z]{2,}", text)]
 
 

@@ -14,7 +14,7 @@ from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import RAW, TOO_LONG, GenerationRequest, Turn, estimate_tokens
 
 _PAUSES = (0.5, 1, 2, 4)
-"""In seconds, before each further try."""
+"""The seconds to wait before each retry."""
 _REPLY_SECONDS, _NOTICE_SECONDS = 1200, 60
 _TOO_LONG_SIGNS = ("context_length_exceeded", "context length", "context window", "context size", "prompt is too long")
 _log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class _TryAgain(Exception):
 
 
 class EndpointPolicy:
-    """Any OpenAI-compatible server. The key, if it needs one, is OPENAI_API_KEY."""
+    """A `Policy` at any OpenAI-compatible server. The key, if it needs one, is OPENAI_API_KEY."""
 
     count_tokens = staticmethod(estimate_tokens)
 
@@ -36,10 +36,10 @@ class EndpointPolicy:
         self._client = openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=_REPLY_SECONDS)
         self._url, self._model, self._env, self._concurrency = url, model, env, concurrency
         self._refused: set[str] = set()
-        """Those of our own parameters that the model does not take."""
+        """The parameters of ours that the model has refused."""
 
     def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
-        """After a failure, the replies already under way are still delivered."""
+        """Yields replies as they arrive. After a failure, those already under way are still delivered."""
         waiting, stopped = enumerate(requests), threading.Event()
         arrivals: queue.SimpleQueue[tuple[int, Turn] | Exception | None] = queue.SimpleQueue()
 
@@ -115,7 +115,7 @@ class EndpointPolicy:
         return {name: value for name, value in (body | self._env.endpoint_parameters).items() if value is not None}
 
     def _drop_refused_parameter(self, body: dict[str, Any], message: str) -> bool:
-        """Reasoning models take their limit under another name, and choose their own sampling."""
+        """Notes a parameter that the error refuses. Reasoning models rename the limit and fix their own sampling."""
         ours = (name for name in ("max_tokens", "temperature", "top_p", "seed") if name in body and name in message)
         name = next((name for name in ours if name not in self._env.endpoint_parameters), None)
         if name is None or "support" not in message.lower():
@@ -127,7 +127,7 @@ class EndpointPolicy:
 
 
 def _parse_reply(body: str, is_raw: bool) -> Turn:
-    """Thinking that the server sets apart is left out."""
+    """Reads a server's response, without any thinking that it returns in a separate field."""
     try:
         choice = json.loads(body)["choices"][0]
         content, ending = choice["text"] if is_raw else choice["message"].get("content"), choice.get("finish_reason")

@@ -84,7 +84,7 @@ class BatchedEnv:
         return list(map(transition, conversations, episodes))
 
     def _grade(self, attempts: list[Attempt], rng: np.random.Generator) -> list[Attempt]:
-        """Raises where the sandbox failed, so that our failure never becomes a reward."""
+        """Adds edits and verdicts. A sandbox failure raises, so that it never becomes a reward."""
         if self.editor is not None:
             requests = [EditRequest(attempt.task, attempt.text, int(rng.integers(2**31))) for attempt in attempts]
             edits = self.editor.edit(requests, self.editing)
@@ -93,7 +93,7 @@ class BatchedEnv:
 
 
 class TextEnv(gymnasium.Env[str, str]):
-    """One episode at a time."""
+    """A Gymnasium environment that runs one episode at a time."""
 
     def __init__(self, batched: BatchedEnv) -> None:
         self.batched, self.observation_space, self.action_space = batched, AnyText(), AnyText()

@@ -55,9 +55,9 @@ class RepairEnv(Env):
         return write_reply(task.files, changes, self.config.reply_format, name_files=name_files).removeprefix(bare)
 
     def restate(self, task: Task, text: str) -> str:
-        """Another's reply, as the policy should write it: its reasoning if that is asked for, and then its patch.
+        """Rewrites another model's reply as the policy should write it: any reasoning asked for, then the patch.
 
-        One whose patch does not fit the task's own files is left as it is.
+        A reply whose patch does not fit the task's own files is left as it is.
         """
         try:
             repair = self.write(task, self.fresh(lenient=True).read(task, text).patch.apply(task.files))
@@ -67,7 +67,7 @@ class RepairEnv(Env):
         return f"{reasoning}\n\n{repair}" if reasoning else repair
 
     def read(self, task: Task, text: str) -> Reply:
-        """A patch in another format than the one asked for is still run, but counts as missing."""
+        """Finds the patch in a reply. One in another format than was asked for is still run, but counts as missing."""
         reply = read_reply(self.config.reply_prefix + text, task.shown, lenient=self.lenient)
         return reply if reply.format in (None, self.config.reply_format) else replace(reply, form="missing")
 

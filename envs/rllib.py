@@ -24,7 +24,7 @@ Batch = dict[str, Any]
 
 
 class TokenVectorEnv(VectorEnv[Any, Any, Any]):
-    """Prompts are padded on the left, and replies on the right. RLlib takes a step of its own to reset."""
+    """A `TextVectorEnv` in token ids. Prompts are padded on the left, replies on the right. A reset takes a step."""
 
     def __init__(self, text: TextVectorEnv, chat: Chat) -> None:
         self._text, self._chat, self.num_envs, self._has_ended = text, chat, text.num_envs, False
@@ -71,7 +71,7 @@ class _WholeReply:
 
 
 class LanguageModule(TorchRLModule, ValueFunctionAPI):  # type: ignore[misc]
-    """Its `model_config` has `model`, `temperature` and `stop_ids`. The critic reads the prompt's last token."""
+    """A policy whose `model_config` has `model`, `temperature` and `stop_ids`. Its critic reads the prompt's end."""
 
     def setup(self) -> None:
         self.action_dist_cls = _WholeReply
@@ -142,5 +142,5 @@ def _trimmed(rows: Tensor) -> Tensor:
 
 
 def _spread(values: Tensor, is_live: Tensor) -> Tensor:
-    """With zeros for the rows that RLlib adds after each episode's end."""
+    """Puts the values in the live rows, and zeros in the rows that RLlib adds after each episode's end."""
     return values.new_zeros(len(is_live), values.shape[1]).index_put((is_live,), values)

@@ -22,7 +22,7 @@ _ALIGNMENT = 8  # Fused kernels need the width of a head to be a multiple of thi
 
 
 class BlockAttention:
-    """The plan for one tree and one window."""
+    """Computes attention for one tree and one window, in blocks that are planned once for all layers."""
 
     def __init__(self, tree: PrefixTree, device: torch.device, window: int | None, has_sinks: bool = False) -> None:
         first_path = int((tree.positions == np.arange(len(tree.positions))).cumprod().sum())
@@ -46,7 +46,7 @@ class _Blocks:
 
     queries: Tensor  # [blocks, queries]
     keys: Tensor  # [blocks, keys]
-    key_ends: Tensor  # [blocks, keys]: 0 where a key only fills up the size
+    key_ends: Tensor  # [blocks, keys]: 0 where a key is only padding
     first_visible: Tensor  # [blocks, queries]: the lowest position in each query's window
     key_positions: Tensor  # [blocks, keys]
     has_window: bool
@@ -70,6 +70,8 @@ class _Blocks:
 
 
 class _Branches(torch.autograd.Function):
+    """Attention over the blocks. The backward pass computes each again, so no gathered keys or masks are kept."""
+
     @staticmethod
     def forward(context: Any, plan: list[_Blocks], *inputs: Any) -> Tensor:
         context.plan = plan
@@ -98,7 +100,7 @@ class _Branches(torch.autograd.Function):
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None, scale: float | None = None) -> Tensor:
-    """On [batch, tokens, heads, width]. It is causal if there is no mask."""
+    """Attention on tensors of [batch, tokens, heads, width]. It is causal if there is no mask."""
     if query.is_cuda and (mask is not None or query.dtype == torch.float32):  # That kernel cannot share heads.
         key, value = (each.repeat_interleave(query.shape[2] // key.shape[2], 2) for each in (key, value))
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
@@ -107,7 +109,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None
 
 
 def _attention_with_sinks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sinks: Tensor) -> Tensor:
-    """The sink is one more key, whose value is zero. Only it reads a new feature of the query, which is the logit."""
+    """Adds the sink as a key whose value is zero. Its logit is an extra feature of the query, which only it reads."""
     width = query.shape[3]
     logits = (sinks * width**0.5).to(query.dtype)[:, None].expand(*query.shape[:3], 1)
     query = pad(torch.cat([query, logits], 3), (0, _ALIGNMENT - 1))
@@ -117,7 +119,7 @@ def _attention_with_sinks(query: Tensor, key: Tensor, value: Tensor, mask: Tenso
 
 
 def _plan(tree: PrefixTree, start: int, window: int | None, device: torch.device) -> Iterator[_Blocks]:
-    """A larger block gathers its ancestors less often, and wastes more on tokens that cannot see each other."""
+    """Cuts the tree into blocks. Larger ones gather their ancestors less often, but waste more on masked tokens."""
     by_size = defaultdict(list)
     while start < len(tree.tokens):
         size = 64 if tree.positions[start] < 512 else 256

@@ -17,12 +17,12 @@ from torch import Tensor
 from repairgym.actors.trees import PrefixTree
 
 MAX_GATHERED_KEYS = 1 << 17
-"""Every reply gathers its prompt's keys again, so many short replies to long prompts are split between calls."""
+"""Bounds the memory of one call. Every reply gathers its prompt's keys again, so many replies can exceed it."""
 
 
 @dataclass(frozen=True)
 class _Call:
-    """Consecutive chains, in the kernel's terms."""
+    """The arguments of one kernel call, which covers consecutive chains."""
 
     queries: slice
     keys: Tensor  # The nodes to gather.
@@ -33,7 +33,7 @@ class _Call:
 
 
 class FlashAttention:
-    """The plan for one tree and one window."""
+    """Computes attention for one tree and one window, in kernel calls that are planned once for all layers."""
 
     def __init__(self, tree: PrefixTree, device: torch.device, window: int | None) -> None:
         self._calls, self._window = list(_plan(tree, window, device)), window
@@ -45,7 +45,7 @@ class FlashAttention:
 
 
 class _Chains(torch.autograd.Function):
-    """It calls the operators behind `varlen_attn`, which would keep the gathered keys and cannot have sinks.
+    """Attention over chains, by the operators behind `varlen_attn`, which keeps gathered keys and has no sinks.
 
     A sink only adds to the softmax's denominator. So the kernel's backward pass is exact if it is given the output and
     the log-sum-exp that include the sink.

@@ -28,7 +28,7 @@ class _Batch:
 
 
 class Recurrence:
-    """The plan for one tree."""
+    """Runs a recurrent layer along every path of one tree, with indices that are computed once for all layers."""
 
     def __init__(self, tree: PrefixTree, device: torch.device, conv_width: int) -> None:
         tensor, padding = partial(torch.tensor, device=device), len(tree.tokens)
@@ -92,7 +92,7 @@ def gated_delta_net(layer: Any, hidden: Tensor, recurrence: Recurrence) -> Tenso
 
 
 def _batch_segments(tree: PrefixTree) -> list[list[tuple[range, int]]]:
-    """Each segment with the node before it, or -1. A batch has one depth in the tree, and like lengths."""
+    """Batches segments of one depth and similar length. Each comes with the node before it, or -1 at a root."""
     parents = {chain.start: int([-1, *tree.ancestors(chain.start)[-1:]][-1]) for chain in tree.chains()}
     starts = sorted({*parents, *(fork + 1 for fork in parents.values()), len(tree.tokens)})
     depth_of_last, batches = {-1: 0}, defaultdict(list)

@@ -16,7 +16,7 @@ from repairgym.actors.trees import PrefixTree
 
 _QWEN = ("qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text")
 SHARED_ARCHITECTURES = ("llama", "mistral", "mixtral", *_QWEN, "gpt_oss")
-"""Their attention has the usual scale and honours position ids, and their output head is one matrix product."""
+"""The models that can run on a tree: attention has the usual scale and honours position ids, and the head is linear."""
 Attend = Callable[[Any, Tensor, Tensor, Tensor, int | None], Tensor]
 """Computes attention from a layer, its query, key and value, and its window. Each tensor is [tokens, heads, width]."""
 
@@ -30,7 +30,7 @@ class AttentionSpec:
     has_sinks: bool = False
     """Whether each head has a learned logit that takes attention away from the tokens."""
     conv_width: int | None = None
-    """Of the convolution in its linear-attention layers, if it has any."""
+    """The width of the convolution in its linear-attention layers, if it has any."""
     uses_flash: bool = False
 
     @classmethod
@@ -56,7 +56,7 @@ class TreeAttention:
 
 
 def use_tree_attention(network: Any) -> None:
-    """From now on the network must be run with `hidden_states`."""
+    """Replaces the network's attention. From now on it must be run with `hidden_states`."""
 
     def forward(layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, attend: Attend, **options: Any) -> Any:
         query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))

@@ -24,7 +24,7 @@ from repairgym.tasks.verdict import Submission, Verdict
 
 
 def affinity(task: Task) -> Hashable | None:
-    """Work goes by preference to an executor that already holds its environment."""
+    """The key by which a task goes, if it can, to an executor that already holds its environment."""
     return (task.image, task.repository) if task.image or task.repository else None
 
 

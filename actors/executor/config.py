@@ -9,10 +9,12 @@ from repairgym.sandbox.config import SandboxConfig
 
 
 class ExecutorConfig(SandboxConfig):
+    """The pool of workers that run tests, and the settings of their sandboxes."""
+
     workers: int = Field(default=1, ge=1)
-    """Actors, each with its own `slots`."""
+    """The number of actors, each with its own `slots`."""
     max_workers: int | None = Field(default=None, ge=1)
-    """With this, the pool follows its queue, between `workers` and this."""
+    """If set, the pool grows and shrinks with its queue, between `workers` and this number."""
     idle_seconds: float = Field(default=120, gt=0)
     """How long a worker above `workers` stays once it is not needed."""
     cpus: float | None = Field(default=None, gt=0)
@@ -20,7 +22,7 @@ class ExecutorConfig(SandboxConfig):
     dedicated: bool | None = None
     """Whether executors go only to nodes that offer `sandbox`. By default, if any does when the run starts."""
     deadline_seconds: float = Field(default=6 * 3600, gt=0)
-    """A backstop: each test has its own limits, and a call may first have to prepare an environment."""
+    """The limit for one call. It is long, as each test has its own limits and a call may prepare an environment."""
 
     @property
     def demand(self) -> Demand:

@@ -1,4 +1,4 @@
-"""Gives groups their verdicts. It needs no Ray."""
+"""Runs the tests on groups of attempts. It needs no Ray."""
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,7 @@ class Executor:
         return self._grader.run_program(program)
 
     def execute(self, group: Group, measure: bool = False, coverage: bool = False) -> Group:
-        """Raises where the sandbox failed, so that our failure is retried and never becomes a reward."""
+        """Adds each attempt's verdict. A sandbox failure raises, so that it is retried and never becomes a reward."""
         judged = with_verdicts(
             group.attempts, lambda runs: self.grade([Submission(r.task, r.reply.patch, coverage) for r in runs])
         )
@@ -81,7 +81,7 @@ class Executor:
 
 
 def _has_same_spans(attempt: Attempt, sources: Mapping[str, str]) -> bool:
-    """Scorers know only what the prompt showed. A file that is rewritten from an excerpt has other spans than that."""
+    """Whether the patch has the same spans in the whole files as in the excerpts that scorers see in the prompt."""
     real, shown = (find_spans(attempt.reply.patch, files) for files in (sources, attempt.task.shown))
     return _edits(real) == _edits(shown)
 

@@ -75,7 +75,7 @@ class LearnerActor:
 
 
 class _Proxy:
-    """Passes on each method call, with the method's name first."""
+    """Turns a call of any method into `send(name, *arguments)`."""
 
     def __init__(self, send: Callable[..., Any]) -> None:
         self._send = send
@@ -138,7 +138,7 @@ class LearnerGroup:
         return Weights(plan.version, plan.frozen_since, (kept or chunks) if with_chunks else [], adapter, scored)
 
     def send_between_gpus(self, route: Route, merged: bool) -> None:
-        """`merged` says whether the adapter is added to the weights."""
+        """Sends the weights from device to device. `merged` says whether the adapter is added to them."""
         with self._lock:
             refs = [actor.send_between_gpus.remote(route, merged) for actor in self._actors]
         self._await(refs, self._config.deadline_seconds, "the transfer of weights between GPUs")
@@ -154,7 +154,7 @@ class LearnerGroup:
         return self._await(refs, self._config.deadline_seconds, f"the learner's {method}")[0]
 
     def _await(self, refs: list[Ref[Any]], seconds: float, purpose: str) -> list[Any]:
-        """When a rank dies, the first news is often another's broken connection."""
+        """Waits for the ranks. If one has died, it reports that, and not another rank's broken connection."""
         try:
             return await_all(refs, seconds, purpose)
         except (ClusterError, InputError):

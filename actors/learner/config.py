@@ -8,27 +8,31 @@ from repairgym.common.schema import Record
 
 
 class LoraConfig(Record):
+    """A LoRA adapter, which is trained in place of the model's weights."""
+
     rank: int = Field(default=16, ge=1)
-    """Of each adapter's two matrices."""
+    """The rank of each adapter's two matrices."""
     alpha: float = Field(default=32, gt=0)
     """The adapter is scaled by this over `rank`."""
     modules: tuple[str, ...] | None = None
-    """By default every linear layer but the output head. Routers and routed experts are adapted only if named."""
+    """The layers to adapt. By default all linear ones but the output head, routers and routed experts."""
     quantization: Literal["none", "nf4"] = "none"
     """`nf4` is QLoRA: the learner holds the frozen linear layers in 4 bits."""
 
 
 class LearnerConfig(Record):
+    """The DeepSpeed ranks that train the model."""
+
     ranks: int = Field(default=1, ge=1)
     """Data-parallel processes, each with at most one GPU."""
     cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each rank. By default the roles share the machine's."""
     gpus: float = Field(default=0, ge=0, le=1)
-    """For each rank. A share leaves the rest of its GPU to other roles."""
+    """GPUs for each rank. A share of one leaves the rest of its GPU to other roles."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on GPUs and float32 on CPUs."""
     zero_stage: Literal[0, 1, 2, 3] = 0
-    """In bfloat16, 0 is run as 1, which keeps the float32 copy of the weights."""
+    """DeepSpeed's ZeRO stage. In bfloat16, 0 is run as 1, which keeps the float32 copy of the weights."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What is kept in CPU memory; `all` adds the parameters. They imply a `zero_stage` of 2 and of 3."""
     gradient_checkpointing: bool = False
@@ -44,7 +48,7 @@ class LearnerConfig(Record):
     fused_kernels: bool = True
     """On a GPU, Liger's kernels compute the norms, gates and rotary embeddings."""
     deadline_seconds: float = Field(default=3600, gt=0)
-    """For any one call, such as a step or a save."""
+    """The limit for any one call, such as a step or a save."""
 
     @property
     def dtype(self) -> str:
@@ -73,37 +77,43 @@ class LearnerConfig(Record):
 
 
 class Optimization(Record):
+    """The optimizer and its learning-rate schedule, which every objective has."""
+
     steps: int = Field(ge=1)
-    """Each takes one batch."""
+    """The number of steps, each of which takes one batch."""
     lr: float = Field(default=1e-5, gt=0)
     """The peak learning rate."""
     warmup_steps: int = Field(default=0, ge=0)
-    """The learning rate rises linearly over these."""
+    """The learning rate rises linearly over this many steps."""
     final_lr_share: float = Field(default=1.0, ge=0, le=1)
     """The learning rate falls along a cosine to this share of `lr`."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """`sgd` has no momentum."""
     weight_decay: float = Field(default=0.0, ge=0)
-    """For matrices only."""
+    """The weight decay, which applies to matrices only."""
     max_grad_norm: float = Field(default=1.0, ge=0)
-    """0 does not clip."""
+    """Gradients are clipped to this norm. 0 does not clip."""
 
 
 class SftConfig(Optimization):
+    """Supervised fine-tuning on demonstrations."""
+
     kind: Literal["sft"] = "sft"
 
 
 class DpoConfig(Optimization):
-    """Each group is a chosen reply and a rejected one."""
+    """Direct preference optimization. Each group is a chosen reply and a rejected one."""
 
     kind: Literal["dpo"] = "dpo"
     beta: float = Field(default=0.1, gt=0)
-    """A higher one keeps the policy nearer to the reference."""
+    """A higher value keeps the policy nearer to the reference."""
 
 
 class PolicyGradient(Optimization):
+    """The settings that PPO and GRPO share."""
+
     temperature: float = Field(default=1.0, gt=0)
-    """Training always samples from the whole distribution, so there is no top-p or top-k."""
+    """The sampling temperature. Training samples from the whole distribution, so there is no top-p or top-k."""
     epochs: int = Field(default=1, ge=1)
     """Passes over each step's samples."""
     minibatches: int = Field(default=1, ge=1)
@@ -111,16 +121,18 @@ class PolicyGradient(Optimization):
     skip_tied_groups: bool = False
     """Leaves out groups whose samples all got one reward, unless every group did. They rank no reply above another."""
     clip: float = Field(default=0.2, gt=0)
-    """How far a token's probability ratio may leave 1 and still gain."""
+    """A token's probability ratio is clipped to within this of 1."""
     kl_coefficient: float = Field(default=0.02, ge=0)
-    """0 keeps no reference model."""
+    """The weight of the KL penalty. With 0, no reference model is kept."""
     max_correction: float = Field(default=2.0, ge=1)
-    """Caps each token's weight for the gap between sampler and learner."""
+    """The cap on each token's importance weight, which corrects for the gap between sampler and learner."""
     max_logprob_gap: float = Field(default=0.1, gt=0)
     """The run stops if sampler and learner, at the same weights, differ by more than this on average."""
 
 
 class PpoConfig(PolicyGradient):
+    """PPO, with a critic and generalised advantage estimation."""
+
     kind: Literal["ppo"] = "ppo"
     critic: Literal["separate", "shared"] = "separate"
     """A copy of the model with a value head, or a value head on the policy's own trunk."""
@@ -129,7 +141,7 @@ class PpoConfig(PolicyGradient):
     value_coefficient: float = Field(default=0.5, ge=0)
     """The weight of the value loss."""
     value_clip: float = Field(default=0.2, gt=0)
-    """How far a value may move in a step and still gain."""
+    """In the value loss, a value is clipped to within this of its old one."""
     gamma: float = Field(default=1.0, ge=0, le=1)
     """The discount for each token."""
     gae_lambda: float = Field(default=0.95, ge=0, le=1)
@@ -137,12 +149,14 @@ class PpoConfig(PolicyGradient):
     center: Literal["batch", "group"] = "batch"
     """Advantages have mean 0 over the batch, or over each task's samples."""
     kl_target: float | None = Field(default=0.1, gt=0)
-    """In nats a token. The coefficient adapts towards it; with None it is fixed."""
+    """The KL, in nats a token, that `kl_coefficient` is adapted to reach. With None the coefficient is fixed."""
     kl_horizon: int = Field(default=10_000, ge=1)
-    """In samples."""
+    """The number of samples over which `kl_coefficient` adapts."""
 
 
 class GrpoConfig(PolicyGradient):
+    """GRPO, which compares each reward with the others of its group and needs no critic."""
+
     kind: Literal["grpo"] = "grpo"
 
 

@@ -1,4 +1,4 @@
-"""Joining the ranks, and all that we ask of DeepSpeed's settings and internals."""
+"""Joins the ranks, and holds all our use of DeepSpeed's settings and internals."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ class Rendezvous:
 
 
 def listen(host: str) -> socket.socket:
-    """Rank 0's socket. It is bound before the others hear of it, so that no other job can take the port."""
+    """Opens rank 0's socket before the other ranks are told its port, so that no other job can take that."""
     return socket.create_server((host, 0))
 
 

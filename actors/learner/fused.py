@@ -15,7 +15,7 @@ _FUSED = "wants_fused_rope"
 
 
 def use_fused_kernels(network: Any) -> None:
-    """For a model of one of the `SHARED_ARCHITECTURES`."""
+    """Patches one network, which must be of one of the `SHARED_ARCHITECTURES`."""
     for module in network.modules():
         kind = type(module).__name__
         if kind.endswith("RMSNorm"):
@@ -46,7 +46,7 @@ def _swiglu(layer: Any, hidden: Tensor) -> Any:
 
 
 def _rope(plain: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
-    """It replaces a function that all models of an architecture share, so the angles say whose model is calling."""
+    """Uses Liger if the angles are marked as a patched network's. All models of an architecture share this call."""
     if not hasattr(cos, _FUSED):
         return plain(query, key, cos, sin)
     from liger_kernel.transformers.functional import liger_rope

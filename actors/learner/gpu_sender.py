@@ -24,7 +24,7 @@ _LEAST_BUFFER_BYTES = 256 << 20
 
 
 class GpuSender:
-    """Every rank has one, since under ZeRO-3 all take part in gathering. It holds no weights between updates."""
+    """Sends the weights, and holds none between updates. Every rank has one, since under ZeRO-3 all must gather."""
 
     def __init__(self, route: Route, rank: int, host: str, call_workers: CallWorkers) -> None:
         self.route, self._source = route, _Source()
@@ -42,7 +42,7 @@ class GpuSender:
         self._engine = NCCLTrainerWeightTransferEngine.trainer_init(info, client=client, source=self._source)
 
     def send(self, network: Any, weights: list[Weight], merged: bool) -> None:
-        """`merged` says whether the adapter is added to the weights."""
+        """Sends one update. `merged` says whether the adapter is added to the weights."""
         self._source.network, self._source.weights, self._source.merged = network, weights, merged
         self._engine.packed_buffer_size_bytes = max(_LEAST_BUFFER_BYTES, *(weight.num_bytes for weight in weights))
         try:
@@ -81,7 +81,7 @@ class _Client:
         self._route, self._call_workers = route, call_workers
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        """A worker that was in an earlier group leaves that first."""
+        """Has each worker join the new group, after it has left any earlier one."""
         self._call_all("shutdown_weight_transfer_engine")
         # Each actor is an engine of its own, so in a NCCL group each needs its own range of ranks.
         offsets = range(1, 1 + self._route.num_gpus, self._route.gpus_each)

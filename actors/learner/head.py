@@ -11,7 +11,7 @@ _MIN_WIDTH = 512
 
 
 class ChunkedHead(nn.Module):
-    """It shares the weight of a model's own head. Being a module, it has ZeRO-3 gather that once for each pass."""
+    """An output head that shares the model's own weight. It is a module so that ZeRO-3 gathers that once a pass."""
 
     def __init__(self, weight: nn.Parameter) -> None:
         super().__init__()
@@ -24,6 +24,8 @@ class ChunkedHead(nn.Module):
 
 
 class _Logprobs(torch.autograd.Function):
+    """A fused output head and log-softmax. The backward pass computes each slice of the logits again."""
+
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
         hidden, weight, rows, targets, context.temperature = arguments
@@ -62,6 +64,6 @@ def _slices(hidden: Tensor, weight: Tensor, temperature: float) -> Iterator[tupl
 
 
 def _locate(part: slice, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each target's place in the slice's flat logits, and whether it is in this slice at all."""
+    """Each target's index in the slice's flat logits, and whether it is in this slice at all."""
     columns = targets.clamp(part.start, part.stop - 1)
     return rows * (part.stop - part.start) + columns - part.start, columns == targets

@@ -15,19 +15,21 @@ from repairgym.actors.learner.fused import use_fused_kernels
 from repairgym.actors.trees import grow_tree
 
 _TOLERANCE = 0.05
-"""Of the relative error. Rounding to bfloat16 makes about a fifth of this, and a wrong mask several times as much."""
+"""The largest relative error. Rounding to bfloat16 causes about a fifth of this, and a wrong mask several times it."""
 
 
 @dataclass(frozen=True)
 class Kernels:
+    """Which of the optional GPU kernels the learner uses."""
+
     flash_attention: bool = False
     fused: bool = False
     notes: tuple[str, ...] = ()
-    """For the user: which kernel is not used, and why."""
+    """Messages that tell the user which kernel is not used, and why."""
 
 
 def choose_kernels(config: LearnerConfig, model_config: Any, device: torch.device, dtype: torch.dtype) -> Kernels:
-    """For a learner on a GPU."""
+    """Checks each kernel that the settings ask for on this GPU, and returns those that pass."""
     if (spec := AttentionSpec.of(model_config)) is None:
         return Kernels()
     notes = []
@@ -55,7 +57,7 @@ def choose_kernels(config: LearnerConfig, model_config: Any, device: torch.devic
 
 
 def _flash_error(config: Any, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> float:
-    """On a tree with two prompts and replies that fork, with the model's own heads."""
+    """FlashAttention's error on a tree with two prompts and forking replies, with the model's own head sizes."""
     prompts, replies = [(0,) * 150, (1,) * 9], [(2,) * 70, (2,) * 30 + (3,) * 5, (4,)]
     tree = grow_tree([prompt + reply for prompt in prompts for reply in replies])
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -74,7 +76,7 @@ def _flash_error(config: Any, spec: AttentionSpec, device: torch.device, dtype: 
 
 
 def _fused_error(config: Any, device: torch.device, dtype: torch.dtype) -> float:
-    """On one narrow layer of the architecture. Every token goes to every expert, so rounding cannot reroute it."""
+    """Liger's error on one narrow layer. Every token goes to every expert, so rounding cannot reroute it."""
     from transformers import AutoModelForCausalLM
 
     config = copy.deepcopy(config)
@@ -95,7 +97,7 @@ def _fused_error(config: Any, device: torch.device, dtype: torch.dtype) -> float
 def _relative_error(
     fast: Tensor, fast_inputs: Sequence[Tensor], plain: Tensor, plain_inputs: Sequence[Tensor], together: bool = False
 ) -> float:
-    """The worst of the output's and of each input's gradient, or of all the gradients `together`."""
+    """The largest relative error of the output and of each input's gradient, or of all the gradients `together`."""
     grad_output, results = torch.randn_like(plain), []
     for output, inputs in ((fast, fast_inputs), (plain, plain_inputs)):
         gradients = torch.autograd.grad(output, inputs, grad_output.to(output.dtype, copy=True))

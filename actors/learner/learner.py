@@ -177,7 +177,7 @@ class Learner:
         return {name: (array_of(left), array_of(right)) for name, (left, right) in factors.items() if self._rank == 0}
 
     def save_checkpoint(self, location: str) -> None:
-        """Frozen weights are left out, since `begin` loads them again. A location may be in object storage."""
+        """Saves the training state, also to object storage. Frozen weights are left out, as `begin` loads them."""
         state = {"repairgym": {"version": self.version, "objective": self._objective.state}}
         with _saving_to(location) as folder:
             (folder / _TAG).mkdir(parents=True, exist_ok=True)  # DeepSpeed makes it on rank 0's disk alone.

@@ -18,6 +18,7 @@ def sft_loss(logprobs: Tensor, num_tokens: int) -> Tensor:
 def policy_loss(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, weights: Tensor, clip: float, num_tokens: int
 ) -> Tensor:
+    """PPO's clipped surrogate loss, with an importance weight for each token."""
     ratio = (logprobs - old_logprobs).exp()
     gain = torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
     return -(weights * gain).sum() / num_tokens
@@ -29,24 +30,24 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float,
 
 
 def kl_loss(logprobs: Tensor, reference_logprobs: Tensor, num_tokens: int) -> Tensor:
-    """The estimate of KL(policy, reference) that is never negative."""
+    """The k3 estimate of KL(policy, reference), which is never negative."""
     log_ratio = (reference_logprobs - logprobs).clamp(max=20)
     return (log_ratio.expm1() - log_ratio).sum() / num_tokens
 
 
 def ranking_loss(scores: Tensor, targets: Tensor) -> Tensor:
-    """The mean over a group's pairs with different targets, or 0 if it has none. There is one score for each reply."""
+    """The logistic loss over a group's pairs of replies with different targets: their mean, or 0 with no pair."""
     margins = (scores[:, None] - scores[None, :])[targets[:, None] > targets[None, :]]
     return -torch.nn.functional.logsigmoid(margins).sum() / max(len(margins), 1)
 
 
 def dpo_loss(log_ratios: Tensor, beta: float) -> Tensor:
-    """One row for each pair: the chosen and the rejected reply's log-probability, less the reference's."""
+    """DPO's loss. Each row has the chosen and the rejected reply's log-probability, minus the reference's."""
     return -torch.nn.functional.logsigmoid(beta * (log_ratios[:, 0] - log_ratios[:, 1])).mean()
 
 
 def truncated_importance_weights(learner_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
-    """Truncated importance weights. They are per token: a product over a reply would discard the long ones."""
+    """Corrects for the sampler's distribution, token by token: a product over a reply would discard long ones."""
     return (learner_logprobs - sampler_logprobs).exp().clamp(max=cap)
 
 
@@ -62,7 +63,7 @@ def gae(rewards: Tensor, values: Tensor, lengths: list[int], gamma: float, lam: 
 
 
 def group_advantages(scores: Tensor) -> Tensor:
-    """One for each reply of a group. Equal scores, or a lone one, give 0."""
+    """Standardises the scores of a group's replies. Equal scores, or a lone one, give 0."""
     centered = scores.double() - scores.double().mean()
     return (centered / (centered.square().mean().sqrt() + 1e-4)).float()
 
@@ -78,6 +79,6 @@ def adapt_kl_coefficient(coefficient: float, kl: float, target: float, num_sampl
 
 
 def lr_share(step: int, num_steps: int, warmup_steps: int, final_share: float) -> float:
-    """For steps counted from 0."""
+    """The share of the peak learning rate at a step, counted from 0: a linear warm-up times a cosine decay."""
     cosine = (1 + math.cos(math.pi * step / num_steps)) / 2
     return min((step + 1) / (warmup_steps + 1), 1) * (final_share + (1 - final_share) * cosine)

@@ -26,13 +26,15 @@ OUTPUTS: tuple[Output, ...] = get_args(Output)
 
 @dataclass(frozen=True)
 class Needs:
-    """What an objective wants beside the policy."""
+    """The networks that an objective needs beside the policy."""
 
     critic: Literal["separate", "shared"] | None = None
     reference: bool = False
 
 
 class Networks(nn.Module):
+    """The policy, with the critic and the reference model if the objective needs them."""
+
     def __init__(self, model: str, config: LearnerConfig, needs: Needs, kernels: Kernels) -> None:
         super().__init__()
         self.needs = needs
@@ -59,7 +61,7 @@ class Networks(nn.Module):
             self.reference_head = self.reference and ChunkedHead(self.reference.lm_head.weight)
 
     def forward(self, batch: MicroBatch, temperature: float, names: Collection[Output]) -> dict[str, Tensor]:
-        """Those of these outputs that the networks have, for each reply token, in float32.
+        """Computes the named outputs that these networks have, for each action token, in float32.
 
         It is a dict because ZeRO-3 looks for the outputs' tensors in plain containers.
         """
@@ -92,7 +94,7 @@ class Networks(nn.Module):
 
 
 def _hidden(trunk: Any, batch: MicroBatch) -> Tensor:
-    """At the places that have a loss."""
+    """The last hidden states at the positions that predict an action token."""
     if batch.positions is not None and batch.attend is not None:
         return hidden_states(trunk, batch.input_ids, batch.positions, batch.attend).index_select(0, batch.outputs)
     hidden: Tensor = trunk(input_ids=batch.input_ids, use_cache=False).last_hidden_state
@@ -100,7 +102,7 @@ def _hidden(trunk: Any, batch: MicroBatch) -> Tensor:
 
 
 def _logprobs(model: Any, head: ChunkedHead | None, batch: MicroBatch, temperature: float) -> tuple[Tensor, Tensor]:
-    """Also returns the hidden states that were read."""
+    """The log-probability of each action token, and the hidden states that predict them."""
     if head is not None:
         hidden = _hidden(model.base_model, batch)
         return head(hidden, batch.output_of_token, batch.targets, temperature), hidden

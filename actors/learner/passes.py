@@ -21,7 +21,7 @@ _WINDOW = 8
 
 
 class Passes:
-    """Every pass is a collective call, so a rank with less work than another adds empty micro-batches."""
+    """Runs some rows through the networks. Passes are collective, so a rank with less work adds empty ones."""
 
     def __init__(
         self, engine: Any, objective: Objective, rows: Sequence[Row], budget: int, attention: AttentionSpec | None
@@ -82,6 +82,6 @@ class Passes:
         return outputs
 
     def _backward(self, terms: Columns) -> None:
-        """DeepSpeed averages gradients over the ranks, but these terms are already shares of the whole loss."""
+        """Backpropagates the terms. They are shares of the whole loss, so DeepSpeed's mean over ranks is undone."""
         loss = torch.stack([term.sum() for term in terms.values()]).sum()
         self._engine.backward(loss * torch.distributed.get_world_size(), scale_wrt_gas=False)

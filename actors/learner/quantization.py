@@ -21,7 +21,7 @@ MERGED_ADAPTERS_FILE = "qlora/merged_adapters.safetensors"
 
 
 class QuantizedLinear(nn.Module):
-    """Its 4-bit weights are not parameters, so DeepSpeed neither casts them nor puts them in a checkpoint."""
+    """A frozen 4-bit linear layer. Its weights are not parameters, so DeepSpeed neither casts nor saves them."""
 
     def __init__(self, layer: nn.Linear, earlier: tuple[Tensor, Tensor] | None, device: torch.device) -> None:
         from bitsandbytes.functional import quantize_4bit

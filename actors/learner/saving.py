@@ -20,7 +20,7 @@ SHARD_BYTES = 2 << 30
 
 
 def save_policy(policy: Any, folder: Path, is_writer: bool) -> None:
-    """Every rank takes part in gathering the weights, and one writes them. An adapter is merged in."""
+    """Saves the policy with any adapter merged in. Every rank takes part in gathering the weights, and one writes."""
     weights = policy_weights(policy)
     shards = list(_plan_shards(weights))
     files: dict[str, str] = {}
@@ -48,7 +48,7 @@ def save_policy(policy: Any, folder: Path, is_writer: bool) -> None:
 
 
 def _plan_shards(weights: list[Weight]) -> Iterator[list[Weight]]:
-    """A layer stays in one shard, because a checkpoint may hold several of its weights as one tensor."""
+    """Splits the weights between layers, never within one, as a checkpoint may hold several as one tensor."""
     shard: list[Weight] = []
     for _, layer in groupby(weights, key=lambda weight: re.sub(r"(\.\d+\.).*", r"\1", weight.name)):
         if sum(weight.num_bytes for weight in shard) >= SHARD_BYTES:

@@ -53,7 +53,7 @@ class Weight:
 
 
 def policy_weights(policy: nn.Module) -> list[Weight]:
-    """In the model's own order. A tied output head is not listed again."""
+    """Lists the weights in the model's own order. A tied output head is not listed again."""
     adapters: dict[str, LoraLayer] = {}
     sources: dict[int, tuple[str, Any]] = {}
     for path, module in policy.named_modules():
@@ -68,7 +68,7 @@ def policy_weights(policy: nn.Module) -> list[Weight]:
 
 
 def plan_chunks(weights: list[Weight], chunk_bytes: int = CHUNK_BYTES) -> list[list[Weight]]:
-    """A chunk is at most `chunk_bytes`, or is one tensor that is larger."""
+    """Divides the weights into chunks, each of at most `chunk_bytes` or else of one larger tensor."""
     chunks: list[list[Weight]] = []
     room = 0
     for weight in weights:

@@ -26,7 +26,7 @@ from repairgym.envs.env import Env
 
 _FATAL = (InputError,)
 _VLLM_CONCURRENCY = 8
-"""Calls that vLLM batches together. When one ends its groups move on, and the next takes its place."""
+"""How many calls vLLM batches together. When one ends, its groups go on to be graded and the next call starts."""
 
 
 class RolloutActor(RolloutWorker):
@@ -48,7 +48,7 @@ class RolloutActor(RolloutWorker):
         return super().roll_out(requests, env, temperature)
 
     def load_weights(self, weights: Weights) -> float | None:
-        """Returns its gap to the learner on the probe, if there is one."""
+        """Loads the weights. With a probe, returns the gap between its log-probabilities and the learner's."""
         from repairgym.actors.chunks import with_adapter
 
         sampler, adapter, chunks = self.sampler, ray.get(weights.adapter), map(ray.get, weights.chunks)
@@ -86,7 +86,7 @@ class RolloutPool(Pool):
         super().__init__(allocation, RolloutActor, arguments, deadline=deadline, max_concurrency=calls, fatal=_FATAL)
 
     def roll_out(self, requests: Sequence[GroupRequest], env: Env, temperature: float) -> list[Future[Ref[Group]]]:
-        """Which groups share a call is fixed by their order, because rounding depends on it."""
+        """Returns a future for each group. Only their order decides which share a call, as rounding depends on it."""
         size = max(self.config.max_samples // self.max_concurrency // len(requests[0].seeds), 1)
         if self.config.gpus and self.max_concurrency > 1:  # Calls are made small enough to fill every worker.
             size = min(size, -(-len(requests) // (self.max_concurrency * self.config.workers)))

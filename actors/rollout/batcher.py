@@ -9,8 +9,10 @@ from typing import Any
 
 
 class Batcher:
-    """The thread also builds the engine. A CUDA stream belongs to a thread, and vLLM's model runner waits only for the
-    stream that it was built on, so another thread could read samples before they exist.
+    """Owns the thread that builds and steps the engine.
+
+    A CUDA stream belongs to a thread, and vLLM's model runner waits only for the stream that it was built on, so
+    another thread could read samples before they exist.
     """
 
     def __init__(self, build_engine: Callable[[], Any]) -> None:
@@ -25,7 +27,7 @@ class Batcher:
     def generate(
         self, requests: list[tuple[Any, Any]], begin: Callable[[], tuple[int, dict[str, Any]]]
     ) -> tuple[int, list[Any]]:
-        """Each request is a prompt and its settings. Returns the weights' version, and the final outputs.
+        """Runs requests, each a prompt and its settings. Returns the weights' version and the final outputs.
 
         `begin` is called as the requests start. It gives that version, and more arguments for each request.
         """
@@ -41,7 +43,7 @@ class Batcher:
         return version, [output.result() for output in outputs]
 
     def run_when_idle(self, work: Callable[[], object]) -> None:
-        """Runs once the requests under way have ended, and before any later one begins."""
+        """Runs `work` once the requests under way have ended, and before any later one begins."""
 
         def drain_and_work() -> None:
             while self._running:

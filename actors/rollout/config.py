@@ -11,20 +11,22 @@ from repairgym.common.schema import Record
 
 
 class RolloutConfig(Record):
+    """A pool of workers that sample from a model."""
+
     backend: Literal["auto", "vllm", "transformers"] = "auto"
     """`auto` is vLLM where a build for the worker's device is installed."""
     workers: int = Field(default=1, ge=1)
-    """Actors, each with a copy of the model."""
+    """The number of actors, each with a copy of the model."""
     cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each worker. By default the roles share the machine's."""
     gpus: float = Field(default=0, ge=0)
-    """For each worker. Less than one shares a GPU with other roles, and more is vLLM's tensor parallelism."""
+    """GPUs for each worker. Less than one shares a GPU with other roles, and more is vLLM's tensor parallelism."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on GPUs and float32 on CPUs."""
     batch_samples: int | None = Field(default=None, ge=1)
     """Samples that a worker has under way, in whole groups. By default what a GPU can hold, and 64 on a CPU."""
     gpu_memory_share: float = Field(default=0.85, gt=0, le=1)
-    """Of each GPU's memory, for vLLM's weights and cache. A smaller `gpus` lowers the default to that."""
+    """The share of each GPU's memory for vLLM's weights and cache. A smaller `gpus` lowers the default to that."""
     sleep: bool = False
     """Whether a worker leaves its GPU's memory to the learner while that steps. It needs `max_staleness: 0`."""
     weight_transfer: Literal["auto", "object_store"] = "auto"
@@ -40,7 +42,7 @@ class RolloutConfig(Record):
 
     @property
     def has_vllm_build(self) -> bool:
-        """A build for GPUs would take one even if none was reserved."""
+        """Whether vLLM is installed for the worker's device. A GPU build would take a GPU that was not reserved."""
         return any(("cpu" in build) == (self.gpus == 0) for build in _vllm_builds())
 
     def demand(self, role: str) -> Demand:

@@ -1,4 +1,4 @@
-"""Two ways to keep a batch's keys and values while it is sampled. A row is a text that some samples have so far."""
+"""Two ways to keep a batch's KV cache while it is sampled. A row is a text that some samples share so far."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,21 +18,23 @@ _FEW_ROWS, _LARGE_MATRIX = 64, 1 << 16
 
 
 class Decoder(Protocol):
+    """Runs a model one token at a time, on rows that may fork or end at each step."""
+
     def start(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
-        """The logits after each prompt, which is then a row."""
+        """Makes each prompt a row, and returns the logits after it."""
         ...
 
     def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        """Each new row is an old one and a token. `parents` is in order, and an old row that it lacks is dropped."""
+        """Extends each row in `parents`, which is sorted, by a token, and returns the logits. Other rows end."""
         ...
 
     def logits_of(self, token_ids: tuple[int, ...]) -> Tensor:
-        """The logits after every token of one text. Nothing is kept."""
+        """The logits after every token of one text. Nothing is cached."""
         ...
 
 
 class RowDecoder:
-    """For any architecture. Each row has its own copy of the prompt, in transformers' cache."""
+    """A decoder for any architecture. Each row has its own copy of the prompt, in transformers' cache."""
 
     def __init__(self, network: Any) -> None:
         self._network = network
@@ -64,21 +66,22 @@ class RowDecoder:
 
 
 class SharedDecoder:
-    """Each prompt has one shelf, to which all its rows add their tokens. A mask says which of them a row sees.
+    """A decoder with one KV buffer for each prompt, to which all its rows append. A mask says what each row sees.
 
-    So a prompt is stored once and read once a step, and nothing is copied when rows part.
+    So a prompt is stored once and read once a step, and nothing is copied when rows fork. A row's slot is its index
+    among the rows of its buffer.
     """
 
     def __init__(self, network: Any) -> None:
         self._network, self._device = network, network.device
-        self._buffers: dict[int, Tensor] = {}  # For each layer, [keys or values, buffers, heads, offsets, width]
+        self._buffers: dict[int, Tensor] = {}  # For each layer, [keys or values, buffers, heads, tokens, width]
 
     def start(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
         self._lengths = torch.tensor([len(ids) for ids in prompts], device=self._device)
         self._used, self._buffer_of_row = self._lengths.clone(), torch.arange(len(prompts), device=self._device)
         self._capacity = max(map(len, prompts)) + _MIN_GROWTH
         self._visible = torch.arange(self._capacity, device=self._device) < self._lengths[:, None]
-        # A prompt that is there twice is computed with its twin.
+        # A repeated prompt counts as no tokens, so it is prefilled together with its first copy.
         sizes = (len(ids) * (ids != before) for ids, before in zip(prompts, [(), *prompts], strict=False))
         batch_of = [(total - 1) // _PREFILL_TOKENS for total in accumulate(sizes)]
         parts = [list(buffers) for _, buffers in groupby(range(len(prompts)), key=batch_of.__getitem__)]
@@ -117,7 +120,7 @@ class SharedDecoder:
         return self._logits(hidden)
 
     def _prefill(self, buffers: list[int], prompts: list[tuple[int, ...]]) -> Tensor:
-        """Computes the prompts as one tree, and returns the hidden state at the end of each."""
+        """Fills the buffers by computing their prompts as one tree. Returns the last hidden state of each."""
         tree, tensor = grow_tree(prompts), partial(torch.tensor, device=self._device)
         attention, width = TreeAttention(tree, self._device), max(map(len, prompts))
         nodes = torch.stack([pad(tensor(path), (0, width - len(path))) for path in tree.paths])
@@ -133,7 +136,7 @@ class SharedDecoder:
         return hidden[[path[-1] for path in tree.paths]]
 
     def _resize_buffers(self) -> None:
-        """Shelves grow, and those without rows go, a quarter at a time, so that the copying stays in proportion."""
+        """Grows the buffers and drops unused ones, a quarter at a time, so that the cost of copying is amortised."""
         in_use, buffer_of_row, counts = self._buffer_of_row.unique(return_inverse=True, return_counts=True)
         needed = int((self._used[in_use] + counts).max())
         if needed <= self._capacity and len(in_use) > 0.75 * len(self._used):
@@ -150,7 +153,7 @@ class SharedDecoder:
 
 
 def speed_up_small_batches(network: torch.nn.Module) -> None:
-    """A CPU multiplies a few rows by a large matrix up to twice as fast if the matrix comes first."""
+    """Puts the large matrix first in products with a few rows, which a CPU computes up to twice as fast."""
 
     def forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
         if not 1 < inputs.shape[:-1].numel() <= _FEW_ROWS:

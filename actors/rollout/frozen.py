@@ -33,11 +33,11 @@ class FrozenModel(Record):
     model: str
     """A Hugging Face name or folder, or the model's name at `endpoint`."""
     endpoint: str | None = None
-    """An OpenAI-compatible API."""
+    """The URL of an OpenAI-compatible API."""
     concurrency: int = Field(default=8, ge=1)
-    """Requests to the endpoint at a time."""
+    """How many requests are sent to the endpoint at a time."""
     rollout: RolloutConfig = RolloutConfig()
-    """Its pool of workers."""
+    """The pool of workers that runs the model, if there is no endpoint."""
 
     def open(self, env: EnvConfig) -> Policy:
         if self.endpoint is None:
@@ -76,7 +76,7 @@ class EditorConfig(FrozenModel, Editing):
 
 
 def resolve_model_path(model: str) -> str:
-    """A folder as an absolute path, since actors have another working directory. A name is left as it is."""
+    """Makes a folder absolute, since actors have another working directory. A model's name is left as it is."""
     path = Path(model).expanduser()
     return str(path.resolve()) if path.is_dir() else model
 
@@ -139,7 +139,7 @@ class FrozenWorker:
         return self._editor.edit([request], editing)[0]
 
     def edit_groups(self, editing: Editing, seeds: Sequence[int], *groups: Group) -> list[Group]:
-        """A group's feedbacks share its seed, so that their scores differ by what they say, and less by luck."""
+        """Adds the editor's edits. A group shares one seed, so its scores depend on the feedback and less on luck."""
         pairs = zip(groups, seeds, strict=True)
         requests = [EditRequest(group.task, attempt.text, seed) for group, seed in pairs for attempt in group.attempts]
         distinct = {(each.task.id, each.feedback, each.seed): each for each in requests}

@@ -24,7 +24,7 @@ class LocalPolicy:
         return self.chat.count_tokens(messages, history)
 
     def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
-        """Equal prompts share their computation. If there are several batches, each has prompts of like length."""
+        """Equal prompts share their computation. If there are several batches, they are sorted by length."""
         observations = [self.chat.observation_ids(request.messages, request.history) for request in requests]
         prompts = [
             (*chain(*(turn.observation_ids + turn.action_ids for turn in request.history)), *observation)

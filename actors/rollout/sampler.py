@@ -49,7 +49,7 @@ class ModelSource:
     max_tokens: int
     """The longest prompt and reply together."""
     has_weights: bool = True
-    """Otherwise the folder holds only the configuration, and `load_weights` must come before sampling."""
+    """If false, the folder holds only the configuration, and `load_weights` must come before sampling."""
     lora: LoraConfig | None = None
     """The adapter that the learner trains, if any."""
     transfer: Backend | None = None
@@ -66,7 +66,7 @@ class Sampler(Protocol):
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]: ...
 
     def load_weights(self, version: int, chunks: Iterable["Chunk"]) -> None:
-        """Takes every tensor. One that is unknown, missing or of the wrong shape raises."""
+        """Replaces all the weights. A tensor that is unknown, missing or of the wrong shape raises."""
         ...
 
     def load_adapter(self, version: int, adapter: "Adapter") -> None: ...
@@ -76,7 +76,7 @@ class Sampler(Protocol):
         ...
 
     def sleep(self) -> None:
-        """Leaves the GPU's memory to other roles, until the next call."""
+        """Frees the GPU's memory for other roles, until the next call."""
         ...
 
 

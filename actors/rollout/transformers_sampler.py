@@ -1,4 +1,4 @@
-"""The embedded sampler.
+"""Sampling with transformers, for where vLLM is not installed.
 
 Samples whose text is the same so far share one row of the batch. So a group's prompt is computed once, rows split
 where samples part ways, and a finished sample costs nothing more.
@@ -20,11 +20,11 @@ from repairgym.actors.rollout.decoding import Decoder, RowDecoder, SharedDecoder
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
 
 _SAMPLES_PER_BUFFER = 16
-"""The most that share a prompt's keys. Each pays for looking past the others' tokens."""
+"""The most samples that share a KV buffer. Attention costs each of them the others' masked tokens too."""
 
 
 class TransformersSampler:
-    """A `Sampler`."""
+    """A `Sampler` that runs a transformers model in this process."""
 
     takes_adapter = False
 
@@ -79,7 +79,7 @@ class TransformersSampler:
 
     @torch.inference_mode()
     def _decode(self, prompts: Sequence[Prompt], sampling: Sampling) -> tuple[Tensor, Tensor]:
-        """Each sample's tokens, filled up with -1, and their log-probabilities."""
+        """Each sample's tokens, padded with -1, and their log-probabilities."""
         device, limit, decoder = self._device, sampling.max_tokens, self._decoder(self._awake())
         # Each sample has random numbers of its own, so it does not depend on the rest of the batch.
         draws = torch.tensor(np.stack([np.random.default_rng(s).random(limit) for p in prompts for s in p.seeds]))
@@ -108,7 +108,7 @@ class TransformersSampler:
 
 
 def _choose(logits: Tensor, rows: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token and its log-probability for each sample, by inverting the distribution function of its row."""
+    """A token and its log-probability for each sample, by inverse transform sampling from its row."""
     logprobs = (logits / (sampling.temperature or 1)).log_softmax(-1)
     if sampling.top_p < 1 and sampling.temperature:
         ranked, tokens = logprobs.exp().sort(descending=True)

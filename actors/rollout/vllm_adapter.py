@@ -14,11 +14,11 @@ from repairgym.actors.learner.config import LoraConfig
 from repairgym.actors.lora import linear_layers
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-"""Those for which vLLM can reserve room."""
+"""The LoRA ranks for which vLLM can reserve memory."""
 
 
 def lora_settings(skeleton: Any, config: LoraConfig) -> dict[str, Any]:
-    """The engine's arguments for such an adapter. There are none if it has to be merged instead."""
+    """The engine's arguments for serving this adapter. There are none if it has to be merged instead."""
     names = {name.rpartition(".")[2] for name in linear_layers(skeleton)}
     wanted = {name.rpartition(".")[2] for name in config.modules or names}
     # A layer that vLLM stacks, such as an expert's, is not adapted one by one.
@@ -53,7 +53,7 @@ class AdapterSlot:
 
 
 def _write(adapter: Adapter, folder: Path) -> None:
-    """In peft's format. The factors already include the adapter's scale."""
+    """Writes the adapter in peft's format. The factors already include its scale."""
     tensors, modules = {}, [name.removesuffix(".weight") for name in adapter]
     for module, (left, right) in zip(modules, adapter.values(), strict=True):
         tensors[f"base_model.model.{module}.lora_A.weight"] = tensor_of(right)

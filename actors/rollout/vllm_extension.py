@@ -19,7 +19,7 @@ meta.SKIP_LOAD_TENSORS.add("sinks")
 
 
 class WeightLoader:
-    """vLLM repacks weights for its kernels, so they are reloaded layer by layer rather than copied in."""
+    """Replaces a vLLM worker's weights. vLLM repacks them for its kernels, so they are reloaded and not copied in."""
 
     @torch.no_grad()
     def begin_loading(self: Any) -> None:
@@ -42,7 +42,7 @@ class WeightLoader:
 
     @torch.no_grad()
     def repack_for_cpu(self: Any) -> None:
-        """A CPU's kernels read packed copies of a tied output head and of the experts, which a reload passes over."""
+        """Refreshes the packed copies of a tied head and of the experts, which CPU kernels read and a reload skips."""
         if self.device.type != "cpu":
             return
         with set_current_vllm_config(self.vllm_config):

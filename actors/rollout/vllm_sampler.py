@@ -26,7 +26,7 @@ _DEFAULTS = {
 
 
 class VllmSampler:
-    """A `Sampler`. Every use of the engine, from building it on, happens in the batcher's thread."""
+    """A `Sampler` that runs vLLM. The engine is built and used only in the batcher's thread."""
 
     def __init__(self, config: RolloutConfig, model: ModelSource) -> None:
         for name, value in _DEFAULTS.items():
@@ -91,7 +91,7 @@ class VllmSampler:
         del self._engine, self._adapter
 
     def transfer(self, method: str, *arguments: Any) -> None:
-        """One step of vLLM's own weight transfer, which the learner drives."""
+        """Runs one step of vLLM's own weight transfer, which the learner drives."""
 
         def call() -> None:
             self._wake()
@@ -110,7 +110,7 @@ class VllmSampler:
         self.version = version
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]:
-        """Calls from several threads share the engine's batches."""
+        """Samples from the prompts. Calls from several threads share the engine's batches."""
         shared: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p, "logprobs": 0}
         shared |= {"max_tokens": sampling.max_tokens, "stop_token_ids": list(sampling.stop_ids)}
         requests = [(prompt.token_ids, {**shared, "seed": seed}) for prompt in prompts for seed in prompt.seeds]

@@ -52,7 +52,7 @@ class Scorer:
                 self._rewards[config] = make_reward(config, self._device)
 
     def score(self, group: Group, configs: Sequence[RewardConfig]) -> Scored:
-        """Rewards go to the tokens of each episode's last turn."""
+        """Computes a graded group's rewards, which go to the tokens of each episode's last turn."""
         self.prepare(configs)
         if len({episode.prompt_ids for episode in group.episodes}) > 1:
             raise InputError(f"the episodes of task {group.task.id} begin with different prompts, but must share one")
@@ -117,7 +117,7 @@ def _apply_scores(episode: Episode, scores: dict[RewardConfig, Score]) -> tuple[
 
 
 def _metrics_of(report: SampleReport) -> dict[str, float]:
-    """The metrics of a step are the means of these."""
+    """One episode's metrics. The metrics of a step are the means of these."""
     verdict, figures = report.verdict, dict[str, float]()
     if report.leak is not None:
         figures["leak"] = report.leak
