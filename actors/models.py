@@ -1,12 +1,17 @@
-"""Loads language models with transformers, in the same way for the learner and for both samplers."""
+"""Loads language models with transformers and adds LoRA adapters, in one way for the learner and both samplers."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
+
+from repairgym.actors.learner.config import LoraConfig
+
+ADAPTER = "default"
+"""The adapter's name in peft."""
 
 
 def load_network(model: str, dtype: torch.dtype) -> Any:
@@ -64,3 +69,20 @@ def quantization_of(config: Any) -> str | None:
     """The method by which a published model's weights are compressed, if they are."""
     settings = getattr(config, "quantization_config", None)
     return str(settings.get("quant_method", "bitsandbytes")) if settings else None
+
+
+def add_adapter(network: Any, config: LoraConfig) -> Any:
+    """Adds the adapter and freezes all other weights. Raises ValueError if a module name matches no layer."""
+    import peft
+
+    modules: Any = list(config.modules or ()) or "all-linear"
+    if not config.modules and any("experts" in name for name, _ in network.named_parameters()):
+        modules = list(linear_layers(network))  # For some models, peft would add the routers and all the experts.
+    adapter = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=modules)
+    return peft.get_peft_model(network, adapter, ADAPTER, autocast_adapter_dtype=False).get_base_model()
+
+
+def linear_layers(network: Any) -> dict[str, nn.Linear]:
+    """The linear layers by name, except the output head. Routers and stacked experts are not `nn.Linear`."""
+    head = network.get_output_embeddings()
+    return {name: layer for name, layer in network.named_modules() if type(layer) is nn.Linear and layer is not head}

@@ -20,6 +20,7 @@ _SUFFIXES: dict[Language, tuple[str, ...]] = {
     "cpp": (".cpp", ".cc", ".cxx", ".h", ".hpp"),
     "javascript": (".js", ".mjs", ".cjs"),
 }
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _TEST_PATH = re.compile(r"(^|/)(tests?/|test_|conftest\.py)|_test\.\w+$|Test\.java$")
 
 
@@ -56,7 +57,7 @@ def with_context(
     if retrieval == "oracle":
         ranked.sort(key=lambda passage: passage.text in (changes[passage.path] or ""))
     shown = _fill(task, ranked, sources, fits)
-    if patch is None or not all(text is not None and _is_text(text) for text in changes.values()):
+    if patch is None or any(text is None or _UNDECODED_BYTE.search(text) for text in changes.values()):
         return shown
     files = {**task.files, **{path: sources[path] for path in changes if path in sources}}
     return shown.model_copy(update={"files": files, "reference": changes, "reference_patch": None})
@@ -111,10 +112,6 @@ def _fill(task: Task, ranked: list[_Passage], sources: Mapping[str, str], fits: 
         middle = (low + high) // 2
         low, high = (middle, high) if fits(showing(middle)) else (low, middle)
     return showing(low)
-
-
-def _is_text(text: str) -> bool:
-    return re.search("[\udc80-\udcff]", text) is None
 
 
 def _passages(path: str, text: str) -> list[_Passage]:

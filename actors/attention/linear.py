@@ -23,7 +23,7 @@ from repairgym.actors.trees import PrefixTree
 class _Batch:
     """Segments of like length, whose parents are all in earlier batches."""
 
-    nodes: Tensor  # [segments, length], padded up with a node past the tree's end
+    nodes: Tensor  # [segments, length], padded with a node past the tree's end
     parents: list[tuple[int, int] | None]  # The batch and the row of each segment's parent.
 
 

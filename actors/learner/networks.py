@@ -17,8 +17,7 @@ from repairgym.actors.learner.head import ChunkedHead
 from repairgym.actors.learner.kernels import Kernels
 from repairgym.actors.learner.packing import MicroBatch
 from repairgym.actors.learner.quantization import quantize
-from repairgym.actors.lora import ADAPTER, add_adapter, linear_layers
-from repairgym.actors.models import load_network
+from repairgym.actors.models import ADAPTER, add_adapter, linear_layers, load_network
 
 Output = Literal["logprobs", "values", "reference_logprobs"]
 OUTPUTS: tuple[Output, ...] = get_args(Output)
@@ -45,7 +44,6 @@ class Networks(nn.Module):
             self.value_head = nn.Linear(self.policy.config.get_text_config().hidden_size, 1, dtype=dtype_of(config))
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
-        # Under LoRA the reference is the policy with its adapter off.
         self.reference = None
         if needs.reference and config.lora is None:
             self.reference = _load(model, config, kernels).requires_grad_(False)
@@ -80,14 +78,12 @@ class Networks(nn.Module):
 
     @contextlib.contextmanager
     def _reference(self) -> Iterator[nn.Module]:
-        if self.reference is not None:
-            yield self.reference
-            return
+        """The frozen copy of the model or, under LoRA, the policy with its adapter turned off."""
         adapted = [module for module in self.policy.modules() if isinstance(module, LoraLayer)]
         for layer in adapted:
             layer.set_scale(ADAPTER, 0)
         try:
-            yield self.policy
+            yield self.policy if self.reference is None else self.reference
         finally:
             for layer in adapted:
                 layer.set_scale(ADAPTER, 1)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from repairgym.actors.chunks import merge
 from repairgym.actors.learner.quantization import QuantizedLinear
-from repairgym.actors.lora import ADAPTER
+from repairgym.actors.models import ADAPTER
 
 CHUNK_BYTES = 64 << 20
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from repairgym.actors.attention.tree import SHARED_ARCHITECTURES
 from repairgym.actors.chunks import Adapter, tensor_of
 from repairgym.actors.learner.config import LoraConfig
-from repairgym.actors.lora import linear_layers
+from repairgym.actors.models import linear_layers
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The LoRA ranks for which vLLM can reserve memory."""
