@@ -201,12 +201,11 @@ def add_tests(
     from repairgym.jobs.datasets.histories import synthesis
     from repairgym.jobs.datasets.histories.assembly import assemble
     from repairgym.jobs.datasets.histories.folder import DataFolder
-    from repairgym.jobs.datasets.histories.runner import Runner
-    from repairgym.jobs.datasets.histories.writer import Writer
+    from repairgym.jobs.datasets.histories.runner import Annotator, Runner
 
     if endpoint is not None and model is None:
         raise InputError("--endpoint needs --model, the model's name there")
-    writer = None if model is None else Writer(model, endpoint, concurrency, max_prompt_tokens, max_reply_tokens)
+    writer = None if model is None else Annotator(model, endpoint, concurrency, max_prompt_tokens, max_reply_tokens)
     with (folder := DataFolder(data)).locked(must_have_pairs=True):
         runner = Runner(folder.path, options.sandbox_config(backend=backend, image=image, slots=slots), address)
         synthesis.add_tests(folder, runner, writer, per_problem, seed)
@@ -230,11 +229,10 @@ def add_feedback(
     from repairgym.jobs.datasets.histories import feedback
     from repairgym.jobs.datasets.histories.assembly import assemble
     from repairgym.jobs.datasets.histories.folder import DataFolder
-    from repairgym.jobs.datasets.histories.runner import Runner
-    from repairgym.jobs.datasets.histories.writer import Writer
+    from repairgym.jobs.datasets.histories.runner import Annotator, Runner
 
     with (folder := DataFolder(data)).locked(must_have_pairs=True):
-        feedback.add_feedback(folder, Writer(model, endpoint, concurrency, max_prompt_tokens, max_reply_tokens))
+        feedback.add_feedback(folder, Annotator(model, endpoint, concurrency, max_prompt_tokens, max_reply_tokens))
         assemble(
             folder, Runner(folder.path, options.sandbox_config(backend=backend, image=image, slots=slots), address)
         )

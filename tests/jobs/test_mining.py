@@ -11,8 +11,7 @@ import pytest
 
 from repairgym.common.errors import InfrastructureError
 from repairgym.envs.context import with_context
-from repairgym.jobs.datasets.mining.harvest import UNRUN, Workshop
-from repairgym.jobs.datasets.mining.trials import Finding, confirm
+from repairgym.jobs.datasets.mining.trials import UNRUN, TrialResult, TrialRunner, confirm
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.grader import LocalGrader
@@ -174,13 +173,13 @@ def test_limits_are_met_exactly_and_a_higher_one_tries_only_what_is_new(tmp_path
 
     def trial(task):
         tried.append(task.id)
-        return Finding(reason="no use") if task.id == "0" else Finding(["test"])
+        return TrialResult(reason="no use") if task.id == "0" else TrialResult(["test"])
 
-    def harvest(limit):
-        return [task.id for task in Workshop(tmp_path, 3, "").harvest(candidates(*"aaaabbb"), trial, limit, 2).tasks]
+    def collect(limit):
+        return [task.id for task in TrialRunner(tmp_path, 3, "").collect(candidates(*"aaaabbb"), trial, limit, 2).tasks]
 
-    assert harvest(3) == ["1", "2", "4"]
-    assert harvest(None) == ["1", "2", "4", "5"]
+    assert collect(3) == ["1", "2", "4"]
+    assert collect(None) == ["1", "2", "4", "5"]
     assert sorted(tried) == ["0", "1", "2", "4", "5"]
 
 
@@ -188,11 +187,11 @@ def test_what_was_found_is_kept_when_the_sandbox_keeps_failing(tmp_path):
     def trial(task):
         if task.id != "0":
             raise InfrastructureError("it broke")
-        return Finding(["test"])
+        return TrialResult(["test"])
 
-    harvest = Workshop(tmp_path, 1, "").harvest(candidates(*map(str, range(600))), trial, None)
-    assert ([task.id for task in harvest.tasks], {each.reason for each in harvest.dropped}) == (["0"], {UNRUN})
-    assert len(harvest.dropped) < 599
+    mined = TrialRunner(tmp_path, 1, "").collect(candidates(*map(str, range(600))), trial, None)
+    assert ([task.id for task in mined.tasks], {each.reason for each in mined.dropped}) == (["0"], {UNRUN})
+    assert len(mined.dropped) < 599
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What every step ends with: the pairs, with their tests and feedback so far, become tasks."""
+"""Turns a data set's pairs into tasks, with the tests and feedback that they have so far. Every step ends with it."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ PUBLISHED = "model:published"
 
 
 def assemble(folder: DataFolder, runner: Runner) -> None:
-    """In every task, the accepted program passes and the rejected one fails."""
+    """Writes a task for each pair whose accepted program passes its tests and whose rejected one fails."""
     pairs, problems = folder.pairs(), folder.problems()
     written = {each.pair: each.feedback for each in folder.read("feedback", AddedFeedback)}
     synthesised = {each.problem: StdioTests(cases=each.cases) for each in folder.read("tests", AddedTests)}
@@ -25,21 +25,18 @@ def assemble(folder: DataFolder, runner: Runner) -> None:
         return dict(zip(tests, runner.judge(f"{side} programs, {title} tests", tasks), strict=True))
 
     given = {pair: tests for pair in pairs if (tests := problems[pair.problem].tests)}
-    unsound = {pair for pair, result in run("given", "accepted", given).items() if result.status != "passed"}
+    invalid = {pair for pair, result in run("given", "accepted", given).items() if result.status != "passed"}
     offered = {
         pair: _judged_like(problems[pair.problem], synthesised[pair.problem])
         for pair in pairs
-        if pair.problem in synthesised and pair not in unsound
+        if pair.problem in synthesised and pair not in invalid
     }
     # A task keeps only those synthesised tests that its own accepted program passes.
-    fitting = {
-        p: tuple(compress(offered[p].cases, r.passes)) for p, r in run("synthesised", "accepted", offered).items()
-    }
+    checked = run("synthesised", "accepted", offered)
+    fitting = {pair: tuple(compress(offered[pair].cases, result.passes)) for pair, result in checked.items()}
     added = {pair: offered[pair].model_copy(update={"cases": cases}) for pair, cases in fitting.items() if cases}
-    results = {
-        "given": run("given", "rejected", {pair: tests for pair, tests in given.items() if pair not in unsound}),
-        "synthesised": run("synthesised", "rejected", added),
-    }
+    valid = {pair: tests for pair, tests in given.items() if pair not in invalid}
+    results = {"given": run("given", "rejected", valid), "synthesised": run("synthesised", "rejected", added)}
     caught = {pair for own in results.values() for pair, result in own.items() if result.status != "passed"}
     tested = {pair for own in results.values() for pair in own}
     kept = {
@@ -50,20 +47,20 @@ def assemble(folder: DataFolder, runner: Runner) -> None:
     for part, is_held_out in (("train", False), ("held_out", True)):
         save_tasks(folder.path / f"{part}.jsonl", [task for pair, task in kept.items() if pair.held_out == is_held_out])
     left_out = {
-        "no_tests": len(pairs) - len(tested) - len(unsound),
-        "accepted_program_fails": len(unsound),
+        "no_tests": len(pairs) - len(tested) - len(invalid),
+        "accepted_program_fails": len(invalid),
         "rejected_program_passes": len(tested - caught),
     }
     sizes = Counter(pair.held_out for pair in kept)
     catches = {source: _catches(list(own.values())) for source, own in results.items() if own}
-    num_at_odds = len({(p.problem, p.accepted) for p, cases in fitting.items() if cases != offered[p].cases})
-    references = {"tried": len({(p.problem, p.accepted) for p in fitting}), "failing_a_synthesised_test": num_at_odds}
+    num_failing = len({(p.problem, p.accepted) for p, cases in fitting.items() if cases != offered[p].cases})
+    references = {"tried": len({(p.problem, p.accepted) for p in fitting}), "failing_a_synthesised_test": num_failing}
     report = {"train": sizes[False], "held_out": sizes[True], "left_out": left_out, "rejected_programs": catches}
     folder.report("tasks", {**report, "accepted_programs": references})
     for source, own in catches.items():
         say(f"The {source} tests catch {own['caught']} of the {own['built']} rejected programs that build")
     if fitting:
-        say(f"{num_at_odds} of {references['tried']} accepted programs fail a synthesised test, which their tasks omit")
+        say(f"{num_failing} of {references['tried']} accepted programs fail a synthesised test, which their tasks omit")
     if reasons := ", ".join(f"{count} ({reason.replace('_', ' ')})" for reason, count in left_out.items() if count):
         say(f"Pairs left out: {reasons}")
     say(f"Wrote {sizes[False]} tasks to {folder.path / 'train.jsonl'} and {sizes[True]} to held_out.jsonl")

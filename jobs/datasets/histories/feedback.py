@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from repairgym.jobs.console import say
 from repairgym.jobs.datasets.histories.folder import AddedFeedback, DataFolder, content_of
-from repairgym.jobs.datasets.histories.writer import Writer
+from repairgym.jobs.datasets.histories.runner import Annotator
 from repairgym.tasks.diffs import write_diff
 from repairgym.tasks.fences import fence
 from repairgym.tasks.histories.records import Pair, files_of
@@ -17,8 +17,8 @@ _REQUEST = (
 )
 
 
-def add_feedback(folder: DataFolder, writer: Writer) -> None:
-    """A pair that was published with correct feedback keeps it."""
+def add_feedback(folder: DataFolder, annotator: Annotator) -> None:
+    """Has the model write both kinds for each pair. A pair that was published with correct feedback keeps it."""
     problems = folder.problems()
     wanted = [
         (pair, is_correct, target)
@@ -29,20 +29,19 @@ def add_feedback(folder: DataFolder, writer: Writer) -> None:
     prompts = [(_prompt(problems[pair.problem].description, pair, target), 0) for pair, _, target in wanted]
     written: dict[str, list[Feedback]] = defaultdict(list)
     counts = Counter[str]()
-    replies = writer.ask(prompts, 0, folder.path)
+    replies = annotator.ask(prompts, 0, folder.path)
     for (pair, is_correct, target), reply in zip(wanted, replies, strict=True):
         if not (text := (reply or "").strip()):
             counts["prompts too long" if reply is None else "empty replies"] += 1
             continue
         counts["correct" if is_correct else "wrong"] += 1
         repair = None if is_correct else files_of(pair.language, target)
-        feedback = Feedback(text=text, correct=is_correct, repair=repair, source=f"model:{writer.model}")
+        feedback = Feedback(text=text, correct=is_correct, repair=repair, source=f"model:{annotator.model}")
         written[content_of(pair)].append(feedback)
     folder.write("feedback", (AddedFeedback(pair=key, feedback=tuple(own)) for key, own in written.items()))
-    folder.report("feedback", {"model": writer.model, **{name.replace(" ", "_"): n for name, n in counts.items()}})
-    say(
-        f"Feedback by {writer.model}: {', '.join(f'{count} {name}' for name, count in counts.items()) or 'none needed'}"
-    )
+    folder.report("feedback", {"model": annotator.model, **{name.replace(" ", "_"): n for name, n in counts.items()}})
+    tally = ", ".join(f"{count} {name}" for name, count in counts.items())
+    say(f"Feedback by {annotator.model}: {tally or 'none needed'}")
 
 
 def _prompt(description: str, pair: Pair, target: str) -> str:

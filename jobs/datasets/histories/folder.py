@@ -1,7 +1,7 @@
 """A data set's folder: what each step stores there."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -15,20 +15,23 @@ from repairgym.jobs.store.jsonl import digest
 from repairgym.tasks.histories.records import Pair, Problem
 from repairgym.tasks.task import Feedback, StdioCase
 
-_MARKER = ".repairgym-data"
 Stored = TypeVar("Stored", bound=Record)
 
 
 class AddedTests(Record):
+    """A problem's synthesised tests, as a row of `tests.jsonl`."""
+
     version: Literal[1] = 1
     problem: str
     cases: tuple[StdioCase, ...]
 
 
 class AddedFeedback(Record):
+    """A pair's generated feedback, as a row of `feedback.jsonl`."""
+
     version: Literal[1] = 1
     pair: str
-    """Its `content_of`, which outlasts the pair's id when the log grows."""
+    """The pair's `content_of` digest, which unlike its id stays the same when the log grows."""
     feedback: tuple[Feedback, ...]
 
 
@@ -37,17 +40,16 @@ def content_of(pair: Pair) -> str:
 
 
 class DataFolder:
+    """Reads and writes the files that the steps of building a data set share."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
 
-    @contextlib.contextmanager
-    def locked(self, *, must_have_pairs: bool) -> Iterator[None]:
+    def locked(self, *, must_have_pairs: bool) -> contextlib.AbstractContextManager[None]:
         if must_have_pairs and not (self.path / "pairs.jsonl").is_file():
-            raise InputError(
-                f"{self.path} holds no pairs; make them with `repairgym tasks pairs LOG --out {self.path}`"
-            )
-        with exclusive_folder(self.path, marker=_MARKER, kind="a data set's folder"):
-            yield
+            command = f"repairgym tasks pairs LOG --out {self.path}"
+            raise InputError(f"{self.path} holds no pairs; make them with `{command}`")
+        return exclusive_folder(self.path, marker=".repairgym-data", kind="a data set's folder")
 
     def pairs(self) -> list[Pair]:
         return self.read("pairs", Pair)

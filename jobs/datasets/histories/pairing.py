@@ -1,4 +1,4 @@
-"""The first step: a log becomes traces and pairs."""
+"""The first step of building a data set: turns a submission log into traces and pairs."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def read_histories(source: str, config: LogConfig, problem_files: Sequence[Path]
 
 
 def store_pairs(log: Log, folder: DataFolder, runner: Runner, held_out: float, *, verify: bool) -> None:
-    """The log's verdict stands where there is one: its judge may have had more tests than we have."""
+    """Makes and stores the pairs. The log's own verdicts take precedence, since its judge may have had more tests."""
     judged, agreement = _judge(log, runner, verify)
     traces = pseudonymise(judged)
     pairs, num_duplicates = make_pairs(traces, held_out)
@@ -44,7 +44,7 @@ def store_pairs(log: Log, folder: DataFolder, runner: Runner, held_out: float, *
         "problems": len(log.problems),
         "authors": len({trace.author for trace in traces}),
         "traces": len(traces),
-        "traces_from_rejected_to_accepted": sum(map(_ends_well, traces)),
+        "traces_from_rejected_to_accepted": sum(map(_is_repaired, traces)),
         "near_duplicates": num_duplicates,
         "pairs": len(pairs),
         "pairs_with_a_failed_edit": sum(pair.next_rejected is not None for pair in pairs),
@@ -55,7 +55,7 @@ def store_pairs(log: Log, folder: DataFolder, runner: Runner, held_out: float, *
         say(f"The tests agree with {agreement['agreed']} of {agreement['compared']} verdicts of the log")
 
 
-def _ends_well(trace: Trace) -> bool:
+def _is_repaired(trace: Trace) -> bool:
     verdicts = [version.accepted for version in trace.submissions if version.accepted is not None]
     return True in verdicts and not verdicts[0]
 
@@ -78,8 +78,6 @@ def _judge(log: Log, runner: Runner, verify: bool) -> tuple[list[Trace], dict[st
             versions[number][at] = version.model_copy(update={"accepted": passed})
         elif version.accepted != passed:
             differences.append({"place": version.place, "accepted": version.accepted, "status": result.status})
-    traces = [
-        trace.model_copy(update={"submissions": tuple(own)}) for trace, own in zip(log.traces, versions, strict=True)
-    ]
+    traces = [t.model_copy(update={"submissions": tuple(own)}) for t, own in zip(log.traces, versions, strict=True)]
     agreement = {"compared": num_compared, "agreed": num_compared - len(differences), "differences": differences}
     return traces, agreement if num_compared else None

@@ -1,10 +1,13 @@
-"""Runs whole programs on tests, and remembers what came of it."""
+"""Runs programs and asks a model for the steps of a data set, and caches the results in its folder."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from repairgym.actors.rollout.frozen import open_policy
+from repairgym.envs.config import EnvConfig
+from repairgym.jobs.evaluation.cached_policy import CachedPolicy
 from repairgym.jobs.evaluation.graders import open_grader
 from repairgym.jobs.store.jsonl import JsonlCache, digest
 from repairgym.sandbox.config import SandboxConfig
@@ -17,18 +20,20 @@ _MAX_OUTPUT = 1 << 16
 
 @dataclass(frozen=True)
 class Result:
+    """A program's status, and whether it passed each test."""
+
     status: Status
     passes: list[bool]
 
 
 class Runner:
-    """A sandbox starts only if there is something new to run."""
+    """Runs whole programs on tests, and caches the results. A sandbox starts only if there is something new to run."""
 
     def __init__(self, folder: Path, sandbox: SandboxConfig, address: str | None = None) -> None:
         self._cache, self._sandbox, self._address = JsonlCache(folder / "runs.jsonl"), sandbox, address
 
     def judge(self, title: str, tasks: Sequence[Task]) -> list[Result]:
-        """Of each task's own files. After one timeout its other tests are not run."""
+        """Tests each task's files as they are. After one timeout, a task's other tests are not run."""
         return [Result(**value) for value in self._resolve(title, tasks, None)]
 
     def outputs(self, title: str, tasks: Sequence[Task], repeat: int) -> list[list[str | None]]:
@@ -50,3 +55,20 @@ class Runner:
         what_runs = {"language", "files", "tests", "limits", "compile_flags"}
         keys = (digest(task.model_dump(include=what_runs), self._sandbox.image, repeat) for task in tasks)
         return self._cache.resolve(title, list(zip(keys, tasks, strict=True)), work)
+
+
+@dataclass(frozen=True)
+class Annotator:
+    """The model that proposes test inputs and writes feedback."""
+
+    model: str
+    endpoint: str | None = None
+    concurrency: int = 8
+    max_prompt_tokens: int = 4096
+    max_reply_tokens: int = 256
+
+    def ask(self, prompts: Sequence[tuple[str, int]], temperature: float, folder: Path) -> list[str | None]:
+        """The reply to each text and seed, or None where the text is too long. No reply is asked for twice."""
+        env = EnvConfig(max_prompt_tokens=self.max_prompt_tokens, max_reply_tokens=self.max_reply_tokens)
+        policy = open_policy(self.model, self.endpoint, self.concurrency, env)
+        return CachedPolicy(policy, self.model, env, folder).ask(prompts, temperature)

@@ -1,9 +1,8 @@
-"""Tasks from commits that change source and tests, where tests fail without the change to the source."""
+"""Makes tasks from commits that change source and tests, where tests fail without the change to the source."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from repairgym.jobs.datasets.mining.harvest import Dropped, Harvest, Workshop
 from repairgym.jobs.datasets.mining.project import (
     Project,
     belongs_to_tests,
@@ -13,7 +12,17 @@ from repairgym.jobs.datasets.mining.project import (
     is_text,
     reference_fields,
 )
-from repairgym.jobs.datasets.mining.trials import Finding, confirm, failures, first_problem, passes, run_tests
+from repairgym.jobs.datasets.mining.trials import (
+    Dropped,
+    MinedTasks,
+    TrialResult,
+    TrialRunner,
+    confirm,
+    failures,
+    first_problem,
+    passes,
+    run_tests,
+)
 from repairgym.tasks.diffs import write_diff
 from repairgym.tasks.git import Commit, Snapshot
 from repairgym.tasks.patch import MAX_PATCH_BYTES, Changes
@@ -25,20 +34,19 @@ _TRAILER = re.compile(r"^([\w-]+-by|Change-Id|git-svn-id): .*\n?", re.MULTILINE 
 
 
 def mine_commits(
-    project: Project, commits: Sequence[Commit], grader: Grader, workshop: Workshop, max_lines: int, limit: int | None
-) -> Harvest:
-    return workshop.harvest(_candidates(project, commits, max_lines), lambda task: _try(grader, task), limit)
-
-
-def _candidates(project: Project, commits: Sequence[Commit], max_lines: int) -> Iterator[Task | Dropped]:
+    project: Project, commits: Sequence[Commit], grader: Grader, runner: TrialRunner, max_lines: int, limit: int | None
+) -> MinedTasks:
     seen: set[str] = set()
-    for commit in commits:
-        candidate = _candidate(project, commit, max_lines, seen)
-        yield Dropped(project.task_id(commit.hash), candidate) if isinstance(candidate, str) else candidate
+
+    def candidate(commit: Commit) -> Task | Dropped:
+        task = _candidate(project, commit, max_lines, seen)
+        return Dropped(project.task_id(commit.hash), task) if isinstance(task, str) else task
+
+    return runner.collect(map(candidate, commits), lambda task: _try(grader, task), limit)
 
 
 def _candidate(project: Project, commit: Commit, max_lines: int, seen: set[str]) -> Task | str:
-    """A task with its tests not yet listed, or the reason that there is none."""
+    """Returns a task whose tests are not yet listed, or the reason that the commit cannot give one."""
     if len(commit.parents) != 1:
         return "a merge" if commit.parents else "no parent"
     paths = project.git.changed_paths(commit.parents[0], commit.hash)
@@ -64,16 +72,13 @@ def _candidate(project: Project, commit: Commit, max_lines: int, seen: set[str])
     whole = {path: text for path, text in tests.items() if text is not None and not diffs[path]}
     if not any(is_test_module(path) and text for path, text in tests.items()):
         return "no change to a test module"
-    return Task.model_validate(
-        {
-            "id": project.task_id(commit.hash),
-            "description": _TRAILER.sub("", commit.message).strip(),
-            "repository": project.repository(commit.parents[0], after),
-            "tests": PytestTests(
-                files=whole, patch="".join(filter(None, diffs.values())) or None, options=project.pytest_options
-            ),
-            **reference_fields(old, fix),
-        }
+    patch = "".join(filter(None, diffs.values())) or None
+    return Task(
+        id=project.task_id(commit.hash),
+        description=_TRAILER.sub("", commit.message).strip(),
+        repository=project.repository(commit.parents[0], after),
+        tests=PytestTests(files=whole, patch=patch, options=project.pytest_options),
+        **reference_fields(old, fix),
     )
 
 
@@ -83,15 +88,15 @@ def _changes(before: Mapping[str, str], after: Mapping[str, str], paths: list[st
     return old, {path: new.get(path) for path in paths if new.get(path) != old.get(path)}
 
 
-def _try(grader: Grader, task: Task) -> Finding:
+def _try(grader: Grader, task: Task) -> TrialResult:
     buggy = run_tests(grader, task)
     if not failures(buggy):
         problem = first_problem(buggy)
-        return Finding(reason="tests that hit a limit" if problem else "no test fails before", detail=problem)
+        return TrialResult(reason="tests that hit a limit" if problem else "no test fails before", detail=problem)
     repaired = run_tests(grader, task, repaired=True)
     failed, passed = set(failures(buggy)), set(passes(buggy))
     # A module that cannot be imported yet reports none of its tests by their real names.
     fail_to_pass = [name for name in passes(repaired) if name in failed or name not in buggy]
     if not fail_to_pass:
-        return Finding(reason="the failing tests fail after too", detail=first_problem(repaired))
+        return TrialResult(reason="the failing tests fail after too", detail=first_problem(repaired))
     return confirm(grader, task, fail_to_pass, [n for n in passes(repaired) if n in passed], _NUM_CONFIRMATIONS)

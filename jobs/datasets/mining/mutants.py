@@ -1,17 +1,28 @@
-"""Tasks from small bugs put in the lines that a repository's tests run."""
+"""Makes tasks by injecting small bugs into the lines that a repository's passing tests run."""
 
 import ast
 import random
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
-from repairgym.jobs.datasets.mining.harvest import Harvest, Workshop
-from repairgym.jobs.datasets.mining.project import Project, is_text, reference_fields
-from repairgym.jobs.datasets.mining.survey import Survey
-from repairgym.jobs.datasets.mining.trials import Finding, confirm, failures, passes, run_tests
+from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.jobs.datasets.mining.project import Project, is_source, is_test_module, is_text, reference_fields
+from repairgym.jobs.datasets.mining.trials import (
+    MinedTasks,
+    TrialResult,
+    TrialRunner,
+    confirm,
+    failures,
+    first_problem,
+    passes,
+    run_tests,
+)
+from repairgym.sandbox.coverage import measure_coverage
 from repairgym.tasks.git import Snapshot
 from repairgym.tasks.inject import NUM_ROUNDS
 from repairgym.tasks.mutations import Mutation, mutate, mutations
@@ -21,12 +32,30 @@ from repairgym.tasks.verdict import Grader
 
 MAX_TESTS = 40
 MAX_MODULES = 2
-"""Most of a short run goes on collecting the modules of its tests."""
+"""The most test modules in one task, because collecting them takes most of a short run."""
 _BOM = "\ufeff"
+_NUM_PLAIN_RUNS = 3
+_MAX_TRACED_SECONDS = 2
+"""Slower tests are not used, because every sample would have to run them."""
 
 
 @dataclass(frozen=True)
-class _Site:
+class SuiteCoverage:
+    """Which tests of a commit pass every time, and the lines of source that they run."""
+
+    tests_of: dict[str, dict[int, list[str]]]
+    """The names of the tests that run each line, by path and line number."""
+    module_seconds: dict[str, float]
+    num_tests: int
+    num_usable: int
+    problem: str
+    """Why the first unusable test cannot be used."""
+
+
+@dataclass(frozen=True)
+class _MutationSite:
+    """A mutation, the function that holds it, and its number among the file's mutations."""
+
     path: str
     function: str
     number: int
@@ -35,22 +64,24 @@ class _Site:
 
 @dataclass(frozen=True)
 class Injector:
+    """Makes mutants of one commit, and keeps those that its tests catch."""
+
     project: Project
     repository: Repository
-    survey: Survey
+    coverage: SuiteCoverage
     seed: int
 
-    def inject(self, grader: Grader, workshop: Workshop, per_function: int, limit: int | None) -> Harvest:
+    def inject(self, grader: Grader, runner: TrialRunner, per_function: int, limit: int | None) -> MinedTasks:
         candidates = self._candidates(NUM_ROUNDS * per_function)
-        return workshop.harvest(candidates, lambda task: self._try(grader, task), limit, per_function, _described)
+        return runner.collect(candidates, lambda task: self._try(grader, task), limit, per_function, _described)
 
     def _candidates(self, num_tries: int) -> Iterator[Task]:
-        """Every function gets a mutant before any gets a second."""
+        """Yields mutants in rounds, so that every function gets one before any gets a second."""
         files = Snapshot(self.project.git, self.repository.commit)
-        sources = {path: files[path] for path in sorted(self.survey.tests_of)}
+        sources = {path: files[path] for path in sorted(self.coverage.tests_of)}
         by_function = defaultdict(list)
         for path, source in sources.items():
-            for site in _sites(path, source, self.survey.tests_of[path]):
+            for site in _sites(path, source, self.coverage.tests_of[path]):
                 by_function[f"{path}::{site.function}"].append(site)
         for name, sites in by_function.items():
             random.Random(f"{self.seed}/{name}").shuffle(sites)
@@ -58,37 +89,35 @@ class Injector:
         for turn in zip_longest(*(by_function[name][:num_tries] for name in order)):
             yield from (self._task(site, sources[site.path]) for site in turn if site)
 
-    def _task(self, site: _Site, source: str) -> Task:
+    def _task(self, site: _MutationSite, source: str) -> Task:
         code = source.removeprefix(_BOM)
         buggy = {site.path: source.removesuffix(code) + mutate(code, [site.mutation])}
-        return Task.model_validate(
-            {
-                "id": f"{self.project.task_id(self.repository.commit)}/{site.path}/bug-{site.number}",
-                "program": f"{self.project.git.path.name}/{site.path}::{site.function}",
-                "description": f"The bug is in `{site.function}` of {site.path}.",
-                "files": buggy,
-                "repository": self.repository,
-                "tests": PytestTests(fail_to_pass=self._tests(site), options=self.project.pytest_options),
-                **reference_fields(buggy, {site.path: source}),
-            }
+        return Task(
+            id=f"{self.project.task_id(self.repository.commit)}/{site.path}/bug-{site.number}",
+            program=f"{self.project.git.path.name}/{site.path}::{site.function}",
+            description=f"The bug is in `{site.function}` of {site.path}.",
+            files=buggy,
+            repository=self.repository,
+            tests=PytestTests(fail_to_pass=self._tests(site), options=self.project.pytest_options),
+            **reference_fields(buggy, {site.path: source}),
         )
 
-    def _tests(self, site: _Site) -> tuple[str, ...]:
-        names = self.survey.tests_of[site.path][site.mutation.line]
+    def _tests(self, site: _MutationSite) -> tuple[str, ...]:
+        names = self.coverage.tests_of[site.path][site.mutation.line]
         modules = dict(Counter(map(_module, names)).most_common(MAX_MODULES))
         names = [name for name in names if _module(name) in modules]
         chosen = random.Random(f"{self.seed}/{site.path}/{site.number}").sample(names, min(len(names), MAX_TESTS))
         return tuple(name for name in names if name in chosen)
 
-    def _try(self, grader: Grader, task: Task) -> Finding:
+    def _try(self, grader: Grader, task: Task) -> TrialResult:
         assert isinstance(task.tests, PytestTests)
-        usual = sum(self.survey.module_seconds.get(module, 0) for module in set(map(_module, task.tests.listed)))
-        impatient = Limits(cpu_seconds=min(1 + 2 * usual, task.limits.cpu_seconds))
-        buggy = run_tests(grader, task.model_copy(update={"limits": impatient}))
+        usual = sum(self.coverage.module_seconds.get(module, 0) for module in set(map(_module, task.tests.listed)))
+        limits = Limits(cpu_seconds=min(1 + 2 * usual, task.limits.cpu_seconds))
+        buggy = run_tests(grader, task.model_copy(update={"limits": limits}))
         if any(test.status not in ("passed", "failed") for test in buggy.values()):
-            return Finding(reason="tests that hit a limit")
+            return TrialResult(reason="tests that hit a limit")
         if not failures(buggy):
-            return Finding(reason="no test fails")
+            return TrialResult(reason="no test fails")
         return confirm(grader, task, failures(buggy), passes(buggy), num_runs=1)
 
 
@@ -96,7 +125,7 @@ def _module(test: str) -> str:
     return test.partition("::")[0]
 
 
-def _sites(path: str, source: str, covered: Mapping[int, object]) -> list[_Site]:
+def _sites(path: str, source: str, covered: Mapping[int, object]) -> list[_MutationSite]:
     if not is_text(code := source.removeprefix(_BOM)):
         return []
     try:
@@ -104,7 +133,7 @@ def _sites(path: str, source: str, covered: Mapping[int, object]) -> list[_Site]
     except SyntaxError:  # The sandbox's Python may be newer than ours.
         return []
     numbered = enumerate(mutations(code))
-    return [_Site(path, owners[m.line], n, m) for n, m in numbered if m.line in covered and m.line in owners]
+    return [_MutationSite(path, owners[m.line], n, m) for n, m in numbered if m.line in covered and m.line in owners]
 
 
 def _functions(node: ast.AST, prefix: str) -> Iterator[tuple[int, str]]:
@@ -116,12 +145,53 @@ def _functions(node: ast.AST, prefix: str) -> Iterator[tuple[int, str]]:
             yield from _functions(child, f"{prefix}{child.name}." if isinstance(child, ast.ClassDef) else prefix)
 
 
-def _described(task: Task, finding: Finding) -> Task:
-    pairs = zip(finding.fail_to_pass, finding.messages, strict=False)
+def _described(task: Task, result: TrialResult) -> Task:
+    pairs = zip(result.fail_to_pass, result.messages, strict=False)
     lines = [f"{name[:120]}: {_gist(message)}" for name, message in pairs]
     return task.model_copy(update={"description": "\n".join([f"{task.description} Failing tests:", *lines])})
 
 
 def _gist(message: str) -> str:
-    """Addresses are left out, so that a seed gives the same tasks again."""
+    """Returns the first line without memory addresses, so that a seed gives the same tasks again."""
     return re.sub(r"0x[0-9A-Fa-f.]{5,}|(?<=\.\.\.)[x0-9A-Fa-f]+(?=>)", "", message).partition("\n")[0][:120]
+
+
+def measure_tests(project: Project, repository: Repository, grader: Grader, runner: TrialRunner) -> SuiteCoverage:
+    files = Snapshot(project.git, repository.commit)
+    modules = [
+        Task(id=path, repository=repository, tests=PytestTests(files={path: text}, options=project.pytest_options))
+        for path in files
+        if is_test_module(path) and is_text(text := files[path])
+    ]
+    if not modules:
+        raise InputError(f"commit {repository.commit[:10]} of {project.git.path} has no test_*.py or *_test.py")
+    reports, _ = runner.run_each("measuring coverage", modules, lambda module: _measure(grader, module))
+    tests_of: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for report in reports:
+        if isinstance(report, InfrastructureError):
+            raise report
+        for name, lines in report["lines"].items():
+            for path in filter(files.__contains__, lines):
+                for number in lines[path]:
+                    tests_of[path][number].append(name)
+    return SuiteCoverage(
+        tests_of,
+        {module.id: report["seconds"] for module, report in zip(modules, reports, strict=True)},
+        sum(report["num_tests"] for report in reports),
+        sum(len(report["lines"]) for report in reports),
+        next((report["problem"] for report in reports if report["problem"]), ""),
+    )
+
+
+def _measure(grader: Grader, module: Task) -> dict[str, Any]:
+    coverage = measure_coverage(grader, module)
+    began = time.monotonic()
+    runs = [run_tests(grader, module) for _ in range(_NUM_PLAIN_RUNS)]
+    seconds = (time.monotonic() - began) / _NUM_PLAIN_RUNS
+    stable = set(coverage.tests).intersection(*map(passes, runs))
+    lines = {
+        name: {path: sorted(numbers) for path, numbers in test.lines.items() if is_source(path)}
+        for name, test in coverage.tests.items()
+        if name in stable and test.status == "passed" and test.seconds < _MAX_TRACED_SECONDS
+    }
+    return {"lines": lines, "seconds": seconds, "num_tests": len(runs[0]), "problem": first_problem(runs[0])}

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from repairgym.common.rows import data_files
 from repairgym.sandbox.protection import TEST_FOLDERS
@@ -21,6 +22,8 @@ _NOT_SOURCE = ("doc", "docs", "example", "examples", "benchmarks", "setup.py", "
 
 @dataclass(frozen=True)
 class Project:
+    """A git repository, with the user's options for setting up and running its tests."""
+
     git: Git
     setup: str | None = None
     venv: Path | None = None
@@ -30,7 +33,7 @@ class Project:
         return f"{self.git.path.name.removesuffix('.git') or self.git.path.parent.name}-{commit[:10]}"
 
     def repository(self, commit: str, files: Mapping[str, str]) -> Repository:
-        """Unless the user gave an environment, it is the one that `files` declare."""
+        """Describes a commit. Unless the user gave an environment, it has the packages that `files` declare."""
         return Repository(
             path=str(self.git.path),
             commit=commit,
@@ -40,12 +43,12 @@ class Project:
         )
 
     def installed(self) -> list[str]:
-        """What the user's virtual environment holds, which a task does not record."""
+        """Lists the packages in the user's virtual environment for cache keys, since a task does not record them."""
         return sorted(path.name for path in self.venv.expanduser().glob("lib/*/*/*-info")) if self.venv else []
 
 
 def is_project(folder: Path) -> bool:
-    """Rather than a folder of tasks, or a benchmark's checkout."""
+    """Whether the folder is a Python project, rather than a folder of tasks or a benchmark's checkout."""
     if (folder / "HEAD").is_file() and (folder / "objects").is_dir():
         return True
     if not folder.is_dir() or not any(_TEST_MODULE.fullmatch(path.name) for path in folder.rglob("*.py")):
@@ -76,7 +79,7 @@ def is_text(content: str | None) -> bool:
 
 
 def exact_diff(before: Mapping[str, str], changes: Mapping[str, str | None]) -> str | None:
-    """None where a diff would not give these very texts, as with an empty file or changed line ends."""
+    """Returns a diff, or None if it would not give exactly these texts, as with an empty file or new line ends."""
     diff = write_diff(before, changes)
     try:
         return diff if is_text(diff) and read_diff(diff).apply(before) == changes else None
@@ -84,7 +87,7 @@ def exact_diff(before: Mapping[str, str], changes: Mapping[str, str | None]) -> 
         return None
 
 
-def reference_fields(before: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, object]:
+def reference_fields(before: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, Any]:
     """A task's reference as a diff, which is small, or else as whole files."""
     if diff := exact_diff(before, changes):
         return {"reference_patch": diff}

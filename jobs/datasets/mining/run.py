@@ -1,4 +1,4 @@
-"""`tasks mine` and `tasks inject` on a repository, from the sandbox's start to the report."""
+"""Runs `tasks mine` and `tasks inject` on a repository, from starting the sandbox to the report."""
 
 import contextlib
 import os
@@ -10,11 +10,10 @@ from pathlib import Path
 from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.common.rows import FORMAT_VERSION, write_rows
 from repairgym.jobs.console import say
-from repairgym.jobs.datasets.mining.harvest import UNRUN, Harvest, Workshop
 from repairgym.jobs.datasets.mining.history import mine_commits
-from repairgym.jobs.datasets.mining.mutants import Injector
+from repairgym.jobs.datasets.mining.mutants import Injector, measure_tests
 from repairgym.jobs.datasets.mining.project import Project
-from repairgym.jobs.datasets.mining.survey import survey_tests
+from repairgym.jobs.datasets.mining.trials import UNRUN, MinedTasks, TrialRunner
 from repairgym.jobs.evaluation.graders import open_grader
 from repairgym.jobs.store.folders import exclusive_folder
 from repairgym.sandbox.config import SandboxConfig
@@ -28,6 +27,8 @@ _THREADS_FOR_A_CLUSTER = 64
 
 @dataclass(frozen=True)
 class Mining:
+    """The options that `tasks mine` and `tasks inject` share, with a method for each command."""
+
     project: Project
     revision: str
     out: Path
@@ -38,24 +39,24 @@ class Mining:
     def mine(self, max_lines: int) -> None:
         if not (commits := self.project.git.log(self.revision)):
             raise InputError(f"there are no commits in {self.revision}")
-        with self._started(self._repository(commits[0].hash), max_timeouts=3) as (grader, workshop):
-            self._report(mine_commits(self.project, commits, grader, workshop, max_lines, self.limit), "commits")
+        with self._started(self._repository(commits[0].hash), max_timeouts=3) as (grader, runner):
+            self._report(mine_commits(self.project, commits, grader, runner, max_lines, self.limit), "commits")
 
     def inject(self, per_function: int, seed: int) -> None:
         repository = self._repository(self.project.git.resolve(self.revision))
-        with self._started(repository, max_timeouts=1) as (grader, workshop):
-            survey = survey_tests(self.project, repository, grader, workshop)
-            usable = f"{survey.num_usable} of {survey.num_tests} tests of commit {repository.commit[:10]} are usable"
-            usable += f"; {survey.problem}" if survey.problem else ""
-            if not survey.tests_of:
+        with self._started(repository, max_timeouts=1) as (grader, runner):
+            suite = measure_tests(self.project, repository, grader, runner)
+            usable = f"{suite.num_usable} of {suite.num_tests} tests of commit {repository.commit[:10]} are usable"
+            usable += f"; {suite.problem}" if suite.problem else ""
+            if not suite.tests_of:
                 raise InputError(f"no passing test runs the repository's source: {usable}")
             say(usable)
-            injector = Injector(self.project, repository, survey, seed)
-            self._report(injector.inject(grader, workshop, per_function, self.limit), "mutants")
+            injector = Injector(self.project, repository, suite, seed)
+            self._report(injector.inject(grader, runner, per_function, self.limit), "mutants")
 
     @property
     def _folder(self) -> Path:
-        """Hidden, so that the folder that holds `out` can still be read as tasks."""
+        """The work folder. It is hidden, so that the folder that holds `out` can still be read as tasks."""
         return self.out.with_name(f".{self.out.name}.work")
 
     def _repository(self, commit: str) -> Repository:
@@ -65,7 +66,7 @@ class Mining:
         return repository
 
     @contextlib.contextmanager
-    def _started(self, repository: Repository, max_timeouts: int) -> Iterator[tuple[Grader, Workshop]]:
+    def _started(self, repository: Repository, max_timeouts: int) -> Iterator[tuple[Grader, TrialRunner]]:
         if self.out.exists() and not self.out.is_file():
             raise InputError(f"--out {self.out} is not a file")
         config = self.sandbox.model_copy(update={"cache_size": 0, "max_timeouts": max_timeouts})
@@ -76,21 +77,21 @@ class Mining:
             open_grader(config, [example], self.address) as grader,
             exclusive_folder(self._folder, marker=".repairgym-mining", kind="a folder for work on tasks"),
         ):
-            yield grader, Workshop(self._folder, num_threads, environment)
+            yield grader, TrialRunner(self._folder, num_threads, environment)
 
-    def _report(self, harvest: Harvest, unit: str) -> None:
+    def _report(self, mined: MinedTasks, unit: str) -> None:
         listing = self._folder / "dropped.jsonl"
-        write_rows(listing, ({"version": FORMAT_VERSION, **vars(each)} for each in harvest.dropped))
-        made = f"{len(harvest.tasks)} tasks from {len(harvest.tasks) + len(harvest.dropped)} {unit}"
-        if harvest.tasks:
-            save_tasks(self.out, harvest.tasks)
+        write_rows(listing, ({"version": FORMAT_VERSION, **vars(each)} for each in mined.dropped))
+        made = f"{len(mined.tasks)} tasks from {len(mined.tasks) + len(mined.dropped)} {unit}"
+        if mined.tasks:
+            save_tasks(self.out, mined.tasks)
             say(f"Wrote {self.out}: {made}")
-        if harvest.dropped:
+        if mined.dropped:
             say(f"Dropped, and listed in {listing}:")
-        details = {each.reason: f", such as {each.detail}" for each in reversed(harvest.dropped) if each.detail}
-        for reason, count in Counter(each.reason for each in harvest.dropped).most_common():
+        details = {each.reason: f", such as {each.detail}" for each in reversed(mined.dropped) if each.detail}
+        for reason, count in Counter(each.reason for each in mined.dropped).most_common():
             say(f"{count:7}  {reason}{details.get(reason, '') * (reason != UNRUN)}")
-        if unrun := [each for each in harvest.dropped if each.reason == UNRUN]:
+        if unrun := [each for each in mined.dropped if each.reason == UNRUN]:
             raise InfrastructureError(f"{unrun[0].id} {UNRUN}, and the same command tries it again: {unrun[0].detail}")
-        if not harvest.tasks:
+        if not mined.tasks:
             raise InputError(f"made {made}")

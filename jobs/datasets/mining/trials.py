@@ -1,28 +1,36 @@
-"""Finds the tests that tell a bug from its repair, every time."""
+"""Runs the tests of candidate tasks, and keeps those whose tests reliably tell the bug from its repair."""
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
+from repairgym.common.errors import InfrastructureError
+from repairgym.jobs.store.jsonl import JsonlCache, digest
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Grader, Submission, TestResult
 
+UNRUN = "could not be run"
 _MAX_ROUNDS = 3
-
+_MAX_BATCH = 256
+_MAX_FAILURES_IN_A_ROW = 5
 Results = Mapping[str, TestResult]
 
 
 @dataclass(frozen=True)
-class Finding:
-    """It is stored as JSON."""
+class TrialResult:
+    """What running a candidate's tests showed. It is cached as JSON."""
 
     fail_to_pass: list[str] = field(default_factory=list)
     pass_to_pass: list[str] = field(default_factory=list)
     messages: list[str] = field(default_factory=list)
-    """What the first few of `fail_to_pass` say of the bug."""
+    """The failure messages of the first few tests in `fail_to_pass`."""
     reason: str = ""
-    """Why it is no task, if it is none."""
+    """Why the candidate is dropped. It is empty if the candidate becomes a task."""
     detail: str = ""
 
 
@@ -32,7 +40,7 @@ def run_tests(grader: Grader, task: Task, *, repaired: bool = False) -> Results:
     return {test.name: test for test in verdict.or_raise(task).tests}
 
 
-def requiring(task: Task, fail_to_pass: Iterable[str], pass_to_pass: Iterable[str]) -> Task:
+def with_test_lists(task: Task, fail_to_pass: Iterable[str], pass_to_pass: Iterable[str]) -> Task:
     lists = {"fail_to_pass": tuple(fail_to_pass), "pass_to_pass": tuple(pass_to_pass)}
     return task.model_copy(update={"tests": task.tests.model_copy(update=lists)})
 
@@ -42,29 +50,121 @@ def passes(results: Results) -> list[str]:
 
 
 def failures(results: Results) -> list[str]:
-    """Not those that met a limit: they would cost all of it at every sample that leaves the bug in."""
+    """Leaves out tests that hit a limit, which would use all of it on every sample that leaves the bug in."""
     return [name for name, test in results.items() if test.status == "failed" and not test.was_skipped]
 
 
-def confirm(grader: Grader, task: Task, fail_to_pass: list[str], pass_to_pass: list[str], num_runs: int) -> Finding:
-    """Runs just these tests, with the bug and without, and leaves out any that does otherwise, until none does."""
+def confirm(grader: Grader, task: Task, fail_to_pass: list[str], pass_to_pass: list[str], num_runs: int) -> TrialResult:
+    """Reruns these tests with and without the bug, and drops the flaky ones until all behave as listed."""
     for _ in range(_MAX_ROUNDS):
-        trial = requiring(task, fail_to_pass, pass_to_pass)
+        trial = with_test_lists(task, fail_to_pass, pass_to_pass)
         buggy = [run_tests(grader, trial) for _ in range(num_runs)]
         repaired = [run_tests(grader, trial, repaired=True) for _ in range(num_runs)]
-        steady = set(fail_to_pass).intersection(*map(failures, buggy))
-        steady |= set(pass_to_pass).intersection(*map(passes, buggy))
-        steady.intersection_update(*map(passes, repaired))
-        unsteady = [name for name in fail_to_pass + pass_to_pass if name not in steady]
-        if not unsteady:
-            return Finding(fail_to_pass, pass_to_pass, [buggy[0][name].message for name in fail_to_pass[:3]])
-        fail_to_pass, pass_to_pass = ([n for n in names if n in steady] for names in (fail_to_pass, pass_to_pass))
+        stable = set(fail_to_pass).intersection(*map(failures, buggy))
+        stable |= set(pass_to_pass).intersection(*map(passes, buggy))
+        stable.intersection_update(*map(passes, repaired))
+        flaky = [name for name in fail_to_pass + pass_to_pass if name not in stable]
+        if not flaky:
+            return TrialResult(fail_to_pass, pass_to_pass, [buggy[0][name].message for name in fail_to_pass[:3]])
+        fail_to_pass, pass_to_pass = ([n for n in names if n in stable] for names in (fail_to_pass, pass_to_pass))
         if not fail_to_pass:
             break
-    return Finding(reason="flaky tests", detail=unsteady[0])
+    return TrialResult(reason="flaky tests", detail=flaky[0])
 
 
 def first_problem(results: Results) -> str:
-    """The end of a message, since that of a failed import is a whole traceback."""
+    """Describes the first failure by the end of its message, since a failed import gives a whole traceback."""
     problems = (test for test in results.values() if test.status != "passed" and not test.was_skipped)
     return next((f"{test.name}: {' '.join(test.message.split())[-200:]}" for test in problems), "")
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """A candidate that did not become a task, and why."""
+
+    id: str
+    reason: str
+    detail: str = ""
+
+
+@dataclass
+class MinedTasks:
+    """The tasks that were made, and the candidates that were dropped."""
+
+    tasks: list[Task] = field(default_factory=list)
+    dropped: list[Dropped] = field(default_factory=list)
+
+
+class TrialRunner:
+    """Tries candidates in parallel. Each result is cached at once, but an infrastructure error never is."""
+
+    def __init__(self, folder: Path, num_threads: int, environment: object) -> None:
+        self._cache = JsonlCache(folder / "trials.jsonl")
+        self._num_threads, self._environment = num_threads, environment
+
+    def run_each(self, title: str, tasks: Sequence[Task], function: Callable[[Task], Any]) -> tuple[list[Any], bool]:
+        """Returns each task's value or InfrastructureError, and whether it gave up after too many errors in a row."""
+        keys = {task.id: digest(task.model_dump(exclude_defaults=True), self._environment) for task in tasks}
+        errors: dict[str, InfrastructureError] = {}
+        gave_up = False
+
+        def work(new: list[Task]) -> Iterator[tuple[int, Any]]:
+            nonlocal gave_up
+            threads, in_a_row = ThreadPoolExecutor(self._num_threads), 0
+            waiting = {threads.submit(function, task): index for index, task in enumerate(new)}
+            try:
+                for future in as_completed(waiting):
+                    index = waiting.pop(future)
+                    try:
+                        yield index, future.result()
+                        in_a_row = 0
+                    except InfrastructureError as error:
+                        errors[new[index].id], in_a_row = error, in_a_row + 1
+                        if gave_up := in_a_row == _MAX_FAILURES_IN_A_ROW:
+                            errors.update({new[other].id: error for other in waiting.values()})
+                            break
+            finally:
+                threads.shutdown(wait=False, cancel_futures=True)
+
+        values = self._cache.resolve(title, [(keys[task.id], task) for task in tasks], work)
+        return [errors.get(task.id) or value for task, value in zip(tasks, values, strict=True)], gave_up
+
+    def collect(
+        self,
+        candidates: Iterable[Task | Dropped],
+        trial: Callable[[Task], TrialResult],
+        limit: int | None,
+        per_family: int = 1,
+        finish: Callable[[Task, TrialResult], Task] = lambda task, _: task,
+    ) -> MinedTasks:
+        """Tries candidates up to `limit` tasks. No batch can exceed a limit, so batching never changes the result."""
+        mined, batch, kept = MinedTasks(), list[Task](), Counter[str]()
+
+        def try_batch() -> bool:
+            """Returns whether to go on."""
+            title = f"{len(mined.tasks)} tasks so far; trying"
+            values, gave_up = self.run_each(title, batch, lambda task: vars(trial(task)))
+            for task, value in zip(batch, values, strict=True):
+                if not isinstance(value, dict):
+                    mined.dropped.append(Dropped(task.id, UNRUN, str(value)))
+                elif (found := TrialResult(**value)).reason:
+                    mined.dropped.append(Dropped(task.id, found.reason, found.detail))
+                else:
+                    mined.tasks.append(finish(with_test_lists(task, found.fail_to_pass, found.pass_to_pass), found))
+                    kept[task.family] += 1
+            batch.clear()
+            return not gave_up and len(mined.tasks) != limit
+
+        for candidate in candidates:
+            if isinstance(candidate, Dropped):
+                mined.dropped.append(candidate)
+                continue
+            num_siblings = sum(task.family == candidate.family for task in batch)
+            if num_siblings and kept[candidate.family] + num_siblings == per_family and not try_batch():
+                break
+            if kept[candidate.family] < per_family:
+                batch.append(candidate)
+                if (len(batch) == _MAX_BATCH or len(mined.tasks) + len(batch) == limit) and not try_batch():
+                    break
+        try_batch()
+        return mined
