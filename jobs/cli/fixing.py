@@ -43,12 +43,11 @@ def fix(
 ) -> None:
     """Repair your own failing code. It prints a diff that passes the tests, or exits 1 if it finds none."""
     from repairgym.jobs.console import say
-    from repairgym.jobs.fixing.applying import apply_repair
     from repairgym.jobs.fixing.models import ModelsConfig, check_reward_model
-    from repairgym.jobs.fixing.project import ProjectConfig, open_project
+    from repairgym.jobs.fixing.project import ProjectConfig, apply_repair, open_project
     from repairgym.jobs.fixing.run import examine, explanations, find_repair
     from repairgym.jobs.fixing.search import SearchConfig
-    from repairgym.jobs.fixing.trials import Tester
+    from repairgym.jobs.fixing.trials import CommandRunner
 
     if not test.strip():
         raise InputError("--test is empty; give the command that runs the tests")
@@ -69,7 +68,7 @@ def fix(
     search = SearchConfig(rounds=rounds, samples=samples, temperature=temperature, seed=seed)
     sandbox = options.sandbox_config(backend=backend, image=image, slots=1, cache_size=0)
     with open_project(ProjectConfig(path=path, command=test, venv=venv, setup=setup, sandbox=sandbox)) as project:
-        if (failing := examine(Tester(project, timeout))) is None:
+        if (failing := examine(CommandRunner(project, timeout))) is None:
             say("The tests already pass. Nothing was changed.")
         elif explain:
             if not (texts := list(explanations(*failing, models))):

@@ -20,7 +20,7 @@ def is_environment(folder: Path) -> bool:
 
 
 def list_files(root: Path, store: Path) -> list[str]:
-    """Those that git does not ignore, less dependencies and huge files. `store` becomes an empty repository."""
+    """Lists the files to copy, except ignored ones, dependencies and huge ones. Makes `store` an empty repository."""
     _git(store.parent, "init", "--quiet", "--bare", "--template=", str(store))
     kept, total = [], 0
     left_out: dict[str, dict[str, None]] = defaultdict(dict)
@@ -45,7 +45,7 @@ def list_files(root: Path, store: Path) -> list[str]:
 
 
 def commit_files(root: Path, paths: Sequence[str], store: Path) -> str:
-    """Byte for byte, whatever the project's or the user's settings of git. The commit is shared with no other run."""
+    """Commits the files byte for byte, whatever git's settings. The commit's hash is unique to this run."""
     (store / "info").mkdir(exist_ok=True)
     (store / "info/attributes").write_text(_UNCHANGED_BYTES)
     git = partial(_git, root, f"--git-dir={store}", f"--work-tree={root}", "-c", "core.compression=0")
@@ -55,7 +55,7 @@ def commit_files(root: Path, paths: Sequence[str], store: Path) -> str:
 
 
 def _unignored(folder: Path, store: Path) -> Iterator[str]:
-    """A folder in no repository, or ignored by its own, still has its .gitignore files. Submodules are entered."""
+    """Lists files, with those of submodules. .gitignore applies even if no repository tracks the folder."""
     listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
     names = _git(folder, *listing, may_fail=True) or _git(folder, f"--git-dir={store}", "--work-tree=.", *listing)
     for name in names.split("\0")[:-1]:

@@ -25,11 +25,13 @@ DEMO_MODEL = "runs/demo/model"
 
 
 class ModelsConfig(Record):
+    """The options of `fix` that choose its models and their prompts."""
+
     model: str | None
     endpoint: str | None
     concurrency: int
     feedback: str | None
-    """none, execution, self or a model. None is execution, except in the first round of a model trained here."""
+    """none, execution, self or a model. The default is execution, but a model trained here gets none in round 1."""
     reward_model: str | None
     reply_format: ReplyFormat | None
     max_prompt_tokens: int
@@ -42,6 +44,8 @@ class ModelsConfig(Record):
 
 @dataclass(frozen=True)
 class Model:
+    """A model with its prompt settings, which writes repairs or feedback."""
+
     policy: Policy
     env: EnvConfig
     was_trained_here: bool
@@ -50,25 +54,25 @@ class Model:
         return RepairEnv(self.env).fits(task, self.policy.count_tokens)
 
     def repair(self, task: Task, temperature: float, seeds: Sequence[int]) -> list[Attempt]:
-        """The different attempts, the commonest first. They are read leniently, since the tests verify each."""
+        """Returns distinct attempts, the commonest first. Replies are read leniently, since the tests verify each."""
         requests = [EpisodeRequest(task, seed, temperature) for seed in seeds]
         episodes = in_order(run_episodes(RepairEnv(self.env, lenient=True), requests, self.policy))
         attempts = {episode.attempt.text: episode.attempt for episode in episodes}
         return [attempts[text] for text, _ in Counter(episode.attempt.text for episode in episodes).most_common()]
 
-    def advise(self, task: Task, failure: str) -> str | None:
-        """A model trained here has learnt to do without the tests' output. None if the prompt is too long."""
+    def write_feedback(self, task: Task, failure: str) -> str | None:
+        """Returns None if the prompt is too long. A model trained here has learnt to do without the tests' output."""
         if not self.was_trained_here:
-            task = task.model_copy(update={"description": f"{task.description}\n\n{quoted(failure)}"})
+            task = task.model_copy(update={"description": f"{task.description}\n\n{failure_hint(failure)}"})
         [(_, episode)] = run_episodes(FeedbackEnv(self.env), [EpisodeRequest(task)], self.policy)
         return episode.attempt.text if episode.turns else None
 
-    def as_adviser(self) -> "Model":
-        """Its own template asks for code."""
+    def for_feedback(self) -> "Model":
+        """The same model without its own prompt template, which asks for code."""
         return replace(self, env=self.env.model_copy(update={"template": None}))
 
 
-def quoted(failure: str) -> str:
+def failure_hint(failure: str) -> str:
     return f"The tests fail:\n{failure}"
 
 
@@ -88,7 +92,7 @@ def check_reward_model(folder: str) -> None:
 
 
 def rank(folder: str, attempts: Sequence[Attempt]) -> list[Attempt]:
-    """By R_seq, the best first. They are attempts at one task."""
+    """Sorts attempts at one task by a sequence reward model's score, the best first."""
     from repairgym.rewards.reward_model import load_reward_model
 
     model = load_reward_model(folder)

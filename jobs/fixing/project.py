@@ -1,4 +1,4 @@
-"""The user's project: a copy of it in the sandbox, and its source as that copy has it."""
+"""The user's project: copies it into the sandbox, reads its source there, and writes a repair back."""
 
 import contextlib
 import os
@@ -31,6 +31,8 @@ Texts = dict[str, str]
 
 
 class ProjectConfig(Record):
+    """The options of `fix` that say where the project is, and how its tests run."""
+
     path: Path
     """A folder, or the one file that may change."""
     command: str
@@ -41,6 +43,8 @@ class ProjectConfig(Record):
 
 @dataclass(frozen=True)
 class Project:
+    """A project that has been copied into the sandbox."""
+
     root: Path
     command: str
     repository: Repository
@@ -53,10 +57,9 @@ class Project:
         return {path: source.text for path, source in self.sources.items()} | changed
 
     def files(self, changed: Texts) -> dict[str, str]:
-        """As they are written, in the form of `tree`."""
-        return {
-            path: self.sources[path].encode(text).decode(errors="surrogateescape") for path, text in changed.items()
-        }
+        """Encodes changed texts with each file's own encoding and line ends, in the form of `tree`."""
+        encoded = {path: self.sources[path].encode(text) for path, text in changed.items()}
+        return {path: data.decode(errors="surrogateescape") for path, data in encoded.items()}
 
     def diff(self, changed: Texts) -> bytes:
         return write_diff(self.tree, dict(sorted(self.files(changed).items()))).encode(errors="surrogateescape")
@@ -126,14 +129,14 @@ def _prepare(config: SandboxConfig, repository: Repository) -> Prepared:
 
 
 def _discard(prepared: Prepared) -> None:
-    """From the cache, since no other run has a use for this copy."""
+    """Removes the copy from the cache, since no other run has a use for it."""
     [home] = (mount.source.parent for mount in prepared.environment.mounts if mount.target == PRISTINE)
     shutil.rmtree(home, ignore_errors=True)
     home.with_suffix(".lock").unlink(missing_ok=True)
 
 
 def _sources(root: Path, paths: set[str], tree: Mapping[str, str], command: str, only: str | None) -> dict[str, Source]:
-    """What the set-up command made or changed is none of them."""
+    """Finds the files that a repair may change. Those that the set-up command made or changed are left out."""
     sources = {}
     for path in tree:
         language = language_of(path)
@@ -143,3 +146,33 @@ def _sources(root: Path, paths: set[str], tree: Mapping[str, str], command: str,
             if is_text and data == (root / path).read_bytes():
                 sources[path] = Source(data, language)
     return {path: source for path, source in sources.items() if only or not holds_tests(path, source, command)}
+
+
+def apply_repair(project: Project, repair: Texts) -> None:
+    """Writes a repair into the user's files. All are staged on disk and checked before the first is replaced."""
+    staged: dict[str, Path] = {}
+    with contextlib.ExitStack() as cleanup:
+        try:
+            for path, text in repair.items():
+                descriptor, name = tempfile.mkstemp(".partial", ".repairgym-", (project.root / path).parent)
+                staged[path] = Path(name)
+                cleanup.callback(staged[path].unlink, missing_ok=True)
+                _write_file(descriptor, project.sources[path].encode(text), like=project.root / path)
+            for path in repair:
+                if (project.root / path).read_bytes() != project.sources[path].data:
+                    raise InputError(f"{path} has changed since it was tested, so nothing was applied")
+        except OSError as error:
+            raise InputError(f"cannot write {path}, so nothing was applied: {error.strerror}") from None
+        for path, partial in staged.items():
+            partial.replace(project.root / path)
+
+
+def _write_file(descriptor: int, data: bytes, like: Path) -> None:
+    with open(descriptor, "wb") as file:
+        file.write(data)
+        file.flush()
+        status = like.stat()
+        with contextlib.suppress(PermissionError):
+            os.fchown(descriptor, status.st_uid, status.st_gid)
+        os.fchmod(descriptor, status.st_mode & 0o7777)
+        os.fsync(descriptor)

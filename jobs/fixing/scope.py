@@ -29,7 +29,7 @@ def is_test_path(path: str) -> bool:
 
 
 def holds_tests(path: str, source: Source, command: str) -> bool:
-    """Whether it uses a test framework, or is a program that the test command itself runs."""
+    """Whether a source uses a test framework, or is a program that the test command itself runs."""
     if _FRAMEWORK.search(source.text):
         return True
     pure = PurePosixPath(path)

@@ -1,28 +1,31 @@
 """Asks for repairs of the suspect code, round after round, until one passes the tests."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
 from repairgym.common.schema import Record
 from repairgym.envs.episodes import sample_seeds
 from repairgym.envs.feedback import hinted
 from repairgym.jobs.console import say
-from repairgym.jobs.fixing.models import Model, ModelsConfig, quoted, rank
+from repairgym.jobs.fixing.models import Model, ModelsConfig, failure_hint, rank
 from repairgym.jobs.fixing.project import Texts
 from repairgym.jobs.fixing.scope import keeps_checks, parse_python
 from repairgym.jobs.fixing.suspects import find_suspects
-from repairgym.jobs.fixing.trials import Tester, Trial
+from repairgym.jobs.fixing.trials import CommandRunner, Trial
 from repairgym.jobs.fixing.views import View, excerpt_of, overview_of
 from repairgym.rewards.attempt import Attempt
+from repairgym.rewards.effects import MAX_EXACT_SPANS, subsets_to_run
 from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.patch import PatchError
+from repairgym.tasks.patch import Patch, PatchError
+from repairgym.tasks.spans import find_spans, undo_spans
 from repairgym.tasks.task import Task
 
 _MAX_QUOTED_DIFF = 800
 
 
 class SearchConfig(Record):
+    """How many repairs `fix` asks for, and how they are sampled."""
+
     rounds: int
     samples: int
     temperature: float
@@ -31,63 +34,62 @@ class SearchConfig(Record):
 
 @dataclass
 class Search:
+    """One search for a repair. It remembers each change that it has tested, so that none is tested twice."""
+
     config: SearchConfig
     models: ModelsConfig
     repairer: Model
-    adviser: Model | None
-    tester: Tester
+    feedback_model: Model | None
+    runner: CommandRunner
     original: Trial
     trials: dict[frozenset[tuple[str, str]], Trial] = field(default_factory=dict)
 
     def repairs(self) -> Iterator[Texts]:
-        """Those that pass. A round goes on from the best of the one before, if that mended some tests."""
-        draft, missed = self.original, None
+        """Yields repairs that pass. A round builds on the best change of the one before, if that fixed some tests."""
+        base, last_failed = self.original, None
         for number in range(1, self.config.rounds + 1):
             known = len(self.trials)
-            for view in self._views(draft, number, missed):
-                for trial in self._try(view, draft, number, missed):
-                    if trial.mends(self.original):
+            for view in self._views(base, number, last_failed):
+                for trial in self._try(view, base, number, last_failed):
+                    if trial.fixes(self.original):
                         yield trial.changed
             new = list(self.trials.values())[known:]
-            better = [trial for trial in new if trial.failing and trial.improves(draft)]
-            missed = new[0] if new and not better else None
-            draft = max(better, key=lambda trial: trial.num_passed, default=self.original)
+            better = [trial for trial in new if trial.failing and trial.improves(base)]
+            last_failed = new[0] if new and not better else None
+            base = max(better, key=lambda trial: trial.num_passed, default=self.original)
             if better:
-                say(f"Round {number} made progress: {draft.summary}")
+                say(f"Round {number} made progress: {base.summary}")
 
-    def _views(self, draft: Trial, number: int, missed: Trial | None) -> list[View]:
+    def _views(self, base: Trial, number: int, last_failed: Trial | None) -> list[View]:
         """A model trained here sees single functions first, and any other sees them together first."""
-        suspects, texts = find_suspects(self.tester.project, draft), self.tester.project.texts(draft.changed)
+        suspects, texts = find_suspects(self.runner.project, base), self.runner.project.texts(base.changed)
         excerpts = [excerpt_of(suspect, texts) for suspect in suspects]
         if self.repairer.was_trained_here and len(suspects) == 1:
             return [*excerpts]
-        fits = partial(self._fits, hint=self._test_output(draft, missed))
-        overview = overview_of(suspects, texts, fits, whole=self.repairer.env.reply_format == "whole")
+        hint, whole = self._test_output(base, last_failed), self.repairer.env.reply_format == "whole"
+        overview = overview_of(suspects, texts, lambda task: self.repairer.fits(hinted(task, hint)), whole=whole)
         if overview.task.shown == excerpts[0].task.shown:
             return [*excerpts]
         return [*excerpts, overview] if self.repairer.was_trained_here else [overview, *excerpts]
 
-    def _fits(self, task: Task, hint: str) -> bool:
-        return self.repairer.fits(hinted(task, hint))
-
-    def _try(self, view: View, draft: Trial, number: int, missed: Trial | None) -> Iterator[Trial]:
-        task = hinted(view.task, self._feedback(view, draft, number, missed))
+    def _try(self, view: View, base: Trial, number: int, last_failed: Trial | None) -> Iterator[Trial]:
+        task = hinted(view.task, self._feedback(view, base, number, last_failed))
         if not self.repairer.fits(task):
             say(f"Round {number}, {view}: the prompt is longer than --max-prompt-tokens")
             return
         say(f"Round {number}: {view}")
         for attempt in self._attempts(task, number):
             try:
-                changed = self._checked(draft.changed | view.changes(attempt.reply.patch))
+                changed = self._checked(base.changed | view.changes(attempt.reply.patch))
             except (PatchError, UnicodeError):
                 continue
             if (key := frozenset(changed.items())) not in self.trials:
-                self.trials[key] = trial = self.tester.trace(changed)
-                say(f"  repair {len(self.trials)}: {'passes' if trial.mends(self.original) else trial.summary}")
+                self.trials[key] = trial = self.runner.trace(changed)
+                say(f"  repair {len(self.trials)}: {'passes' if trial.fixes(self.original) else trial.summary}")
                 yield trial
 
     def _attempts(self, task: Task, number: int) -> Iterator[Attempt]:
-        """Unless they are to be ranked, nothing is sampled before the greedy reply has failed."""
+        """Yields the greedy reply and then samples. Unless they are ranked, sampling waits until it has failed."""
         seeds = sample_seeds(str(self.config.seed), 0, number, task, self.config.samples + 1)
         batches = [(0.0, seeds[:1]), (self.config.temperature, seeds[1:])]
         attempts = (attempt for batch in batches for attempt in self.repairer.repair(task, *batch))
@@ -95,7 +97,7 @@ class Search:
 
     def _checked(self, texts: Texts) -> Texts:
         """Raises PatchError or UnicodeError for a change that is not worth a run of the tests."""
-        sources = self.tester.project.sources
+        sources = self.runner.project.sources
         changed = {path: text for path, text in texts.items() if text != sources[path].text}
         for path, text in changed.items():
             source = sources[path]
@@ -107,14 +109,34 @@ class Search:
             raise PatchError("it changes nothing")
         return changed
 
-    def _feedback(self, view: View, draft: Trial, number: int, missed: Trial | None) -> str | None:
-        if self.adviser is not None:
-            return self.adviser.advise(view.task, draft.failure)
+    def _feedback(self, view: View, base: Trial, number: int, last_failed: Trial | None) -> str | None:
+        if self.feedback_model is not None:
+            return self.feedback_model.write_feedback(view.task, base.failure)
         is_as_trained = self.models.feedback is None and self.repairer.was_trained_here and number == 1
-        return None if is_as_trained or self.models.feedback == "none" else self._test_output(draft, missed)
+        return None if is_as_trained or self.models.feedback == "none" else self._test_output(base, last_failed)
 
-    def _test_output(self, draft: Trial, missed: Trial | None) -> str:
-        if missed is None or self.repairer.was_trained_here:
-            return quoted(draft.failure)
-        diff = write_diff(self.tester.project.texts({}), missed.changed, context=0)[:_MAX_QUOTED_DIFF]
-        return f"{quoted(draft.failure)}\n\nThis change was tried:\n{diff}\nWith it:\n{missed.failure}"
+    def _test_output(self, base: Trial, last_failed: Trial | None) -> str:
+        if last_failed is None or self.repairer.was_trained_here:
+            return failure_hint(base.failure)
+        diff = write_diff(self.runner.project.texts({}), last_failed.changed, context=0)[:_MAX_QUOTED_DIFF]
+        return f"{failure_hint(base.failure)}\n\nThis change was tried:\n{diff}\nWith it:\n{last_failed.failure}"
+
+
+def trim(sources: Mapping[str, str], repair: Texts, passes: Callable[[Texts], bool]) -> Texts:
+    """Keeps the fewest spans of a repair that pass, at least one. With many spans, it stops when none can go."""
+    patch = Patch.from_files(repair)
+    spans = find_spans(patch, sources)
+    everything = kept = frozenset(range(len(spans)))
+
+    def only(numbers: frozenset[int]) -> Texts:
+        texts = undo_spans(patch, sources, spans, everything - numbers).apply(sources)
+        return {path: text or "" for path, text in texts.items() if text != sources[path]}
+
+    while len(kept) > 1:
+        numbers = sorted(kept)
+        subsets = (frozenset(numbers[n] for n in subset) for subset in subsets_to_run(len(numbers)) if subset)
+        smaller = next((subset for subset in subsets if passes(only(subset))), None)
+        if smaller is None or len(kept) <= MAX_EXACT_SPANS:
+            return only(smaller or kept)
+        kept = smaller
+    return only(kept)

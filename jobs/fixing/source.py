@@ -13,12 +13,14 @@ from repairgym.tasks.task import Language
 
 @dataclass(frozen=True)
 class Source:
+    """A source file's bytes. It converts them to normalised text and back."""
+
     data: bytes
     language: Language
 
     @cached_property
     def text(self) -> str:
-        """Without a byte-order mark, and with a line feed after every line."""
+        """The text without a byte-order mark, and with a line feed after every line."""
         return "".join(f"{line}\n" for line in bare_lines(self._decoded))
 
     def encode(self, text: str) -> bytes:
@@ -39,7 +41,7 @@ class Source:
 
     @cached_property
     def _encoding(self) -> str:
-        """What a Python file declares, else UTF-8, else Latin-1, which gives any bytes back."""
+        """The encoding that a Python file declares, else UTF-8, else Latin-1, which can decode any bytes."""
         data = self.data.removeprefix(codecs.BOM_UTF8)
         try:
             name = tokenize.detect_encoding(io.BytesIO(data).readline)[0] if self.language == "python" else "utf-8"

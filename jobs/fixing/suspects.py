@@ -38,10 +38,12 @@ class Suspect:
 
 
 def find_suspects(project: Project, trial: Trial) -> list[Suspect]:
-    """The likeliest first. Without coverage, every source is searched."""
+    """Returns the likeliest suspects first. Without coverage, every source is searched."""
     texts, suspicion = project.texts(trial.changed), _ochiai(trial)
     stacks = _stacks(trial, project.tree)
-    frames = _frame_scores([[place for place in stack if place[0] in texts] for stack in stacks])
+    own_stacks = [[place for place in stack if place[0] in texts] for stack in stacks]
+    frames = {place: _OUTER_FRAME for stack in own_stacks for place in stack}
+    frames |= {stack[-1]: _INNERMOST_FRAME for stack in own_stacks if stack}
     # A Python test may run another language's code, and a constant leaves no trace in the tests that read it.
     ran = suspicion.keys() & texts.keys()
     paths = [path for path, source in project.sources.items() if source.language != "python" or not ran or path in ran]
@@ -61,7 +63,7 @@ def find_suspects(project: Project, trial: Trial) -> list[Suspect]:
     read = {name: part.score for part in sorted(scored, key=lambda part: part.score) for name in names_in(part.text)}
 
     def inherited(part: Suspect) -> float:
-        """A constant is as suspect as its readers, nearly; and without coverage, a function as its callers."""
+        """A constant inherits most of its readers' score, and a function without coverage that of its callers."""
         defined = _ASSIGNED.findall(part.text) if part.function is None else [] if part.path in ran else [part.function]
         return 0.7 * max((read.get(name, 0) for name in defined), default=0)
 
@@ -74,9 +76,8 @@ def find_suspects(project: Project, trial: Trial) -> list[Suspect]:
 
 
 def _ochiai(trial: Trial) -> dict[str, dict[int, float]]:
-    """For each line that a failing test ran: 1 if all of those ran it, and no other test."""
-    failed: Counter[Place] = Counter()
-    total: Counter[Place] = Counter()
+    """The Ochiai score of each line that a failing test ran. It is 1 if all failing tests ran it, and no others."""
+    failed, total = Counter[Place](), Counter[Place]()
     for test in trial.coverage.tests.values():
         places = [(path, line) for path, lines in test.lines.items() for line in lines]
         total.update(places)
@@ -89,7 +90,7 @@ def _ochiai(trial: Trial) -> dict[str, dict[int, float]]:
 
 
 def _stacks(trial: Trial, tree: Mapping[str, str]) -> list[list[Place]]:
-    """Outermost call first. What was printed stands in where the sandbox saw no traceback."""
+    """Returns tracebacks, outermost call first. Where the sandbox saw none, they are read from the output."""
     stacks = [[(frame.path, frame.line) for frame in test.frames] for test in trial.failing.values() if test.frames]
     if stacks and "SyntaxError" not in trial.output and "IndentationError" not in trial.output:
         return stacks
@@ -101,11 +102,6 @@ def _stacks(trial: Trial, tree: Mapping[str, str]) -> list[list[Place]]:
         printed.append((path if path in tree else by_name.get(path, path), int(line)))
     printed = [place for place in printed if place[0] in tree]
     return [*stacks, printed if printed and printed[0][0].endswith(".py") else printed[::-1]]
-
-
-def _frame_scores(stacks: list[list[Place]]) -> dict[Place, float]:
-    outer = {place: _OUTER_FRAME for stack in stacks for place in stack}
-    return outer | {stack[-1]: _INNERMOST_FRAME for stack in stacks if stack}
 
 
 def _imported(paths: set[str], texts: Mapping[str, str]) -> set[str]:

@@ -16,8 +16,7 @@ MAX_SECONDS = 7000
 TIMED_OUT = "it exited with status 124"
 _WHOLE = "command"
 _MAX_QUOTED = 1200
-# Where the sandbox has these only as modules, the usual commands still work. An interrupt, unlike the sandbox's own
-# limit, leaves a traceback and coverage of code that loops.
+# Provides `python` and `pytest` commands, in case the sandbox has only `python3` and the pytest module.
 _SCRIPT = f"""
 mkdir /tmp/bin && export PATH="$PATH:/tmp/bin" PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}{ROOT}:{ROOT}/src"
 printf '#!/bin/sh\\nexec python3 "$@"' >/tmp/bin/python
@@ -28,6 +27,8 @@ chmod +x /tmp/bin/*
 
 @dataclass(frozen=True)
 class Trial:
+    """A change to the project, and the traced run of the tests with it."""
+
     changed: Texts
     coverage: Coverage
 
@@ -46,7 +47,7 @@ class Trial:
 
     @property
     def failure(self) -> str:
-        """For a model or a person to read."""
+        """A short account of the failures, for a model or a person to read."""
         named = [f"{name}: {test.message}".strip(": ") for name, test in self.failing.items() if name != _WHOLE]
         return "\n".join(line[: _MAX_QUOTED // 3] for line in named[:3]) or self.output[-_MAX_QUOTED:]
 
@@ -58,29 +59,31 @@ class Trial:
             return "the command fails"
         return f"{len(self.failing)} of {len(self.coverage.tests)} tests fail"
 
-    def mends(self, before: "Trial") -> bool:
-        """A repair that makes pytest skip a test or leave early, or that takes another shortcut, has not passed."""
+    def fixes(self, before: "Trial") -> bool:
+        """Whether all tests ran and passed. A repair that makes pytest skip one or exit early does not count."""
         has_run_all = self.num_passed >= len(before.coverage.tests.keys() - {_WHOLE})
-        return self.coverage.verdict.status == "passed" and has_run_all and not self._takes_a_shortcut(before)
+        return self.coverage.verdict.status == "passed" and has_run_all and not self._cheats(before)
 
-    def _takes_a_shortcut(self, before: "Trial") -> bool:
-        """What the tests showed before the repair is allowed. If none of them ran then, there is no telling."""
+    def _cheats(self, before: "Trial") -> bool:
+        """Whether the sandbox saw a shortcut that was not there before. If no test ran before, it cannot tell."""
         now, earlier = ({text for test in t.coverage.verdict.tests for text in test.findings} for t in (self, before))
         return bool(now - earlier) and bool(before.coverage.tests.keys() - {_WHOLE})
 
     def improves(self, before: "Trial") -> bool:
         is_loading_now = _WHOLE in before.failing and _WHOLE not in self.failing
         fails_fewer = is_loading_now or self.failing.keys() < before.failing.keys()
-        return self.num_passed > before.num_passed and fails_fewer and not self._takes_a_shortcut(before)
+        return self.num_passed > before.num_passed and fails_fewer and not self._cheats(before)
 
 
 @dataclass(frozen=True)
-class Tester:
+class CommandRunner:
+    """Runs the project's test command in the sandbox, with a time limit."""
+
     project: Project
     seconds: float
 
     def run(self, changed: Texts) -> TestResult:
-        """The command as the user would run it."""
+        """Runs the command as the user would, without tracing."""
         [verdict] = self.project.grader.grade([Submission(self.task, Patch.from_files(self.project.files(changed)))])
         if verdict.status in ("executor_error", "patch_error"):
             raise InfrastructureError(verdict.message)
@@ -95,12 +98,10 @@ class Tester:
         project, seconds = self.project, min(self.seconds, MAX_SECONDS)
         mounted = map(Path, filter(None, [project.repository.venv, *project.repository.mounts]))
         links = [["ln", "-sfn", str(path), path.name] for path in mounted if path.parent == project.root]
+        # An interrupt, unlike the sandbox's own limit, leaves a traceback and the coverage of code that loops.
         command = ["exec", "timeout", "-s", "INT", "-k", "5", f"{seconds:g}", "sh", "-c", project.command]
-        return Task(
-            id="project",
-            repository=project.repository,
-            tests=CommandTests(command=_SCRIPT + "\n".join(map(shlex.join, [*links, command]))),
-            limits=Limits(
-                cpu_seconds=7200, wall_seconds=seconds + 15, memory_mb=4096, output_mb=64, disk_mb=1024, processes=1024
-            ),
+        tests = CommandTests(command=_SCRIPT + "\n".join(map(shlex.join, [*links, command])))
+        limits = Limits(
+            cpu_seconds=7200, wall_seconds=seconds + 15, memory_mb=4096, output_mb=64, disk_mb=1024, processes=1024
         )
+        return Task(id="project", repository=project.repository, tests=tests, limits=limits)

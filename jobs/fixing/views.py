@@ -18,7 +18,7 @@ _UNUSED_TESTS = CommandTests(command="false")
 
 @dataclass(frozen=True)
 class Excerpt:
-    """One suspect, as a program of its own."""
+    """A view that shows one suspect as a program of its own."""
 
     suspect: Suspect
     file: str
@@ -47,7 +47,7 @@ class Excerpt:
 
 @dataclass(frozen=True)
 class Overview:
-    """All the suspects, with as much of their files as fits."""
+    """A view that shows all the suspects, with as much of their files as fits."""
 
     task: Task
 
@@ -62,7 +62,7 @@ View = Excerpt | Overview
 
 
 def excerpt_of(suspect: Suspect, texts: Texts) -> Excerpt:
-    """Like a training task: not indented, and with a Python docstring as its description."""
+    """Presents a suspect like a training task: not indented, and with its Python docstring as the description."""
     lines, language = bare_lines(suspect.text), language_of(suspect.path) or "python"
     indent = lines[0].removesuffix(lines[0].lstrip()) if suspect.function else ""
     lines = [line.removeprefix(indent) for line in lines]
@@ -74,7 +74,7 @@ def excerpt_of(suspect: Suspect, texts: Texts) -> Excerpt:
 
 
 def overview_of(suspects: Sequence[Suspect], texts: Texts, fits: Callable[[Task], bool], *, whole: bool) -> Overview:
-    """A model that writes `whole` files must see all of one."""
+    """Presents the suspects together. A model that rewrites `whole` files sees all of the likeliest one's file."""
     files = {suspect.path: texts[suspect.path] for suspect in suspects[: 1 if whole else None]}
     task = Task(id="overview", language=language_of(suspects[0].path) or "python", files=files, tests=_UNUSED_TESTS)
     return Overview(task if whole else around(task, [(each.path, each.lines) for each in suspects], fits))
@@ -89,7 +89,7 @@ def _changed(patch: Patch, files: Texts) -> Texts:
 
 
 def _docstring(code: str) -> tuple[str, range]:
-    """Its text and its lines, from 0, if it has them to itself."""
+    """Returns a function's docstring and its lines, from 0, unless it shares a line with code."""
     match parse_python(code):
         case ast.Module([ast.FunctionDef(body=[ast.Expr(ast.Constant(str(text))) as first, second, *_]) as function]):
             last = first.end_lineno or first.lineno

@@ -5,10 +5,10 @@ import pytest
 from repairgym.jobs.fixing.files import list_files
 from repairgym.jobs.fixing.project import ProjectConfig, open_project
 from repairgym.jobs.fixing.scope import holds_tests, is_test_path, keeps_checks
+from repairgym.jobs.fixing.search import trim
 from repairgym.jobs.fixing.source import Source
 from repairgym.jobs.fixing.suspects import Suspect, find_suspects
-from repairgym.jobs.fixing.trials import Tester as Runner
-from repairgym.jobs.fixing.trimming import trim
+from repairgym.jobs.fixing.trials import CommandRunner
 from repairgym.jobs.fixing.views import overview_of
 from repairgym.sandbox.config import SandboxConfig
 from support import git_repository
@@ -104,5 +104,5 @@ def test_the_bug_is_among_the_first_suspects(tmp_path, old, new, expected):
     git_repository(tmp_path, {path: text.replace(old, new) for path, text in files.items()})
     config = ProjectConfig(path=tmp_path, command="pytest", setup="true", sandbox=SandboxConfig(slots=1))
     with open_project(config) as project:
-        suspects = list(map(str, find_suspects(project, Runner(project, 60).trace({}))))
+        suspects = list(map(str, find_suspects(project, CommandRunner(project, 60).trace({}))))
     assert expected in suspects[: 3 if "rates" in expected else 1]
