@@ -81,9 +81,8 @@ def evaluate(
     from repairgym.common.yaml_text import parse_yaml
     from repairgym.jobs.cli.display import show_evaluation, show_rounds
     from repairgym.jobs.evaluation.graders import open_grader
-    from repairgym.jobs.evaluation.replies import EvalConfig
     from repairgym.jobs.evaluation.rounds import evaluate_editor
-    from repairgym.jobs.evaluation.run import evaluate_model
+    from repairgym.jobs.evaluation.run import EvalConfig, evaluate_model
     from repairgym.jobs.store.run_folder import trained_env
     from repairgym.sandbox.environments import Environments
     from repairgym.tasks.sources import load_tasks

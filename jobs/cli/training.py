@@ -40,7 +40,7 @@ def train(
 
     loaded = load_recipe(recipe, overrides or ())
     if dry_run:
-        from repairgym.jobs.resources.dry_run import dry_run as show_estimate
+        from repairgym.jobs.resources.planning import dry_run as show_estimate
 
         show_estimate(loaded)
         return

@@ -15,7 +15,7 @@ _KEY_FIELDS = ("messages", "temperature", "seed", "top_p")
 
 @dataclass(frozen=True)
 class CachedPolicy:
-    """It stores only text, in the folder's `replies.jsonl`, so it serves episodes of one turn."""
+    """Caches a policy's replies in the folder's `replies.jsonl`. It stores only text, so episodes have one turn."""
 
     policy: Policy
     model: str

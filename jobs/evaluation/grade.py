@@ -18,33 +18,34 @@ from repairgym.tasks.verdict import Grader, Submission, Verdict
 
 
 @dataclass(frozen=True)
-class Work:
+class GradingPlan:
+    """The submissions to grade, which may be read lazily, and their number."""
+
     submissions: Iterable[Submission]
     count: int
     tasks: list[Task]
-    """Those that have a submission."""
+    """The tasks that have a submission."""
 
 
-def plan_grading(tasks: list[Task], repairs: Path | Literal["reference", "buggy"]) -> Work:
-    """Every record is checked now, so that a bad one is not found hours into the run."""
+def plan_grading(tasks: list[Task], repairs: Path | Literal["reference", "buggy"]) -> GradingPlan:
+    """Prepares the submissions. Every record is checked now, so that a bad one is not found hours into the run."""
     if not isinstance(repairs, Path):
         patches = {task.id: Patch() if repairs == "buggy" else reference_of(task) for task in tasks}
         if lacking := [task_id for task_id, patch in patches.items() if patch is None]:
             raise InputError(f"{len(lacking)} tasks have no reference, such as {lacking[0]}")
-        return Work([Submission(task, patches[task.id] or Patch()) for task in tasks], len(tasks), tasks)
+        return GradingPlan([Submission(task, patches[task.id] or Patch()) for task in tasks], len(tasks), tasks)
     by_id = {task.id: task for task in tasks}
     held = None if repairs.is_file() else list(read_predictions(repairs, by_id))  # A pipe can be read only once.
     counts = Counter(prediction.task_id for prediction in held or read_predictions(repairs, by_id))
     if not counts:
         raise InputError(f"there are no predictions in {repairs}")
-    submissions = (
-        Submission(by_id[p.task_id], p.to_patch(by_id[p.task_id])) for p in held or read_predictions(repairs, by_id)
-    )
-    return Work(submissions, counts.total(), [by_id[task_id] for task_id in counts])
+    predictions = held or read_predictions(repairs, by_id)
+    submissions = (Submission(by_id[each.task_id], each.to_patch(by_id[each.task_id])) for each in predictions)
+    return GradingPlan(submissions, counts.total(), [by_id[task_id] for task_id in counts])
 
 
 def grade_to_file(submissions: Iterable[Submission], count: int, grader: Grader, out: Path) -> Counter[str]:
-    """Streams, so memory does not grow with `count`. Returns how many got each status."""
+    """Grades into a file and counts each status. It streams, so memory does not grow with `count`."""
     statuses: Counter[str] = Counter()
     task_ids: deque[str] = deque()
 
@@ -65,7 +66,7 @@ def grade_to_file(submissions: Iterable[Submission], count: int, grader: Grader,
 
 
 def grade_all(submissions: Sequence[Submission], grader: Grader, title: str) -> list[Verdict]:
-    """Raises where the sandbox failed."""
+    """Grades with a progress bar. Raises InfrastructureError if the sandbox failed on a submission."""
     verdicts = []
     with progress(title, len(submissions)) as advance:
         for submission, verdict in zip(submissions, grader.grade(submissions), strict=True):

@@ -14,7 +14,7 @@ _CORES_PER_EXECUTOR = 8
 
 @contextlib.contextmanager
 def open_grader(config: SandboxConfig, tasks: Sequence[Task], address: str | None = None) -> Iterator[Grader]:
-    """Raises before yielding if the sandbox lacks something that the tasks need."""
+    """Starts a grader. Raises before yielding if the sandbox lacks something that the tasks need."""
     requirements = Requirements.of(tasks)
     if address is None:
         with LocalGrader(config) as grader:

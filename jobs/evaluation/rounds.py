@@ -1,7 +1,7 @@
 """Evaluates an editor that is given feedback, and tries again on what still fails."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from repairgym.envs.policy import in_order
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.cached_policy import CachedPolicy, open_cached
 from repairgym.jobs.evaluation.grade import grade_all
-from repairgym.jobs.evaluation.replies import EvalConfig
+from repairgym.jobs.evaluation.run import EvalConfig
 from repairgym.jobs.evaluation.statistics import pass_rate
 from repairgym.jobs.store.folders import exclusive_folder, write_json
 from repairgym.jobs.store.results import verdict_row
@@ -33,49 +33,28 @@ _MAX_QUOTED = 600
 
 @dataclass(frozen=True)
 class Draft:
-    """A task whose files are the latest attempt, and how that did."""
+    """A task whose files are the latest attempt, and that attempt's verdict."""
 
     task: Task
     verdict: Verdict
 
 
-Adviser = Callable[[Sequence[Draft]], Sequence[str | None]]
-
-
-def no_feedback(drafts: Sequence[Draft]) -> list[None]:
-    return [None] * len(drafts)
-
-
-def execution_feedback(drafts: Sequence[Draft]) -> list[str]:
-    """The first test that failed, which the other sources never see."""
-    return [_failure(draft.task, draft.verdict) for draft in drafts]
-
-
-def model_feedback(model: CachedPolicy) -> Adviser:
-    def advise(drafts: Sequence[Draft]) -> list[str | None]:
-        episodes = run_episodes(FeedbackEnv(model.env), [EpisodeRequest(draft.task) for draft in drafts], model)
-        return [episode.attempt.text if episode.turns else None for episode in in_order(episodes)]
-
-    return advise
-
-
 def evaluate_editor(
     config: EvalConfig, source: str, num_rounds: int, concurrency: int, tasks: Sequence[Task], grader: Grader, out: Path
 ) -> dict[str, Any]:
-    """`source` of feedback is none, execution, self, or a model."""
+    """Writes the results to `out`, and returns the summary. `source` is none, execution, self, or a model."""
     env = config.env
-    advisers: dict[str, Adviser] = {"none": no_feedback, "execution": execution_feedback}
-    num_loaded = 1 if source in (*advisers, "self") else 2
-    model = CachedPolicy(
-        open_policy(config.model, config.endpoint, concurrency, env, num_loaded), config.model, env, out
-    )
-    if source == "self":  # Its template asks for code.
-        advisers[source] = model_feedback(replace(model, env=env.model_copy(update={"template": None})))
-    elif source not in advisers:
+    num_loaded = 1 if source in ("none", "execution", "self") else 2
+    policy = open_policy(config.model, config.endpoint, concurrency, env, num_loaded)
+    model = CachedPolicy(policy, config.model, env, out)
+    feedback: str | CachedPolicy = source
+    if source == "self":  # Its own template asks for code.
+        feedback = replace(model, env=env.model_copy(update={"template": None}))
+    elif source not in ("none", "execution"):
         own = trained_env(source, max_prompt_tokens=env.max_prompt_tokens, max_reply_tokens=env.max_reply_tokens)
-        advisers[source] = model_feedback(open_cached(source, concurrency, own, out, num_loaded))
+        feedback = open_cached(source, concurrency, own, out, num_loaded)
     with exclusive_folder(out, marker=".repairgym-rounds", kind="the folder of an evaluation with feedback"):
-        rounds = _run_rounds(tasks, Editor(model, env), advisers[source], num_rounds, grader, out)
+        rounds = _run_rounds(tasks, Editor(model, env), feedback, num_rounds, grader, out)
         final = {name: rounds[-1][name] for name in ("pass_at_1", "interval")}
         summary = {"model": config.model, "feedback": source, "num_tasks": len(tasks), **final, "rounds": rounds}
         write_json(out / "summary.json", summary)
@@ -83,15 +62,15 @@ def evaluate_editor(
 
 
 def _run_rounds(
-    tasks: Sequence[Task], editor: Editor, adviser: Adviser, num_rounds: int, grader: Grader, out: Path
+    tasks: Sequence[Task], editor: Editor, source: str | CachedPolicy, num_rounds: int, grader: Grader, out: Path
 ) -> list[dict[str, Any]]:
-    """A task that passes is left alone. Returns each round's figures, which count the rounds before it."""
+    """Edits the tasks that still fail, round after round. Each round's pass rate includes the earlier rounds."""
     as_given = grade_all([Submission(task, Patch()) for task in tasks], grader, "running the bugs")
     drafts = {task.id: Draft(task, verdict) for task, verdict in zip(tasks, as_given, strict=True)}
     waiting, rows, rounds = list(tasks), [], []
     for number in range(1, num_rounds + 1):
         current = [drafts[task.id] for task in waiting]
-        requests = [EditRequest(draft.task, text) for draft, text in zip(current, adviser(current), strict=True)]
+        requests = list(map(EditRequest, (draft.task for draft in current), _feedback(source, current)))
         edits = [edit for [edit] in editor.edit(requests, GREEDY)]
         patches = [_whole_patch(edit) for edit in edits]
         verdicts = grade_all(list(map(Submission, waiting, patches)), grader, f"round {number}")
@@ -103,12 +82,9 @@ def _run_rounds(
         waiting = [task for task, verdict in zip(waiting, verdicts, strict=True) if verdict.status != "passed"]
         failing = {task.id for task in waiting}
         rate = pass_rate([task.id not in failing for task in tasks], [task.family for task in tasks])
-        leaks = [
-            leak_of(Attempt(each.task, each.feedback, e.reply))
-            for each, e in zip(requests, edits, strict=True)
-            if each.feedback
-        ]
-        figures = {"round": number, "pass_at_1": rate.value, "interval": [rate.low, rate.high]}
+        pairs = zip(requests, edits, strict=True)
+        leaks = [leak_of(Attempt(each.task, each.feedback, edit.reply)) for each, edit in pairs if each.feedback]
+        figures = {"round": number, **rate.as_json("pass_at_1")}
         statuses = dict(Counter(verdict.status for verdict in verdicts))
         rounds.append({**figures, "with_feedback": len(leaks), "leak": fmean(leaks or [0]), "statuses": statuses})
         say(f"round {number}: {rate.value:.1%} pass")
@@ -118,13 +94,21 @@ def _run_rounds(
     return rounds
 
 
+def _feedback(source: str | CachedPolicy, drafts: Sequence[Draft]) -> list[str | None]:
+    """Returns feedback on each draft. `execution` quotes the first failing test, which no other source sees."""
+    if isinstance(source, str):
+        return [_failure(draft.task, draft.verdict) if source == "execution" else None for draft in drafts]
+    episodes = run_episodes(FeedbackEnv(source.env), [EpisodeRequest(draft.task) for draft in drafts], source)
+    return [episode.attempt.text if episode.turns else None for episode in in_order(episodes)]
+
+
 def _edited(edit: Attempt) -> Task:
     files = {**edit.task.files, **edit.reply.patch.apply(edit.task.files)}
     return edit.task.model_copy(update={"files": {path: text or "" for path, text in files.items()}})
 
 
 def _whole_patch(edit: Attempt) -> Patch:
-    """Against the task as it was given, so that its tests stay protected in every round."""
+    """The patch against the original task, so that its tests stay protected in every round."""
     with suppress(PatchError):
         return Patch.from_files(_edited(edit).files)
     return Patch(problem=edit.reply.patch.problem or "the edit does not apply")

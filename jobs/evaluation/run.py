@@ -2,23 +2,27 @@
 
 import hashlib
 from collections import ChainMap, Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.common.rows import read_rows, write_rows
+from repairgym.common.schema import Record
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.episodes import NO_REPLY
-from repairgym.envs.policy import Policy
+from repairgym.envs.env import Env
+from repairgym.envs.episodes import NO_REPLY, Episode, EpisodeRequest, replay, run_episodes, sample_seeds
+from repairgym.envs.policy import Policy, Turn
 from repairgym.envs.repair import repair_env
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.cached_policy import version_of
 from repairgym.jobs.evaluation.grade import grade_to_file
 from repairgym.jobs.evaluation.prompting import add_context
-from repairgym.jobs.evaluation.replies import EvalConfig, collect_episodes
 from repairgym.jobs.evaluation.statistics import pass_at_k, pass_rate
 from repairgym.jobs.store.folders import exclusive_folder, read_json, write_json
+from repairgym.jobs.store.jsonl import JsonlStore, Row
 from repairgym.sandbox.environments import Environments
 from repairgym.tasks.diffs import write_diff
 from repairgym.tasks.patch import Patch, PatchError
@@ -26,6 +30,20 @@ from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Grader, Submission
 
 _USUAL_KS = (1, 5, 10, 20, 50, 100)
+Key = tuple[str, int]
+"""A task's id and the number of a sample. Sample 0 is the greedy one."""
+
+
+class EvalConfig(Record):
+    """The model under evaluation, and how it is sampled."""
+
+    model: str
+    endpoint: str | None = None
+    env: EnvConfig
+    samples: int = Field(default=0, ge=0)
+    """How many replies are sampled for pass@k, beside the greedy one."""
+    temperature: float = Field(default=0.2, gt=0)
+    seed: int = 0
 
 
 def evaluate_model(
@@ -33,7 +51,7 @@ def evaluate_model(
 ) -> dict[str, Any]:
     env = repair_env(config.env)
     with exclusive_folder(out, marker=".repairgym-eval", kind="an evaluation's folder"):
-        _adopt(config, tasks, out)
+        _store_settings(config, tasks, out)
         tasks = add_context(tasks, env, policy.count_tokens, environments)
         fitting = [task for task in tasks if env.fits(task, policy.count_tokens)]
         if num_long := len(tasks) - len(fitting):
@@ -63,8 +81,8 @@ def evaluate_model(
         return summary
 
 
-def _adopt(config: EvalConfig, tasks: Sequence[Task], out: Path) -> None:
-    """More samples can be added later; other changes would mix replies that do not belong together."""
+def _store_settings(config: EvalConfig, tasks: Sequence[Task], out: Path) -> None:
+    """Stores the settings. Only `samples` may differ from stored ones, or unrelated replies would be mixed."""
     digest = hashlib.sha256(ascii([vars(task) for task in tasks]).encode()).hexdigest()[:16]
     settings = {**config.model_dump(exclude={"samples", "env"}), **config.env.model_dump(), "tasks": digest}
     settings["version of the model"] = version_of(config.model)
@@ -77,7 +95,7 @@ def _adopt(config: EvalConfig, tasks: Sequence[Task], out: Path) -> None:
 
 
 def _prediction(config: EvalConfig, submission: Submission, environments: Environments) -> dict[str, Any]:
-    """In the form that the SWE-bench harness reads. A repair that does not apply is an empty diff."""
+    """A prediction as the SWE-bench harness reads it. A repair that does not apply is an empty diff."""
     task = submission.task
     sources = ChainMap(task.files, environments.prepare(task).tree)  # type: ignore[arg-type]
     try:
@@ -88,22 +106,48 @@ def _prediction(config: EvalConfig, submission: Submission, environments: Enviro
 
 
 def _summarise(config: EvalConfig, tasks: Sequence[Task], statuses: list[list[str]]) -> dict[str, Any]:
-    def estimate(scores: list[float]) -> dict[str, Any]:
-        rate = pass_rate(scores, [task.family for task in tasks])
-        return {"value": rate.value, "interval": [rate.low, rate.high]}
-
-    greedy = estimate([own[0] == "passed" for own in statuses])
+    families = [task.family for task in tasks]
     ks = [k for k in sorted({*_USUAL_KS, config.samples}) if 0 < k <= config.samples]
     num_passed = [own[1:].count("passed") for own in statuses]
+    scores = {k: [pass_at_k(config.samples, count, k) for count in num_passed] for k in ks}
     return {
         "model": config.model,
         "num_tasks": len(tasks),
-        "pass_at_1": greedy["value"],
-        "interval": greedy["interval"],
+        **pass_rate([own[0] == "passed" for own in statuses], families).as_json("pass_at_1"),
         "statuses": dict(Counter(own[0] for own in statuses)),
-        "sampled": {
-            f"pass_at_{k}": estimate([pass_at_k(config.samples, count, k) for count in num_passed]) for k in ks
-        },
+        "sampled": {f"pass_at_{k}": pass_rate(scores[k], families).as_json() for k in ks},
         "sampled_statuses": dict(Counter(status for own in statuses for status in own[1:])),
         "retrieval": config.env.retrieval if any(task.repository for task in tasks) else None,
     }
+
+
+def collect_episodes(
+    config: EvalConfig, env: Env, tasks: Sequence[Task], policy: Policy, path: Path
+) -> dict[Key, Episode]:
+    """Samples episodes into a file from which an interrupted run resumes, and rebuilds each from its replies."""
+    requests = {
+        (task.id, number): EpisodeRequest(task, seed, config.temperature if number else 0)
+        for task in tasks
+        for number, seed in enumerate(sample_seeds(str(config.seed), 0, 0, task, config.samples + 1))
+    }
+
+    def sample(keys: list[Key]) -> Iterator[Row]:
+        for index, episode in run_episodes(env, [requests[key] for key in keys], policy):
+            yield {"task_id": keys[index][0], "sample": keys[index][1], **_row(episode)}
+
+    (store := JsonlStore(path, "task_id", "sample")).fill("sampling", {key: key for key in requests}, sample)
+    return {key: replay(env, request, _turns(store.rows[key])) for key, request in requests.items()}
+
+
+def _row(episode: Episode) -> Row:
+    if not episode.turns:
+        return {"completion": "", "unfinished": "prompt_too_long"}
+    *earlier, last = episode.turns
+    row: Row = {"completion": last.text} | ({"unfinished": "out_of_tokens"} if last.stop_reason == "length" else {})
+    return row | ({"earlier_replies": [turn.text for turn in earlier]} if earlier else {})
+
+
+def _turns(row: Row) -> list[Turn]:
+    if (reason := row.get("unfinished")) == "prompt_too_long":
+        return []
+    return [*map(Turn, row.get("earlier_replies", ())), Turn(row["completion"], "length" if reason else "stop")]

@@ -19,11 +19,11 @@ from repairgym.tasks.verdict import Grader, Submission
 _RATE = "Would following this feedback make the code correct? Reply with one digit, from 1 (no) to 5 (yes)."
 JUDGE_TOKENS = 32
 _APPROVAL = 0.75
-"""A rating of 4."""
+"""The scaled rating from which feedback counts as correct: 4 out of 5."""
 
 
 def paired_feedback(tasks: Sequence[Task], seed: int) -> list[EditRequest]:
-    """Correct, then wrong, for each task that has both."""
+    """Returns the correct feedback and then the wrong feedback of each task that has both."""
     requests = [
         EditRequest(task, feedback.text, *sample_seeds(str(seed), 0, 0, task, 1))
         for task in tasks
@@ -38,7 +38,7 @@ def paired_feedback(tasks: Sequence[Task], seed: int) -> list[EditRequest]:
 def judge_editor(
     model: CachedPolicy, requests: Sequence[EditRequest], editing: Editing, grader: Grader
 ) -> dict[str, Any]:
-    """Feedback is called correct when its edits pass every test."""
+    """Measures an editor as a scorer. It calls feedback correct when its edits pass every test."""
     edits = [edit for own in Editor(model, model.env).edit(requests, editing) for edit in own]
     verdicts = grade_all([Submission(edit.task, edit.reply.patch) for edit in edits], grader, "running the edits")
     shares = [verdict.share_passed for verdict in verdicts]
@@ -48,7 +48,7 @@ def judge_editor(
 
 
 def judge_judge(model: CachedPolicy, requests: Sequence[EditRequest]) -> dict[str, Any]:
-    """Ratings are scaled to [0, 1]. A reply without one counts as the middle."""
+    """Measures a judge, whose ratings are scaled to [0, 1]. A reply without one counts as the middle."""
     prompts = ["\n\n".join([*statement_of(each.task), f"Feedback: {each.feedback}", _RATE]) for each in requests]
     replies = model.ask([(prompt, 0) for prompt in prompts])
     ratings = [rating_of(reply or "") for reply in replies]

@@ -14,13 +14,18 @@ _Z = 1.959964
 
 @dataclass(frozen=True)
 class Estimate:
+    """A value with its 95% confidence interval."""
+
     value: float
     low: float
     high: float
 
+    def as_json(self, name: str = "value") -> dict[str, object]:
+        return {name: self.value, "interval": [self.low, self.high]}
+
 
 def pass_rate(scores: Sequence[float], families: Sequence[str]) -> Estimate:
-    """Wilson's interval, at the number of independent tasks that would be as noisy as these. Scores are in [0, 1]."""
+    """The mean of scores in [0, 1], with Wilson's interval at their effective number of independent tasks."""
     rate, variance = fmean(scores), _variance_of_mean(scores, families)
     size = min(len(scores), rate * (1 - rate) / variance) if variance > 0 else len(set(families))
     centre = (rate + _Z**2 / (2 * size)) / (1 + _Z**2 / size)
@@ -34,7 +39,7 @@ def pass_at_k(num_samples: int, num_passed: int, k: int) -> float:
 
 
 def paired_gain(before: Sequence[float], after: Sequence[float], families: Sequence[str]) -> Estimate:
-    """The change on the same tasks, which is far less noisy than two separate rates."""
+    """The mean change on the same tasks, which is far less noisy than a difference of two separate rates."""
     changes = [new - old for old, new in zip(before, after, strict=True)]
     gain, margin = fmean(changes), _Z * math.sqrt(_variance_of_mean(changes, families))
     return Estimate(gain, max(gain - margin, -1), min(gain + margin, 1))

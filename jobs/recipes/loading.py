@@ -20,7 +20,7 @@ def shipped_recipes() -> list[str]:
 
 
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """A stage or a reward is addressed by its name: `stages.ppo.lr=1e-5`."""
+    """Loads and validates a recipe. An override addresses a stage or a reward by name: `stages.ppo.lr=1e-5`."""
     path = Path(source)
     if not path.is_file():
         if str(source) not in shipped_recipes():

@@ -23,13 +23,13 @@ class ScratchModel(Record):
     """A small Llama with random weights."""
 
     width: int = Field(default=128, ge=8)
-    """Of the hidden states."""
+    """The size of the hidden states."""
     layers: int = Field(default=4, ge=1)
-    """Transformer blocks."""
+    """The number of transformer blocks."""
     heads: int = Field(default=4, ge=1)
-    """Of attention. `width` must be a multiple of twice this."""
+    """The number of attention heads. `width` must be a multiple of twice this."""
     vocabulary: int = Field(default=1024, ge=258)
-    """The most tokens that its tokenizer learns from the tasks."""
+    """The largest vocabulary that the model's tokenizer may learn from the training tasks."""
 
     def llama_config(self, vocabulary: int, end_token: int = 0) -> Any:
         from transformers import LlamaConfig
@@ -59,87 +59,87 @@ class TasksConfig(Record):
     """The tasks that a run trains and evaluates on."""
 
     train: str
-    """A file or folder of tasks, a benchmark, or `builtin:NAME`."""
+    """The training tasks: a file or folder of tasks, a benchmark, or `builtin:NAME`."""
     held_out: Annotated[float, Field(gt=0)] | str = Field(default=0.1, union_mode="left_to_right")
-    """How many of `train` to hold out (below 1, a share), or a source of its own."""
+    """The tasks to evaluate on: how many of `train` to hold out (below 1, a share), or a source of their own."""
     inject: int | None = Field(default=None, ge=1)
     """Treats `train` and `held_out` as correct programs, and makes up to this many buggy tasks of each."""
     benchmarks: dict[Name, str] = Field(default_factory=dict)
-    """More sources that every stage is evaluated on."""
+    """More sources of tasks, by name, on which every policy is also evaluated."""
 
 
 class BaseStage(Record):
     """How the untrained model is evaluated."""
 
     formats: tuple[ReplyFormat, ...] = Field(default=("whole", "edits", "diff"), min_length=1)
-    """The untrained model is scored in whichever of these does best on `trial_tasks` training tasks."""
+    """Reply formats to try. The untrained model is scored in the one that does best on `trial_tasks` tasks."""
     trial_tasks: int = Field(default=32, ge=1)
-    """With one format, none is tried."""
+    """How many training tasks each of `formats` is tried on. With one format, there is no trial."""
 
 
 class ClusterConfig(Record):
     """The Ray cluster that a run uses."""
 
     address: str | None = None
-    """A Ray cluster to join. By default RAY_ADDRESS, or else a Ray of the run's own."""
+    """The address of a Ray cluster to join. By default RAY_ADDRESS; without that, the run starts its own Ray."""
     dashboard: bool = True
-    """Whether a Ray of the run's own serves its dashboard."""
+    """Whether to serve Ray's dashboard, when the run starts its own Ray."""
     wait_seconds: float = Field(default=0, ge=0)
-    """How long to wait for room, from an autoscaler or other jobs. With 0, a run that does not fit fails at once."""
+    """How long to wait for an autoscaler or other jobs to make room. With 0, a run that does not fit fails."""
     expected_gpus: int = Field(default=0, ge=0)
-    """How many `gpus: auto` plans for if there are none, or if the run waits for more. With 0 it runs on the CPU."""
+    """How many GPUs `gpus: auto` plans for if there are none yet or the run waits for more. 0 allows a CPU run."""
     gpu_memory_gib: float | None = Field(default=None, gt=0)
-    """The memory of one GPU, for the plan. By default what the GPUs have, or 80 if there is none to ask."""
+    """The memory of one GPU that the plan assumes. By default what the GPUs have, or 80 if there are none."""
     max_restarts: int = Field(default=3, ge=0)
-    """How often in a row the run may go back to one checkpoint, after losing its learner."""
+    """How many times the run may restart from the same checkpoint after losing its learner."""
 
 
 class LoggingConfig(Record):
     """What a run records beside `metrics.jsonl`."""
 
     tensorboard: bool = True
-    """Also logs to `tensorboard/` in the run folder."""
+    """Whether metrics are also logged to `tensorboard/` in the run folder."""
     wandb_project: str | None = None
-    """Also logs to this project of Weights & Biases."""
+    """A Weights & Biases project to which metrics are also logged."""
     groups_per_step: int = Field(default=4, ge=0)
-    """How many of each step's groups go to `samples.jsonl`."""
+    """How many groups (a task and its samples) of each step are written to `samples.jsonl`."""
 
 
 class Recipe(Record):
     """All that defines a run: its model, tasks, stages and workers."""
 
     version: Literal[1] = 1
-    """Of the format."""
+    """The version of the recipe format."""
     run_dir: Annotated[str, Field(pattern="://")] | Path = Field(union_mode="left_to_right")
-    """A folder, or one in object storage, as s3://BUCKET/PATH or gs://BUCKET/PATH."""
+    """The folder for all that the run writes: a path, s3://BUCKET/PATH or gs://BUCKET/PATH."""
     seed: int = Field(default=0, ge=0)
-    """For new weights, the order of tasks and every sample."""
+    """The random seed for new weights, the order of tasks and every sample."""
     model: str | None = None
-    """A Hugging Face name or folder."""
+    """The model to train, as a Hugging Face name or a folder. Give this or `scratch`."""
     scratch: ScratchModel | None = None
-    """In place of `model`."""
+    """The shape of a small model with random weights, which is trained in place of `model`."""
     tasks: TasksConfig
-    """What is trained and evaluated on."""
+    """The tasks to train and evaluate on."""
     env: EnvConfig = EnvConfig()
-    """The policy's prompts and replies."""
+    """The form and the limits of the policy's prompts and replies."""
     editor: EditorConfig | None = None
-    """With one, the policy writes feedback, and the editor writes the patch."""
+    """A frozen model that edits code. With one, the policy writes feedback and the editor writes the patch."""
     base: BaseStage = BaseStage()
     """The evaluation of the untrained model."""
     stages: tuple[Annotated[Stage, Field(discriminator="kind")], ...] = Field(min_length=1)
-    """They run in this order."""
+    """The stages of the run, in the order in which they run."""
     gpus: Literal["auto"] | Annotated[int, Field(ge=0)] | None = None
-    """Divides GPUs between the roles whose own `gpus` is not set: all that there are, or this many."""
+    """How many GPUs to divide between the roles whose own `gpus` is not set. `auto` divides all of them."""
     rollout: RolloutConfig = RolloutConfig()
-    """The workers that sample."""
+    """The workers that sample replies from the policy."""
     executor: ExecutorConfig = ExecutorConfig()
     """The workers that run tests, and their sandbox."""
     scorer: ScorerConfig = ScorerConfig()
     """The workers that compute rewards."""
     learner: LearnerConfig = LearnerConfig()
-    """The ranks that train."""
+    """The DeepSpeed ranks that train the model."""
     cluster: ClusterConfig = ClusterConfig()
-    """The Ray that the run uses."""
+    """The Ray cluster that the run uses."""
     logging: LoggingConfig = LoggingConfig()
     """What is recorded beside `metrics.jsonl`."""
 
@@ -153,26 +153,24 @@ class Recipe(Record):
 
     @property
     def order(self) -> list[str]:
-        """The untrained policy is scored as soon as there is an editor to score it with."""
+        """The stages' names in running order. `base` comes after the editor stages, since it needs their editor."""
         names, num_editors = list(self.named_stages), sum(stage.output == "editor" for stage in self.stages)
         return [*names[:num_editors], BASE, *names[num_editors:]]
 
     @property
     def demands(self) -> list[Demand]:
-        rollout, executor, scorer, learner = self.rollout, self.executor, self.scorer, self.learner
-        editors = [] if self.editor is None else [self.editor.rollout]
         return [
-            rollout.demand("rollout"),
-            *(pool.demand("editor") for pool in editors),
+            self.rollout.demand("rollout"),
+            *([self.editor.rollout.demand("editor")] if self.editor else []),
             *(teacher.rollout.demand("teacher") for teacher in self.local_teachers[:1]),
-            executor.demand,
-            Demand("scorer", scorer.workers, scorer.cpus, scorer.gpus),
-            Demand("learner", learner.ranks, learner.cpus, learner.gpus),
+            self.executor.demand,
+            Demand("scorer", self.scorer.workers, self.scorer.cpus, self.scorer.gpus),
+            Demand("learner", self.learner.ranks, self.learner.cpus, self.learner.gpus),
         ]
 
     @property
     def local_teachers(self) -> list[Teacher]:
-        """Those that run in the cluster, and not behind an endpoint."""
+        """The teachers that run in the cluster, and not behind an endpoint."""
         return [self.section(key.removesuffix(".rollout")) for key in self.rollout_keys("teacher")]
 
     @property
@@ -187,12 +185,11 @@ class Recipe(Record):
         return [f"stages.{name}.teacher.rollout" for name, each in teachers.items() if each and each.endpoint is None]
 
     def section(self, key: str) -> Any:
-        """What is under a dotted key. Stages go by their names."""
+        """The value under a dotted key, in which stages go by their names."""
         node: Any = self
         for part in filter(None, key.split(".")):
-            node = (
-                node[part] if isinstance(node, dict) else node.named_stages if part == "stages" else getattr(node, part)
-            )
+            attribute = "named_stages" if part == "stages" else part
+            node = node[part] if isinstance(node, dict) else getattr(node, attribute)
         return node
 
     def is_set(self, key: str) -> bool:
@@ -257,10 +254,8 @@ class Recipe(Record):
             raise ValueError(f"editor.model: {self.editor_stage!r} is not an editor stage")
         if self.editor is not None and self.env.entry_point is not None:
             raise ValueError("env.entry_point: a custom environment takes patches, so it cannot go with an `editor`")
-        if self.rollout.sleep and (ahead := next((stage for stage in self.rl_stages if stage.max_staleness), None)):
-            raise ValueError(
-                f"stages.{ahead.label}.max_staleness: with rollout.sleep, sampling and learning take turns"
-            )
+        if self.rollout.sleep and (ahead := [stage.label for stage in self.rl_stages if stage.max_staleness]):
+            raise ValueError(f"stages.{ahead[0]}.max_staleness: with rollout.sleep, sampling and learning take turns")
         for name, stage in self.named_stages.items():
             self._check_purpose(name, stage.features)
             earlier = self._before(name)

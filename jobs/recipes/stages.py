@@ -26,7 +26,7 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
 BASE = "base"
 """The name of the stage that scores the untrained model."""
 Earlier = Mapping[str, "Stage"]
-"""The stages before one, by name."""
+"""The stages that come before a given one, by name."""
 
 
 class _Stage(Record):
@@ -34,7 +34,7 @@ class _Stage(Record):
 
     output: ClassVar[Literal["policy", "editor", "reward model", "data"]] = "data"
     name: Name | None = None
-    """By default its kind."""
+    """The name by which other stages, overrides and `--stage` refer to this stage. By default its kind."""
 
     @property
     def label(self) -> str:
@@ -66,22 +66,22 @@ class AuditConfig(Record):
     """Checks during RL that a rise in a learned reward still means that more tests pass."""
 
     share: float = Field(default=0.125, gt=0, le=1)
-    """The share of each step's groups that is tested. All are tested if a reward needs their verdicts."""
+    """The share of each step's groups that is tested for the audit. All are tested if a reward needs test results."""
     window: int = Field(default=64, ge=2)
-    """The latest this many executed groups are compared with the first this many."""
+    """How many tested groups are in each of the two windows that are compared: the first and the latest."""
     tolerance: float = Field(default=0.2, ge=0)
-    """The gap, in pass rate, that is allowed beyond two standard errors."""
+    """How far the gain in pass rate may fall short of what the reward predicts, beyond two standard errors."""
     action: Literal["warn", "stop"] = "warn"
-    """What happens when reward and tests have diverged."""
+    """Whether to warn, or to save a checkpoint and stop, when the reward and the tests have diverged."""
 
 
 class Teacher(FrozenModel):
     """A model that writes demonstrations."""
 
     attempts: int = Field(default=1, ge=1)
-    """For each task. The first is greedy."""
+    """How many replies the teacher writes for each task. The first is greedy."""
     temperature: float = Field(default=0.7, gt=0)
-    """For the attempts after the first."""
+    """The sampling temperature of the attempts after the first."""
 
 
 class DemonstrationsStage(_Stage):
@@ -89,11 +89,11 @@ class DemonstrationsStage(_Stage):
 
     kind: Literal["demonstrations"] = "demonstrations"
     teacher: Teacher | None = None
-    """A model that writes them."""
+    """A model that writes demonstrations."""
     file: Path | None = None
-    """The user's own, as predictions."""
+    """A file of your own demonstrations, in the format of predictions."""
     references: bool = False
-    """Tasks that are left without one lend their reference repair. With no teacher and no file, all do."""
+    """Whether a task with no demonstration uses its reference repair. With no `teacher` and no `file`, all do."""
     tasks: int | None = Field(default=None, ge=1)
     """How many training tasks the teacher and the references cover; by default all."""
 
@@ -104,7 +104,7 @@ class _UsesModel(_Stage):
     starts_from: ClassVar[tuple[str, ...]] = ("policy",)
     """The outputs that it can start from. The first is the default."""
     start_from: Name | None = None
-    """The stage whose model it takes; by default the latest policy. A reward model may start from another."""
+    """The earlier stage whose model this one starts from; by default the latest policy (or editor, for an editor)."""
 
     def parent(self, earlier: Earlier) -> str:
         usual = [name for name, stage in earlier.items() if stage.output == self.starts_from[0]]
@@ -121,17 +121,17 @@ class SamplesStage(_UsesModel):
 
     kind: Literal["samples"] = "samples"
     tasks: int | None = Field(default=None, ge=1)
-    """How many training tasks; by default all."""
+    """How many training tasks to sample for; by default all."""
     held_out_tasks: int | None = Field(default=None, ge=1)
-    """How many held-out tasks, on which the reward models are judged; by default all."""
+    """How many held-out tasks to sample for, on which the reward models are judged; by default all."""
     group_size: int = Field(default=4, ge=2)
-    """Patches for each task."""
+    """How many patches are sampled for each task."""
     temperature: float = Field(default=1.0, gt=0)
-    """Of its samples."""
+    """The sampling temperature."""
     measure: Literal["none", "held_out", "all"] = "held_out"
-    """Whose patches are also run without each span."""
+    """Which tasks' patches are also tested without each span (a run of changed lines), to measure its effect."""
     max_dropped_share: float = Field(default=0.1, ge=0, le=1)
-    """The stage stops when failures of ours have cost more than this share of the tasks."""
+    """The stage stops when infrastructure failures have dropped more than this share of the tasks."""
 
 
 class _Trains(_UsesModel):
@@ -139,9 +139,9 @@ class _Trains(_UsesModel):
 
     objective_type: ClassVar[type[ObjectiveConfig]] = SftConfig
     batch_tasks: int = Field(default=8, ge=1)
-    """Tasks, or examples, in each step."""
+    """How many tasks, or examples, each training step takes."""
     checkpoint_every: int = Field(default=50, ge=1)
-    """In steps. There is also one at the end."""
+    """The number of steps between checkpoints. One is also saved at the end."""
 
     def count_steps(self, num_items: int) -> int:
         return int(vars(self)["steps"])
@@ -156,11 +156,11 @@ class _Supervised(_Trains):
     """A stage that trains on stored text."""
 
     steps: int | None = Field(default=None, ge=1)
-    """Give this or `epochs`."""
+    """How many steps to train for. Give this or `epochs`."""
     epochs: float | None = Field(default=None, gt=0)
-    """With `steps` too, it ends at whichever comes first."""
+    """How many passes to make over the data. With `steps` too, training ends at whichever comes first."""
     data: Name | None = None
-    """The stage that made its data; by default the latest one of the right kind."""
+    """The earlier stage that makes the training data; by default the latest one of the right kind."""
 
     @property
     def data_kinds(self) -> tuple[str, ...]:
@@ -198,9 +198,9 @@ class SftStage(_Supervised, SftConfig):  # type: ignore[misc]
 
     output = "policy"
     demonstrations: int | None = Field(default=None, ge=1)
-    """How many to learn from; by default all. With no stage to make them, they are the tasks' reference repairs."""
+    """How many demonstrations to learn from; by default all. With no `data` stage, they are reference repairs."""
     min_reward: float = 1.0
-    """From a `candidates` stage it learns each task's best sample, if that has this reward."""
+    """With data from a `candidates` stage, the least reward that a task's best sample needs to be learnt."""
 
     @property
     def data_kinds(self) -> tuple[str, ...]:
@@ -217,7 +217,7 @@ class DpoStage(_Supervised, DpoConfig):  # type: ignore[misc]
     output = "policy"
     objective_type = DpoConfig
     pairs: Literal["best_worst", "teacher_student", "correct_wrong"] = "best_worst"
-    """The best and worst candidate; the task's own demonstration and a candidate; or its two kinds of feedback."""
+    """What is paired: the best and worst candidate, the reference and a candidate, or correct and wrong feedback."""
 
     @property
     def features(self) -> set[str]:
@@ -232,7 +232,7 @@ class _MayBringModel(_Supervised):
     """A stage that trains another model than the policy."""
 
     model: str | None = None
-    """A Hugging Face name or folder to start from, in place of a stage's."""
+    """A Hugging Face name or folder to start from, in place of an earlier stage's model."""
 
     @model_validator(mode="after")
     def _has_one_start(self) -> Self:
@@ -248,9 +248,9 @@ class EditorStage(_MayBringModel, Optimization):  # type: ignore[misc]
     starts_from = ("editor",)
     kind: Literal["editor"] = "editor"
     feedback: Literal["both", "correct"] = "both"
-    """`correct` leaves out the wrong feedback, and so makes an editor that is not faithful."""
+    """The feedback to train on. `correct` omits the wrong kind, so the editor is not taught to follow bad advice."""
     keywords: bool = False
-    """The first of the paper's two phases: each target begins with [Correct] or [Wrong]."""
+    """Whether each target begins with [Correct] or [Wrong], as in the first phase of Coffee-Gym's training."""
 
     def check(self, earlier: Earlier) -> None:
         if any(stage.output != "editor" for stage in earlier.values()):
@@ -265,9 +265,9 @@ class _RewardModelStage(_MayBringModel, RankingConfig):  # type: ignore[misc]
     objective_type = RankingConfig
     starts_from = ("policy", "reward model", "editor")
     reads: Reads = "diff"
-    """What it sees beside the change: nothing, the description, or that and the buggy code."""
+    """What the reward model sees beside the change: nothing, the description, or that and the buggy code."""
     change: Change = "diff"
-    """Whether it sees a change as a diff, or as the files that it leaves."""
+    """Whether the reward model sees a change as a diff, or as the code that results from it."""
 
     @property
     def data_kinds(self) -> tuple[str, ...]:
@@ -279,7 +279,7 @@ class SequenceRewardStage(_RewardModelStage):
 
     kind: Literal["sequence_reward"] = "sequence_reward"
     target: Target = Target()
-    """The score that it learns to give."""
+    """The score that the reward model learns to give each patch."""
 
 
 class LineRewardStage(_RewardModelStage):
@@ -289,7 +289,7 @@ class LineRewardStage(_RewardModelStage):
     regression: float = Field(default=0.0, ge=0)
     """The weight of the squared error, beside the ranking loss."""
     labels: Literal["cascade", "measured"] = "cascade"
-    """From BoostAPR's rules, or from running each patch without each span."""
+    """Where the spans' labels come from: BoostAPR's cascade of rules, or tests of each patch without each span."""
 
     def check(self, earlier: Earlier) -> None:
         super().check(earlier)
@@ -301,7 +301,7 @@ class _Scored(_UsesModel):
     """A stage that rewards the policy's episodes."""
 
     rewards: tuple[RewardConfig, ...] = Field(default=(ExecutionReward(),), min_length=1)
-    """Their weighted sum is the reward."""
+    """The rewards of an episode. Their weighted sum is its total reward."""
 
     @property
     def features(self) -> set[str]:
@@ -323,11 +323,11 @@ class CandidatesStage(_Scored):
 
     kind: Literal["candidates"] = "candidates"
     tasks: int | None = Field(default=None, ge=1)
-    """How many training tasks; by default all."""
+    """How many training tasks to sample for; by default all."""
     group_size: int = Field(default=10, ge=1)
-    """Replies for each task."""
+    """How many replies are sampled for each task."""
     temperature: float = Field(default=1.0, gt=0)
-    """Of its samples."""
+    """The sampling temperature."""
 
 
 class _RlStage(_Trains, _Scored):
@@ -335,15 +335,15 @@ class _RlStage(_Trains, _Scored):
 
     output = "policy"
     group_size: int = Field(default=8, ge=1)
-    """Samples for each task."""
+    """How many episodes are sampled for each task."""
     audit: AuditConfig = AuditConfig()
     """Checks a learned reward against the tests."""
     max_staleness: int = Field(default=0, ge=0)
     """How many steps sampling may run ahead of learning."""
     max_dropped_share: float = Field(default=0.1, ge=0, le=1)
-    """The run stops when failures of ours have cost more than this share of the groups."""
+    """The run stops when infrastructure failures have dropped more than this share of the groups."""
     max_void_share: float = Field(default=1, ge=0, le=1)
-    """The run stops, before it learns from a step, when more than this share of the step's tested samples are void."""
+    """The run stops before an update if more than this share of the step's test runs are void (not to be trusted)."""
 
 
 class PpoStage(_RlStage, PpoConfig):
@@ -357,7 +357,7 @@ class GrpoStage(_RlStage, GrpoConfig):
 
     objective_type = GrpoConfig
     group_size: int = Field(default=8, ge=2)
-    """Samples for each task."""
+    """How many episodes are sampled for each task."""
 
 
 class RllibStage(_UsesModel):
@@ -366,23 +366,23 @@ class RllibStage(_UsesModel):
     output = "policy"
     kind: Literal["rllib"] = "rllib"
     steps: int = Field(ge=1)
-    """RLlib's training iterations."""
+    """How many of RLlib's training iterations to run."""
     batch_tasks: int = Field(default=128, ge=2)
-    """Episodes in each step, one for each task."""
+    """How many episodes each step takes, one for each task."""
     temperature: float = Field(default=1.0, gt=0)
-    """Of its samples."""
+    """The sampling temperature."""
     lr: float = Field(default=1e-5, gt=0)
     """The learning rate, which is constant."""
     epochs: int = Field(default=1, ge=1)
-    """Passes over each step's episodes."""
+    """How many passes are made over each step's episodes."""
     clip: float = Field(default=0.2, gt=0)
-    """How far an action's probability ratio may leave 1 and still gain."""
+    """PPO's clipping range: how far an action's probability ratio may move from 1 and still improve the loss."""
     value_coefficient: float = Field(default=0.1, ge=0)
     """The weight of the value loss."""
     partial_credit: float = Field(default=1.0, ge=0, le=1)
-    """A failing repair gets this times the share of tests that it passes."""
+    """The reward of a failing repair is this times the share of tests that it passes."""
     credit_for: CreditRule = "fail_to_pass"
-    """Which tests count: those that a task lists as `fail_to_pass`, provided that no other fails, or `all`."""
+    """Which tests earn partial credit: the task's `fail_to_pass` tests, provided that no other fails, or `all`."""
 
 
 RlStage = PpoStage | GrpoStage

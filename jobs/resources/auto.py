@@ -15,7 +15,7 @@ from repairgym.jobs.resources.fit import USABLE_SHARE, count_gpus, shortfalls
 from repairgym.jobs.resources.machine import Gpu, Machine
 
 Settings = dict[str, Any]
-"""By dotted key."""
+"""Recipe settings, by dotted key."""
 
 _SMALL_MODEL = 0.5e9
 """Below this many parameters, a second GPU would cost more in start-up and transfers than it saves."""
@@ -26,7 +26,7 @@ _BATCH_SIZES = (512, 256, 128, 64, 32, 16, 8, 4, 2, 1)
 
 
 def gpus_wanted(recipe: Recipe, machine: Machine) -> int:
-    """How many the plan needs, which may be more than the machine has."""
+    """How many GPUs the plan needs, which may be more than the machine has."""
     if recipe.gpus is None or not _free_roles(recipe):
         return count_gpus(recipe)
     expected = recipe.cluster.expected_gpus if recipe.cluster.wait_seconds or not machine.num_gpus else 0
@@ -42,7 +42,7 @@ def resolve(recipe: Recipe, machine: Machine) -> Recipe:
     smallest = {"learner.micro_batch_tokens": _EFFICIENT_BUDGET}
     closest, least_gaps = recipe, (math.inf, math.inf)
     for layout in layouts:
-        missing = sum(each.need - each.supply for each in shortfalls(_fill(layout, smallest), machine))
+        missing = sum(each.need - each.supply for each in shortfalls(_with_defaults(layout, smallest), machine))
         if (gaps := (missing, _missing_cache(layout, gpu))) < least_gaps:
             closest, least_gaps = layout, gaps
         if not any(gaps):
@@ -60,13 +60,13 @@ def _size_for_host(recipe: Recipe, machine: Machine) -> Recipe:
 
 
 def _missing_cache(recipe: Recipe, gpu: Gpu) -> float:
-    """vLLM runs with a cache for one sample, but slowly. This is what its workers lack for a useful batch."""
+    """The bytes that vLLM's workers lack for a useful batch. With less cache they still run, but slowly."""
     loads = [load for load in memory.sampling_loads(recipe).values() if load.config.gpus and load.config.uses_vllm]
     return sum(max(load.footprint(_USEFUL_BATCH).peak - load.config.gpu_memory_share * gpu.memory, 0) for load in loads)
 
 
 def _free_roles(recipe: Recipe) -> list[str]:
-    """Those that hold a model, and whose `gpus` the recipe leaves open."""
+    """The roles that hold a model, and whose `gpus` the recipe does not set."""
     roles = ["learner", "rollout", *["scorer"] * recipe.has_reward_models, *["teacher"] * bool(recipe.local_teachers)]
     roles += ["editor"] * (recipe.editor is not None and recipe.editor.endpoint is None)
     return [role for role in roles if not recipe.is_set(f"{_keys(recipe, role)[0]}.gpus")]
@@ -81,7 +81,7 @@ def _for_role(recipe: Recipe, role: str, workers: int, **settings: Any) -> Setti
     return {f"{key}.{name}": value for key in _keys(recipe, role) for name, value in settings.items()}
 
 
-def _fill(recipe: Recipe, settings: Settings) -> Recipe:
+def _with_defaults(recipe: Recipe, settings: Settings) -> Recipe:
     return recipe.with_settings({key: value for key, value in settings.items() if not recipe.is_set(key)})
 
 
@@ -101,23 +101,23 @@ def _layouts(recipe: Recipe, machine: Machine) -> Iterator[Recipe]:
         count = min(count, max(recipe.cluster.expected_gpus, *(_fixed_workers(recipe, role) or 1 for role in roles)))
     precision = "bfloat16" if machine.gpu.has_bfloat16 else "float32"
     keys = [key for role in roles if role != "scorer" for key in _keys(recipe, role)]
-    recipe = _fill(recipe, {f"{key}.precision": precision for key in keys})
+    recipe = _with_defaults(recipe, {f"{key}.precision": precision for key in keys})
     # Sampling and learning take turns in a synchronous run, so a GPU that did only one of them would idle meanwhile.
     takes_turns = not any(stage.max_staleness for stage in recipe.rl_stages)
     prefers_sharing = takes_turns and all(_fixed_workers(recipe, role) in (None, count) for role in roles)
-    for savings in _savings(recipe, roles):
-        apart = list(_apart(recipe, machine, roles, count, savings))
+    for savings in _memory_savings(recipe, roles):
+        separate = list(_separate(recipe, machine, roles, count, savings))
         sleeps = [False, True] if takes_turns and {"learner", "rollout"} <= set(roles) else [False]
-        together = [_together(recipe, machine, roles, max(count, 1), min(room, 1), savings, each) for each in sleeps]
-        may_share = not apart or recipe.rollout.sleep
-        for settings in [*together, *apart] if prefers_sharing else [*apart, *together * may_share]:
+        colocated = [_colocated(recipe, machine, roles, max(count, 1), min(room, 1), savings, each) for each in sleeps]
+        may_share = not separate or recipe.rollout.sleep
+        for settings in [*colocated, *separate] if prefers_sharing else [*separate, *colocated * may_share]:
             try:
-                yield _fill(recipe, settings)
+                yield _with_defaults(recipe, settings)
             except ValueError:  # It contradicts a setting that the recipe gives.
                 continue
 
 
-def _savings(recipe: Recipe, roles: list[str]) -> list[Settings]:
+def _memory_savings(recipe: Recipe, roles: list[str]) -> list[Settings]:
     """The learner's ways to save memory, from the cheapest on."""
     if "learner" not in roles:
         return [{}]
@@ -137,10 +137,10 @@ def _on_own_gpus(recipe: Recipe, role: str, gpus: int = 1) -> memory.SamplingLoa
     return replace(load, config=load.config.model_copy(update={"gpus": gpus}))
 
 
-def _together(
+def _colocated(
     recipe: Recipe, machine: Machine, roles: list[str], count: int, room: float, savings: Settings, sleep: bool
 ) -> Settings:
-    """Each of `count` GPUs has a worker of every role, within the share `room` of it."""
+    """Puts a worker of every role on each of `count` GPUs, within the share `room` of each."""
     assert machine.gpu is not None
     count, gpu_memory = _fixed_workers(recipe, "learner") or count, machine.gpu.memory
     on_gpus = {"scorer.gpus": 1, "learner.micro_batch_tokens": _EFFICIENT_BUDGET, **_learner(recipe, count, 1, savings)}
@@ -172,8 +172,8 @@ def _together(
     return settings | (_learner(recipe, count, rest, savings) if "learner" in roles else {})
 
 
-def _apart(recipe: Recipe, machine: Machine, roles: list[str], count: int, savings: Settings) -> Iterator[Settings]:
-    """Every role has GPUs of its own. The learner begins with half of them, and each later layout gives it more."""
+def _separate(recipe: Recipe, machine: Machine, roles: list[str], count: int, savings: Settings) -> Iterator[Settings]:
+    """Gives every role GPUs of its own. The learner starts with half of them, and each later layout gives it more."""
     gpus = {role: 1 if role == "scorer" else _tensor_parallelism(recipe, machine, role) for role in roles[::-1]}
     gpus.pop("learner", None)
     least = {role: _fixed_workers(recipe, role) or (max(count // 8, 1) if role == "scorer" else 1) for role in gpus}
@@ -212,14 +212,14 @@ def _tensor_parallelism(recipe: Recipe, machine: Machine, role: str) -> int:
 
 
 def _size_batches(recipe: Recipe, machine: Machine) -> Recipe:
-    """The largest that fit. vLLM's is the number of samples that its cache holds."""
+    """Chooses the largest batch sizes that fit. For vLLM, that is the number of samples that its cache holds."""
     assert machine.gpu is not None
     for role, load in memory.sampling_loads(recipe).items() if count_gpus(recipe) else ():
         if load.config.gpus:
             share = load.config.gpu_memory_share if load.config.uses_vllm else min(load.config.gpus, USABLE_SHARE)
             sizes = _BATCH_SIZES if load.config.uses_vllm else _BATCH_SIZES[3:]
             size = next((n for n in sizes if load.footprint(n).peak <= share * machine.gpu.memory), 1)
-            recipe = _fill(recipe, {f"{key}.batch_samples": size for key in recipe.rollout_keys(role)})
+            recipe = _with_defaults(recipe, {f"{key}.batch_samples": size for key in recipe.rollout_keys(role)})
     if recipe.learner.gpus and recipe.learner.micro_batch_tokens is None:
         most = memory.most_step_tokens(recipe)
         for budget in dict.fromkeys(min(budget, most) for budget in _TOKEN_BUDGETS):

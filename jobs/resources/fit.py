@@ -1,6 +1,7 @@
 """Says whether a recipe fits a machine's memory, and which setting would help if it does not."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,14 @@ from repairgym.jobs.resources.machine import GIB, Machine
 from repairgym.jobs.resources.memory import Footprint
 
 USABLE_SHARE = 0.96
-"""Of a GPU's memory. The driver keeps some, and the estimate is not exact."""
+"""The share of a GPU's memory that a plan may use. The driver keeps some, and the estimate is not exact."""
 _USABLE_HOST_SHARE = 0.85
 
 
 @dataclass(frozen=True)
 class Shortfall:
+    """Roles that need more memory, in bytes, than a GPU or the host has."""
+
     place: str
     roles: tuple[str, ...]
     need: float
@@ -36,7 +39,7 @@ def footprints(recipe: Recipe) -> dict[str, Footprint]:
 
 
 def shortfalls(recipe: Recipe, machine: Machine) -> list[Shortfall]:
-    """For each role's own share, for each set of roles that meet on a GPU, and for the host."""
+    """Checks each role's own share of a GPU, each set of roles on one GPU, and the host."""
     needs, demands = footprints(recipe), {demand.role: demand for demand in recipe.demands}
     found = []
     if machine.gpu is not None:
@@ -53,14 +56,13 @@ def shortfalls(recipe: Recipe, machine: Machine) -> list[Shortfall]:
             found.append(Shortfall("a GPU", tuple(dict.fromkeys(roles)), need, USABLE_SHARE * machine.gpu.memory))
     if machine.host_memory is not None:
         on_cpu = tuple(role for role, need in needs.items() if need.parts and not demands[role].gpus)
-        found.append(
-            Shortfall("this machine", on_cpu or ("run",), host_memory(recipe), _USABLE_HOST_SHARE * machine.host_memory)
-        )
+        supply = _USABLE_HOST_SHARE * machine.host_memory
+        found.append(Shortfall("this machine", on_cpu or ("run",), host_memory(recipe), supply))
     return [each for each in found if each.need > each.supply]
 
 
 def host_memory(recipe: Recipe) -> float:
-    """Of all the run's processes together."""
+    """The host memory that all the run's processes need together."""
     needs = footprints(recipe)
     workers = [(demand, needs[demand.role]) for demand in recipe.demands if demand.role in needs]
     own = sum(demand.workers * (need.host + (0 if demand.gpus else need.peak)) for demand, need in workers)
@@ -68,21 +70,21 @@ def host_memory(recipe: Recipe) -> float:
 
 
 def count_gpus(recipe: Recipe) -> int:
-    """How many the recipe's roles occupy, wholly or in part."""
+    """How many GPUs the recipe's roles occupy, wholly or in part."""
     return sum(max(int(bundle["GPU"]), 1) for bundle in pack(_gpu_plan(recipe))[0])
 
 
 def remedies(recipe: Recipe, machine: Machine, shortfall: Shortfall) -> list[str]:
     """The settings that would each be enough alone, or else those that would bring it nearer, the best first."""
-    gaps: dict[str, float] = {}
+
+    def missing(candidate: Recipe) -> float:
+        return sum(s.need - s.supply for s in shortfalls(candidate, machine) if set(s.roles) & set(shortfall.roles))
+
+    now, gaps = missing(recipe), {}
     for changes in _possible_changes(recipe, shortfall.roles):
-        try:
-            left = shortfalls(recipe.with_settings(changes), machine)
-        except ValidationError:
-            continue
         label = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
-        gaps[label] = sum(each.need - each.supply for each in left if set(each.roles) & set(shortfall.roles))
-    now = sum(e.need - e.supply for e in shortfalls(recipe, machine) if set(e.roles) & set(shortfall.roles))
+        with suppress(ValidationError):
+            gaps[label] = missing(recipe.with_settings(changes))
     if enough := [label for label, gap in gaps.items() if gap == 0]:
         return [f"It would fit with {label}" for label in enough[:3]]
     nearer = sorted((gap, label) for label, gap in gaps.items() if gap < 0.95 * now)
@@ -91,7 +93,7 @@ def remedies(recipe: Recipe, machine: Machine, shortfall: Shortfall) -> list[str
 
 
 def _possible_changes(recipe: Recipe, roles: tuple[str, ...]) -> Iterator[Mapping[str, Any]]:
-    """Those that change the results least come first."""
+    """Yields settings that could save memory. Those that change the results least come first."""
     learner = recipe.learner
     for role, load in memory.sampling_loads(recipe).items():
         if role in roles:

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 
 import psutil
@@ -13,6 +13,8 @@ _USUAL_GPU_GIB = 80
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU, as the driver describes it."""
+
     name: str
     memory: float
     """In bytes."""
@@ -25,7 +27,7 @@ class Machine:
 
     gpus_by_node: tuple[int, ...] = ()
     gpu: Gpu | None = None
-    """The smallest one. It is None if there is none that torch can use."""
+    """The smallest GPU, or None if there is none that torch can use."""
     host_memory: float | None = None
     """In bytes, if the whole run is on this one machine."""
 
@@ -36,18 +38,14 @@ class Machine:
     def with_at_least(self, count: int, memory_gib: float | None) -> "Machine":
         """The machine to plan for, if GPUs are wanted that are not there yet. They are taken to be 8 to a node."""
         gpu = self.gpu or Gpu("GPU", _USUAL_GPU_GIB * GIB)
-        gpu = gpu if memory_gib is None else Gpu(gpu.name, memory_gib * GIB, gpu.has_bfloat16)
+        gpu = gpu if memory_gib is None else replace(gpu, memory=memory_gib * GIB)
         if count > self.num_gpus:
             return Machine(tuple(min(count - start, 8) for start in range(0, count, 8)), gpu)
-        return (
-            Machine(self.gpus_by_node, gpu, self.host_memory)
-            if count or self.gpu
-            else Machine((), None, self.host_memory)
-        )
+        return replace(self, gpu=gpu) if count or self.gpu else Machine(host_memory=self.host_memory)
 
 
 def installed_gpus() -> list[Gpu]:
-    """As the driver lists them. It imports no torch."""
+    """Lists the GPUs with `nvidia-smi`, so that torch is not imported."""
     query = ["nvidia-smi", "--query-gpu=name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
     try:
         lines = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.splitlines()
@@ -62,7 +60,7 @@ def torch_is_cpu_only() -> bool:
 
 
 def this_machine() -> Machine:
-    """Without Ray."""
+    """Describes this machine, without starting Ray."""
     count = len(installed_gpus())
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         count = min(count, sum(name not in ("", "-1") for name in visible.split(",")))
@@ -70,7 +68,7 @@ def this_machine() -> Machine:
 
 
 def ray_cluster() -> Machine:
-    """Ray counts GPUs but does not know their memory, so each node that has some is asked."""
+    """Describes the cluster. Ray counts GPUs but does not know their memory, so each GPU node is asked."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

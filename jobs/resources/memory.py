@@ -4,17 +4,13 @@ Every prompt and reply is taken to reach its limit, so the estimate is high wher
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from repairgym.actors.learner.config import LearnerConfig
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.envs.config import EnvConfig
 from repairgym.jobs.recipes.schema import Recipe, ScratchModel
-from repairgym.jobs.recipes.stages import (
-    BASE,
-    TrainedStage,
-)
+from repairgym.jobs.recipes.stages import BASE, TrainedStage
 from repairgym.jobs.resources.machine import GIB
 from repairgym.jobs.resources.sizes import ModelSize, size_of
 from repairgym.rewards.registry import ModelReward
@@ -46,13 +42,13 @@ class Footprint:
 
     @property
     def resting(self) -> float:
-        """Between steps."""
+        """The memory that it keeps between steps."""
         return self.peak - self.parts.get("activations", 0)
 
 
 @dataclass(frozen=True)
 class SamplingLoad:
-    """What a pool of samplers is asked to do."""
+    """The model, settings and workload of a pool of samplers. Its figures are for each of a worker's GPUs."""
 
     config: RolloutConfig
     size: ModelSize
@@ -61,17 +57,16 @@ class SamplingLoad:
 
     @property
     def weights(self) -> float:
-        """On each of a worker's GPUs, as are the other figures."""
         return self.size.parameters * _BYTES[self.config.dtype] / max(self.config.gpus, 1)
 
     def cache(self, num_samples: int) -> float:
-        """A group's samples share their prompt."""
+        """The size of the KV cache for this many samples. A group's samples share their prompt."""
         tokens = math.ceil(num_samples / self.group_size) * self.env.max_prompt_tokens
         numbers = (tokens + num_samples * self.env.max_reply_tokens) * self.size.token_cache
         return (numbers + num_samples * self.size.sequence_state) * _BYTES[self.config.dtype] / max(self.config.gpus, 1)
 
     def footprint(self, num_samples: int | None = None) -> Footprint:
-        """By default the least that it can work with: vLLM makes requests wait while its cache is full."""
+        """By default, the least memory that it can work with: vLLM makes requests wait while its cache is full."""
         config = self.config
         num_samples = num_samples or (1 if config.uses_vllm else config.max_samples)
         parts = {"weights": self.weights, "cache": self.cache(num_samples)}
@@ -85,13 +80,12 @@ class SamplingLoad:
 
 
 def sampling_loads(recipe: Recipe) -> dict[str, SamplingLoad]:
-    """For each role that samples from a model of its own."""
+    """The load of each role that samples from a model of its own."""
     group_size = min((stage.group_size for stage in recipe.rl_stages), default=1)
     loads = {"rollout": SamplingLoad(recipe.rollout, size_of(model_of(recipe, BASE)), recipe.env, group_size)}
     if (editor := recipe.editor) is not None and editor.endpoint is None:
-        loads["editor"] = SamplingLoad(
-            editor.rollout, size_of(model_of(recipe, editor.model)), editor.env, editor.edits
-        )
+        size = size_of(model_of(recipe, editor.model))
+        loads["editor"] = SamplingLoad(editor.rollout, size, editor.env, editor.edits)
     if teachers := recipe.local_teachers:
         largest = max((size_of(teacher.model) for teacher in teachers), key=lambda size: size.parameters)
         loads["teacher"] = SamplingLoad(teachers[0].rollout, largest, recipe.env, 1)
@@ -108,7 +102,7 @@ def model_of(recipe: Recipe, name: str) -> str | ScratchModel:
 
 
 def scorer_models(recipe: Recipe) -> list[ModelSize]:
-    """A scorer keeps every reward model that it has used."""
+    """The sizes of all the run's reward models, because a scorer keeps each one that it has used."""
     names = {name for name, stage in recipe.named_stages.items() if stage.output == "reward model"}
     for stage in recipe.stages:
         names |= {model for _, model in stage.reward_models}
@@ -127,15 +121,15 @@ def scorer_footprint(recipe: Recipe) -> Footprint:
 
 
 def learner_footprint(recipe: Recipe) -> Footprint:
-    """Of one rank, in the stage that needs most."""
-    stages = [_stage_footprint(recipe, name, stage) for name, stage in _trained_stages(recipe)]
+    """The memory of one rank, in the stage that needs most."""
+    stages = [_stage_footprint(recipe, stage) for stage in recipe.stages if isinstance(stage, TrainedStage)]
     idle = _weights_and_optimizer(recipe.learner, size_of(model_of(recipe, BASE)), 1, 0)  # It loads every policy.
     return max([idle, *stages], key=lambda footprint: footprint.peak)
 
 
 def most_step_tokens(recipe: Recipe) -> int:
-    """The most that a rank can be given in a step. A larger micro-batch would change nothing."""
-    return max((_step_tokens(recipe, stage) for _, stage in _trained_stages(recipe)), default=1)
+    """The most tokens that a rank can be given in a step. A larger micro-batch would change nothing."""
+    return max((_step_tokens(recipe, stage) for stage in recipe.stages if isinstance(stage, TrainedStage)), default=1)
 
 
 def shared_host_memory(recipe: Recipe) -> dict[str, float]:
@@ -154,10 +148,6 @@ def shared_host_memory(recipe: Recipe) -> dict[str, float]:
     }
 
 
-def _trained_stages(recipe: Recipe) -> Iterator[tuple[str, TrainedStage]]:
-    return ((name, stage) for name, stage in recipe.named_stages.items() if isinstance(stage, TrainedStage))
-
-
 def _env_of(recipe: Recipe, stage: TrainedStage) -> EnvConfig:
     return recipe.editor.env if recipe.editor and stage.output == "editor" else recipe.env
 
@@ -169,24 +159,22 @@ def _replies(recipe: Recipe, stage: TrainedStage) -> int:
 
 
 def _step_tokens(recipe: Recipe, stage: TrainedStage) -> int:
-    env = _env_of(recipe, stage)
-    replies = _replies(recipe, stage)
+    env, replies = _env_of(recipe, stage), _replies(recipe, stage)
     prompts = 1 if recipe.learner.share_prefixes else replies
     groups = math.ceil(stage.batch_tasks / recipe.learner.ranks)
     return groups * (prompts * env.max_prompt_tokens + replies * env.max_reply_tokens)
 
 
-def _stage_footprint(recipe: Recipe, name: str, stage: TrainedStage) -> Footprint:
-    config, size, env = recipe.learner, size_of(model_of(recipe, name)), _env_of(recipe, stage)
+def _stage_footprint(recipe: Recipe, stage: TrainedStage) -> Footprint:
+    config, size, env = recipe.learner, size_of(model_of(recipe, stage.label)), _env_of(recipe, stage)
     num_trained = 2 if getattr(stage, "critic", None) == "separate" else 1
     has_reference = stage.kind == "dpo" or getattr(stage, "kl_coefficient", 0) > 0
     static = _weights_and_optimizer(config, size, num_trained, has_reference and config.lora is None)
 
     # A micro-batch holds the budget, or else one group's prompt and as many of its replies as the budget.
     replies = _replies(recipe, stage)
-    one_group = env.max_prompt_tokens + max(
-        min(replies * env.max_reply_tokens, config.token_budget), env.max_reply_tokens
-    )
+    reply_tokens = max(min(replies * env.max_reply_tokens, config.token_budget), env.max_reply_tokens)
+    one_group = env.max_prompt_tokens + reply_tokens
     tokens, each = min(max(config.token_budget, one_group), _step_tokens(recipe, stage)), _BYTES[config.dtype]
     kept = size.num_layers * (size.width if config.gradient_checkpointing else size.layer_activations)
     in_use = (1 + config.gradient_checkpointing) * size.layer_activations

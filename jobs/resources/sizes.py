@@ -13,11 +13,11 @@ from repairgym.jobs.recipes.schema import ScratchModel
 
 @dataclass(frozen=True)
 class ModelSize:
-    """Every figure counts numbers, not bytes."""
+    """The dimensions of a model. Every figure counts numbers, not bytes."""
 
     parameters: int
     linear_layers: tuple[tuple[str, int, int], ...]
-    """The name, inputs and outputs of each, but for the output head."""
+    """The name, input width and output width of each linear layer, except the output head."""
     num_layers: int
     num_heads: int
     width: int
@@ -71,13 +71,10 @@ def size_of(model: str | ScratchModel) -> ModelSize:
     num_linear = list(getattr(config, "layer_types", None) or ()).count("linear_attention")
     linear_width = get("linear_num_value_heads") * get("linear_value_head_dim")
     head = 0 if getattr(config, "tie_word_embeddings", True) else config.vocab_size * width
+    linear = ((name, layer) for name, layer in trunk.named_modules() if isinstance(layer, torch.nn.Linear))
     return ModelSize(
         parameters=sum(parameter.numel() for parameter in trunk.parameters()) + head,
-        linear_layers=tuple(
-            (name, layer.in_features, layer.out_features)
-            for name, layer in trunk.named_modules()
-            if isinstance(layer, torch.nn.Linear)
-        ),
+        linear_layers=tuple((name, layer.in_features, layer.out_features) for name, layer in linear),
         num_layers=layers,
         num_heads=heads,
         width=width,

@@ -9,17 +9,19 @@ _FIELD = "credit_for"
 
 
 def as_first_stored(stored: Recipe) -> Recipe:
-    """A stored recipe lists every setting. One without this rule is from when all tests were credited."""
+    """Fills in `all` where the rule is missing. Only recipes stored when all tests were credited lack it."""
     return _with_rules(stored, lambda *_: "all")
 
 
 def inherit_rules(recipe: Recipe, stored: Recipe, stages: Collection[str]) -> Recipe:
-    """In these stages, a rule that the recipe leaves open is the stored one."""
-    rules = {(name, label): getattr(own, _FIELD) for name in stages for label, own in _holders(stored, name).items()}
+    """Gives these stages their stored rule, wherever the recipe does not set one."""
+    rules = {
+        (name, label): getattr(own, _FIELD) for name in stages for label, own in _parts_with_rules(stored, name).items()
+    }
     return _with_rules(recipe, lambda name, label: rules.get((name, label)))
 
 
-def _holders(recipe: Recipe, name: str) -> dict[str, Any]:
+def _parts_with_rules(recipe: Recipe, name: str) -> dict[str, Any]:
     """The stage's rewards that have a rule, by label, or the stage itself."""
     stage = recipe.named_stages.get(name)
     parts = {"": stage, **{reward.label: reward for reward in getattr(stage, "rewards", ())}}

@@ -14,7 +14,7 @@ from repairgym.common.rows import FORMAT_VERSION, write_whole
 
 @contextlib.contextmanager
 def exclusive_folder(path: Path, *, marker: str, kind: str, name: str | None = None) -> Iterator[None]:
-    """The folder must be new, empty, or hold the `marker` that we leave in it, so that no user's file is lost."""
+    """Locks a folder for this process. It must be new, empty or hold our `marker`, so no user's file is lost."""
     if path.is_dir() and not (path / marker).exists() and any(path.iterdir()):
         raise InputError(f"{path} is not empty and is not {kind}; choose another")
     try:

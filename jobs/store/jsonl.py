@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -47,16 +47,13 @@ class JsonlStore:
 
 
 class JsonlCache(JsonlStore):
-    """A store of values under a digest of what was asked, so that a changed question never gets an old answer."""
+    """A store of values under a digest of their inputs, so that changed inputs never get an old value."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, "key")
 
     def resolve(
-        self,
-        title: str,
-        keyed: Sequence[tuple[Hashable, Item]],
-        compute: Callable[[list[Item]], Iterable[tuple[int, Any]]],
+        self, title: str, keyed: Sequence[tuple[str, Item]], compute: Callable[[list[Item]], Iterable[tuple[int, Any]]]
     ) -> list[Any]:
         """The value for each key. `compute` yields indices and values, and an item that it leaves out gets None."""
         self.fill(

@@ -15,11 +15,13 @@ from repairgym.common.storage import Bucket, stamp_of
 
 _LEASE = ".lease"
 _RENEW_SECONDS, _EXPIRY_SECONDS = 2, 10
-_HEAVY = re.compile(r"(stages/[^/]+/)?model/.*|stages/[^/]+/checkpoints/[^/]+/(?!manifest\.json$).*")
-"""The learner writes these, and whoever needs them fetches them."""
+_MODEL_FILES = re.compile(r"(stages/[^/]+/)?model/.*|stages/[^/]+/checkpoints/[^/]+/(?!manifest\.json$).*")
+"""Weights and checkpoints are not mirrored: the learner uploads them, and whoever needs them fetches them."""
 
 
 class Mirror:
+    """Keeps a folder in object storage in step with a local copy, under a lease that admits one driver."""
+
     def __init__(self, uri: str, local: Path) -> None:
         self.bucket, self._local = Bucket(uri), local
         self._sent: dict[str, tuple[int, int]] = {}
@@ -34,7 +36,7 @@ class Mirror:
             for path in self._local.iterdir():
                 if path.name != marker:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
-            self.bucket.download(self._local, lambda name: name != _LEASE and not _HEAVY.fullmatch(name))
+            self.bucket.download(self._local, lambda name: name != _LEASE and not _MODEL_FILES.fullmatch(name))
             self._sent = self._stamps()
             try:
                 yield
@@ -42,17 +44,17 @@ class Mirror:
                 self.push()
 
     def push(self) -> None:
-        """Oldest first, and what says that work is whole after all that it speaks for."""
+        """Uploads what has changed: data first, from the oldest on, and completion markers last."""
         self._check_lease()
         changed = {name: stamp for name, stamp in self._stamps().items() if self._sent.get(name) != stamp}
-        for name in sorted(changed, key=lambda name: (_is_seal(name), changed[name][1])):
+        for name in sorted(changed, key=lambda name: (_is_completion_marker(name), changed[name][1])):
             self.bucket.upload(self._local / name, name)
             self._sent[name] = changed[name]
 
     def remove(self, name: str) -> None:
-        """A file or a folder."""
+        """Deletes a file or a folder from storage, completion markers first."""
         self._check_lease()
-        for each in sorted(self.bucket.listing(name) or [name], key=_is_seal, reverse=True):
+        for each in sorted(self.bucket.listing(name) or [name], key=_is_completion_marker, reverse=True):
             self.bucket.delete(each)
 
     def _stamps(self) -> dict[str, tuple[int, int]]:
@@ -64,7 +66,7 @@ class Mirror:
 
     @contextlib.contextmanager
     def _leased(self) -> Iterator[None]:
-        """Object storage has no locks. A driver keeps rewriting a file, and one that has stopped doing so is dead."""
+        """Stands in for a lock. The driver keeps rewriting a file, and counts as dead once it stops doing so."""
         if found := self.bucket.read(_LEASE):
             time.sleep(_EXPIRY_SECONDS)
             if self.bucket.read(_LEASE) not in (found, None):
@@ -91,5 +93,5 @@ class Mirror:
                 self.bucket.delete(_LEASE)
 
 
-def _is_seal(name: str) -> bool:
+def _is_completion_marker(name: str) -> bool:
     return name == "tasks.jsonl" or name.endswith(("/result.json", "/manifest.json"))

@@ -1,4 +1,4 @@
-"""Verdicts as they are stored."""
+"""Converts verdicts to the JSON rows that result files hold."""
 
 from typing import Any
 
@@ -18,6 +18,5 @@ def verdict_row(verdict: Verdict) -> dict[str, Any]:
 
 def _test_row(test: TestResult) -> dict[str, Any]:
     evidence = {"message": test.message, "frames": [vars(frame) for frame in test.frames], "covered": test.covered}
-    return {"name": test.name, "status": test.status, "seconds": test.seconds} | {
-        k: v for k, v in evidence.items() if v
-    }
+    given = {name: value for name, value in evidence.items() if value}
+    return {"name": test.name, "status": test.status, "seconds": test.seconds, **given}

@@ -37,7 +37,7 @@ _CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora"}
 
 
 class RunFolder:
-    """Its paths are the driver's. Other nodes are given `where(path)`, which may be in object storage."""
+    """The files of one run. Its paths are the driver's; other nodes get `where(path)`, which may be a URI."""
 
     def __init__(self, run_dir: str | Path) -> None:
         self.location = locate(run_dir)
@@ -86,7 +86,7 @@ class RunFolder:
         if self.recipe.exists():
             stored = as_first_stored(load_recipe(self.recipe))
             kept = [name for name in (BASE, *stored.named_stages) if name not in discarded and self._has_work(name)]
-            old, new = (self._commitments(each, kept) for each in (stored, recipe))
+            old, new = (self._locked_settings(each, kept) for each in (stored, recipe))
             if changed := next((key for key in old if old[key] != new.get(key)), None):
                 stage = changed.split(".")[1] if changed.startswith("stages.") else None
                 remedy = f"add `--stage {stage} --rerun`, or " if stage in recipe.named_stages else ""
@@ -116,21 +116,19 @@ class RunFolder:
         return inherit_rules(recipe, stored, begun)
 
     def with_checkpoint_layout(self, recipe: Recipe, discarded: list[str]) -> Recipe:
-        """A checkpoint loads only as it was saved, so `gpus` leaves the learner of an unfinished stage as it was."""
+        """Stops `gpus` from changing the learner's layout while a stage has a checkpoint that needs the old one."""
         if recipe.gpus is None or not self.recipe.exists():
             return recipe
         stored = load_recipe(self.recipe)
         if not any(self.checkpoint(n) and not self.result(n) for n in stored.named_stages if n not in discarded):
             return recipe
-        names = [
-            *sorted(_CHECKPOINT_LAYOUT - {"lora"}),
-            *["gpus"] * (stored.is_set("learner.gpus") and not stored.learner.gpus),
-        ]
+        was_on_cpu = stored.is_set("learner.gpus") and not stored.learner.gpus
+        names = sorted(_CHECKPOINT_LAYOUT - {"lora"}) + ["gpus"] * was_on_cpu
         layout = {f"learner.{name}": getattr(stored.learner, name) for name in names}
         return recipe.with_settings({k: v for k, v in layout.items() if not recipe.is_set(k)}, validate=False)
 
     def result(self, stage: str) -> dict[str, Any] | None:
-        """A stage is finished once it has one."""
+        """A stage's `result.json`, which exists once the stage has finished."""
         return read_json(self.stage_folder(stage) / "result.json")
 
     def finish(self, stage: str, result: dict[str, Any]) -> None:
@@ -138,7 +136,7 @@ class RunFolder:
         self.push()
 
     def checkpoint(self, stage: str) -> tuple[Path, dict[str, Any]] | None:
-        """The latest one that has its manifest."""
+        """The folder and manifest of the stage's latest complete checkpoint."""
         manifests = sorted(self.stage_folder(stage).glob("checkpoints/step-*/manifest.json"))
         return (manifests[-1].parent, read_json(manifests[-1]) or {}) if manifests else None
 
@@ -161,43 +159,34 @@ class RunFolder:
 
     def publish_model(self, stage: str) -> None:
         """Makes `model/` the model of this stage."""
-        if self._mirror:
-            self._publish_remotely(self._mirror, stage)
-            return
-        partial, final = self.path / ".model.partial", self.path / "model"
-        shutil.rmtree(partial, ignore_errors=True)
-        shutil.copytree(self.model_of(stage), partial, copy_function=_link_or_copy)
-        shutil.rmtree(final, ignore_errors=True)
-        partial.rename(final)
-
-    def _publish_remotely(self, mirror: Mirror, stage: str) -> None:
-        if self._published != stage:
-            mirror.remove("model")
-            for name in mirror.bucket.listing(f"stages/{stage}/model"):
-                mirror.bucket.copy(name, name.removeprefix(f"stages/{stage}/"))
-        self._published = stage
+        if self._mirror is None:
+            partial, final = self.path / ".model.partial", self.path / "model"
+            shutil.rmtree(partial, ignore_errors=True)
+            shutil.copytree(self.model_of(stage), partial, copy_function=_link_or_copy)
+            shutil.rmtree(final, ignore_errors=True)
+            partial.rename(final)
+        elif self._published != stage:
+            self._mirror.remove("model")
+            for name in self._mirror.bucket.listing(f"stages/{stage}/model"):
+                self._mirror.bucket.copy(name, name.removeprefix(f"stages/{stage}/"))
+            self._published = stage
 
     def _has_work(self, stage: str) -> bool:
         has_rows = any(path.stat().st_size for path in self.stage_folder(stage).glob("*.jsonl"))
         return has_rows or self.result(stage) is not None or self.checkpoint(stage) is not None
 
-    def _commitments(self, recipe: Recipe, stages: list[str]) -> dict[str, Any]:
-        """The settings, by dotted key, that the work of these stages rests on."""
-        shared = {"seed", "model", "scratch", "tasks", "env", "base"} if stages else set()
-        settings = recipe.model_dump(mode="json", include=shared)
-        if stages:
-            editor = recipe.editor and recipe.editor.model_dump(mode="json", exclude=_FREE_TO_CHANGE["teacher"])
-            settings["editor"] = editor or {"model": None}
+    def _locked_settings(self, recipe: Recipe, stages: list[str]) -> dict[str, Any]:
+        """The settings, by dotted key, that cannot change because these stages' stored work depends on them."""
+        if not stages:
+            return {}
+        settings = recipe.model_dump(mode="json", include={"seed", "model", "scratch", "tasks", "env", "base"})
+        editor = recipe.editor and recipe.editor.model_dump(mode="json", exclude=_FREE_TO_CHANGE["teacher"])
+        settings["editor"] = editor or {"model": None}
         for name, stage in recipe.named_stages.items():
             if name in stages:
                 free = _FREE_TO_CHANGE if self.result(name) else _FREE_TO_CHANGE | _FREE_UNTIL_FINISHED
-                own = stage.model_dump(mode="json", exclude=free)
-                settings[f"stages.{name}"] = {
-                    **own,
-                    "name": name,
-                    "start_from": recipe.inputs_of(name)[0],
-                    "data": recipe.data_of(name),
-                }
+                inputs = {"start_from": recipe.inputs_of(name)[0], "data": recipe.data_of(name)}
+                settings[f"stages.{name}"] = {**stage.model_dump(mode="json", exclude=free), "name": name, **inputs}
                 if self.result(name) is None and self.checkpoint(name):
                     settings["learner"] = recipe.learner.model_dump(mode="json", include=_CHECKPOINT_LAYOUT)
         flat = {key: value for key, value in settings.items() if not isinstance(value, dict)}
@@ -205,14 +194,14 @@ class RunFolder:
 
 
 def locate(run_dir: str | Path) -> str:
-    """A Ray job's working directory does not last, so there a relative path is in the cluster's storage."""
+    """Resolves `run_dir`. A Ray job's working directory does not last, so there it is relative to cluster storage."""
     if not is_remote(run_dir) and not Path(run_dir).expanduser().is_absolute() and job_id():
         run_dir = f"{(os.environ.get('REPAIRGYM_STORAGE') or '~/repairgym').rstrip('/')}/{Path(run_dir)}"
     return str(run_dir).rstrip("/") if is_remote(run_dir) else str(Path(run_dir).expanduser().resolve())
 
 
 def trained_env(model: str | None, usual_format: str = "whole", **settings: object) -> EnvConfig:
-    """How to prompt a model: as its folder says that it was trained, if it says, but for the `settings` given."""
+    """The prompt settings that a model was trained with, if its folder has them, overridden by `settings`."""
     trained = None if model is None else read_json(Path(local_copy(model, weights=False), PROMPTING_FILE))
     given = {name: value for name, value in settings.items() if value is not None}
     if "entry_point" in (trained or {}):

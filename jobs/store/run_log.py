@@ -32,13 +32,13 @@ class RunLog:
         self._wandb = _start_wandb(folder, recipe) if recipe.logging.wandb_project else None
 
     def export(self, run: str) -> None:
-        """The latest step's figures, to Ray's metrics."""
+        """Sends the latest step's figures to Ray's metrics."""
         stage, figures = self._latest
         for name in figures.keys() & _EXPORTED:
             gauges.gauge(name, figures[name], run=run, stage=stage)
 
     def begin(self, stage: str, step: int) -> None:
-        """Forgets what the stage logged after the step that it starts from."""
+        """Starts a stage's log, and discards what it had logged after the step that it starts from."""
         for path in (self._folder.metrics, self._folder.samples):
             if path.exists():
                 write_whole(path, _lines_until(path, stage, step))
@@ -110,10 +110,9 @@ def _append(path: Path, stage: str, step: int, rows: Sequence[dict[str, Any]]) -
 def _lines_until(path: Path, stage: str, step: int) -> Iterator[str]:
     with path.open() as file:
         for line in file:
-            if line.endswith("\n"):  # A killed run may have left half a line.
-                row = json.loads(line)
-                if row["stage"] != stage or row["step"] <= step:
-                    yield line
+            # A killed run may have left half a line.
+            if line.endswith("\n") and ((row := json.loads(line))["stage"] != stage or row["step"] <= step):
+                yield line
 
 
 def _start_wandb(folder: RunFolder, recipe: Recipe) -> Any:

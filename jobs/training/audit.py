@@ -31,7 +31,7 @@ def remember(history: Sequence[Audited], groups: Sequence[Audited], window: int)
 
 
 def audit(history: Sequence[Audited], config: AuditConfig) -> Finding | None:
-    """None until both windows are full."""
+    """Compares the latest window of groups with the first. Returns None until both are full."""
     first, latest = history[: config.window], history[config.window :][-config.window :]
     if len(latest) < config.window:
         return None
@@ -45,7 +45,7 @@ def audit(history: Sequence[Audited], config: AuditConfig) -> Finding | None:
 
 
 def _scale(samples: Audited) -> float:
-    """At least the reward's own spread, so that one which hardly tells passing from failing is not all noise."""
+    """The reward's gap between passing and failing, but at least its spread, so a tiny gap does not magnify noise."""
     passing, failing = ([reward for reward, passed in samples if passed == side] for side in (True, False))
     separation = fmean(passing) - fmean(failing) if passing and failing else 0
     return max(separation, pstdev(passing + failing)) or 1.0

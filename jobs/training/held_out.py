@@ -34,11 +34,9 @@ class Evaluation:
         return [sample.verdict.status == "passed" for sample in self.samples]
 
     def summary(self) -> dict[str, Any]:
-        estimate = pass_rate(self.passes, [task.family for task in self.tasks])
         leaks = [sample.leak for sample in self.samples if sample.leak is not None]
         return {
-            "pass_at_1": estimate.value,
-            "interval": [estimate.low, estimate.high],
+            **pass_rate(self.passes, [task.family for task in self.tasks]).as_json("pass_at_1"),
             "num_tasks": len(self.tasks),
             "well_formed": fmean(sample.form == "valid" for sample in self.samples),
             "prompts_too_long": sum(sample.stop_reason == TOO_LONG for sample in self.samples),
@@ -57,7 +55,7 @@ class Evaluation:
 
 
 def evaluate(title: str, tasks: Sequence[Task], env: Env, chat: Chat, workers: WorkerGroups) -> Evaluation:
-    """A task whose prompt is too long counts as failed."""
+    """Samples and tests one greedy attempt at each task. A task whose prompt is too long counts as failed."""
     fitting = [task for task in tasks if env.fits(task, chat.count_tokens)]
     if len(fitting) < len(tasks):
         say(f"{title}: {len(tasks) - len(fitting)} prompts are longer than env.max_prompt_tokens, and count as failed")

@@ -41,7 +41,7 @@ class Batch:
     summaries: list[GroupSummary] = field(default_factory=list)
     logged: list[tuple[str, SampleReport]] = field(default_factory=list)
     dropped: list[tuple[str, str]] = field(default_factory=list)
-    """The task and the cause, for each group that we failed on. Such a group is never scored."""
+    """The task and the cause of each group that an infrastructure failure dropped. It is never scored."""
 
 
 @dataclass(frozen=True)
@@ -124,9 +124,8 @@ class Loop:
         state.num_dropped += len(batch.dropped)
         num_groups = (state.step + 1) * self.stage.batch_tasks
         if batch.dropped and (not batch.experiences or state.num_dropped > self.source.max_dropped_share * num_groups):
-            raise InfrastructureError(
-                f"{state.num_dropped} of {num_groups} groups were dropped; the last because {cause}"
-            )
+            count = f"{state.num_dropped} of {num_groups}"
+            raise InfrastructureError(f"{count} groups were dropped; the last because {batch.dropped[-1][1]}")
 
     def _count_skipped(self, step: int, before: int) -> int:
         """Counts the steps in a row in which an update was skipped. One may be bad luck, but several are not."""
@@ -140,7 +139,7 @@ class Loop:
 
 
 def batch_at(items: Sequence[Any], size: int, step: int, seed: str) -> list[Any]:
-    """Epochs follow each other without a gap. A batch depends only on its step, so that a run resumes exactly."""
+    """The items of a step, with no gap between epochs. They depend only on the step, so a run resumes exactly."""
     places = (divmod(position, len(items)) for position in range(step * size, (step + 1) * size))
     return [items[_shuffled(len(items), f"{seed}/{epoch}")[index]] for epoch, index in places]
 

@@ -28,7 +28,7 @@ def create_model(shape: ScratchModel, texts: Iterable[str], seed: int, folder: P
 
 
 def save_model(network: Any, tokenizer: Any, folder: Path) -> None:
-    """From the driver, quietly."""
+    """Saves a model and its tokenizer from the driver, without progress bars or DeepSpeed's log."""
     transformers.logging.disable_progress_bar()
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # Saving imports it.
     network.save_pretrained(folder)
@@ -38,12 +38,9 @@ def save_model(network: Any, tokenizer: Any, folder: Path) -> None:
 def learn_tokenizer(texts: Iterable[str], size: int) -> PreTrainedTokenizerFast:
     """Byte-level BPE. One-letter names, digits and line ends stay apart, so they look the same wherever they are."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(r"\b\w\b|\n"), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    split = pre_tokenizers.Split(Regex(r"\b\w\b|\n"), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(

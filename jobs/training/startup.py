@@ -30,11 +30,10 @@ from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store.folders import read_json
 from repairgym.jobs.store.run_folder import PROMPTING_FILE, RunFolder
 from repairgym.jobs.store.run_log import RunLog
-from repairgym.jobs.training.data import TrainingData
 from repairgym.jobs.training.editors import Editors
 from repairgym.jobs.training.stages import candidates, demonstrations, editor, policy, reward_models, samples
 from repairgym.jobs.training.stages.runner import StageRunner
-from repairgym.jobs.training.task_sets import TaskSets, complete_task_sets, store_task_sets
+from repairgym.jobs.training.task_sets import TaskSets, TrainingData, complete_task_sets, store_task_sets
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.requirements import Requirements
@@ -132,9 +131,8 @@ def _scratch_model(recipe: Recipe, env: Env, sets: TaskSets, folder: RunFolder) 
         texts += filter(None, map(env.demonstration, tasks))
         if recipe.editor is not None:
             editing = RepairEnv(recipe.editor.env)
-            texts += [
-                m["content"] for task in tasks for f in task.feedback for m in editing.messages(hinted(task, f.text))
-            ]
+            with_feedback = (hinted(task, feedback.text) for task in tasks for feedback in task.feedback)
+            texts += [message["content"] for task in with_feedback for message in editing.messages(task)]
             texts += filter(None, map(editing.demonstration, tasks))
         create_model(recipe.scratch, texts, recipe.seed, folder.model_of(BASE))
         folder.push()

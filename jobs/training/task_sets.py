@@ -1,9 +1,14 @@
-"""The tasks of a run. They are stored in its folder, so that a resumed run sees the very same ones."""
+"""The tasks of a run, which are stored in its folder so that a resumed run sees the same ones, and their prompts."""
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
 
 from repairgym.common.errors import InputError
+from repairgym.envs.chat import Chat
+from repairgym.envs.env import Env
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import TasksConfig
 from repairgym.jobs.store.run_folder import RunFolder
@@ -13,9 +18,13 @@ from repairgym.tasks.split import split_tasks
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Grader
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class TaskSets:
+    """A run's training, held-out and benchmark tasks. `is_stored` says that they came from its folder."""
+
     train: list[Task]
     held_out: list[Task]
     benchmarks: dict[str, list[Task]]
@@ -31,12 +40,11 @@ class TaskSets:
 
 
 def read_task_sets(config: TasksConfig, folder: RunFolder) -> TaskSets:
-    """Needs no sandbox, so that a bad file is reported before anything starts."""
+    """Loads the tasks. It needs no sandbox, so that a bad file is reported before anything starts."""
     if folder.training_tasks.exists():
         stored = {name: load_tasks(folder.eval_folder(name) / "tasks.jsonl") for name in config.benchmarks}
-        return TaskSets(
-            load_tasks(folder.training_tasks), load_tasks(folder.eval_folder() / "tasks.jsonl"), stored, True
-        )
+        train, held_out = load_tasks(folder.training_tasks), load_tasks(folder.eval_folder() / "tasks.jsonl")
+        return TaskSets(train, held_out, stored, is_stored=True)
     held_out = load_tasks(config.held_out) if isinstance(config.held_out, str) else []
     sets = TaskSets(load_tasks(config.train), held_out, {name: load_tasks(s) for name, s in config.benchmarks.items()})
     if shared := {task.family for task in sets.train} & {task.family for task in held_out}:
@@ -45,7 +53,7 @@ def read_task_sets(config: TasksConfig, folder: RunFolder) -> TaskSets:
 
 
 def complete_task_sets(sets: TaskSets, config: TasksConfig, grader: Grader) -> TaskSets:
-    """Injects bugs and splits."""
+    """Injects bugs if the recipe asks for it, and splits off the held-out tasks."""
     if sets.is_stored:
         return sets
     if config.inject is not None:
@@ -75,3 +83,39 @@ def store_task_sets(sets: TaskSets, folder: RunFolder) -> None:
         for name, tasks in [(None, sets.held_out), *sets.benchmarks.items()]:
             save_tasks(folder.eval_folder(name) / "tasks.jsonl", tasks)
         save_tasks(folder.training_tasks, sets.train)  # Last, because it says that the rest is there.
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """A run's task sets, with the environment and the tokenizer that turn them into the policy's prompts."""
+
+    sets: TaskSets
+    env: Env
+    chat: Chat
+    seed: int
+
+    @cached_property
+    def trainable(self) -> list[Task]:
+        """The training tasks whose prompts fit."""
+        tasks, limit = self.sets.train, self.env.config.max_prompt_tokens
+        if not (fitting := self.fitting(tasks)):
+            shortest = min(self.chat.count_tokens(self.env.messages(task)) for task in tasks)
+            raise InputError(f"every prompt is longer than env.max_prompt_tokens={limit}; the shortest is {shortest}")
+        if num_long := len(tasks) - len(fitting):
+            say(f"{num_long} of {len(tasks)} training tasks are left out: their prompts are over {limit} tokens")
+        return fitting
+
+    @cached_property
+    def by_id(self) -> dict[str, Task]:
+        return {task.id: task for task in [*self.sets.held_out, *self.sets.train]}
+
+    def fitting(self, tasks: Sequence[Task]) -> list[Task]:
+        return [task for task in tasks if self.env.fits(task, self.chat.count_tokens)]
+
+    def choose(self, items: Sequence[T], count: int | None) -> list[T]:
+        """A seeded sample. A larger count keeps the items of a smaller one."""
+        return random.Random(self.seed).sample(items, len(items))[:count]
+
+    def choose_unseen(self, count: int | None) -> list[Task]:
+        """A sample that prefers the tasks that SFT did not train on, by starting from the other end."""
+        return self.choose(self.trainable, None)[::-1][:count]

@@ -62,7 +62,7 @@ def _descendants(recipe: Recipe, stage: str) -> list[str]:
 
 
 def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str]) -> None:
-    """When the learner is lost or runs out of memory, every role starts anew from what the run folder holds."""
+    """Runs the stages. If the learner is lost or memory runs out, every role restarts from the run folder."""
     from repairgym.jobs.training.task_sets import read_task_sets
 
     sets = read_task_sets(recipe.tasks, folder)

@@ -13,10 +13,9 @@ from repairgym.cluster.placement import pack
 from repairgym.cluster.plan import Allocation, make_plan
 from repairgym.jobs.recipes.loading import load_recipe, shipped_recipes
 from repairgym.jobs.resources.auto import gpus_wanted, resolve
-from repairgym.jobs.resources.dry_run import dry_run
 from repairgym.jobs.resources.fit import count_gpus, shortfalls
 from repairgym.jobs.resources.machine import GIB, Gpu, Machine
-from repairgym.jobs.resources.planning import after_out_of_memory, idle_gpus
+from repairgym.jobs.resources.planning import after_out_of_memory, dry_run, idle_gpus
 from repairgym.jobs.resources.sizes import size_of
 from support import run_command
 

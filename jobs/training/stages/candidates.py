@@ -11,7 +11,7 @@ from repairgym.envs.episodes import sample_seeds
 from repairgym.jobs.recipes.stages import CandidatesStage
 from repairgym.jobs.store.jsonl import JsonlStore, Row
 from repairgym.jobs.store.run_folder import RunFolder
-from repairgym.jobs.training.stages.scored import ScoredRunner
+from repairgym.jobs.training.stages.runner import ScoredRunner
 from repairgym.tasks.task import Task
 
 
@@ -32,7 +32,7 @@ class Candidates(Record):
 
     @property
     def best(self) -> Candidate | None:
-        """A reply that was cut off is not to be imitated."""
+        """The reply with the highest reward, leaving out any that was cut off."""
         return max((each for each in self.samples if not each.was_cut_off), key=lambda each: each.reward, default=None)
 
 

@@ -15,7 +15,7 @@ from repairgym.envs.env import Env
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.grade import describe, grade_all
-from repairgym.jobs.evaluation.replies import EvalConfig, collect_episodes
+from repairgym.jobs.evaluation.run import EvalConfig, collect_episodes
 from repairgym.jobs.recipes.stages import DemonstrationsStage, Teacher
 from repairgym.jobs.store.run_folder import RunFolder
 from repairgym.jobs.training.editors import PooledPolicy
@@ -63,7 +63,7 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
         return {"kept": len(kept), "tasks_covered": len({task for task, _ in kept}), "sources": sources}
 
     def _read_file(self, path: Path) -> list[Demonstration]:
-        """Those for held-out tasks, or for prompts that are too long, are left out."""
+        """Reads the user's demonstrations, except those for held-out tasks or for prompts that are too long."""
         tasks, trainable = self.data.by_id, {task.id for task in self.data.trainable}
         predictions, own = list(read_predictions(path.expanduser(), tasks)), []
         for prediction in predictions:
@@ -78,7 +78,7 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
         return own
 
     def _ask(self, teacher: Teacher, tasks: Sequence[Task]) -> list[Demonstration]:
-        """Replies are stored as they come, and none is asked for twice. A pool lives only while it answers."""
+        """Asks the teacher, caching replies as they come. A local teacher's workers live only for this call."""
         policy = teacher.open(self.recipe.env)
         # The prompts were measured in the policy's tokens, and the teacher's may be more.
         longest = max(policy.count_tokens(RepairEnv(self.recipe.env).messages(task)) for task in tasks)

@@ -13,7 +13,6 @@ from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.grade import grade_all
 from repairgym.jobs.evaluation.statistics import pass_rate
 from repairgym.jobs.recipes.stages import EditorStage
-from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store.folders import write_json
 from repairgym.jobs.store.run_folder import PROMPTING_FILE
 from repairgym.jobs.training.batches import DemonstrationSource
@@ -26,10 +25,6 @@ _KEYWORDS = {True: "[Correct]\n", False: "[Wrong]\n"}
 
 class EditorRunner(StageRunner[EditorStage]):
     """Trains an editor by SFT, and measures how its pass rate depends on the feedback."""
-
-    def check(self) -> None:
-        if self.stage.model is not None:
-            check_model(self.stage.model, self.recipe.env.max_reply_tokens, is_trained=True)
 
     def run(self) -> dict[str, Any]:
         assert self.recipe.editor is not None
@@ -55,7 +50,7 @@ class EditorRunner(StageRunner[EditorStage]):
             verdicts = grade_all(patches, self.workers.executor, f"{self.name}, feedback: {kind}")
             if tasks:
                 rate = pass_rate([verdict.status == "passed" for verdict in verdicts], [task.family for task in tasks])
-                rates[kind] = {"pass_at_1": rate.value, "interval": [rate.low, rate.high], "num_tasks": len(tasks)}
+                rates[kind] = {**rate.as_json("pass_at_1"), "num_tasks": len(tasks)}
         shown = ", ".join(f"{kind} {rate['pass_at_1']:.1%}" for kind, rate in rates.items())
         say(f"{self.name}: held-out pass@1 by feedback: {shown}")
         return rates

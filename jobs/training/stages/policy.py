@@ -4,7 +4,7 @@ import random
 from abc import abstractmethod
 from importlib.util import find_spec
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from repairgym.actors.learner.config import SftConfig
 from repairgym.actors.scorer.worker import Demonstration
@@ -22,9 +22,10 @@ from repairgym.jobs.training.batches import DemonstrationSource, EpisodeSource
 from repairgym.jobs.training.held_out import evaluate
 from repairgym.jobs.training.stages.candidates import Candidates, read_candidates
 from repairgym.jobs.training.stages.demonstrations import read_demonstrations, references
-from repairgym.jobs.training.stages.runner import Stage, StageRunner
-from repairgym.jobs.training.stages.scored import ScoredRunner
+from repairgym.jobs.training.stages.runner import ScoredRunner, Stage, StageRunner
 from repairgym.tasks.task import Task
+
+Supervised = TypeVar("Supervised", SftStage, DpoStage)
 
 
 class _Evaluating(StageRunner[Stage]):
@@ -41,7 +42,7 @@ class _Evaluating(StageRunner[Stage]):
             if parent is not None:
                 before = [row.fields["status"] == "passed" for row in read_rows(folder / f"{parent}.jsonl")]
                 gain = paired_gain(before, evaluation.passes, [task.family for task in tasks])
-                summary["gain"] = {"over": parent, "value": gain.value, "interval": [gain.low, gain.high]}
+                summary["gain"] = {"over": parent, **gain.as_json()}
         say(f"{self.name}: held-out pass@1 is {summaries[None]['pass_at_1']:.1%}")
         retrieval = env.config.retrieval if any(task.repository for task in sets.all) else None
         reply_format = env.config.reply_format if self.recipe.editor is None else "feedback"
@@ -61,9 +62,8 @@ class BaseRunner(_Evaluating[None]):
         trial = random.Random(0).sample(data.trainable, min(base.trial_tasks, len(data.trainable)))
 
         def pass_rate(env: RepairEnv) -> float:
-            return fmean(
-                evaluate(f"base, trying {env.config.reply_format}", trial, env, data.chat, self.workers).passes
-            )
+            title = f"base, trying {env.config.reply_format}"
+            return fmean(evaluate(title, trial, env, data.chat, self.workers).passes)
 
         return self.evaluate(max(envs, key=pass_rate) if len(envs) > 1 else envs[0])
 
@@ -83,9 +83,6 @@ class _PolicyRunner(_Evaluating[Stage]):
     def train_policy(self) -> dict[str, Any]:
         """Saves the trained model, leaves it in the learner, and returns figures of the training."""
 
-    def _demonstration_source(self) -> DemonstrationSource:
-        return DemonstrationSource(self.data.env, self.data.chat, self.workers.scorer)
-
 
 class RlRunner(_PolicyRunner[RlStage], ScoredRunner[RlStage]):
     """Runs PPO or GRPO."""
@@ -95,43 +92,45 @@ class RlRunner(_PolicyRunner[RlStage], ScoredRunner[RlStage]):
         return self.train(stage, self.data.trainable, EpisodeSource(stage, self.data.env, self.workers))
 
 
-class SftRunner(_PolicyRunner[SftStage]):
-    """Runs SFT on a stage's demonstrations or best candidates, or else on the tasks' references."""
+class _SupervisedRunner(_PolicyRunner[Supervised]):
+    """Trains the policy on stored replies."""
 
     def check(self) -> None:
         if self.recipe.data_of(self.name) is None:
-            self._demonstrations()
+            self._examples(None)
 
     def train_policy(self) -> dict[str, Any]:
-        return self.train(self.stage, self._demonstrations()[: self.stage.demonstrations], self._demonstration_source())
+        source = DemonstrationSource(self.data.env, self.data.chat, self.workers.scorer)
+        return self.train(self.stage, self._examples(self.recipe.data_of(self.name)), source)
 
-    def _demonstrations(self) -> list[Demonstration]:
-        data, source, least = self.data, self.recipe.data_of(self.name), self.stage.min_reward
+    @abstractmethod
+    def _examples(self, source: str | None) -> list[Demonstration]:
+        """Reads the examples from the stage `source`, or else makes them from the tasks."""
+
+
+class SftRunner(_SupervisedRunner[SftStage]):
+    """Runs SFT on a stage's demonstrations or best candidates, or else on the tasks' references."""
+
+    def _examples(self, source: str | None) -> list[Demonstration]:
+        data, count, least = self.data, self.stage.demonstrations, self.stage.min_reward
         if source is None:
             if not (shown := references(data.env, data.trainable)):
                 wanted = "correct `feedback`" if self.recipe.editor else "a `reference`"
                 raise InputError(f"an sft stage needs tasks with {wanted}, and there are none")
-            return data.choose(shown, None)
+            return data.choose(shown, count)
         if self.recipe.named_stages[source].kind == "demonstrations":
-            return read_demonstrations(self.folder, source, data.by_id)
+            return read_demonstrations(self.folder, source, data.by_id)[:count]
         best = ((data.by_id[own.task_id], own.best) for own in read_candidates(self.folder, source))
         if not (kept := [Demonstration(task, own.completion) for task, own in best if own and own.reward >= least]):
             raise InputError(f"no sample of {source} has a reward of {least:g}; lower the sft stage's min_reward")
-        return kept
+        return kept[:count]
 
 
-class DpoRunner(_PolicyRunner[DpoStage]):
+class DpoRunner(_SupervisedRunner[DpoStage]):
     """Runs DPO, on pairs of the kind that the stage names."""
 
-    def check(self) -> None:
-        if self.recipe.data_of(self.name) is None:
-            self._pairs()
-
-    def train_policy(self) -> dict[str, Any]:
-        return self.train(self.stage, self._pairs(), self._demonstration_source())
-
-    def _pairs(self) -> list[Demonstration]:
-        if (source := self.recipe.data_of(self.name)) is None:
+    def _examples(self, source: str | None) -> list[Demonstration]:
+        if source is None:
             found = list(map(_correct_against_wrong, self.data.trainable))
         else:
             choose = _best_against_worst if self.stage.pairs == "best_worst" else self._teacher_against_student

@@ -11,7 +11,6 @@ from repairgym.common.errors import InputError
 from repairgym.common.rows import write_whole
 from repairgym.jobs.console import progress
 from repairgym.jobs.recipes.stages import LineRewardStage, RewardModelStage, SequenceRewardStage
-from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.training.batches import RankingSource
 from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.training.stages.samples import Part, read_examples
@@ -25,10 +24,6 @@ Stage = TypeVar("Stage", bound=RewardModelStage)
 
 class _RewardModelRunner(StageRunner[Stage]):
     """Trains a reward model on a `samples` stage's examples."""
-
-    def check(self) -> None:
-        if self.stage.model is not None:
-            check_model(self.stage.model, self.recipe.env.max_reply_tokens, is_trained=True)
 
     def run(self) -> dict[str, Any]:
         stage, source = self.stage, str(self.recipe.data_of(self.name))
@@ -88,12 +83,11 @@ class LineRewardRunner(_RewardModelRunner[LineRewardStage]):
 
     def _quality(self, held_out: Sequence[TaskExamples]) -> dict[str, Any]:
         pairs = zip(held_out, self._scores([self._ranking(own, _labelled_spans(own)) for own in held_out]), strict=True)
-        return line_quality(
-            [[(p, [score[span.text] for span in p.spans]) for p in own.patches] for own, score in pairs]
-        )
+        scored = [[(p, [score[span.text] for span in p.spans]) for p in own.patches] for own, score in pairs]
+        return line_quality(scored)
 
     def _read(self, source: str, part: Part) -> list[TaskExamples]:
-        """Spans are stored as diffs, since their results would repeat whole files."""
+        """Spans are stored as diffs, to save repeating whole files. This converts them if the model reads results."""
         examples, env = super()._read(source, part), self.data.env.fresh(lenient=True)
 
         def as_results(task: Task, patch: PatchExample) -> PatchExample:

@@ -18,16 +18,16 @@ from repairgym.envs.gym import BatchedEnv, TextVectorEnv
 from repairgym.envs.rllib import LanguageModule, TokenVectorEnv
 from repairgym.jobs.console import progress
 from repairgym.jobs.recipes.stages import RllibStage
-from repairgym.jobs.training.data import TrainingData
 from repairgym.jobs.training.scratch import save_model
 from repairgym.jobs.training.stages.runner import StageRunner
+from repairgym.jobs.training.task_sets import TrainingData
 from repairgym.rewards.tokenizer import load_tokenizer
 
 _LOGGED = {"policy_loss": "policy_loss", "vf_loss": "value_loss"}
 
 
 def train_with_rllib(runner: StageRunner[RllibStage]) -> dict[str, Any]:
-    """It keeps no checkpoint: a stage that is stopped begins again."""
+    """Trains and saves the model. It keeps no checkpoint, so a stage that is stopped starts again."""
     logging.getLogger("ray.rllib").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

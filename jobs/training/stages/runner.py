@@ -1,23 +1,31 @@
-"""The base class of what runs a stage."""
+"""The base classes of the runners, each of which does the work of one kind of stage."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from repairgym.actors.rollout.frozen import FrozenModel, resolve_model_path
+from repairgym.actors.scorer.worker import Scorer
+from repairgym.cluster.calls import Call
+from repairgym.common.storage import local_copy
 from repairgym.envs.editor import Editor
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
-from repairgym.jobs.recipes.stages import BASE, TrainedStage
+from repairgym.jobs.recipes.stages import BASE, ScoredStage, TrainedStage
+from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store.run_folder import RunFolder
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import BatchSource, TrainState
-from repairgym.jobs.training.data import TrainingData
 from repairgym.jobs.training.loop import Loop
+from repairgym.jobs.training.task_sets import TrainingData
 from repairgym.jobs.training.workers import WorkerGroups
+from repairgym.rewards.model_card import ModelCard
+from repairgym.rewards.registry import RewardConfig
 
 Stage = TypeVar("Stage")
+Scored = TypeVar("Scored", bound=ScoredStage)
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,8 @@ class StageRunner(ABC, Generic[Stage]):
 
     def check(self) -> None:
         """Raises, before any stage has run, what would otherwise wait for this stage's turn."""
+        if (model := getattr(self.stage, "model", None)) is not None:
+            check_model(model, self.recipe.env.max_reply_tokens, is_trained=True)
 
     @abstractmethod
     def run(self) -> dict[str, Any]:
@@ -76,3 +86,23 @@ class StageRunner(ABC, Generic[Stage]):
         self.folder.remove(self.folder.model_of(self.name))  # Its files may be linked from `model/`.
         ranks.save_model(self.model_of(self.name))
         return {field: value for field, value in vars(state).items() if field != "audited"}
+
+
+class ScoredRunner(StageRunner[Scored]):
+    """Runs a stage that has `rewards`."""
+
+    def check(self) -> None:
+        """Loads every reward but the learned ones, whose models earlier stages may have yet to train."""
+        self.workers.scorer.broadcast(Call(Scorer.prepare, [each for each in self.stage.rewards if not each.models]))
+        for role, source in self.stage.reward_models:
+            if source not in self.recipe.named_stages:
+                ModelCard.read(Path(local_copy(source, weights=False)), f"{role}_reward")
+
+    @property
+    def rewards(self) -> tuple[RewardConfig, ...]:
+        """The stage's rewards, in which a model that is named by its stage has that stage's folder."""
+
+        def folders(reward: RewardConfig) -> dict[str, str]:
+            return {role: self.model_of(n) for role, n in reward.models.items() if n in self.recipe.named_stages}
+
+        return tuple(reward.model_copy(update=folders(reward)) for reward in self.stage.rewards)

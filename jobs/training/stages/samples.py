@@ -37,7 +37,7 @@ class SamplesRunner(StageRunner[SamplesStage]):
         return {part: _summarise(read_examples(self.folder, self.name, part)) for part in parts}
 
     def _label(self, measure: bool, max_dropped: float, tasks: list[Task]) -> Iterator[Row]:
-        """A task that we failed on gets no row, so it is tried again if the stage is."""
+        """Yields each task's labelled patches. A dropped task gets no row, so a resumed stage tries it again."""
         workers, size, num_dropped = self.workers, self.stage.group_size, 0
         requests = [GroupRequest(task, sample_seeds(self.seed, 0, 0, task, size)) for task in tasks]
         labelled = (
