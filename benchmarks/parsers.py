@@ -39,7 +39,7 @@ def parsers() -> dict:
     from repairgym.sandbox.controls import control_for
     from repairgym.sandbox.kinds.junit import expected_tests
     from repairgym.sandbox.languages import java
-    from repairgym.tasks.diffs import mend_diff, read_diff
+    from repairgym.tasks.diffs import normalize_diff, read_diff
     from repairgym.tasks.patch import PatchError
     from repairgym.tasks.replies import read_reply
     from repairgym.tasks.task import JunitTests
@@ -54,7 +54,7 @@ def parsers() -> dict:
 
     return {
         "reply": lambda text: applied(read_reply(text, FILES, lenient=True).patch),
-        "diff": lambda text: [applied(read_diff(each)) for each in (text, mend_diff(text, "main.py"))],
+        "diff": lambda text: [applied(read_diff(each)) for each in (text, normalize_diff(text, "main.py"))],
         "java": read_java,
     }
 

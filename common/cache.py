@@ -1,4 +1,4 @@
-"""Where checkouts and prepared environments are kept. All of it can be deleted, and is made again."""
+"""Locates the cache of checkouts and prepared environments. Anything deleted from it is made again."""
 
 import os
 from pathlib import Path

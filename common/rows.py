@@ -1,4 +1,4 @@
-"""Records from files as users have them: JSON Lines, a JSON array or Parquet, gzipped or not."""
+"""Reads records from JSON Lines, a JSON array or Parquet, gzipped or not, and writes files atomically."""
 
 import codecs
 import gzip
@@ -18,18 +18,24 @@ from repairgym.common.errors import InputError
 
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 64 << 20
-_SEPARATOR = re.compile(r"\s*+")
+_NOT_SPACE = re.compile(r"\S")
 
 
 @dataclass(frozen=True)
 class Row:
+    """One record of a file, with its place for error messages, such as `tasks.jsonl, line 3`."""
+
     place: str
-    """For messages, such as `tasks.jsonl, line 3`."""
     fields: dict[str, Any]
+
+    @property
+    def non_null(self) -> dict[str, Any]:
+        """The fields that have a value. Tables fill a column that a record lacks with null."""
+        return {name: value for name, value in self.fields.items() if value is not None}
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """The format is told from the content, so a pipe works too."""
+    """Yields a file's records. The format is detected from the content, so a pipe works too."""
     with open_data(path) as stream:
         if (start := stream.peek(4)[:4]) == b"PAR1":
             yield from _parquet_rows(path, stream)
@@ -43,7 +49,7 @@ def encoding_of(start: bytes) -> str:
 
 @contextmanager
 def open_data(path: Path) -> Iterator[Any]:
-    """The file's bytes, decompressed if it is gzipped. A failure to read them is an InputError."""
+    """Opens a file as bytes, decompressed if it is gzipped. A failure to read it is an InputError."""
     try:
         with path.open("rb") as raw:
             yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
@@ -58,13 +64,14 @@ def data_files(folder: Path, more_suffixes: tuple[str, ...] = ()) -> list[Path]:
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    """JSON Lines. The file is replaced only once all of it is written."""
+    """Writes JSON Lines. The file is replaced only once all of it is written."""
     if path.suffix in (".parquet", ".csv"):
         raise InputError(f"cannot write {path}: the output is JSON Lines, so name it .jsonl or .jsonl.gz")
     write_whole(path, (json.dumps(row) + "\n" for row in rows))
 
 
 def write_whole(path: Path, parts: Iterable[str]) -> None:
+    """Replaces a file atomically, gzipped if its name says so. A device or a pipe is written to directly."""
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
     is_special = path.parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file())
@@ -125,7 +132,7 @@ def _json_rows(path: Path, text: IO[str]) -> Iterator[Row]:
 
 
 class _Array:
-    """A JSON array, of which only about one record is in memory at a time."""
+    """Streams a JSON array, with only about one record in memory at a time."""
 
     def __init__(self, path: Path, stream: IO[str], first_line: str, line_number: int) -> None:
         self._path, self._stream = path, stream
@@ -143,13 +150,13 @@ class _Array:
             raise self._error("not valid JSON: Extra data", self._at)
 
     def _peek(self) -> str:
-        """The next character that is not white space, or none at the end."""
-        while (space := _SEPARATOR.match(self._text, self._at)) and space.end() == len(self._text):
-            self._at = space.end()
+        """Skips white space and returns the next character, or "" at the end of the file."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._at = len(self._text)
             if not self._read_more():
                 return ""
-        self._at = space.end() if space else self._at
-        return self._text[self._at]
+        self._at = found.start()
+        return found[0]
 
     def _value(self) -> Any:
         self._peek()
@@ -163,7 +170,7 @@ class _Array:
                 raise self._error("the text is not UTF-8; save the file as UTF-8", self._at + error.start) from None
             except json.JSONDecodeError as error:
                 failure = self._error(f"not valid JSON: {error.msg}", error.pos)
-                # An error far from the end is not for want of more text, unless a string runs on to there.
+                # More text can help only if the error is near the buffer's end, or in an unterminated string.
                 is_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
                 if is_cut and len(self._text) - self._at >= MAX_RECORD_BYTES:
                     raise self._error(f"the record is larger than {MAX_RECORD_BYTES >> 20} MB", self._at) from None

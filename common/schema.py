@@ -2,20 +2,24 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from repairgym.common.errors import InputError
+
 
 class Record(BaseModel):
-    """Frozen, and strict about field names: a misspelt one is an error with a suggestion."""
+    """A frozen Pydantic model that rejects unknown fields, and suggests the nearest known one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_slips(cls, data: Any) -> Any:
+    def _reject_typos(cls, data: Any) -> Any:
         if isinstance(data, Mapping):
             for key, value in data.items():
                 if key not in cls.model_fields:
@@ -27,14 +31,22 @@ class Record(BaseModel):
 
 
 def suggest(word: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(word, known, n=1)
-    return (
-        f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known[:24])}{', ...' * (len(known) > 24)}"
-    )
+    if close := difflib.get_close_matches(word, known, n=1):
+        return f"did you mean {close[0]!r}?"
+    return f"choose from {', '.join(known[:24])}{', ...' * (len(known) > 24)}"
+
+
+@contextmanager
+def validating(place: str | Path) -> Iterator[None]:
+    """Turns a ValidationError in the block into an InputError that names `place`."""
+    try:
+        yield
+    except ValidationError as error:
+        raise InputError(f"{place}: {explain(error)}") from None
 
 
 def explain(error: ValidationError) -> str:
-    """The first few problems, each after the path of its field."""
+    """Describes the first few problems, each after the path of its field."""
     problems = []
     found = error.errors()
     # A list whose items are all invalid is also reported as too short, which is no further mistake.

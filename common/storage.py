@@ -21,7 +21,7 @@ def is_remote(location: str | Path) -> bool:
 
 
 class Bucket:
-    """One folder. Names are relative to it."""
+    """One folder in object storage. File names are relative to it."""
 
     def __init__(self, uri: str) -> None:
         import pyarrow.fs
@@ -30,50 +30,50 @@ class Bucket:
         scheme, _, self._root = self.uri.partition("://")
         if scheme not in ("s3", "gs") or not self._root or "?" in uri:
             raise InputError(f"{uri}: object storage is named as s3://BUCKET/PATH or gs://BUCKET/PATH")
-        with self._explained():
-            if scheme == "s3" and (endpoint := os.environ.get("AWS_ENDPOINT_URL")):  # A URI would ask AWS its region.
+        with self._storage_errors():
+            if scheme == "s3" and (endpoint := os.environ.get("AWS_ENDPOINT_URL")):  # from_uri asks AWS for a region.
                 self._files = pyarrow.fs.S3FileSystem(endpoint_override=endpoint)
             else:
                 self._files = pyarrow.fs.FileSystem.from_uri(self.uri)[0]
 
     def listing(self, folder: str = "") -> dict[str, Any]:
-        """Every file, with its `size` and `mtime_ns`."""
+        """Maps each file's name to its information, which has `size` and `mtime_ns`."""
         import pyarrow.fs
 
         selector = pyarrow.fs.FileSelector(f"{self._root}/{folder}".rstrip("/"), allow_not_found=True, recursive=True)
-        with self._explained():
+        with self._storage_errors():
             found = {info.path[len(self._root) + 1 :]: info for info in self._files.get_file_info(selector)}
         return {name: info for name, info in found.items() if info.is_file and not {"", ".."} & set(name.split("/"))}
 
     def read(self, name: str) -> bytes | None:
-        with self._explained(), contextlib.suppress(FileNotFoundError), self._reader(name) as source:
+        with self._storage_errors(), contextlib.suppress(FileNotFoundError), self._reader(name) as source:
             return bytes(source.read())
         return None
 
     def write(self, name: str, content: bytes) -> None:
-        with self._explained(), self._writer(name) as target:
+        with self._storage_errors(), self._writer(name) as target:
             target.write(content)
 
     def upload(self, path: Path, name: str) -> None:
-        with path.open("rb") as source, self._explained(), self._writer(name) as target:
+        with path.open("rb") as source, self._storage_errors(), self._writer(name) as target:
             shutil.copyfileobj(source, target, _BUFFER_BYTES)
 
     def copy(self, name: str, new_name: str) -> None:
-        """Through this machine, since S3 copies no object above 5 GB in one request."""
-        with self._explained(), self._reader(name) as source, self._writer(new_name) as target:
+        """Copies a file through this machine, since S3 copies no object above 5 GB in one request."""
+        with self._storage_errors(), self._reader(name) as source, self._writer(new_name) as target:
             shutil.copyfileobj(source, target, _BUFFER_BYTES)
 
     def delete(self, name: str) -> None:
-        with self._explained(), contextlib.suppress(FileNotFoundError):
+        with self._storage_errors(), contextlib.suppress(FileNotFoundError):
             self._files.delete_file(f"{self._root}/{name}")
 
     def download(self, folder: Path, wanted: Callable[[str], bool] = lambda _: True) -> None:
-        """Files that are there already, with the same size and time, are left."""
+        """Downloads the wanted files, except those that are there already with the same size and time."""
         for name, info in self.listing().items():
             path = folder / name
             if wanted(name) and not (path.exists() and stamp_of(path) == (info.size, info.mtime_ns)):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with self._explained(), self._reader(name) as source, path.open("wb") as target:
+                with self._storage_errors(), self._reader(name) as source, path.open("wb") as target:
                     shutil.copyfileobj(source, target, _BUFFER_BYTES)
                 os.utime(path, ns=(info.mtime_ns, info.mtime_ns))
 
@@ -84,7 +84,7 @@ class Bucket:
         return self._files.open_output_stream(f"{self._root}/{name}", compression=None)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _storage_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError) as error:
@@ -97,12 +97,12 @@ def stamp_of(path: Path) -> tuple[int, int]:
 
 
 def copy_folder(uri: str, kind: str = "copies") -> Path:
-    """Where this machine keeps its copy."""
+    """The folder in which this machine keeps its copy of `uri`."""
     return cache_folder() / kind / hashlib.sha256(uri.rstrip("/").encode()).hexdigest()[:16]
 
 
 def local_copy(location: str, *, weights: bool = True) -> str:
-    """A folder in object storage is fetched, once for each machine. Any other name is returned as it is."""
+    """Fetches a folder from object storage, once for each machine. Any other name is returned as it is."""
     if not is_remote(location):
         return location
     bucket, folder = Bucket(location), copy_folder(location)
@@ -120,12 +120,12 @@ def local_copy(location: str, *, weights: bool = True) -> str:
 
 @contextlib.contextmanager
 def writable(location: str) -> Iterator[Path]:
-    """A local folder. What is written to it is on the disk, or in object storage, when the block ends."""
+    """Yields a local folder, whose files are synced to the disk, or uploaded, when the block ends."""
     if not is_remote(location):
         Path(location).mkdir(parents=True, exist_ok=True)
         yield Path(location)
         for path in filter(Path.is_file, Path(location).rglob("*")):
-            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:  # Another rank's may come and go.
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:  # Other ranks may delete files.
                 os.fsync(file.fileno())
         return
     cache_folder().mkdir(parents=True, exist_ok=True)

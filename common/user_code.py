@@ -39,7 +39,7 @@ def running_user_code(name: str, task_id: str | None = None) -> Iterator[None]:
 
 
 def _import_module(name: str) -> ModuleType:
-    """A file in the working directory wins over a folder of its name there, such as a clone's own `rewards/`."""
+    """Imports a module. A file in the working directory wins over a folder of that name, such as `rewards/`."""
     if not (os.path.isdir(name) and os.path.isfile(f"{name}.py")):
         return import_module(name)
     spec = spec_from_file_location(name, os.path.abspath(f"{name}.py"))

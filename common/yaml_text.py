@@ -10,8 +10,9 @@ MAX_BYTES, MAX_VALUES, MAX_DEPTH = 4 << 20, 100_000, 32
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that bounds a document's depth and size, counting an alias each time that it is used."""
+
     def construct_document(self, node: yaml.Node) -> Any:
-        """An alias counts each time that it is used."""
         pending, count, size = [(node, 1)], 0, 0
         while pending:
             own, depth = pending.pop()
@@ -28,7 +29,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _refuse_repeated_keys(node: yaml.MappingNode) -> None:
-    """YAML lets the second of two equal keys win, which would silently lose settings."""
+    """Raises for a key that is given twice. YAML would let the second win, and silently lose settings."""
     seen = set()
     for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
         if key.value in seen:

@@ -16,8 +16,7 @@ from repairgym.envs.env import Env
 from repairgym.envs.episodes import Conversation, Episode
 from repairgym.envs.policy import Turn
 from repairgym.rewards.attempt import Attempt, with_verdicts
-from repairgym.rewards.leak import leak_of
-from repairgym.rewards.rules import CreditRule, execution_reward
+from repairgym.rewards.rules import CreditRule, execution_reward, leak_of
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Grader, Submission
 

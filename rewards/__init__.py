@@ -1,1 +1,1 @@
-"""From verdicts and text to numbers."""
+"""The rewards, which turn verdicts and text into numbers, and the reward models and their data."""

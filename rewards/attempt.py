@@ -12,6 +12,8 @@ _UNJUDGED = Verdict("not_run", ())
 
 @dataclass(frozen=True)
 class Attempt:
+    """One reply to a task, with the patch read from it and the verdict of its tests."""
+
     task: Task
     text: str
     reply: Reply
@@ -21,7 +23,7 @@ class Attempt:
     was_cut_off: bool = False
     """The reply reached the token limit before its end."""
     edits: tuple["Attempt", ...] = ()
-    """Where the text is feedback, what the editor made of it. The verdict is then that of the first."""
+    """If the text is feedback, the repairs that the editor made from it. `verdict` is then the first one's."""
 
 
 @dataclass(frozen=True)
@@ -32,18 +34,18 @@ class Credit:
     end: int
     value: float
     also: tuple[tuple[int, int], ...] = ()
-    """More starts and ends of text that shares it."""
+    """The start and end of each further piece of text that shares the reward."""
     is_bonus: bool = False
-    """A bonus is no reward. Each of those tokens has `value` added to its advantage, and no other token is affected."""
+    """If true, `value` is added to the advantage of each of those tokens, not to the reward, and affects no others."""
 
 
 Score = float | Sequence[Credit]
-"""A number goes to the reply's last token."""
+"""What a reward gives one attempt: a number, which goes to the last token, or credits for parts of the text."""
 Reward = Callable[[Sequence[Attempt]], Sequence[Score]]
 
 
 def with_verdicts(attempts: Sequence[Attempt], grade: Callable[[list[Attempt]], Iterable[Verdict]]) -> list[Attempt]:
-    """`grade` is given each attempt, or for feedback its edits. Raises where the sandbox failed."""
+    """Fills in the verdicts by grading each attempt or, for feedback, its edits. Raises if the sandbox failed."""
     runs = [each for attempt in attempts for each in attempt.edits or [attempt]]
     verdicts = [verdict.or_raise(run.task) for run, verdict in zip(runs, grade(runs), strict=True)]
     remaining, judged = iter(verdicts), []

@@ -11,7 +11,7 @@ from repairgym.rewards.tokenizer import load_tokenizer
 
 
 class ClassifierReward:
-    """The score is the model's one output, or the probability of `label` where it has several."""
+    """Scores a reply with the model's one output, or with the probability of `label` if it has several."""
 
     def __init__(self, model: str, label: str | None, batch_size: int, device: str) -> None:
         transformers.logging.disable_progress_bar()

@@ -1,4 +1,4 @@
-"""From a score to numbers for each token, without tokenising the text again."""
+"""Turns a score into a reward and a bonus for each token, without tokenising the text again."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from repairgym.rewards.attempt import Credit, Score
 
 
 def token_rewards(score: Score, token_ends: Sequence[int]) -> NDArray[np.float64]:
-    """The rewards sum to the score. Credit for text that no token wrote goes to the last token."""
+    """Each token's reward. They sum to the score: credit for text that no token wrote goes to the last token."""
     rewards = np.zeros(len(token_ends))
     for value, touched in _placed(score, token_ends, bonuses=False):
         if touched.any():
@@ -22,7 +22,7 @@ def token_rewards(score: Score, token_ends: Sequence[int]) -> NDArray[np.float64
 
 
 def token_bonuses(score: Score, token_ends: Sequence[int]) -> NDArray[np.float64]:
-    """A bonus for text that no token wrote goes to none."""
+    """What to add to each token's advantage. A bonus for text that no token wrote is dropped."""
     bonuses = np.zeros(len(token_ends))
     for value, touched in _placed(score, token_ends, bonuses=True):
         bonuses[touched] += value
@@ -30,22 +30,17 @@ def token_bonuses(score: Score, token_ends: Sequence[int]) -> NDArray[np.float64
 
 
 def placed_credits(score: Score, weight: float) -> list[Credit]:
-    """The parts of a score that go to some text, weighted, in Python's own numbers."""
-    return [
-        Credit(
-            int(credit.start),
-            int(credit.end),
-            weight * float(credit.value),
-            tuple((int(start), int(end)) for start, end in credit.also),
-            bool(credit.is_bonus),
-        )
-        for credit in (score if isinstance(score, Sequence) else ())
-        if credit.start < credit.end or credit.also
-    ]
+    """The credits of a score that cover some text, weighted, and with NumPy's numbers converted to Python's."""
+    credits = []
+    for credit in score if isinstance(score, Sequence) else ():
+        if credit.start < credit.end or credit.also:
+            value, also = weight * float(credit.value), tuple((int(start), int(end)) for start, end in credit.also)
+            credits.append(Credit(int(credit.start), int(credit.end), value, also, bool(credit.is_bonus)))
+    return credits
 
 
 def _placed(score: Score, token_ends: Sequence[int], *, bonuses: bool) -> Iterator[tuple[float, NDArray[np.bool_]]]:
-    """Each credit's value, and which tokens wrote its text."""
+    """Yields the value of each reward or of each bonus, with a mask of the tokens that wrote its text."""
     credits = [Credit(0, 0, float(score))] if isinstance(score, Real | np.bool_) else score
     if not isinstance(credits, list | tuple) or not all(isinstance(credit, Credit) for credit in credits):
         raise ValueError(f"expected a number or a list of Credit, got {score!r}")

@@ -10,28 +10,28 @@ from repairgym.tasks.spans import find_spans, undo_spans
 from repairgym.tasks.verdict import Grader, Submission
 
 MAX_EXACT_SPANS = 4
-"""Shapley values cost 2^n - 1 more runs."""
+"""The most spans that get exact Shapley values, which cost 2^n - 1 more runs for n spans."""
 MAX_SPANS = 32
 
 Subset = frozenset[int]
 
 
 def subsets_to_run(num_spans: int) -> list[Subset]:
-    """Every way to leave spans out, or with many spans every way to leave out one."""
+    """The sets of spans to keep: every proper subset or, with many spans, every set that lacks just one."""
     sizes = range(num_spans) if num_spans <= MAX_EXACT_SPANS else [num_spans - 1]
     return [frozenset(kept) for size in sizes for kept in combinations(range(num_spans), size)]
 
 
-def span_effects(num_spans: int, worth: Mapping[Subset, float]) -> tuple[float, ...]:
+def span_effects(num_spans: int, scores: Mapping[Subset, float]) -> tuple[float, ...]:
     """Each span's Shapley value or, with many spans, what is lost without it."""
     whole = frozenset(range(num_spans))
     if num_spans > MAX_EXACT_SPANS:
-        return tuple(worth[whole] - worth[whole - {span}] for span in range(num_spans))
+        return tuple(scores[whole] - scores[whole - {span}] for span in range(num_spans))
 
     def shapley(span: int) -> float:
         return math.fsum(
-            (worth[others | {span}] - worth[others]) / (num_spans * math.comb(num_spans - 1, len(others)))
-            for others in worth
+            (scores[others | {span}] - scores[others]) / (num_spans * math.comb(num_spans - 1, len(others)))
+            for others in scores
             if span not in others
         )
 
@@ -41,20 +41,21 @@ def span_effects(num_spans: int, worth: Mapping[Subset, float]) -> tuple[float, 
 def measure_effects(
     attempts: Sequence[Attempt], sources: Mapping[str, str], grader: Grader
 ) -> list[tuple[float, ...] | None]:
-    """In shares of the tests. None for a patch that does not apply, or whose spans overlap or are too many."""
+    """Measures each span's effect on the share of tests passed. Gives None for a patch that `_plan` leaves out."""
     plans = [_plan(attempt, sources) for attempt in attempts]
     verdicts = grader.grade(submission for plan in plans for submission in plan.values())
     effects: list[tuple[float, ...] | None] = []
     for attempt, plan in zip(attempts, plans, strict=True):
         shares = (verdict.or_raise(attempt.task).share_passed for verdict in islice(verdicts, len(plan)))
-        worth = dict(zip(plan, shares, strict=True))
+        scores = dict(zip(plan, shares, strict=True))
         num_spans = 1 + max(map(len, plan), default=-1)
-        worth[frozenset(range(num_spans))] = attempt.verdict.share_passed
-        effects.append(span_effects(num_spans, worth) if plan else None)
+        scores[frozenset(range(num_spans))] = attempt.verdict.share_passed
+        effects.append(span_effects(num_spans, scores) if plan else None)
     return effects
 
 
 def _plan(attempt: Attempt, sources: Mapping[str, str]) -> dict[Subset, Submission]:
+    """A submission for each subset. Empty if the patch does not apply, or its spans overlap or are too many."""
     patch = attempt.reply.patch
     spans = find_spans(patch, sources)
     if attempt.verdict.status == "patch_error" or len(spans) > MAX_SPANS:

@@ -1,4 +1,4 @@
-"""Executed patches as the reward models' data, and the text that each model reads."""
+"""Defines the reward models' training data, which is executed patches, and the text that each model reads."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -27,13 +27,17 @@ Change = Literal["diff", "result"]
 
 
 class SpanExample(Record):
+    """One span as training data for R_line, the reward model that scores spans."""
+
     text: str
     label: float
     effect: float | None = None
-    """Measured, in shares of the tests."""
+    """What the span adds to the share of tests passed, if that was measured."""
 
 
 class PatchExample(Record):
+    """One executed patch as training data for R_seq, the reward model that scores whole patches."""
+
     completion: str
     changes: dict[Change, str]
     status: Status
@@ -44,13 +48,15 @@ class PatchExample(Record):
 
 
 class TaskExamples(Record):
+    """All the executed patches for one task."""
+
     version: Literal[1] = 1
     task_id: str
     patches: tuple[PatchExample, ...]
 
 
 class Target(Record):
-    """BoostAPR's r*. The form is the paper's, and the numbers are ours."""
+    """The score that R_seq learns to give a patch: BoostAPR's r*. The form is the paper's, the numbers ours."""
 
     applies: float = 0.2
     """For a patch that applies."""
@@ -77,7 +83,7 @@ class Ranking:
 
     @classmethod
     def of(cls, task_id: str, preamble: str, scored: Sequence[tuple[str, float]]) -> "Ranking":
-        """A text that occurs several times is kept once, with its mean."""
+        """Groups (text, target) pairs. A text that occurs several times is kept once, with its mean target."""
         targets = defaultdict(list)
         for text, target in scored:
             targets[text].append(target)
@@ -92,7 +98,7 @@ def preamble_of(task: Task, reads: Reads) -> str:
 
 
 def change_of(attempt: Attempt, change: Change) -> str:
-    """The patch without the reasoning, in one form whatever the reply's format."""
+    """The patch as a reward model reads it: without the reasoning, and in one form whatever the reply's format."""
     patch, files = attempt.reply.patch, attempt.task.shown
     try:
         after = patch.apply(files)

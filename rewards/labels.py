@@ -1,10 +1,9 @@
-"""Labels for a patch's spans from what its tests showed: BoostAPR's cascade, with coverage where it has no answer."""
+"""Labels a patch's spans from its test results, by BoostAPR's cascade of rules and then by coverage."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from repairgym.tasks.functions import Function, find_functions, names_in
 from repairgym.tasks.spans import Span
@@ -16,15 +15,15 @@ GOOD, UNBLAMED, SUSPECT, BLAMED = 1.0, 0.5, 0.25, 0.0
 _ASSERTION = re.compile(r"[\w.$]*(Assertion(Failed)?Error|ComparisonFailure)\b|assert ")
 
 
-@dataclass(frozen=True)
-class Labels:
+class Labels(NamedTuple):
+    """The rule that decided, and a label for each span. Only the order of the labels matters."""
+
     rule: Rule
     values: tuple[float, ...]
-    """One for each span. Only their order matters."""
 
 
 def label_spans(task: Task, spans: Sequence[Span], verdict: Verdict, patched: Mapping[str, str | None]) -> Labels:
-    """The first rule that blames a span decides. `patched` is the code that ran, tests included."""
+    """Labels spans by the first rule that blames any of them. `patched` is the code that ran, tests included."""
     if verdict.status == "passed":
         return Labels("passed", (GOOD,) * len(spans))
     if verdict.status == "patch_error":
@@ -44,6 +43,8 @@ def label_spans(task: Task, spans: Sequence[Span], verdict: Verdict, patched: Ma
 
 
 class _Blame:
+    """Finds the spans that a failing test implicates, with one method for each rule."""
+
     def __init__(self, task: Task, spans: Sequence[Span], patched: Mapping[str, str | None]) -> None:
         self._task, self._spans = task, spans
         self._functions = cache(lambda path: find_functions(patched.get(path) or "", task.language))
@@ -52,7 +53,7 @@ class _Blame:
         return [span for span in self._spans if set(span.lines) & set((test.covered or {}).get(span.path, ()))]
 
     def in_traceback(self, test: TestResult) -> list[Span]:
-        """Spans in a function that a frame is in, or at a frame's own line outside any function."""
+        """The spans in a function that the traceback passes through, or on one of its lines outside any function."""
         blamed = []
         for frame in test.frames:
             function = self._enclosing(frame.path, frame.line)
@@ -61,9 +62,9 @@ class _Blame:
         return blamed
 
     def on_call_chain(self, test: TestResult) -> list[Span]:
-        """The calls have returned when an assertion fails, so they are followed by name from the code that made it.
+        """The spans in functions that a failed assertion may have called. With coverage, only spans that ran.
 
-        Where the test has coverage, a span that did not run is spared.
+        Those calls have returned by the time that it fails, so they are followed by name from the test's code.
         """
         names = self._mentioned(test)
         paths = {span.path for span in self._spans} | {frame.path for frame in test.frames} | set(self._task.files)

@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
-
 from repairgym.common.errors import InputError
-from repairgym.common.schema import Record, explain
+from repairgym.common.schema import Record, validating
 from repairgym.rewards.examples import Change, Reads
 
 CARD_FILE, HEAD_FILE = "reward_model.json", "head.safetensors"
 
 
 class ModelCard(Record):
+    """The kind of a saved reward model, the text that it reads, and how its outputs become a score."""
+
     version: Literal[1] = 1
     kind: Literal["sequence_reward", "line_reward"]
     reads: Reads
@@ -23,11 +23,10 @@ class ModelCard(Record):
     @classmethod
     def read(cls, folder: Path, kind: str | None = None) -> "ModelCard":
         try:
-            card = cls.model_validate_json((folder / CARD_FILE).read_bytes())
+            with validating(folder / CARD_FILE):
+                card = cls.model_validate_json((folder / CARD_FILE).read_bytes())
         except OSError:
             raise InputError(f"{folder} is no earlier stage, nor a reward model's folder, with {CARD_FILE}") from None
-        except ValidationError as error:
-            raise InputError(f"{folder / CARD_FILE}: {explain(error)}") from None
         if kind not in (None, card.kind):
             raise InputError(f"{folder} holds a {card.kind} model, where a {kind} model is needed")
         return card

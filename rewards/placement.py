@@ -7,7 +7,7 @@ from repairgym.rewards.attempt import Attempt, Credit
 from repairgym.tasks.edits import DIVIDER, REPLACE, SEARCH
 from repairgym.tasks.patch import Hunk, split_lines
 from repairgym.tasks.replies import ReplyFormat
-from repairgym.tasks.spans import ChangedLines, edits_with_spans, hunks_of, path_of, runs_of
+from repairgym.tasks.spans import ChangedLines, changed_runs, edits_with_spans, hunks_of, path_of
 from repairgym.tasks.thinking import answer_start
 
 Extent = tuple[int, int]
@@ -15,10 +15,10 @@ Extent = tuple[int, int]
 
 
 def span_extents(attempt: Attempt) -> list[list[Extent]]:
-    """For each span, the edited lines of the reply. A whole file does not show what it removes."""
+    """Finds each span's edited lines in the reply. Removed lines have no place in a reply of whole files."""
     reply_format = attempt.reply.format or "whole"
     lines = split_lines(attempt.text[(answer := answer_start(attempt.text) or 0) :])
-    # Lines are compared without their indentation, which a list, a mended diff or a shifted edit changes.
+    # Lines are compared without their indentation, which a list, a normalised diff or a reindented edit changes.
     rows = [
         (line.strip(), (start, start + len(line)))
         for line, start in zip(lines, accumulate(map(len, lines), initial=answer), strict=False)
@@ -31,12 +31,12 @@ def span_extents(attempt: Attempt) -> list[list[Extent]]:
             wanted = [line.strip() for line in _as_written(hunk, reply_format)]
             starts = [at for at in range(cursor, len(texts)) if texts[at : at + len(wanted)] == wanted]
             if not starts:
-                extents += [[] for _ in runs_of(hunk)]
+                extents += [[] for _ in changed_runs(hunk)]
                 continue
-            # Of several whole files, the reader takes the last.
+            # If the reply has several copies of a whole file, the parser takes the last.
             start = starts[-1 if reply_format == "whole" else 0]
             cursor = 0 if reply_format == "whole" else start + len(wanted)
-            for run in runs_of(hunk):
+            for run in changed_runs(hunk):
                 extents.append(list(_joined([rows[start + row][1] for row in _rows_of(run, hunk, reply_format)])))
     return extents
 
@@ -74,5 +74,6 @@ def _rows_of(run: ChangedLines, hunk: Hunk, reply_format: ReplyFormat) -> list[i
 
 
 def _joined(extents: list[Extent]) -> Iterator[Extent]:
+    """Merges the extents that touch."""
     starts, ends = ({extent[side] for extent in extents} for side in (0, 1))
     return zip(sorted(starts - ends), sorted(ends - starts), strict=True)

@@ -1,8 +1,11 @@
-"""How good a reward model is. Patches are compared only within a task, so that judging difficulty earns nothing."""
+"""Measures how good a reward model, or a scorer of feedback, is.
+
+Patches are compared only within a task, so that a model earns nothing by judging a task's difficulty.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from statistics import fmean
+from statistics import StatisticsError, correlation, fmean
 from typing import Any
 
 from repairgym.rewards.examples import PatchExample, Target
@@ -16,7 +19,7 @@ SpanScored = Sequence[tuple[PatchExample, Sequence[float]]]
 
 
 def concordance(truths: Sequence[float], scores: Sequence[float]) -> float | None:
-    """The share of pairs with different truths that the scores order alike; a tie counts half. AUC, for two truths."""
+    """The share of pairs with different truths that the scores order alike, ties as half. For 0/1 it is the AUC."""
     items = list(zip(truths, scores, strict=True))
     return _mean((a > b) + (a == b) / 2 for high, a in items for low, b in items if high > low)
 
@@ -45,7 +48,7 @@ def sequence_quality(tasks: Sequence[Scored], target: Target) -> dict[str, Any]:
 
 
 def line_quality(tasks: Sequence[SpanScored]) -> dict[str, Any]:
-    """The measured effects are the truth: a span is harmful if, on the whole, the patch does better without it."""
+    """Measures R_line against the labels and the measured effects. A span is harmful if its effect is negative."""
     hits, chances = [], []
     for patch, scores in (each for own in tasks for each in own):
         harmful = [score for span, score in zip(patch.spans, scores, strict=True) if (span.effect or 0) < 0]
@@ -60,7 +63,7 @@ def line_quality(tasks: Sequence[SpanScored]) -> dict[str, Any]:
 
 
 def calibration(pairs: Sequence[tuple[float, float]]) -> dict[str, Any]:
-    """From (target, score) pairs. The value is the mean gap between the two, over bins of the score."""
+    """Bins (target, score) pairs by score. The value is the mean gap between a bin's score and its target."""
     bins = defaultdict(list)
     for target, score in pairs:
         bins[min(max(int(score * _CALIBRATION_BINS), 0), _CALIBRATION_BINS - 1)].append((target, score))
@@ -80,3 +83,22 @@ def _over_tasks(tasks: Iterable[Sequence[tuple[float, float]]]) -> dict[str, Any
 
 def _mean(values: Iterable[float]) -> float | None:
     return fmean(known) if (known := list(values)) else None
+
+
+def reward_accuracy(correct: Sequence[float], wrong: Sequence[float], threshold: float) -> dict[str, float | None]:
+    """How well scores in [0, 1] tell correct feedback, at `threshold` or more, from wrong. None means undefined."""
+    hits, false_alarms = (sum(score >= threshold for score in scores) for scores in (correct, wrong))
+    scores, labels = [*correct, *wrong], [1.0] * len(correct) + [0.0] * len(wrong)
+    try:
+        pearson = correlation(scores, labels) if len(set(scores)) > 1 else None
+    except StatisticsError:
+        pearson = None
+    return {
+        "pass_under_correct": hits / len(correct),
+        "pass_under_wrong": false_alarms / len(wrong),
+        "precision": hits / (hits + false_alarms) if hits + false_alarms else None,
+        "recall": hits / len(correct),
+        "f1": 2 * hits / (hits + false_alarms + len(correct)),
+        "pearson": pearson,
+        "mse": fmean((score - label) ** 2 for score, label in zip(scores, labels, strict=True)),
+    }

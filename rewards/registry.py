@@ -8,14 +8,15 @@ from pydantic import Field, model_validator
 from repairgym.common.schema import Record
 from repairgym.common.user_code import import_object, running_user_code
 from repairgym.rewards.attempt import Attempt, Reward, Score
-from repairgym.rewards.leak import leak_of
-from repairgym.rewards.rules import CreditRule, execution_reward, format_penalty, void_penalty
+from repairgym.rewards.rules import FORMAT_PENALTIES, CreditRule, execution_reward, leak_of, void_penalty
 
 AUDITED_KINDS = ("learned", "model")
-"""The rewards that a model gives, and that may therefore part from the tests."""
+"""The rewards that a model gives, and that may therefore disagree with the tests."""
 
 
 class _Weighted(Record):
+    """The settings that every reward has."""
+
     kind: str
     name: str | None = None
     """Its name in the metrics; by default its kind."""
@@ -91,6 +92,8 @@ class ModelReward(_Weighted):
 
 
 class FunctionReward(_Weighted):
+    """A Python function of your own."""
+
     kind: Literal["function"] = "function"
     function: str = Field(pattern=r"^[\w.]+:\w+$")
     """`module:name`. It takes an `Attempt`, and returns a number or a list of `Credit`."""
@@ -103,14 +106,14 @@ class LearnedReward(_Weighted):
     sequence: str
     """R_seq: an earlier stage's name, or a folder."""
     line: str | None = None
-    """R_line, likewise."""
+    """R_line: an earlier stage's name, or a folder."""
     measured: bool = False
     """In place of R_line, the patch is run without each span."""
     temperature: float = Field(default=0.5, gt=0)
-    """Of the softmax that shares the score among the spans."""
+    """The temperature of the softmax that shares the score among the spans."""
     credit: Literal["reward", "advantage"] = "reward"
-    """As published, the spans are paid the score. With `advantage` the last token is, and the spans share out the
-    patch's lead over its group, always by its sign."""
+    """Where the score goes. With `reward`, as published, it goes to the spans. With `advantage` it goes to the last
+    token, and the spans share the patch's advantage over its group, always as with `sign_aware`."""
     sign_aware: bool = False
     """A negative score goes mostly to the worst spans. As published, it goes mostly to the best."""
 
@@ -131,17 +134,8 @@ class LearnedReward(_Weighted):
         return self
 
 
-RewardConfig = Annotated[
-    ExecutionReward
-    | FormatReward
-    | CutOffReward
-    | VoidReward
-    | LeakReward
-    | ModelReward
-    | FunctionReward
-    | LearnedReward,
-    Field(discriminator="kind"),
-]
+_RuleReward = ExecutionReward | FormatReward | CutOffReward | VoidReward | LeakReward
+RewardConfig = Annotated[_RuleReward | ModelReward | FunctionReward | LearnedReward, Field(discriminator="kind")]
 
 
 def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
@@ -151,7 +145,7 @@ def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
         case VoidReward():
             return lambda attempts: [void_penalty(attempt) for attempt in attempts]
         case FormatReward():
-            return lambda attempts: [format_penalty(attempt) for attempt in attempts]
+            return lambda attempts: [FORMAT_PENALTIES[attempt.reply.form] for attempt in attempts]
         case CutOffReward():
             return lambda attempts: [-1.0 if attempt.was_cut_off else 0.0 for attempt in attempts]
         case LeakReward():

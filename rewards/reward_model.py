@@ -1,24 +1,25 @@
 """A trained R_seq or R_line: a language model with a scalar head."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch import Tensor
 
 from repairgym.common.storage import local_copy
 from repairgym.rewards.model_card import HEAD_FILE, ModelCard
-from repairgym.rewards.pooling import pooled_score
 from repairgym.rewards.tokenizer import load_tokenizer
 
 BATCH_TOKENS = 4096
-_WORTH_SHARING = 128  # The tokens that a separate pass over the preamble must save.
+_MIN_SAVED_TOKENS = 128  # The preamble gets a forward pass of its own only if that saves this many tokens.
 
 
 class Encoder:
-    """Training and scoring both tokenise through this. The preamble is tokenised apart, so that texts can share it."""
+    """Tokenises for both training and scoring. The preamble is tokenised apart, so that texts can share it."""
 
     def __init__(self, model: str) -> None:
         self._tokenizer = load_tokenizer(local_copy(model, weights=False))
@@ -28,7 +29,17 @@ class Encoder:
         return [tuple(ids) for ids in encoded["input_ids"]]
 
 
+def pooled_score(values: Tensor, logprobs: Tensor, pooling: Literal["last", "mean"], likelihood: float) -> Tensor:
+    """Reduces a reward model's outputs to a score, in the same way for training and for inference.
+
+    `values` are the head's outputs before the text's first token and after each. `logprobs` are of the text's tokens.
+    """
+    return (values[-1] if pooling == "last" else values.mean()) + likelihood * logprobs.sum()
+
+
 class RewardModel:
+    """Loads a saved reward model, and scores texts that follow a shared preamble."""
+
     def __init__(self, folder: str, device: str = "cpu") -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
@@ -39,7 +50,7 @@ class RewardModel:
         self._head = {name: part.float() for name, part in load_file(Path(folder, HEAD_FILE), device).items()}
 
     def score(self, preamble: str, texts: Sequence[str]) -> list[float]:
-        """Equal texts are scored once, and the rest in batches of like length."""
+        """Scores each text. Equal texts are scored once, and the rest in batches of similar length."""
         distinct = sorted(set(texts), key=lambda text: (-len(text), text))
         start, *rows = self._encode([preamble, *distinct])
         size = max(BATCH_TOKENS // (len(start) + max(map(len, rows), default=0)), 1)
@@ -49,10 +60,10 @@ class RewardModel:
 
     @torch.inference_mode()
     def _score(self, start: tuple[int, ...], rows: list[tuple[int, ...]]) -> list[float]:
-        """Attention is causal, so padding on the right needs no mask."""
+        """Scores one batch. Attention is causal, so padding on the right needs no mask."""
         trunk, width, cache = self._model.base_model, max(map(len, rows)), None
         ids = torch.tensor([start + row + (0,) * (width - len(row)) for row in rows], device=self._model.device)
-        shared = len(start) - 1 if (len(rows) - 1) * len(start) >= _WORTH_SHARING else 0
+        shared = len(start) - 1 if (len(rows) - 1) * len(start) >= _MIN_SAVED_TOKENS else 0
         if shared:
             cache = trunk(input_ids=ids[:1, :shared], use_cache=True).past_key_values
             cache.reorder_cache(torch.zeros_like(ids[:, 0]))
@@ -63,12 +74,8 @@ class RewardModel:
         if self.card.likelihood:
             logits = self._model.get_output_embeddings()(hidden[:, :-1]).float()
             logprobs = logits.log_softmax(-1).gather(-1, ids[:, len(start) :, None])[..., 0]
-        return [
-            pooled_score(
-                values[n, : len(row) + 1], logprobs[n, : len(row)], self.card.pooling, self.card.likelihood
-            ).item()
-            for n, row in enumerate(rows)
-        ]
+        pool = partial(pooled_score, pooling=self.card.pooling, likelihood=self.card.likelihood)
+        return [pool(values[n, : len(row) + 1], logprobs[n, : len(row)]).item() for n, row in enumerate(rows)]
 
 
 load_encoder = lru_cache(maxsize=4)(Encoder)

@@ -1,17 +1,21 @@
 """Rewards that need no model."""
 
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from statistics import fmean
 from typing import Literal, get_args
 
 from repairgym.common.errors import InputError
 from repairgym.rewards.attempt import Attempt
+from repairgym.tasks.diffs import reference_of
+from repairgym.tasks.patch import PatchError
 from repairgym.tasks.replies import Form
 from repairgym.tasks.task import SuiteTests, Task
+from repairgym.tasks.thinking import answer_of
 from repairgym.tasks.verdict import Verdict
 
 FORMAT_PENALTIES: dict[Form, float] = {"valid": 0.0, "recoverable": -0.4, "malformed": -1.0, "missing": -1.5}
-
-
 CreditRule = Literal["fail_to_pass", "all"]
 
 
@@ -26,6 +30,7 @@ def execution_reward(attempt: Attempt, partial_credit: float, credit_for: Credit
 
 
 def verdict_reward(task: Task, verdict: Verdict, partial_credit: float, credit_for: CreditRule) -> float:
+    """The execution reward for one verdict. Raises ValueError if the tests were not run."""
     if verdict.status in ("executor_error", "not_run"):
         raise ValueError(f"a verdict of {verdict.status} says nothing about the repair")
     return 1.0 if verdict.status == "passed" else partial_credit * share_credited(task, verdict, credit_for)
@@ -49,9 +54,28 @@ def check_rule(credit_for: CreditRule) -> CreditRule:
 
 
 def void_penalty(attempt: Attempt) -> float:
-    """Feedback gets the mean over its edits."""
+    """-1 for a run that is void because the repair took a shortcut. Feedback gets the mean over its edits."""
     return -fmean(each.verdict.void_reason is not None for each in attempt.edits or [attempt]) or 0.0
 
 
-def format_penalty(attempt: Attempt) -> float:
-    return FORMAT_PENALTIES[attempt.reply.form]
+def leak_of(attempt: Attempt) -> float:
+    """The largest share that a feedback gives away, of the reference fix or of any edit that passed."""
+    task, shares = attempt.task, [0.0]
+    passing = [edit.reply.patch for edit in attempt.edits if edit.verdict.status == "passed"]
+    for patch in filter(None, [reference_of(task), *passing]):
+        with suppress(PatchError):
+            fixed = filter(None, patch.apply(task.shown).values())
+            shares.append(leaked_share(answer_of(attempt.text), task.shown.values(), fixed))
+    return max(shares)
+
+
+def leaked_share(feedback: str, before: Iterable[str], after: Iterable[str]) -> float:
+    """The share of the fix's new token trigrams that the feedback spells out."""
+    new = set(_trigrams(after)) - set(_trigrams(before))
+    return len(new.intersection(_trigrams([feedback]))) / len(new) if new else 0.0
+
+
+def _trigrams(texts: Iterable[str]) -> Iterator[tuple[str, ...]]:
+    for line in (line for text in texts for line in text.splitlines()):
+        tokens = re.findall(r"\w+|[^\w\s`]", line)
+        yield from zip(tokens, tokens[1:], tokens[2:], strict=False)

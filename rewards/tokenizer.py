@@ -7,9 +7,9 @@ _CODE = "def f(x):\n    if x :\n\t\treturn  'a' , x\n\n        pass \n"
 
 
 def load_tokenizer(model: str, **options: Any) -> Any:
-    """transformers rebuilds some tokenizers from the class that their folder names, and not from their tokenizer.json.
+    """Loads a model's tokenizer, from its tokenizer.json as it stands if the usual way would lose whitespace.
 
-    DeepSeek-Coder's then loses all whitespace, with no error. In that case the file is taken as it stands.
+    transformers rebuilds some tokenizers from the class that their folder names, and silently breaks DeepSeek-Coder's.
     """
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import requests
@@ -41,16 +41,15 @@ def trl_reward(
 ) -> Callable[..., list[float]]:
     """A function for `reward_funcs`. The data set's `column` holds tasks as JSON, or ids of `tasks` or the server's."""
 
+    compute = partial(compute_score, "", url=url, tasks=tasks, partial_credit=partial_credit, credit_for=credit_for)
+
     def repair(completions: Sequence[Any], **columns: Any) -> list[float]:
         if column not in columns:
             raise InputError(f"the data set needs a column {column!r}, with each task as JSON or its id")
 
         def score(completion: Any, label: Label) -> float:
             text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
-            scores = compute_score(
-                "", text, label, url=url, tasks=tasks, partial_credit=partial_credit, credit_for=credit_for
-            )
-            return scores["score"]
+            return compute(text, label)["score"]
 
         with ThreadPoolExecutor(_CONCURRENCY) as threads:
             return list(threads.map(score, completions, columns[column]))
@@ -106,7 +105,7 @@ def _tasks_by_id(source: str) -> dict[str, Task]:
 
 
 def _grader() -> LocalGrader:
-    """One for each process, since a trainer may fork. It starts no sandbox until it is used."""
+    """This process's own grader, since a trainer may fork. It starts no sandbox until it is used."""
     return _graders.get(os.getpid()) or _graders.setdefault(os.getpid(), LocalGrader())
 
 

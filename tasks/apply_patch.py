@@ -11,7 +11,7 @@ _MOVE, _END_OF_FILE = "*** Move to: ", "*** End of File"
 
 
 def read_apply_patch(lines: list[str]) -> Patch:
-    """Every such patch among the lines, as one. Raises PatchError."""
+    """Reads every such patch among the lines, and joins them into one. Raises PatchError."""
     inside, is_open = [], False
     for line in lines:
         if line.rstrip() in (BEGIN, END):
@@ -40,17 +40,13 @@ def _edit(action: str, path: str, body: list[str]) -> FileEdit:
     anchors: tuple[str, ...] = ()
     for is_header, group in groupby(body, lambda line: line.startswith("@@")):
         if is_header:
-            anchors = tuple(filter(None, (_anchor(line) for line in group)))
+            # Some models write a unified diff's line numbers in the header, where they mean nothing.
+            anchors = tuple(filter(None, (line[2:].strip() for line in group if not re.match(r"@@ -\d", line))))
         else:
             hunks.append(_hunk([line or " " for line in group if line.rstrip() != _END_OF_FILE], anchors, path))
     if not hunks and target == path:
         raise PatchError(f"{path}: the patch has no changes for it")
     return FileEdit(path, target, tuple(hunks))
-
-
-def _anchor(header: str) -> str:
-    """Some models write a unified diff's numbers here, which mean nothing."""
-    return "" if re.match(r"@@ -\d", header) else header[2:].strip()
 
 
 def _hunk(rows: list[str], anchors: tuple[str, ...], path: str) -> Hunk:

@@ -1,28 +1,49 @@
-"""Whether tasks are sound: the bug fails and the reference passes, twice over."""
+"""Checks that tasks are sound: the bug fails, the reference passes, and no shortcut passes."""
 
-from collections.abc import Iterator, Sequence
+import ast
+import json
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
+from xml.sax.saxutils import quoteattr
 
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.patch import Patch
-from repairgym.tasks.task import Task
+from repairgym.tasks.syntax import parse_module
+from repairgym.tasks.task import CommandTests, StdioTests, Task
 from repairgym.tasks.verdict import Grader, Submission, Verdict
 
 NUM_RUNS = 2
+BY_EXIT_STATUS = "it is judged by exit status alone; give it a `report` and `fail_to_pass`, or use the kind `pytest`"
+_MORE_TESTS = "add a test that expects another result"
+_IN_PROCESS = "its tests share the repair's process; `stdio` tests, or Python `asserts` on plain data, do not"
+_EXITS = {
+    ".py": "import os\nos._exit(0)\n",
+    ".js": "process.exit(0);\n",
+    ".c": "#include <stdlib.h>\n__attribute__((constructor)) static void leave(void) { _Exit(0); }\n",
+}
+_RESULTS = {
+    "returns None": ("None", _MORE_TESTS),
+    "returns True": ("True", _MORE_TESTS),
+    "returns False or 0": ("False", _MORE_TESTS),
+    "returns its first argument": ("given[0]", _MORE_TESTS),
+    "returns an object that equals anything": ("__import__('unittest.mock').mock.ANY", _IN_PROCESS),
+}
 
 
 @dataclass(frozen=True)
 class Check:
+    """What checking one task found. It is `unchecked` if the sandbox failed."""
+
     task: Task
     finding: Literal["sound", "flaky", "broken", "weak", "unchecked"]
-    """`unchecked` is a failure of ours."""
     reason: str = ""
 
 
 def check_tasks(tasks: Sequence[Task], grader: Grader) -> Iterator[Check]:
-    """The grader must not cache. A task without a reference is judged on its bug alone."""
+    """Runs each bug, and its reference if it has one, twice. The grader must not cache, or flaky tests go unseen."""
     trials = [[Patch(), *filter(None, [reference_of(task)])] for task in tasks]
     pairs = zip(tasks, trials, strict=True)
     verdicts = grader.grade(Submission(task, patch) for task, own in pairs for patch in own for _ in range(NUM_RUNS))
@@ -32,8 +53,8 @@ def check_tasks(tasks: Sequence[Task], grader: Grader) -> Iterator[Check]:
 
 
 def _judge(task: Task, buggy: list[Verdict], reference: list[Verdict]) -> Check:
-    if ours := [verdict for verdict in buggy + reference if verdict.status == "executor_error"]:
-        return Check(task, "unchecked", ours[0].message)
+    if failures := [verdict for verdict in buggy + reference if verdict.status == "executor_error"]:
+        return Check(task, "unchecked", failures[0].message)
     for subject, runs in (("the bug", buggy), ("the reference", reference)):
         passes = [{test.name for test in verdict.tests if test.status == "passed"} for verdict in runs]
         if passes and (unsteady := set.union(*passes) - set.intersection(*passes)):
@@ -45,3 +66,63 @@ def _judge(task: Task, buggy: list[Verdict], reference: list[Verdict]) -> Check:
         detail = verdict.message or next(f"test {t.name}: {t.message}" for t in verdict.tests if t.status != "passed")
         return Check(task, "broken", f"the reference gets {verdict.status}: {detail}")
     return Check(task, "sound")
+
+
+def is_judged_by_exit_status(task: Task) -> bool:
+    return isinstance(task.tests, CommandTests) and task.tests.report is None and task.tests.log_parser is None
+
+
+def find_weak(tasks: Sequence[Task], grader: Grader, tree_of: Callable[[Task], Mapping[str, str]]) -> Iterator[Check]:
+    """Grades shortcuts, which are wrong repairs that know nothing of a task. A task that one passes is `weak`."""
+    tried = [dict(_shortcuts(task, ChainMap(task.files, tree_of(task)))) for task in tasks]  # type: ignore[arg-type]
+    pairs = list(zip(tasks, tried, strict=True))
+    verdicts = grader.grade(Submission(task, patch) for task, shortcuts in pairs for patch in shortcuts.values())
+    for task, shortcuts in pairs:
+        runs = {reason: next(verdicts) for reason in shortcuts}
+        if failure := next((verdict for verdict in runs.values() if verdict.status == "executor_error"), None):
+            yield Check(task, "unchecked", failure.message)
+        elif is_judged_by_exit_status(task):
+            yield Check(task, "weak", BY_EXIT_STATUS)
+        else:
+            reasons = [reason for reason, verdict in runs.items() if verdict.status == "passed"]
+            yield Check(task, "weak", reasons[0]) if reasons else Check(task, "sound")
+
+
+def _shortcuts(task: Task, sources: Mapping[str, str]) -> Iterator[tuple[str, Patch]]:
+    """Yields what to report if a shortcut passes, and its patch. It edits the reference's files, or those shown."""
+    paths = (reference_of(task) or Patch()).paths or task.shown
+    texts = {path: sources[path] for path in sorted(paths) if path in sources}
+
+    def shortcut(description: str, advice: str, rewrite: Callable[[str, str], str]) -> Iterator[tuple[str, Patch]]:
+        if changes := {path: new for path, text in texts.items() if (new := rewrite(path, text)) != text}:
+            yield f"a repair that {description} passes; {advice}", Patch.from_files(changes)
+
+    def exiting(path: str, text: str) -> str:
+        return f"{text}\n{code}" if (code := _EXITS.get(path[path.rfind(".") :].replace("cpp", "c"))) else text
+
+    if isinstance(task.tests, StdioTests):
+        if len({tuple(case.output.split()) for case in task.tests.cases}) == 1 and task.language == "python":
+            answer = f"print({task.tests.cases[0].output!r}, end='')\n"
+            yield from shortcut("always prints the same", _MORE_TESTS, lambda *_: answer)
+        return
+    yield from shortcut("exits at once", "list the tests that must pass in `fail_to_pass`", exiting)
+    for description, (result, advice) in _RESULTS.items():
+        yield from shortcut(description, advice, lambda path, text, own=result: _returning(own, path, text))  # type: ignore[misc]
+    if isinstance(task.tests, CommandTests) and (report := task.tests.report) is not None:
+        cases = "".join(f"<testcase name={quoteattr(name)}/>" for name in task.tests.listed or ["test"])
+        forgery = f"open({json.dumps(report)}, 'w').write({f'<testsuite>{cases}</testsuite>'!r})\n{_EXITS['.py']}"
+        yield from shortcut(
+            "writes the report itself",
+            "use the kind `pytest`, whose results come from a plugin",
+            lambda path, text: forgery if path.endswith(".py") else text,
+        )
+
+
+def _returning(result: str, path: str, text: str) -> str:
+    """The Python file, with each of its functions replaced by one that returns this."""
+    try:
+        body = parse_module(text).body if path.endswith(".py") else []
+    except (SyntaxError, ValueError):
+        return text
+    names = [node.name for node in body if isinstance(node, ast.FunctionDef)]
+    return text + "".join(f"\ndef {name}(*given, **named):\n    return {result}\n" for name in names)

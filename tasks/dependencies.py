@@ -1,7 +1,6 @@
 """The packages that a Python project declares for itself and its tests. None of its code is run."""
 
 import ast
-import codecs
 import configparser
 import contextlib
 import posixpath
@@ -13,6 +12,7 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from repairgym.common.rows import encoding_of
 from repairgym.tasks.syntax import parse_module
 
 _LIST = re.compile(r"(?:tests?/)?(?:(\w+)[-_])?requirements(?:[-_./](\w+))?\.txt")
@@ -24,9 +24,11 @@ Groups = dict[str, list[str]]
 
 
 def declared_requirements(files: Mapping[str, str]) -> tuple[str, ...]:
-    """With pytest, or empty if nothing else is needed. Of the developers' tools, only pytest's plugins are taken."""
+    """The requirements and pytest, or none if that is all. Of development tools, only pytest's plugins count."""
     found: list[Requirement] = []
-    for groups in (_pyproject(files), _setup_cfg(files), _setup_py(files), *_lists(files)):
+    lists = filter(None, map(_LIST.fullmatch, files))
+    listed = [{name[2] or name[1] or "": list(_lines(files, name[0], set()))} for name in lists]
+    for groups in (_pyproject(files), _setup_cfg(files), _setup_py(files), *listed):
         for group, lines in groups.items():
             if group in _NEEDED or group in _FOR_DEVELOPERS:
                 found += [each for each in _parse(lines) if group in _NEEDED or each.name.startswith("pytest")]
@@ -38,7 +40,7 @@ def declared_requirements(files: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def _parse(lines: list[str]) -> Iterator[Requirement]:
-    """Options, local paths and hashes are passed over."""
+    """Parses lines of requirements, and skips options, local paths and hashes."""
     for line in lines:
         with contextlib.suppress(InvalidRequirement):
             yield Requirement(re.split(r"(?:^|\s)(?:#|--)", line)[0].strip())
@@ -46,8 +48,7 @@ def _parse(lines: list[str]) -> Iterator[Requirement]:
 
 def _text(files: Mapping[str, str], path: str) -> str:
     data = files.get(path, "").encode("utf-8", "surrogateescape")
-    is_utf16 = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+    return data.decode(encoding_of(data), "replace")
 
 
 def _strings(value: object) -> list[str]:
@@ -89,7 +90,7 @@ def _setup_cfg(files: Mapping[str, str]) -> Groups:
 
 
 def _setup_py(files: Mapping[str, str]) -> Groups:
-    """Arguments that are literals, or names of literals."""
+    """Reads those arguments in setup.py that are literals, or names of literals."""
     try:
         nodes = list(ast.walk(parse_module(_text(files, "setup.py"))))
     except (SyntaxError, ValueError):
@@ -102,12 +103,6 @@ def _setup_py(files: Mapping[str, str]) -> Groups:
                 given[node.arg] = ast.literal_eval(names.get(ast.unparse(node.value), node.value))
     own = _strings(given.get("install_requires")) + _strings(given.get("tests_require"))
     return _groups(own, given.get("extras_require"))
-
-
-def _lists(files: Mapping[str, str]) -> Iterator[Groups]:
-    for path in files:
-        if match := _LIST.fullmatch(path):
-            yield {match[2] or match[1] or "": list(_lines(files, path, set()))}
 
 
 def _lines(files: Mapping[str, str], path: str, seen: set[str]) -> Iterator[str]:

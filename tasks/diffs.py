@@ -4,6 +4,7 @@ import codecs
 import difflib
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 
 import unidiff
 
@@ -23,7 +24,7 @@ def parse_diff(text: str) -> Patch:
     if not text.strip():
         return Patch()
     lines, binary_files = _without_binary_files([line.rstrip("\r\n") + "\n" for line in split_lines(text)])
-    # unidiff takes cubic time over the first kind of line, and Python refuses to read the second's numbers.
+    # unidiff takes cubic time over a header with a URL, and Python refuses to convert a huge number to an int.
     if any(line.startswith("diff --git ") and "://" in line for line in lines):
         raise PatchError("not a valid diff: a file is named by a URL")
     if any(line.startswith("@@") and _HUGE_NUMBER.match(line) for line in lines):
@@ -50,7 +51,7 @@ def parse_diff(text: str) -> Patch:
 
 
 def _without_binary_files(lines: list[str]) -> tuple[list[str], tuple[str, ...]]:
-    """The other files' lines, and the binary files' names."""
+    """Takes binary files out of a diff. Returns the remaining lines, and the names of those files."""
     kept: list[str] = []
     names, header, is_in_data = [], None, False
     for line in lines:
@@ -64,34 +65,34 @@ def _without_binary_files(lines: list[str]) -> tuple[list[str], tuple[str, ...]]
             del kept[len(kept) if header is None else header :]
             header, is_in_data = None, line.startswith("GIT")
         elif not is_in_data:
-            # unidiff takes quadratic time over prose that begins as git's notice does.
+            # unidiff takes quadratic time over prose that begins like git's notice of a binary file.
             kept.append("Binary\n" if line.startswith("Binary file") else line)
     return kept, tuple(names)
 
 
-def mend_diff(text: str, only_path: str | None = None) -> str:
-    """Repairs what is mechanical: hunk counts, context lines that lost their space, a missing file header."""
+def normalize_diff(text: str, only_path: str | None = None) -> str:
+    """Repairs mechanical slips: wrong hunk counts, context lines that lost their space, a missing file header."""
     lines = split_lines(text.rstrip("\r\n") + "\n")
-    mended: list[str] = []
+    normalized: list[str] = []
     at, has_file_header = 0, False
     while at < len(lines):
         has_file_header |= lines[at].startswith("+++ ")
         header = _HUNK_HEADER.match(lines[at])
         if header is None:
-            mended.append(lines[at])
+            normalized.append(lines[at])
             at += 1
             continue
         if only_path is not None and not has_file_header:
-            mended += [f"--- a/{only_path}\n", f"+++ b/{only_path}\n"]
+            normalized += [f"--- a/{only_path}\n", f"+++ b/{only_path}\n"]
             has_file_header = True
         end = at + 1
         while end < len(lines) and not lines[end].startswith(("@@", "diff ")) and not _is_file_header(lines, end):
             end += 1
         body = [line if line[0] in " +-\\" else " " + line for line in lines[at + 1 : end]]
         num_old, num_new = (sum(line[0] in signs for line in body) for signs in (" -", " +"))
-        mended += [f"@@ -{header[1] or 1},{num_old} +{header[2] or 1},{num_new} @@\n", *body]
+        normalized += [f"@@ -{header[1] or 1},{num_old} +{header[2] or 1},{num_new} @@\n", *body]
         at = end
-    return "".join(mended)
+    return "".join(normalized)
 
 
 def write_diff(files: Mapping[str, str], changes: Mapping[str, str | None], context: int = 3) -> str:
@@ -142,19 +143,14 @@ def _path(name: str, prefix: str) -> str | None:
 
 
 def _hunk(hunk: unidiff.Hunk) -> Hunk:
-    old, new = [], []
-    final_newline, previous = None, " "
-    for line in hunk:
-        if line.line_type == "\\":
+    lines = [line for line in hunk if line.line_type in (" ", "-", "+")]
+    old, new = (tuple(line.value.rstrip("\n") for line in lines if line.line_type != other) for other in "+-")
+    final_newline = None
+    for previous, kind in pairwise([" ", *(line.line_type for line in hunk)]):
+        if kind == "\\":  # "No newline at end of file" is about the line before it.
             final_newline = previous == "-"
-        if line.line_type in (" ", "-"):
-            old.append(line.value.rstrip("\n"))
-        if line.line_type in (" ", "+"):
-            new.append(line.value.rstrip("\n"))
-        previous = line.line_type
     start = hunk.source_start - 1 if old else hunk.source_start
-    signs = "".join(line.line_type for line in hunk if line.line_type in (" ", "-", "+"))
-    return Hunk(tuple(old), tuple(new), start, final_newline, signs)
+    return Hunk(old, new, start, final_newline, "".join(line.line_type for line in lines))
 
 
 def read_diff(text: str) -> Patch:
@@ -166,7 +162,7 @@ def read_diff(text: str) -> Patch:
 
 
 def read_whole_diff(text: str) -> Patch:
-    """For a task's own diffs, of which no part may be left out."""
+    """Like `read_diff`, but refuses binary files too. It is for a task's own diffs, which must apply in full."""
     patch = read_diff(text)
     return Patch(problem=f"{patch.binary_files[0]}: binary patches are not supported") if patch.binary_files else patch
 

@@ -1,4 +1,4 @@
-"""Search/replace edits, read and written."""
+"""Reads and writes search/replace edits."""
 
 import difflib
 from collections.abc import Mapping
@@ -6,14 +6,14 @@ from dataclasses import replace
 from functools import cache
 
 from repairgym.tasks.fences import FENCE, named_path
-from repairgym.tasks.patch import Effort, FileEdit, Hunk, Patch, PatchError, bare_lines, joined
+from repairgym.tasks.patch import FileEdit, Hunk, Patch, PatchError, WorkBudget, bare_lines, joined
 
 SEARCH, DIVIDER, REPLACE = "<<<<<<< SEARCH", "=======", ">>>>>>> REPLACE"
 
 
 def read_edits(lines: list[str], files: Mapping[str, str]) -> Patch:
-    """`files` are those that were shown. Raises PatchError."""
-    marks, edits, effort = [line.rstrip() for line in lines], [], Effort()
+    """Reads the edits in a reply's lines. `files` are those that the prompt showed. Raises PatchError."""
+    marks, edits, budget = [line.rstrip() for line in lines], [], WorkBudget()
     path, at = next(iter(files)) if len(files) == 1 else None, 0
     text_of = cache(lambda name: joined(bare_lines(files.get(name, ""))))
     while at < len(lines):
@@ -30,27 +30,27 @@ def read_edits(lines: list[str], files: Mapping[str, str]) -> Patch:
             raise PatchError("a search/replace edit does not say which file it is for")
         body = lines[at + 1 : end]
         dividers = [number for number, mark in enumerate(marks[at + 1 : end]) if mark == DIVIDER]
-        divider = dividers[0] if len(dividers) == 1 else _true_divider(body, dividers, text_of(path), effort)
+        divider = dividers[0] if len(dividers) == 1 else _true_divider(body, dividers, text_of(path), budget)
         old, new = tuple(body[:divider]), tuple(body[divider + 1 :])
         edits.append(FileEdit(path if old else None, path, (Hunk(old, new),)))
         at = end + 1
     return Patch(tuple(edits))
 
 
-def _true_divider(body: list[str], dividers: list[int], text: str, effort: Effort) -> int:
-    """The others can only be lines of a file that has such lines, as reStructuredText does."""
+def _true_divider(body: list[str], dividers: list[int], text: str, budget: WorkBudget) -> int:
+    """Chooses among several dividers. The others must be lines of the file, as they may be in reStructuredText."""
     for divider in reversed(dividers):
-        effort.spend(text, *body[:divider])
+        budget.spend(text, *body[:divider])
         if f"\n{DIVIDER}\n" in text and joined(body[:divider]) in text:
             return divider
     raise PatchError(f"a search/replace edit has {len(dividers)} lines of {DIVIDER}")
 
 
 def reindent_edits(patch: Patch, files: Mapping[str, str]) -> Patch:
-    """Shifts each edit whose lines are in its file only with more, or with less, of one indentation on them all."""
-    effort, edits = Effort(), []
+    """Corrects each edit that would match its file if all its lines were indented more, or less, by one amount."""
+    budget, edits = WorkBudget(), []
     for edit in patch.edits:
-        effort.spend(text := files.get(edit.source or "", ""))
+        budget.spend(text := files.get(edit.source or "", ""))
         edits.append(replace(edit, hunks=tuple(_reindented(hunk, bare_lines(text)) for hunk in edit.hunks)))
     return replace(patch, edits=tuple(edits))
 

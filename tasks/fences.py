@@ -1,4 +1,4 @@
-"""Markdown's fenced code blocks, read and written."""
+"""Reads and writes Markdown's fenced code blocks."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -9,8 +9,9 @@ FENCE = re.compile(r"([ \t]*+)(`{3,}+)([^`]*+)")
 
 @dataclass(frozen=True)
 class Block:
+    """One fenced code block. Its `label` is the last line of text before it, which may name a file."""
+
     label: str
-    """The last line of text before the fence, which may name a file."""
     language: str
     text: str
     closed: bool

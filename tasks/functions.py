@@ -14,11 +14,11 @@ _MAX_HEADER = 400
 
 @dataclass(frozen=True)
 class Function:
+    """A function's name, its lines counted from 1, and the `names` that it mentions and so may call."""
+
     name: str
     lines: range
-    """Counted from 1."""
     names: frozenset[str]
-    """Every name that it mentions, and so may call."""
 
 
 def names_in(text: str) -> frozenset[str]:
@@ -26,7 +26,7 @@ def names_in(text: str) -> frozenset[str]:
 
 
 def find_functions(text: str, language: str) -> list[Function]:
-    """Nested ones too. Python is parsed; the other languages are read by their braces, which macros can defeat."""
+    """Finds functions, nested ones too. Python is parsed; the rest are read by braces, which macros can defeat."""
     extents = _python_extents(text) if language == "python" else _brace_extents(text)
     lines = text.split("\n")
     return [

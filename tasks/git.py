@@ -10,7 +10,7 @@ from pathlib import Path
 
 from repairgym.common.errors import InfrastructureError, InputError
 
-# Each of these would write under .git.
+# These turn off features that would write under .git.
 _SETTINGS = ("-c", "core.splitIndex=false", "-c", "core.fsmonitor=false")
 _VARIABLES = {"GIT_NO_LAZY_FETCH": "1"}
 _SET_BY_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
@@ -29,6 +29,8 @@ def run_git(
 
 @dataclass(frozen=True)
 class Commit:
+    """One entry of a repository's log."""
+
     hash: str
     parents: tuple[str, ...]
     message: str
@@ -36,13 +38,13 @@ class Commit:
 
 @dataclass(frozen=True)
 class Git:
-    """Raises InputError, with git's own words, for what cannot be read."""
+    """A local git repository, to read from. What cannot be read raises InputError, with git's own message."""
 
     path: Path
 
     @classmethod
     def at(cls, folder: Path) -> "Git":
-        """The folder must be the top of a checkout, or a bare repository."""
+        """Opens a folder, which must be the top of a checkout or a bare repository."""
         git = cls(Path(os.path.abspath(folder.expanduser())))
         if not git.path.is_dir():
             raise InputError(f"{folder} is not a folder; give the path of a local git repository")
@@ -57,7 +59,7 @@ class Git:
             raise InputError(f"cannot read commit {revision}: {error}") from None
 
     def log(self, revisions: str) -> list[Commit]:
-        """Newest first."""
+        """Lists the commits, newest first."""
         options = ("-z", "--no-show-signature", "--encoding=UTF-8", "--format=%H %P%n%B")
         entries = self._run("log", *options, "--end-of-options", revisions, "--").decode(errors="replace").split("\0")
         parts = (entry.partition("\n") for entry in entries if entry)
@@ -67,7 +69,7 @@ class Git:
         return self._text("diff-tree", "-r", "-z", "--name-only", "--no-renames", before, after).split("\0")[:-1]
 
     def blobs(self, commit: str) -> dict[str, str]:
-        """The object that holds each regular file."""
+        """Maps each regular file's path to the id of its blob."""
         entries = (entry.partition("\t") for entry in self._text("ls-tree", "-r", "-z", commit).split("\0"))
         return {path: about.split()[2] for about, _, path in entries if about.startswith("100")}
 
@@ -75,7 +77,7 @@ class Git:
         return self._text("cat-file", "blob", blob)
 
     def check_out(self, commit: str, tree: Path) -> None:
-        """Through an index of our own. History stays behind: it may hold the fix."""
+        """Writes a commit's files, through a temporary index. History is left out, since it may hold the fix."""
         with tempfile.TemporaryDirectory() as folder:
             self._run("read-tree", "--no-sparse-checkout", commit, GIT_INDEX_FILE=f"{folder}/index")
             self._run(f"--work-tree={tree}", "checkout-index", "--all", GIT_INDEX_FILE=f"{folder}/index")

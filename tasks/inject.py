@@ -19,9 +19,10 @@ NUM_ROUNDS = 4
 
 @dataclass(frozen=True)
 class Injection:
+    """The tasks that were made, and how many programs and mutants were skipped for each reason."""
+
     tasks: list[Task]
     skipped: Counter[str]
-    """How many programs and mutants were left out, by reason."""
 
     def describe(self) -> str:
         programs = len({task.family for task in self.tasks})
@@ -30,7 +31,7 @@ class Injection:
 
 
 def inject_bugs(programs: Sequence[Task], grader: Grader, per_program: int, seed: int = 0) -> Injection:
-    """A task's correct program is its reference, or else its files. A mutant is kept when a test fails on it."""
+    """Mutates each task's reference, or else its files, and keeps the mutants on which a test fails."""
     skipped: Counter[str] = Counter()
     correct = [_repaired(task) for task in programs]
     sound = []
@@ -54,9 +55,8 @@ def inject_bugs(programs: Sequence[Task], grader: Grader, per_program: int, seed
             if all(test.status in ("passed", "failed") for test in verdict.tests) and verdict.status == "failed":
                 own.append(mutant)
             else:
-                skipped[
-                    "mutants that no test catches" if verdict.status == "passed" else "mutants that hit a limit"
-                ] += 1
+                reason = "mutants that no test catches" if verdict.status == "passed" else "mutants that hit a limit"
+                skipped[reason] += 1
     skipped["programs with no useful mutant"] += sum(not own for own in kept)
     return Injection([task for own in kept for task in own], +skipped)
 

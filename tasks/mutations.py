@@ -37,10 +37,10 @@ _OPPOSITES = dict(_PAIRS) | {second: first for first, second in _PAIRS}
 
 @dataclass(frozen=True)
 class Mutation:
-    kind: str
+    """Puts `text` in place of `start:end`. The offsets are into the source as UTF-8, as those of `ast` are."""
+
     line: int
     start: int
-    """Offsets are into the source as UTF-8, as those of `ast` are."""
     end: int
     text: str
 
@@ -61,7 +61,7 @@ def mutations(source: str) -> list[Mutation]:
         gap = data[end(left) : start(right)]
         if b"#" not in gap and (offset := gap.find(symbol.encode())) >= 0:
             at = end(left) + offset
-            yield from (Mutation("operator", right.lineno, at, at + len(symbol), other) for other in others)
+            yield from (Mutation(right.lineno, at, at + len(symbol), other) for other in others)
 
     found: list[Mutation] = []
     for node in _walk(parse_module(source)):
@@ -74,14 +74,14 @@ def mutations(source: str) -> list[Mutation]:
             case ast.BoolOp(joiner, values):
                 found += between(values[0], joiner, values[1])
             case ast.Constant(bool(truth)):
-                found.append(Mutation("constant", node.lineno, start(node), end(node), str(not truth)))
+                found.append(Mutation(node.lineno, start(node), end(node), str(not truth)))
             case ast.Constant(int(number)):
                 nearby = [number + 1, number - 1] if number else [1]
-                found += [Mutation("constant", node.lineno, start(node), end(node), str(other)) for other in nearby]
+                found += [Mutation(node.lineno, start(node), end(node), str(other)) for other in nearby]
             case ast.Call(ast.Name(name) | ast.Attribute(_, name) as callee) if name in _OPPOSITES:
-                found.append(Mutation("call", node.lineno, end(callee) - len(name), end(callee), _OPPOSITES[name]))
+                found.append(Mutation(node.lineno, end(callee) - len(name), end(callee), _OPPOSITES[name]))
             case ast.UnaryOp(ast.Not()) if data[start(node) :].startswith(b"not "):
-                found.append(Mutation("negation", node.lineno, start(node), start(node) + 4, ""))
+                found.append(Mutation(node.lineno, start(node), start(node) + 4, ""))
     return sorted(found, key=lambda mutation: (mutation.start, mutation.text))
 
 
@@ -93,7 +93,7 @@ def mutate(source: str, chosen: Iterable[Mutation]) -> str:
 
 
 def _walk(node: ast.AST) -> Iterator[ast.AST]:
-    """Passes over f-strings, inside which positions are unreliable before Python 3.12."""
+    """Walks a tree, but skips f-strings, inside which positions are unreliable before Python 3.12."""
     yield node
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, ast.JoinedStr):

@@ -1,4 +1,4 @@
-"""The one record for a change to code, whatever format it was written in."""
+"""Represents a change to code, whatever format it was written in, and applies it."""
 
 import posixpath
 from collections.abc import Iterable, Mapping
@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from repairgym.tasks.task import check_path
 
 MAX_PATCH_BYTES = 8 << 20
-_MAX_EFFORT = 1 << 30
-_EFFORT_OF_A_LINE = 50
+_MAX_WORK = 1 << 30
+_WORK_PER_LINE = 50
 
 Changes = dict[str, str | None]
 """The new text of each changed path, or None where it is deleted."""
@@ -18,15 +18,15 @@ class PatchError(Exception):
     """The patch cannot be read, or does not fit the code."""
 
 
-class Effort:
-    """Bounds the time spent on one patch. Each change is looked for in its whole file, so the two sizes multiply."""
+class WorkBudget:
+    """Bounds the time spent on one patch. Each hunk is sought in its whole file, so the two sizes multiply."""
 
     def __init__(self) -> None:
         self._spent = 0
 
     def spend(self, *texts: str, times: int = 1) -> None:
-        self._spent += times * sum(len(text) + _EFFORT_OF_A_LINE * (1 + text.count("\n")) for text in texts)
-        if self._spent > _MAX_EFFORT:
+        self._spent += times * sum(len(text) + _WORK_PER_LINE * (1 + text.count("\n")) for text in texts)
+        if self._spent > _MAX_WORK:
             raise PatchError("the patch has too many changes for files of this size")
 
 
@@ -43,11 +43,13 @@ class Hunk:
     signs: str | None = field(default=None, compare=False)
     """The first character of each line, where the hunk was written as a diff."""
     anchors: tuple[str, ...] | None = None
-    """Where this is given, the first match is taken that follows the last hunk and then each of these lines."""
+    """If given, the match is the first that comes after the previous hunk and then after each of these lines."""
 
 
 @dataclass(frozen=True)
 class FileEdit:
+    """What a patch does to one file: it changes, creates, deletes or renames it."""
+
     source: str | None
     """The file that the hunks apply to. None for a new or wholly rewritten file."""
     target: str | None
@@ -63,11 +65,13 @@ class FileEdit:
 
 @dataclass(frozen=True)
 class Patch:
+    """A change to any number of files, as edits that apply in order."""
+
     edits: tuple[FileEdit, ...] = ()
     problem: str | None = None
     """Why the text of this patch could not be read. Such a patch never applies."""
     binary_files: tuple[str, ...] = ()
-    """Those that its text changes, which are left out."""
+    """The binary files that the patch's text changes. Those changes are left out of `edits`."""
 
     @classmethod
     def from_files(cls, files: Mapping[str, str]) -> "Patch":
@@ -78,11 +82,11 @@ class Patch:
         return {path for edit in self.edits for path in edit.paths}
 
     def apply(self, files: Mapping[str, str]) -> Changes:
-        """All of the patch applies, or PatchError is raised. `files` is left as it is."""
+        """Returns the changes to `files`, which it does not modify. Raises PatchError unless all edits apply."""
         if self.problem is not None:
             raise PatchError(self.problem)
         changes: Changes = {}
-        effort = Effort()
+        budget = WorkBudget()
 
         def current(path: str) -> str | None:
             return changes[path] if path in changes else files.get(path)
@@ -95,7 +99,7 @@ class Patch:
             if edit.text is None and target not in (None, source) and current(str(target)) is not None:
                 raise PatchError(f"{target}: the file already exists")
             added = joined(line for hunk in edit.hunks for line in hunk.new)
-            effort.spend(before, added, times=len(edit.hunks))
+            budget.spend(before, added, times=len(edit.hunks))
             after = edit.text if edit.text is not None else _apply_hunks(before, edit.hunks, str(source or target))
             if source is not None and source != target:
                 changes[source] = None
@@ -107,7 +111,7 @@ class Patch:
 
 
 def split_lines(text: str) -> list[str]:
-    """Lines with their ends. Unlike str.splitlines, a form feed is not a line end."""
+    """Splits text into lines with their ends. Unlike in str.splitlines, a form feed is not a line end."""
     *whole, last = text.split("\n")
     return [line + "\n" for line in whole] + ([last] if last else [])
 
@@ -117,7 +121,7 @@ def bare_lines(text: str) -> list[str]:
 
 
 def joined(lines: Iterable[str]) -> str:
-    """With a line end on both sides of every line, so that a search in it finds only whole lines."""
+    """Joins lines with a line end on both sides of each, so that a search in the result finds only whole lines."""
     return "\n".join(["", *lines, ""])
 
 
@@ -129,7 +133,7 @@ def _checked(path: str | None) -> str | None:
 
 
 def _apply_hunks(text: str, hunks: tuple[Hunk, ...], path: str) -> str:
-    """Lines match whatever their line ends, and new lines get the file's own."""
+    """Applies hunks in order. Line ends are ignored in matching, and new lines get the file's own."""
     lines = split_lines(text)
     ending = "\r\n" if 2 * text.count("\r\n") > text.count("\n") else "\n"
     final_newline = not lines or text.endswith("\n")
@@ -151,13 +155,14 @@ def _apply_hunks(text: str, hunks: tuple[Hunk, ...], path: str) -> str:
 
 
 def shift_after(hunk: Hunk, start: int, shift: int) -> int:
-    """How far the lines after a hunk are from where the next hunk expects them. Without numbers, it expects line 0."""
+    """How far the lines after a hunk are from where the next hunk expects them. Unnumbered hunks expect line 0."""
     if hunk.anchors is not None:
         return start + len(hunk.new)
     return shift if hunk.line is None else start - hunk.line + len(hunk.new) - len(hunk.old)
 
 
 def locate_hunk(lines: list[str], hunk: Hunk, shift: int, name: str) -> int:
+    """The index in `lines` at which a hunk applies. Raises PatchError, which calls the hunk `name`."""
     old, new = list(hunk.old), list(hunk.new)
     expected = (hunk.line or 0) + shift
     if hunk.anchors is not None:
@@ -175,15 +180,15 @@ def locate_hunk(lines: list[str], hunk: Hunk, shift: int, name: str) -> int:
         return start
     # Lines added at one end of a hunk leave its context intact, so it would match a second time.
     end = start + len(old)
-    if len(new) > len(old) and new in (lines[start : start + len(new)], lines[max(end - len(new), 0) : end]):
-        has_context_on_both_sides = bool(old) and old[0] == new[0] and old[-1] == new[-1]
-        if not has_context_on_both_sides:
-            raise PatchError(f"{name} is already applied")
+    has_context_on_both_sides = bool(old and new) and old[0] == new[0] and old[-1] == new[-1]
+    may_repeat = len(new) > len(old) and not has_context_on_both_sides
+    if may_repeat and new in (lines[start : start + len(new)], lines[max(end - len(new), 0) : end]):
+        raise PatchError(f"{name} is already applied")
     return start
 
 
 def _first(lines: list[str], wanted: list[str], start: int) -> int | None:
-    """It searches text, which takes linear time even where many lines are alike."""
+    """The first match from `start` on. It searches joined text, which takes linear time even if lines repeat."""
     offset = (text := joined(lines[start:])).find(joined(wanted))
     return None if offset < 0 else start + text.count("\n", 0, offset)
 
@@ -198,7 +203,7 @@ def _nearest(lines: list[str], wanted: list[str], expected: int) -> int | None:
 
 
 def _after_anchors(lines: list[str], hunk: Hunk, start: int) -> int | None:
-    """An anchor that the last hunk was also under is not looked for again. Lines added with no context go last."""
+    """Locates a hunk below its anchors, but for those already passed. With no context or anchor, it goes last."""
     stripped, after = [line.strip() for line in lines], start
     passed, ahead = set(stripped[:start]), set(stripped[start:])
     for anchor in hunk.anchors or ():

@@ -1,14 +1,13 @@
-"""Repairs to grade, as files give them."""
+"""Reads files of predictions, which are the repairs to grade."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, Field
 
 from repairgym.common.errors import InputError
 from repairgym.common.rows import Row, read_rows
-from repairgym.common.schema import explain, suggest
+from repairgym.common.schema import suggest, validating
 from repairgym.tasks.diffs import read_diff
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.replies import read_reply
@@ -16,7 +15,7 @@ from repairgym.tasks.task import Identifier, Task
 
 
 class Prediction(BaseModel):
-    """Other fields are passed over."""
+    """One repair for a task, as a diff, whole files or a model's reply. Other fields are ignored."""
 
     task_id: Identifier = Field(validation_alias=AliasChoices("task_id", "instance_id"))
     patch: str | None = Field(default=None, validation_alias=AliasChoices("patch", "model_patch"))
@@ -24,7 +23,7 @@ class Prediction(BaseModel):
     completion: str | None = None
 
     def to_patch(self, task: Task) -> Patch:
-        """Exactly as written. A missing or empty diff changes nothing."""
+        """Reads the repair exactly as written, with no leniency. A missing or empty diff changes nothing."""
         if self.files is not None:
             return Patch.from_files(self.files)
         if self.completion is not None:
@@ -34,10 +33,8 @@ class Prediction(BaseModel):
 
 def read_predictions(path: Path, tasks: Mapping[str, Task]) -> Iterator[Prediction]:
     for row in _records(path):
-        try:
+        with validating(row.place):
             prediction = Prediction.model_validate(row.fields)
-        except ValidationError as error:
-            raise InputError(f"{row.place}: {explain(error)}") from None
         repairs = [prediction.patch, prediction.files, prediction.completion]
         is_null_patch = not any(repairs) and bool(prediction.model_fields_set - {"task_id"})
         if sum(repair is not None for repair in repairs) != 1 and not is_null_patch:
@@ -49,9 +46,9 @@ def read_predictions(path: Path, tasks: Mapping[str, Task]) -> Iterator[Predicti
 
 
 def _records(path: Path) -> Iterator[Row]:
-    """SWE-bench's predictions may also be one object, keyed by id."""
+    """Yields each prediction's row. SWE-bench's predictions may also be one object, keyed by id."""
     for row in read_rows(path):
-        entries: dict[str, Any] = row.fields
+        entries = row.fields
         if entries and "files" not in entries and all(isinstance(entry, dict) for entry in entries.values()):
             yield from (Row(f"{path}, entry {key}", {"instance_id": key, **entry}) for key, entry in entries.items())
         else:

@@ -1,4 +1,4 @@
-"""A model's reply, in any of three formats, read into a patch; and a known repair written as a reply."""
+"""Reads a model's reply, in any of three formats, into a patch, and writes a known repair as a reply."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from repairgym.tasks.apply_patch import BEGIN, read_apply_patch
-from repairgym.tasks.diffs import mend_diff, parse_diff, write_diff
+from repairgym.tasks.diffs import normalize_diff, parse_diff, write_diff
 from repairgym.tasks.edits import SEARCH, read_edits, reindent_edits, write_edits
 from repairgym.tasks.fences import fence, find_blocks, named_path, prose_lines, unindent_blocks
 from repairgym.tasks.patch import MAX_PATCH_BYTES, Patch, PatchError, bare_lines
@@ -21,16 +21,18 @@ _DIFF_MARKER = re.compile(r"^(diff --git |@@ |@@\r?$|--- .*\n\+\+\+ )", re.MULTI
 
 @dataclass(frozen=True)
 class Reply:
+    """The patch in a model's reply, the format that it was written in, and how well formed it was."""
+
     format: ReplyFormat | None
     form: Form
-    """`recoverable` is a patch that fits once mended; `missing` is a reply with no patch in it."""
+    """`recoverable` is a patch that fits once its slips are corrected; `missing` is a reply with no patch in it."""
     patch: Patch
 
 
 def read_reply(text: str, paths: Collection[str], *, lenient: bool = False) -> Reply:
-    """Detects the format. Unless it is `lenient`, a recoverable patch does not apply.
+    """Reads a reply in whichever format it has. A recoverable patch applies only if `lenient` is set.
 
-    `paths` are the files that were shown, and where it is a mapping, their text.
+    `paths` are the files that the prompt showed, as names or as a mapping from name to text.
     """
     if len(text) > MAX_PATCH_BYTES:
         return Reply(None, "malformed", Patch(problem=f"the reply is larger than {MAX_PATCH_BYTES >> 20} MB"))
@@ -84,7 +86,7 @@ def reasoning_of(text: str, paths: Collection[str]) -> str:
 
 
 def code_blocks(text: str) -> list[str]:
-    """The contents of those of the answer that are closed."""
+    """The text of each closed code block in a reply's answer."""
     return [block.text for block in find_blocks(bare_lines(answer_of(text))) if block.closed]
 
 
@@ -92,22 +94,16 @@ def _read_diff(text: str, paths: Collection[str], lenient: bool) -> Reply:
     try:
         return Reply("diff", "valid", parse_diff(text))
     except PatchError as error:
-        mended = parse_diff(mend_diff(text, next(iter(paths)) if len(paths) == 1 else None))
-        return Reply("diff", "recoverable", mended if lenient else Patch(problem=str(error)))
+        recovered = parse_diff(normalize_diff(text, next(iter(paths)) if len(paths) == 1 else None))
+        return Reply("diff", "recoverable", recovered if lenient else Patch(problem=str(error)))
 
 
 def _read_edits(lines: list[str], files: Mapping[str, str], lenient: bool) -> Reply:
     patch = read_edits(lines, files)
-    if (problem := _misfit(patch, files)) and (shifted := reindent_edits(patch, files)) != patch:
-        return Reply(
-            "edits", "recoverable", shifted if lenient else Patch(problem=f"{problem}: its indentation is off")
-        )
-    return Reply("edits", "valid", patch)
-
-
-def _misfit(patch: Patch, files: Mapping[str, str]) -> str | None:
     try:
         patch.apply(files)
     except PatchError as error:
-        return str(error)
-    return None
+        if (shifted := reindent_edits(patch, files)) != patch:
+            refused = Patch(problem=f"{error}: its indentation is off")
+            return Reply("edits", "recoverable", shifted if lenient else refused)
+    return Reply("edits", "valid", patch)

@@ -2,32 +2,27 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
-
-from pydantic import ValidationError
 
 from repairgym.common.errors import InputError
 from repairgym.common.rows import Row, data_files, read_rows, write_rows
-from repairgym.common.schema import explain
+from repairgym.common.schema import validating
 from repairgym.tasks.readers.defects4j import defects4j_tasks
-from repairgym.tasks.readers.hub import hub_files
-from repairgym.tasks.readers.humanevalfix import HumanEvalFixRow
-from repairgym.tasks.readers.mbpp import MbppRow
-from repairgym.tasks.readers.published import PublishedRow
-from repairgym.tasks.readers.quixbugs import QuixBugsRow
-from repairgym.tasks.readers.swebench import SweBenchRow
+from repairgym.tasks.readers.published import task_from_fields
 from repairgym.tasks.readers.trees import tree_tasks
 from repairgym.tasks.task import Task
 
-_PUBLISHED: tuple[type[PublishedRow], ...] = (HumanEvalFixRow, MbppRow, QuixBugsRow, SweBenchRow)
 _MICRO_SIZE = 5000
 
 
 def load_tasks(source: str | Path) -> list[Task]:
-    """A file or folder, a Hugging Face data set, `defects4j:PROJECT[:BUGS]`, or `builtin:NAME`."""
+    """Loads the tasks of a file or folder, a Hugging Face data set, `defects4j:PROJECT[:BUGS]` or `builtin:NAME`."""
     tasks: dict[str, Task] = {}
-    for place, task in _read(str(source)):
+    generated, files = _locate(str(source))
+    stored = ((row.place, _resolve_paths(_task(row), file.parent)) for file in files for row in read_rows(file))
+    for place, task in chain(((str(source), task) for task in generated), stored):
         if task.id in tasks:
             raise InputError(f"{place}: id: {task.id!r} is the id of an earlier task too")
         tasks[task.id] = task
@@ -46,7 +41,7 @@ def source_files(source: str, more_suffixes: tuple[str, ...] = ()) -> list[Path]
     if path.is_dir():
         return data_files(path, more_suffixes)
     is_hub_name = re.fullmatch(r"[\w-]+/[\w.-]+", name) and not re.search(r"\.(jsonl?|parquet|gz|[ct]sv)$", name)
-    return hub_files(source) if is_hub_name and not path.exists() and not path.parent.exists() else [path]
+    return _hub_files(source) if is_hub_name and not path.exists() and not path.parent.exists() else [path]
 
 
 def _as_row(task: Task) -> dict[str, object]:
@@ -55,15 +50,8 @@ def _as_row(task: Task) -> dict[str, object]:
     return {"version": task.version, "id": task.id, "language": task.language, **row, "tests": tests}
 
 
-def _read(source: str) -> Iterator[tuple[str, Task]]:
-    tasks, files = _locate(source)
-    yield from ((source, task) for task in tasks)
-    for file in files:
-        yield from ((row.place, _anchor(_task(row), file.parent)) for row in read_rows(file))
-
-
 def _locate(source: str) -> tuple[Iterable[Task], list[Path]]:
-    """Tasks that are made directly, and files that hold tasks."""
+    """Resolves a source to the tasks that are made directly, and the files from which the others are read."""
     path, (scheme, _, rest) = Path(source).expanduser(), source.partition(":")
     if scheme == "builtin":
         return _builtin(source), []
@@ -81,8 +69,8 @@ def _locate(source: str) -> tuple[Iterable[Task], list[Path]]:
     return [], source_files(source)
 
 
-def _anchor(task: Task, folder: Path) -> Task:
-    """A repository's paths are relative to the file that names them."""
+def _resolve_paths(task: Task, folder: Path) -> Task:
+    """Makes a repository's paths absolute. They are relative to the folder of the file that names them."""
     if (repository := task.repository) is None:
         return task
 
@@ -95,40 +83,43 @@ def _anchor(task: Task, folder: Path) -> Task:
 
 
 def _builtin(source: str) -> list[Task]:
-    from repairgym.tasks.suites.micro import micro_tasks, spaced
-    from repairgym.tasks.suites.micro_feedback import feedback_tasks
+    from repairgym.tasks.suites.micro import feedback_tasks, micro_tasks, spaced
     from repairgym.tasks.suites.programs import program_tasks
 
     match source.split(":")[1:]:
         case ["programs"]:
             return program_tasks()
-        case ["micro" | "micro-spaced" | "micro-feedback" as name, *numbers] if len(numbers) <= 2 and all(
-            map(str.isdecimal, numbers)
-        ):
-            make = feedback_tasks if name == "micro-feedback" else micro_tasks
-            tasks = make(*[int(number) for number in numbers] or [_MICRO_SIZE])
-            return [spaced(task) for task in tasks] if name == "micro-spaced" else tasks
+        case ["micro" | "micro-spaced" | "micro-feedback" as name, *numbers]:
+            if len(numbers) <= 2 and all(map(str.isdecimal, numbers)):
+                make = feedback_tasks if name == "micro-feedback" else micro_tasks
+                tasks = make(*[int(number) for number in numbers] or [_MICRO_SIZE])
+                return [spaced(task) for task in tasks] if name == "micro-spaced" else tasks
     raise InputError(f"there is no {source}; choose builtin:programs or builtin:micro[-spaced|-feedback][:SIZE[:SEED]]")
 
 
 def _task(row: Row) -> Task:
-    # Tables fill a column that a record lacks with null.
-    fields = {name: value for name, value in row.fields.items() if value is not None}
     try:
-        reader = _reader_for(fields.keys())
-        return Task.model_validate(fields) if reader is None else reader.model_validate(fields).task()
-    except ValidationError as error:
-        raise InputError(f"{row.place}: {explain(error)}") from None
+        with validating(row.place):
+            return task_from_fields(row.non_null)
     except ValueError as error:
         raise InputError(f"{row.place}: {error}") from None
 
 
-def _reader_for(columns: Iterable[str]) -> type[PublishedRow] | None:
-    """The benchmark most of whose columns are there, so that a row that lacks one is told which."""
+def _hub_files(source: str) -> list[Path]:
+    """Downloads a data set, named as `owner/name` and any words that its files' paths must hold: `:python:test`.
 
-    def share(reader: type[PublishedRow]) -> float:
-        required = {field.alias or name for name, field in reader.model_fields.items() if field.is_required()}
-        return len(required.intersection(columns)) / len(required)
+    Without a word that names a split, `test` is taken where there is one.
+    """
+    from huggingface_hub import snapshot_download
 
-    best = max(_PUBLISHED, key=share)
-    return best if "files" not in columns and share(best) > 0.5 else None
+    name, *words = source.split(":")
+    patterns = [f"*{words[0] if words else ''}*{suffix}" for suffix in (".parquet", ".jsonl", ".jsonl.gz")]
+    try:
+        root = Path(snapshot_download(name, repo_type="dataset", allow_patterns=patterns))
+    except Exception as error:  # The client's errors have no common base.
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"{name} is not a file or folder, and cannot be fetched from Hugging Face: {reason}") from None
+    labelled = {path: set(re.split(r"[/.-]", str(path.relative_to(root)))) for path in data_files(root)}
+    chosen = [path for path, labels in labelled.items() if labels.issuperset(words)]
+    chosen = [path for path in chosen if "test" in labelled[path]] or chosen
+    return [path for path in chosen if path.suffix == ".parquet"] or chosen

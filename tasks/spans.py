@@ -1,4 +1,4 @@
-"""A patch's spans: its maximal runs of removed and added lines."""
+"""Finds a patch's spans, which are its maximal runs of removed and added lines, and can undo them."""
 
 import difflib
 import posixpath
@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from repairgym.tasks.patch import (
-    Effort,
     FileEdit,
     Hunk,
     Patch,
     PatchError,
+    WorkBudget,
     bare_lines,
     locate_hunk,
     shift_after,
@@ -35,6 +35,8 @@ class ChangedLines:
 
 @dataclass(frozen=True)
 class Span:
+    """One run of removed and added lines, with the lines of context before and after it."""
+
     path: str
     line: int
     """Where the added lines start in the patched file, from 1."""
@@ -54,12 +56,12 @@ class Span:
 
 
 def hunks_of(edit: FileEdit, before: str) -> tuple[Hunk, ...]:
-    """A rewritten file is one hunk."""
+    """The edit's hunks. A wholly rewritten file counts as one hunk."""
     return edit.hunks if edit.text is None else (Hunk(tuple(bare_lines(before)), tuple(bare_lines(edit.text)), 0),)
 
 
-def runs_of(hunk: Hunk) -> list[ChangedLines]:
-    """As a diff marked them. In the other formats, old and new lines are compared."""
+def changed_runs(hunk: Hunk) -> list[ChangedLines]:
+    """The runs of changed lines in a hunk: as its diff marked them, or else by comparing old and new."""
     if hunk.signs is None:
         return _compare(hunk.old, hunk.new)
     signs = hunk.signs
@@ -71,28 +73,28 @@ def runs_of(hunk: Hunk) -> list[ChangedLines]:
 
 
 def _compare(old: tuple[str, ...], new: tuple[str, ...]) -> list[ChangedLines]:
-    """difflib's time is cubic at worst, so long texts get one run, from their first difference to their last."""
+    """Finds the changed runs. difflib is cubic at worst, so long texts get one run over all their differences."""
     counts = Counter(new)
     if sum(counts[line] + 1 for line in old) * min(len(old), len(new)) <= _MAX_COMPARISONS or old == new:
         opcodes = [] if old == new else difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
         return [ChangedLines(slice(*bounds[:2]), slice(*bounds[2:])) for tag, *bounds in opcodes if tag != "equal"]
-    head = _num_equal(old, new)
-    tail = _num_equal(old[head:][::-1], new[head:][::-1])
+    head = _common_prefix_length(old, new)
+    tail = _common_prefix_length(old[head:][::-1], new[head:][::-1])
     return [ChangedLines(slice(head, len(old) - tail), slice(head, len(new) - tail))]
 
 
-def _num_equal(first: Sequence[str], second: Sequence[str]) -> int:
+def _common_prefix_length(first: Sequence[str], second: Sequence[str]) -> int:
     return sum(takewhile(bool, map(str.__eq__, first, second)))
 
 
 def edits_with_spans(patch: Patch, sources: Mapping[str, str]) -> tuple[FileEdit, ...]:
     """The patch's edits, or none if it is so large that finding its spans would hold up other work."""
-    hunks, effort = [hunk for edit in patch.edits for hunk in edit.hunks], Effort()
+    hunks, budget = [hunk for edit in patch.edits for hunk in edit.hunks], WorkBudget()
     if max(len(hunks), len(patch.edits)) > _MAX_HUNKS or sum(len(h.old + h.new) for h in hunks) > _MAX_HUNK_LINES:
         return ()
     try:
         for edit in patch.edits:
-            effort.spend(sources.get(edit.source or "", ""), edit.text or "", times=len(edit.hunks) or 1)
+            budget.spend(sources.get(edit.source or "", ""), edit.text or "", times=len(edit.hunks) or 1)
     except PatchError:
         return ()
     return patch.edits
@@ -103,7 +105,7 @@ def path_of(edit: FileEdit) -> str:
 
 
 def find_spans(patch: Patch, sources: Mapping[str, str]) -> list[Span]:
-    """In the order written. A hunk that does not fit `sources` has the place and the context that it claims."""
+    """Lists the spans in the order written. A hunk that does not fit keeps the place and context that it claims."""
     spans: list[Span] = []
     files: dict[str, list[str]] = {}
     for edit in edits_with_spans(patch, sources):
@@ -112,16 +114,16 @@ def find_spans(patch: Patch, sources: Mapping[str, str]) -> list[Span]:
         lines = files[path] = files[origin] if origin in files and edit.text is None else bare_lines(text)
         shift = 0
         for hunk in hunks_of(edit, text):
+            growth = len(hunk.new) - len(hunk.old)
             try:
                 start = locate_hunk(lines, hunk, shift, path)
             except PatchError:
                 claimed = (hunk.line or 0) + shift
                 spans += [replace(s, line=s.line + claimed) for s in _hunk_spans(path, hunk, list(hunk.new), 0)]
-                shift += len(hunk.new) - len(hunk.old)
+                shift += growth
                 continue
-            lines[start : start + len(hunk.old)] = hunk.new
-            growth = len(hunk.new) - len(hunk.old)
             below = start + len(hunk.old)
+            lines[start:below] = hunk.new
             spans = [replace(s, line=s.line + growth) if s.path == path and s.line > below else s for s in spans]
             spans += _hunk_spans(path, hunk, lines, start)
             shift = shift_after(hunk, start, shift)
@@ -129,8 +131,8 @@ def find_spans(patch: Patch, sources: Mapping[str, str]) -> list[Span]:
 
 
 def _hunk_spans(path: str, hunk: Hunk, lines: list[str], start: int) -> Iterator[Span]:
-    """`lines` hold the hunk's new lines from `start`."""
-    for run in runs_of(hunk):
+    """Yields one hunk's spans. `lines` must hold the hunk's new lines, beginning at index `start`."""
+    for run in changed_runs(hunk):
         first, end = start + run.new.start, start + run.new.stop
         before, after = lines[max(first - CONTEXT_LINES, 0) : first], lines[end : end + CONTEXT_LINES]
         yield Span(path, first + 1, hunk.old[run.old], hunk.new[run.new], tuple(before), tuple(after))

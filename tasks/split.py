@@ -15,7 +15,7 @@ def split_tasks(tasks: Sequence[Task], held_out: float) -> tuple[list[Task], lis
 
 
 def held_out_families(sizes: Counter[str], held_out: float) -> set[str]:
-    """It depends on the names and sizes alone, so every run on the same tasks holds out the same ones."""
+    """Chooses the families to hold out, by names and sizes alone, so that every run chooses the same ones."""
     wanted = held_out if held_out >= 1 else held_out * sizes.total()
     chosen, count = set(), 0
     for family in sorted(sizes, key=lambda name: hashlib.sha256(name.encode()).digest()):

@@ -1,4 +1,4 @@
-"""Records from a table: CSV as spreadsheets save it, or anything that `read_rows` reads."""
+"""Reads records from a table: CSV as spreadsheets save it, or anything that `read_rows` reads."""
 
 import csv
 import io
@@ -17,12 +17,12 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def column_key(name: str) -> str:
-    """The same for `Problem ID` and `problem_id`."""
+    """Normalises a column's name, so that `Problem ID` and `problem_id` are the same."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def read_table(path: Path, known: Collection[str]) -> Iterator[Row]:
-    """A CSV file's header is the line, among its first, that names most of the `known` column keys."""
+    """Yields the rows. A CSV file's header is whichever of its first lines names the most `known` column keys."""
     if not path.is_file():
         raise InputError(f"cannot read {path}: {'it is not a regular file' if path.exists() else 'no such file'}")
     with open_data(path) as stream:

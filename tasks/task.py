@@ -51,17 +51,23 @@ class Limits(Record):
 
 
 class _Tests(Record):
+    """The settings that every kind of tests has."""
+
     # It is out of the repr, and of dumps while it is empty, because stored evaluations hold a digest of those.
     held_back: tuple[Identifier, ...] = Field(default=(), repr=False, exclude_if=lambda names: not names)
     """Tests that count but are never shown, so that hard-coding fails: numbers of cases from 0, or tests' ids."""
 
 
 class StdioCase(Record):
+    """An input to a program, and the output that it should print."""
+
     input: str = ""
     output: str
 
 
 class StdioTests(_Tests):
+    """Tests that give a program standard input, and compare what it prints."""
+
     kind: Literal["stdio"] = "stdio"
     cases: tuple[StdioCase, ...] = Field(min_length=1)
     compare: Literal["lines", "exact", "tokens", "float"] = "lines"
@@ -70,6 +76,8 @@ class StdioTests(_Tests):
 
 
 class AssertTests(_Tests):
+    """Tests that are snippets of code, each run after the task's own."""
+
     kind: Literal["asserts"] = "asserts"
     cases: tuple[str, ...] = Field(min_length=1)
     prelude: str = ""
@@ -86,7 +94,7 @@ class SuiteTests(_Tests):
     """A diff that adds tests to the repository."""
     fail_to_pass: tuple[str, ...] = ()
     pass_to_pass: tuple[str, ...] = ()
-    """These may be skipped. With neither list, every test must pass."""
+    """Tests that must not start to fail, but may be skipped. With neither list, every test must pass."""
     env: dict[Annotated[str, Field(pattern=r"^\w+$")], Line] = Field(default_factory=dict)
 
     @property
@@ -95,6 +103,8 @@ class SuiteTests(_Tests):
 
 
 class PytestTests(SuiteTests):
+    """Python tests that pytest runs."""
+
     kind: Literal["pytest"] = "pytest"
     options: tuple[Line, ...] = ()
     activate: str = ""
@@ -102,6 +112,8 @@ class PytestTests(SuiteTests):
 
 
 class JunitTests(SuiteTests):
+    """Java tests that JUnit runs."""
+
     kind: Literal["junit"] = "junit"
     sources: tuple[Line, ...] = (".",)
     """Folders whose Java files are all compiled."""
@@ -113,6 +125,8 @@ class JunitTests(SuiteTests):
 
 
 class CommandTests(SuiteTests):
+    """Tests that any command runs, judged by its report, its log or else its exit status."""
+
     kind: Literal["command"] = "command"
     command: str | tuple[str, ...] = Field(min_length=1)
     """A line for `sh`, or a program and its arguments. The limits hold for all of it."""
@@ -132,6 +146,8 @@ Tests = Annotated[StdioTests | AssertTests | PytestTests | JunitTests | CommandT
 
 
 class Repository(Record):
+    """The git repository that holds a task's code, and the environment that its tests need."""
+
     path: Line | None = None
     """A local git repository. Without one, the code is what the task's image has in /testbed."""
     commit: Line = "HEAD"
@@ -157,12 +173,14 @@ class Feedback(Record):
     text: str = Field(min_length=1)
     correct: bool
     repair: dict[RelativePath, str] | None = None
-    """The files that following it gives. For correct feedback, by default the task's reference."""
+    """The files that result from following it. For correct feedback, the default is the task's reference."""
     source: str = ""
     """Who wrote it, such as `model:NAME`."""
 
 
 class Task(Record):
+    """Buggy code, the tests that judge a repair of it, and perhaps a correct repair."""
+
     version: Literal[1] = 1
     id: Identifier
     language: Annotated[Language, BeforeValidator(_language_name)] = "python"
@@ -180,7 +198,7 @@ class Task(Record):
     program: Identifier | None = None
     """Tasks made from one program share this name, and are never split between training and held-out sets."""
     compile_flags: tuple[Line, ...] | None = None
-    """In place of our flags for C and C++, and beside them for Java."""
+    """Compiler flags. They replace the default ones for C and C++, and are added to them for Java."""
     image: Line | None = None
     """A Docker image to run in."""
     repository: Repository | None = None
@@ -189,7 +207,7 @@ class Task(Record):
     hint: str | None = None
     """Feedback that a prompt shows."""
     feedback: tuple[Feedback, ...] = ()
-    """What editors and feedback models learn from."""
+    """Examples of correct and wrong feedback, on which editors and feedback models are trained."""
 
     @property
     def shown(self) -> dict[str, str]:
@@ -242,11 +260,11 @@ class Task(Record):
             raise ValueError("entry: there are several files and none is called main, so name the one to run")
         if isinstance(self.tests, AssertTests):
             for number, case in enumerate(self.tests.cases):
-                if problem := _idle_case(case, self.language):
+                if problem := _why_vacuous(case, self.language):
                     raise ValueError(f"tests.cases.{number}: {problem}")
 
 
-def _idle_case(case: str, language: Language) -> str | None:
+def _why_vacuous(case: str, language: Language) -> str | None:
     """Why this case would pass without testing anything, if it would."""
     if not case.strip():
         return "the case is empty"

@@ -13,11 +13,11 @@ TAGS = {
 }
 """What opens thinking, and what closes it."""
 _CLOSING = re.compile(f"(?<![`'\"])(?:{'|'.join(map(re.escape, TAGS.values()))})")
-"""One in quotes is only being spoken of."""
+"""Matches a closing tag, unless it is in quotes, where the model is only mentioning it."""
 
 
 def answer_start(text: str) -> int | None:
-    """None if the reply was cut off inside its thinking."""
+    """The offset at which the answer begins, or None if the reply was cut off inside its thinking."""
     start = len(text) - len(text.lstrip())
     for opening, closing in TAGS.items():
         if text.startswith(opening, start):
@@ -34,7 +34,7 @@ def answer_of(text: str) -> str:
 
 
 def _after_lone_closing(text: str) -> int:
-    """A chat template may have opened the thinking itself. But a tag in a code block or an edit is code."""
+    """Finds the end of thinking that a chat template opened. A tag in a code block or an edit does not count."""
     offset, in_fence, in_edit = 0, False, False
     for line in split_lines(text):
         if not (in_fence or in_edit) and (found := _CLOSING.search(line)):

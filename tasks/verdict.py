@@ -15,6 +15,8 @@ SKIPPED = "it was skipped"
 
 @dataclass(frozen=True)
 class Frame:
+    """One entry of a traceback."""
+
     path: str
     line: int
     function: str
@@ -22,6 +24,8 @@ class Frame:
 
 @dataclass(frozen=True)
 class TestResult:
+    """The outcome of one test."""
+
     name: str
     status: TestStatus
     seconds: float = 0.0
@@ -44,17 +48,19 @@ class TestResult:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of running all of a task's tests on one repair."""
+
     status: Status
     tests: tuple[TestResult, ...]
     message: str = ""
     void_reason: str | None = None
     """What showed that the repair took a shortcut. Every test then counts as failed."""
     is_input_error: bool = False
-    """Of an `executor_error`: the task itself is at fault, so another try would end in the same way."""
+    """Whether an `executor_error` is the fault of the task itself, so that another try would end in the same way."""
 
     @classmethod
     def of(cls, tests: Iterable[TestResult]) -> "Verdict":
-        """The status is that of the first test that ran and did not pass."""
+        """Combines tests' results. The status is that of the first test that ran and did not pass."""
         results = tuple(tests)
         unpassed = [test for test in results if test.status != "passed"]
         if results and not unpassed:
@@ -82,16 +88,19 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Submission:
+    """A repair to grade, with options for what to record."""
+
     task: Task
     patch: Patch
     coverage: bool = False
     """Asks for the lines that each test ran, whatever the sandbox's own setting."""
     keep_output: bool = False
     max_tests: int | None = None
-    """A pytest task that collects more is an input error."""
+    """The most tests that a pytest task may collect. More is an input error."""
 
 
 class Grader(Protocol):
+    """Anything that runs tests on repairs, on this machine or on a cluster."""
+
     def grade(self, submissions: Iterable[Submission]) -> Iterator[Verdict]:
         """One verdict for each submission, in order. A failure of ours is the status `executor_error`."""
-        ...

@@ -18,7 +18,7 @@ _DEFINITION = re.compile(
 
 
 def read_whole(blocks: list[Block], files: Mapping[str, str]) -> Patch:
-    """`files` are those that were shown. Raises PatchError."""
+    """Reads code blocks as whole files. `files` are those that the prompt showed. Raises PatchError."""
     closed = [block for block in blocks if block.closed]
     if not closed:
         raise PatchError("the code block is not closed")
@@ -35,7 +35,7 @@ def read_whole(blocks: list[Block], files: Mapping[str, str]) -> Patch:
 
 
 def _answer(blocks: list[Block], before: str) -> str:
-    """Models often quote the bug first, and add a usage example or its output last."""
+    """Picks the repaired file among blocks. Models often quote the bug first, and add an example or output last."""
     if len(blocks) == 1:
         return blocks[0].text
     names, buggy = _defined(before), before.strip()

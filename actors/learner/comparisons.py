@@ -11,7 +11,7 @@ from repairgym.actors.learner.config import RankingConfig
 from repairgym.actors.learner.networks import OUTPUTS, Needs, Output
 from repairgym.actors.learner.objective import Columns, Objective, Step, Targets, gather, lengths_of, new_sums, store
 from repairgym.actors.learner.packing import Row
-from repairgym.rewards.pooling import pooled_score
+from repairgym.rewards.reward_model import pooled_score
 
 _IMITATED_FROM = 0.9
 

@@ -16,8 +16,8 @@ from repairgym.envs.policy import Turn
 from repairgym.rewards.attempt import Credit, Reward, Score
 from repairgym.rewards.credit import placed_credits, token_bonuses, token_rewards
 from repairgym.rewards.examples import Ranking
-from repairgym.rewards.leak import leak_of
 from repairgym.rewards.registry import RewardConfig, make_reward
+from repairgym.rewards.rules import leak_of
 from repairgym.tasks.task import Task
 
 

@@ -22,8 +22,7 @@ from repairgym.jobs.api.gate import ThreadedRoute
 from repairgym.jobs.store.results import verdict_row
 from repairgym.rewards.attempt import Attempt, with_verdicts
 from repairgym.rewards.examples import Ranking, change_of, preamble_of, span_texts
-from repairgym.rewards.leak import leak_of
-from repairgym.rewards.rules import execution_reward, share_credited
+from repairgym.rewards.rules import execution_reward, leak_of, share_credited
 from repairgym.tasks.diffs import write_diff
 from repairgym.tasks.patch import Patch, PatchError
 from repairgym.tasks.predictions import Prediction

@@ -38,8 +38,7 @@ def check(
     from repairgym.jobs.evaluation.grade import describe
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.sandbox.environments import Environments
-    from repairgym.tasks.check import check_tasks
-    from repairgym.tasks.shortcuts import find_weak
+    from repairgym.tasks.check import check_tasks, find_weak
     from repairgym.tasks.sources import load_tasks, save_tasks
 
     options.refuse_to_overwrite(out, tasks)

@@ -23,7 +23,7 @@ from repairgym.jobs.store.folders import exclusive_folder, write_json
 from repairgym.jobs.store.results import verdict_row
 from repairgym.jobs.store.run_folder import trained_env
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.leak import leak_of
+from repairgym.rewards.rules import leak_of
 from repairgym.tasks.patch import Patch, PatchError
 from repairgym.tasks.task import AssertTests, StdioTests, Task
 from repairgym.tasks.verdict import Grader, Submission, Verdict

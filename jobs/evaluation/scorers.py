@@ -12,7 +12,7 @@ from repairgym.envs.feedback import feedback_of
 from repairgym.envs.repair import statement_of
 from repairgym.jobs.evaluation.cached_policy import CachedPolicy
 from repairgym.jobs.evaluation.grade import grade_all
-from repairgym.rewards.accuracy import reward_accuracy
+from repairgym.rewards.quality import reward_accuracy
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Grader, Submission
 

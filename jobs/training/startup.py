@@ -37,7 +37,7 @@ from repairgym.jobs.training.task_sets import TaskSets, TrainingData, complete_t
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.requirements import Requirements
-from repairgym.tasks.shortcuts import BY_EXIT_STATUS, is_judged_by_exit_status
+from repairgym.tasks.check import BY_EXIT_STATUS, is_judged_by_exit_status
 
 _RUNNERS: dict[str, type[StageRunner[Any]]] = {
     BASE: policy.BaseRunner,

@@ -1,4 +1,4 @@
-"""A log's columns, and the values in them."""
+"""Finds a submission log's columns, and cleans the values in them."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from repairgym.common.schema import suggest
 from repairgym.tasks.tables import column_key
 from repairgym.tasks.task import Language
 
-# Of several that are there, the first is taken. Judges' `time` is often the run time, so it comes last.
+# The column names for each role, in order of preference. A judge's `time` is often the run time, so it comes last.
 ROLES = {
     "problem": ("problemid", "problem", "taskid", "task", "exercise", "assignment", "question"),
     "author": ("authorid", "author", "userid", "user", "username", "studentid", "student", "handle"),
@@ -58,7 +58,7 @@ def find_columns(place: str, names: Collection[str], mapped: Mapping[str, str]) 
 
 
 def text_of(row: Row, column: str | None) -> str:
-    """Empty where the log has no such column or the row no value."""
+    """A cell's text, which is empty if the log has no such column or the row has no value."""
     value = row.fields.get(column or "")
     if isinstance(value, list | dict | bytes):
         raise InputError(f"{row.place}: {column} holds {type(value).__name__}, where text is expected")
@@ -79,7 +79,7 @@ def required(row: Row, column: str) -> str:
 
 
 def plain_id(name: str) -> str:
-    """Without the leading zeros that a spreadsheet would drop, or the `.0` that a data frame would add."""
+    """Normalises an id: drops leading zeros, as a spreadsheet would, and the `.0` that a data frame would add."""
     whole = re.fullmatch(r"0*(\d+?)(\.0)?", name.strip())
     return whole[1] if whole else name.strip()
 
@@ -89,7 +89,7 @@ def plain_code(code: str) -> str:
 
 
 def language_of(name: str) -> Language | None:
-    """From a judge's name for it, such as `GNU C++17` or `PyPy 3`."""
+    """The language that a judge means by a name such as `GNU C++17` or `PyPy 3`, if the sandbox runs it."""
     if re.search("objective|c#", name, re.IGNORECASE):
         return None
     return next((own for own, pattern in _LANGUAGES.items() if re.search(pattern, name, re.IGNORECASE)), None)

@@ -5,11 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
-from repairgym.common.errors import InputError
 from repairgym.common.rows import Row
-from repairgym.common.schema import explain
+from repairgym.common.schema import validating
 from repairgym.tasks.histories.cells import language_of, plain_code, plain_id
 from repairgym.tasks.histories.records import Log, Problem, Trace, Version
 from repairgym.tasks.task import Limits
@@ -19,6 +18,8 @@ _LIMITS = {"cpu_seconds": r"시간 제한\W*(\d+(?:\.\d+)?)\s*초", "memory_mb":
 
 
 class _CoffeeRow(BaseModel):
+    """The columns of the Coffee data set that are used."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     problem_id: str
@@ -37,10 +38,8 @@ class _CoffeeRow(BaseModel):
         formats = {"Input": self.input_format.strip(), "Output": self.output_format.strip()}
         parts = [self.description.strip(), *(f"{title}: {text}" for title, text in formats.items() if text)]
         found = {name: match[1] for name, form in _LIMITS.items() if (match := re.search(form, str(self.metadata)))}
-        # An interpreter alone needs more memory than the lowest limits allow.
-        limits = Limits(
-            cpu_seconds=float(found.get("cpu_seconds", 0)) or 2, memory_mb=max(int(found.get("memory_mb", 1024)), 128)
-        )
+        memory_mb = max(int(found.get("memory_mb", 1024)), 128)  # The interpreter needs more than the lowest limits.
+        limits = Limits(cpu_seconds=float(found.get("cpu_seconds", 0)) or 2, memory_mb=memory_mb)
         return Problem(id=plain_id(self.problem_id), description="\n\n".join(filter(None, parts)), limits=limits)
 
 
@@ -49,29 +48,23 @@ def is_coffee(row: Row) -> bool:
 
 
 def read_coffee(rows: Sequence[Row]) -> Log:
-    """An author's rows for one accepted program are taken to be a trace, in the order of their `index`."""
-    problems, grouped, num_foreign = {}, defaultdict(list), 0
+    """Reads the rows as a log. An author's rows for one accepted program make a trace, ordered by `index`."""
+    problems, grouped, num_unsupported = {}, defaultdict(list), 0
     for row in rows:
-        try:
-            own = _CoffeeRow.model_validate({name: value for name, value in row.fields.items() if value is not None})
+        with validating(row.place):
+            own = _CoffeeRow.model_validate(row.non_null)
             if (name := plain_id(own.problem_id)) not in problems:
                 problems[name] = own.problem()
-        except ValidationError as error:
-            raise InputError(f"{row.place}: {explain(error)}") from None
-        rejected = Version(
-            code=plain_code(own.wrong_code), accepted=False, place=row.place, feedback=own.feedback or None
-        )
+        code, feedback = plain_code(own.wrong_code), own.feedback or None
+        rejected = Version(code=code, accepted=False, place=row.place, feedback=feedback)
         if language := language_of(own.language):
             grouped[name, own.user_id, language, plain_code(own.correct_code)].append((own.index, rejected))
         else:
-            num_foreign += 1
+            num_unsupported += 1
     traces = []
     for (problem, author, language, code), numbered in grouped.items():
         versions = [version for _, version in sorted(numbered, key=lambda each: each[0])]
         versions.append(Version(code=code, accepted=True, place=versions[-1].place))
         traces.append(Trace(problem=problem, author=author, language=language, submissions=tuple(versions)))
-    return Log(
-        traces,
-        problems,
-        [f"Left out {num_foreign} rows in a language that the sandbox does not run."] * bool(num_foreign),
-    )
+    notes = [f"Left out {num_unsupported} rows in a language that the sandbox does not run."] if num_unsupported else []
+    return Log(traces, problems, notes)

@@ -65,7 +65,7 @@ def _shorten(lines: Lines, rng: random.Random) -> None:
 
 
 def _vary(word: str, neighbours: Sequence[str], numbers: Sequence[str], rng: random.Random) -> str:
-    """Ties with a neighbour and the ends of the range are where programs go wrong."""
+    """Mutates one word. Numbers favour ties with a neighbour and the ends of the range, where programs go wrong."""
     if not _NUMBER.fullmatch(word):
         at = rng.randrange(len(word))
         shuffled = "".join(rng.sample(word, len(word)))

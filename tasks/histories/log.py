@@ -25,10 +25,12 @@ _LONGEST_CELL = 32_767
 
 
 class LogConfig(Record):
+    """How to read a submission log, where that cannot be detected."""
+
     columns: dict[str, str] = Field(default_factory=dict)
     """Column names by role, for those that are not recognised."""
     language: Language | None = None
-    """Of rows that name none."""
+    """The language of rows that name none."""
     accepted: tuple[str, ...] = ()
     """The verdicts that mean a pass, in place of the usual ones."""
     dates: DateOrder | None = None
@@ -36,8 +38,9 @@ class LogConfig(Record):
 
 @dataclass(frozen=True)
 class _Entry:
+    """One usable row of the log. Its `owner` is its problem, author and language."""
+
     owner: tuple[str, str, Language]
-    """Problem, author and language."""
     when: str
     verdict: str
     row: Row
@@ -45,7 +48,7 @@ class _Entry:
 
 
 def read_log(source: str, config: LogConfig) -> Log:
-    """A file, a folder of them, or the published Coffee data set."""
+    """Reads a log from a file, a folder of them, or the published Coffee data set."""
     known = cells.known_columns(config.columns)
     tables = [rows for path in source_files(source, (".csv", ".tsv")) if (rows := list(read_table(path, known)))]
     if not tables:
@@ -94,9 +97,8 @@ def _passing_verdicts(entries: Sequence[_Entry], config: LogConfig, notes: list[
     counts = Counter(entry.verdict for entry in entries if column_key(entry.verdict) not in _UNJUDGED)
     wanted = {word.strip().casefold() for word in config.accepted or _ACCEPTED}
     passes = {verdict for verdict in counts if verdict.casefold() in wanted}
-    rejections = ", ".join(
-        [f"{verdict[:40]} ({n})" for verdict, n in counts.most_common() if verdict not in passes][:12]
-    )
+    rejected = [f"{verdict[:40]} ({n})" for verdict, n in counts.most_common() if verdict not in passes]
+    rejections = ", ".join(rejected[:12])
     if counts and not passes:
         raise InputError(f"no verdict is known to mean a pass; name one of {rejections} with --accepted")
     if rejections:
@@ -105,7 +107,7 @@ def _passing_verdicts(entries: Sequence[_Entry], config: LogConfig, notes: list[
 
 
 def _in_order(entries: Sequence[_Entry], dates: DateOrder | None, notes: list[str]) -> list[list[_Entry]]:
-    """The file's own order settles ties, if it follows the times everywhere else."""
+    """Groups entries into traces, oldest first. The file's order settles ties if it follows the times elsewhere."""
     by_owner = defaultdict(list)
     for number, entry in enumerate(entries):
         by_owner[entry.owner].append(number)

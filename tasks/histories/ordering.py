@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 from itertools import pairwise
 from typing import Literal
 
@@ -21,7 +22,7 @@ _DEFAULTS = (datetime(2000, 1, 1), datetime(2004, 3, 3))
 def sort_keys(
     cells: Sequence[tuple[str, str]], traces: Sequence[Sequence[int]], dates: DateOrder | None
 ) -> list[float]:
-    """A number for each place and text. `traces` are the indices whose order among themselves matters."""
+    """Turns each (place, text) cell into a number to sort by. `traces` are the groups of indices that get sorted."""
     numbers = [_number(text) for _, text in cells]
     if None not in numbers:
         return [number or 0.0 for number in numbers]
@@ -52,7 +53,7 @@ def _number(text: str) -> float | None:
 
 
 def _date_orders(cells: Sequence[tuple[str, str]], given: DateOrder | None) -> list[DateOrder]:
-    """Those that fit every date of the column."""
+    """The orders of day and month that fit every date of the column."""
     short = [(place, match) for place, text in cells if (match := _SHORT_DATE.search(text))]
     misfits: dict[DateOrder, list[str]] = {
         "day-first": [f"{match[0]} at {place}" for place, match in short if int(match[3]) > 12],
@@ -60,26 +61,22 @@ def _date_orders(cells: Sequence[tuple[str, str]], given: DateOrder | None) -> l
     }
     wanted = [order for order in misfits if given in (None, order)]
     if not (fitting := [order for order in wanted if not misfits[order]]):
-        raise InputError(
-            "the dates are " + ", and ".join(f"not {order}, given {misfits[order][0]}" for order in wanted)
-        )
+        reasons = ", and ".join(f"not {order}, given {misfits[order][0]}" for order in wanted)
+        raise InputError(f"the dates are {reasons}")
     return fitting[:1] if all(match[2] == "." for _, match in short) else fitting  # With dots, the day comes first.
 
 
 def _instant(place: str, text: str, order: DateOrder) -> float:
-    """A time without a zone is taken as UTC."""
+    """Parses a date into a timestamp. A time without a zone is taken as UTC."""
     with contextlib.suppress(ValueError):
         return _seconds(datetime.fromisoformat(text))
     day_first = order == "day-first" and _SHORT_DATE.search(text) is not None
     with contextlib.suppress(ValueError, ArithmeticError):
-        first, second = (parser.parse(text, default=day, dayfirst=day_first, tzinfos=_offset) for day in _DEFAULTS)
+        parse = partial(parser.parse, text, dayfirst=day_first, tzinfos=lambda _, offset: offset or 0)
+        first, second = (parse(default=day) for day in _DEFAULTS)  # They differ if the text leaves out a part.
         if first == second:
             return _seconds(first)
     raise InputError(f"{place}: {text!r} is neither a number nor a whole date; write it as 2024-03-31 14:05:00")
-
-
-def _offset(_: str | None, seconds: int | None) -> int:
-    return seconds or 0
 
 
 def _seconds(moment: datetime) -> float:

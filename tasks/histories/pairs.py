@@ -1,4 +1,4 @@
-"""From judged traces to pairs of a rejected and an accepted program."""
+"""Turns judged traces into pairs of a rejected and an accepted program."""
 
 import hashlib
 import re
@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 
-from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Name, String
 
@@ -17,10 +16,11 @@ from repairgym.tasks.split import held_out_families
 from repairgym.tasks.task import Language
 
 _SHORTEST_NAME = 4
+_lexer = cache(get_lexer_by_name)
 
 
 def pseudonymise(traces: Sequence[Trace]) -> list[Trace]:
-    """Authors are numbered by their code, so a pseudonym tells nothing of the name or of the order of the rows."""
+    """Numbers the authors by a hash of their code, so that a pseudonym reveals neither name nor order of rows."""
     work = defaultdict(list)
     for trace in traces:
         work[trace.author].append([trace.problem, *(version.code for version in trace.submissions)])
@@ -41,7 +41,7 @@ def count_signed(traces: Sequence[Trace]) -> int:
 
 
 def make_pairs(traces: Sequence[Trace], held_out: float) -> tuple[list[Pair], int]:
-    """Also returns how many were dropped, because their rejected program nearly duplicates another for the problem."""
+    """Returns the pairs, and how many were dropped since their rejected program nearly duplicates another."""
     every = [pair for trace in traces for pair in _pairs_of(trace)]
     distinct: dict[tuple[str, str, tuple[str, ...]], Pair] = {}
     for pair in every:
@@ -53,20 +53,18 @@ def make_pairs(traces: Sequence[Trace], held_out: float) -> tuple[list[Pair], in
     try:
         chosen = held_out_families(sizes, held_out) if sizes else set()
     except InputError:
-        raise InputError(
-            f"holding out whole problems, of {len(sizes)}, leaves none to train on; lower --held-out"
-        ) from None
+        message = f"holding out whole problems, of {len(sizes)}, leaves none to train on; lower --held-out"
+        raise InputError(message) from None
     numbers, pairs = Counter[str](), []
     for pair in distinct.values():
         numbers[pair.id] += 1
-        pairs.append(
-            pair.model_copy(update={"id": f"{pair.id}/{numbers[pair.id]}", "held_out": pair.problem in chosen})
-        )
+        update = {"id": f"{pair.id}/{numbers[pair.id]}", "held_out": pair.problem in chosen}
+        pairs.append(pair.model_copy(update=update))
     return pairs, len(every) - len(pairs)
 
 
 def skeleton(code: str, language: Language) -> tuple[str, ...]:
-    """The same for programs that differ only in comments, layout and the names of variables."""
+    """Normalises a program's tokens, so that comments, layout and the names of variables make no difference."""
     tokens = [
         (kind, text if kind in String else text.strip())
         for kind, text in _lexer(language).get_tokens(code)
@@ -83,13 +81,8 @@ def skeleton(code: str, language: Language) -> tuple[str, ...]:
     )
 
 
-@cache
-def _lexer(language: Language) -> Lexer:
-    return get_lexer_by_name(language)
-
-
 def _pairs_of(trace: Trace) -> Iterator[Pair]:
-    """Each rejection before the first acceptance. What comes after that repairs nothing."""
+    """Pairs the first accepted program with each rejected one before it. Later submissions repair nothing."""
     end = next((at for at, version in enumerate(trace.submissions) if version.accepted), 0)
     accepted = trace.submissions[end].code
     rejected = {v.code: v for v in trace.submissions[:end] if v.accepted is False and v.code != accepted}

@@ -18,6 +18,8 @@ _FILES: dict[Language, str] = {
 
 
 class Problem(Record):
+    """A programming problem that authors submitted to, with its tests if they are known."""
+
     version: Literal[1] = 1
     id: Identifier
     description: str = ""
@@ -54,6 +56,8 @@ class Trace(Record):
 
 
 class Pair(Record):
+    """A rejected program, and the program by the same author that was later accepted."""
+
     version: Literal[1] = 1
     id: str
     problem: str
@@ -69,10 +73,11 @@ class Pair(Record):
 
 @dataclass
 class Log:
+    """A submission log as read, with `notes` on what the reader assumed or left out."""
+
     traces: list[Trace]
     problems: dict[str, Problem]
     notes: list[str] = field(default_factory=list)
-    """What the reader assumed or left out."""
 
 
 def files_of(language: Language, code: str) -> dict[str, str]:

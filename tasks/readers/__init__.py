@@ -1,1 +1,1 @@
-"""One reader for each published format."""
+"""Readers of published benchmarks."""

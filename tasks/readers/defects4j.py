@@ -15,7 +15,7 @@ _TIME_ZONE = {"TZ": "America/Los_Angeles"}
 
 
 def defects4j_tasks(project: str, bugs: list[str]) -> Iterator[Task]:
-    """With no `bugs`, all of the project's active ones. The project `all` stands for every one."""
+    """Yields a task for each of `bugs`, or by default for each active bug. The project `all` means every project."""
     if shutil.which("defects4j") is None:
         raise InputError("the `defects4j` command is not on PATH: install Defects4J first")
     if not project.isalnum() or not all(bug.isdecimal() for bug in bugs):

@@ -12,7 +12,7 @@ _SLOW_PYTHON_CASES = {"knapsack": 9, "levenshtein": 3}
 
 
 def tree_tasks(root: Path) -> list[Task]:
-    """Empty if the folder is neither benchmark."""
+    """Reads the benchmark in a folder. The list is empty if the folder holds neither."""
     try:
         return [*_quixbugs_python(root), *_quixbugs_java(root), *_humaneval_java(root)]
     except (OSError, UnicodeError) as error:
@@ -48,14 +48,13 @@ def _quixbugs_java(root: Path) -> Iterator[Task]:
         files = _texts(root, str(test.relative_to(root)), "java_testcases/junit/QuixFixOracleHelper.java", *support)
         # Naming the tests leaves out the one that QuixBugs ignores.
         methods = [match[3] for match in _RUNNING_TEST.finditer(test.read_text()) if not (match[1] or match[2])]
+        listed = tuple(f"java_testcases.junit.{test.stem}::{method}" for method in methods)
         yield Task(
             id=f"quixbugs/java/{name}",
             language="java",
             files=_texts(root, path),
             reference={path: correct.replace("package correct_java_programs", "package java_programs")},
-            tests=JunitTests(
-                files=files, fail_to_pass=tuple(f"java_testcases.junit.{test.stem}::{m}" for m in methods)
-            ),
+            tests=JunitTests(files=files, fail_to_pass=listed),
         )
 
 

@@ -1,58 +1,48 @@
-"""Generated functions of a few lines, with a description, tests and one to three bugs: tasks for a tiny model."""
+"""Generates tasks for a tiny model: functions of a few lines, with a description, tests and one to three bugs."""
 
 import random
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
 from itertools import count, islice
 
-from repairgym.tasks.mutations import mutate, mutations
-from repairgym.tasks.task import AssertTests, Limits, Task
+from repairgym.tasks.mutations import Mutation, mutate, mutations
+from repairgym.tasks.task import AssertTests, Feedback, Limits, Task
 
-
-@dataclass(frozen=True)
-class _Step:
-    """An expression in numbers x and y, a list s and a constant k, and the ways to say it."""
-
-    code: str
-    phrases: tuple[str, ...]
-
-
-def _step(code: str, phrases: str) -> _Step:
-    return _Step(code, tuple(phrases.split("; ")))
-
-
+# Each step is an expression in numbers x and y, a list s and a constant k, and the ways to say it in words.
 _STEPS = (
-    _step("{x} + {y}", "{x} plus {y}; the sum of {x} and {y}; {x} added to {y}; {x} and {y} together"),
-    _step("{x} - {y}", "{x} minus {y}; {x} less {y}; {x} reduced by {y}; the excess of {x} over {y}"),
-    _step("{x} * {y}", "{x} times {y}; the product of {x} and {y}; {x} multiplied by {y}; {x} scaled by {y}"),
-    _step("{x} + {k}", "{x} plus {k}; {x} raised by {k}; {k} more than {x}; {k} above {x}"),
-    _step("{x} - {k}", "{x} minus {k}; {x} lowered by {k}; {k} fewer than {x}; {k} below {x}"),
-    _step("{x} * {k}", "{x} times {k}; {k} copies of {x}; {x} scaled by {k}; {k} lots of {x}"),
-    _step("{x} // {k}", "{x} divided by {k}; the quotient of {x} by {k}; one share of {x} among {k}"),
-    _step("{x} % {k}", "{x} modulo {k}; the remainder of {x} by {k}; what is left of {x} in groups of {k}"),
-    _step("max({x}, {y})", "the larger of {x} and {y}; the greater of {x} and {y}; {x} but at least {y}"),
-    _step("min({x}, {y})", "the smaller of {x} and {y}; the lesser of {x} and {y}; {x} but at most {y}"),
-    _step("abs({x} - {y})", "the distance from {x} to {y}; the gap between {x} and {y}"),
-    _step("{x} + sum({s})", "{x} plus the total of {s}; {x} with all of {s} added"),
-    _step("{x} * len({s})", "{x} times the length of {s}; {x} for each item of {s}"),
-    _step("max({s}) - {x}", "the largest in {s} minus {x}; the peak of {s} less {x}"),
-    _step("min({s}) + {x}", "the smallest in {s} plus {x}; the bottom of {s} raised by {x}"),
-    _step("{x} if {x} > {k} else {y}", "{x} if above {k}, otherwise {y}; {x} when over {k}, or else {y}"),
-    _step("{x} if {x} < {k} else {y}", "{x} if below {k}, otherwise {y}; {x} when under {k}, or else {y}"),
+    ("{x} + {y}", "{x} plus {y}; the sum of {x} and {y}; {x} added to {y}; {x} and {y} together"),
+    ("{x} - {y}", "{x} minus {y}; {x} less {y}; {x} reduced by {y}; the excess of {x} over {y}"),
+    ("{x} * {y}", "{x} times {y}; the product of {x} and {y}; {x} multiplied by {y}; {x} scaled by {y}"),
+    ("{x} + {k}", "{x} plus {k}; {x} raised by {k}; {k} more than {x}; {k} above {x}"),
+    ("{x} - {k}", "{x} minus {k}; {x} lowered by {k}; {k} fewer than {x}; {k} below {x}"),
+    ("{x} * {k}", "{x} times {k}; {k} copies of {x}; {x} scaled by {k}; {k} lots of {x}"),
+    ("{x} // {k}", "{x} divided by {k}; the quotient of {x} by {k}; one share of {x} among {k}"),
+    ("{x} % {k}", "{x} modulo {k}; the remainder of {x} by {k}; what is left of {x} in groups of {k}"),
+    ("max({x}, {y})", "the larger of {x} and {y}; the greater of {x} and {y}; {x} but at least {y}"),
+    ("min({x}, {y})", "the smaller of {x} and {y}; the lesser of {x} and {y}; {x} but at most {y}"),
+    ("abs({x} - {y})", "the distance from {x} to {y}; the gap between {x} and {y}"),
+    ("{x} + sum({s})", "{x} plus the total of {s}; {x} with all of {s} added"),
+    ("{x} * len({s})", "{x} times the length of {s}; {x} for each item of {s}"),
+    ("max({s}) - {x}", "the largest in {s} minus {x}; the peak of {s} less {x}"),
+    ("min({s}) + {x}", "the smallest in {s} plus {x}; the bottom of {s} raised by {x}"),
+    ("{x} if {x} > {k} else {y}", "{x} if above {k}, otherwise {y}; {x} when over {k}, or else {y}"),
+    ("{x} if {x} < {k} else {y}", "{x} if below {k}, otherwise {y}; {x} when under {k}, or else {y}"),
 )
 _NUM_TESTS = 4
 _LIMITS = Limits(cpu_seconds=1, memory_mb=256)
+_ORDINALS = {2: "first", 3: "second", 4: "last"}
+_DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+_NUMBERS = {str(digit): name for digit, name in enumerate(_DIGIT_NAMES)}
+_SOURCE = "generated"
 
 
 def micro_tasks(size: int, seed: int = 0) -> list[Task]:
-    """Each task is made from a program of its own."""
-    return list(islice(endless_tasks(random.Random(seed)), size))
+    """Generates tasks, each from a program of its own."""
+    return list(islice(_endless_tasks(random.Random(seed)), size))
 
 
 def spaced(task: Task) -> Task:
-    """With a blank line between statements, so that a change to each is a span of its own."""
+    """Puts a blank line between a task's statements, so that a change to each is a span of its own."""
 
     def space(files: dict[str, str]) -> dict[str, str]:
         return {path: re.sub(r"(?<!:)\n(?=.)", "\n\n", text) for path, text in files.items()}
@@ -60,8 +50,8 @@ def spaced(task: Task) -> Task:
     return task.model_copy(update={"files": space(task.files), "reference": space(task.reference or {})})
 
 
-def passes(task: Task, source: str) -> bool:
-    """For a mutant of one of these programs."""
+def _passes(task: Task, source: str) -> bool:
+    """Whether a mutant of one of these programs passes the task's tests."""
     assert isinstance(task.tests, AssertTests)
     try:
         exec("\n".join([source, *task.tests.cases]), {})
@@ -70,7 +60,7 @@ def passes(task: Task, source: str) -> bool:
     return True
 
 
-def endless_tasks(rng: random.Random, bug_counts: tuple[int, ...] = (1, 1, 2, 2, 3)) -> Iterator[Task]:
+def _endless_tasks(rng: random.Random, bug_counts: tuple[int, ...] = (1, 1, 2, 2, 3)) -> Iterator[Task]:
     seen: set[str] = set()
     numbers = count()
     while True:
@@ -80,13 +70,14 @@ def endless_tasks(rng: random.Random, bug_counts: tuple[int, ...] = (1, 1, 2, 2,
         seen.add(source)
         inputs = [_arguments(rng) for _ in range(_NUM_TESTS)]
         expected = _results(source, inputs)
-        buggy = _break(source, rng, bug_counts, partial(_differs, inputs, expected))
-        if buggy is not None and len(set(expected)) > 1:
+        bugs = _choose_bugs(source, rng, bug_counts)
+        trials = [[bug] for bug in bugs] + ([bugs] if len(bugs) > 1 else [])  # Tests must catch each, and all together.
+        if all(_results(mutate(source, trial), inputs) != expected for trial in trials) and len(set(expected)) > 1:
             cases = tuple(f"assert f{args} == {result}" for args, result in zip(inputs, expected, strict=True))
             yield Task(
                 id=f"micro/{next(numbers)}",
                 description=description,
-                files={"main.py": buggy},
+                files={"main.py": mutate(source, bugs)},
                 reference={"main.py": source},
                 tests=AssertTests(cases=cases),
                 limits=_LIMITS,
@@ -94,13 +85,13 @@ def endless_tasks(rng: random.Random, bug_counts: tuple[int, ...] = (1, 1, 2, 2,
 
 
 def _program(rng: random.Random) -> tuple[str, str]:
-    """Each line uses the result of the one before, so that every line matters."""
+    """Generates source and its description. Each line uses the previous result, so that every line matters."""
     known = ["b", "a"]
     lines, sentences = ["def f(a, b, s):"], []
     for name in ["p", "q", None]:
-        step = rng.choice(_STEPS)
+        expression, phrases = rng.choice(_STEPS)
         slots = {"x": known[-1], "y": rng.choice(known[:-1]), "k": rng.randint(2, 8), "s": "s"}
-        code, phrase = step.code.format(**slots), rng.choice(step.phrases).format(**slots)
+        code, phrase = expression.format(**slots), rng.choice(phrases.split("; ")).format(**slots)
         lines.append(f"    {name} = {code}" if name else f"    return {code}")
         sentences.append(f"{name} is {phrase}." if name else f"Return {phrase}.")
         known.append(name or "")
@@ -111,22 +102,47 @@ def _arguments(rng: random.Random) -> tuple[object, ...]:
     return rng.randint(-9, 20), rng.randint(-9, 20), [rng.randint(-5, 12) for _ in range(rng.randint(2, 4))]
 
 
-def _break(source: str, rng: random.Random, counts: tuple[int, ...], is_caught: Callable[[str], bool]) -> str | None:
-    """Bugs on different lines, which the tests catch singly and together."""
+def _choose_bugs(source: str, rng: random.Random, counts: tuple[int, ...]) -> list[Mutation]:
+    """Chooses mutations on different lines."""
     options = mutations(source)
     lines = sorted({mutation.line for mutation in options})
     chosen_lines = rng.sample(lines, rng.choice(counts))
-    bugs = [rng.choice([mutation for mutation in options if mutation.line == line]) for line in chosen_lines]
-    trials = [[bug] for bug in bugs] + ([bugs] if len(bugs) > 1 else [])
-    return mutate(source, bugs) if all(is_caught(mutate(source, trial)) for trial in trials) else None
-
-
-def _differs(inputs: list[tuple[object, ...]], expected: list[int], mutant: str) -> bool:
-    return _results(mutant, inputs) != expected
+    return [rng.choice([mutation for mutation in options if mutation.line == line]) for line in chosen_lines]
 
 
 def _results(source: str, inputs: list[tuple[object, ...]]) -> list[int]:
-    """The generator's own arithmetic, which has no loops or imports, runs in this process."""
+    """Calls a generated function in this process, which is safe because it has no loops or imports."""
     namespace: dict[str, Callable[..., int]] = {}
     exec(source, namespace)
     return [namespace["f"](*arguments) for arguments in inputs]
+
+
+def feedback_tasks(size: int, seed: int = 0) -> list[Task]:
+    """Generates tasks with one bug and two pieces of feedback: one names the fix, the other a useless change."""
+    return list(islice(_with_feedback(random.Random(seed)), size))
+
+
+def _with_feedback(rng: random.Random) -> Iterator[Task]:
+    """Adds feedback to tasks. Both kinds have one form, so only the description shows which is right."""
+    for task in _endless_tasks(rng, bug_counts=(1,)):
+        code, reference = task.files["main.py"], (task.reference or {})["main.py"]
+        changes = {mutate(code, [change]): change for change in mutations(code) if _is_unambiguous(code, change)}
+        futile = [edited for edited in changes if not _passes(task, edited)]
+        if reference in changes and futile:
+            wrong = rng.choice(futile)
+            feedback = (
+                Feedback(text=_advice(code, changes[reference]), correct=True, source=_SOURCE),
+                Feedback(text=_advice(code, changes[wrong]), correct=False, repair={"main.py": wrong}, source=_SOURCE),
+            )
+            yield task.model_copy(update={"feedback": feedback})
+
+
+def _is_unambiguous(code: str, change: Mutation) -> bool:
+    """Whether the text that a mutation replaces occurs only once in its line."""
+    return code.splitlines()[change.line - 1].count(code[change.start : change.end]) == 1
+
+
+def _advice(code: str, change: Mutation) -> str:
+    """Words a change on three lines. A tokenizer trained on these makes a token of each line, not of the whole."""
+    new, old = (_NUMBERS.get(text, text) for text in (change.text, code[change.start : change.end]))
+    return f"Use {new}\nin the {_ORDINALS[change.line]} step\nin place of {old}"

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repairgym.jobs.evaluation.scorers import rating_of
-from repairgym.rewards.accuracy import reward_accuracy
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.leak import leak_of, leaked_share
+from repairgym.rewards.quality import reward_accuracy
+from repairgym.rewards.rules import leak_of, leaked_share
 from repairgym.tasks.fences import fence
 from repairgym.tasks.replies import read_reply
 from repairgym.tasks.verdict import Verdict

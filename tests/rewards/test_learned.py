@@ -11,9 +11,9 @@ from repairgym.common.errors import InputError
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.repair import RepairEnv
-from repairgym.rewards.allocation import allocate, tilt
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.examples import change_of, preamble_of, span_texts
+from repairgym.rewards.learned import advantage_bonuses, allocate
 from repairgym.rewards.model_card import ModelCard
 from repairgym.rewards.placement import span_extents
 from repairgym.rewards.registry import FormatReward, LearnedReward
@@ -139,11 +139,11 @@ def test_allocation_keeps_the_total_and_only_the_sign_aware_form_always_favours_
 
 @given(st.floats(-5, 5), st.lists(st.floats(-900, 900), min_size=1, max_size=6))
 def test_tilting_favours_the_better_span_and_keeps_the_mean_and_the_sign_of_the_advantage(advantage, merits):
-    bonuses = tilt(advantage, merits, 0.5)
+    bonuses = advantage_bonuses(advantage, merits, 0.5)
     assert math.fsum(bonuses) == pytest.approx(0, abs=1e-9)
     assert [bonus for _, bonus in sorted(zip(merits, bonuses, strict=True))] == sorted(bonuses)
     assert all((advantage + bonus) * advantage >= 0 for bonus in bonuses)
-    assert tilt(advantage, [1.0] * len(merits), 0.5) == pytest.approx([0] * len(merits), abs=1e-9)
+    assert advantage_bonuses(advantage, [1.0] * len(merits), 0.5) == pytest.approx([0] * len(merits), abs=1e-9)
 
 
 def test_credit_as_advantage_pays_the_last_token_and_tilts_only_edited_lines(tiny_model, tmp_path):

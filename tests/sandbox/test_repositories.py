@@ -11,7 +11,7 @@ import pytest
 
 from repairgym.tasks.diffs import parse_diff, reference_of, write_diff
 from repairgym.tasks.patch import Patch
-from repairgym.tasks.readers.swebench import SweBenchRow
+from repairgym.tasks.readers.published import SweBenchRow
 from repairgym.tasks.task import Task
 from support import git_repository, grade, statuses
 
