@@ -16,7 +16,7 @@ from repairgym.envs.config import EnvConfig
 from repairgym.envs.episodes import EpisodeRequest, run_episodes
 from repairgym.envs.policy import in_order
 from repairgym.envs.repair import repair_env
-from repairgym.jobs.evaluation.replies import EvalConfig, collect_episodes
+from repairgym.jobs.evaluation.run import EvalConfig, collect_episodes
 from repairgym.jobs.store.run_folder import trained_env
 from support import asserts_task
 
