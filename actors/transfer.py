@@ -44,15 +44,6 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Export:
-    """The version of the learner's weights, and the number of chunks that they would be sent in."""
-
-    version: int
-    num_chunks: int
-    frozen_since: int | None
-
-
-@dataclass(frozen=True)
 class Weights:
     """The learner's weights at one version. The large parts are object refs."""
 

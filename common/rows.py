@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from repairgym.common.errors import InputError
+from repairgym.common.errors import InputError, as_input_error
 
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 64 << 20
@@ -50,11 +50,8 @@ def encoding_of(start: bytes) -> str:
 @contextmanager
 def open_data(path: Path) -> Iterator[Any]:
     """Opens a file as bytes, decompressed if it is gzipped. A failure to read it is an InputError."""
-    try:
-        with path.open("rb") as raw:
-            yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    with as_input_error(f"cannot read {path}", OSError, EOFError, zlib.error, UnicodeError), path.open("rb") as raw:
+        yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
 
 
 def data_files(folder: Path, more_suffixes: tuple[str, ...] = ()) -> list[Path]:
@@ -77,12 +74,10 @@ def write_whole(path: Path, parts: Iterable[str]) -> None:
     is_special = path.parent in (Path("/dev"), Path("/dev/fd")) or (path.exists() and not path.is_file())
     target = path if is_special else path.resolve()
     partial = target if is_special else target.with_name(f".{target.name}.{os.getpid()}.partial")
-    try:
+    with as_input_error(f"cannot write {path}", OSError):
         target.parent.mkdir(parents=True, exist_ok=True)
         opener: Any = gzip.open if path.suffix == ".gz" else open
         file = opener(partial, "at" if is_special else "wt", encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
     try:
         with file:
             file.writelines(parts)
@@ -99,15 +94,13 @@ def _parquet_rows(path: Path, stream: IO[bytes]) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
-    try:
+    with as_input_error(f"cannot read {path} as Parquet", pyarrow.ArrowException):
         table = pyarrow.parquet.ParquetFile(stream if path.is_file() else io.BytesIO(stream.read()))
         groups = map(table.metadata.row_group, range(table.num_row_groups))
         if any(group.total_byte_size > MAX_RECORD_BYTES * max(group.num_rows, 1) for group in groups):
             raise InputError(f"{path} has a record larger than {MAX_RECORD_BYTES >> 20} MB")
         for number, fields in enumerate(chain.from_iterable(b.to_pylist() for b in table.iter_batches(64)), 1):
             yield Row(f"{path}, row {number}", fields)
-    except pyarrow.ArrowException as error:
-        raise InputError(f"cannot read {path} as Parquet: {error}") from None
 
 
 def _json_rows(path: Path, text: IO[str]) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from itertools import takewhile
 
 from jinja2 import TemplateError
 
-from repairgym.common.errors import InputError
+from repairgym.common.errors import InputError, as_input_error
 from repairgym.common.storage import local_copy
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import RAW, Messages, Turn
@@ -121,10 +121,8 @@ class Chat:
 
     def _render(self, messages: Messages, *, add_generation_prompt: bool) -> str:
         options = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
-        try:
+        with as_input_error("the model's chat template refuses the prompt", TemplateError):
             return str(self._tokenizer.apply_chat_template(messages, **self._options | options))
-        except TemplateError as error:
-            raise InputError(f"the model's chat template refuses the prompt: {error}") from None
 
     @cached_property
     def _opened_thinking(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from repairgym.common.errors import InputError
+from repairgym.common.errors import InputError, as_input_error
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.patch import Patch, PatchError, split_lines
 from repairgym.tasks.task import Language, Task
@@ -43,10 +43,8 @@ def with_context(
     """
     sources = ChainMap(task.files, tree)  # type: ignore[arg-type]
     patch = reference_of(task)
-    try:
+    with as_input_error(f"the reference of task {task.id} does not apply", PatchError):
         changes = (patch or Patch()).apply(sources)
-    except PatchError as error:
-        raise InputError(f"the reference of task {task.id} does not apply: {error}") from None
     if retrieval == "oracle":
         if patch is None:
             raise InputError(f"oracle retrieval needs a reference, and task {task.id} has none")

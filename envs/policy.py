@@ -49,7 +49,6 @@ class Policy(Protocol):
 
     def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
         """Yields each request's index and its turn, in the order in which they finish."""
-        ...
 
 
 def in_order(results: Iterable[tuple[int, T]]) -> list[T]:

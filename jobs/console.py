@@ -2,8 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -11,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 output = Console(highlight=False, markup=False, emoji=False)
 _LOG_SECONDS = 15
+T = TypeVar("T")
 
 Advance = Callable[[str], None]
 """Counts one more unit, and shows a note beside the bar."""
@@ -42,3 +44,11 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
                 last_logged = now
 
         yield advance
+
+
+def tracked(title: str, items: Iterable[T], total: int) -> Iterator[T]:
+    """Yields the items, and shows how many have been dealt with."""
+    with progress(title, total) as advance:
+        for item in items:
+            yield item
+            advance("")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 import transformers
 
-from repairgym.common.errors import InputError
+from repairgym.common.errors import InputError, as_input_error
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.tokenizer import load_tokenizer
 
@@ -16,13 +16,11 @@ class ClassifierReward:
     def __init__(self, model: str, label: str | None, batch_size: int, device: str) -> None:
         transformers.logging.disable_progress_bar()
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
-        try:
+        with as_input_error(f"cannot load the reward model {model}", OSError, ValueError):
             self._tokenizer = load_tokenizer(model, padding_side="right")
             network, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
                 model, dtype=dtype, output_loading_info=True
             )
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the reward model {model}: {error}") from None
         if loading["missing_keys"]:
             raise InputError(f"{model} is not a trained classifier: it lacks {min(loading['missing_keys'])}")
         self._network, config = network.to(device).eval(), network.config

@@ -11,9 +11,7 @@ from repairgym.sandbox.command import ROOT, BuildError, Outcome
 from repairgym.sandbox.container import ContainerSpec
 from repairgym.sandbox.languages import toolchain
 from repairgym.sandbox.slot import Slot
-from repairgym.tasks.task import Language, Limits, StdioCase, StdioTests, Task
-
-_ENTRIES = {"python": "main.py", "java": "Main.java", "c": "main.c", "cpp": "main.cpp", "javascript": "main.js"}
+from repairgym.tasks.task import MAIN_FILES, Language, Limits, StdioCase, StdioTests, Task
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class ProgramRun:
 
 
 def run_program(program: Program, slot: Slot) -> ProgramRun:
-    entry, began = _ENTRIES[program.language], time.monotonic()
+    entry, began = MAIN_FILES[program.language], time.monotonic()
     texts = {path: data.decode() for path, data in program.files.items() if _is_text(data)} | {entry: program.code}
     blobs = {path: data for path, data in program.files.items() if path not in texts}
     tests = StdioTests(cases=(StdioCase(output=""),))

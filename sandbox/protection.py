@@ -8,7 +8,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-from repairgym.common.errors import InputError
+from repairgym.common.errors import as_input_error
 from repairgym.sandbox.bubblewrap import PYTEST_MODULES
 from repairgym.tasks.diffs import read_whole_diff, reference_of
 from repairgym.tasks.patch import Changes, Patch, PatchError
@@ -61,10 +61,8 @@ def test_changes(task: Task, tree: Mapping[str, str]) -> Changes:
     """What the task's own tests write over its files."""
     if not isinstance(tests := task.tests, SuiteTests):
         return {}
-    try:
+    with as_input_error("the task's own test patch does not apply", PatchError):
         changes = read_whole_diff(tests.patch or "").apply(ChainMap(task.files, tree))  # type: ignore[arg-type]
-    except PatchError as error:
-        raise InputError(f"the task's own test patch does not apply: {error}") from None
     has_report = isinstance(tests, CommandTests) and tests.report is not None
     return {**changes, **tests.files, **({str(vars(tests)["report"]): None} if has_report else {})}
 

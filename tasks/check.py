@@ -11,7 +11,7 @@ from xml.sax.saxutils import quoteattr
 
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.patch import Patch
-from repairgym.tasks.syntax import parse_module
+from repairgym.tasks.syntax import statements_of
 from repairgym.tasks.task import CommandTests, StdioTests, Task
 from repairgym.tasks.verdict import Grader, Submission, Verdict
 
@@ -120,9 +120,6 @@ def _shortcuts(task: Task, sources: Mapping[str, str]) -> Iterator[tuple[str, Pa
 
 def _returning(result: str, path: str, text: str) -> str:
     """The Python file, with each of its functions replaced by one that returns this."""
-    try:
-        body = parse_module(text).body if path.endswith(".py") else []
-    except (SyntaxError, ValueError):
-        return text
+    body = statements_of(text) if path.endswith(".py") else []
     names = [node.name for node in body if isinstance(node, ast.FunctionDef)]
     return text + "".join(f"\ndef {name}(*given, **named):\n    return {result}\n" for name in names)

@@ -13,7 +13,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from repairgym.common.rows import encoding_of
-from repairgym.tasks.syntax import parse_module
+from repairgym.tasks.syntax import nodes_of, statements_of
 
 _LIST = re.compile(r"(?:tests?/)?(?:(\w+)[-_])?requirements(?:[-_./](\w+))?\.txt")
 _NEEDED = ("", "base", "test", "tests", "testing")
@@ -91,10 +91,7 @@ def _setup_cfg(files: Mapping[str, str]) -> Groups:
 
 def _setup_py(files: Mapping[str, str]) -> Groups:
     """Reads those arguments in setup.py that are literals, or names of literals."""
-    try:
-        nodes = list(ast.walk(parse_module(_text(files, "setup.py"))))
-    except (SyntaxError, ValueError):
-        return {}
+    nodes = nodes_of(*statements_of(_text(files, "setup.py")))
     names = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
     given = {}
     for node in nodes:

@@ -4,7 +4,7 @@ import ast
 import re
 from dataclasses import dataclass
 
-from repairgym.tasks.syntax import parse_module
+from repairgym.tasks.syntax import nodes_of, statements_of
 
 _COMMENT_OR_STRING = re.compile(r"""//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|`[^`]*`""")
 _HEADER = re.compile(r"(\w+)\s*(?:=\s*(?:function\s*)?)?\((?:[^()]|\([^()]*\))*\)[\w\s,.=>]*$")
@@ -36,10 +36,7 @@ def find_functions(text: str, language: str) -> list[Function]:
 
 
 def _python_extents(text: str) -> list[tuple[str, int, int]]:
-    try:
-        nodes = ast.walk(parse_module(text))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return []
+    nodes = nodes_of(*statements_of(text))
     functions = (node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
     return [(node.name, node.lineno, node.end_lineno or node.lineno) for node in functions]
 

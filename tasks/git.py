@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common.errors import InfrastructureError, InputError, as_input_error
 
 # These turn off features that would write under .git.
 _SETTINGS = ("-c", "core.splitIndex=false", "-c", "core.fsmonitor=false")
@@ -53,10 +53,8 @@ class Git:
         return git
 
     def resolve(self, revision: str) -> str:
-        try:
+        with as_input_error(f"cannot read commit {revision}", InputError):
             return self._text("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip()
-        except InputError as error:
-            raise InputError(f"cannot read commit {revision}: {error}") from None
 
     def log(self, revisions: str) -> list[Commit]:
         """Lists the commits, newest first."""

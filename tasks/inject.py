@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from repairgym.common.errors import InputError
+from repairgym.common.errors import InputError, as_input_error
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.mutations import mutate, mutations
 from repairgym.tasks.patch import Patch, PatchError
@@ -64,10 +64,8 @@ def inject_bugs(programs: Sequence[Task], grader: Grader, per_program: int, seed
 def _repaired(task: Task) -> Task:
     if task.repository is not None:
         raise InputError(f"task {task.id} is in a repository; bugs can be injected only into a task's own files")
-    try:
+    with as_input_error(f"the reference of task {task.id} does not apply", PatchError):
         files = {**task.files, **(reference_of(task) or Patch()).apply(task.files)}
-    except PatchError as error:
-        raise InputError(f"the reference of task {task.id} does not apply: {error}") from None
     kept = {path: text for path, text in files.items() if text is not None}
     return task.model_copy(update={"files": kept, "reference_patch": None})
 

@@ -1,11 +1,10 @@
 """Small changes that put a bug in a Python program and leave the rest of its text alone."""
 
 import ast
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from repairgym.tasks.syntax import parse_module
+from repairgym.tasks.syntax import line_offsets, parse_module
 
 _OPERATORS: dict[type[ast.AST], tuple[str, tuple[str, ...]]] = {
     ast.Add: ("+", ("-", "*")),
@@ -48,7 +47,7 @@ class Mutation:
 def mutations(source: str) -> list[Mutation]:
     """Every mutation of the program, in order of position. Raises SyntaxError."""
     data = source.encode()
-    line_starts = [0, *(match.end() for match in re.finditer(rb"\r\n|\r|\n", data))]
+    line_starts = line_offsets(data)
 
     def start(node: ast.expr) -> int:
         return line_starts[node.lineno - 1] + node.col_offset

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
-from repairgym.common.errors import InputError
+from repairgym.common.errors import InputError, as_input_error
 from repairgym.common.rows import Row, data_files, read_rows, write_rows
 from repairgym.common.schema import validating
 from repairgym.tasks.readers.defects4j import defects4j_tasks
@@ -60,10 +60,8 @@ def _locate(source: str) -> tuple[Iterable[Task], list[Path]]:
         return defects4j_tasks(project, bugs.split(",") if bugs else []), []
     folder, language = (Path(scheme).expanduser(), rest) if rest in ("python", "java") else (path, None)
     if folder.is_dir():
-        try:
+        with as_input_error(str(folder), ValueError):
             tasks = tree_tasks(folder)
-        except ValueError as error:
-            raise InputError(f"{folder}: {error}") from None
         if tasks or language is None:
             return [task for task in tasks if language in (None, task.language)], [] if tasks else data_files(folder)
     return [], source_files(source)
@@ -98,11 +96,8 @@ def _builtin(source: str) -> list[Task]:
 
 
 def _task(row: Row) -> Task:
-    try:
-        with validating(row.place):
-            return task_from_fields(row.non_null)
-    except ValueError as error:
-        raise InputError(f"{row.place}: {error}") from None
+    with as_input_error(row.place, ValueError), validating(row.place):
+        return task_from_fields(row.non_null)
 
 
 def _hub_files(source: str) -> list[Path]:

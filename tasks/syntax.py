@@ -1,6 +1,7 @@
 """Parses Python, from any thread."""
 
 import ast
+import re
 import threading
 
 _LOCK = threading.RLock()
@@ -10,6 +11,24 @@ _LOCK = threading.RLock()
 def parse_module(source: str | bytes) -> ast.Module:
     with _LOCK:
         return ast.parse(source)
+
+
+def try_parse(source: str) -> ast.Module | None:
+    """Returns None for source that this Python cannot parse. The sandbox's may be newer, and still run it."""
+    try:
+        return parse_module(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def statements_of(source: str) -> list[ast.stmt]:
+    """The top-level statements, or none if the source cannot be parsed."""
+    return tree.body if (tree := try_parse(source)) else []
+
+
+def line_offsets(data: bytes) -> list[int]:
+    """Where each line starts, which turns a node's line and column into an offset."""
+    return [0, *(match.end() for match in re.finditer(rb"\r\n|\r|\n", data))]
 
 
 def parse_expression(source: str) -> ast.Expression:

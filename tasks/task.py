@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from repairgym.common.schema import Record
-from repairgym.tasks.syntax import nodes_of, parse_module
+from repairgym.tasks.syntax import nodes_of, statements_of
 
 
 @lru_cache(maxsize=4096)
@@ -26,6 +26,7 @@ RelativePath = Annotated[str, AfterValidator(check_path)]
 Identifier = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 Language = Literal["python", "java", "c", "cpp", "javascript"]
 Line = Annotated[str, Field(min_length=1, pattern=r"^[^\x00\t\r\n]*$")]
+MAIN_FILES = {"python": "main.py", "java": "Main.java", "c": "main.c", "cpp": "main.cpp", "javascript": "main.js"}
 _ALIASES = {"c++": "cpp", "js": "javascript", "python3": "python", "py": "python"}
 
 
@@ -270,12 +271,9 @@ def _why_vacuous(case: str, language: Language) -> str | None:
         return "the case is empty"
     if language != "python" or ("def " not in case and "__main__" not in case):
         return None
-    try:
-        tree = parse_module(case)
-    except SyntaxError:
-        return None  # It fails in the sandbox, whose Python may be newer than ours.
-    used = {node.id for node in nodes_of(tree) if isinstance(node, ast.Name)}
-    for node in tree.body:
+    statements = statements_of(case)
+    used = {node.id for node in nodes_of(*statements) if isinstance(node, ast.Name)}
+    for node in statements:
         if isinstance(node, ast.If) and "'__main__'" in ast.unparse(node.test):
             return "a case does not run as __main__, so what it guards with that would be skipped"
         if isinstance(node, ast.ClassDef) and any("TestCase" in ast.unparse(base) for base in node.bases):

@@ -127,15 +127,15 @@ class LearnerGroup:
         """
         with self._lock:
             scored = probe and Probe(probe[0], self.ranks.score(probe[0]), probe[1])
-            plan = self.ranks.plan_export()
-            kept = self._frozen.get(plan.frozen_since, [])
+            version, frozen_since, num_chunks = self.ranks.plan_export()
+            kept = self._frozen.get(frozen_since, [])
             needs_chunks = with_chunks and not kept
-            options = {"num_returns": 2 + plan.num_chunks * needs_chunks}
+            options = {"num_returns": 2 + num_chunks * needs_chunks}
             refs = [actor.export.options(**options).remote(needs_chunks) for actor in self._actors]
             self._await([receipt for receipt, *_ in refs], self._config.deadline_seconds, "the learner's weights")
             _, adapter, *chunks = refs[0]
-            self._frozen = {} if plan.frozen_since is None else {plan.frozen_since: kept or chunks}
-        return Weights(plan.version, plan.frozen_since, (kept or chunks) if with_chunks else [], adapter, scored)
+            self._frozen = {} if frozen_since is None else {frozen_since: kept or chunks}
+        return Weights(version, frozen_since, (kept or chunks) if with_chunks else [], adapter, scored)
 
     def send_between_gpus(self, route: Route, merged: bool) -> None:
         """Sends the weights from device to device. `merged` says whether the adapter is added to them."""

@@ -42,9 +42,8 @@ from repairgym.actors.learner.passes import Passes
 from repairgym.actors.learner.policy_gradient import Grpo, Ppo
 from repairgym.actors.learner.saving import save_policy
 from repairgym.actors.learner.weights import Weight, plan_chunks, policy_weights
-from repairgym.actors.transfer import Export
 from repairgym.common.cache import cache_folder
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common.errors import InfrastructureError, InputError, as_input_error
 from repairgym.common.storage import copy_folder, is_remote, local_copy, writable
 from repairgym.envs.policy import Turn
 from repairgym.rewards.model_card import HEAD_FILE
@@ -85,13 +84,11 @@ class Learner:
         self._objective = _OBJECTIVES.get(type(objective), Objective)(objective)
         self._num_stages += 1
         config, settings = self._config, distributed.deepspeed_settings(self._config, objective)
-        try:
+        with as_input_error(f"cannot load the model {model}", OSError, ValueError):
             kernels = self._choose_kernels()
             self._sharded_loading = HfDeepSpeedConfig(settings)  # While it lives, ZeRO-3 models are loaded in shards.
             torch.manual_seed(seed)
             self._networks = Networks(self._model, config, self._objective.needs, kernels)
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the model {model}: {error}") from None
         self._optimizer = _make_optimizer(self._networks, objective)
         self._peak_lrs = [group["lr"] for group in self._optimizer.param_groups]
         self._engine = distributed.start_engine(self._networks, self._optimizer, settings)
@@ -162,9 +159,9 @@ class Learner:
     def weights(self) -> list[Weight]:
         return policy_weights(self._networks.policy)
 
-    def plan_export(self) -> Export:
-        frozen_since = self._num_stages if self._config.lora else None
-        return Export(self.version, len(plan_chunks(self.weights())), frozen_since)
+    def plan_export(self) -> tuple[int, int | None, int]:
+        """The `version` and `frozen_since` of the `Weights`, and the number of their chunks."""
+        return self.version, self._num_stages if self._config.lora else None, len(plan_chunks(self.weights()))
 
     def export_chunks(self) -> Iterator[Chunk]:
         """Yields the weights without the adapter. All ranks gather them, but only rank 0's chunks hold anything."""

@@ -22,15 +22,12 @@ class Decoder(Protocol):
 
     def start(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
         """Makes each prompt a row, and returns the logits after it."""
-        ...
 
     def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
         """Extends each row in `parents`, which is sorted, by a token, and returns the logits. Other rows end."""
-        ...
 
     def logits_of(self, token_ids: tuple[int, ...]) -> Tensor:
         """The logits after every token of one text. Nothing is cached."""
-        ...
 
 
 class RowDecoder:

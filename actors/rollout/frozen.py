@@ -13,7 +13,7 @@ from repairgym.actors.group import Group
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import ModelSource, Sampler, make_sampler
-from repairgym.common.errors import InputError
+from repairgym.common.errors import InputError, as_input_error
 from repairgym.common.schema import Record
 from repairgym.common.storage import local_copy
 from repairgym.envs.chat import Chat
@@ -104,11 +104,9 @@ def _local_policy(model: str, env: EnvConfig, config: RolloutConfig) -> LocalPol
         from transformers import AutoConfig
 
         wanted, folder = env.max_prompt_tokens + env.max_reply_tokens, local_copy(model)
-        try:
+        with as_input_error(f"cannot load the model {model}", OSError, ValueError):
             context = getattr(AutoConfig.from_pretrained(folder).get_text_config(), "max_position_embeddings", wanted)
             return make_sampler(config, ModelSource(folder, min(wanted, context)))
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot load the model {model}: {error}") from None
 
     return LocalPolicy(Chat(model, env), load_sampler, env.max_reply_tokens, config.max_samples)
 

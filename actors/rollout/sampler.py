@@ -67,17 +67,14 @@ class Sampler(Protocol):
 
     def load_weights(self, version: int, chunks: Iterable["Chunk"]) -> None:
         """Replaces all the weights. A tensor that is unknown, missing or of the wrong shape raises."""
-        ...
 
     def load_adapter(self, version: int, adapter: "Adapter") -> None: ...
 
     def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:
         """The log-probability of each token after the first, at a temperature of 1."""
-        ...
 
     def sleep(self) -> None:
         """Frees the GPU's memory for other roles, until the next call."""
-        ...
 
 
 def make_sampler(config: RolloutConfig, model: ModelSource) -> Sampler:

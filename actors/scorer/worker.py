@@ -8,13 +8,13 @@ import numpy as np
 
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.group import Group, GroupSummary, SampleReport
-from repairgym.common.errors import InputError
+from repairgym.common.errors import InputError, as_input_error
 from repairgym.envs.chat import Chat
 from repairgym.envs.env import Env
 from repairgym.envs.episodes import Episode
 from repairgym.envs.policy import Turn
 from repairgym.rewards.attempt import Credit, Reward, Score
-from repairgym.rewards.credit import placed_credits, token_bonuses, token_rewards
+from repairgym.rewards.credit import placed_credits, token_credit
 from repairgym.rewards.examples import Ranking
 from repairgym.rewards.registry import RewardConfig, make_reward
 from repairgym.rewards.rules import leak_of
@@ -97,18 +97,14 @@ class Scorer:
 
 def _apply_scores(episode: Episode, scores: dict[RewardConfig, Score]) -> tuple[Trajectory, SampleReport]:
     attempt, (*earlier, last) = episode.attempt, episode.turns
-    totals, bonuses = np.zeros((2, len(last.action_ids)))
-    parts, credits = {}, list[Credit]()
+    totals, parts, credits = np.zeros((2, len(last.action_ids))), {}, list[Credit]()
     for config, score in scores.items():
-        try:
-            rewards = config.weight * token_rewards(score, last.token_ends)
-        except ValueError as error:
-            raise InputError(f"the reward {config.label}, on task {attempt.task.id}: {error}") from None
-        totals += rewards
-        bonuses += config.weight * token_bonuses(score, last.token_ends)
-        parts[config.label] = float(rewards.sum())
+        with as_input_error(f"the reward {config.label}, on task {attempt.task.id}", ValueError):
+            placed = config.weight * token_credit(score, last.token_ends)
+        totals += placed
+        parts[config.label] = float(placed[0].sum())
         credits += placed_credits(score, config.weight)
-    trajectory = Trajectory.of(episode.turns, totals, bonuses)
+    trajectory = Trajectory.of(episode.turns, *totals)
     sampling = (trajectory.num_actions, last.stop_reason, episode.turns[0].policy_version)
     report = SampleReport(attempt.text, attempt.reply.form, attempt.verdict, parts, *sampling, credits=tuple(credits))
     if attempt.edits:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common.errors import InfrastructureError, InputError, as_input_error
 from repairgym.jobs.cli import options
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def check(
     address: options.Address = None,
 ) -> None:
     """List the tasks that are flaky or broken. Each bug must fail and each known fix must pass, twice over."""
-    from repairgym.jobs.console import progress, say
+    from repairgym.jobs.console import say, tracked
     from repairgym.jobs.evaluation.grade import describe
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.sandbox.environments import Environments
@@ -42,12 +42,10 @@ def check(
     from repairgym.tasks.sources import load_tasks, save_tasks
 
     options.refuse_to_overwrite(out, tasks)
-    loaded, checks = load_tasks(tasks), []
+    loaded = load_tasks(tasks)
     config = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts, cache_size=0)
-    with open_grader(config, loaded, address) as grader, progress("checking", len(loaded)) as advance:
-        for each in check_tasks(loaded, grader):
-            checks.append(each)
-            advance("")
+    with open_grader(config, loaded, address) as grader:
+        checks = list(tracked("checking", check_tasks(loaded, grader), len(loaded)))
         if shortcuts:
             environments, sound = Environments(config), [each.task for each in checks if each.finding == "sound"]
             tried = find_weak(sound, grader, lambda task: environments.prepare(task).tree)
@@ -241,10 +239,8 @@ def _project(folder: Path, setup: str | None, venv: Path | None, pytest_args: st
     from repairgym.jobs.datasets.mining.project import Project
     from repairgym.tasks.git import Git
 
-    try:
+    with as_input_error("--pytest-args", ValueError):
         arguments = tuple(shlex.split(pytest_args or ""))
         if not all(each and each.isprintable() for each in arguments):
             raise ValueError("an argument is empty, or holds a tab or a line end")
-    except ValueError as error:
-        raise InputError(f"--pytest-args: {error}") from None
     return Project(Git.at(folder), setup, venv, arguments)

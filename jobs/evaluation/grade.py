@@ -8,7 +8,7 @@ from typing import Literal
 
 from repairgym.common.errors import InputError
 from repairgym.common.rows import FORMAT_VERSION, write_rows
-from repairgym.jobs.console import progress
+from repairgym.jobs.console import progress, tracked
 from repairgym.jobs.store.results import verdict_row
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.patch import Patch
@@ -67,12 +67,8 @@ def grade_to_file(submissions: Iterable[Submission], count: int, grader: Grader,
 
 def grade_all(submissions: Sequence[Submission], grader: Grader, title: str) -> list[Verdict]:
     """Grades with a progress bar. Raises InfrastructureError if the sandbox failed on a submission."""
-    verdicts = []
-    with progress(title, len(submissions)) as advance:
-        for submission, verdict in zip(submissions, grader.grade(submissions), strict=True):
-            verdicts.append(verdict.or_raise(submission.task))
-            advance("")
-    return verdicts
+    verdicts = tracked(title, grader.grade(submissions), len(submissions))
+    return [verdict.or_raise(each.task) for each, verdict in zip(submissions, verdicts, strict=True)]
 
 
 def describe(statuses: Counter[str]) -> str:

@@ -6,7 +6,7 @@ from functools import partial
 from repairgym.envs.context import hides_the_repair, with_context
 from repairgym.envs.env import Env
 from repairgym.envs.policy import CountTokens
-from repairgym.jobs.console import progress, say
+from repairgym.jobs.console import say, tracked
 from repairgym.sandbox.environments import Environments
 from repairgym.tasks.task import Task
 
@@ -14,12 +14,8 @@ from repairgym.tasks.task import Task
 def add_context(tasks: Sequence[Task], env: Env, count: CountTokens, environments: Environments) -> list[Task]:
     fits = partial(env.fits, count_tokens=count)
     waiting = [task for task in tasks if task.repository is not None and task.context is None]
-    done = {}
-    if waiting:
-        with progress(f"choosing code ({env.config.retrieval})", len(waiting)) as advance:
-            for task in waiting:
-                done[task.id] = with_context(task, environments.prepare(task).tree, env.config.retrieval, fits)
-                advance("")
+    chosen = tracked(f"choosing code ({env.config.retrieval})", waiting, len(waiting)) if waiting else ()
+    done = {task.id: with_context(task, environments.prepare(task).tree, env.config.retrieval, fits) for task in chosen}
     if num_hidden := sum(map(hides_the_repair, done.values())):
         remedy = "a higher `max_prompt_tokens`" + " or `oracle` retrieval" * (env.config.retrieval != "oracle")
         say(f"{num_hidden} of {len(done)} prompts lack code that their reference changes; {remedy} would show more")

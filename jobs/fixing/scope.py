@@ -6,7 +6,7 @@ import warnings
 from pathlib import PurePosixPath
 
 from repairgym.jobs.fixing.source import Source
-from repairgym.tasks.syntax import parse_module
+from repairgym.tasks.syntax import try_parse
 
 _TEST_PATH = re.compile(
     r"(^|/)(tests?|testing|specs?|__tests__|__mocks__)/"
@@ -51,10 +51,7 @@ def keeps_checks(before: Source, text: str) -> bool:
 
 def parse_python(text: str) -> ast.Module | None:
     with warnings.catch_warnings(action="ignore"):
-        try:
-            return parse_module(text)
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return None
+        return try_parse(text)
 
 
 def _python_checks(text: str) -> set[str] | None:

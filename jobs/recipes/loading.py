@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
-
 from repairgym.common.errors import InputError
-from repairgym.common.schema import Record, explain, suggest
+from repairgym.common.schema import Record, suggest, validating
 from repairgym.common.yaml_text import parse_yaml
 from repairgym.jobs.recipes.schema import Recipe
 
@@ -36,10 +34,8 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 def overridden(kind: type[_Config], data: dict[str, Any], overrides: Sequence[str], source: str) -> _Config:
     for override in overrides:
         _override(data, override)
-    try:
+    with validating(source):
         return kind.model_validate(data)
-    except ValidationError as error:
-        raise InputError(f"{source}: {explain(error)}") from None
 
 
 def _override(data: dict[str, Any], override: str) -> None:

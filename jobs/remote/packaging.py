@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from repairgym.actors.rollout.frozen import resolve_model_path
-from repairgym.common.errors import InputError
+from repairgym.common.errors import InputError, as_input_error
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.tasks.sources import load_tasks, save_tasks
@@ -74,11 +74,8 @@ def _pack_tasks(source: str, folder: Path) -> str:
 
 
 def _pack_file(path: Path, folder: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            name = f"carried/{hashlib.file_digest(file, 'sha256').hexdigest()[:12]}-{path.name}"
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    with as_input_error(f"cannot read {path}", OSError), path.open("rb") as file:
+        name = f"carried/{hashlib.file_digest(file, 'sha256').hexdigest()[:12]}-{path.name}"
     shutil.copyfile(path, folder / name)
     return name
 
@@ -93,10 +90,8 @@ def _pack_module(module: str, folder: Path) -> None:
         return
     _copy(path, folder / path)
     for source in sources:
-        try:
+        with as_input_error(f"cannot read the code {source}", SyntaxError, ValueError):
             nodes = list(ast.walk(parse_module(source.read_bytes())))
-        except (SyntaxError, ValueError) as error:
-            raise InputError(f"cannot read the code {source}: {error}") from None
         for node in nodes:
             if isinstance(node, ast.Import):
                 for alias in node.names:

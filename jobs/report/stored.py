@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from repairgym.common.errors import InputError
-from repairgym.common.schema import explain
+from repairgym.common.errors import InputError, as_input_error
+from repairgym.common.schema import validating
 from repairgym.common.yaml_text import parse_yaml
 from repairgym.rewards.attempt import Credit
 
@@ -169,12 +169,10 @@ class StoredRecipe(_Versioned):
 
 
 def read_document(path: Path, kind: type[_Model]) -> _Model:
-    try:
+    with as_input_error(f"cannot read {path}", OSError, ValueError, RecursionError):
         content = path.read_bytes()
         fields = parse_yaml(content, str(path)) if path.suffix == ".yaml" else json.loads(content)
         return validated(fields, kind, str(path))
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def read_log(path: Path, kind: type[_Model]) -> Iterator[_Model]:
@@ -198,10 +196,8 @@ def count_lines(path: Path) -> int:
 
 
 def validated(fields: Any, kind: type[_Model], place: str) -> _Model:
-    try:
+    with validating(place):
         return kind.model_validate(fields)
-    except ValidationError as error:
-        raise InputError(f"{place}: {explain(error)}") from None
 
 
 def read_settings(path: Path) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from repairgym.actors.learner.config import LoraConfig
 from repairgym.actors.rollout.frozen import resolve_model_path
-from repairgym.common.errors import InputError
+from repairgym.common.errors import InputError, as_input_error
 from repairgym.common.storage import local_copy
 from repairgym.jobs.recipes.schema import ScratchModel
 
@@ -42,10 +42,8 @@ class ModelSize:
 def read_config(model: str) -> Any:
     from transformers import AutoConfig
 
-    try:
+    with as_input_error(f"cannot load the model {model}", OSError, ValueError):
         return AutoConfig.from_pretrained(local_copy(resolve_model_path(model), weights=False))
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load the model {model}: {error}") from None
 
 
 @cache

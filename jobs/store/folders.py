@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from repairgym.common.errors import InputError
+from repairgym.common.errors import InputError, as_input_error
 from repairgym.common.rows import FORMAT_VERSION, write_whole
 
 
@@ -17,11 +17,9 @@ def exclusive_folder(path: Path, *, marker: str, kind: str, name: str | None = N
     """Locks a folder for this process. It must be new, empty or hold our `marker`, so no user's file is lost."""
     if path.is_dir() and not (path / marker).exists() and any(path.iterdir()):
         raise InputError(f"{path} is not empty and is not {kind}; choose another")
-    try:
+    with as_input_error(f"cannot use {path} as {kind}", OSError):
         path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDONLY)
-    except OSError as error:
-        raise InputError(f"cannot use {path} as {kind}: {error.strerror}") from None
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -40,10 +38,8 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_json(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
-    try:
+    with as_input_error(f"{path} is damaged", ValueError):
         content: dict[str, Any] = json.loads(path.read_text())
-    except ValueError as error:
-        raise InputError(f"{path} is damaged: {error}") from None
     if (version := content.pop("version", None)) != FORMAT_VERSION:
         raise InputError(f"{path} has format version {version}; this release reads version {FORMAT_VERSION}")
     return content

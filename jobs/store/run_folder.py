@@ -19,7 +19,7 @@ from repairgym.envs.config import EnvConfig
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE
-from repairgym.jobs.store.credit_rules import as_first_stored, inherit_rules
+from repairgym.jobs.store.credit_rules import inherit_rules
 from repairgym.jobs.store.folders import exclusive_folder, read_json, write_json
 from repairgym.jobs.store.mirror import Mirror
 
@@ -84,7 +84,8 @@ class RunFolder:
     def adopt(self, recipe: Recipe, discarded: list[str]) -> None:
         """Stores the recipe, unless it contradicts work that is here and is not about to be `discarded`."""
         if self.recipe.exists():
-            stored = as_first_stored(load_recipe(self.recipe))
+            stored = load_recipe(self.recipe)
+            stored = inherit_rules(stored, stored, stored.named_stages)
             kept = [name for name in (BASE, *stored.named_stages) if name not in discarded and self._has_work(name)]
             old, new = (self._locked_settings(each, kept) for each in (stored, recipe))
             if changed := next((key for key in old if old[key] != new.get(key)), None):
@@ -111,7 +112,7 @@ class RunFolder:
         """A stage that has begun goes on with its own rule for partial credit, unless the recipe gives one."""
         if not self.recipe.exists():
             return recipe
-        stored = as_first_stored(load_recipe(self.recipe))
+        stored = load_recipe(self.recipe)
         begun = [name for name in stored.named_stages if name not in discarded and self._has_work(name)]
         return inherit_rules(recipe, stored, begun)
 

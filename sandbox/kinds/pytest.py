@@ -14,7 +14,7 @@ from repairgym.sandbox.command import HARNESS, ROOT, Command
 from repairgym.sandbox.container import ContainerError, guest_source
 from repairgym.sandbox.reports import MAX_TESTS, printable, require_checks, required_results, run_harness
 from repairgym.tasks.diffs import read_diff
-from repairgym.tasks.syntax import parse_module
+from repairgym.tasks.syntax import statements_of
 from repairgym.tasks.task import PytestTests
 from repairgym.tasks.verdict import SKIPPED, TestResult
 
@@ -58,7 +58,7 @@ def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
     for path in paths:
         is_silent = not any(name.startswith(f"{path}::") for name in found)
         if is_silent or path in broken:
-            found += _written_tests(path, candidate.read(path) or "")
+            found += _written_tests(path, statements_of(candidate.read(path) or ""))
     if broken and not any(name not in finished.results for name in found):
         found += broken
     return required_results(candidate, finished, found, _aliases)
@@ -75,7 +75,8 @@ def _has_too_many(baseline: Candidate) -> bool:
 
 
 def expected_tests(tests: PytestTests) -> list[str]:
-    return [name for path in _test_paths(tests) for name in _written_tests(path, tests.files.get(path, ""))]
+    sources = {path: tests.files.get(path, "") for path in _test_paths(tests)}
+    return [name for path, source in sources.items() for name in _written_tests(path, statements_of(source))]
 
 
 def _aliases(name: str) -> list[str]:
@@ -91,18 +92,11 @@ def _test_paths(tests: PytestTests) -> list[str]:
     return usual or [path for path in given if PurePosixPath(path).name not in ("conftest.py", "__init__.py")]
 
 
-def _written_tests(path: str, source: str) -> list[str]:
-    """The tests that a file appears to hold, for when pytest cannot load it."""
-    try:
-        return list(_names(path, parse_module(source).body))
-    except (SyntaxError, ValueError):
-        return []
-
-
-def _names(prefix: str, statements: list[ast.stmt]) -> Iterator[str]:
+def _written_tests(prefix: str, statements: list[ast.stmt]) -> Iterator[str]:
+    """The tests that a file or class appears to hold, for when pytest cannot load it."""
     for node in statements:
         if isinstance(node, ast.ClassDef) and (node.name.startswith("Test") or node.bases):
-            yield from _names(f"{prefix}::{node.name}", node.body)
+            yield from _written_tests(f"{prefix}::{node.name}", node.body)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name.startswith("test"):
             count = 1
             for decorator in node.decorator_list:

@@ -1,10 +1,11 @@
-"""One module for each language, named after it, that satisfies `Toolchain`."""
+"""A `Toolchain` for each language. It is the module of that name, except that C and C++ share `native`."""
 
 from importlib import import_module
 from typing import Protocol, cast
 
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import Command
+from repairgym.sandbox.languages.native import COMPILERS
 from repairgym.sandbox.reports import Harness
 from repairgym.tasks.task import AssertTests, Language
 
@@ -23,4 +24,4 @@ class Toolchain(Protocol):
 
 
 def toolchain(language: Language) -> Toolchain:
-    return cast(Toolchain, import_module(f"{__name__}.{language}"))
+    return cast(Toolchain, COMPILERS.get(language) or import_module(f"{__name__}.{language}"))

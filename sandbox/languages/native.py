@@ -18,7 +18,7 @@ _MAIN = re.compile(r"\bint\s+main\s*\(\s*(void)?\s*\)")
 class Native:
     """A `Toolchain` for a compiler with gcc's command line."""
 
-    compiler: str
+    TOOLS: tuple[str]
     suffixes: tuple[str, ...]
     default_flags: tuple[str, ...]
 
@@ -52,9 +52,15 @@ class Native:
         task = candidate.task
         others = [f"{ROOT}/{path}" for path in candidate.paths(self.suffixes) if path != task.entry_path]
         flags = self.default_flags if task.compile_flags is None else task.compile_flags
-        argv = (self.compiler, "-o", _BINARY, f"-I{ROOT}", main, *others, *flags)
+        argv = (*self.TOOLS, "-o", _BINARY, f"-I{ROOT}", main, *others, *flags)
         blobs = candidate.build(Command(argv=argv, files=files, collect=(_BINARY,)))
         return Command(argv=(_BINARY,), blobs=blobs, runtime_mb=16)
+
+
+COMPILERS = {
+    "c": Native(("gcc",), (".c",), ("-O1", "-w", "-lm")),
+    "cpp": Native(("g++",), (".cpp", ".cc", ".cxx"), ("-std=c++17", "-O1", "-w")),
+}
 
 
 def _as_function(name: str, case: str) -> str:

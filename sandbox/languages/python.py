@@ -2,7 +2,6 @@
 
 import ast
 import json
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +15,7 @@ from repairgym.sandbox.languages.python_names import Names, names_of
 from repairgym.sandbox.reports import Harness
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.patch import PatchError
-from repairgym.tasks.syntax import parse_module
+from repairgym.tasks.syntax import line_offsets, statements_of
 from repairgym.tasks.task import AssertTests, Task
 
 TOOLS = ()
@@ -105,14 +104,10 @@ def _fork(candidate: Candidate, job: dict[str, object]) -> Command:
 @lru_cache(maxsize=8192)
 def guard_comparisons(source: str) -> str:
     """Turns `f(x) == 3` into `__honest__(f(x)) == 3`, which notices an object that equals everything."""
-    try:
-        tree = parse_module(source)
-    except (SyntaxError, ValueError, RecursionError):
-        return source
     data = source.encode()
-    line_starts = [0, *(match.end() for match in re.finditer(rb"\r\n|\r|\n", data))]
+    line_starts = line_offsets(data)
     insertions = []
-    pending: list[ast.AST] = [tree]
+    pending: list[ast.AST] = [*statements_of(source)]
     while pending:
         node = pending.pop()
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.In):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from repairgym.tasks.syntax import nodes_of, parse_module
+from repairgym.tasks.syntax import nodes_of, statements_of, try_parse
 
 _PURE_MODULES = frozenset(
     """__future__ array bisect cmath collections copy datetime decimal fractions functools hashlib heapq itertools json
@@ -41,12 +41,12 @@ class Names:
 @lru_cache(maxsize=4096)
 def names_of(tests: tuple[str, ...], prelude: str, codes: tuple[str, ...], own_modules: frozenset[str]) -> Names:
     """Groups the tests' names. `codes` are the entry file as the task gives it and as its reference, if any, does."""
-    test_trees, prelude_tree = [_parse(source) for source in tests], _parse(prelude)
+    test_trees, prelude_tree = [try_parse(source) for source in tests], try_parse(prelude)
     helpers = [node for node in (prelude_tree or _EMPTY).body if not isinstance(node, ast.Import | ast.ImportFrom)]
     test_nodes = nodes_of(*filter(None, test_trees))
     nodes = [*test_nodes, *nodes_of(*helpers)]
     used = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    code_statements = [node for code in codes for node in (_parse(code) or _EMPTY).body]
+    code_statements = [node for code in codes for node in statements_of(code)]
     imports = list(_imports([*(prelude_tree or _EMPTY).body, *code_statements]))
     defined = {"".join(pair) for code in codes for pair in _DEFINITION.findall(code)}
     defined |= {name for name, module, _ in imports if module in own_modules}
@@ -75,13 +75,6 @@ def names_of(tests: tuple[str, ...], prelude: str, codes: tuple[str, ...], own_m
         tuple(sorted(modules)),
         "\n".join([*dict.fromkeys(lines), *map(ast.unparse, helpers)]) if is_separable else None,
     )
-
-
-def _parse(source: str) -> ast.Module | None:
-    try:
-        return parse_module(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
 
 
 def _imports(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, str, str]]:

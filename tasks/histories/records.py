@@ -6,15 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from repairgym.common.schema import Record
-from repairgym.tasks.task import Identifier, Language, Limits, Line, Task, Tests
-
-_FILES: dict[Language, str] = {
-    "python": "main.py",
-    "java": "Main.java",
-    "c": "main.c",
-    "cpp": "main.cpp",
-    "javascript": "main.js",
-}
+from repairgym.tasks.task import MAIN_FILES, Identifier, Language, Limits, Line, Task, Tests
 
 
 class Problem(Record):
@@ -81,4 +73,4 @@ class Log:
 
 
 def files_of(language: Language, code: str) -> dict[str, str]:
-    return {_FILES[language]: code}
+    return {MAIN_FILES[language]: code}

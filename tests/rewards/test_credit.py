@@ -4,7 +4,11 @@ from hypothesis import strategies as st
 
 from repairgym.envs.chat import Chat
 from repairgym.rewards.attempt import Credit
-from repairgym.rewards.credit import token_rewards
+from repairgym.rewards.credit import token_credit
+
+
+def token_rewards(score, token_ends):
+    return token_credit(score, token_ends)[0]
 
 
 @pytest.fixture(scope="module")

@@ -5,11 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import ValidationError
-
 from repairgym.common.errors import InputError
 from repairgym.common.rows import read_rows, write_rows
-from repairgym.common.schema import Record, explain
+from repairgym.common.schema import Record, validating
 from repairgym.jobs.store.folders import exclusive_folder, read_json, write_json
 from repairgym.jobs.store.jsonl import digest
 from repairgym.tasks.histories.records import Pair, Problem
@@ -60,10 +58,8 @@ class DataFolder:
     def read(self, name: str, kind: type[Stored]) -> list[Stored]:
         path, records = self.path / f"{name}.jsonl", []
         for row in read_rows(path) if path.exists() else ():
-            try:
+            with validating(row.place):
                 records.append(kind.model_validate(row.fields))
-            except ValidationError as error:
-                raise InputError(f"{row.place}: {explain(error)}") from None
         return records
 
     def write(self, name: str, records: Iterable[Record]) -> None:

@@ -26,7 +26,7 @@ from repairgym.sandbox.coverage import measure_coverage
 from repairgym.tasks.git import Snapshot
 from repairgym.tasks.inject import NUM_ROUNDS
 from repairgym.tasks.mutations import Mutation, mutate, mutations
-from repairgym.tasks.syntax import parse_module
+from repairgym.tasks.syntax import try_parse
 from repairgym.tasks.task import Limits, PytestTests, Repository, Task
 from repairgym.tasks.verdict import Grader
 
@@ -126,13 +126,9 @@ def _module(test: str) -> str:
 
 
 def _sites(path: str, source: str, covered: Mapping[int, object]) -> list[_MutationSite]:
-    if not is_text(code := source.removeprefix(_BOM)):
+    if not is_text(code := source.removeprefix(_BOM)) or (tree := try_parse(code)) is None:
         return []
-    try:
-        owners = dict(_functions(parse_module(code), ""))
-    except SyntaxError:  # The sandbox's Python may be newer than ours.
-        return []
-    numbered = enumerate(mutations(code))
+    owners, numbered = dict(_functions(tree, "")), enumerate(mutations(code))
     return [_MutationSite(path, owners[m.line], n, m) for n, m in numbered if m.line in covered and m.line in owners]
 
 

@@ -9,7 +9,7 @@ from repairgym.cluster.calls import Call
 from repairgym.cluster.host import fetch
 from repairgym.common.errors import InputError
 from repairgym.common.rows import write_whole
-from repairgym.jobs.console import progress
+from repairgym.jobs.console import tracked
 from repairgym.jobs.recipes.stages import LineRewardStage, RewardModelStage, SequenceRewardStage
 from repairgym.jobs.training.batches import RankingSource
 from repairgym.jobs.training.stages.runner import StageRunner
@@ -55,10 +55,8 @@ class _RewardModelRunner(StageRunner[Stage]):
     def _scores(self, rankings: Sequence[Ranking]) -> Iterator[dict[str, float]]:
         """The saved model's score of each text, for each ranking."""
         calls = [self.workers.scorer.submit(Call(Scorer.rank, each, self.model_of(self.name))) for each in rankings]
-        with progress(f"{self.name}, held-out", len(calls)) as advance:
-            for ranking, call in zip(rankings, calls, strict=True):
-                yield dict(zip(ranking.texts, fetch(call.result()), strict=True))
-                advance("")
+        for ranking, call in zip(rankings, tracked(f"{self.name}, held-out", calls, len(calls)), strict=True):
+            yield dict(zip(ranking.texts, fetch(call.result()), strict=True))
 
 
 class SequenceRewardRunner(_RewardModelRunner[SequenceRewardStage]):
