@@ -5,36 +5,15 @@ These names are the Python API. Each is imported when it is first used, because 
 
 from typing import TYPE_CHECKING
 
-__all__ = [
-    "Attempt",
-    "Credit",
-    "InfrastructureError",
-    "InputError",
-    "RepairEnv",
-    "Task",
-    "Verdict",
-    "grade",
-    "load_tasks",
-    "make_env",
-    "save_tasks",
-    "train",
-]
+__all__ = ["grade", "load_tasks", "make_env", "save_tasks", "train"]
+__all__ += ["Attempt", "Credit", "InfrastructureError", "InputError", "RepairEnv", "Task", "Verdict"]
 
 if TYPE_CHECKING:
-    from repairgym.jobs.scripting import (
-        Attempt,
-        Credit,
-        InfrastructureError,
-        InputError,
-        RepairEnv,
-        Task,
-        Verdict,
-        grade,
-        load_tasks,
-        make_env,
-        save_tasks,
-        train,
-    )
+    from repairgym.common import InfrastructureError, InputError
+    from repairgym.envs import RepairEnv
+    from repairgym.jobs.scripting import grade, make_env, save_tasks, train
+    from repairgym.rewards import Attempt, Credit
+    from repairgym.tasks import Task, Verdict, load_tasks
 else:
 
     def __getattr__(name: str) -> object:

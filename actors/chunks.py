@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from repairgym.common.errors import InfrastructureError
+from repairgym.common import InfrastructureError
 
 Array = NDArray[Any]
 Adapter = Mapping[str, tuple[Array, Array]]

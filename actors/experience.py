@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from repairgym.envs.policy import Turn
+from repairgym.envs import Turn
 
 
 @dataclass(frozen=True)

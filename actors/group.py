@@ -4,11 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from repairgym.actors.experience import GroupSize
-from repairgym.envs.episodes import Episode
-from repairgym.rewards.attempt import Attempt, Credit
-from repairgym.tasks.replies import Form
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Verdict
+from repairgym.envs import Episode
+from repairgym.rewards import Attempt, Credit
+from repairgym.tasks import Form, Task, Verdict
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from repairgym.common.errors import InfrastructureError
+from repairgym.common import InfrastructureError
 
 Backend = Literal["nccl", "ipc"]
 """vLLM's way to transfer weights: `nccl` between GPUs, or `ipc` between processes on one GPU."""

@@ -91,7 +91,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     folder = options.model or save_random_model(options.size, scratch, options.layers)
     model, config = AutoConfig.from_pretrained(folder), LearnerConfig(gpus=int(ON_GPU), **json.loads(options.learner))
     listener = distributed.listen("127.0.0.1")
-    learner = Learner(config, 0, distributed.Rendezvous(*listener.getsockname()), listener)
+    learner = Learner(config, 0, listener.getsockname(), listener)
     peak = peak_flops("cuda" if ON_GPU else "cpu", distributed.dtype_of(config))
     for arm in options.arms:
         learner._config = config.model_copy(update=ARMS[arm])

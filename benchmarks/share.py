@@ -55,7 +55,7 @@ def measure(options: argparse.Namespace, folder: str) -> dict[str, float]:
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 0}
     LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, **sizes)).save_pretrained(folder)
     listener, objective = distributed.listen("127.0.0.1"), OBJECTIVES[options.objective]
-    learner = Learner(LearnerConfig(), 0, distributed.Rendezvous(*listener.getsockname()), listener)
+    learner = Learner(LearnerConfig(), 0, listener.getsockname(), listener)
     learner.begin(folder, objective, 0)
 
     def peak_of_step(num_groups: int, num_ranks: int) -> tuple[int, int]:

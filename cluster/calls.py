@@ -1,18 +1,37 @@
-"""Calls on their way through a pool, and which of them a free worker takes."""
+"""Calls to actors: their arguments, their turn in a pool's queue, and waiting for their results."""
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
-from repairgym.cluster.host import Ref
+import ray
+from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
-_AFFINITY_WINDOW = 64
+from repairgym.cluster.errors import ActorLost, WorkLost
+
+_AFFINITY_WINDOW, _FETCH_SECONDS = 64, 600
 P = ParamSpec("P")
 Result = TypeVar("Result", covariant=True)
 T = TypeVar("T")
+
+
+class Ref(Generic[T]):
+    """For annotations: a Ray object ref to a value of this type."""
+
+
+class Shared(Generic[T]):
+    """A large argument of many calls. It is put in the object store once, and each worker fetches it once."""
+
+    def __init__(self, value: T) -> None:
+        self._ref = ray.put(value)
+
+    def __call__(self) -> T:
+        return cast(T, _fetch_once(self._ref))
 
 
 class Call(Generic[Result]):
@@ -55,3 +74,33 @@ def choose(queue: deque[Job], served: Collection[Hashable], idle: Sequence[Colle
     own = (job for job in window if job.affinity in served)
     unclaimed = (job for job in window if not any(job.affinity in other for other in idle))
     return next(itertools.chain(own, unclaimed), None)
+
+
+def await_all(refs: Sequence[Ref[T]], seconds: float, purpose: str) -> list[T]:
+    """Waits for the results, within a deadline. The first failure is raised at once, as the actor raised it."""
+    deadline, pending, results = time.monotonic() + seconds, list(refs), {}
+    try:
+        while pending:
+            ready, pending = ray.wait(pending, timeout=max(deadline - time.monotonic(), 0), fetch_local=False)
+            if not ready:
+                raise ActorLost(f"waited {seconds:g} s for {purpose}")
+            results[ready[0]] = ray.get(ready[0])
+        return [results[ref] for ref in refs]
+    except RayTaskError as error:
+        if isinstance(error.cause, ObjectLostError):
+            raise WorkLost(f"the input of {purpose} was lost with its node") from None
+        error.cause.add_note(str(error))
+        raise error.cause from None
+    except ObjectLostError:
+        raise WorkLost(f"the result of {purpose} was lost with its node") from None
+    except RayError as error:
+        cause = next((line.strip() for line in reversed(str(error).splitlines()) if line.strip()), "")
+        raise ActorLost(f"an actor died while we waited for {purpose}: {cause}") from None
+
+
+def fetch(ref: Ref[T]) -> T:
+    """What a finished call returned."""
+    return await_all([ref], _FETCH_SECONDS, "a finished call")[0]
+
+
+_fetch_once = lru_cache(maxsize=2)(fetch)

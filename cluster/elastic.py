@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from repairgym.cluster.calls import await_all
 from repairgym.cluster.errors import ActorLost, ClusterError
-from repairgym.cluster.host import await_all
 from repairgym.cluster.pool import Load, Pool
 
 GROW_SECONDS = 3

@@ -1,4 +1,4 @@
-"""The actor that holds a pool's worker, and waiting on actors with a deadline."""
+"""The actor that holds a pool's worker, and the options that it is started with."""
 
 import contextlib
 import ctypes
@@ -8,37 +8,18 @@ import sys
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
-from typing import Any, Generic, TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import ray
-from ray.exceptions import ObjectLostError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from repairgym.cluster.errors import ActorLost, ClusterError, OutOfMemory, WorkLost
+from repairgym.cluster.errors import ClusterError, OutOfMemory
 from repairgym.cluster.plan import Allocation, describe
 from repairgym.cluster.session import restore_proxies
 
-T = TypeVar("T")
-_FETCH_SECONDS = 600
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _NAMESPACE = f"repairgym-{uuid.uuid4().hex[:8]}"
 _numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
-
-
-class Ref(Generic[T]):
-    """For annotations: a Ray object ref to a value of this type."""
-
-
-class Shared(Generic[T]):
-    """A large argument of many calls. It is put in the object store once, and each worker fetches it once."""
-
-    def __init__(self, value: T) -> None:
-        self._ref = ray.put(value)
-
-    def __call__(self) -> T:
-        return cast(T, _fetch_once(self._ref))
 
 
 class Host:
@@ -114,33 +95,3 @@ def no_room(share: Allocation) -> ClusterError:
     """The error for when other jobs or lost nodes leave no node with enough room, which a plan cannot rule out."""
     needs = describe(share.bundle)
     return ClusterError(f"waited {share.wait_seconds:g} s for a node with {needs} free for the {share.role}")
-
-
-def await_all(refs: Sequence[Ref[T]], seconds: float, purpose: str) -> list[T]:
-    """Waits for the results, within a deadline. The first failure is raised at once, as the actor raised it."""
-    deadline, pending, results = time.monotonic() + seconds, list(refs), {}
-    try:
-        while pending:
-            ready, pending = ray.wait(pending, timeout=max(deadline - time.monotonic(), 0), fetch_local=False)
-            if not ready:
-                raise ActorLost(f"waited {seconds:g} s for {purpose}")
-            results[ready[0]] = ray.get(ready[0])
-        return [results[ref] for ref in refs]
-    except RayTaskError as error:
-        if isinstance(error.cause, ObjectLostError):
-            raise WorkLost(f"the input of {purpose} was lost with its node") from None
-        error.cause.add_note(str(error))
-        raise error.cause from None
-    except ObjectLostError:
-        raise WorkLost(f"the result of {purpose} was lost with its node") from None
-    except RayError as error:
-        cause = next((line.strip() for line in reversed(str(error).splitlines()) if line.strip()), "")
-        raise ActorLost(f"an actor died while we waited for {purpose}: {cause}") from None
-
-
-def fetch(ref: Ref[T]) -> T:
-    """What a finished call returned."""
-    return await_all([ref], _FETCH_SECONDS, "a finished call")[0]
-
-
-_fetch_once = lru_cache(maxsize=2)(fetch)

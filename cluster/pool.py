@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 import ray
 
 from repairgym.cluster import metrics
-from repairgym.cluster.calls import Call, Job, choose
+from repairgym.cluster.calls import Call, Job, Ref, await_all, choose, fetch
 from repairgym.cluster.errors import ActorLost, ClusterError, OutOfMemory, WorkDropped, WorkLost
-from repairgym.cluster.host import Ref, await_all, fetch, no_room
+from repairgym.cluster.host import no_room
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.worker import START_SECONDS, Worker
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import ray
 
-from repairgym.cluster.calls import Call, Job
-from repairgym.cluster.host import Host, Ref, actor_options, await_all
+from repairgym.cluster.calls import Call, Job, Ref, await_all
+from repairgym.cluster.host import Host, actor_options
 from repairgym.cluster.plan import Allocation
 
 START_SECONDS = 1800

@@ -11,12 +11,11 @@ from itertools import takewhile
 
 from jinja2 import TemplateError
 
-from repairgym.common.errors import InputError, as_input_error
-from repairgym.common.storage import local_copy
+from repairgym.common import InputError, as_input_error, local_copy
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import RAW, Messages, Turn
 from repairgym.rewards.tokenizer import keeps_code, load_tokenizer
-from repairgym.tasks.thinking import TAGS
+from repairgym.tasks import TAGS
 
 _PLACEHOLDER = "REPLY"
 

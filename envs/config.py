@@ -9,8 +9,7 @@ from pydantic import Field, JsonValue, field_validator
 
 from repairgym.common.schema import Record
 from repairgym.envs.policy import RAW, Messages
-from repairgym.tasks.replies import ReplyFormat
-from repairgym.tasks.task import Task
+from repairgym.tasks import ReplyFormat, Task
 
 _VARIABLES = ("description", "code", "language", "feedback")
 

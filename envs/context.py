@@ -6,10 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from repairgym.common.errors import InputError, as_input_error
-from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.patch import Patch, PatchError, split_lines
-from repairgym.tasks.task import Language, Task
+from repairgym.common import InputError, as_input_error
+from repairgym.tasks import Language, Patch, PatchError, Task, reference_of, split_lines
 
 PASSAGE_LINES = 40
 MAX_FILE_CHARACTERS = 1 << 20

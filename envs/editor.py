@@ -11,8 +11,8 @@ from repairgym.envs.episodes import EpisodeRequest, run_episodes
 from repairgym.envs.feedback import hinted
 from repairgym.envs.policy import Policy, in_order
 from repairgym.envs.repair import RepairEnv
-from repairgym.rewards.attempt import Attempt
-from repairgym.tasks.task import Task
+from repairgym.rewards import Attempt
+from repairgym.tasks import Task
 
 
 class Editing(Record):

@@ -5,9 +5,8 @@ from typing import Self
 
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import CountTokens, Messages
-from repairgym.rewards.attempt import Attempt
-from repairgym.tasks.replies import Reply
-from repairgym.tasks.task import Task
+from repairgym.rewards import Attempt
+from repairgym.tasks import Reply, Task
 
 
 class Env(ABC):

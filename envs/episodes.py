@@ -10,10 +10,8 @@ from repairgym.common.user_code import running_user_code
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.env import Env
 from repairgym.envs.policy import TOO_LONG, GenerationRequest, Messages, Policy, Turn
-from repairgym.rewards.attempt import Attempt
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.replies import Reply
-from repairgym.tasks.task import Task
+from repairgym.rewards import Attempt
+from repairgym.tasks import Patch, Reply, Task
 
 Ending = Literal["done", "max_turns", "prompt_too_long"]
 NO_REPLY = Reply(None, "missing", Patch(problem="the prompt is too long"))

@@ -1,14 +1,11 @@
 """The feedback environment: the policy says what is wrong, and an editor writes the code."""
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.env import Env
 from repairgym.envs.policy import Messages
 from repairgym.envs.repair import statement_of
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.replies import Reply
-from repairgym.tasks.task import Feedback, Task
-from repairgym.tasks.thinking import answer_of
+from repairgym.tasks import Feedback, Patch, Reply, Task, answer_of
 
 _INSTRUCTION = "Tell the author briefly what is wrong with the code and how to mend it. Write no code."
 _UNEDITED = Patch(problem="no editor has followed this feedback")

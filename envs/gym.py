@@ -10,15 +10,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.envs.editor import Editing, Editor, EditRequest
 from repairgym.envs.env import Env
 from repairgym.envs.episodes import Conversation, Episode
 from repairgym.envs.policy import Turn
-from repairgym.rewards.attempt import Attempt, with_verdicts
-from repairgym.rewards.rules import CreditRule, execution_reward, leak_of
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Grader, Submission
+from repairgym.rewards import Attempt, CreditRule, execution_reward, leak_of, with_verdicts
+from repairgym.tasks import Grader, Submission, Task
 
 Info = dict[str, Any]
 Transition = tuple[str, float, bool, bool, Info]

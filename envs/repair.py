@@ -4,16 +4,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.common.user_code import import_object, running_user_code
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.env import Env
 from repairgym.envs.policy import Messages
-from repairgym.tasks.edits import DIVIDER, REPLACE, SEARCH
-from repairgym.tasks.fences import fence
-from repairgym.tasks.patch import PatchError
+from repairgym.tasks import DIVIDER, REPLACE, SEARCH, PatchError, Task, fence
 from repairgym.tasks.replies import Reply, ReplyFormat, read_reply, reasoning_of, write_reply
-from repairgym.tasks.task import Task
 
 _INSTRUCTIONS: dict[ReplyFormat, str] = {
     "whole": "Reply with the whole corrected file in one code block.",

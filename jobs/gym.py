@@ -9,20 +9,14 @@ from typing import Any
 import gymnasium
 
 from repairgym.actors.rollout.frozen import open_policy, split_source
-from repairgym.envs.config import EnvConfig
-from repairgym.envs.editor import Editing, Editor
-from repairgym.envs.env import Env
-from repairgym.envs.feedback import FeedbackEnv
+from repairgym.envs import Editing, Editor, Env, EnvConfig, FeedbackEnv, estimate_tokens, repair_env
 from repairgym.envs.gym import BatchedEnv, TextEnv, TextVectorEnv
-from repairgym.envs.policy import estimate_tokens
-from repairgym.envs.repair import repair_env
 from repairgym.jobs.evaluation.graders import open_grader
 from repairgym.jobs.evaluation.prompting import add_context
-from repairgym.jobs.store.run_folder import trained_env
-from repairgym.rewards.rules import CreditRule, check_rule
-from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.environments import Environments
-from repairgym.tasks.sources import load_tasks
+from repairgym.jobs.store import trained_env
+from repairgym.rewards import CreditRule, check_rule
+from repairgym.sandbox import Environments, SandboxConfig
+from repairgym.tasks import load_tasks
 
 Settings = Mapping[str, Any] | None
 _CONCURRENCY, _EDITOR_TOKENS = 8, {"max_prompt_tokens": 4096, "max_reply_tokens": 1024}

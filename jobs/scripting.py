@@ -11,19 +11,10 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from repairgym.cluster.errors import ClusterError, Refused
-from repairgym.common.errors import InfrastructureError as InfrastructureError
-from repairgym.common.errors import InputError as InputError
+from repairgym.common import InfrastructureError, InputError
 from repairgym.common.schema import explain
-from repairgym.envs.repair import RepairEnv as RepairEnv
-from repairgym.rewards.attempt import Attempt as Attempt
-from repairgym.rewards.attempt import Credit as Credit
-from repairgym.tasks import sources
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.replies import read_reply
-from repairgym.tasks.sources import load_tasks as load_tasks
-from repairgym.tasks.task import Task as Task
-from repairgym.tasks.verdict import Submission
-from repairgym.tasks.verdict import Verdict as Verdict
+from repairgym.envs import RepairEnv  # noqa: F401
+from repairgym.tasks import Patch, Submission, Task, Verdict, load_tasks, read_reply, sources  # noqa: F401
 
 if TYPE_CHECKING:
     import gymnasium
@@ -44,7 +35,7 @@ def grade(
     """Runs each task's tests on the repair beside it: a model's reply, a diff, or the new text of some files."""
     from repairgym.jobs.evaluation.grade import grade_all
     from repairgym.jobs.evaluation.graders import open_grader
-    from repairgym.sandbox.config import SandboxConfig
+    from repairgym.sandbox import SandboxConfig
 
     if any(isinstance(each, str | Path | Mapping | Task) for each in (tasks, repairs)):
         raise InputError("expected a list of tasks, as from load_tasks, and a list of repairs")

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from repairgym.tasks.replies import Reply
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Verdict
+from repairgym.tasks import Reply, Task, Verdict
 
 _UNJUDGED = Verdict("not_run", ())
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 import transformers
 
-from repairgym.common.errors import InputError, as_input_error
+from repairgym.common import InputError, as_input_error
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.tokenizer import load_tokenizer
 

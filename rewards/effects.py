@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import combinations, islice
 
 from repairgym.rewards.attempt import Attempt
-from repairgym.tasks.patch import PatchError
-from repairgym.tasks.spans import find_spans, undo_spans
-from repairgym.tasks.verdict import Grader, Submission
+from repairgym.tasks import Grader, PatchError, Submission, find_spans, undo_spans
 
 MAX_EXACT_SPANS = 4
 """The most spans that get exact Shapley values, which cost 2^n - 1 more runs for n spans."""

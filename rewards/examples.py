@@ -12,13 +12,8 @@ from pydantic import Field
 from repairgym.common.schema import Record
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.labels import Rule
-from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.fences import fence
+from repairgym.tasks import Status, Task, fence, find_spans, undo_spans, write_diff, write_reply
 from repairgym.tasks.patch import Changes, Patch, PatchError
-from repairgym.tasks.replies import write_reply
-from repairgym.tasks.spans import find_spans, undo_spans
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Status
 
 Reads = Literal["diff", "description", "task"]
 """What a reward model sees beside the change: nothing, the task's description, or that and the buggy code."""

@@ -5,10 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
-from repairgym.tasks.functions import Function, find_functions, names_in
-from repairgym.tasks.spans import Span
-from repairgym.tasks.task import AssertTests, Task
-from repairgym.tasks.verdict import TestResult, Verdict
+from repairgym.tasks import AssertTests, Function, Span, Task, TestResult, Verdict, find_functions, names_in
 
 Rule = Literal["passed", "assertion", "traceback", "coverage", "not_applied", "no_evidence"]
 GOOD, UNBLAMED, SUSPECT, BLAMED = 1.0, 0.5, 0.25, 0.0

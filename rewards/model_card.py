@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.common.schema import Record, validating
 from repairgym.rewards.examples import Change, Reads
 

@@ -4,11 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from repairgym.rewards.attempt import Attempt, Credit
-from repairgym.tasks.edits import DIVIDER, REPLACE, SEARCH
-from repairgym.tasks.patch import Hunk, split_lines
-from repairgym.tasks.replies import ReplyFormat
+from repairgym.tasks import DIVIDER, REPLACE, SEARCH, Hunk, ReplyFormat, answer_start, split_lines
 from repairgym.tasks.spans import ChangedLines, changed_runs, edits_with_spans, hunks_of, path_of
-from repairgym.tasks.thinking import answer_start
 
 Extent = tuple[int, int]
 """The start and end of some text, in characters."""

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor
 
-from repairgym.common.storage import local_copy
+from repairgym.common import local_copy
 from repairgym.rewards.model_card import HEAD_FILE, ModelCard
 from repairgym.rewards.tokenizer import load_tokenizer
 

@@ -6,14 +6,9 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Literal, get_args
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.rewards.attempt import Attempt
-from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.patch import PatchError
-from repairgym.tasks.replies import Form
-from repairgym.tasks.task import SuiteTests, Task
-from repairgym.tasks.thinking import answer_of
-from repairgym.tasks.verdict import Verdict
+from repairgym.tasks import Form, PatchError, SuiteTests, Task, Verdict, answer_of, reference_of
 
 FORMAT_PENALTIES: dict[Form, float] = {"valid": 0.0, "recoverable": -0.4, "malformed": -1.0, "missing": -1.5}
 CreditRule = Literal["fail_to_pass", "all"]

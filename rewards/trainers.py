@@ -14,14 +14,11 @@ from typing import Any
 import requests
 from pydantic import ValidationError
 
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError
 from repairgym.common.schema import explain
 from repairgym.rewards.rules import CreditRule, check_rule, share_credited
-from repairgym.sandbox.grader import LocalGrader
-from repairgym.tasks.replies import read_reply
-from repairgym.tasks.sources import load_tasks
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Submission
+from repairgym.sandbox import LocalGrader
+from repairgym.tasks import Submission, Task, load_tasks, read_reply
 
 Label = Task | Mapping[str, Any] | str | int
 """A task, as an object or as JSON, or its id."""

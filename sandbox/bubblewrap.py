@@ -13,7 +13,7 @@ import threading
 from importlib.util import find_spec
 from pathlib import Path
 
-from repairgym.common.errors import InfrastructureError
+from repairgym.common import InfrastructureError
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import ENVIRONMENT, Container, ContainerSpec, guest_source

@@ -9,10 +9,7 @@ from repairgym.sandbox.command import BuildError, Command, Outcome
 from repairgym.sandbox.container import ContainerSpec
 from repairgym.sandbox.protection import patched_files, test_changes
 from repairgym.sandbox.slot import Slot
-from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.patch import Patch, PatchError
-from repairgym.tasks.task import Limits, Task
-from repairgym.tasks.verdict import TestResult
+from repairgym.tasks import Limits, Patch, PatchError, Task, TestResult, reference_of
 
 BUILD_LIMITS = Limits(cpu_seconds=120, memory_mb=4096, disk_mb=1024)
 T = TypeVar("T")

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from repairgym.tasks.task import Limits
-from repairgym.tasks.verdict import TestStatus
+from repairgym.tasks import Limits, TestStatus
 
 ROOT = "/testbed"
 """The task's folder, and the working directory."""

@@ -13,9 +13,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import IO, Any
 
-from repairgym.common.errors import InfrastructureError
+from repairgym.common import InfrastructureError
 from repairgym.sandbox.command import Command, Outcome
-from repairgym.tasks.patch import PatchError
+from repairgym.tasks import PatchError
 
 ENVIRONMENT = {
     "HOME": "/tmp",

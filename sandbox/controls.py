@@ -2,7 +2,7 @@
 
 import re
 
-from repairgym.tasks.task import Language
+from repairgym.tasks import Language
 
 _ALWAYS_FAILS: dict[Language, str] = {
     "python": "assert 1 + 2 == 4",

@@ -4,9 +4,7 @@ import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.task import CommandTests, Task
-from repairgym.tasks.verdict import Frame, Grader, Submission, TestResult, TestStatus, Verdict
+from repairgym.tasks import CommandTests, Frame, Grader, Patch, Submission, Task, TestResult, TestStatus, Verdict
 
 Lines = Mapping[str, frozenset[int]]
 """Line numbers, from 1, by path in the task's folder. Test files are among them; libraries are not."""

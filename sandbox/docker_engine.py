@@ -12,7 +12,7 @@ from docker.errors import DockerException, ImageNotFound, NotFound
 from docker.models.images import Image
 from docker.types import LogConfig
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.sandbox.bubblewrap import RUNNER_CAPABILITIES
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.config import SandboxConfig

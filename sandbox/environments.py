@@ -15,14 +15,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from repairgym.common.cache import cache_folder
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError, cache_folder
 from repairgym.sandbox import preparation
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import ContainerSpec, Mount
-from repairgym.tasks.git import Git
-from repairgym.tasks.patch import MAX_PATCH_BYTES
-from repairgym.tasks.task import Repository, Task
+from repairgym.tasks import MAX_PATCH_BYTES, Git, Repository, Task
 
 PRISTINE = "/pristine"
 _NUM_ATTEMPTS = 3

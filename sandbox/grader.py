@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import ContainerError, ContainerSpec
@@ -23,9 +23,7 @@ from repairgym.sandbox.protection import patched_files
 from repairgym.sandbox.reports import printable
 from repairgym.sandbox.requirements import Requirements, check_requirements
 from repairgym.sandbox.slot import Slot
-from repairgym.tasks.patch import Patch, PatchError
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Submission, Verdict
+from repairgym.tasks import Patch, PatchError, Submission, Task, Verdict
 
 NUM_ATTEMPTS = 3
 _MAX_BASELINES = 16384

@@ -7,9 +7,8 @@ from repairgym.sandbox.candidate import Candidate, Observations
 from repairgym.sandbox.command import BuildError
 from repairgym.sandbox.kinds import asserts, command, junit, pytest, stdio
 from repairgym.sandbox.reports import printable
-from repairgym.tasks.patch import PatchError
+from repairgym.tasks import PatchError, Status, TestResult, Verdict
 from repairgym.tasks.task import AssertTests, CommandTests, JunitTests, PytestTests, StdioTests, Task
-from repairgym.tasks.verdict import Status, TestResult, Verdict
 
 _KINDS = {StdioTests: stdio, AssertTests: asserts, PytestTests: pytest, JunitTests: junit, CommandTests: command}
 

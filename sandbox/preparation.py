@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path, PurePosixPath
 from subprocess import DEVNULL, PIPE, STDOUT
 
-from repairgym.common.errors import InfrastructureError
+from repairgym.common import InfrastructureError
 from repairgym.sandbox.bubblewrap import PYTHON, bwrap_command, bwrap_variables
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.container import ContainerSpec

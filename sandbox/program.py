@@ -11,7 +11,7 @@ from repairgym.sandbox.command import ROOT, BuildError, Outcome
 from repairgym.sandbox.container import ContainerSpec
 from repairgym.sandbox.languages import toolchain
 from repairgym.sandbox.slot import Slot
-from repairgym.tasks.task import MAIN_FILES, Language, Limits, StdioCase, StdioTests, Task
+from repairgym.tasks import MAIN_FILES, Language, Limits, StdioCase, StdioTests, Task
 
 
 @dataclass(frozen=True)

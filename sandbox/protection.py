@@ -8,11 +8,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-from repairgym.common.errors import as_input_error
+from repairgym.common import as_input_error
 from repairgym.sandbox.bubblewrap import PYTEST_MODULES
-from repairgym.tasks.diffs import read_whole_diff, reference_of
-from repairgym.tasks.patch import Changes, Patch, PatchError
-from repairgym.tasks.task import CommandTests, SuiteTests, Task
+from repairgym.tasks import Changes, CommandTests, Patch, PatchError, SuiteTests, Task, read_whole_diff, reference_of
 
 _RUNNER_SETTINGS = ("conftest.py", "*pytest.ini", "*pytest.toml", "tox.ini", "setup.cfg", "pyproject.toml")
 _START_UP_HOOKS = ("sitecustomize.py", "usercustomize.py", "*.pth", "*.egg-info", "*.dist-info", "*.pyc")

@@ -11,8 +11,7 @@ from typing import Any
 
 from repairgym.sandbox.candidate import UNCHECKED, Candidate
 from repairgym.sandbox.command import BuildError, Command, Outcome
-from repairgym.tasks.task import SuiteTests
-from repairgym.tasks.verdict import SKIPPED, Frame, TestResult, TestStatus
+from repairgym.tasks import SKIPPED, Frame, SuiteTests, TestResult, TestStatus
 
 MAX_MESSAGE = 2000
 MAX_ANSWER = 100_000

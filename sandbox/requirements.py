@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from repairgym.common.errors import InfrastructureError
+from repairgym.common import InfrastructureError
 from repairgym.sandbox.command import Command
 from repairgym.sandbox.container import ContainerSpec
 from repairgym.sandbox.environments import host_mounts, resolve_commit
 from repairgym.sandbox.languages import toolchain
 from repairgym.sandbox.slot import Slot
-from repairgym.tasks.task import CommandTests, JunitTests, PytestTests, Repository, Task
+from repairgym.tasks import CommandTests, JunitTests, PytestTests, Repository, Task
 
 _PACKAGES = {"java": "default-jdk-headless", "javac": "default-jdk-headless", "node": "nodejs"}
 _JUNIT_JARS = ("junit4.jar", "hamcrest-core.jar")

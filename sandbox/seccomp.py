@@ -4,7 +4,7 @@ import errno
 import platform
 import struct
 
-from repairgym.common.errors import InfrastructureError
+from repairgym.common import InfrastructureError
 
 # System-call numbers on x86-64 and arm64. These reach the host's key rings, make namespaces or add attack surface.
 _REFUSED = {

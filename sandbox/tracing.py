@@ -10,7 +10,7 @@ from typing import Any
 from repairgym.sandbox.command import HARNESS, Command, Outcome
 from repairgym.sandbox.container import guest_source
 from repairgym.sandbox.reports import printable, reported_result, unfinished_result
-from repairgym.tasks.verdict import TestResult
+from repairgym.tasks import TestResult
 
 _SITE = f"{HARNESS}/site"
 _MODULES = {

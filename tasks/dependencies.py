@@ -12,7 +12,7 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from repairgym.common.rows import encoding_of
+from repairgym.common import encoding_of
 from repairgym.tasks.syntax import nodes_of, statements_of
 
 _LIST = re.compile(r"(?:tests?/)?(?:(\w+)[-_])?requirements(?:[-_./](\w+))?\.txt")

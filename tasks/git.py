@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from repairgym.common.errors import InfrastructureError, InputError, as_input_error
+from repairgym.common import InfrastructureError, InputError, as_input_error
 
 # These turn off features that would write under .git.
 _SETTINGS = ("-c", "core.splitIndex=false", "-c", "core.fsmonitor=false")

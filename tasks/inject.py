@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from repairgym.common.errors import InputError, as_input_error
+from repairgym.common import InputError, as_input_error
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.mutations import mutate, mutations
 from repairgym.tasks.patch import Patch, PatchError

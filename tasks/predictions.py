@@ -5,8 +5,7 @@ from pathlib import Path
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from repairgym.common.errors import InputError
-from repairgym.common.rows import Row, read_rows
+from repairgym.common import InputError, Row, read_rows
 from repairgym.common.schema import suggest, validating
 from repairgym.tasks.diffs import read_diff
 from repairgym.tasks.patch import Patch

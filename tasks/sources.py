@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
-from repairgym.common.errors import InputError, as_input_error
-from repairgym.common.rows import Row, data_files, read_rows, write_rows
+from repairgym.common import InputError, Row, as_input_error, data_files, read_rows, write_rows
 from repairgym.common.schema import validating
 from repairgym.tasks.readers.defects4j import defects4j_tasks
 from repairgym.tasks.readers.published import task_from_fields

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.tasks.task import Task
 
 

@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from repairgym.common.errors import InputError
-from repairgym.common.rows import MAX_RECORD_BYTES, Row, encoding_of, open_data, read_rows
+from repairgym.common import MAX_RECORD_BYTES, InputError, Row, encoding_of, open_data, read_rows
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50

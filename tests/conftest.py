@@ -88,7 +88,7 @@ def new_learner(on_gpu):
     from repairgym.actors.learner.learner import Learner
 
     listener = distributed.listen("127.0.0.1")
-    joined = Learner(LearnerConfig(gpus=int(on_gpu)), 0, distributed.Rendezvous(*listener.getsockname()), listener)
+    joined = Learner(LearnerConfig(gpus=int(on_gpu)), 0, listener.getsockname(), listener)
 
     def make(model, objective, **settings):
         learner = copy.copy(joined)

@@ -8,19 +8,15 @@ from contextlib import suppress
 from repairgym.actors.executor.config import ExecutorConfig
 from repairgym.actors.executor.worker import Executor
 from repairgym.cluster import metrics
-from repairgym.cluster.calls import Call
+from repairgym.cluster.calls import Call, Ref, fetch
 from repairgym.cluster.elastic import Bounds, Scaler
 from repairgym.cluster.errors import WorkDropped, WorkLost
-from repairgym.cluster.host import Ref, fetch
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Pool
-from repairgym.common.errors import InputError
-from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.grader import LOOK_AHEAD
+from repairgym.common import InputError
+from repairgym.sandbox import LOOK_AHEAD, Requirements, SandboxConfig
 from repairgym.sandbox.judge import unrun
-from repairgym.sandbox.requirements import Requirements
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Submission, Verdict
+from repairgym.tasks import Submission, Task, Verdict
 
 
 def affinity(task: Task) -> Hashable | None:

@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from repairgym.cluster.plan import Demand
-from repairgym.sandbox.config import SandboxConfig
+from repairgym.sandbox import SandboxConfig
 
 
 class ExecutorConfig(SandboxConfig):

@@ -7,19 +7,12 @@ from dataclasses import replace
 from typing import get_args
 
 from repairgym.actors.group import Group
-from repairgym.rewards.attempt import Attempt, with_verdicts
+from repairgym.rewards import Attempt, Change, PatchExample, SpanExample, TaskExamples, change_of, with_verdicts
 from repairgym.rewards.effects import measure_effects
-from repairgym.rewards.examples import Change, PatchExample, SpanExample, TaskExamples, change_of
 from repairgym.rewards.labels import label_spans
-from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.grader import LocalGrader
-from repairgym.sandbox.program import Program, ProgramRun
+from repairgym.sandbox import LocalGrader, Program, ProgramRun, Requirements, SandboxConfig
 from repairgym.sandbox.protection import patched_files
-from repairgym.sandbox.requirements import Requirements
-from repairgym.tasks.patch import Changes, PatchError
-from repairgym.tasks.spans import Span, find_spans
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Submission, Verdict
+from repairgym.tasks import Changes, PatchError, Span, Submission, Task, Verdict, find_spans
 
 
 class Executor:

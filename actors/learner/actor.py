@@ -12,11 +12,12 @@ from repairgym.actors.experience import Experience, GroupSize
 from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig
 from repairgym.actors.learner.shares import plan_shares
 from repairgym.actors.transfer import Probe, Route, Weights
+from repairgym.cluster.calls import Ref, await_all
 from repairgym.cluster.errors import ClusterError
-from repairgym.cluster.host import Ref, actor_options, await_all, translating_out_of_memory, tune_process
+from repairgym.cluster.host import actor_options, translating_out_of_memory, tune_process
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 
 if TYPE_CHECKING:
     from repairgym.actors.learner.learner import Learner
@@ -39,12 +40,11 @@ class LearnerActor:
         return host, port
 
     def start(self, config: LearnerConfig, rank: int, address: tuple[str, int]) -> None:
-        from repairgym.actors.learner.distributed import Rendezvous
         from repairgym.actors.learner.learner import Learner
 
         self._rank, self._deadline = rank, config.deadline_seconds
         self._sender: Any = None
-        self._learner = Learner(config, rank, Rendezvous(*address), self._listener if rank == 0 else None)
+        self._learner = Learner(config, rank, address, self._listener if rank == 0 else None)
 
     def call(self, method: str, *arguments: Any) -> Any:
         with translating_out_of_memory("learner", method):

@@ -4,7 +4,6 @@ import logging
 import os
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,24 +15,17 @@ from repairgym.actors.learner.config import LearnerConfig, Optimization
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Rendezvous:
-    """The address at which rank 0 waits for the others."""
-
-    host: str
-    port: int
-
-
 def listen(host: str) -> socket.socket:
     """Opens rank 0's socket before the other ranks are told its port, so that no other job can take that."""
     return socket.create_server((host, 0))
 
 
-def join(config: LearnerConfig, rank: int, rendezvous: Rendezvous, listener: socket.socket | None) -> None:
+def join(config: LearnerConfig, rank: int, address: tuple[str, int], listener: socket.socket | None) -> None:
+    """Forms the process group. Rank 0 waits for the others at `address`, on its `listener`."""
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(config.ranks), LOCAL_RANK="0")  # A rank sees one GPU.
     os.environ["LOCAL_SIZE"] = "1"  # Otherwise ZeRO-3 on a CPU runs numactl at every reduction, to count devices.
     os.environ["DS_ACCELERATOR"] = "cuda" if config.gpus else "cpu"
-    if rendezvous.host == "127.0.0.1":
+    if address[0] == "127.0.0.1":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     import deepspeed
 
@@ -42,9 +34,7 @@ def join(config: LearnerConfig, rank: int, rendezvous: Rendezvous, listener: soc
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     timeout = timedelta(seconds=config.deadline_seconds)
     descriptor = None if listener is None else listener.detach()
-    store = torch.distributed.TCPStore(
-        rendezvous.host, rendezvous.port, config.ranks, rank == 0, timeout, master_listen_fd=descriptor
-    )
+    store = torch.distributed.TCPStore(*address, config.ranks, rank == 0, timeout, master_listen_fd=descriptor)
     backend = "nccl" if config.gpus else "gloo"
     torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=config.ranks, timeout=timeout)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)

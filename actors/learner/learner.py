@@ -42,11 +42,10 @@ from repairgym.actors.learner.passes import Passes
 from repairgym.actors.learner.policy_gradient import Grpo, Ppo
 from repairgym.actors.learner.saving import save_policy
 from repairgym.actors.learner.weights import Weight, plan_chunks, policy_weights
-from repairgym.common.cache import cache_folder
+from repairgym.common import cache_folder, copy_folder, is_remote, local_copy, writable
 from repairgym.common.errors import InfrastructureError, InputError, as_input_error
-from repairgym.common.storage import copy_folder, is_remote, local_copy, writable
-from repairgym.envs.policy import Turn
-from repairgym.rewards.model_card import HEAD_FILE
+from repairgym.envs import Turn
+from repairgym.rewards import HEAD_FILE
 from repairgym.rewards.tokenizer import load_tokenizer
 
 _TAG = "state"
@@ -58,7 +57,7 @@ class Learner:
     """Trains a model. Every method is collective: all ranks call it, in the same order."""
 
     def __init__(
-        self, config: LearnerConfig, rank: int, rendezvous: distributed.Rendezvous, listener: socket.socket | None
+        self, config: LearnerConfig, rank: int, address: tuple[str, int], listener: socket.socket | None
     ) -> None:
         self._config, self._rank = config, rank
         self._engine: Any = None
@@ -71,7 +70,7 @@ class Learner:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of optional kernels.
-        distributed.join(config, rank, rendezvous, listener)
+        distributed.join(config, rank, address, listener)
 
     def begin(self, model: str, objective: ObjectiveConfig, seed: int) -> list[str]:
         """Starts a stage from a model's name or folder. Returns a note on each fast path that cannot be used."""

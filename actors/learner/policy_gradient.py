@@ -14,7 +14,7 @@ from repairgym.actors.learner.config import PolicyGradient, PpoConfig
 from repairgym.actors.learner.networks import OUTPUTS, Needs
 from repairgym.actors.learner.objective import Columns, Objective, Step, Targets, gather, lengths_of, new_sums, store
 from repairgym.actors.learner.packing import Row
-from repairgym.common.errors import InfrastructureError
+from repairgym.common import InfrastructureError
 
 
 class _PolicyGradient(Objective):

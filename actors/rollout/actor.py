@@ -15,14 +15,11 @@ from repairgym.actors.rollout.frozen import FrozenModel, FrozenWorker
 from repairgym.actors.rollout.sampler import ModelSource, make_sampler
 from repairgym.actors.rollout.worker import GroupRequest, RolloutWorker
 from repairgym.actors.transfer import Weights
-from repairgym.cluster.calls import Call
-from repairgym.cluster.host import Ref
+from repairgym.cluster.calls import Call, Ref
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Pool
-from repairgym.common.errors import InfrastructureError, InputError
-from repairgym.envs.chat import Chat
-from repairgym.envs.config import EnvConfig
-from repairgym.envs.env import Env
+from repairgym.common import InfrastructureError, InputError
+from repairgym.envs import Chat, Env, EnvConfig
 
 _FATAL = (InputError,)
 _VLLM_CONCURRENCY = 8

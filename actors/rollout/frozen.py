@@ -13,18 +13,13 @@ from repairgym.actors.group import Group
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import ModelSource, Sampler, make_sampler
-from repairgym.common.errors import InputError, as_input_error
+from repairgym.common import InputError, as_input_error, local_copy
 from repairgym.common.schema import Record
-from repairgym.common.storage import local_copy
-from repairgym.envs.chat import Chat
-from repairgym.envs.config import EnvConfig
-from repairgym.envs.editor import Editing, Editor, EditRequest
+from repairgym.envs import Chat, Editing, Editor, EditRequest, Env, EnvConfig, EpisodeRequest, run_episodes
 from repairgym.envs.endpoint import EndpointPolicy
-from repairgym.envs.env import Env
-from repairgym.envs.episodes import EpisodeRequest, run_episodes
 from repairgym.envs.policy import GenerationRequest, Policy, Turn, in_order
-from repairgym.rewards.attempt import Attempt
-from repairgym.tasks.replies import ReplyFormat
+from repairgym.rewards import Attempt
+from repairgym.tasks import ReplyFormat
 
 
 class FrozenModel(Record):

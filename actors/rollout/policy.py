@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, groupby, islice
 
 from repairgym.actors.rollout.sampler import Prompt, Sample, Sampler, Sampling
-from repairgym.envs.chat import Chat
-from repairgym.envs.policy import GenerationRequest, Messages, Turn
+from repairgym.envs import Chat, GenerationRequest, Messages, Turn
 
 
 @dataclass(frozen=True)

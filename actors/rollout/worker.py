@@ -7,12 +7,9 @@ from itertools import islice
 from repairgym.actors.group import Group
 from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import Sampler
-from repairgym.common.errors import InputError
-from repairgym.envs.chat import Chat
-from repairgym.envs.env import Env
-from repairgym.envs.episodes import EpisodeRequest, run_episodes
-from repairgym.envs.policy import in_order
-from repairgym.tasks.task import Task
+from repairgym.common import InputError
+from repairgym.envs import Chat, Env, EpisodeRequest, in_order, run_episodes
+from repairgym.tasks import Task
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from repairgym.actors.scorer.config import ScorerConfig
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Pool
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 
 
 def scorer_pool(config: ScorerConfig, allocation: Allocation) -> Pool:

@@ -8,17 +8,11 @@ import numpy as np
 
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.group import Group, GroupSummary, SampleReport
-from repairgym.common.errors import InputError, as_input_error
-from repairgym.envs.chat import Chat
-from repairgym.envs.env import Env
-from repairgym.envs.episodes import Episode
-from repairgym.envs.policy import Turn
-from repairgym.rewards.attempt import Credit, Reward, Score
+from repairgym.common import InputError, as_input_error
+from repairgym.envs import Chat, Env, Episode, Turn
+from repairgym.rewards import Credit, Ranking, Reward, RewardConfig, Score, leak_of, make_reward
 from repairgym.rewards.credit import placed_credits, token_credit
-from repairgym.rewards.examples import Ranking
-from repairgym.rewards.registry import RewardConfig, make_reward
-from repairgym.rewards.rules import leak_of
-from repairgym.tasks.task import Task
+from repairgym.tasks import Task
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from ray import serve
 
 from repairgym.cluster.errors import ClusterError
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError
 from repairgym.common.schema import explain
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.config import TOKEN_VARIABLE, ServiceConfig

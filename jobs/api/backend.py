@@ -11,22 +11,17 @@ from repairgym.actors.executor.worker import Executor
 from repairgym.actors.rollout.actor import frozen_pool
 from repairgym.actors.rollout.frozen import FrozenWorker
 from repairgym.actors.scorer.actor import scorer_pool
-from repairgym.cluster.calls import Call
-from repairgym.cluster.host import fetch
+from repairgym.cluster.calls import Call, fetch
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import make_plan, node_resources
 from repairgym.cluster.pool import Pool
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError, local_copy
 from repairgym.common.schema import suggest
-from repairgym.common.storage import local_copy
 from repairgym.jobs.api.config import ServiceConfig
-from repairgym.jobs.store.run_folder import trained_env
-from repairgym.rewards.model_card import ModelCard
-from repairgym.sandbox.requirements import Requirements
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.sources import load_tasks
-from repairgym.tasks.task import AssertTests, Limits, StdioTests, Task
-from repairgym.tasks.verdict import Submission, Verdict
+from repairgym.jobs.store import trained_env
+from repairgym.rewards import ModelCard
+from repairgym.sandbox import Requirements
+from repairgym.tasks import AssertTests, Limits, Patch, StdioTests, Submission, Task, Verdict, load_tasks
 
 RUN_NAME = "serve"
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from repairgym.actors.rollout.frozen import FrozenModel
 from repairgym.actors.scorer.config import ScorerConfig
 from repairgym.cluster.plan import Demand
 from repairgym.common.schema import Record
-from repairgym.envs.editor import Editing
-from repairgym.tasks.task import Limits
+from repairgym.envs import Editing
+from repairgym.tasks import Limits
 
 TOKEN_VARIABLE = "REPAIRGYM_TOKEN"
 

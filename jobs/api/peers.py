@@ -10,15 +10,13 @@ from pydantic import Base64Bytes, BaseModel, Field, model_validator
 
 from repairgym.actors.executor.worker import Executor
 from repairgym.cluster.calls import Call
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.gate import ThreadedRoute
-from repairgym.rewards.rules import CreditRule, verdict_reward
+from repairgym.rewards import CreditRule, verdict_reward
 from repairgym.rewards.trainers import read_label
-from repairgym.sandbox.program import Program, ProgramRun
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.replies import read_reply
-from repairgym.tasks.task import Language, Limits, RelativePath, Task
+from repairgym.sandbox import Program, ProgramRun
+from repairgym.tasks import Language, Limits, Patch, RelativePath, Task, read_reply
 
 _LANGUAGES: dict[str, Language] = {"python": "python", "c": "c", "cpp": "cpp", "java": "java", "nodejs": "javascript"}
 _SPECIAL_TOKEN = re.compile(r"(<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|</s>|<eos>|<pad>|<end_of_turn>|\[PAD\])$")

@@ -10,25 +10,15 @@ from pydantic import Field, model_validator
 from repairgym.actors.rollout.frozen import FrozenWorker
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.cluster.calls import Call
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.common.schema import Record
-from repairgym.envs.editor import EditRequest
-from repairgym.envs.env import Env
-from repairgym.envs.episodes import EpisodeRequest
-from repairgym.envs.feedback import FeedbackEnv
-from repairgym.envs.repair import RepairEnv
+from repairgym.envs import EditRequest, Env, EpisodeRequest, FeedbackEnv, RepairEnv
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.gate import ThreadedRoute
-from repairgym.jobs.store.results import verdict_row
-from repairgym.rewards.attempt import Attempt, with_verdicts
+from repairgym.jobs.store import verdict_row
+from repairgym.rewards import Attempt, execution_reward, leak_of, share_credited, with_verdicts
 from repairgym.rewards.examples import Ranking, change_of, preamble_of, span_texts
-from repairgym.rewards.rules import execution_reward, leak_of, share_credited
-from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.patch import Patch, PatchError
-from repairgym.tasks.predictions import Prediction
-from repairgym.tasks.replies import Reply
-from repairgym.tasks.spans import find_spans
-from repairgym.tasks.task import Identifier, Task
+from repairgym.tasks import Identifier, Patch, PatchError, Prediction, Reply, Task, find_spans, write_diff
 
 Json = dict[str, Any]
 

@@ -6,9 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option, Typer
 
-from repairgym.common.cache import cache_folder
-from repairgym.common.errors import InputError
-from repairgym.common.storage import Bucket, is_remote
+from repairgym.common import Bucket, InputError, cache_folder, is_remote
 from repairgym.jobs.cli.options import Backend, DashboardAddress, Image, sandbox_config
 
 app = Typer(help="Start and stop Ray on this machine.", no_args_is_help=True)

@@ -7,13 +7,11 @@ from typing import Any
 from rich.syntax import Syntax
 from rich.table import Table
 
-from repairgym.common.rows import read_rows
+from repairgym.common import read_rows
 from repairgym.jobs.console import output
 from repairgym.jobs.evaluation.grade import describe
-from repairgym.jobs.store.run_folder import RunFolder
-from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.replies import read_reply
-from repairgym.tasks.sources import load_tasks
+from repairgym.jobs.store import RunFolder
+from repairgym.tasks import load_tasks, read_reply, write_diff
 
 
 def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:

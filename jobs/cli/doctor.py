@@ -12,19 +12,14 @@ from typing import get_args
 from repairgym.cluster.errors import ClusterError
 from repairgym.cluster.plan import node_resources
 from repairgym.cluster.session import ray_session
-from repairgym.common.errors import InfrastructureError, InputError
-from repairgym.common.rows import read_rows
+from repairgym.common import InfrastructureError, InputError, read_rows
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.resources.machine import GIB, installed_gpus, torch_is_cpu_only
-from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.store import RunFolder
 from repairgym.jobs.training.train import train
-from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.grader import LocalGrader
+from repairgym.sandbox import LocalGrader, Requirements, SandboxConfig
 from repairgym.sandbox.languages import toolchain
-from repairgym.sandbox.requirements import Requirements
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.task import AssertTests, JunitTests, Language, Task
-from repairgym.tasks.verdict import Submission
+from repairgym.tasks import AssertTests, JunitTests, Language, Patch, Submission, Task
 
 _DEMO_GB = 10
 _ON_ONE_GPU = ("rollout.gpus=0.4", "rollout.sleep=true", "learner.gpus=0.6")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.jobs.cli import options
 
 
@@ -46,7 +46,6 @@ def fix(
     from repairgym.jobs.fixing.models import ModelsConfig, check_reward_model
     from repairgym.jobs.fixing.project import ProjectConfig, apply_repair, open_project
     from repairgym.jobs.fixing.run import examine, explanations, find_repair
-    from repairgym.jobs.fixing.search import SearchConfig
     from repairgym.jobs.fixing.trials import CommandRunner
 
     if not test.strip():
@@ -55,17 +54,10 @@ def fix(
         raise InputError("--explain asks a model for feedback: no --apply, and no --feedback none or execution")
     if reward_model is not None:
         check_reward_model(reward_model)
-    models = ModelsConfig(
-        model=model,
-        endpoint=endpoint,
-        concurrency=concurrency,
-        feedback=feedback,
-        reward_model=reward_model,
-        reply_format=reply_format,
-        max_prompt_tokens=max_prompt_tokens,
-        max_reply_tokens=max_reply_tokens,
-    )
-    search = SearchConfig(rounds=rounds, samples=samples, temperature=temperature, seed=seed)
+    chosen = {"model": model, "endpoint": endpoint, "feedback": feedback, "reward_model": reward_model}
+    sizes = {"max_prompt_tokens": max_prompt_tokens, "max_reply_tokens": max_reply_tokens, "concurrency": concurrency}
+    sampling = {"rounds": rounds, "samples": samples, "temperature": temperature, "seed": seed}
+    models = ModelsConfig.model_validate({**chosen, **sizes, **sampling, "reply_format": reply_format})
     sandbox = options.sandbox_config(backend=backend, image=image, slots=1, cache_size=0)
     with open_project(ProjectConfig(path=path, command=test, venv=venv, setup=setup, sandbox=sandbox)) as project:
         if (failing := examine(CommandRunner(project, timeout))) is None:
@@ -75,7 +67,7 @@ def fix(
                 say("The model gave no feedback in words. Name one that does with --feedback.")
                 raise Exit(1)
             print("\n".join(texts), end="")
-        elif (repair := find_repair(*failing, models, search)) is None:
+        elif (repair := find_repair(*failing, models)) is None:
             raise Exit(1)
         else:
             sys.stdout.buffer.write(project.diff(repair))

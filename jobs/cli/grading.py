@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.cli import options
 
 
@@ -27,7 +27,7 @@ def grade(
     from repairgym.jobs.console import say
     from repairgym.jobs.evaluation.grade import describe, grade_to_file, plan_grading
     from repairgym.jobs.evaluation.graders import open_grader
-    from repairgym.tasks.sources import load_tasks
+    from repairgym.tasks import load_tasks
 
     if (predictions is not None) + reference + buggy != 1:
         raise InputError("give exactly one of PREDICTIONS, --reference and --buggy")
@@ -83,9 +83,9 @@ def evaluate(
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.jobs.evaluation.rounds import evaluate_editor
     from repairgym.jobs.evaluation.run import EvalConfig, evaluate_model
-    from repairgym.jobs.store.run_folder import trained_env
-    from repairgym.sandbox.environments import Environments
-    from repairgym.tasks.sources import load_tasks
+    from repairgym.jobs.store import trained_env
+    from repairgym.sandbox import Environments
+    from repairgym.tasks import load_tasks
 
     loaded, as_editor = load_tasks(tasks), feedback is not None or rounds > 1
     has_repository = any(task.repository for task in loaded)
@@ -138,14 +138,14 @@ def reward_accuracy(
     Each must tell the tasks' correct feedback from their wrong feedback. An editor fixes the code as the feedback says,
     and the tests give the score. A judge rates the feedback from 1 to 5.
     """
-    from repairgym.envs.editor import Editing
+    from repairgym.actors.rollout.frozen import split_source
+    from repairgym.envs import Editing
     from repairgym.jobs.cli.display import show_reward_accuracy
     from repairgym.jobs.evaluation.cached_policy import open_cached
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.jobs.evaluation.scorers import JUDGE_TOKENS, judge_editor, judge_judge, paired_feedback
-    from repairgym.jobs.store.folders import exclusive_folder, write_json
-    from repairgym.jobs.store.run_folder import trained_env
-    from repairgym.tasks.sources import load_tasks
+    from repairgym.jobs.store import exclusive_folder, trained_env, write_json
+    from repairgym.tasks import load_tasks
 
     if not editor and not judge:
         raise InputError("give at least one --editor or --judge")
@@ -158,7 +158,7 @@ def reward_accuracy(
         limit = max_reply_tokens if kind == "editor" else min(max_reply_tokens, JUDGE_TOKENS)
         trained = source if kind == "editor" else None
         env = trained_env(trained, max_prompt_tokens=max_prompt_tokens, max_reply_tokens=limit)
-        models.append(open_cached(source, concurrency, env, out, len(named)))
+        models.append(open_cached(*split_source(source), concurrency, env, out, len(named)))
     with (
         exclusive_folder(out, marker=".repairgym-accuracy", kind="a comparison's folder"),
         open_grader(sandbox, loaded, address) as grader,

@@ -9,7 +9,7 @@ import typer
 
 from repairgym.cluster.errors import ClusterError, Refused
 from repairgym.cluster.session import restore_proxies
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.cli import cluster, fixing, grading, serving, submitting, tasks, training
 from repairgym.jobs.remote import head_jobs
 

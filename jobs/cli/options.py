@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 
 if TYPE_CHECKING:
-    from repairgym.sandbox.config import SandboxConfig
+    from repairgym.sandbox import SandboxConfig
 
 MODEL_SOURCE = "A Hugging Face name or folder, or NAME@URL for an OpenAI-compatible API."
 SERVED_MODEL = "A Hugging Face name or folder, or the model's name at --endpoint."
@@ -51,7 +51,7 @@ def refuse_to_overwrite(out: Path | None, *inputs: str | Path | None) -> None:
 
 def sandbox_config(**options: object) -> "SandboxConfig":
     """Builds the sandbox's settings from the options that were given. An image implies Docker."""
-    from repairgym.sandbox.config import SandboxConfig
+    from repairgym.sandbox import SandboxConfig
 
     given = {name: value for name, value in options.items() if value is not None}
     if "image" in given:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.jobs.cli.options import MODEL_SOURCE, Backend, Image
 
 
@@ -38,7 +38,7 @@ def serve(
     from repairgym.jobs.api.config import TOKEN_VARIABLE, ServiceConfig
     from repairgym.jobs.console import say
     from repairgym.jobs.recipes.loading import overridden
-    from repairgym.tasks.sources import load_tasks
+    from repairgym.tasks import load_tasks
 
     if not (token := os.environ.get(TOKEN_VARIABLE)) and not is_loopback(host):
         raise InputError(f"this API runs code, so on {host} it needs a token: set {TOKEN_VARIABLE}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from repairgym.common.errors import InfrastructureError, InputError, as_input_error
+from repairgym.common import InfrastructureError, InputError, as_input_error
 from repairgym.jobs.cli import options
 
 if TYPE_CHECKING:
@@ -37,9 +37,9 @@ def check(
     from repairgym.jobs.console import say, tracked
     from repairgym.jobs.evaluation.grade import describe
     from repairgym.jobs.evaluation.graders import open_grader
-    from repairgym.sandbox.environments import Environments
+    from repairgym.sandbox import Environments
+    from repairgym.tasks import load_tasks, save_tasks
     from repairgym.tasks.check import check_tasks, find_weak
-    from repairgym.tasks.sources import load_tasks, save_tasks
 
     options.refuse_to_overwrite(out, tasks)
     loaded = load_tasks(tasks)
@@ -65,7 +65,7 @@ def check(
 def convert(tasks: options.Tasks, out: Out) -> None:
     """Write tasks as RepairGym's JSON Lines. They may be a benchmark, or in any other form that it can read."""
     from repairgym.jobs.console import say
-    from repairgym.tasks.sources import load_tasks, save_tasks
+    from repairgym.tasks import load_tasks, save_tasks
 
     options.refuse_to_overwrite(out, tasks)
     save_tasks(out, loaded := load_tasks(tasks))
@@ -115,8 +115,8 @@ def inject(
     from repairgym.jobs.datasets.mining.project import is_project
     from repairgym.jobs.datasets.mining.run import Mining
     from repairgym.jobs.evaluation.graders import open_grader
+    from repairgym.tasks import load_tasks, save_tasks
     from repairgym.tasks.inject import inject_bugs
-    from repairgym.tasks.sources import load_tasks, save_tasks
 
     options.refuse_to_overwrite(out, programs)
     config = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=1)
@@ -159,24 +159,20 @@ def pairs(
     address: options.Address = None,
 ) -> None:
     """Make repair tasks from a log of submitted programs. Each pairs a rejected one with its author's accepted one."""
-    from repairgym.jobs.datasets.histories.assembly import assemble
-    from repairgym.jobs.datasets.histories.folder import DataFolder
-    from repairgym.jobs.datasets.histories.pairing import read_histories, store_pairs
-    from repairgym.jobs.datasets.histories.runner import Runner
+    from repairgym.jobs.datasets.histories import assembly, pairing
     from repairgym.tasks.histories.log import LogConfig
 
     if malformed := next((each for each in column or () if "=" not in each), None):
         raise InputError(f"--column {malformed}: write it as ROLE=NAME, such as author=Login")
-    folder = DataFolder(out)
-    if inside := next((p for p in [Path(log), *(problems or ())] if p.resolve().parent == folder.path.resolve()), None):
+    inputs, resolved = [Path(log), *(problems or ())], out.expanduser().resolve()
+    if inside := next((path for path in inputs if path.resolve().parent == resolved), None):
         raise InputError(f"{inside} is in --out {out}, whose files are rewritten; keep it elsewhere")
     columns = {role.strip().lower(): name for role, name in (each.split("=", 1) for each in column or ())}
     config = LogConfig(columns=columns, language=language, accepted=tuple(accepted or ()), dates=dates)
-    histories = read_histories(log, config, problems or ())
-    with folder.locked(must_have_pairs=False):
-        runner = Runner(folder.path, options.sandbox_config(backend=backend, image=image, slots=slots), address)
-        store_pairs(histories, folder, runner, held_out, verify=verify)
-        assemble(folder, runner)
+    histories = pairing.read_histories(log, config, problems or ())
+    sandbox = options.sandbox_config(backend=backend, image=image, slots=slots)
+    with assembly.step(out, sandbox, address, is_first=True) as (folder, runner):
+        pairing.store_pairs(histories, folder, runner, held_out, verify=verify)
 
 
 @app.command()
@@ -195,18 +191,17 @@ def add_tests(
     address: options.Address = None,
 ) -> None:
     """Generate more tests for the output of `tasks pairs`. It reports how many rejected programs they catch."""
-    from repairgym.jobs.datasets.histories import synthesis
-    from repairgym.jobs.datasets.histories.assembly import assemble
-    from repairgym.jobs.datasets.histories.folder import DataFolder
-    from repairgym.jobs.datasets.histories.runner import Annotator, Runner
+    from repairgym.envs import EnvConfig
+    from repairgym.jobs.datasets.histories import assembly, synthesis
+    from repairgym.jobs.evaluation.cached_policy import open_cached
 
     if endpoint is not None and model is None:
         raise InputError("--endpoint needs --model, the model's name there")
-    writer = None if model is None else Annotator(model, endpoint, concurrency, max_prompt_tokens, max_reply_tokens)
-    with (folder := DataFolder(data)).locked(must_have_pairs=True):
-        runner = Runner(folder.path, options.sandbox_config(backend=backend, image=image, slots=slots), address)
-        synthesis.add_tests(folder, runner, writer, per_problem, seed)
-        assemble(folder, runner)
+    env = EnvConfig(max_prompt_tokens=max_prompt_tokens, max_reply_tokens=max_reply_tokens)
+    sandbox = options.sandbox_config(backend=backend, image=image, slots=slots)
+    with assembly.step(data, sandbox, address) as (folder, runner):
+        annotator = None if model is None else open_cached(model, endpoint, concurrency, env, folder.path)
+        synthesis.add_tests(folder, runner, annotator, per_problem, seed)
 
 
 @app.command()
@@ -223,21 +218,18 @@ def add_feedback(
     address: options.Address = None,
 ) -> None:
     """Add feedback to the output of `tasks pairs`. A model writes correct and wrong explanations of each bug."""
-    from repairgym.jobs.datasets.histories import feedback
-    from repairgym.jobs.datasets.histories.assembly import assemble
-    from repairgym.jobs.datasets.histories.folder import DataFolder
-    from repairgym.jobs.datasets.histories.runner import Annotator, Runner
+    from repairgym.envs import EnvConfig
+    from repairgym.jobs.datasets.histories import assembly, feedback
+    from repairgym.jobs.evaluation.cached_policy import open_cached
 
-    with (folder := DataFolder(data)).locked(must_have_pairs=True):
-        feedback.add_feedback(folder, Annotator(model, endpoint, concurrency, max_prompt_tokens, max_reply_tokens))
-        assemble(
-            folder, Runner(folder.path, options.sandbox_config(backend=backend, image=image, slots=slots), address)
-        )
+    env = EnvConfig(max_prompt_tokens=max_prompt_tokens, max_reply_tokens=max_reply_tokens)
+    with assembly.step(data, options.sandbox_config(backend=backend, image=image, slots=slots), address) as (folder, _):
+        feedback.add_feedback(folder, open_cached(model, endpoint, concurrency, env, folder.path))
 
 
 def _project(folder: Path, setup: str | None, venv: Path | None, pytest_args: str | None) -> "Project":
     from repairgym.jobs.datasets.mining.project import Project
-    from repairgym.tasks.git import Git
+    from repairgym.tasks import Git
 
     with as_input_error("--pytest-args", ValueError):
         arguments = tuple(shlex.split(pytest_args or ""))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 
 Overrides = Annotated[
     list[str] | None,
@@ -35,7 +35,7 @@ def train(
     from repairgym.jobs.cli.display import show_run
     from repairgym.jobs.console import say
     from repairgym.jobs.recipes.loading import load_recipe
-    from repairgym.jobs.store.run_folder import RunFolder, locate
+    from repairgym.jobs.store import RunFolder, locate
     from repairgym.jobs.training import train as job
 
     loaded = load_recipe(recipe, overrides or ())

@@ -4,11 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from repairgym.actors.rollout.frozen import open_policy, split_source
-from repairgym.envs.config import EnvConfig
-from repairgym.envs.episodes import generate_within
-from repairgym.envs.policy import GenerationRequest, Messages, Policy, Turn, in_order
-from repairgym.jobs.store.jsonl import JsonlCache, digest
+from repairgym.actors.rollout.frozen import open_policy
+from repairgym.envs import EnvConfig, GenerationRequest, Messages, Policy, Turn, generate_within, in_order
+from repairgym.jobs.store import JsonlCache, digest
 
 _KEY_FIELDS = ("messages", "temperature", "seed", "top_p")
 
@@ -42,8 +40,9 @@ class CachedPolicy:
         return [None if turn.stop_reason == "prompt_too_long" else turn.text for turn in turns]
 
 
-def open_cached(source: str, concurrency: int, env: EnvConfig, folder: Path, num_loaded: int = 1) -> CachedPolicy:
-    model, endpoint = split_source(source)
+def open_cached(
+    model: str, endpoint: str | None, concurrency: int, env: EnvConfig, folder: Path, num_loaded: int = 1
+) -> CachedPolicy:
     return CachedPolicy(open_policy(model, endpoint, concurrency, env, num_loaded), model, env, folder)
 
 

@@ -6,15 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from repairgym.common.errors import InputError
-from repairgym.common.rows import FORMAT_VERSION, write_rows
+from repairgym.common import FORMAT_VERSION, InputError, write_rows
 from repairgym.jobs.console import progress, tracked
-from repairgym.jobs.store.results import verdict_row
-from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.predictions import read_predictions
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Grader, Submission, Verdict
+from repairgym.jobs.store import verdict_row
+from repairgym.tasks import Grader, Patch, Submission, Task, Verdict, read_predictions, reference_of
 
 
 @dataclass(frozen=True)

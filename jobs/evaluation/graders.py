@@ -3,11 +3,8 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.grader import LocalGrader
-from repairgym.sandbox.requirements import Requirements
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Grader
+from repairgym.sandbox import LocalGrader, Requirements, SandboxConfig
+from repairgym.tasks import Grader, Task
 
 _CORES_PER_EXECUTOR = 8
 

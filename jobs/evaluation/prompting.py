@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
-from repairgym.envs.context import hides_the_repair, with_context
-from repairgym.envs.env import Env
-from repairgym.envs.policy import CountTokens
+from repairgym.envs import CountTokens, Env, hides_the_repair, with_context
 from repairgym.jobs.console import say, tracked
-from repairgym.sandbox.environments import Environments
-from repairgym.tasks.task import Task
+from repairgym.sandbox import Environments
+from repairgym.tasks import Task
 
 
 def add_context(tasks: Sequence[Task], env: Env, count: CountTokens, environments: Environments) -> list[Task]:

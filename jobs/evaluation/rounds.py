@@ -3,40 +3,24 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from repairgym.actors.rollout.frozen import open_policy
-from repairgym.common.rows import FORMAT_VERSION, write_rows
-from repairgym.envs.editor import GREEDY, Editor, EditRequest
-from repairgym.envs.episodes import EpisodeRequest, run_episodes
-from repairgym.envs.feedback import FeedbackEnv
-from repairgym.envs.policy import in_order
+from repairgym.actors.rollout.frozen import split_source
+from repairgym.common import FORMAT_VERSION, write_rows
+from repairgym.envs import GREEDY, Editor, EditRequest, EpisodeRequest, FeedbackEnv, in_order, run_episodes
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.cached_policy import CachedPolicy, open_cached
 from repairgym.jobs.evaluation.grade import grade_all
 from repairgym.jobs.evaluation.run import EvalConfig
 from repairgym.jobs.evaluation.statistics import pass_rate
-from repairgym.jobs.store.folders import exclusive_folder, write_json
-from repairgym.jobs.store.results import verdict_row
-from repairgym.jobs.store.run_folder import trained_env
-from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.rules import leak_of
-from repairgym.tasks.patch import Patch, PatchError
-from repairgym.tasks.task import AssertTests, StdioTests, Task
-from repairgym.tasks.verdict import Grader, Submission, Verdict
+from repairgym.jobs.store import exclusive_folder, trained_env, verdict_row, write_json
+from repairgym.rewards import Attempt, leak_of
+from repairgym.tasks import AssertTests, Grader, Patch, PatchError, StdioTests, Submission, Task, Verdict
 
 _MAX_QUOTED = 600
-
-
-@dataclass(frozen=True)
-class Draft:
-    """A task whose files are the latest attempt, and that attempt's verdict."""
-
-    task: Task
-    verdict: Verdict
 
 
 def evaluate_editor(
@@ -45,14 +29,13 @@ def evaluate_editor(
     """Writes the results to `out`, and returns the summary. `source` is none, execution, self, or a model."""
     env = config.env
     num_loaded = 1 if source in ("none", "execution", "self") else 2
-    policy = open_policy(config.model, config.endpoint, concurrency, env, num_loaded)
-    model = CachedPolicy(policy, config.model, env, out)
+    model = open_cached(config.model, config.endpoint, concurrency, env, out, num_loaded)
     feedback: str | CachedPolicy = source
     if source == "self":  # Its own template asks for code.
         feedback = replace(model, env=env.model_copy(update={"template": None}))
     elif source not in ("none", "execution"):
         own = trained_env(source, max_prompt_tokens=env.max_prompt_tokens, max_reply_tokens=env.max_reply_tokens)
-        feedback = open_cached(source, concurrency, own, out, num_loaded)
+        feedback = open_cached(*split_source(source), concurrency, own, out, num_loaded)
     with exclusive_folder(out, marker=".repairgym-rounds", kind="the folder of an evaluation with feedback"):
         rounds = _run_rounds(tasks, Editor(model, env), feedback, num_rounds, grader, out)
         final = {name: rounds[-1][name] for name in ("pass_at_1", "interval")}
@@ -66,17 +49,18 @@ def _run_rounds(
 ) -> list[dict[str, Any]]:
     """Edits the tasks that still fail, round after round. Each round's pass rate includes the earlier rounds."""
     as_given = grade_all([Submission(task, Patch()) for task in tasks], grader, "running the bugs")
-    drafts = {task.id: Draft(task, verdict) for task, verdict in zip(tasks, as_given, strict=True)}
+    # For each task, its latest files that could be tested, and their verdict.
+    drafts = {task.id: (task, verdict) for task, verdict in zip(tasks, as_given, strict=True)}
     waiting, rows, rounds = list(tasks), [], []
     for number in range(1, num_rounds + 1):
         current = [drafts[task.id] for task in waiting]
-        requests = list(map(EditRequest, (draft.task for draft in current), _feedback(source, current)))
+        requests = list(map(EditRequest, (task for task, _ in current), _feedback(source, current)))
         edits = [edit for [edit] in editor.edit(requests, GREEDY)]
         patches = [_whole_patch(edit) for edit in edits]
         verdicts = grade_all(list(map(Submission, waiting, patches)), grader, f"round {number}")
         for each, edit, verdict in zip(requests, edits, verdicts, strict=True):
             if verdict.status != "patch_error":
-                drafts[each.task.id] = Draft(_edited(edit), verdict)
+                drafts[each.task.id] = _edited(edit), verdict
             texts = {"feedback": each.feedback, "completion": edit.text}
             rows.append({"task_id": each.task.id, "round": number, **texts, **verdict_row(verdict)})
         waiting = [task for task, verdict in zip(waiting, verdicts, strict=True) if verdict.status != "passed"]
@@ -89,16 +73,16 @@ def _run_rounds(
         rounds.append({**figures, "with_feedback": len(leaks), "leak": fmean(leaks or [0]), "statuses": statuses})
         say(f"round {number}: {rate.value:.1%} pass")
     write_rows(out / "results.jsonl", ({"version": FORMAT_VERSION, **row} for row in rows))
-    final = ({"version": FORMAT_VERSION, "task_id": name, "files": draft.task.files} for name, draft in drafts.items())
+    final = ({"version": FORMAT_VERSION, "task_id": name, "files": task.files} for name, (task, _) in drafts.items())
     write_rows(out / "predictions.jsonl", final)
     return rounds
 
 
-def _feedback(source: str | CachedPolicy, drafts: Sequence[Draft]) -> list[str | None]:
+def _feedback(source: str | CachedPolicy, drafts: Sequence[tuple[Task, Verdict]]) -> list[str | None]:
     """Returns feedback on each draft. `execution` quotes the first failing test, which no other source sees."""
     if isinstance(source, str):
-        return [_failure(draft.task, draft.verdict) if source == "execution" else None for draft in drafts]
-    episodes = run_episodes(FeedbackEnv(source.env), [EpisodeRequest(draft.task) for draft in drafts], source)
+        return [_failure(*draft) if source == "execution" else None for draft in drafts]
+    episodes = run_episodes(FeedbackEnv(source.env), [EpisodeRequest(task) for task, _ in drafts], source)
     return [episode.attempt.text if episode.turns else None for episode in in_order(episodes)]
 
 

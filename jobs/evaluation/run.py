@@ -8,26 +8,18 @@ from typing import Any
 
 from pydantic import Field
 
-from repairgym.common.errors import InfrastructureError, InputError
-from repairgym.common.rows import read_rows, write_rows
+from repairgym.common import InfrastructureError, InputError, read_rows, write_rows
 from repairgym.common.schema import Record
-from repairgym.envs.config import EnvConfig
-from repairgym.envs.env import Env
+from repairgym.envs import Env, EnvConfig, Policy, Turn, repair_env
 from repairgym.envs.episodes import NO_REPLY, Episode, EpisodeRequest, replay, run_episodes, sample_seeds
-from repairgym.envs.policy import Policy, Turn
-from repairgym.envs.repair import repair_env
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.cached_policy import version_of
 from repairgym.jobs.evaluation.grade import grade_to_file
 from repairgym.jobs.evaluation.prompting import add_context
 from repairgym.jobs.evaluation.statistics import pass_at_k, pass_rate
-from repairgym.jobs.store.folders import exclusive_folder, read_json, write_json
-from repairgym.jobs.store.jsonl import JsonlStore, Row
-from repairgym.sandbox.environments import Environments
-from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.patch import Patch, PatchError
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Grader, Submission
+from repairgym.jobs.store import JsonlStore, Row, exclusive_folder, read_json, write_json
+from repairgym.sandbox import Environments
+from repairgym.tasks import Grader, Patch, PatchError, Submission, Task, write_diff
 
 _USUAL_KS = (1, 5, 10, 20, 50, 100)
 Key = tuple[str, int]

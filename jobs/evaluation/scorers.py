@@ -5,16 +5,12 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from repairgym.common.errors import InputError
-from repairgym.envs.editor import Editing, Editor, EditRequest
-from repairgym.envs.episodes import sample_seeds
-from repairgym.envs.feedback import feedback_of
-from repairgym.envs.repair import statement_of
+from repairgym.common import InputError
+from repairgym.envs import Editing, Editor, EditRequest, feedback_of, sample_seeds, statement_of
 from repairgym.jobs.evaluation.cached_policy import CachedPolicy
 from repairgym.jobs.evaluation.grade import grade_all
 from repairgym.rewards.quality import reward_accuracy
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Grader, Submission
+from repairgym.tasks import Grader, Submission, Task
 
 _RATE = "Would following this feedback make the code correct? Reply with one digit, from 1 (no) to 5 (yes)."
 JUDGE_TOKENS = 32

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.console import say
-from repairgym.tasks.git import run_git
+from repairgym.tasks import run_git
 
 MAX_FILE_MB = 32
 MAX_TOTAL_MB = 1024

@@ -6,26 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repairgym.actors.rollout.frozen import open_policy, split_source
-from repairgym.common.errors import InputError
+from repairgym.common import InputError, local_copy
 from repairgym.common.schema import Record
-from repairgym.common.storage import local_copy
-from repairgym.envs.config import EnvConfig
-from repairgym.envs.episodes import EpisodeRequest, run_episodes
-from repairgym.envs.feedback import FeedbackEnv
-from repairgym.envs.policy import Policy, in_order
-from repairgym.envs.repair import RepairEnv
-from repairgym.jobs.store.run_folder import PROMPTING_FILE, trained_env
-from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.examples import change_of, preamble_of
-from repairgym.rewards.model_card import ModelCard
-from repairgym.tasks.replies import ReplyFormat
-from repairgym.tasks.task import Task
+from repairgym.envs import EnvConfig, EpisodeRequest, FeedbackEnv, Policy, RepairEnv, in_order, run_episodes
+from repairgym.jobs.store import PROMPTING_FILE, trained_env
+from repairgym.rewards import Attempt, ModelCard, change_of, preamble_of
+from repairgym.tasks import ReplyFormat, Task
 
 DEMO_MODEL = "runs/demo/model"
 
 
 class ModelsConfig(Record):
-    """The options of `fix` that choose its models and their prompts."""
+    """The options of `fix` that choose its models, their prompts and how they are sampled."""
 
     model: str | None
     endpoint: str | None
@@ -36,6 +28,10 @@ class ModelsConfig(Record):
     reply_format: ReplyFormat | None
     max_prompt_tokens: int
     max_reply_tokens: int
+    rounds: int
+    samples: int
+    temperature: float
+    seed: int
 
     @property
     def feedback_model(self) -> str | None:

@@ -9,22 +9,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError
 from repairgym.common.schema import Record
-from repairgym.envs.context import MAX_FILE_CHARACTERS, language_of
+from repairgym.envs import MAX_FILE_CHARACTERS, language_of
 from repairgym.jobs.console import say
 from repairgym.jobs.fixing.files import commit_files, is_environment, list_files
 from repairgym.jobs.fixing.scope import holds_tests, is_test_path
 from repairgym.jobs.fixing.source import Source
-from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.environments import PRISTINE, Environments, Prepared
-from repairgym.sandbox.grader import LocalGrader
-from repairgym.sandbox.requirements import Requirements
+from repairgym.sandbox import PRISTINE, Environments, LocalGrader, Prepared, Requirements, SandboxConfig
+from repairgym.tasks import CommandTests, Git, Grader, Repository, Snapshot, Task, write_diff
 from repairgym.tasks.dependencies import declared_requirements
-from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.git import Git, Snapshot
-from repairgym.tasks.task import CommandTests, Repository, Task
-from repairgym.tasks.verdict import Grader
 
 Texts = dict[str, str]
 """The new text of some sources, by path, in the form of `Source.text`."""

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.jobs.console import say
 from repairgym.jobs.fixing.models import ModelsConfig, open_feedback_model, open_repairer
 from repairgym.jobs.fixing.project import Project, Texts
-from repairgym.jobs.fixing.search import Search, SearchConfig, trim
+from repairgym.jobs.fixing.search import Search, trim
 from repairgym.jobs.fixing.suspects import find_suspects
 from repairgym.jobs.fixing.trials import TIMED_OUT, CommandRunner, Trial
 from repairgym.jobs.fixing.views import excerpt_of
-from repairgym.tasks.edits import REPLACE, SEARCH
+from repairgym.tasks import REPLACE, SEARCH
 
 _TRACING_COST = 10
 _MAX_EXPLAINED = 3
@@ -66,11 +66,11 @@ def examine(runner: CommandRunner) -> tuple[CommandRunner, Trial] | None:
     return runner, trial
 
 
-def find_repair(runner: CommandRunner, original: Trial, models: ModelsConfig, config: SearchConfig) -> Texts | None:
+def find_repair(runner: CommandRunner, original: Trial, models: ModelsConfig) -> Texts | None:
     """Returns a repair that has passed twice, the second time untraced and exactly as it will be written."""
     repairer = open_repairer(models)
     feedback_model = repairer.for_feedback() if models.feedback == "self" else open_feedback_model(models)
-    search = Search(config, models, repairer, feedback_model, runner, original)
+    search = Search(models, repairer, feedback_model, runner, original)
     for found in search.repairs():
         repair = trim(runner.project.texts({}), found, lambda changed: runner.trace(changed).fixes(original))
         if runner.run(repair).status == "passed":

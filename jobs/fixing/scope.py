@@ -6,7 +6,7 @@ import warnings
 from pathlib import PurePosixPath
 
 from repairgym.jobs.fixing.source import Source
-from repairgym.tasks.syntax import try_parse
+from repairgym.tasks import try_parse
 
 _TEST_PATH = re.compile(
     r"(^|/)(tests?|testing|specs?|__tests__|__mocks__)/"

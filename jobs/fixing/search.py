@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from repairgym.common.schema import Record
-from repairgym.envs.episodes import sample_seeds
-from repairgym.envs.feedback import hinted
+from repairgym.envs import hinted, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.fixing.models import Model, ModelsConfig, failure_hint, rank
 from repairgym.jobs.fixing.project import Texts
@@ -13,31 +11,18 @@ from repairgym.jobs.fixing.scope import keeps_checks, parse_python
 from repairgym.jobs.fixing.suspects import find_suspects
 from repairgym.jobs.fixing.trials import CommandRunner, Trial
 from repairgym.jobs.fixing.views import View, excerpt_of, overview_of
-from repairgym.rewards.attempt import Attempt
+from repairgym.rewards import Attempt
 from repairgym.rewards.effects import MAX_EXACT_SPANS, subsets_to_run
-from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.patch import Patch, PatchError
-from repairgym.tasks.spans import find_spans, undo_spans
-from repairgym.tasks.task import Task
+from repairgym.tasks import Patch, PatchError, Task, find_spans, undo_spans, write_diff
 
 _MAX_QUOTED_DIFF = 800
-
-
-class SearchConfig(Record):
-    """How many repairs `fix` asks for, and how they are sampled."""
-
-    rounds: int
-    samples: int
-    temperature: float
-    seed: int
 
 
 @dataclass
 class Search:
     """One search for a repair. It remembers each change that it has tested, so that none is tested twice."""
 
-    config: SearchConfig
-    models: ModelsConfig
+    config: ModelsConfig
     repairer: Model
     feedback_model: Model | None
     runner: CommandRunner
@@ -93,7 +78,7 @@ class Search:
         seeds = sample_seeds(str(self.config.seed), 0, number, task, self.config.samples + 1)
         batches = [(0.0, seeds[:1]), (self.config.temperature, seeds[1:])]
         attempts = (attempt for batch in batches for attempt in self.repairer.repair(task, *batch))
-        return attempts if self.models.reward_model is None else iter(rank(self.models.reward_model, list(attempts)))
+        return attempts if self.config.reward_model is None else iter(rank(self.config.reward_model, list(attempts)))
 
     def _checked(self, texts: Texts) -> Texts:
         """Raises PatchError or UnicodeError for a change that is not worth a run of the tests."""
@@ -112,8 +97,8 @@ class Search:
     def _feedback(self, view: View, base: Trial, number: int, last_failed: Trial | None) -> str | None:
         if self.feedback_model is not None:
             return self.feedback_model.write_feedback(view.task, base.failure)
-        is_as_trained = self.models.feedback is None and self.repairer.was_trained_here and number == 1
-        return None if is_as_trained or self.models.feedback == "none" else self._test_output(base, last_failed)
+        is_as_trained = self.config.feedback is None and self.repairer.was_trained_here and number == 1
+        return None if is_as_trained or self.config.feedback == "none" else self._test_output(base, last_failed)
 
     def _test_output(self, base: Trial, last_failed: Trial | None) -> str:
         if last_failed is None or self.repairer.was_trained_here:

@@ -7,8 +7,7 @@ import tokenize
 from dataclasses import dataclass
 from functools import cached_property
 
-from repairgym.tasks.patch import bare_lines, split_lines
-from repairgym.tasks.task import Language
+from repairgym.tasks import Language, bare_lines, split_lines
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from repairgym.envs.context import PASSAGE_LINES, relevance
+from repairgym.envs import PASSAGE_LINES, relevance
 from repairgym.jobs.fixing.project import Project
 from repairgym.jobs.fixing.trials import Trial
 from repairgym.sandbox.command import ROOT
-from repairgym.tasks.functions import find_functions, names_in
-from repairgym.tasks.patch import split_lines
-from repairgym.tasks.task import Language
+from repairgym.tasks import Language, find_functions, names_in, split_lines
 
 MAX_SUSPECTS = 5
 _INNERMOST_FRAME, _OUTER_FRAME, _NAMED, _WORDS = 0.5, 0.2, 0.2, 0.1

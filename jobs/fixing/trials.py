@@ -4,13 +4,11 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from repairgym.common.errors import InfrastructureError
+from repairgym.common import InfrastructureError
 from repairgym.jobs.fixing.project import Project, Texts
+from repairgym.sandbox import Coverage, CoveredTest, measure_coverage
 from repairgym.sandbox.command import ROOT
-from repairgym.sandbox.coverage import Coverage, CoveredTest, measure_coverage
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.task import CommandTests, Limits, Task
-from repairgym.tasks.verdict import Submission, TestResult
+from repairgym.tasks import CommandTests, Limits, Patch, Submission, Task, TestResult
 
 MAX_SECONDS = 7000
 TIMED_OUT = "it exited with status 124"

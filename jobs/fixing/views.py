@@ -6,12 +6,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from repairgym.envs.context import around, language_of
+from repairgym.envs import around, language_of
 from repairgym.jobs.fixing.project import Texts
 from repairgym.jobs.fixing.scope import parse_python
 from repairgym.jobs.fixing.suspects import Suspect
-from repairgym.tasks.patch import Patch, PatchError, bare_lines, split_lines
-from repairgym.tasks.task import CommandTests, Task
+from repairgym.tasks import CommandTests, Patch, PatchError, Task, bare_lines, split_lines
 
 _UNUSED_TESTS = CommandTests(command="false")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.common.schema import Record, suggest, validating
 from repairgym.common.yaml_text import parse_yaml
 from repairgym.jobs.recipes.schema import Recipe

@@ -14,9 +14,9 @@ from repairgym.actors.rollout.frozen import EditorConfig
 from repairgym.actors.scorer.config import ScorerConfig
 from repairgym.cluster.plan import Demand
 from repairgym.common.schema import Record
-from repairgym.envs.config import EnvConfig
+from repairgym.envs import EnvConfig
 from repairgym.jobs.recipes.stages import BASE, Name, RlStage, Stage, Teacher
-from repairgym.tasks.replies import ReplyFormat
+from repairgym.tasks import ReplyFormat
 
 
 class ScratchModel(Record):

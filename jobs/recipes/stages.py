@@ -18,9 +18,7 @@ from repairgym.actors.learner.config import (
 )
 from repairgym.actors.rollout.frozen import FrozenModel
 from repairgym.common.schema import Record
-from repairgym.rewards.examples import Change, Reads, Target
-from repairgym.rewards.registry import ExecutionReward, RewardConfig
-from repairgym.rewards.rules import CreditRule
+from repairgym.rewards import Change, CreditRule, ExecutionReward, Reads, RewardConfig, Target
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
 BASE = "base"

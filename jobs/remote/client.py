@@ -17,13 +17,12 @@ from repairgym.cluster.dashboard import Dashboard
 from repairgym.cluster.errors import ClusterError
 from repairgym.cluster.nodes import started_nodes
 from repairgym.cluster.plan import SANDBOX
-from repairgym.common.cache import cache_folder
-from repairgym.common.errors import InputError
+from repairgym.common import InputError, cache_folder
 from repairgym.jobs.console import output
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.remote.head_jobs import ANSWER
 from repairgym.jobs.remote.packaging import RECIPE_FILE, pack
-from repairgym.jobs.store.run_folder import FOLDER_LINE
+from repairgym.jobs.store import FOLDER_LINE
 
 _PACK_SECONDS = 3600
 

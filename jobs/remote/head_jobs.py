@@ -12,8 +12,7 @@ from typing import Annotated
 from typer import Option, Typer
 
 from repairgym.cluster.session import ray_session
-from repairgym.common.errors import InputError
-from repairgym.common.storage import Bucket, is_remote
+from repairgym.common import Bucket, InputError, is_remote
 
 ANSWER = "Answer: "
 app = Typer(help="What `scale` and `jobs fetch` run on the head node.")
@@ -39,7 +38,7 @@ def scale(run: str, least: int, most: int, seconds: float) -> None:
 @app.command()
 def offer(location: str, everything: Annotated[bool, Option(help="As `jobs fetch --all`.")] = False) -> None:
     """Archive a run's folder for a client to download. It lies among the logs, which Ray serves, until stopped."""
-    from repairgym.jobs.store.run_folder import MARKER, locate
+    from repairgym.jobs.store import MARKER, locate
 
     location, logs = locate(location), Path(os.readlink("/proc/self/fd/1")).parent
 

@@ -10,11 +10,10 @@ from typing import Any
 import yaml
 
 from repairgym.actors.rollout.frozen import resolve_model_path
-from repairgym.common.errors import InputError, as_input_error
+from repairgym.common import InputError, as_input_error
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
-from repairgym.tasks.sources import load_tasks, save_tasks
-from repairgym.tasks.syntax import parse_module
+from repairgym.tasks import load_tasks, parse_module, save_tasks
 
 RECIPE_FILE = "carried/recipe.yaml"
 MAX_BYTES = 500 << 20

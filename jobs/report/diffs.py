@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, repeat
 
 from repairgym.jobs.report.content import DiffLine
-from repairgym.rewards.attempt import Attempt, Credit
+from repairgym.rewards import Attempt, Credit
 from repairgym.rewards.placement import Extent, span_extents
-from repairgym.tasks.spans import Span, find_spans
+from repairgym.tasks import Span, find_spans
 
 _Shares = tuple[float | None, float | None]
 """A span's reward and its bonus."""

@@ -9,8 +9,7 @@ from repairgym.jobs.report.content import Rate, RunReport
 from repairgym.jobs.report.diffs import diff_lines
 from repairgym.jobs.report.samples import Selection, make_sample
 from repairgym.jobs.report.stored import StoredReply, read_document, read_log, read_settings
-from repairgym.tasks.diffs import read_diff
-from repairgym.tasks.spans import find_spans
+from repairgym.tasks import Prediction, find_spans, read_diff
 
 _SOURCE = "evaluation"
 
@@ -25,8 +24,8 @@ def read_evaluation(folder: Path, max_samples: int, max_bytes: int) -> RunReport
         rates = _rates(summary)
     if (completions := folder / "completions.jsonl").exists():
         replies, rows = completions, _with_results(completions, folder / "results.jsonl")
-        predictions = read_log(folder / "predictions.jsonl", stored.StoredPrediction)
-        diffs = {row.instance_id: row.model_patch for row in predictions}
+        predictions = read_log(folder / "predictions.jsonl", Prediction)
+        diffs = {row.task_id: row.patch or "" for row in predictions}
     else:
         replies, rows, diffs = folder / "results.jsonl", read_log(folder / "results.jsonl", StoredReply), {}
     selection, samples = Selection([replies], max_samples, max_bytes), []

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jinja2 import Template
 
-from repairgym.common.rows import write_whole
+from repairgym.common import write_whole
 from repairgym.jobs.report.content import RunReport
 
 _SCRIPTS = ("dom.js", "charts.js", "overview.js", "curves.js", "samples.js", "main.js")

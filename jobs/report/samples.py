@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from repairgym.jobs.report.content import DiffLine, Sample, Statement
 from repairgym.jobs.report.stored import StoredReply, StoredSample, count_lines
-from repairgym.tasks.task import AssertTests, StdioTests, Task
+from repairgym.tasks import AssertTests, StdioTests, Task
 
 _Row = TypeVar("_Row", StoredSample, StoredReply)
 _MAX_TEXT, _MAX_LINE, _MAX_DIFF_LINES, _MAX_TESTS = 12_000, 600, 400, 20

@@ -5,8 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from repairgym.common.errors import InputError
-from repairgym.common.storage import Bucket, is_remote
+from repairgym.common import Bucket, InputError, is_remote
 from repairgym.jobs.report.content import RunReport
 from repairgym.jobs.report.evaluation import read_evaluation
 from repairgym.jobs.report.training import read_training

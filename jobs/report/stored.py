@@ -7,10 +7,10 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
-from repairgym.common.errors import InputError, as_input_error
+from repairgym.common import InputError, as_input_error
 from repairgym.common.schema import validating
 from repairgym.common.yaml_text import parse_yaml
-from repairgym.rewards.attempt import Credit
+from repairgym.rewards import Credit
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _BLOCK_BYTES = 1 << 20
@@ -66,13 +66,6 @@ class StoredReply(_Versioned, StoredVerdict):
     feedback: str | None = None
     sample: int = 0
     round: int | None = None
-
-
-class StoredPrediction(_Stored):
-    """A row of predictions.jsonl, in SWE-bench's format."""
-
-    instance_id: str
-    model_patch: str
 
 
 class StoredTask(BaseModel, extra="allow"):

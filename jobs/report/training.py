@@ -11,10 +11,8 @@ from repairgym.jobs.report.diffs import credited_diff
 from repairgym.jobs.report.figures import Outcome, calibrations, curves, seconds_by_role
 from repairgym.jobs.report.samples import Selection, make_sample, statement_of
 from repairgym.jobs.report.stored import read_document, read_log, read_settings, validated
-from repairgym.rewards.attempt import Attempt, Credit
-from repairgym.rewards.registry import AUDITED_KINDS
-from repairgym.tasks.replies import read_reply
-from repairgym.tasks.task import Task
+from repairgym.rewards import AUDITED_KINDS, Attempt, Credit
+from repairgym.tasks import Task, read_reply
 
 _HELD_OUT = "held-out"
 

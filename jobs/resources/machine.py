@@ -72,7 +72,7 @@ def ray_cluster() -> Machine:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from repairgym.cluster.host import await_all
+    from repairgym.cluster.calls import await_all
 
     nodes = [node for node in ray.nodes() if node["Alive"]]
     counts = {node["NodeID"]: int(count) for node in nodes if (count := node["Resources"].get("GPU"))}

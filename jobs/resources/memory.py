@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from repairgym.actors.learner.config import LearnerConfig
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.envs.config import EnvConfig
+from repairgym.envs import EnvConfig
 from repairgym.jobs.recipes.schema import Recipe, ScratchModel
 from repairgym.jobs.recipes.stages import BASE, TrainedStage
 from repairgym.jobs.resources.machine import GIB
 from repairgym.jobs.resources.sizes import ModelSize, size_of
-from repairgym.rewards.registry import ModelReward
+from repairgym.rewards import ModelReward
 
 _BYTES = {"float32": 4, "bfloat16": 2}
 _NF4_BYTES = 0.5625  # Four bits, and a float32 scale for every 64 weights.

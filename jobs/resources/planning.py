@@ -7,7 +7,7 @@ from rich.table import Table
 from repairgym.cluster.errors import ClusterError, DoesNotFit, OutOfMemory
 from repairgym.cluster.plan import Allocation, check_free, make_plan, node_resources
 from repairgym.cluster.session import ray_session
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.jobs.console import console, output, say
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.resources import memory

@@ -6,8 +6,7 @@ from typing import Any
 
 from repairgym.actors.learner.config import LoraConfig
 from repairgym.actors.rollout.frozen import resolve_model_path
-from repairgym.common.errors import InputError, as_input_error
-from repairgym.common.storage import local_copy
+from repairgym.common import InputError, as_input_error, local_copy
 from repairgym.jobs.recipes.schema import ScratchModel
 
 

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from repairgym.common.errors import InputError, as_input_error
-from repairgym.common.rows import FORMAT_VERSION, write_whole
+from repairgym.common import FORMAT_VERSION, InputError, as_input_error, write_whole
 
 
 @contextlib.contextmanager

@@ -7,8 +7,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
-from repairgym.common.errors import InputError
-from repairgym.common.rows import FORMAT_VERSION
+from repairgym.common import FORMAT_VERSION, InputError
 from repairgym.jobs.console import progress
 
 Item = TypeVar("Item")

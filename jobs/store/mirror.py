@@ -10,8 +10,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from repairgym.common.errors import InfrastructureError, InputError
-from repairgym.common.storage import Bucket, stamp_of
+from repairgym.common import Bucket, InfrastructureError, InputError, stamp_of
 
 _LEASE = ".lease"
 _RENEW_SECONDS, _EXPIRY_SECONDS = 2, 10

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from repairgym.tasks.verdict import TestResult, Verdict
+from repairgym.tasks import TestResult, Verdict
 
 
 def verdict_row(verdict: Verdict) -> dict[str, Any]:

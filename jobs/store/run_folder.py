@@ -11,11 +11,9 @@ import yaml
 from pydantic import ValidationError
 
 from repairgym.cluster.session import job_id
-from repairgym.common.errors import InputError
-from repairgym.common.rows import write_whole
+from repairgym.common import InputError, copy_folder, is_remote, local_copy, write_whole
 from repairgym.common.schema import explain
-from repairgym.common.storage import copy_folder, is_remote, local_copy
-from repairgym.envs.config import EnvConfig
+from repairgym.envs import EnvConfig
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE

@@ -11,9 +11,7 @@ from typing import Any
 
 from repairgym.actors.group import GroupSummary, SampleReport
 from repairgym.cluster import metrics as gauges
-from repairgym.common.errors import InputError
-from repairgym.common.rows import FORMAT_VERSION, write_whole
-from repairgym.common.storage import is_remote
+from repairgym.common import FORMAT_VERSION, InputError, is_remote, write_whole
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.store.results import verdict_row
 from repairgym.jobs.store.run_folder import RunFolder

@@ -11,19 +11,16 @@ from repairgym.actors.experience import Experience, GroupSize
 from repairgym.actors.group import GroupSummary
 from repairgym.actors.rollout.worker import GroupRequest
 from repairgym.actors.scorer.worker import Demonstration, Scorer
-from repairgym.cluster.calls import Call
-from repairgym.cluster.host import Ref, Shared
+from repairgym.cluster.calls import Call, Ref, Shared
 from repairgym.cluster.pool import Pool
-from repairgym.common.errors import InfrastructureError
-from repairgym.envs.chat import Chat
-from repairgym.envs.env import Env
-from repairgym.envs.episodes import sample_seeds
+from repairgym.common import InfrastructureError
+from repairgym.envs import Chat, Env, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.stages import RlStage
 from repairgym.jobs.training.audit import Audited, audit, remember
 from repairgym.jobs.training.workers import ScoredGroup, WorkerGroups
-from repairgym.rewards.examples import Ranking
-from repairgym.tasks.task import Task
+from repairgym.rewards import Ranking
+from repairgym.tasks import Task
 
 
 @dataclass

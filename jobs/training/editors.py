@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from repairgym.actors.group import Group
 from repairgym.actors.rollout.actor import frozen_pool
 from repairgym.actors.rollout.frozen import EditorConfig, FrozenModel, FrozenWorker
-from repairgym.cluster.calls import Call, when_ready
-from repairgym.cluster.host import Ref, fetch
+from repairgym.cluster.calls import Call, Ref, fetch, when_ready
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Pool
-from repairgym.envs.editor import GREEDY, Editor
-from repairgym.envs.policy import GenerationRequest, Messages, Policy, Turn
+from repairgym.envs import GREEDY, Editor, GenerationRequest, Messages, Policy, Turn
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,14 @@ from typing import Any
 
 from repairgym.actors.group import SampleReport
 from repairgym.actors.rollout.worker import GroupRequest
-from repairgym.cluster.host import fetch
-from repairgym.common.rows import FORMAT_VERSION, write_rows
-from repairgym.envs.chat import Chat
-from repairgym.envs.env import Env
+from repairgym.cluster.calls import fetch
+from repairgym.common import FORMAT_VERSION, write_rows
+from repairgym.envs import Chat, Env
 from repairgym.jobs.console import progress, say
 from repairgym.jobs.evaluation.statistics import pass_rate
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.sandbox.judge import unrun
-from repairgym.tasks.task import Task
+from repairgym.tasks import Task
 
 TOO_LONG = "prompt_too_long"
 

@@ -17,12 +17,12 @@ from typing import Any
 
 from repairgym.actors.experience import Experience, GroupSize
 from repairgym.actors.group import GroupSummary, SampleReport
+from repairgym.cluster.calls import Ref, fetch
 from repairgym.cluster.errors import WorkDropped, WorkLost
-from repairgym.cluster.host import Ref, fetch
-from repairgym.common.errors import InfrastructureError
+from repairgym.common import InfrastructureError
 from repairgym.jobs.console import progress, say
 from repairgym.jobs.recipes.stages import TrainedStage
-from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.store import RunFolder
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import BatchSource, EncodedGroup, TrainState
 from repairgym.jobs.training.interrupts import deferred_interrupt

@@ -15,28 +15,21 @@ from repairgym.cluster.elastic import Scaler
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.worker import START_SECONDS
-from repairgym.common.errors import InputError
-from repairgym.common.storage import is_remote, local_copy
-from repairgym.envs.chat import Chat
-from repairgym.envs.config import EnvConfig
-from repairgym.envs.env import Env
-from repairgym.envs.feedback import FeedbackEnv, hinted
-from repairgym.envs.repair import RepairEnv, repair_env
+from repairgym.common import InputError, is_remote, local_copy
+from repairgym.envs import Chat, Env, EnvConfig, FeedbackEnv, RepairEnv, hinted, repair_env
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.prompting import add_context
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE
 from repairgym.jobs.resources.sizes import check_model
-from repairgym.jobs.store.folders import read_json
-from repairgym.jobs.store.run_folder import PROMPTING_FILE, RunFolder
+from repairgym.jobs.store import PROMPTING_FILE, RunFolder, read_json
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.editors import Editors
 from repairgym.jobs.training.stages import candidates, demonstrations, editor, policy, reward_models, samples
 from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.training.task_sets import TaskSets, TrainingData, complete_task_sets, store_task_sets
 from repairgym.jobs.training.workers import WorkerGroups
-from repairgym.sandbox.environments import Environments
-from repairgym.sandbox.requirements import Requirements
+from repairgym.sandbox import Environments, Requirements
 from repairgym.tasks.check import BY_EXIT_STATUS, is_judged_by_exit_status
 
 _RUNNERS: dict[str, type[StageRunner[Any]]] = {

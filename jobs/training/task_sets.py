@@ -6,17 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from repairgym.common.errors import InputError
-from repairgym.envs.chat import Chat
-from repairgym.envs.env import Env
+from repairgym.common import InputError
+from repairgym.envs import Chat, Env
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import TasksConfig
-from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.store import RunFolder
+from repairgym.tasks import Grader, Task, load_tasks, save_tasks
 from repairgym.tasks.inject import inject_bugs
-from repairgym.tasks.sources import load_tasks, save_tasks
 from repairgym.tasks.split import split_tasks
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Grader
 
 T = TypeVar("T")
 

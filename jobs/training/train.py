@@ -8,13 +8,12 @@ from typing import Any
 from repairgym.actors.rollout.frozen import resolve_model_path
 from repairgym.cluster.errors import ActorLost, OutOfMemory, WorkLost
 from repairgym.cluster.session import job_id, ray_session
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.common.schema import suggest
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE
-from repairgym.jobs.store.folders import write_json
-from repairgym.jobs.store.run_folder import FOLDER_LINE, RunFolder
+from repairgym.jobs.store import FOLDER_LINE, RunFolder, write_json
 
 _SECTIONS = {
     "stages": (BASE, "sft", "dpo", "ppo", "grpo", "rllib"),

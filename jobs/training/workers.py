@@ -18,14 +18,13 @@ from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.rollout.worker import GroupRequest
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.actors.weight_sync import WeightSync
-from repairgym.cluster.calls import Call, when_ready
-from repairgym.cluster.host import Ref
+from repairgym.cluster.calls import Call, Ref, when_ready
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Pool
-from repairgym.envs.env import Env
+from repairgym.envs import Env
 from repairgym.jobs.training.editors import Editors
-from repairgym.rewards.registry import RewardConfig
-from repairgym.tasks.task import Task
+from repairgym.rewards import RewardConfig
+from repairgym.tasks import Task
 
 _BATCHES_AHEAD = 3
 T = TypeVar("T")

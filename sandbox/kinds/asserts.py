@@ -8,8 +8,7 @@ from repairgym.sandbox.controls import control_for
 from repairgym.sandbox.languages import python, toolchain
 from repairgym.sandbox.languages.python_literals import NotLiteral
 from repairgym.sandbox.reports import printable, require_checks, run_harness
-from repairgym.tasks.task import AssertTests
-from repairgym.tasks.verdict import Frame, TestResult
+from repairgym.tasks import AssertTests, Frame, TestResult
 
 
 def run(candidate: Candidate, tests: AssertTests) -> list[TestResult]:

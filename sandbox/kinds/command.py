@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import ROOT, Command, Outcome
 from repairgym.sandbox.reports import HarnessRun, printable, required_results, unfinished_result
 from repairgym.sandbox.tracing import traced, with_traces
-from repairgym.tasks.task import CommandTests
-from repairgym.tasks.verdict import SKIPPED, TestResult
+from repairgym.tasks import SKIPPED, CommandTests, TestResult
 
 _RUNTIME_MB = 96
 _EXPECTED_FAILURE = "it failed, as it is expected to"

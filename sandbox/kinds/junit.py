@@ -8,8 +8,7 @@ from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, Command
 from repairgym.sandbox.languages import java
 from repairgym.sandbox.reports import require_checks, required_results, run_harness
-from repairgym.tasks.task import JunitTests
-from repairgym.tasks.verdict import SKIPPED, TestResult
+from repairgym.tasks import SKIPPED, JunitTests, TestResult
 
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*+"?)|/\*.*?(?:\*/|\Z)|//[^\n]*', re.DOTALL)
 _ANNOTATED = re.compile(r"@(?:org\.junit\.)?Test\b(?:(?!@(?:org\.junit\.)?Test\b)[^{;])*?\bvoid\s++(\w++)\s*+\(")

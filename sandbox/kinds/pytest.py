@@ -8,15 +8,12 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.sandbox.candidate import CONTROL_PASSED, Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, Command
 from repairgym.sandbox.container import ContainerError, guest_source
 from repairgym.sandbox.reports import MAX_TESTS, printable, require_checks, required_results, run_harness
-from repairgym.tasks.diffs import read_diff
-from repairgym.tasks.syntax import statements_of
-from repairgym.tasks.task import PytestTests
-from repairgym.tasks.verdict import SKIPPED, TestResult
+from repairgym.tasks import SKIPPED, PytestTests, TestResult, read_diff, statements_of
 
 _RUNTIME_MB = 96
 

@@ -7,8 +7,7 @@ from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import Outcome
 from repairgym.sandbox.languages import toolchain
 from repairgym.sandbox.reports import check_build, printable, reported_result, unfinished_result
-from repairgym.tasks.task import StdioTests
-from repairgym.tasks.verdict import TestResult
+from repairgym.tasks import StdioTests, TestResult
 
 
 def run(candidate: Candidate, tests: StdioTests) -> list[TestResult]:

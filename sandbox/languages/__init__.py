@@ -7,7 +7,7 @@ from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import Command
 from repairgym.sandbox.languages.native import COMPILERS
 from repairgym.sandbox.reports import Harness
-from repairgym.tasks.task import AssertTests, Language
+from repairgym.tasks import AssertTests, Language
 
 
 class Toolchain(Protocol):

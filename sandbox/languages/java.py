@@ -10,7 +10,7 @@ from repairgym.sandbox.command import HARNESS, ROOT, BuildError, Command
 from repairgym.sandbox.container import ContainerError, guest_source
 from repairgym.sandbox.controls import blank_comments_and_strings
 from repairgym.sandbox.reports import Harness
-from repairgym.tasks.task import AssertTests
+from repairgym.tasks import AssertTests
 
 TOOLS = ("java", "javac")
 CLASSES, HARNESS_CLASSES = f"{HARNESS}/classes", f"{HARNESS}/lib"

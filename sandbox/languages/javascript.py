@@ -8,7 +8,7 @@ from repairgym.sandbox.command import HARNESS, ROOT, Command
 from repairgym.sandbox.container import guest_source
 from repairgym.sandbox.controls import blank_comments_and_strings
 from repairgym.sandbox.reports import Harness
-from repairgym.tasks.task import AssertTests
+from repairgym.tasks import AssertTests
 
 TOOLS = ("node",)
 _RUNTIME_MB = 96

@@ -8,7 +8,7 @@ from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, Command
 from repairgym.sandbox.container import guest_source
 from repairgym.sandbox.reports import Harness
-from repairgym.tasks.task import AssertTests
+from repairgym.tasks import AssertTests
 
 _BINARY = "/tmp/program"
 _MAIN = re.compile(r"\bint\s+main\s*\(\s*(void)?\s*\)")

@@ -13,10 +13,7 @@ from repairgym.sandbox.command import Command
 from repairgym.sandbox.languages.python_literals import LiteralCase, literal_case
 from repairgym.sandbox.languages.python_names import Names, names_of
 from repairgym.sandbox.reports import Harness
-from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.patch import PatchError
-from repairgym.tasks.syntax import line_offsets, statements_of
-from repairgym.tasks.task import AssertTests, Task
+from repairgym.tasks import AssertTests, PatchError, Task, line_offsets, reference_of, statements_of
 
 TOOLS = ()
 _RUNTIME_MB = 16

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-from repairgym.tasks.syntax import nodes_of, statements_of, try_parse
+from repairgym.tasks import nodes_of, statements_of, try_parse
 
 _PURE_MODULES = frozenset(
     """__future__ array bisect cmath collections copy datetime decimal fractions functools hashlib heapq itertools json

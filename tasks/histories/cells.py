@@ -4,8 +4,7 @@ import math
 import re
 from collections.abc import Collection, Mapping
 
-from repairgym.common.errors import InputError
-from repairgym.common.rows import Row
+from repairgym.common import InputError, Row
 from repairgym.common.schema import suggest
 from repairgym.tasks.tables import column_key
 from repairgym.tasks.task import Language

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from repairgym.common.rows import Row
+from repairgym.common import Row
 from repairgym.common.schema import validating
 from repairgym.tasks.histories.cells import language_of, plain_code, plain_id
 from repairgym.tasks.histories.records import Log, Problem, Trace, Version

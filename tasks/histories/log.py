@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from pydantic import Field
 
-from repairgym.common.errors import InputError
-from repairgym.common.rows import Row
+from repairgym.common import InputError, Row
 from repairgym.common.schema import Record
 from repairgym.tasks.histories import cells
 from repairgym.tasks.histories.coffee import is_coffee, read_coffee

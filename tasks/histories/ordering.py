@@ -11,7 +11,7 @@ from typing import Literal
 
 from dateutil import parser
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 
 DateOrder = Literal["day-first", "month-first"]
 _SHORT_DATE = re.compile(r"\b(\d{1,2})([./-]) ?(\d{1,2})\2 ?\d{2,4}\b")

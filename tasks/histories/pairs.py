@@ -10,7 +10,7 @@ from itertools import pairwise
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Name, String
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.tasks.histories.records import Pair, Trace
 from repairgym.tasks.split import held_out_families
 from repairgym.tasks.task import Language

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from repairgym.common.errors import InputError
-from repairgym.common.rows import Row, read_rows
+from repairgym.common import InputError, Row, read_rows
 from repairgym.common.schema import validating
 from repairgym.tasks.histories.cells import plain_id
 from repairgym.tasks.histories.records import Problem

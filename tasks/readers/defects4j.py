@@ -6,8 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from repairgym.common.cache import cache_folder
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError, cache_folder
 from repairgym.tasks.task import JunitTests, Limits, Repository, Task
 
 _COMMAND_SECONDS = 1800

@@ -1,20 +1,37 @@
 """Turns a data set's pairs into tasks, with the tests and feedback that they have so far. Every step ends with it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import compress
+from pathlib import Path
 
+from repairgym.common import InputError
 from repairgym.jobs.console import say
 from repairgym.jobs.datasets.histories.folder import AddedFeedback, AddedTests, DataFolder, content_of
 from repairgym.jobs.datasets.histories.runner import Result, Runner
+from repairgym.jobs.store import exclusive_folder
+from repairgym.sandbox import SandboxConfig
+from repairgym.tasks import Feedback, StdioTests, Task, Tests, save_tasks
 from repairgym.tasks.histories.records import Pair, Problem, files_of
-from repairgym.tasks.sources import save_tasks
-from repairgym.tasks.task import Feedback, StdioTests, Task, Tests
 
 PUBLISHED = "model:published"
 
 
-def assemble(folder: DataFolder, runner: Runner) -> None:
+@contextmanager
+def step(
+    path: Path, sandbox: SandboxConfig, address: str | None, *, is_first: bool = False
+) -> Iterator[tuple[DataFolder, Runner]]:
+    """Locks a data set's folder for one step, and writes the tasks when that has ended."""
+    if not is_first and not (path.expanduser() / "pairs.jsonl").is_file():
+        raise InputError(f"{path} holds no pairs; make them with `repairgym tasks pairs LOG --out {path}`")
+    folder = DataFolder(path)
+    with exclusive_folder(folder.path, marker=".repairgym-data", kind="a data set's folder"):
+        yield folder, (runner := Runner(folder.path, sandbox, address))
+        _assemble(folder, runner)
+
+
+def _assemble(folder: DataFolder, runner: Runner) -> None:
     """Writes a task for each pair whose accepted program passes its tests and whose rejected one fails."""
     pairs, problems = folder.pairs(), folder.problems()
     written = {each.pair: each.feedback for each in folder.read("feedback", AddedFeedback)}

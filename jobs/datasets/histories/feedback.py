@@ -4,11 +4,9 @@ from collections import Counter, defaultdict
 
 from repairgym.jobs.console import say
 from repairgym.jobs.datasets.histories.folder import AddedFeedback, DataFolder, content_of
-from repairgym.jobs.datasets.histories.runner import Annotator
-from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.fences import fence
+from repairgym.jobs.evaluation.cached_policy import CachedPolicy
+from repairgym.tasks import Feedback, fence, write_diff
 from repairgym.tasks.histories.records import Pair, files_of
-from repairgym.tasks.task import Feedback
 
 # One request serves for both kinds, so that their tone does not tell them apart.
 _REQUEST = (
@@ -17,7 +15,7 @@ _REQUEST = (
 )
 
 
-def add_feedback(folder: DataFolder, annotator: Annotator) -> None:
+def add_feedback(folder: DataFolder, annotator: CachedPolicy) -> None:
     """Has the model write both kinds for each pair. A pair that was published with correct feedback keeps it."""
     problems = folder.problems()
     wanted = [
@@ -29,7 +27,7 @@ def add_feedback(folder: DataFolder, annotator: Annotator) -> None:
     prompts = [(_prompt(problems[pair.problem].description, pair, target), 0) for pair, _, target in wanted]
     written: dict[str, list[Feedback]] = defaultdict(list)
     counts = Counter[str]()
-    replies = annotator.ask(prompts, 0, folder.path)
+    replies = annotator.ask(prompts, 0)
     for (pair, is_correct, target), reply in zip(wanted, replies, strict=True):
         if not (text := (reply or "").strip()):
             counts["prompts too long" if reply is None else "empty replies"] += 1

@@ -1,17 +1,14 @@
 """A data set's folder: what each step stores there."""
 
-import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from repairgym.common.errors import InputError
-from repairgym.common.rows import read_rows, write_rows
+from repairgym.common import read_rows, write_rows
 from repairgym.common.schema import Record, validating
-from repairgym.jobs.store.folders import exclusive_folder, read_json, write_json
-from repairgym.jobs.store.jsonl import digest
+from repairgym.jobs.store import digest, read_json, write_json
+from repairgym.tasks import Feedback, StdioCase
 from repairgym.tasks.histories.records import Pair, Problem
-from repairgym.tasks.task import Feedback, StdioCase
 
 Stored = TypeVar("Stored", bound=Record)
 
@@ -42,12 +39,6 @@ class DataFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
-
-    def locked(self, *, must_have_pairs: bool) -> contextlib.AbstractContextManager[None]:
-        if must_have_pairs and not (self.path / "pairs.jsonl").is_file():
-            command = f"repairgym tasks pairs LOG --out {self.path}"
-            raise InputError(f"{self.path} holds no pairs; make them with `{command}`")
-        return exclusive_folder(self.path, marker=".repairgym-data", kind="a data set's folder")
 
     def pairs(self) -> list[Pair]:
         return self.read("pairs", Pair)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.jobs.console import say
 from repairgym.jobs.datasets.histories.folder import DataFolder
 from repairgym.jobs.datasets.histories.runner import Runner

@@ -1,19 +1,14 @@
-"""Runs programs and asks a model for the steps of a data set, and caches the results in its folder."""
+"""Runs programs for the steps of a data set, and caches the results in its folder."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from repairgym.actors.rollout.frozen import open_policy
-from repairgym.envs.config import EnvConfig
-from repairgym.jobs.evaluation.cached_policy import CachedPolicy
 from repairgym.jobs.evaluation.graders import open_grader
-from repairgym.jobs.store.jsonl import JsonlCache, digest
-from repairgym.sandbox.config import SandboxConfig
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Status, Submission
+from repairgym.jobs.store import JsonlCache, digest
+from repairgym.sandbox import SandboxConfig
+from repairgym.tasks import Patch, Status, Submission, Task
 
 _MAX_OUTPUT = 1 << 16
 
@@ -55,20 +50,3 @@ class Runner:
         what_runs = {"language", "files", "tests", "limits", "compile_flags"}
         keys = (digest(task.model_dump(include=what_runs), self._sandbox.image, repeat) for task in tasks)
         return self._cache.resolve(title, list(zip(keys, tasks, strict=True)), work)
-
-
-@dataclass(frozen=True)
-class Annotator:
-    """The model that proposes test inputs and writes feedback."""
-
-    model: str
-    endpoint: str | None = None
-    concurrency: int = 8
-    max_prompt_tokens: int = 4096
-    max_reply_tokens: int = 256
-
-    def ask(self, prompts: Sequence[tuple[str, int]], temperature: float, folder: Path) -> list[str | None]:
-        """The reply to each text and seed, or None where the text is too long. No reply is asked for twice."""
-        env = EnvConfig(max_prompt_tokens=self.max_prompt_tokens, max_reply_tokens=self.max_reply_tokens)
-        policy = open_policy(self.model, self.endpoint, self.concurrency, env)
-        return CachedPolicy(policy, self.model, env, folder).ask(prompts, temperature)

@@ -5,16 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from repairgym.common.errors import InputError
+from repairgym.common import InputError
 from repairgym.jobs.console import say
 from repairgym.jobs.datasets.histories.folder import AddedTests, DataFolder
-from repairgym.jobs.datasets.histories.runner import Annotator, Runner
+from repairgym.jobs.datasets.histories.runner import Runner
+from repairgym.jobs.evaluation.cached_policy import CachedPolicy
 from repairgym.sandbox.kinds.stdio import outputs_match
-from repairgym.tasks.fences import fence
+from repairgym.tasks import StdioCase, StdioTests, Task, code_blocks, fence
 from repairgym.tasks.histories.inputs import mutate_inputs
 from repairgym.tasks.histories.records import Pair, Problem
-from repairgym.tasks.replies import code_blocks
-from repairgym.tasks.task import StdioCase, StdioTests, Task
 
 _NUM_SOLUTIONS = 3
 _REQUESTS, _TEMPERATURE = 4, 0.8
@@ -54,12 +53,12 @@ class _TestSuite:
         return self.problem.model_copy(update={"limits": limits}).task(solution.language, solution.accepted, tests)
 
 
-def add_tests(folder: DataFolder, runner: Runner, annotator: Annotator | None, per_problem: int, seed: int) -> None:
+def add_tests(folder: DataFolder, runner: Runner, annotator: CachedPolicy | None, per_problem: int, seed: int) -> None:
     suites, sources = _suites(folder.pairs(), folder.problems(), runner), {}
     if annotator is None and not any(suite.samples for suite in suites):
         raise InputError("no problem has a sample input to mutate; give --model to propose inputs")
     if annotator is not None:
-        proposed = _propose(suites, annotator, folder, seed)
+        proposed = _propose(suites, annotator, seed)
         sources["model"] = _add_valid_inputs("the model's inputs", suites, proposed, runner, per_problem)
     mutants = [suite.mutants(per_problem, seed) for suite in suites]
     sources["mutation"] = _add_valid_inputs("mutated inputs", suites, mutants, runner, per_problem)
@@ -86,14 +85,14 @@ def _suites(pairs: Sequence[Pair], problems: Mapping[str, Problem], runner: Runn
     return [_TestSuite(problems[name], list(own.values())[:_NUM_SOLUTIONS]) for name, own in by_author.items()]
 
 
-def _propose(suites: Sequence[_TestSuite], annotator: Annotator, folder: DataFolder, seed: int) -> list[list[str]]:
+def _propose(suites: Sequence[_TestSuite], annotator: CachedPolicy, seed: int) -> list[list[str]]:
     def prompt(suite: _TestSuite) -> str:
         program = fence(suite.solutions[0].accepted, suite.solutions[0].language)
         example = f"An example of an input:\n{fence(min(suite.samples, key=len))}" if suite.samples else ""
         return "\n\n".join(filter(None, [suite.problem.description, program, example, _REQUEST]))
 
     prompts = [(prompt(suite), _REQUESTS * seed + number) for suite in suites for number in range(_REQUESTS)]
-    replies = annotator.ask(prompts, _TEMPERATURE, folder.path)
+    replies = annotator.ask(prompts, _TEMPERATURE)
     if num_long := replies.count(None) // _REQUESTS:
         say(f"{num_long} problems get no inputs from the model: their prompts are over --max-prompt-tokens")
     each = (replies[at : at + _REQUESTS] for at in range(0, len(replies), _REQUESTS))

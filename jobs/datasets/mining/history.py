@@ -23,11 +23,7 @@ from repairgym.jobs.datasets.mining.trials import (
     passes,
     run_tests,
 )
-from repairgym.tasks.diffs import write_diff
-from repairgym.tasks.git import Commit, Snapshot
-from repairgym.tasks.patch import MAX_PATCH_BYTES, Changes
-from repairgym.tasks.task import PytestTests, Task
-from repairgym.tasks.verdict import Grader
+from repairgym.tasks import MAX_PATCH_BYTES, Changes, Commit, Grader, PytestTests, Snapshot, Task, write_diff
 
 _NUM_CONFIRMATIONS = 2
 _TRAILER = re.compile(r"^([\w-]+-by|Change-Id|git-svn-id): .*\n?", re.MULTILINE | re.IGNORECASE)

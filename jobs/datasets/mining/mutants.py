@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.datasets.mining.project import Project, is_source, is_test_module, is_text, reference_fields
 from repairgym.jobs.datasets.mining.trials import (
     MinedTasks,
@@ -22,13 +22,10 @@ from repairgym.jobs.datasets.mining.trials import (
     passes,
     run_tests,
 )
-from repairgym.sandbox.coverage import measure_coverage
-from repairgym.tasks.git import Snapshot
+from repairgym.sandbox import measure_coverage
+from repairgym.tasks import Grader, Limits, PytestTests, Repository, Snapshot, Task, try_parse
 from repairgym.tasks.inject import NUM_ROUNDS
 from repairgym.tasks.mutations import Mutation, mutate, mutations
-from repairgym.tasks.syntax import try_parse
-from repairgym.tasks.task import Limits, PytestTests, Repository, Task
-from repairgym.tasks.verdict import Grader
 
 MAX_TESTS = 40
 MAX_MODULES = 2

@@ -7,14 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from repairgym.common.rows import data_files
+from repairgym.common import data_files
 from repairgym.sandbox.protection import TEST_FOLDERS
+from repairgym.tasks import Git, PatchError, Repository, read_diff, write_diff
 from repairgym.tasks.dependencies import declared_requirements
-from repairgym.tasks.diffs import read_diff, write_diff
-from repairgym.tasks.git import Git
-from repairgym.tasks.patch import PatchError
 from repairgym.tasks.readers.trees import tree_tasks
-from repairgym.tasks.task import Repository
 
 _TEST_MODULE = re.compile(r"test_.*\.py|.*_test\.py|tests?\.py")
 _NOT_SOURCE = ("doc", "docs", "example", "examples", "benchmarks", "setup.py", "noxfile.py")

@@ -7,20 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from repairgym.common.errors import InfrastructureError, InputError
-from repairgym.common.rows import FORMAT_VERSION, write_rows
+from repairgym.common import FORMAT_VERSION, InfrastructureError, InputError, write_rows
 from repairgym.jobs.console import say
 from repairgym.jobs.datasets.mining.history import mine_commits
 from repairgym.jobs.datasets.mining.mutants import Injector, measure_tests
 from repairgym.jobs.datasets.mining.project import Project
 from repairgym.jobs.datasets.mining.trials import UNRUN, MinedTasks, TrialRunner
 from repairgym.jobs.evaluation.graders import open_grader
-from repairgym.jobs.store.folders import exclusive_folder
-from repairgym.sandbox.config import SandboxConfig
-from repairgym.tasks.git import Snapshot
-from repairgym.tasks.sources import save_tasks
-from repairgym.tasks.task import PytestTests, Repository, Task
-from repairgym.tasks.verdict import Grader
+from repairgym.jobs.store import exclusive_folder
+from repairgym.sandbox import SandboxConfig
+from repairgym.tasks import Grader, PytestTests, Repository, Snapshot, Task, save_tasks
 
 _THREADS_FOR_A_CLUSTER = 64
 

@@ -7,12 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from repairgym.common.errors import InfrastructureError
-from repairgym.jobs.store.jsonl import JsonlCache, digest
-from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Grader, Submission, TestResult
+from repairgym.common import InfrastructureError
+from repairgym.jobs.store import JsonlCache, digest
+from repairgym.tasks import Grader, Patch, Submission, Task, TestResult, reference_of
 
 UNRUN = "could not be run"
 _MAX_ROUNDS = 3
@@ -121,8 +118,12 @@ class TrialRunner:
                     except InfrastructureError as error:
                         errors[new[index].id], in_a_row = error, in_a_row + 1
                         if gave_up := in_a_row == _MAX_FAILURES_IN_A_ROW:
-                            errors.update({new[other].id: error for other in waiting.values()})
                             break
+                for future, index in waiting.items():  # If it gave up, results that had already come are kept.
+                    if future.done() and future.exception() is None:
+                        yield index, future.result()
+                    else:
+                        errors[new[index].id] = next(reversed(errors.values()))
             finally:
                 threads.shutdown(wait=False, cancel_futures=True)
 

@@ -5,14 +5,13 @@ from statistics import fmean
 from typing import Any, Literal
 
 from repairgym.actors.rollout.worker import GroupRequest
-from repairgym.cluster.host import fetch
+from repairgym.cluster.calls import fetch
 from repairgym.common.schema import Record
-from repairgym.envs.episodes import sample_seeds
+from repairgym.envs import sample_seeds
 from repairgym.jobs.recipes.stages import CandidatesStage
-from repairgym.jobs.store.jsonl import JsonlStore, Row
-from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.store import JsonlStore, Row, RunFolder
 from repairgym.jobs.training.stages.runner import ScoredRunner
-from repairgym.tasks.task import Task
+from repairgym.tasks import Task
 
 
 class Candidate(Record):

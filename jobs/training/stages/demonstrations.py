@@ -9,22 +9,16 @@ from typing import Any
 from repairgym.actors.rollout.actor import frozen_pool
 from repairgym.actors.rollout.frozen import resolve_model_path
 from repairgym.actors.scorer.worker import Demonstration
-from repairgym.common.errors import InputError
-from repairgym.common.rows import FORMAT_VERSION, read_rows, write_rows
-from repairgym.envs.env import Env
-from repairgym.envs.repair import RepairEnv
+from repairgym.common import FORMAT_VERSION, InputError, read_rows, write_rows
+from repairgym.envs import Env, RepairEnv
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.grade import describe, grade_all
 from repairgym.jobs.evaluation.run import EvalConfig, collect_episodes
 from repairgym.jobs.recipes.stages import DemonstrationsStage, Teacher
-from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.store import RunFolder
 from repairgym.jobs.training.editors import PooledPolicy
 from repairgym.jobs.training.stages.runner import StageRunner
-from repairgym.tasks.fences import fence
-from repairgym.tasks.patch import PatchError
-from repairgym.tasks.predictions import read_predictions
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Submission
+from repairgym.tasks import PatchError, Submission, Task, fence, read_predictions
 
 _KEPT = "demonstrations.jsonl"
 

@@ -4,21 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from repairgym.actors.scorer.worker import Demonstration
-from repairgym.common.errors import InputError
-from repairgym.envs.chat import Chat
-from repairgym.envs.editor import GREEDY, EditRequest
-from repairgym.envs.feedback import feedback_of, hinted
-from repairgym.envs.repair import RepairEnv
+from repairgym.common import InputError
+from repairgym.envs import GREEDY, Chat, EditRequest, RepairEnv, feedback_of, hinted
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.grade import grade_all
 from repairgym.jobs.evaluation.statistics import pass_rate
 from repairgym.jobs.recipes.stages import EditorStage
-from repairgym.jobs.store.folders import write_json
-from repairgym.jobs.store.run_folder import PROMPTING_FILE
+from repairgym.jobs.store import PROMPTING_FILE, write_json
 from repairgym.jobs.training.batches import DemonstrationSource
 from repairgym.jobs.training.stages.runner import StageRunner
-from repairgym.tasks.task import Task
-from repairgym.tasks.verdict import Submission
+from repairgym.tasks import Submission, Task
 
 _KEYWORDS = {True: "[Correct]\n", False: "[Wrong]\n"}
 

@@ -8,22 +8,18 @@ from typing import Any, TypeVar
 
 from repairgym.actors.learner.config import SftConfig
 from repairgym.actors.scorer.worker import Demonstration
-from repairgym.common.errors import InputError
-from repairgym.common.rows import read_rows
-from repairgym.envs.env import Env
-from repairgym.envs.feedback import feedback_of
-from repairgym.envs.repair import RepairEnv
+from repairgym.common import InputError, read_rows
+from repairgym.envs import Env, RepairEnv, feedback_of
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.statistics import paired_gain
 from repairgym.jobs.recipes.stages import BASE, DpoStage, RllibStage, RlStage, SftStage
-from repairgym.jobs.store.folders import write_json
-from repairgym.jobs.store.run_folder import PROMPTING_FILE
+from repairgym.jobs.store import PROMPTING_FILE, write_json
 from repairgym.jobs.training.batches import DemonstrationSource, EpisodeSource
 from repairgym.jobs.training.held_out import evaluate
 from repairgym.jobs.training.stages.candidates import Candidates, read_candidates
 from repairgym.jobs.training.stages.demonstrations import read_demonstrations, references
 from repairgym.jobs.training.stages.runner import ScoredRunner, Stage, StageRunner
-from repairgym.tasks.task import Task
+from repairgym.tasks import Task
 
 Supervised = TypeVar("Supervised", SftStage, DpoStage)
 

@@ -5,19 +5,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from repairgym.actors.scorer.worker import Scorer
-from repairgym.cluster.calls import Call
-from repairgym.cluster.host import fetch
-from repairgym.common.errors import InputError
-from repairgym.common.rows import write_whole
+from repairgym.cluster.calls import Call, fetch
+from repairgym.common import InputError, write_whole
 from repairgym.jobs.console import tracked
 from repairgym.jobs.recipes.stages import LineRewardStage, RewardModelStage, SequenceRewardStage
 from repairgym.jobs.training.batches import RankingSource
 from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.training.stages.samples import Part, read_examples
-from repairgym.rewards.examples import PatchExample, Ranking, TaskExamples, preamble_of, span_texts
-from repairgym.rewards.model_card import CARD_FILE, ModelCard
+from repairgym.rewards import CARD_FILE, ModelCard, PatchExample, Ranking, TaskExamples, preamble_of, span_texts
 from repairgym.rewards.quality import line_quality, sequence_quality
-from repairgym.tasks.task import Task
+from repairgym.tasks import Task
 
 Stage = TypeVar("Stage", bound=RewardModelStage)
 

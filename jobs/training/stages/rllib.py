@@ -12,8 +12,8 @@ import transformers
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from repairgym.common.storage import local_copy
-from repairgym.envs.editor import Editing
+from repairgym.common import local_copy
+from repairgym.envs import Editing
 from repairgym.envs.gym import BatchedEnv, TextVectorEnv
 from repairgym.envs.rllib import LanguageModule, TokenVectorEnv
 from repairgym.jobs.console import progress

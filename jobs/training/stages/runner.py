@@ -9,20 +9,19 @@ from typing import Any, Generic, TypeVar
 from repairgym.actors.rollout.frozen import FrozenModel, resolve_model_path
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.cluster.calls import Call
-from repairgym.common.storage import local_copy
-from repairgym.envs.editor import Editor
+from repairgym.common import local_copy
+from repairgym.envs import Editor
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE, ScoredStage, TrainedStage
 from repairgym.jobs.resources.sizes import check_model
-from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.store import RunFolder
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import BatchSource, TrainState
 from repairgym.jobs.training.loop import Loop
 from repairgym.jobs.training.task_sets import TrainingData
 from repairgym.jobs.training.workers import WorkerGroups
-from repairgym.rewards.model_card import ModelCard
-from repairgym.rewards.registry import RewardConfig
+from repairgym.rewards import ModelCard, RewardConfig
 
 Stage = TypeVar("Stage")
 Scored = TypeVar("Scored", bound=ScoredStage)

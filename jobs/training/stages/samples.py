@@ -8,18 +8,16 @@ from typing import Any, Literal
 from repairgym.actors.executor.actor import affinity
 from repairgym.actors.executor.worker import Executor
 from repairgym.actors.rollout.worker import GroupRequest
-from repairgym.cluster.calls import Call, when_ready
+from repairgym.cluster.calls import Call, fetch, when_ready
 from repairgym.cluster.errors import WorkDropped
-from repairgym.cluster.host import fetch
-from repairgym.common.errors import InfrastructureError
-from repairgym.envs.episodes import sample_seeds
+from repairgym.common import InfrastructureError
+from repairgym.envs import sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.stages import SamplesStage
-from repairgym.jobs.store.jsonl import JsonlStore, Row
-from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.jobs.store import JsonlStore, Row, RunFolder
 from repairgym.jobs.training.stages.runner import StageRunner
-from repairgym.rewards.examples import TaskExamples
-from repairgym.tasks.task import Task
+from repairgym.rewards import TaskExamples
+from repairgym.tasks import Task
 
 Part = Literal["train", "held_out"]
 
