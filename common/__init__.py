@@ -1,7 +1,6 @@
 """What every layer uses: errors, validated records, data files, object storage and the cache folder."""
 
-from repairgym.common.cache import cache_folder
-from repairgym.common.errors import InfrastructureError, InputError, as_input_error
+from repairgym.common.errors import InfrastructureError, InputError, as_input_error, reraise
 from repairgym.common.rows import FORMAT_VERSION, MAX_RECORD_BYTES, Row, data_files, encoding_of, open_data, read_rows
 from repairgym.common.rows import write_rows, write_whole
-from repairgym.common.storage import Bucket, copy_folder, is_remote, local_copy, stamp_of, writable
+from repairgym.common.storage import Bucket, cache_folder, copy_folder, is_remote, local_copy, stamp_of, writable

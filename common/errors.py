@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 
 class InputError(Exception):
@@ -13,9 +14,12 @@ class InfrastructureError(Exception):
 
 
 @contextmanager
-def as_input_error(problem: str, *kinds: type[Exception]) -> Iterator[None]:
-    """Raises an InputError in place of these exceptions. Its message is `problem`, and then their cause."""
+def reraise(kind: type[Exception], problem: str, *causes: type[Exception]) -> Iterator[None]:
+    """Raises an error of this kind in place of those `causes`. Its message is `problem`, and then the cause's."""
     try:
         yield
-    except kinds as error:
-        raise InputError(f"{problem}: {getattr(error, 'strerror', None) or error}") from None
+    except causes as error:
+        raise kind(f"{problem}: {getattr(error, 'strerror', None) or error}") from None
+
+
+as_input_error = partial(reraise, InputError)

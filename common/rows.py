@@ -18,7 +18,7 @@ from repairgym.common.errors import InputError, as_input_error
 
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 64 << 20
-_NOT_SPACE = re.compile(r"\S")
+_SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def _json_rows(path: Path, text: IO[str]) -> Iterator[Row]:
         if not bare:
             continue
         if is_first and bare[0] == "[":
-            for index, fields in enumerate(_Array(path, text, line, number).items(), 1):
+            for index, fields in enumerate(_array_items(path, text, line, number), 1):
                 yield _row(f"{path}, record {index}", fields)
             return
         if is_first and bare == "{":
@@ -124,64 +124,53 @@ def _json_rows(path: Path, text: IO[str]) -> Iterator[Row]:
         yield _row(f"{path}, line {number}", _parse(bare, path, number))
 
 
-class _Array:
-    """Streams a JSON array, with only about one record in memory at a time."""
+def _array_items(path: Path, stream: IO[str], text: str, line: int) -> Iterator[Any]:
+    """Streams the JSON array that begins in `text`, on that line. Only about one record is in memory at a time."""
+    at = text.index("[") + 1
 
-    def __init__(self, path: Path, stream: IO[str], first_line: str, line_number: int) -> None:
-        self._path, self._stream = path, stream
-        self._text, self._at, self._first_line = first_line, first_line.index("[") + 1, line_number
-
-    def items(self) -> Iterator[Any]:
-        mark = "]" if self._peek() == "]" else ","
-        self._at += mark == "]"
-        while mark == ",":
-            yield self._value()
-            if (mark := self._peek()) not in (",", "]"):
-                raise self._error("not valid JSON: Expecting ',' or ']'", self._at)
-            self._at += 1
-        if self._peek():
-            raise self._error("not valid JSON: Extra data", self._at)
-
-    def _peek(self) -> str:
-        """Skips white space and returns the next character, or "" at the end of the file."""
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
-            self._at = len(self._text)
-            if not self._read_more():
-                return ""
-        self._at = found.start()
-        return found[0]
-
-    def _value(self) -> Any:
-        self._peek()
-        while True:
-            try:
-                value, end = json.JSONDecoder().raw_decode(self._text, self._at)
-                self._text[self._at : end].encode()
-                self._at = end
-                return value
-            except UnicodeEncodeError as error:
-                raise self._error("the text is not UTF-8; save the file as UTF-8", self._at + error.start) from None
-            except json.JSONDecodeError as error:
-                failure = self._error(f"not valid JSON: {error.msg}", error.pos)
-                # More text can help only if the error is near the buffer's end, or in an unterminated string.
-                is_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
-                if is_cut and len(self._text) - self._at >= MAX_RECORD_BYTES:
-                    raise self._error(f"the record is larger than {MAX_RECORD_BYTES >> 20} MB", self._at) from None
-                if not is_cut or not self._read_more():
-                    raise failure from None
-            except (RecursionError, ValueError) as error:
-                raise self._error(f"not valid JSON: {error}", self._at) from None
-
-    def _read_more(self) -> bool:
-        self._first_line += self._text.count("\n", 0, self._at)
-        rest = self._text[self._at :]
-        more = self._stream.read(max(min(len(rest), MAX_RECORD_BYTES - len(rest)), 1 << 16))
-        self._text, self._at = rest + more, 0
+    def read_more() -> bool:
+        nonlocal text, at, line
+        more = stream.read(max(min(len(text) - at, MAX_RECORD_BYTES - len(text) + at), 1 << 16))
+        text, at, line = text[at:] + more, 0, line + text.count("\n", 0, at)
         return bool(more)
 
-    def _error(self, problem: str, position: int) -> InputError:
-        line = self._first_line + self._text.count("\n", 0, position)
-        return InputError(f"{self._path}, line {line}: {problem}")
+    def error_at(position: int, problem: str) -> InputError:
+        return InputError(f"{path}, line {line + text.count(chr(10), 0, position)}: {problem}")
+
+    def peek() -> str:
+        """Skips white space and returns the next character, or "" at the end of the file."""
+        nonlocal at
+        while (at := _SPACE.match(text, at).end()) == len(text) and read_more():  # type: ignore[union-attr]
+            continue
+        return text[at : at + 1]
+
+    is_open = peek() != "]"
+    while is_open:
+        try:
+            peek()
+            value, end = json.JSONDecoder().raw_decode(text, at)
+            text[at:end].encode()
+        except UnicodeEncodeError as error:
+            raise error_at(at + error.start, "the text is not UTF-8; save the file as UTF-8") from None
+        except json.JSONDecodeError as error:
+            failure = error_at(error.pos, f"not valid JSON: {error.msg}")
+            # More text can help only if the error is near the buffer's end, or in an unterminated string.
+            is_cut = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
+            if is_cut and len(text) - at >= MAX_RECORD_BYTES:
+                raise error_at(at, f"the record is larger than {MAX_RECORD_BYTES >> 20} MB") from None
+            if is_cut and read_more():
+                continue
+            raise failure from None
+        except (RecursionError, ValueError) as error:
+            raise error_at(at, f"not valid JSON: {error}") from None
+        yield value
+        at = end
+        if peek() not in (",", "]"):
+            raise error_at(at, "not valid JSON: Expecting ',' or ']'")
+        at += (is_open := text[at] == ",")
+    at += 1
+    if peek():
+        raise error_at(at, "not valid JSON: Extra data")
 
 
 def _parse(text: str, path: Path, first_line: int) -> Any:

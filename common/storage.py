@@ -1,4 +1,4 @@
-"""Folders in object storage, named as s3://BUCKET/PATH or gs://BUCKET/PATH. They are used through local copies."""
+"""Folders in object storage (s3://BUCKET/PATH or gs://BUCKET/PATH), and the cache folder that holds their copies."""
 
 import contextlib
 import fcntl
@@ -7,13 +7,19 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from repairgym.common.cache import cache_folder
-from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.common.errors import InfrastructureError, InputError, reraise
 
 _BUFFER_BYTES = 16 << 20
+
+
+def cache_folder() -> Path:
+    """Holds checkouts, prepared environments and local copies. Anything deleted from it is made again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "repairgym")
+    return Path(os.environ.get("REPAIRGYM_CACHE") or default).expanduser().resolve()
 
 
 def is_remote(location: str | Path) -> bool:
@@ -27,6 +33,7 @@ class Bucket:
         import pyarrow.fs
 
         self.uri = uri.rstrip("/")
+        self._storage_errors = partial(reraise, InfrastructureError, f"cannot use {self.uri}", OSError, ValueError)
         scheme, _, self._root = self.uri.partition("://")
         if scheme not in ("s3", "gs") or not self._root or "?" in uri:
             raise InputError(f"{uri}: object storage is named as s3://BUCKET/PATH or gs://BUCKET/PATH")
@@ -82,13 +89,6 @@ class Bucket:
 
     def _writer(self, name: str) -> Any:
         return self._files.open_output_stream(f"{self._root}/{name}", compression=None)
-
-    @contextlib.contextmanager
-    def _storage_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError) as error:
-            raise InfrastructureError(f"cannot use {self.uri}: {error}") from None
 
 
 def stamp_of(path: Path) -> tuple[int, int]:

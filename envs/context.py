@@ -1,7 +1,6 @@
 """Chooses the code that the prompt of a repository task shows."""
 
 import re
-from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -39,7 +38,7 @@ def with_context(
     Passages are ranked by BM25 against the description. `oracle` takes them from the files that the reference
     changes, and puts the passages that it changes first.
     """
-    sources = ChainMap(task.files, tree)  # type: ignore[arg-type]
+    sources = task.sources(tree)
     patch = reference_of(task)
     with as_input_error(f"the reference of task {task.id} does not apply", PatchError):
         changes = (patch or Patch()).apply(sources)

@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium
 
-from repairgym.actors.rollout.frozen import open_policy, split_source
+from repairgym.actors import open_policy, split_source
 from repairgym.envs import Editing, Editor, Env, EnvConfig, FeedbackEnv, estimate_tokens, repair_env
 from repairgym.envs.gym import BatchedEnv, TextEnv, TextVectorEnv
 from repairgym.jobs.evaluation.graders import open_grader

@@ -1,4 +1,4 @@
-"""The Python API: the names that `import repairgym` gives."""
+"""The Python API: the names that `import repairgym` gives. Some are imported here only for that."""
 
 import contextlib
 import json
@@ -14,6 +14,7 @@ from repairgym.cluster.errors import ClusterError, Refused
 from repairgym.common import InfrastructureError, InputError
 from repairgym.common.schema import explain
 from repairgym.envs import RepairEnv  # noqa: F401
+from repairgym.rewards import Attempt, Credit  # noqa: F401
 from repairgym.tasks import Patch, Submission, Task, Verdict, load_tasks, read_reply, sources  # noqa: F401
 
 if TYPE_CHECKING:

@@ -3,28 +3,24 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from repairgym.tasks import AssertTests, Function, Span, Task, TestResult, Verdict, find_functions, names_in
 
 Rule = Literal["passed", "assertion", "traceback", "coverage", "not_applied", "no_evidence"]
+Files = Mapping[str, str | None]
+Labels = tuple[float, ...]
+"""A label for each span. Only their order matters."""
 GOOD, UNBLAMED, SUSPECT, BLAMED = 1.0, 0.5, 0.25, 0.0
 _ASSERTION = re.compile(r"[\w.$]*(Assertion(Failed)?Error|ComparisonFailure)\b|assert ")
 
 
-class Labels(NamedTuple):
-    """The rule that decided, and a label for each span. Only the order of the labels matters."""
-
-    rule: Rule
-    values: tuple[float, ...]
-
-
-def label_spans(task: Task, spans: Sequence[Span], verdict: Verdict, patched: Mapping[str, str | None]) -> Labels:
-    """Labels spans by the first rule that blames any of them. `patched` is the code that ran, tests included."""
+def label_spans(task: Task, spans: Sequence[Span], verdict: Verdict, patched: Files) -> tuple[Rule, Labels]:
+    """The first rule that blames any span, and its labels. `patched` is the code that ran, tests included."""
     if verdict.status == "passed":
-        return Labels("passed", (GOOD,) * len(spans))
+        return "passed", (GOOD,) * len(spans)
     if verdict.status == "patch_error":
-        return Labels("not_applied", (SUSPECT,) * len(spans))
+        return "not_applied", (SUSPECT,) * len(spans)
     blame = _Blame(task, spans, patched)
     failures = [test for test in verdict.tests if test.status not in ("passed", "not_run")]
     assertions = [test for test in failures if _ASSERTION.match(test.message)]
@@ -35,14 +31,14 @@ def label_spans(task: Task, spans: Sequence[Span], verdict: Verdict, patched: Ma
     ]
     for rule, label, suspects in cascade:
         if blamed := set(suspects):
-            return Labels(rule, tuple(label if span in blamed else UNBLAMED for span in spans))
-    return Labels("no_evidence", (SUSPECT,) * len(spans))
+            return rule, tuple(label if span in blamed else UNBLAMED for span in spans)
+    return "no_evidence", (SUSPECT,) * len(spans)
 
 
 class _Blame:
     """Finds the spans that a failing test implicates, with one method for each rule."""
 
-    def __init__(self, task: Task, spans: Sequence[Span], patched: Mapping[str, str | None]) -> None:
+    def __init__(self, task: Task, spans: Sequence[Span], patched: Files) -> None:
         self._task, self._spans = task, spans
         self._functions = cache(lambda path: find_functions(patched.get(path) or "", task.language))
 

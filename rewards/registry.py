@@ -33,7 +33,7 @@ class _Weighted(Record):
 
     @property
     def needs_effects(self) -> bool:
-        return False
+        return bool(getattr(self, "measured", False))
 
     @property
     def models(self) -> dict[str, str]:
@@ -116,10 +116,6 @@ class LearnedReward(_Weighted):
     token, and the spans share the patch's advantage over its group, always as with `sign_aware`."""
     sign_aware: bool = False
     """A negative score goes mostly to the worst spans. As published, it goes mostly to the best."""
-
-    @property
-    def needs_effects(self) -> bool:
-        return self.measured
 
     @property
     def models(self) -> dict[str, str]:

@@ -12,10 +12,9 @@ from functools import cache, partial
 from typing import Any
 
 import requests
-from pydantic import ValidationError
 
-from repairgym.common import InfrastructureError, InputError
-from repairgym.common.schema import explain
+from repairgym.common import InfrastructureError, InputError, as_input_error
+from repairgym.common.schema import validating
 from repairgym.rewards.rules import CreditRule, check_rule, share_credited
 from repairgym.sandbox import LocalGrader
 from repairgym.tasks import Submission, Task, load_tasks, read_reply
@@ -84,15 +83,12 @@ def compute_score(
 
 
 def read_label(label: Label) -> Task | str:
-    try:
-        if isinstance(label, str) and label.lstrip().startswith("{"):
+    if isinstance(label, str) and label.lstrip().startswith("{"):
+        with as_input_error("the label is not valid JSON", ValueError):
             label = json.loads(label)
-        if isinstance(label, Mapping):
+    if isinstance(label, Mapping):
+        with validating("the label is no task"):
             return Task.model_validate({name: value for name, value in label.items() if value is not None})
-    except ValidationError as error:
-        raise InputError(f"the label is no task: {explain(error)}") from None
-    except ValueError as error:
-        raise InputError(f"the label is not valid JSON: {error}") from None
     return label if isinstance(label, Task) else str(label)
 
 

@@ -13,7 +13,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import IO, Any
 
-from repairgym.common import InfrastructureError
+from repairgym.common import InfrastructureError, reraise
 from repairgym.sandbox.command import Command, Outcome
 from repairgym.tasks import PatchError
 
@@ -103,7 +103,7 @@ class Container(ABC):
     def _exchange(self, message: bytes, seconds: float, purpose: str) -> dict[str, Any]:
         deadline = time.monotonic() + seconds
         received = bytearray()
-        try:
+        with reraise(ContainerError, f"the sandbox ended before it could {purpose}", OSError, EOFError, ValueError):
             poller = select.poll()
             poller.register(self._output, select.POLLIN)
             self._send(message)
@@ -113,8 +113,6 @@ class Container(ABC):
                 if poller.poll(250):
                     received += self._receive()
             return dict(json.loads(received))
-        except (OSError, EOFError, ValueError) as error:
-            raise ContainerError(f"the sandbox ended before it could {purpose}: {error}") from None
 
 
 def _request(command: Command) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -25,7 +24,7 @@ TEST_FOLDERS = ("test", "tests", "testing", "__tests__")
 
 def patched_files(task: Task, patch: Patch, tree: Mapping[str, str]) -> Changes:
     """Everything to write over `tree` for a run. Raises PatchError."""
-    sources = ChainMap(task.files, tree)  # type: ignore[arg-type]
+    sources = task.sources(tree)
     if not isinstance(tests := task.tests, SuiteTests):
         return {**task.files, **patch.apply(sources)}
     test_files = test_changes(task, tree)
@@ -60,7 +59,7 @@ def test_changes(task: Task, tree: Mapping[str, str]) -> Changes:
     if not isinstance(tests := task.tests, SuiteTests):
         return {}
     with as_input_error("the task's own test patch does not apply", PatchError):
-        changes = read_whole_diff(tests.patch or "").apply(ChainMap(task.files, tree))  # type: ignore[arg-type]
+        changes = read_whole_diff(tests.patch or "").apply(task.sources(tree))
     has_report = isinstance(tests, CommandTests) and tests.report is not None
     return {**changes, **tests.files, **({str(vars(tests)["report"]): None} if has_report else {})}
 

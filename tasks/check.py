@@ -2,7 +2,6 @@
 
 import ast
 import json
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -74,7 +73,7 @@ def is_judged_by_exit_status(task: Task) -> bool:
 
 def find_weak(tasks: Sequence[Task], grader: Grader, tree_of: Callable[[Task], Mapping[str, str]]) -> Iterator[Check]:
     """Grades shortcuts, which are wrong repairs that know nothing of a task. A task that one passes is `weak`."""
-    tried = [dict(_shortcuts(task, ChainMap(task.files, tree_of(task)))) for task in tasks]  # type: ignore[arg-type]
+    tried = [dict(_shortcuts(task, task.sources(tree_of(task)))) for task in tasks]
     pairs = list(zip(tasks, tried, strict=True))
     verdicts = grader.grade(Submission(task, patch) for task, shortcuts in pairs for patch in shortcuts.values())
     for task, shortcuts in pairs:

@@ -51,9 +51,8 @@ def _brace_extents(text: str) -> list[tuple[str, int, int]]:
         line += lead.count("\n")
         if brace[0] == "{":
             header = _HEADER.search(lead[-_MAX_HEADER:])
-            opened.append(
-                (header[1], line - header[0].count("\n")) if header and header[1] not in _STATEMENTS else None
-            )
+            is_function = header and header[1] not in _STATEMENTS
+            opened.append((header[1], line - header[0].count("\n")) if header and is_function else None)
         elif opened and (start := opened.pop()):
             extents.append((*start, line))
     return extents

@@ -1,6 +1,8 @@
 """A repair task: buggy code, and the tests that judge a repair."""
 
 import ast
+from collections import ChainMap
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Annotated, Literal, Self
@@ -213,6 +215,10 @@ class Task(Record):
     @property
     def shown(self) -> dict[str, str]:
         return self.files if self.context is None else self.context
+
+    def sources(self, tree: Mapping[str, str]) -> Mapping[str, str]:
+        """Its own files, laid over the `tree` of its repository."""
+        return ChainMap(self.files, tree)  # type: ignore[arg-type]
 
     @property
     def family(self) -> str:

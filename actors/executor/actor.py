@@ -45,14 +45,12 @@ class CountingExecutor(Executor):
 class ExecutorPool(Pool):
     """The executors of a run or a service. It is also a `Grader`."""
 
-    def __init__(
-        self, config: ExecutorConfig, allocation: Allocation, requirements: Requirements | None = None
-    ) -> None:
+    def __init__(self, config: ExecutorConfig, allocation: Allocation, needs: Requirements | None = None) -> None:
         slots = config.slots or allocation.threads
         super().__init__(
             allocation,
             CountingExecutor,
-            (config.model_copy(update={"slots": slots}), requirements, allocation.run),
+            (config.model_copy(update={"slots": slots}), needs, allocation.run),
             max_concurrency=slots + 1,  # One call waits in the actor, so that a slot is never idle.
             deadline=config.deadline_seconds,
             fatal=(InputError,),

@@ -12,7 +12,7 @@ from repairgym.rewards.effects import measure_effects
 from repairgym.rewards.labels import label_spans
 from repairgym.sandbox import LocalGrader, Program, ProgramRun, Requirements, SandboxConfig
 from repairgym.sandbox.protection import patched_files
-from repairgym.tasks import Changes, PatchError, Span, Submission, Task, Verdict, find_spans
+from repairgym.tasks import Changes, PatchError, Span, Submission, Verdict, find_spans
 
 
 class Executor:
@@ -34,7 +34,7 @@ class Executor:
             group.attempts, lambda runs: self.grade([Submission(r.task, r.reply.patch, coverage) for r in runs])
         )
         if measure:
-            sources = self._sources(group.task)
+            sources = group.task.sources(self._grader.tree_of(group.task))
             judged = [
                 replace(attempt, span_effects=effects if effects and _has_same_spans(attempt, sources) else None)
                 for attempt, effects in zip(judged, measure_effects(judged, sources, self._grader), strict=True)
@@ -49,26 +49,23 @@ class Executor:
     def close(self) -> None:
         self._grader.close()
 
-    def _sources(self, task: Task) -> Mapping[str, str]:
-        return ChainMap(task.files, self._grader.tree_of(task))  # type: ignore[arg-type]
-
     def _example(self, attempt: Attempt) -> PatchExample:
         task, patch, verdict = attempt.task, attempt.reply.patch, attempt.verdict
-        sources, shown = self._sources(task), find_spans(patch, task.shown)
+        sources, shown = task.sources(self._grader.tree_of(task)), find_spans(patch, task.shown)
         real = find_spans(patch, sources)
         changes: Changes = {}
         with suppress(PatchError):
             changes = patched_files(task, patch, self._grader.tree_of(task))
-        labels = label_spans(task, real, verdict, ChainMap(changes, sources))  # type: ignore[arg-type]
+        rule, labels = label_spans(task, real, verdict, ChainMap(changes, sources))  # type: ignore[arg-type]
         effects = attempt.span_effects or (None,) * len(shown)
-        spans = zip(shown, labels.values, effects, strict=True) if _edits(real) == _edits(shown) else ()
+        spans = zip(shown, labels, effects, strict=True) if _edits(real) == _edits(shown) else ()
         return PatchExample(
             completion=attempt.text,
             changes={change: change_of(attempt, change) for change in get_args(Change)},
             status=verdict.status,
             share_passed=verdict.share_passed,
             changed_lines=sum(len(span.removed) + len(span.added) for span in shown),
-            rule=labels.rule,
+            rule=rule,
             spans=tuple(SpanExample(text=str(span), label=label, effect=effect) for span, label, effect in spans),
         )
 

@@ -5,12 +5,12 @@ import gc
 import logging
 import math
 import shutil
-import socket
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from socket import socket
 from typing import Any
 
 import torch
@@ -25,14 +25,7 @@ from repairgym.actors.chunks import Adapter, Chunk, array_of
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.learner import distributed
 from repairgym.actors.learner.comparisons import Dpo, Ranking
-from repairgym.actors.learner.config import (
-    DpoConfig,
-    GrpoConfig,
-    LearnerConfig,
-    ObjectiveConfig,
-    PpoConfig,
-    RankingConfig,
-)
+from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig
 from repairgym.actors.learner.kernels import Kernels, choose_kernels
 from repairgym.actors.learner.losses import lr_share
 from repairgym.actors.learner.networks import OUTPUTS, Networks
@@ -49,16 +42,14 @@ from repairgym.rewards import HEAD_FILE
 from repairgym.rewards.tokenizer import load_tokenizer
 
 _TAG = "state"
-_OBJECTIVES: dict[type, type[Objective]] = {PpoConfig: Ppo, GrpoConfig: Grpo, DpoConfig: Dpo, RankingConfig: Ranking}
+_OBJECTIVES: dict[str, type[Objective]] = {"sft": Objective, "dpo": Dpo, "ppo": Ppo, "grpo": Grpo}
 _NOT_SHARED = "This model cannot share a prompt between samples exactly, so each has a row and logits of its own."
 
 
 class Learner:
     """Trains a model. Every method is collective: all ranks call it, in the same order."""
 
-    def __init__(
-        self, config: LearnerConfig, rank: int, address: tuple[str, int], listener: socket.socket | None
-    ) -> None:
+    def __init__(self, config: LearnerConfig, rank: int, address: tuple[str, int], listener: socket | None) -> None:
         self._config, self._rank = config, rank
         self._engine: Any = None
         self._networks: Networks
@@ -80,7 +71,7 @@ class Learner:
             self._engine = self._sharded_loading = None
             gc.collect()
         self._model, self._optimization, self.version = local_copy(model), objective, 0
-        self._objective = _OBJECTIVES.get(type(objective), Objective)(objective)
+        self._objective = (_OBJECTIVES[objective.kind] if hasattr(objective, "kind") else Ranking)(objective)
         self._num_stages += 1
         config, settings = self._config, distributed.deepspeed_settings(self._config, objective)
         with as_input_error(f"cannot load the model {model}", OSError, ValueError):

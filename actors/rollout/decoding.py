@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, groupby
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,19 +17,6 @@ _MIN_GROWTH = 64
 _FEW_ROWS, _LARGE_MATRIX = 64, 1 << 16
 
 
-class Decoder(Protocol):
-    """Runs a model one token at a time, on rows that may fork or end at each step."""
-
-    def start(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
-        """Makes each prompt a row, and returns the logits after it."""
-
-    def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        """Extends each row in `parents`, which is sorted, by a token, and returns the logits. Other rows end."""
-
-    def logits_of(self, token_ids: tuple[int, ...]) -> Tensor:
-        """The logits after every token of one text. Nothing is cached."""
-
-
 class RowDecoder:
     """A decoder for any architecture. Each row has its own copy of the prompt, in transformers' cache."""
 
@@ -38,18 +25,21 @@ class RowDecoder:
         self._cache: Any = None
 
     def start(self, prompts: Sequence[tuple[int, ...]]) -> Tensor:
+        """Makes each prompt a row, and returns the logits after it."""
         width = max(map(len, prompts))
         ids = torch.tensor([(-1,) * (width - len(ids)) + ids for ids in prompts], device=self._network.device)
         self._mask = (ids >= 0).long()
         return self._forward(ids.clamp(min=0))
 
     def advance(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        """Extends each row in `parents`, which is sorted, by a token, and returns the logits. Other rows end."""
         if not torch.equal(parents, torch.arange(len(self._mask), device=parents.device)):
             self._cache.reorder_cache(parents)
         self._mask = pad(self._mask[parents], (0, 1), value=1)
         return self._forward(tokens[:, None])
 
     def logits_of(self, token_ids: tuple[int, ...]) -> Tensor:
+        """The logits after every token of one text. Nothing is cached."""
         logits: Tensor = self._network(torch.tensor([token_ids], device=self._network.device), use_cache=False).logits
         return logits[0]
 
@@ -63,7 +53,7 @@ class RowDecoder:
 
 
 class SharedDecoder:
-    """A decoder with one KV buffer for each prompt, to which all its rows append. A mask says what each row sees.
+    """Like `RowDecoder`, but a prompt's rows all append to one KV buffer, and a mask says what each of them sees.
 
     So a prompt is stored once and read once a step, and nothing is copied when rows fork. A row's slot is its index
     among the rows of its buffer.

@@ -4,7 +4,7 @@ Samples whose text is the same so far share one row of the batch. So a group's p
 where samples part ways, and a finished sample costs nothing more.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from repairgym.actors.attention.tree import AttentionSpec, use_tree_attention
 from repairgym.actors.chunks import Adapter, Chunk, check_chunks
 from repairgym.actors.models import empty_network, load_network
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.decoding import Decoder, RowDecoder, SharedDecoder, speed_up_small_batches
+from repairgym.actors.rollout.decoding import RowDecoder, SharedDecoder, speed_up_small_batches
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
 
 _SAMPLES_PER_BUFFER = 16
@@ -35,7 +35,7 @@ class TransformersSampler:
         dtype = getattr(torch, config.dtype)
         network = load_network(model.path, dtype) if model.has_weights else empty_network(model.path, dtype, "cpu")
         self._network = network.to(self._device).eval()
-        self._decoder: Callable[[Any], Decoder] = RowDecoder
+        self._decoder: type[RowDecoder | SharedDecoder] = RowDecoder
         if AttentionSpec.of(network.config) == AttentionSpec():  # Its every layer is plain causal attention.
             use_tree_attention(network)
             self._decoder = SharedDecoder

@@ -11,12 +11,11 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import ValidationError
 from ray import serve
 
 from repairgym.cluster.errors import ClusterError
 from repairgym.common import InfrastructureError, InputError
-from repairgym.common.schema import explain
+from repairgym.common.schema import explain, validating
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.config import TOKEN_VARIABLE, ServiceConfig
 from repairgym.jobs.api.gate import TRY_AGAIN, Gate, digest, refusal
@@ -67,10 +66,8 @@ def build(args: Mapping[str, Any]) -> Any:
     """Builds the API for a Serve config or a RayService. Those may listen anywhere, so a token is required."""
     if not (token := os.environ.get(TOKEN_VARIABLE)):
         raise InputError(f"set {TOKEN_VARIABLE} on the head, to the token that requests must bring")
-    try:
+    with validating("the arguments"):
         return _application(ServiceConfig.model_validate(args), token)
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
 
 
 def run(config: ServiceConfig, host: str, port: int, token: str | None) -> None:

@@ -6,10 +6,9 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TypeVar
 
+from repairgym.actors import Executor, FrozenWorker
 from repairgym.actors.executor.actor import ExecutorPool, affinity, scaler_for
-from repairgym.actors.executor.worker import Executor
 from repairgym.actors.rollout.actor import frozen_pool
-from repairgym.actors.rollout.frozen import FrozenWorker
 from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.cluster.calls import Call, fetch
 from repairgym.cluster.placement import Reservation

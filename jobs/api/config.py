@@ -2,9 +2,7 @@
 
 from pydantic import Field
 
-from repairgym.actors.executor.config import ExecutorConfig
-from repairgym.actors.rollout.frozen import FrozenModel
-from repairgym.actors.scorer.config import ScorerConfig
+from repairgym.actors import ExecutorConfig, FrozenModel, ScorerConfig
 from repairgym.cluster.plan import Demand
 from repairgym.common.schema import Record
 from repairgym.envs import Editing

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from fastapi import APIRouter
 from pydantic import Base64Bytes, BaseModel, Field, model_validator
 
-from repairgym.actors.executor.worker import Executor
+from repairgym.actors import Executor
 from repairgym.cluster.calls import Call
 from repairgym.common import InputError
 from repairgym.jobs.api.backend import Backend

@@ -7,8 +7,7 @@ from typing import Any, Self
 from fastapi import APIRouter
 from pydantic import Field, model_validator
 
-from repairgym.actors.rollout.frozen import FrozenWorker
-from repairgym.actors.scorer.worker import Scorer
+from repairgym.actors import FrozenWorker, Scorer
 from repairgym.cluster.calls import Call
 from repairgym.common import InputError
 from repairgym.common.schema import Record

@@ -77,7 +77,7 @@ def evaluate(
 
     It reports pass@k, the chance that one of k samples passes. Run again with the same --out, it resumes.
     """
-    from repairgym.actors.rollout.frozen import open_policy
+    from repairgym.actors import open_policy
     from repairgym.common.yaml_text import parse_yaml
     from repairgym.jobs.cli.display import show_evaluation, show_rounds
     from repairgym.jobs.evaluation.graders import open_grader
@@ -91,7 +91,7 @@ def evaluate(
     has_repository = any(task.repository for task in loaded)
     if as_editor and (samples or has_repository or entry_point):
         raise InputError(
-            "--feedback and --rounds take one greedy reply a round: no --samples, --env or repository tasks"
+            "--feedback and --rounds sample greedily, so they take no --samples, --env or repository tasks"
         )
     if bad := next((each for each in parameter or () if "=" not in each), None):
         raise InputError(f"--parameter: expected NAME=VALUE, got {bad!r}")
@@ -138,7 +138,7 @@ def reward_accuracy(
     Each must tell the tasks' correct feedback from their wrong feedback. An editor fixes the code as the feedback says,
     and the tests give the score. A judge rates the feedback from 1 to 5.
     """
-    from repairgym.actors.rollout.frozen import split_source
+    from repairgym.actors import split_source
     from repairgym.envs import Editing
     from repairgym.jobs.cli.display import show_reward_accuracy
     from repairgym.jobs.evaluation.cached_policy import open_cached

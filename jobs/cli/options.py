@@ -21,9 +21,7 @@ Backend = Annotated[
 ]
 Image = Annotated[str | None, Option(help="The Docker image for tasks that name none.")]
 Slots = Annotated[int | None, Option(min=1, help="Repairs that each worker tests at a time. By default one per core.")]
-Address = Annotated[
-    str | None, Option(help="A Ray cluster to spread the tests over, from one of its nodes: auto, or HEAD:6379.")
-]
+Address = Annotated[str | None, Option(help="A Ray cluster for the tests, from one of its nodes: auto, or HEAD:6379.")]
 DashboardAddress = Annotated[
     str | None, Option(help="The cluster's Ray dashboard, as http://HOST:8265. By default that of `cluster up`.")
 ]

@@ -21,18 +21,14 @@ def serve(
     model: Annotated[str | None, Option(help=f"Writes repairs. {MODEL_SOURCE}")] = None,
     feedback_model: Annotated[str | None, Option(help=f"Says what is wrong with code. {MODEL_SOURCE}")] = None,
     editor: Annotated[str | None, Option(help=f"Fixes code as feedback says, to score it. {MODEL_SOURCE}")] = None,
-    sequence_reward: Annotated[
-        str | None, Option(help="The folder of a reward model that scores whole repairs.")
-    ] = None,
-    line_reward: Annotated[
-        str | None, Option(help="The folder of one that scores each block of changed lines.")
-    ] = None,
+    sequence_reward: Annotated[str | None, Option(help="The folder of a reward model for whole repairs.")] = None,
+    line_reward: Annotated[str | None, Option(help="The folder of one for each block of changed lines.")] = None,
     backend: Backend = None,
     image: Image = None,
     address: Annotated[str | None, Option(help="A Ray cluster to join. The API then listens on its head.")] = None,
 ) -> None:
     """Grade, score and repair code over HTTP. The trainers verl, OpenRLHF and TRL can get their rewards from it."""
-    from repairgym.actors.rollout.frozen import resolve_model_path, split_source
+    from repairgym.actors import resolve_model_path, split_source
     from repairgym.cluster.nodes import check_listenable, is_loopback
     from repairgym.cluster.session import ray_session
     from repairgym.jobs.api.config import TOKEN_VARIABLE, ServiceConfig

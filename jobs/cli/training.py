@@ -14,9 +14,7 @@ Overrides = Annotated[
 RecipeSource = Annotated[str, Argument(help="A YAML file of training stages, or the name of one that is built in.")]
 OnlyStage = Annotated[str | None, Option(help="Run only this stage of the recipe, such as sft or ppo.")]
 Rerun = Annotated[bool, Option("--rerun", help="First discard the stage, and those that depend on it.")]
-DryRun = Annotated[
-    bool, Option("--dry-run", help="Only list the workers and estimate their memory. It needs no GPU or weights.")
-]
+DryRun = Annotated[bool, Option("--dry-run", help="Only estimate the workers' memory, with no GPU or weights.")]
 
 
 def demo(overrides: Overrides = None, dry_run: DryRun = False) -> None:

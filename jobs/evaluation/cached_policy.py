@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from repairgym.actors.rollout.frozen import open_policy
+from repairgym.actors import open_policy
 from repairgym.envs import EnvConfig, GenerationRequest, Messages, Policy, Turn, generate_within, in_order
 from repairgym.jobs.store import JsonlCache, digest
 

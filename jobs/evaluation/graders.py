@@ -21,8 +21,8 @@ def open_grader(config: SandboxConfig, tasks: Sequence[Task], address: str | Non
     from repairgym.cluster.session import ray_session
 
     with ray_session(address):
+        from repairgym.actors import ExecutorConfig
         from repairgym.actors.executor.actor import ExecutorPool
-        from repairgym.actors.executor.config import ExecutorConfig
         from repairgym.cluster.plan import SANDBOX, check_free, make_plan, node_resources
 
         nodes = node_resources()

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from repairgym.actors.rollout.frozen import split_source
+from repairgym.actors import split_source
 from repairgym.common import FORMAT_VERSION, write_rows
 from repairgym.envs import GREEDY, Editor, EditRequest, EpisodeRequest, FeedbackEnv, in_order, run_episodes
 from repairgym.jobs.console import say

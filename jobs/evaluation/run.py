@@ -1,7 +1,7 @@
 """Evaluates a model on tasks, and writes its replies, their verdicts and a summary to a folder."""
 
 import hashlib
-from collections import ChainMap, Counter
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -89,7 +89,7 @@ def _store_settings(config: EvalConfig, tasks: Sequence[Task], out: Path) -> Non
 def _prediction(config: EvalConfig, submission: Submission, environments: Environments) -> dict[str, Any]:
     """A prediction as the SWE-bench harness reads it. A repair that does not apply is an empty diff."""
     task = submission.task
-    sources = ChainMap(task.files, environments.prepare(task).tree)  # type: ignore[arg-type]
+    sources = task.sources(environments.prepare(task).tree)
     try:
         diff = write_diff(sources, submission.patch.apply(sources))
     except PatchError:
@@ -113,9 +113,7 @@ def _summarise(config: EvalConfig, tasks: Sequence[Task], statuses: list[list[st
     }
 
 
-def collect_episodes(
-    config: EvalConfig, env: Env, tasks: Sequence[Task], policy: Policy, path: Path
-) -> dict[Key, Episode]:
+def collect_episodes(config: EvalConfig, env: Env, tasks: list[Task], policy: Policy, path: Path) -> dict[Key, Episode]:
     """Samples episodes into a file from which an interrupted run resumes, and rebuilds each from its replies."""
     requests = {
         (task.id, number): EpisodeRequest(task, seed, config.temperature if number else 0)

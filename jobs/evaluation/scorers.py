@@ -31,9 +31,7 @@ def paired_feedback(tasks: Sequence[Task], seed: int) -> list[EditRequest]:
     return requests
 
 
-def judge_editor(
-    model: CachedPolicy, requests: Sequence[EditRequest], editing: Editing, grader: Grader
-) -> dict[str, Any]:
+def judge_editor(model: CachedPolicy, requests: list[EditRequest], editing: Editing, grader: Grader) -> dict[str, Any]:
     """Measures an editor as a scorer. It calls feedback correct when its edits pass every test."""
     edits = [edit for own in Editor(model, model.env).edit(requests, editing) for edit in own]
     verdicts = grade_all([Submission(edit.task, edit.reply.patch) for edit in edits], grader, "running the edits")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repairgym.actors.rollout.frozen import open_policy, split_source
+from repairgym.actors import open_policy, split_source
 from repairgym.common import InputError, local_copy
 from repairgym.common.schema import Record
 from repairgym.envs import EnvConfig, EpisodeRequest, FeedbackEnv, Policy, RepairEnv, in_order, run_episodes

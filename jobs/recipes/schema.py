@@ -7,11 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from repairgym.actors.executor.config import ExecutorConfig
-from repairgym.actors.learner.config import LearnerConfig, LoraConfig
-from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.frozen import EditorConfig
-from repairgym.actors.scorer.config import ScorerConfig
+from repairgym.actors import EditorConfig, ExecutorConfig, LearnerConfig, LoraConfig, RolloutConfig, ScorerConfig
 from repairgym.cluster.plan import Demand
 from repairgym.common.schema import Record
 from repairgym.envs import EnvConfig

@@ -7,16 +7,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from repairgym.actors.learner.config import (
-    DpoConfig,
-    GrpoConfig,
-    ObjectiveConfig,
-    Optimization,
-    PpoConfig,
-    RankingConfig,
-    SftConfig,
-)
-from repairgym.actors.rollout.frozen import FrozenModel
+from repairgym.actors import FrozenModel, ObjectiveConfig, SftConfig
+from repairgym.actors.learner.config import DpoConfig, GrpoConfig, Optimization, PpoConfig, RankingConfig
 from repairgym.common.schema import Record
 from repairgym.rewards import Change, CreditRule, ExecutionReward, Reads, RewardConfig, Target
 
@@ -174,11 +166,10 @@ class _Supervised(_Trains):
         if self.data and not self.data_kinds:
             raise ValueError("data: this stage learns from the tasks' own feedback")
         source = earlier.get(self.source(earlier) or "")
-        if self.data_kinds and (source is None or source.kind not in self.data_kinds):
-            self._lacks_data()
-
-    def _lacks_data(self) -> None:
-        raise ValueError(f"data: it needs an earlier {self.data_kinds[0]} stage")
+        is_needed = self.data or self.objective_type is not SftConfig  # SFT can learn from the tasks' references.
+        if self.data_kinds and is_needed and (source is None or source.kind not in self.data_kinds):
+            problem = f"{self.data!r} is not" if self.data else "it needs"
+            raise ValueError(f"data: {problem} an earlier {' stage or '.join(self.data_kinds)} stage")
 
     def count_steps(self, num_items: int) -> int:
         by_epochs = self.epochs and math.ceil(self.epochs * num_items / self.batch_tasks)
@@ -203,10 +194,6 @@ class SftStage(_Supervised, SftConfig):  # type: ignore[misc]
     @property
     def data_kinds(self) -> tuple[str, ...]:
         return "demonstrations", "candidates"
-
-    def _lacks_data(self) -> None:
-        if self.data is not None:
-            raise ValueError(f"data: {self.data!r} is not an earlier demonstrations stage or candidates stage")
 
 
 class DpoStage(_Supervised, DpoConfig):  # type: ignore[misc]

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from repairgym.actors.rollout.frozen import resolve_model_path
+from repairgym.actors import resolve_model_path
 from repairgym.common import InputError, as_input_error
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe

@@ -6,8 +6,7 @@ Every prompt and reply is taken to reach its limit, so the estimate is high wher
 import math
 from dataclasses import dataclass
 
-from repairgym.actors.learner.config import LearnerConfig
-from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors import LearnerConfig, RolloutConfig
 from repairgym.envs import EnvConfig
 from repairgym.jobs.recipes.schema import Recipe, ScratchModel
 from repairgym.jobs.recipes.stages import BASE, TrainedStage

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from repairgym.actors.learner.config import LoraConfig
-from repairgym.actors.rollout.frozen import resolve_model_path
+from repairgym.actors import LoraConfig, resolve_model_path
 from repairgym.common import InputError, as_input_error, local_copy
 from repairgym.jobs.recipes.schema import ScratchModel
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from repairgym.actors.group import GroupSummary, SampleReport
+from repairgym.actors import GroupSummary, SampleReport
 from repairgym.cluster import metrics as gauges
-from repairgym.common import FORMAT_VERSION, InputError, is_remote, write_whole
+from repairgym.common import FORMAT_VERSION, InputError, as_input_error, is_remote, write_whole
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.store.results import verdict_row
 from repairgym.jobs.store.run_folder import RunFolder
@@ -120,7 +120,7 @@ def _start_wandb(folder: RunFolder, recipe: Recipe) -> Any:
         raise InputError("logging.wandb_project needs the `wandb` extra: pip install '.[wandb]'") from None
     # A folder that was deleted and made again holds a new run.
     identity = folder.location if is_remote(folder.location) else f"{folder.path}/{folder.path.stat().st_ino}"
-    try:
+    with as_input_error("cannot log to Weights & Biases", wandb.Error):
         run = wandb.init(
             project=recipe.logging.wandb_project,
             name=Path(folder.location).name,
@@ -129,8 +129,6 @@ def _start_wandb(folder: RunFolder, recipe: Recipe) -> Any:
             dir=folder.path,
             config=recipe.model_dump(mode="json"),
         )
-    except wandb.Error as error:
-        raise InputError(f"cannot log to Weights & Biases: {error}") from None
     for stage in recipe.named_stages:
         run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
     return run

@@ -7,10 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from repairgym.actors.experience import Experience, GroupSize
-from repairgym.actors.group import GroupSummary
-from repairgym.actors.rollout.worker import GroupRequest
-from repairgym.actors.scorer.worker import Demonstration, Scorer
+from repairgym.actors import Demonstration, Experience, GroupRequest, GroupSize, GroupSummary, Scorer
 from repairgym.cluster.calls import Call, Ref, Shared
 from repairgym.cluster.pool import Pool
 from repairgym.common import InfrastructureError

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from repairgym.actors.group import Group
+from repairgym.actors import EditorConfig, FrozenModel, FrozenWorker, Group
 from repairgym.actors.rollout.actor import frozen_pool
-from repairgym.actors.rollout.frozen import EditorConfig, FrozenModel, FrozenWorker
 from repairgym.cluster.calls import Call, Ref, fetch, when_ready
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Pool

@@ -7,8 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from repairgym.actors.group import SampleReport
-from repairgym.actors.rollout.worker import GroupRequest
+from repairgym.actors import GroupRequest, SampleReport
 from repairgym.cluster.calls import fetch
 from repairgym.common import FORMAT_VERSION, write_rows
 from repairgym.envs import Chat, Env

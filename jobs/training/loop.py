@@ -15,8 +15,7 @@ from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from repairgym.actors.experience import Experience, GroupSize
-from repairgym.actors.group import GroupSummary, SampleReport
+from repairgym.actors import Experience, GroupSize, GroupSummary, SampleReport
 from repairgym.cluster.calls import Ref, fetch
 from repairgym.cluster.errors import WorkDropped, WorkLost
 from repairgym.common import InfrastructureError

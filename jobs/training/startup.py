@@ -4,10 +4,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from repairgym.actors import resolve_model_path
 from repairgym.actors.executor.actor import ExecutorPool
 from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.rollout.actor import RolloutPool
-from repairgym.actors.rollout.frozen import resolve_model_path
 from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.actors.weight_sync import WeightSync, choose_transfer

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from repairgym.actors.rollout.frozen import resolve_model_path
+from repairgym.actors import resolve_model_path
 from repairgym.cluster.errors import ActorLost, OutOfMemory, WorkLost
 from repairgym.cluster.session import job_id, ray_session
 from repairgym.common import InputError

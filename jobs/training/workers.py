@@ -8,15 +8,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
+from repairgym.actors import Executor, Experience, GroupRequest, GroupSize, ObjectiveConfig, Scorer, SftConfig
 from repairgym.actors.executor.actor import ExecutorPool, affinity
-from repairgym.actors.executor.worker import Executor
-from repairgym.actors.experience import Experience, GroupSize
 from repairgym.actors.group import Group, GroupSummary, SampleReport
 from repairgym.actors.learner.actor import LearnerGroup
-from repairgym.actors.learner.config import ObjectiveConfig, SftConfig
 from repairgym.actors.rollout.actor import RolloutPool
-from repairgym.actors.rollout.worker import GroupRequest
-from repairgym.actors.scorer.worker import Scorer
 from repairgym.actors.weight_sync import WeightSync
 from repairgym.cluster.calls import Call, Ref, when_ready
 from repairgym.cluster.plan import Allocation

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from repairgym.common import reraise
 from repairgym.sandbox.candidate import BUILD_LIMITS, Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, BuildError, Command
 from repairgym.sandbox.container import ContainerError, guest_source
@@ -133,8 +134,6 @@ def _harness_classes(candidate: Candidate, main: str, jars: Sequence[str]) -> Ma
         # The candidate's files are not there, so nothing of theirs can end up in the cached classes.
         archives = [jar for jar in jars if jar.endswith(".jar")]
         options = (*_OPTIONS, "-cp", ":".join([HARNESS_CLASSES, *archives]), "-d", HARNESS_CLASSES)
-        try:
+        with reraise(ContainerError, "the Java harness does not compile", BuildError):
             _harnesses[key] = replace(candidate, files={}).build(_javac(list(files), files, options, HARNESS_CLASSES))
-        except BuildError as error:
-            raise ContainerError(f"the Java harness does not compile: {error}") from None
     return _harnesses[key]

@@ -2,7 +2,6 @@
 
 import ast
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -35,7 +34,7 @@ def asserts_apart(candidate: Candidate, tests: AssertTests) -> Harness | None:
     if (names := _names(candidate.task, tests)).prelude is None:
         return None
     secret = {"prelude": guard_comparisons(names.prelude), "defined": names.defined, "unbound": names.unbound}
-    harness = _harness(candidate, tests, {"names": (*names.defined, *names.unbound)}, secret)
+    harness = _harness(candidate, tests, {"names": (*names.defined, *names.unbound)}, {**secret})
     return lambda done: replace(harness(done), runtime_mb=2 * _RUNTIME_MB, num_helpers=1)
 
 
@@ -72,9 +71,7 @@ def _names(task: Task, tests: AssertTests) -> Names:
     return names_of((tests.setup, *tests.cases), tests.prelude, tuple(codes), own_modules)
 
 
-def _harness(
-    candidate: Candidate, tests: AssertTests, job: Mapping[str, object], secret: Mapping[str, object]
-) -> Harness:
+def _harness(candidate: Candidate, tests: AssertTests, job: dict[str, object], secret: dict[str, object]) -> Harness:
     """Builds a harness. The repair's process gets the `job`, and the process that runs the cases reads the `secret`."""
     module = _module_of(candidate.task.entry_path)
     command = _fork(candidate, {**job, "module": module, "prelude": tests.prelude})

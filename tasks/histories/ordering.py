@@ -19,9 +19,7 @@ _GROUPED = re.compile(r"\d{1,3}([,. '\u00a0\u202f]\d{3})+")
 _DEFAULTS = (datetime(2000, 1, 1), datetime(2004, 3, 3))
 
 
-def sort_keys(
-    cells: Sequence[tuple[str, str]], traces: Sequence[Sequence[int]], dates: DateOrder | None
-) -> list[float]:
+def sort_keys(cells: Sequence[tuple[str, str]], traces: Sequence[list[int]], dates: DateOrder | None) -> list[float]:
     """Turns each (place, text) cell into a number to sort by. `traces` are the groups of indices that get sorted."""
     numbers = [_number(text) for _, text in cells]
     if None not in numbers:

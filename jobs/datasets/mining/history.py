@@ -3,26 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from repairgym.jobs.datasets.mining.project import (
-    Project,
-    belongs_to_tests,
-    exact_diff,
-    is_source,
-    is_test_module,
-    is_text,
-    reference_fields,
-)
-from repairgym.jobs.datasets.mining.trials import (
-    Dropped,
-    MinedTasks,
-    TrialResult,
-    TrialRunner,
-    confirm,
-    failures,
-    first_problem,
-    passes,
-    run_tests,
-)
+from repairgym.jobs.datasets.mining import trials
+from repairgym.jobs.datasets.mining.project import Project, belongs_to_tests, is_source, is_test_module, is_text
+from repairgym.jobs.datasets.mining.trials import Dropped, MinedTasks, TrialResult, TrialRunner
 from repairgym.tasks import MAX_PATCH_BYTES, Changes, Commit, Grader, PytestTests, Snapshot, Task, write_diff
 
 _NUM_CONFIRMATIONS = 2
@@ -64,7 +47,7 @@ def _candidate(project: Project, commit: Commit, max_lines: int, seen: set[str])
         return "the same change as a later commit"
     seen.add(change)
     tests = {path: text for path, text in tests.items() if is_text(text) and len(text or "") < MAX_PATCH_BYTES // 8}
-    diffs = {path: exact_diff(old_tests, {path: text}) for path, text in tests.items()}
+    diffs = {path: trials.exact_diff(old_tests, {path: text}) for path, text in tests.items()}
     whole = {path: text for path, text in tests.items() if text is not None and not diffs[path]}
     if not any(is_test_module(path) and text for path, text in tests.items()):
         return "no change to a test module"
@@ -74,7 +57,7 @@ def _candidate(project: Project, commit: Commit, max_lines: int, seen: set[str])
         description=_TRAILER.sub("", commit.message).strip(),
         repository=project.repository(commit.parents[0], after),
         tests=PytestTests(files=whole, patch=patch, options=project.pytest_options),
-        **reference_fields(old, fix),
+        **trials.reference_fields(old, fix),
     )
 
 
@@ -85,14 +68,15 @@ def _changes(before: Mapping[str, str], after: Mapping[str, str], paths: list[st
 
 
 def _try(grader: Grader, task: Task) -> TrialResult:
-    buggy = run_tests(grader, task)
-    if not failures(buggy):
-        problem = first_problem(buggy)
+    buggy = trials.run_tests(grader, task)
+    if not trials.failures(buggy):
+        problem = trials.first_problem(buggy)
         return TrialResult(reason="tests that hit a limit" if problem else "no test fails before", detail=problem)
-    repaired = run_tests(grader, task, repaired=True)
-    failed, passed = set(failures(buggy)), set(passes(buggy))
+    repaired = trials.run_tests(grader, task, repaired=True)
+    failed, passed = set(trials.failures(buggy)), set(trials.passes(buggy))
     # A module that cannot be imported yet reports none of its tests by their real names.
-    fail_to_pass = [name for name in passes(repaired) if name in failed or name not in buggy]
+    fail_to_pass = [name for name in trials.passes(repaired) if name in failed or name not in buggy]
     if not fail_to_pass:
-        return TrialResult(reason="the failing tests fail after too", detail=first_problem(repaired))
-    return confirm(grader, task, fail_to_pass, [n for n in passes(repaired) if n in passed], _NUM_CONFIRMATIONS)
+        return TrialResult(reason="the failing tests fail after too", detail=trials.first_problem(repaired))
+    pass_to_pass = [name for name in trials.passes(repaired) if name in passed]
+    return trials.confirm(grader, task, fail_to_pass, pass_to_pass, _NUM_CONFIRMATIONS)

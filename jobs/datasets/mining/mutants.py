@@ -11,17 +11,9 @@ from itertools import zip_longest
 from typing import Any
 
 from repairgym.common import InfrastructureError, InputError
-from repairgym.jobs.datasets.mining.project import Project, is_source, is_test_module, is_text, reference_fields
-from repairgym.jobs.datasets.mining.trials import (
-    MinedTasks,
-    TrialResult,
-    TrialRunner,
-    confirm,
-    failures,
-    first_problem,
-    passes,
-    run_tests,
-)
+from repairgym.jobs.datasets.mining import trials
+from repairgym.jobs.datasets.mining.project import Project, is_source, is_test_module, is_text
+from repairgym.jobs.datasets.mining.trials import MinedTasks, TrialResult, TrialRunner
 from repairgym.sandbox import measure_coverage
 from repairgym.tasks import Grader, Limits, PytestTests, Repository, Snapshot, Task, try_parse
 from repairgym.tasks.inject import NUM_ROUNDS
@@ -96,7 +88,7 @@ class Injector:
             files=buggy,
             repository=self.repository,
             tests=PytestTests(fail_to_pass=self._tests(site), options=self.project.pytest_options),
-            **reference_fields(buggy, {site.path: source}),
+            **trials.reference_fields(buggy, {site.path: source}),
         )
 
     def _tests(self, site: _MutationSite) -> tuple[str, ...]:
@@ -110,12 +102,12 @@ class Injector:
         assert isinstance(task.tests, PytestTests)
         usual = sum(self.coverage.module_seconds.get(module, 0) for module in set(map(_module, task.tests.listed)))
         limits = Limits(cpu_seconds=min(1 + 2 * usual, task.limits.cpu_seconds))
-        buggy = run_tests(grader, task.model_copy(update={"limits": limits}))
+        buggy = trials.run_tests(grader, task.model_copy(update={"limits": limits}))
         if any(test.status not in ("passed", "failed") for test in buggy.values()):
             return TrialResult(reason="tests that hit a limit")
-        if not failures(buggy):
+        if not trials.failures(buggy):
             return TrialResult(reason="no test fails")
-        return confirm(grader, task, failures(buggy), passes(buggy), num_runs=1)
+        return trials.confirm(grader, task, trials.failures(buggy), trials.passes(buggy), num_runs=1)
 
 
 def _module(test: str) -> str:
@@ -179,12 +171,12 @@ def measure_tests(project: Project, repository: Repository, grader: Grader, runn
 def _measure(grader: Grader, module: Task) -> dict[str, Any]:
     coverage = measure_coverage(grader, module)
     began = time.monotonic()
-    runs = [run_tests(grader, module) for _ in range(_NUM_PLAIN_RUNS)]
+    runs = [trials.run_tests(grader, module) for _ in range(_NUM_PLAIN_RUNS)]
     seconds = (time.monotonic() - began) / _NUM_PLAIN_RUNS
-    stable = set(coverage.tests).intersection(*map(passes, runs))
+    stable = set(coverage.tests).intersection(*map(trials.passes, runs))
     lines = {
         name: {path: sorted(numbers) for path, numbers in test.lines.items() if is_source(path)}
         for name, test in coverage.tests.items()
         if name in stable and test.status == "passed" and test.seconds < _MAX_TRACED_SECONDS
     }
-    return {"lines": lines, "seconds": seconds, "num_tests": len(runs[0]), "problem": first_problem(runs[0])}
+    return {"lines": lines, "seconds": seconds, "num_tests": len(runs[0]), "problem": trials.first_problem(runs[0])}

@@ -5,11 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from repairgym.common import data_files
 from repairgym.sandbox.protection import TEST_FOLDERS
-from repairgym.tasks import Git, PatchError, Repository, read_diff, write_diff
+from repairgym.tasks import Git, Repository
 from repairgym.tasks.dependencies import declared_requirements
 from repairgym.tasks.readers.trees import tree_tasks
 
@@ -73,19 +72,3 @@ def is_source(path: str) -> bool:
 
 def is_text(content: str | None) -> bool:
     return re.search("[\0\udc80-\udcff]", content or "") is None
-
-
-def exact_diff(before: Mapping[str, str], changes: Mapping[str, str | None]) -> str | None:
-    """Returns a diff, or None if it would not give exactly these texts, as with an empty file or new line ends."""
-    diff = write_diff(before, changes)
-    try:
-        return diff if is_text(diff) and read_diff(diff).apply(before) == changes else None
-    except PatchError:
-        return None
-
-
-def reference_fields(before: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, Any]:
-    """A task's reference as a diff, which is small, or else as whole files."""
-    if diff := exact_diff(before, changes):
-        return {"reference_patch": diff}
-    return {"reference": {path: text for path, text in changes.items() if text is not None}}

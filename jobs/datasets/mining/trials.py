@@ -1,4 +1,4 @@
-"""Runs the tests of candidate tasks, and keeps those whose tests reliably tell the bug from its repair."""
+"""Builds candidate tasks' references, runs their tests, and keeps those whose tests tell bug from repair."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from repairgym.common import InfrastructureError
+from repairgym.jobs.datasets.mining.project import is_text
 from repairgym.jobs.store import JsonlCache, digest
-from repairgym.tasks import Grader, Patch, Submission, Task, TestResult, reference_of
+from repairgym.tasks import Grader, Patch, PatchError, Submission, Task, TestResult, read_diff, reference_of, write_diff
 
 UNRUN = "could not be run"
 _MAX_ROUNDS = 3
@@ -29,6 +30,22 @@ class TrialResult:
     reason: str = ""
     """Why the candidate is dropped. It is empty if the candidate becomes a task."""
     detail: str = ""
+
+
+def exact_diff(before: Mapping[str, str], changes: Mapping[str, str | None]) -> str | None:
+    """Returns a diff, or None if it would not give exactly these texts, as with an empty file or new line ends."""
+    diff = write_diff(before, changes)
+    try:
+        return diff if is_text(diff) and read_diff(diff).apply(before) == changes else None
+    except PatchError:
+        return None
+
+
+def reference_fields(before: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, Any]:
+    """A task's reference as a diff, which is small, or else as whole files."""
+    if diff := exact_diff(before, changes):
+        return {"reference_patch": diff}
+    return {"reference": {path: text for path, text in changes.items() if text is not None}}
 
 
 def run_tests(grader: Grader, task: Task, *, repaired: bool = False) -> Results:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any, Literal
 
-from repairgym.actors.rollout.worker import GroupRequest
+from repairgym.actors import GroupRequest
 from repairgym.cluster.calls import fetch
 from repairgym.common.schema import Record
 from repairgym.envs import sample_seeds

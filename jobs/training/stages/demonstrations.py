@@ -6,9 +6,8 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
+from repairgym.actors import Demonstration, resolve_model_path
 from repairgym.actors.rollout.actor import frozen_pool
-from repairgym.actors.rollout.frozen import resolve_model_path
-from repairgym.actors.scorer.worker import Demonstration
 from repairgym.common import FORMAT_VERSION, InputError, read_rows, write_rows
 from repairgym.envs import Env, RepairEnv
 from repairgym.jobs.console import say
@@ -71,7 +70,7 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
             say(f"{path}: {len(predictions) - len(own)} are left out, because their tasks are held out or too long")
         return own
 
-    def _ask(self, teacher: Teacher, tasks: Sequence[Task]) -> list[Demonstration]:
+    def _ask(self, teacher: Teacher, tasks: list[Task]) -> list[Demonstration]:
         """Asks the teacher, caching replies as they come. A local teacher's workers live only for this call."""
         policy = teacher.open(self.recipe.env)
         # The prompts were measured in the policy's tokens, and the teacher's may be more.

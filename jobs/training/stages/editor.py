@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from repairgym.actors.scorer.worker import Demonstration
+from repairgym.actors import Demonstration
 from repairgym.common import InputError
 from repairgym.envs import GREEDY, Chat, EditRequest, RepairEnv, feedback_of, hinted
 from repairgym.jobs.console import say

@@ -6,8 +6,7 @@ from importlib.util import find_spec
 from statistics import fmean
 from typing import Any, TypeVar
 
-from repairgym.actors.learner.config import SftConfig
-from repairgym.actors.scorer.worker import Demonstration
+from repairgym.actors import Demonstration, SftConfig
 from repairgym.common import InputError, read_rows
 from repairgym.envs import Env, RepairEnv, feedback_of
 from repairgym.jobs.console import say

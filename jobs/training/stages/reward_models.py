@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from repairgym.actors.scorer.worker import Scorer
+from repairgym.actors import Scorer
 from repairgym.cluster.calls import Call, fetch
 from repairgym.common import InputError, write_whole
 from repairgym.jobs.console import tracked

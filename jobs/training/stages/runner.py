@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from repairgym.actors.rollout.frozen import FrozenModel, resolve_model_path
-from repairgym.actors.scorer.worker import Scorer
+from repairgym.actors import FrozenModel, Scorer, resolve_model_path
 from repairgym.cluster.calls import Call
 from repairgym.common import local_copy
 from repairgym.envs import Editor

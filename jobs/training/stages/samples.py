@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
+from repairgym.actors import Executor, GroupRequest
 from repairgym.actors.executor.actor import affinity
-from repairgym.actors.executor.worker import Executor
-from repairgym.actors.rollout.worker import GroupRequest
 from repairgym.cluster.calls import Call, fetch, when_ready
 from repairgym.cluster.errors import WorkDropped
 from repairgym.common import InfrastructureError
