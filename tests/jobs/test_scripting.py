@@ -1,4 +1,4 @@
-"""`import repairgym`, and the examples of its page."""
+"""`import repairgym`, and the examples of its page and of the tutorial."""
 
 import re
 import subprocess
@@ -35,6 +35,12 @@ def run_script(folder, source):
 def test_the_examples_run_without_torch_or_ray(tmp_path):
     loaded = "import sys\nprint(sorted({'gymnasium', 'ray', 'torch'} & sys.modules.keys()))"
     assert run_script(tmp_path, "\n".join([*QUICK_EXAMPLES, loaded])) == "['gymnasium']\n"
+
+
+def test_the_tutorial_runs_and_shows_the_real_prompt(tmp_path):
+    page = PAGE.with_name("tutorial.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", re.sub(r"(?s)````.*?````", "", page), re.DOTALL)
+    assert run_script(tmp_path, "\n".join(blocks)) == re.search(r"(?s)````text\n(.*?)````", page)[1]
 
 
 def test_the_import_alone_loads_nothing(tmp_path):
