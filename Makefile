@@ -26,7 +26,7 @@ lint: setup
 
 # It fails on a broken link or anchor.
 docs: setup
-	$(BIN)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 gpu-report: setup
 	$(BIN)/python benchmarks/gpu_report.py $(ARGS)
