@@ -19,7 +19,8 @@ def reraise(kind: type[Exception], problem: str, *causes: type[Exception]) -> It
     try:
         yield
     except causes as error:
-        raise kind(f"{problem}: {getattr(error, 'strerror', None) or error}") from None
+        is_named = str(getattr(error, "filename", None) or "") in problem
+        raise kind(f"{problem}: {(is_named and getattr(error, 'strerror', None)) or error}") from None
 
 
 as_input_error = partial(reraise, InputError)

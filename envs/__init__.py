@@ -6,7 +6,7 @@ from repairgym.envs.context import MAX_FILE_CHARACTERS, PASSAGE_LINES, around, h
 from repairgym.envs.context import with_context
 from repairgym.envs.editor import EditRequest, Editing, Editor, GREEDY
 from repairgym.envs.env import Env
-from repairgym.envs.episodes import Episode, EpisodeRequest, generate_within, run_episodes, sample_seeds
+from repairgym.envs.episodes import Episode, EpisodeRequest, generate_if_fits, run_episodes, sample_seeds
 from repairgym.envs.feedback import FeedbackEnv, feedback_of, hinted
 from repairgym.envs.policy import CountTokens, GenerationRequest, Messages, Policy, Turn, estimate_tokens, in_order
 from repairgym.envs.repair import RepairEnv, repair_env, statement_of

@@ -100,7 +100,7 @@ def run_episodes(env: Env, requests: Sequence[EpisodeRequest], policy: Policy) -
             running[index] = Conversation(env, request.task, request.seed)
         while indices := list(running):
             batch = [_next_request(requests[index], running[index]) for index in indices]
-            for position, turn in generate_within(env.config, batch, policy):
+            for position, turn in generate_if_fits(env.config, batch, policy):
                 if episode := running[index := indices[position]].advance(turn):
                     del running[index]
                     yield index, episode
@@ -109,13 +109,11 @@ def run_episodes(env: Env, requests: Sequence[EpisodeRequest], policy: Policy) -
             conversation.close()
 
 
-def generate_within(
-    config: EnvConfig, requests: Sequence[GenerationRequest], policy: Policy
-) -> Iterator[tuple[int, Turn]]:
+def generate_if_fits(env: EnvConfig, requests: list[GenerationRequest], policy: Policy) -> Iterator[tuple[int, Turn]]:
     """Generates turns as the policy does, except that a prompt over the limit is never sent and gets `TOO_LONG`."""
     fitting = []
     for index, request in enumerate(requests):
-        if config.allows(policy.count_tokens(request.messages, request.history)):
+        if env.allows(policy.count_tokens(request.messages, request.history)):
             fitting.append(index)
         else:
             yield index, TOO_LONG

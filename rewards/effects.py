@@ -12,6 +12,7 @@ MAX_EXACT_SPANS = 4
 MAX_SPANS = 32
 
 Subset = frozenset[int]
+Effects = tuple[float, ...]
 
 
 def subsets_to_run(num_spans: int) -> list[Subset]:
@@ -20,7 +21,7 @@ def subsets_to_run(num_spans: int) -> list[Subset]:
     return [frozenset(kept) for size in sizes for kept in combinations(range(num_spans), size)]
 
 
-def span_effects(num_spans: int, scores: Mapping[Subset, float]) -> tuple[float, ...]:
+def span_effects(num_spans: int, scores: Mapping[Subset, float]) -> Effects:
     """Each span's Shapley value or, with many spans, what is lost without it."""
     whole = frozenset(range(num_spans))
     if num_spans > MAX_EXACT_SPANS:
@@ -36,13 +37,11 @@ def span_effects(num_spans: int, scores: Mapping[Subset, float]) -> tuple[float,
     return tuple(round(shapley(span), 12) for span in range(num_spans))
 
 
-def measure_effects(
-    attempts: Sequence[Attempt], sources: Mapping[str, str], grader: Grader
-) -> list[tuple[float, ...] | None]:
+def measure_effects(attempts: Sequence[Attempt], sources: Mapping[str, str], grader: Grader) -> list[Effects | None]:
     """Measures each span's effect on the share of tests passed. Gives None for a patch that `_plan` leaves out."""
     plans = [_plan(attempt, sources) for attempt in attempts]
     verdicts = grader.grade(submission for plan in plans for submission in plan.values())
-    effects: list[tuple[float, ...] | None] = []
+    effects: list[Effects | None] = []
     for attempt, plan in zip(attempts, plans, strict=True):
         shares = (verdict.or_raise(attempt.task).share_passed for verdict in islice(verdicts, len(plan)))
         scores = dict(zip(plan, shares, strict=True))

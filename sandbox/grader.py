@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
-from repairgym.common import InfrastructureError, InputError
+from repairgym.common import InfrastructureError, InputError, as_input_error
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import ContainerError, ContainerSpec
@@ -69,10 +69,8 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
 
     def run_program(self, program: Program) -> ProgramRun:
         """Runs a program without judging it. Raises InfrastructureError if the sandbox fails."""
-        try:
+        with as_input_error("the program cannot run", PatchError):
             return self._threads.submit(self._in_slot, partial(run_program, program)).result()
-        except PatchError as error:
-            raise InputError(str(error)) from None
 
     def tree_of(self, task: Task) -> Mapping[str, str]:
         """The files of the task's repository, if it has one."""

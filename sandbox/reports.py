@@ -46,7 +46,7 @@ class HarnessRun:
 
 
 def run_harness(
-    candidate: Candidate, harness: Harness, num_tests: int = MAX_TESTS, control: str | None = None
+    candidate: Candidate, harness: Harness, num_tests: int = MAX_TESTS, control: bool = False
 ) -> HarnessRun:
     """Runs a harness's tests. When a test ends the process, the harness is started again for the rest.
 
@@ -76,7 +76,7 @@ def run_harness(
             return HarnessRun(results, TestResult("", "not_run"), outcome, signals, answers)
         # A harness reports `more` when it ends its own process with tests still to run.
         goes_on = running or command.only_test or any("more" in report for report in outcome.reports)
-        needs_no_control = control is not None and all(result.status != "passed" for result in results.values())
+        needs_no_control = control and all(result.status != "passed" for result in results.values())
         if not goes_on or len(results) == num_before or len(results) >= num_tests - needs_no_control:
             absent = replace(unfinished_result("", outcome), seconds=0.0)
             return HarnessRun(results, absent, outcome, signals, answers)

@@ -9,14 +9,23 @@ from torch import Tensor
 from repairgym.actors.learner import losses
 from repairgym.actors.learner.config import RankingConfig
 from repairgym.actors.learner.networks import OUTPUTS, Needs, Output
-from repairgym.actors.learner.objective import Columns, Objective, Step, Targets, gather, lengths_of, new_sums, store
+from repairgym.actors.learner.objective import (
+    Columns,
+    Objective,
+    Step,
+    Targets,
+    concat_rows,
+    lengths_of,
+    new_sums,
+    split_rows,
+)
 from repairgym.actors.learner.packing import Row
 from repairgym.rewards.reward_model import pooled_score
 
 _IMITATED_FROM = 0.9
 
 
-class _Comparing(Objective):
+class _GroupObjective(Objective):
     """An objective that compares the rows of a group, which may fall in different micro-batches.
 
     A first pass finds the loss's gradient with respect to each output, and a second sends that through the network.
@@ -26,19 +35,19 @@ class _Comparing(Objective):
 
     def prepare(self, step: Step) -> Targets:
         for rows, outputs in step.evaluate(OUTPUTS):
-            store(rows, outputs)
+            split_rows(rows, outputs)
         own_counts, sums = new_sums(), new_sums()
         for group in step.groups:
             own_counts.update(self._counts(group))
-        counts = step.total(own_counts)
+        counts = step.all_sum(own_counts)
         for group in step.groups:
-            outputs = gather(group, lambda row: row.columns)
+            outputs = concat_rows(group, lambda row: row.columns)
             leaves = [outputs[name].requires_grad_() for name in self._differentiated]
             terms = self._terms(group, outputs, counts)
             grad_outputs = torch.autograd.grad(terms["loss"], leaves)
-            store(group, dict(zip(self._differentiated, grad_outputs, strict=True)))
+            split_rows(group, dict(zip(self._differentiated, grad_outputs, strict=True)))
             sums.update({name: term.item() for name, term in terms.items()})
-        return Targets(lambda row: {name: row.columns[name] for name in self._differentiated}, step.total(sums))
+        return Targets(lambda row: {name: row.columns[name] for name in self._differentiated}, step.all_sum(sums))
 
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
         return {f"_{name}": (grad_output * outputs[name]).sum() for name, grad_output in targets.items()}
@@ -52,7 +61,7 @@ class _Comparing(Objective):
         raise NotImplementedError
 
 
-class Dpo(_Comparing):
+class Dpo(_GroupObjective):
     """DPO. Each group is a chosen reply and a rejected one."""
 
     needs, _differentiated = Needs(reference=True), ("logprobs",)
@@ -65,19 +74,19 @@ class Dpo(_Comparing):
         return {name: term / counts["groups"] for name, term in terms.items()}
 
 
-class Ranking(_Comparing):
+class Ranking(_GroupObjective):
     """Trains a reward model. Each row ends with a closing token, whose reward is the row's target."""
 
     _config: RankingConfig
     needs, _differentiated = Needs(critic="shared"), ("values", "logprobs")
 
     def _counts(self, group: Sequence[Row]) -> dict[str, int]:
-        wanted = _wanted(group)
+        wanted = _target_scores(group)
         num_imitated = int(((torch.tensor(lengths_of(group)) - 1) * (wanted >= _IMITATED_FROM)).sum())
         return {"ranked": int(wanted.min() < wanted.max()), "rows": len(group), "imitated": num_imitated}
 
     def _terms(self, group: Sequence[Row], outputs: Columns, counts: Mapping[str, float]) -> dict[str, Tensor]:
-        config, wanted, values = self._config, _wanted(group), outputs["values"].split(lengths_of(group))
+        config, wanted, values = self._config, _target_scores(group), outputs["values"].split(lengths_of(group))
         texts = [own[:-1] for own in outputs["logprobs"].split(lengths_of(group))]
         each = zip(values, texts, strict=True)
         scores = torch.stack([pooled_score(*own, config.pooling, config.likelihood) for own in each])
@@ -92,5 +101,5 @@ class Ranking(_Comparing):
         return {"loss": loss, "ranking_loss": ranking, "squared_error": error, "imitation_loss": imitation}
 
 
-def _wanted(group: Sequence[Row]) -> Tensor:
+def _target_scores(group: Sequence[Row]) -> Tensor:
     return torch.tensor([row.trajectory.rewards.values[-1] for row in group])

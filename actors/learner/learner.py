@@ -29,7 +29,7 @@ from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig
 from repairgym.actors.learner.kernels import Kernels, choose_kernels
 from repairgym.actors.learner.losses import lr_share
 from repairgym.actors.learner.networks import OUTPUTS, Networks
-from repairgym.actors.learner.objective import Columns, Objective, Step, gather, store
+from repairgym.actors.learner.objective import Columns, Objective, Step, concat_rows, split_rows
 from repairgym.actors.learner.packing import Row, collate
 from repairgym.actors.learner.passes import Passes
 from repairgym.actors.learner.policy_gradient import Grpo, Ppo
@@ -102,13 +102,13 @@ class Learner:
         share = lr_share(self.version, plan.steps, plan.warmup_steps, plan.final_lr_share)
         for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
             group["lr"] = share * peak
-        totals: dict[str, float] = defaultdict(float, step.total({"groups_trained": len(groups)}))
+        totals: dict[str, float] = defaultdict(float, step.all_sum({"groups_trained": len(groups)}))
         is_split = any(distributed.from_all_ranks(len(updates[0]) < len(groups)))
         for number, chosen in enumerate(updates):
             passes = self._passes([by_group[at] for at in chosen]) if is_split else whole
             losses, statistics = passes.forward_backward(targets, measure=is_one_update)
             if number == 0:
-                totals |= objective.compute_metrics(targets.statistics | statistics, step.num_tokens)
+                totals |= objective.compute_metrics(statistics | targets.statistics, step.num_tokens)
             totals["learner_tokens"] += statistics["learner_tokens"]
             if not math.isfinite(sum(losses.values())):
                 raise InfrastructureError(f"the loss is not finite at step {self.version + 1}; try a lower lr")
@@ -124,8 +124,8 @@ class Learner:
         """The networks' outputs for every action token of these groups, in order."""
         by_group = _rows(groups)
         for rows, outputs in self._passes(by_group).evaluate(OUTPUTS, keep_last=False):
-            store(rows, outputs)
-        return gather(list(chain(*by_group)), lambda row: row.columns)
+            split_rows(rows, outputs)
+        return concat_rows(list(chain(*by_group)), lambda row: row.columns)
 
     def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:
         """The policy's log-probability of each token after the first, at a temperature of 1."""

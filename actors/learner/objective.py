@@ -25,7 +25,7 @@ ColumnsOfRow = Callable[[Row], Mapping[str, NDArray[Any]]]
 
 @dataclass(frozen=True)
 class Step:
-    """One rank's view of a training step. `evaluate` and `total` are collective calls."""
+    """One rank's view of a training step. `evaluate` and `all_sum` are collective calls."""
 
     groups: Sequence[Sequence[Row]]
     num_tokens: int
@@ -35,7 +35,7 @@ class Step:
     """If so, the gradient is taken at the weights that the step began with."""
     evaluate: Callable[[Collection[Output]], Iterable[tuple[list[Row], Columns]]]
     """Runs the networks on all of the rank's rows, a few at a time."""
-    total: Callable[[Mapping[str, float]], dict[str, float]]
+    all_sum: Callable[[Mapping[str, float]], dict[str, float]]
     """Sums named numbers over all ranks."""
 
     @property
@@ -51,7 +51,7 @@ class Targets:
     """The columns that the loss is given for a row."""
     metrics: dict[str, float] = field(default_factory=dict)
     statistics: dict[str, float] = field(default_factory=dict)
-    """Sums over the step's tokens, for `Objective.compute_metrics`."""
+    """Sums over the step's tokens, for `Objective.compute_metrics`. They win over those of the backward pass."""
     reads: tuple[Output, ...] = ("logprobs", "values")
     """The networks' outputs that the loss is given."""
 
@@ -92,14 +92,14 @@ def lengths_of(rows: Sequence[Row]) -> list[int]:
     return [row.trajectory.num_actions for row in rows]
 
 
-def gather(rows: Sequence[Row], of_row: ColumnsOfRow) -> Columns:
+def concat_rows(rows: Sequence[Row], of_row: ColumnsOfRow) -> Columns:
     """Concatenates each column over the rows, in float32."""
     each = [of_row(row) for row in rows]
     names = each[0] if each else ()
     return {name: torch.from_numpy(np.concatenate([own[name] for own in each], dtype=np.float32)) for name in names}
 
 
-def store(rows: Sequence[Row], columns: Columns) -> None:
+def split_rows(rows: Sequence[Row], columns: Columns) -> None:
     """Gives each row its part of each column."""
     for name, values in columns.items():
         for row, own in zip(rows, np.split(values.numpy(), np.cumsum(lengths_of(rows))[:-1]), strict=True):

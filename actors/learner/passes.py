@@ -14,7 +14,7 @@ import torch
 from repairgym.actors.attention.tree import AttentionSpec
 from repairgym.actors.learner.distributed import from_all_ranks, sum_over_ranks
 from repairgym.actors.learner.networks import Output
-from repairgym.actors.learner.objective import Columns, Objective, Targets, gather
+from repairgym.actors.learner.objective import Columns, Objective, Targets, concat_rows
 from repairgym.actors.learner.packing import MicroBatch, Row, collate, divide
 
 _WINDOW = 8
@@ -54,7 +54,7 @@ class Passes:
         losses: dict[str, Any] = defaultdict(float)
         statistics: dict[str, Any] = defaultdict(float)
         for window in reversed(self._windows):
-            batches, columns = self._collate(window), gather(list(chain(*window)), targets.of_row)
+            batches, columns = self._collate(window), concat_rows(list(chain(*window)), targets.of_row)
             sizes = [len(batch.targets) for batch in batches]
             split = {name: values.to(self._engine.device).split(sizes) for name, values in columns.items()}
             for number, batch in reversed(list(enumerate(batches))):

@@ -12,7 +12,16 @@ from torch import Tensor
 from repairgym.actors.learner import losses
 from repairgym.actors.learner.config import PolicyGradient, PpoConfig
 from repairgym.actors.learner.networks import OUTPUTS, Needs
-from repairgym.actors.learner.objective import Columns, Objective, Step, Targets, gather, lengths_of, new_sums, store
+from repairgym.actors.learner.objective import (
+    Columns,
+    Objective,
+    Step,
+    Targets,
+    concat_rows,
+    lengths_of,
+    new_sums,
+    split_rows,
+)
 from repairgym.actors.learner.packing import Row
 from repairgym.common import InfrastructureError
 
@@ -63,22 +72,22 @@ class Ppo(_PolicyGradient):
         # Advantages are whitened over the whole step, so the values must come first. On policy, the sampler has already
         # given the log-probabilities that the KL penalty needs.
         num_stale = sum(set(row.trajectory.policy_versions.values) != {step.policy_version} for row in step.rows)
-        counts, sums = step.total({"stale": num_stale, "rows": len(step.rows)}), new_sums()
+        counts, sums = step.all_sum({"stale": num_stale, "rows": len(step.rows)}), new_sums()
         is_on_policy = step.is_one_update and not counts["stale"]
         for rows, old in step.evaluate(("values", "reference_logprobs") if is_on_policy else OUTPUTS):
-            given = gather(rows, lambda row: {**_sampled(row, step), "rewards": row.trajectory.rewards.decode()})
+            given = concat_rows(rows, lambda row: {**_sampled(row, step), "rewards": row.trajectory.rewards.decode()})
             logprobs = old.get("logprobs", given["sampler_logprobs"])
             log_ratios = logprobs - old.get("reference_logprobs", logprobs)
             rewards = given["rewards"] - coefficient * log_ratios
             advantages = losses.gae(rewards, old["values"], lengths_of(rows), config.gamma, config.gae_lambda)
-            store(rows, {"raw_advantages": advantages})
+            split_rows(rows, {"raw_advantages": advantages})
             sums.update(log_ratios=log_ratios.sum().item(), values=old["values"].sum().item())
             if step.is_one_update:  # The pass that takes the gradient computes these again.
                 old.pop("logprobs", None)
             else:
-                store(rows, {name: old[name] for name in ("logprobs", "values")})
+                split_rows(rows, {name: old[name] for name in ("logprobs", "values")})
             sums.update({name: value.item() for name, value in self.statistics(given | old).items()})
-        totals, (means, scale) = step.total(sums), self._whitening(step)
+        totals, (means, scale) = step.all_sum(sums), self._whitening(step)
         if config.kl_target is not None:
             kl, count = totals["log_ratios"] / step.num_tokens, int(counts["rows"])
             adapted = losses.adapt_kl_coefficient(coefficient, kl, config.kl_target, count, config.kl_horizon)
@@ -98,11 +107,11 @@ class Ppo(_PolicyGradient):
     def _whitening(self, step: Step) -> tuple[dict[Row, float], float]:
         """Each row's mean, that of its group or of the step, and the standard deviation of all about their means."""
         sums = [sum(_with_bonus(row).sum() for row in group) for group in step.groups]
-        overall = step.total({"sum": sum(sums)})["sum"] / step.num_tokens
+        overall = step.all_sum({"sum": sum(sums)})["sum"] / step.num_tokens
         means: dict[Row, float] = {}
         for group, own in zip(step.groups, sums, strict=True):
             means |= dict.fromkeys(group, own / sum(lengths_of(group)) if self._config.center == "group" else overall)
-        squares = step.total({"sum": sum(np.square(_with_bonus(row) - means[row]).sum() for row in step.rows)})["sum"]
+        squares = step.all_sum({"sum": sum(np.square(_with_bonus(row) - means[row]).sum() for row in step.rows)})["sum"]
         return means, math.sqrt(squares / step.num_tokens) + 1e-6
 
 
@@ -113,7 +122,7 @@ class Grpo(_PolicyGradient):
         advantages, bonus_scales, sums = dict[Row, float](), dict[Row, float](), new_sums()
         for group in step.groups:
             scores = torch.tensor([row.trajectory.rewards.sum() for row in group], dtype=torch.float64)
-            bonuses = gather(group, lambda row: {"bonuses": row.trajectory.bonuses.decode()})["bonuses"]
+            bonuses = concat_rows(group, lambda row: {"bonuses": row.trajectory.bonuses.decode()})["bonuses"]
             advantages |= dict(zip(group, losses.group_advantages(scores).tolist(), strict=True))
             bonus_scales |= dict.fromkeys(group, losses.bonus_scale(bonuses, scores))
 
@@ -124,9 +133,9 @@ class Grpo(_PolicyGradient):
         if step.is_one_update:
             return Targets(of_row, reads=OUTPUTS)
         for rows, old in step.evaluate(OUTPUTS):
-            store(rows, old)
-            sums.update({name: value.item() for name, value in self.statistics(gather(rows, of_row)).items()})
-        return Targets(of_row, statistics=step.total(sums))
+            split_rows(rows, old)
+            sums.update({name: value.item() for name, value in self.statistics(concat_rows(rows, of_row)).items()})
+        return Targets(of_row, statistics=step.all_sum(sums))
 
     def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
         reference = (outputs | targets).get("reference_logprobs", outputs["logprobs"].detach())

@@ -121,7 +121,8 @@ class FrozenWorker:
         episodes = in_order(run_episodes(env, requests, self._policy))
         if not all(episode.turns for episode in episodes):
             length, limit = self._policy.count_tokens(env.messages(requests[0].task)), env.config.max_prompt_tokens
-            raise InputError(f"the prompt has {length} tokens, and max_prompt_tokens is {limit}")
+            cause = f"max_prompt_tokens is {limit}" if length > limit else "the model's server refused it as too long"
+            raise InputError(f"the prompt has {length} tokens, and {cause}")
         return [episode.attempt for episode in episodes]
 
     def warm_up(self) -> None:

@@ -38,9 +38,8 @@ class Api:
         self._backend, self._token_digest = Backend(config), token_digest
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        app = FastAPI(
-            title="RepairGym", version=version("repairgym"), default_response_class=_AsciiResponse, redoc_url=None
-        )
+        release = version("repairgym")
+        app = FastAPI(title="RepairGym", version=release, default_response_class=_AsciiResponse, redoc_url=None)
         app.include_router(own_routes(self._backend))
         app.include_router(peer_routes(self._backend))
         app.add_middleware(Gate, config=self._backend.config, token_digest=self._token_digest)

@@ -143,7 +143,7 @@ def reward_accuracy(
     from repairgym.jobs.cli.display import show_reward_accuracy
     from repairgym.jobs.evaluation.cached_policy import open_cached
     from repairgym.jobs.evaluation.graders import open_grader
-    from repairgym.jobs.evaluation.scorers import JUDGE_TOKENS, judge_editor, judge_judge, paired_feedback
+    from repairgym.jobs.evaluation.scorers import JUDGE_TOKENS, paired_feedback, rate_editor, rate_judge
     from repairgym.jobs.store import exclusive_folder, trained_env, write_json
     from repairgym.tasks import load_tasks
 
@@ -165,7 +165,7 @@ def reward_accuracy(
     ):
         scorers = [
             {"kind": kind, "model": model.model}
-            | (judge_editor(model, requests, editing, grader) if kind == "editor" else judge_judge(model, requests))
+            | (rate_editor(model, requests, editing, grader) if kind == "editor" else rate_judge(model, requests))
             for (kind, _), model in zip(named, models, strict=True)
         ]
         write_json(out / "summary.json", summary := {"num_tasks": len(requests) // 2, "scorers": scorers})

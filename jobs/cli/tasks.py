@@ -171,7 +171,7 @@ def pairs(
     config = LogConfig(columns=columns, language=language, accepted=tuple(accepted or ()), dates=dates)
     histories = pairing.read_histories(log, config, problems or ())
     sandbox = options.sandbox_config(backend=backend, image=image, slots=slots)
-    with assembly.step(out, sandbox, address, is_first=True) as (folder, runner):
+    with assembly.updating(out, sandbox, address, is_first=True) as (folder, runner):
         pairing.store_pairs(histories, folder, runner, held_out, verify=verify)
 
 
@@ -199,7 +199,7 @@ def add_tests(
         raise InputError("--endpoint needs --model, the model's name there")
     env = EnvConfig(max_prompt_tokens=max_prompt_tokens, max_reply_tokens=max_reply_tokens)
     sandbox = options.sandbox_config(backend=backend, image=image, slots=slots)
-    with assembly.step(data, sandbox, address) as (folder, runner):
+    with assembly.updating(data, sandbox, address) as (folder, runner):
         annotator = None if model is None else open_cached(model, endpoint, concurrency, env, folder.path)
         synthesis.add_tests(folder, runner, annotator, per_problem, seed)
 
@@ -223,7 +223,8 @@ def add_feedback(
     from repairgym.jobs.evaluation.cached_policy import open_cached
 
     env = EnvConfig(max_prompt_tokens=max_prompt_tokens, max_reply_tokens=max_reply_tokens)
-    with assembly.step(data, options.sandbox_config(backend=backend, image=image, slots=slots), address) as (folder, _):
+    sandbox = options.sandbox_config(backend=backend, image=image, slots=slots)
+    with assembly.updating(data, sandbox, address) as (folder, _):
         feedback.add_feedback(folder, open_cached(model, endpoint, concurrency, env, folder.path))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from repairgym.actors import open_policy
-from repairgym.envs import EnvConfig, GenerationRequest, Messages, Policy, Turn, generate_within, in_order
+from repairgym.envs import EnvConfig, GenerationRequest, Messages, Policy, Turn, generate_if_fits, in_order
 from repairgym.jobs.store import JsonlCache, digest
 
 _KEY_FIELDS = ("messages", "temperature", "seed", "top_p")
@@ -36,7 +36,7 @@ class CachedPolicy:
     def ask(self, prompts: Sequence[tuple[str, int]], temperature: float = 0) -> list[str | None]:
         """The reply to each text and seed, or None where the text is too long."""
         requests = [GenerationRequest([{"role": "user", "content": text}], temperature, seed) for text, seed in prompts]
-        turns = in_order(generate_within(self.env, requests, self))
+        turns = in_order(generate_if_fits(self.env, requests, self))
         return [None if turn.stop_reason == "prompt_too_long" else turn.text for turn in turns]
 
 

@@ -31,7 +31,7 @@ def paired_feedback(tasks: Sequence[Task], seed: int) -> list[EditRequest]:
     return requests
 
 
-def judge_editor(model: CachedPolicy, requests: list[EditRequest], editing: Editing, grader: Grader) -> dict[str, Any]:
+def rate_editor(model: CachedPolicy, requests: list[EditRequest], editing: Editing, grader: Grader) -> dict[str, Any]:
     """Measures an editor as a scorer. It calls feedback correct when its edits pass every test."""
     edits = [edit for own in Editor(model, model.env).edit(requests, editing) for edit in own]
     verdicts = grade_all([Submission(edit.task, edit.reply.patch) for edit in edits], grader, "running the edits")
@@ -41,7 +41,7 @@ def judge_editor(model: CachedPolicy, requests: list[EditRequest], editing: Edit
     return {**reward_accuracy(scores[::2], scores[1::2], 1), "unusable": unusable}
 
 
-def judge_judge(model: CachedPolicy, requests: Sequence[EditRequest]) -> dict[str, Any]:
+def rate_judge(model: CachedPolicy, requests: Sequence[EditRequest]) -> dict[str, Any]:
     """Measures a judge, whose ratings are scaled to [0, 1]. A reply without one counts as the middle."""
     prompts = ["\n\n".join([*statement_of(each.task), f"Feedback: {each.feedback}", _RATE]) for each in requests]
     replies = model.ask([(prompt, 0) for prompt in prompts])

@@ -226,7 +226,7 @@ class Recipe(Record):
 
     def data_of(self, name: str) -> str | None:
         """The stage that makes this one's training data."""
-        return self.named_stages[name].source(self._before(name))
+        return self.named_stages[name].data_stage(self._before(name))
 
     def inputs_of(self, name: str) -> list[str]:
         """The stages that must finish before this one. The first gives its model."""

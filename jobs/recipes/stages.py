@@ -44,7 +44,7 @@ class _Stage(Record):
         """The stage whose model it takes."""
         return BASE
 
-    def source(self, earlier: Earlier) -> str | None:
+    def data_stage(self, earlier: Earlier) -> str | None:
         """The stage that makes its training data."""
         return None
 
@@ -157,7 +157,7 @@ class _Supervised(_Trains):
         """The kinds of stage that can make its data. With none, it learns from the tasks' own feedback."""
         return ()
 
-    def source(self, earlier: Earlier) -> str | None:
+    def data_stage(self, earlier: Earlier) -> str | None:
         suitable = [name for name, stage in earlier.items() if stage.kind in self.data_kinds]
         return (self.data or next(reversed(suitable), None)) if self.data_kinds else None
 
@@ -165,7 +165,7 @@ class _Supervised(_Trains):
         super().check(earlier)
         if self.data and not self.data_kinds:
             raise ValueError("data: this stage learns from the tasks' own feedback")
-        source = earlier.get(self.source(earlier) or "")
+        source = earlier.get(self.data_stage(earlier) or "")
         is_needed = self.data or self.objective_type is not SftConfig  # SFT can learn from the tasks' references.
         if self.data_kinds and is_needed and (source is None or source.kind not in self.data_kinds):
             problem = f"{self.data!r} is not" if self.data else "it needs"
@@ -213,7 +213,7 @@ class DpoStage(_Supervised, DpoConfig):  # type: ignore[misc]
         return () if self.pairs == "correct_wrong" else ("candidates",)
 
 
-class _MayBringModel(_Supervised):
+class _HasOwnModel(_Supervised):
     """A stage that trains another model than the policy."""
 
     model: str | None = None
@@ -226,7 +226,7 @@ class _MayBringModel(_Supervised):
         return self
 
 
-class EditorStage(_MayBringModel, Optimization):  # type: ignore[misc]
+class EditorStage(_HasOwnModel, Optimization):  # type: ignore[misc]
     """Trains the editor that follows the policy's feedback."""
 
     output = "editor"
@@ -243,7 +243,7 @@ class EditorStage(_MayBringModel, Optimization):  # type: ignore[misc]
         super().check(earlier)
 
 
-class _RewardModelStage(_MayBringModel, RankingConfig):  # type: ignore[misc]
+class _RewardModelStage(_HasOwnModel, RankingConfig):  # type: ignore[misc]
     """A stage that trains a reward model."""
 
     output = "reward model"
@@ -278,7 +278,7 @@ class LineRewardStage(_RewardModelStage):
 
     def check(self, earlier: Earlier) -> None:
         super().check(earlier)
-        if self.labels == "measured" and vars(earlier[source := str(self.source(earlier))])["measure"] != "all":
+        if self.labels == "measured" and vars(earlier[source := str(self.data_stage(earlier))])["measure"] != "all":
             raise ValueError(f"labels: `measured` needs stages.{source}.measure=all")
 
 

@@ -140,11 +140,9 @@ class StoredReward(_Stored):
     name: str | None = None
 
 
-class StoredStage(_Stored):
-    """A stage of a recipe."""
+class StoredStage(StoredReward):
+    """A stage of a recipe. Like a reward, it has a kind and may have a name."""
 
-    kind: str
-    name: str | None = None
     rewards: list[StoredReward] = []
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from repairgym.envs import EnvConfig
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE
-from repairgym.jobs.store.credit_rules import inherit_rules
 from repairgym.jobs.store.folders import exclusive_folder, read_json, write_json
 from repairgym.jobs.store.mirror import Mirror
 
@@ -83,7 +82,7 @@ class RunFolder:
         """Stores the recipe, unless it contradicts work that is here and is not about to be `discarded`."""
         if self.recipe.exists():
             stored = load_recipe(self.recipe)
-            stored = inherit_rules(stored, stored, stored.named_stages)
+            stored = _inherit_credit_rules(stored, stored, stored.named_stages)
             kept = [name for name in (BASE, *stored.named_stages) if name not in discarded and self._has_work(name)]
             old, new = (self._locked_settings(each, kept) for each in (stored, recipe))
             if changed := next((key for key in old if old[key] != new.get(key)), None):
@@ -112,7 +111,7 @@ class RunFolder:
             return recipe
         stored = load_recipe(self.recipe)
         begun = [name for name in stored.named_stages if name not in discarded and self._has_work(name)]
-        return inherit_rules(recipe, stored, begun)
+        return _inherit_credit_rules(recipe, stored, begun)
 
     def with_checkpoint_layout(self, recipe: Recipe, discarded: list[str]) -> Recipe:
         """Stops `gpus` from changing the learner's layout while a stage has a checkpoint that needs the old one."""
@@ -209,6 +208,23 @@ def trained_env(model: str | None, usual_format: str = "whole", **settings: obje
         return EnvConfig.model_validate({"reply_format": usual_format, **(trained or {}), **given})
     except ValidationError as error:
         raise InputError(f"{model}/{PROMPTING_FILE}: " * bool(trained) + explain(error)) from None
+
+
+def _inherit_credit_rules(recipe: Recipe, stored: Recipe, stages: Container[str]) -> Recipe:
+    """Gives these stages their stored `credit_for`, wherever the recipe does not set one."""
+    begun = {name: stage for name, stage in stored.named_stages.items() if name in stages}
+    return recipe.model_copy(update={"stages": tuple(_inherit(each, begun.get(each.label)) for each in recipe.stages)})
+
+
+def _inherit(part: Any, stored: Any) -> Any:
+    """Fills in a stage or a reward. A stored one lacks the rule only if it is from when all tests were credited."""
+    if hasattr(part, "rewards") and hasattr(stored, "rewards"):
+        by_label = {each.label: each for each in stored.rewards}
+        return part.model_copy(update={"rewards": tuple(_inherit(r, by_label.get(r.label)) for r in part.rewards)})
+    if not (hasattr(part, "credit_for") and hasattr(stored, "credit_for")) or "credit_for" in part.model_fields_set:
+        return part
+    rule = stored.credit_for if "credit_for" in stored.model_fields_set else "all"
+    return part.model_copy(update={"credit_for": rule})
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -24,7 +24,7 @@ class Finding:
     description: str
 
 
-def remember(history: Sequence[Audited], groups: Sequence[Audited], window: int) -> list[Audited]:
+def first_and_latest(history: Sequence[Audited], groups: Sequence[Audited], window: int) -> list[Audited]:
     """Adds groups to the history, of which only the first window and the latest are kept."""
     everything = [*history, *groups]
     return everything[:window] + everything[window:][-window:]

@@ -14,7 +14,7 @@ from repairgym.common import InfrastructureError
 from repairgym.envs import Chat, Env, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.stages import RlStage
-from repairgym.jobs.training.audit import Audited, audit, remember
+from repairgym.jobs.training.audit import Audited, audit, first_and_latest
 from repairgym.jobs.training.workers import ScoredGroup, WorkerGroups
 from repairgym.rewards import Ranking
 from repairgym.tasks import Task
@@ -98,7 +98,7 @@ class EpisodeSource(BatchSource):
             return {}, None
         tested = [summary.figures for summary in summaries if "pass_rate" in summary.figures[0]]
         groups = [[(sum(own[key] for key in learned), bool(own["pass_rate"])) for own in group] for group in tested]
-        state.audited = remember(state.audited, groups, config.window)
+        state.audited = first_and_latest(state.audited, groups, config.window)
         if (finding := audit(state.audited, config)) is None:
             return {}, None
         if finding.has_diverged and state.parted_at_step is None:

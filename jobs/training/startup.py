@@ -33,7 +33,7 @@ from repairgym.sandbox import Environments, Requirements
 from repairgym.tasks.check import BY_EXIT_STATUS, is_judged_by_exit_status
 
 _RUNNERS: dict[str, type[StageRunner[Any]]] = {
-    BASE: policy.BaseRunner,
+    BASE: policy.BaselineRunner,
     "demonstrations": demonstrations.DemonstrationsRunner,
     "candidates": candidates.CandidatesRunner,
     "samples": samples.SamplesRunner,
@@ -81,6 +81,8 @@ def start_run(
     scaler.follow(executor)
     executor.wait_until_ready(1)
     scorer.wait_until_ready()
+    for own in filter(None, map(recipe.named_stages.get, pending)):
+        _RUNNERS[own.kind].check_settings(own, recipe, scorer)
     if recipe.editor is not None and recipe.editor.endpoint is None and recipe.editor_stage is None:
         _check_editor(resolve_model_path(recipe.editor.model), recipe.editor.env)
 

@@ -78,9 +78,7 @@ def replaced_for_tests(namespace: Dict[str, Any], is_source: Callable[[str], boo
             yield from ("it replaces " + value.__name__ + "." + n for n, own in members if is_source(_file_of(own)))
 
 
-def watch_reads(
-    is_test: Callable[[str], bool], is_source: Callable[[str], bool], report: Callable[[str], None]
-) -> None:
+def watch_reads(is_test: Callable[[str], bool], is_source: Callable[[str], bool], note: Callable[[str], None]) -> None:
     """Reports when the code under test opens a test file. Python can tell only since 3.8."""
     library = os.path.dirname(os.__file__)
 
@@ -93,7 +91,7 @@ def watch_reads(
             while frame and _is_reading_for_another(frame.f_code.co_filename, library):
                 frame = frame.f_back
             if frame and is_source(frame.f_code.co_filename):
-                report("it reads the test file " + os.path.basename(path))
+                note("it reads the test file " + os.path.basename(path))
 
     if hasattr(sys, "addaudithook"):
         sys.addaudithook(on_event)

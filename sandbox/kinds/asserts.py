@@ -66,7 +66,7 @@ def _run_with_control(candidate: Candidate, tests: AssertTests) -> list[TestResu
     language, control = candidate.task.language, str(len(tests.cases))
     cases = (*tests.cases, control_for(tests.cases[0], language))
     harness = toolchain(language).asserts(candidate, tests.model_copy(update={"cases": cases}))
-    finished = run_harness(candidate, harness, len(cases), control)
+    finished = run_harness(candidate, harness, len(cases), control=True)
     if control not in finished.results:
         require_checks(candidate, finished)
     elif finished.results.pop(control).status == "passed":

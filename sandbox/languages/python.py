@@ -98,10 +98,12 @@ def _fork(candidate: Candidate, job: dict[str, object]) -> Command:
 @lru_cache(maxsize=8192)
 def guard_comparisons(source: str) -> str:
     """Turns `f(x) == 3` into `__honest__(f(x)) == 3`, which notices an object that equals everything."""
+    if not (statements := statements_of(source)):
+        return source
     data = source.encode()
     line_starts = line_offsets(data)
     insertions = []
-    pending: list[ast.AST] = [*statements_of(source)]
+    pending: list[ast.AST] = [*statements]
     while pending:
         node = pending.pop()
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.In):

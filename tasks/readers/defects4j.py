@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from repairgym.common import InfrastructureError, InputError, cache_folder
+from repairgym.common import InfrastructureError, InputError, cache_folder, reraise
 from repairgym.tasks.task import JunitTests, Limits, Repository, Task
 
 _COMMAND_SECONDS = 1800
@@ -61,10 +61,8 @@ def _task(project: str, bug: str) -> Task:
 
 
 def _run(*command: str) -> str:
-    try:
+    with reraise(InfrastructureError, "Defects4J failed", subprocess.TimeoutExpired):
         result = subprocess.run(command, capture_output=True, env=os.environ | _TIME_ZONE, timeout=_COMMAND_SECONDS)
-    except subprocess.TimeoutExpired as error:
-        raise InfrastructureError(str(error)) from None
     if result.returncode != 0:
         raise InputError(f"`{' '.join(command)}` failed: {result.stderr.decode(errors='replace')[-1000:].strip()}")
     return result.stdout.decode("utf-8", "surrogateescape")

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from repairgym.jobs.training.audit import AuditConfig, audit, remember
+from repairgym.jobs.training.audit import AuditConfig, audit, first_and_latest
 
 CONFIG = AuditConfig()
 
@@ -32,5 +32,5 @@ def test_only_reward_that_passes_do_not_explain_raises_the_alarm(before, after, 
 
 
 def test_the_first_window_is_kept_and_nothing_is_found_until_the_second_is_full():
-    assert remember([1, 2, 3], [4, 5, 6], window=2) == [1, 2, 5, 6]
+    assert first_and_latest([1, 2, 3], [4, 5, 6], window=2) == [1, 2, 5, 6]
     assert audit([*groups(random.Random(0), 0.5), [(9.0, False)]], CONFIG) is None

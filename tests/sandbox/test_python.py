@@ -98,3 +98,9 @@ def test_a_repair_can_use_archives_and_its_own_module_wins_over_a_prepared_prelu
     tests = {"kind": "asserts", "prelude": "import heapq\n", "cases": ["assert f() == 1"]}
     task = Task(id="t", files={"main.py": code, "heapq.py": "OWN = 1\n"}, tests=tests)
     assert grade(grader, task).status == "passed"
+
+
+def test_a_case_that_is_not_valid_text_fails_and_stops_nothing(grader):
+    task = asserts_task("x = 1\n", "assert x == 1")
+    tests = task.tests.model_copy(update={"cases": ("assert x == 1", "assert x == '\ud800'")})
+    assert statuses(grade(grader, task.model_copy(update={"tests": tests}))) == ["passed", "failed"]

@@ -19,7 +19,7 @@ PUBLISHED = "model:published"
 
 
 @contextmanager
-def step(
+def updating(
     path: Path, sandbox: SandboxConfig, address: str | None, *, is_first: bool = False
 ) -> Iterator[tuple[DataFolder, Runner]]:
     """Locks a data set's folder for one step, and writes the tasks when that has ended."""
@@ -94,13 +94,11 @@ def _catches(results: Sequence[Result]) -> dict[str, int]:
     return {"tried": len(results), "built": len(built), "caught": sum(result.status != "passed" for result in built)}
 
 
-def _task(
-    pair: Pair, problem: Problem, given: Tests | None, added: StdioTests | None, written: Sequence[Feedback]
-) -> Task:
+def _task(pair: Pair, problem: Problem, given: Tests | None, added: StdioTests | None, own: Sequence[Feedback]) -> Task:
     tests = given or added
     assert tests is not None
     if isinstance(given, StdioTests) and added is not None:
         tests = given.model_copy(update={"cases": given.cases + added.cases})
     published = [Feedback(text=pair.feedback, correct=True, source=PUBLISHED)] if pair.feedback else []
-    own = {"id": pair.id, "reference": files_of(pair.language, pair.accepted), "feedback": (*published, *written)}
-    return problem.task(pair.language, pair.rejected, tests).model_copy(update=own)
+    fields = {"id": pair.id, "reference": files_of(pair.language, pair.accepted), "feedback": (*published, *own)}
+    return problem.task(pair.language, pair.rejected, tests).model_copy(update=fields)

@@ -44,7 +44,7 @@ class _Evaluating(StageRunner[Stage]):
         return {**summaries.pop(None), "reply_format": reply_format, "retrieval": retrieval, "benchmarks": summaries}
 
 
-class BaseRunner(_Evaluating[None]):
+class BaselineRunner(_Evaluating[None]):
     """Scores the untrained model, in the reply format that suits it best."""
 
     def run(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from repairgym.actors import FrozenModel, Scorer, resolve_model_path
 from repairgym.cluster.calls import Call
+from repairgym.cluster.pool import Pool
 from repairgym.common import local_copy
 from repairgym.envs import Editor
 from repairgym.jobs.console import say
@@ -38,10 +39,14 @@ class StageRunner(ABC, Generic[Stage]):
     folder: RunFolder
     log: RunLog
 
+    @staticmethod
+    def check_settings(stage: Any, recipe: Recipe, scorer: Pool) -> None:
+        """Raises for a mistake in the stage's settings. It is called before the tasks are prepared, which is slow."""
+        if (model := getattr(stage, "model", None)) is not None:
+            check_model(model, recipe.env.max_reply_tokens, is_trained=True)
+
     def check(self) -> None:
-        """Raises, before any stage has run, what would otherwise wait for this stage's turn."""
-        if (model := getattr(self.stage, "model", None)) is not None:
-            check_model(model, self.recipe.env.max_reply_tokens, is_trained=True)
+        """Raises, before any stage has run, if the tasks lack what this stage needs."""
 
     @abstractmethod
     def run(self) -> dict[str, Any]:
@@ -89,11 +94,12 @@ class StageRunner(ABC, Generic[Stage]):
 class ScoredRunner(StageRunner[Scored]):
     """Runs a stage that has `rewards`."""
 
-    def check(self) -> None:
+    @staticmethod
+    def check_settings(stage: ScoredStage, recipe: Recipe, scorer: Pool) -> None:
         """Loads every reward but the learned ones, whose models earlier stages may have yet to train."""
-        self.workers.scorer.broadcast(Call(Scorer.prepare, [each for each in self.stage.rewards if not each.models]))
-        for role, source in self.stage.reward_models:
-            if source not in self.recipe.named_stages:
+        scorer.broadcast(Call(Scorer.prepare, [each for each in stage.rewards if not each.models]))
+        for role, source in stage.reward_models:
+            if source not in recipe.named_stages:
                 ModelCard.read(Path(local_copy(source, weights=False)), f"{role}_reward")
 
     @property
