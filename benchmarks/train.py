@@ -27,6 +27,9 @@ def endless_model(folder: Path) -> str:
     shutil.copytree(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]), folder)
     (folder / "special_tokens_map.json").unlink()
     tokenizer = AutoTokenizer.from_pretrained(folder, eos_token="<empty_output>", pad_token="<jupyter_script>")
+    # RepairGym also stops at the token with which the template closes a reply.
+    closing = "(eos_token if message['role'] == 'assistant' else '<|im_end|>')"
+    tokenizer.chat_template = tokenizer.chat_template.replace("+ '<|im_end|>' +", f"+ {closing} +")
     ids = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     for part in (tokenizer, GenerationConfig(**ids), AutoConfig.from_pretrained(folder, dtype="float32", **ids)):
         part.save_pretrained(folder)
