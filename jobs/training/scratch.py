@@ -42,7 +42,7 @@ def learn_tokenizer(texts: Iterable[str], size: int) -> PreTrainedTokenizerFast:
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    options = {"special_tokens": [_END, _REPLY], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    options: Any = {"special_tokens": [_END, _REPLY], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
     tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, show_progress=False, **options))
     settings = {"eos_token": _END, "pad_token": _END, "chat_template": _CHAT_TEMPLATE}
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **settings)
