@@ -17,6 +17,8 @@ from repairgym.common import InfrastructureError, reraise
 from repairgym.sandbox.command import Command, Outcome
 from repairgym.tasks import PatchError
 
+PRISTINE = "/pristine"
+"""Where a repository's files are mounted, read-only. Each run works on a copy."""
 ENVIRONMENT = {
     "HOME": "/tmp",
     "LANG": "C.UTF-8",

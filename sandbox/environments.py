@@ -18,10 +18,10 @@ from pathlib import Path
 from repairgym.common import InfrastructureError, InputError, cache_folder
 from repairgym.sandbox import preparation
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import ContainerSpec, Mount
+from repairgym.sandbox.container import PRISTINE, ContainerSpec, Mount
+from repairgym.sandbox.masking import revealing_files
 from repairgym.tasks import MAX_PATCH_BYTES, Git, Repository, Task
 
-PRISTINE = "/pristine"
 _NUM_ATTEMPTS = 3
 
 
@@ -86,7 +86,9 @@ class Environments:
                     failures.append(str(error))
         if key not in self._prepared:
             raise InfrastructureError(f"the task's environment cannot be prepared: {failures[-1]}")
-        return self._prepared[key]
+        spec, tree = self._prepared[key].environment, self._prepared[key].tree
+        masks = tuple(Mount(_empty_file(), path) for path in revealing_files(task, tree, spec.mounts))
+        return Prepared(replace(spec, mounts=spec.mounts + masks), tree)
 
     def _prepare(self, image: str | None, repository: Repository) -> Prepared:
         docker_image = image or (self._config.image if self._config.backend == "docker" else None)
@@ -141,6 +143,14 @@ def _cached_folders(identity: object, fill: Callable[[Path, Path], None]) -> tup
             subprocess.run(["chmod", "-R", "a+rX,u+w", "--", home], check=False, capture_output=True)
             (home / "ready").touch()
     return tree, env_folder
+
+
+def _empty_file() -> Path:
+    """It is executable, because a task's file keeps the mode of the one that it replaces."""
+    if not (path := cache_folder() / "environments" / "empty").exists():
+        path.touch()
+        path.chmod(0o755)
+    return path
 
 
 def resolve_commit(repository: Repository) -> str:

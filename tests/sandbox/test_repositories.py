@@ -97,6 +97,21 @@ def test_a_users_virtual_environment_is_mounted_read_only(grader_with, repositor
     assert verdict.status == "passed", verdict
 
 
+def test_a_repair_finds_no_correct_copy_of_a_file_with_an_injected_bug(grader_with, tmp_path, repository):
+    """The commit has one, and so have its bytecode, its build folder and the installed package."""
+    correct, buggy = "def f():\n    return 'needle'\n", {"src/pkg/core.py": "def f():\n    return 0\n"}
+    git_repository(repository, {"src/pkg/__init__.py": "", "src/pkg/core.py": correct, "other.py": "'needle'\n"})
+    setup = """python3 -m compileall -q src
+        for to in build/lib /opt/env/lib/python3/site-packages; do mkdir -p $to; cp -r src/pkg $to; done"""
+    search = "grep -rl needle /pristine /testbed /opt/env; python3 -c 'import pkg.core as c; print(c.f())'; false"
+    tests, where = {"kind": "command", "command": search, "env": {"PYTHONPATH": "src"}}, {"path": str(repository)}
+    with grader_with() as grader:
+        plain = Task(id="t", repository={**where, "setup": setup}, tests=tests)
+        assert grade(grader, plain).tests[0].message.count("core.") == 10
+        message = grade(grader, plain.model_copy(update={"files": buggy})).tests[0].message
+    assert message.splitlines()[1:] == ["/pristine/other.py", "/testbed/other.py", "0"]
+
+
 @pytest.mark.docker
 def test_a_swe_gym_row_runs_in_an_image_of_the_official_layout(grader_with, repository):
     import docker
