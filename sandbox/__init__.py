@@ -1,9 +1,10 @@
 """Runs a candidate's tests in a container and returns a verdict."""
 
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import PRISTINE
+from repairgym.sandbox.container import PRISTINE, ContainerError
 from repairgym.sandbox.coverage import Coverage, CoveredTest, measure_coverage
 from repairgym.sandbox.environments import Environments, Prepared
 from repairgym.sandbox.grader import LOOK_AHEAD, LocalGrader
 from repairgym.sandbox.program import Program, ProgramRun
 from repairgym.sandbox.requirements import Requirements
+from repairgym.sandbox.session import Session, SessionLimits, clipped

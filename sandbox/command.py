@@ -1,8 +1,8 @@
 """The request that a container is sent for each run, and the outcome that it returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from repairgym.tasks import Limits, TestStatus
 
@@ -25,6 +25,8 @@ class Command:
     """A job for a fork of the warm interpreter, in place of `argv`."""
     ask: str | None = None
     """A line for the long-lived helper that `argv` starts, in place of a run."""
+    session: Literal["open", "run", "diff", "close"] | None = None
+    """A step of a session, whose files stay until it is closed. Only `run` runs anything."""
     files: Mapping[str, str | None] = field(default_factory=dict)
     blobs: Mapping[str, bytes] = field(default_factory=dict)
     pristine: bool = False
@@ -70,3 +72,7 @@ class Outcome:
     stderr: str = ""
     reports: list[dict[str, Any]] = field(default_factory=list)
     collected: Mapping[str, bytes] = field(default_factory=dict)
+    deleted: Sequence[str] = ()
+    """For a session's `diff`, the files that are gone. The changed ones are `collected`."""
+    bytes_added: int = 0
+    """How much a session's files have grown since it was opened."""

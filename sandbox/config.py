@@ -16,6 +16,8 @@ class SandboxConfig(Record):
     """For Docker, where a task names none. It needs `python3`, and the toolchain of each task's language."""
     slots: int | None = Field(default=None, ge=1)
     """Runs at a time. By default, one for each core."""
+    sessions: int = Field(default=64, ge=1)
+    """How many agent episodes are under way at a time, each in a container of its own."""
     cache_size: int = Field(default=4096, ge=0)
     """Verdicts kept, so that a repeated repair runs once. 0 runs everything."""
     coverage: bool = False

@@ -27,7 +27,8 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
-_GUEST_MODULES = "evidence integrity plain interpreter callee tester workspace supervisor runner".split()  # noqa: SIM905
+_GUEST_MODULES = """evidence integrity plain interpreter callee tester workspace working_copy supervisor
+    runner""".split()  # noqa: SIM905
 _GRACE_SECONDS = 60
 _LONGEST_RUN_SECONDS = 36000
 
@@ -124,6 +125,7 @@ def _request(command: Command) -> dict[str, Any]:
         "argv": command.argv,
         "python": command.python,
         "ask": command.ask,
+        "session": command.session,
         "files": command.files,
         "blobs": {path: base64.b64encode(data).decode() for path, data in command.blobs.items()},
         "pristine": command.pristine,

@@ -22,6 +22,7 @@ from repairgym.sandbox.program import Program, ProgramRun, run_program
 from repairgym.sandbox.protection import patched_files
 from repairgym.sandbox.reports import printable
 from repairgym.sandbox.requirements import Requirements, check_requirements
+from repairgym.sandbox.session import Session, SessionLimits, Sessions
 from repairgym.sandbox.slot import Slot
 from repairgym.tasks import Patch, PatchError, Submission, Task, Verdict
 
@@ -42,6 +43,8 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         self._free = list(self._slots)
         self._threads = ThreadPoolExecutor(num_slots, "slot")
         self._environments = Environments(self._config)
+        self._sessions = Sessions(self._config, self._environments, self)
+        self.max_sessions = self._config.sessions
         self._cache: OrderedDict[bytes, Future[Verdict]] = OrderedDict()
         self._baselines: Callable[[bytes], dict[object, Any]] = lru_cache(_MAX_BASELINES)(lambda key: {})
         self._lock = threading.Lock()
@@ -52,6 +55,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
     def close(self) -> None:
         for slot in self._slots:  # These go first: a thread that ends kills its containers without reaping them.
             slot.close()
+        self._sessions.close()
         self._threads.shutdown(cancel_futures=True)
 
     def check(self, requirements: Requirements | None = None) -> None:
@@ -71,6 +75,14 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         """Runs a program without judging it. Raises InfrastructureError if the sandbox fails."""
         with as_input_error("the program cannot run", PatchError):
             return self._threads.submit(self._in_slot, partial(run_program, program)).result()
+
+    def open_session(self, task: Task, limits: SessionLimits | None = None) -> Session:
+        """Opens a working copy of the task's code, without its hidden tests. Close it when it is no longer needed."""
+        return Session(task, limits or SessionLimits(), self._sessions)
+
+    @property
+    def num_sessions(self) -> int:
+        return len(self._sessions)
 
     def tree_of(self, task: Task) -> Mapping[str, str]:
         """The files of the task's repository, if it has one."""

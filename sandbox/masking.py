@@ -27,9 +27,9 @@ def revealing_files(task: Task, tree: Mapping[str, str], mounts: tuple[Mount, ..
 def _search(replaced: frozenset[str], secret: frozenset[str], mounts: tuple[Mount, ...]) -> tuple[str, ...]:
     [repository] = (mount for mount in mounts if mount.target == PRISTINE)
     found = list(_existing(repository, replaced))
-    modules = [_import_path(path, repository.source) for path in secret if path.endswith(".py")]
+    names = [_import_path(path, repository.source) for path in secret if path.endswith(".py")]
     # The test runner must keep working where the project is one of its own packages.
-    modules = [escape(str(each)) for each in modules if each.parts[0].removesuffix(".py") not in PYTEST_MODULES]
+    modules = [escape(str(each)) for each in names if each.parts[0].removesuffix(".py") not in PYTEST_MODULES]
     for mount in mounts:
         folders = _BUILT if mount is repository else _INSTALLED
         copies = (copy for folder in folders for module in modules for copy in mount.source.glob(f"{folder}/{module}"))

@@ -50,8 +50,12 @@ class Slot:
             raise ContainerError("the sandbox was closed")
         if len(self._containers) >= MAX_CONTAINERS:
             self._containers.popitem(last=False)[1].close()
-        if self.config.backend == "bubblewrap" and environment.image is None:
-            return BubblewrapContainer(self.config, environment)
-        from repairgym.sandbox.docker_engine import DockerContainer
+        return start_container(self.config, environment)
 
-        return DockerContainer(self.config, environment)
+
+def start_container(config: SandboxConfig, environment: ContainerSpec) -> Container:
+    if config.backend == "bubblewrap" and environment.image is None:
+        return BubblewrapContainer(config, environment)
+    from repairgym.sandbox.docker_engine import DockerContainer
+
+    return DockerContainer(config, environment)

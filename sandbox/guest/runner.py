@@ -13,7 +13,7 @@ import signal
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from . import evidence, interpreter, supervisor, tester, workspace
+from . import evidence, interpreter, supervisor, tester, working_copy, workspace
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -39,6 +39,7 @@ def serve() -> None:
     clean = workspace.fingerprint()
     gc.freeze()
     getattr(_libc, "malloc_trim", int)(0)  # Every fork pays for each page that is held.
+    session: list[working_copy.WorkingCopy] = []
     _answer({"ready": True})
     while True:
         secret = _receive_secret()
@@ -49,18 +50,44 @@ def serve() -> None:
         except (OSError, UnicodeError) as error:
             answer: dict[str, Any] = {"layout_error": str(error), "errno": getattr(error, "errno", None)}
         else:
-            answer = _ask_helper(request, user, helpers) if request["ask"] else _run(request, secret, user, child_exits)
+            if request["session"] in ("open", "diff", "close"):
+                answer = _manage_session(request, session, user)
+            elif request["ask"]:
+                answer = _ask_helper(request, user, helpers)
+            else:
+                answer = _run(request, secret, user, child_exits)
             if request["collect"]:
                 with workspace.acting_as(user):
                     answer["collected"] = workspace.collect(request["collect"])
-        try:
-            workspace.wipe()
-            answer["is_clean"] = workspace.fingerprint() == clean
-        except (OSError, RecursionError):
-            answer["is_clean"] = False
+        if session:  # Its files stay.
+            answer.update(is_clean=True, bytes_added=session[0].bytes_added())
+        else:
+            answer["is_clean"] = _wipe() == clean
         os.close(secret)
         _answer(answer)
         del request, answer
+
+
+def _wipe() -> list[object] | None:
+    """Removes all files, and returns the fingerprint of what is left, or None if that fails."""
+    try:
+        workspace.wipe()
+        return workspace.fingerprint()
+    except (OSError, RecursionError):
+        return None
+
+
+def _manage_session(
+    request: dict[str, Any], session: list[working_copy.WorkingCopy], user: int | None
+) -> dict[str, Any]:
+    """Opens, compares or closes the working copy in `session`. Opening answers with the shell to use."""
+    with workspace.acting_as(user):
+        if request["session"] == "diff":
+            return session[0].changes()
+        session.clear()
+        if request["session"] == "open":
+            session.append(working_copy.WorkingCopy([path for path, text in request["files"].items() if text]))
+    return {"stdout": "/bin/bash" if os.path.exists("/bin/bash") else "sh"}
 
 
 def _receive() -> bytearray:
@@ -122,7 +149,8 @@ def _run(request: dict[str, Any], secret: int, user: int | None, child_exits: in
     watcher = supervisor.Supervisor(request, list(readers))
     pid = os.fork()
     if pid == 0:
-        _become_candidate(request, user, [stdin, *writers, secret])
+        stderr = writers[0 if request["session"] else 1]
+        _become_candidate(request, user, [stdin, writers[0], stderr, writers[2], secret])
     for descriptor in (stdin, *writers):
         os.close(descriptor)
     answer = watcher.watch(pid, child_exits)

@@ -23,7 +23,7 @@ class Supervisor:
 
     def __init__(self, request: dict[str, Any], pipes: list[int]) -> None:
         self._limits, self._key = request["limits"], request["key"].encode()
-        self._keeps_stdout = request["keep_stdout"]
+        self._keeps_stdout, self._is_session = request["keep_stdout"], bool(request["session"])
         # Python cases time themselves and mostly end at once, so it is cheaper not to wake for each of their reports.
         self._quiet_seconds = POLL_SECONDS if "module" in (request["python"] or ()) else 0
         self._pipes = pipes
@@ -74,12 +74,13 @@ class Supervisor:
         if limit is None and self._limits["check_peak"] and peak_memory > self._limits["memory"]:
             limit = "out_of_memory" if len(self._started) <= 1 else None
             self._reports = [report for report in self._reports if limit is None or "test" not in report]
+        is_flood = limit == "output_limit" and not self._is_session
         return {
             "exit_code": exit_code,
             "limit": limit,
             "seconds": seconds,
             "was_starved": was_starved,
-            "stdout": "" if limit == "output_limit" else self._stdout.decode("utf-8", "surrogateescape"),
+            "stdout": "" if is_flood else self._stdout.decode("utf-8", "surrogateescape"),
             "stderr": self._stderr.decode("utf-8", "replace"),
             "reports": self._reports,
         }
