@@ -74,6 +74,8 @@ class GroupSize:
     num_tokens: int
     is_tied: bool = False
     """Whether its episodes all have one reward and no bonus, so that it prefers none of them."""
+    is_empty: bool = False
+    """Whether all its episodes are masked."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,4 +93,5 @@ class Experience:
     def size(self) -> GroupSize:
         has_bonus = any(any(each.bonuses.values) for each in self.trajectories)
         is_tied = not has_bonus and len({round(each.rewards.sum(), 9) for each in self.trajectories}) == 1
-        return GroupSize(len(self.prompt_ids) + sum(len(each.token_ids) for each in self.trajectories), is_tied)
+        num_tokens = len(self.prompt_ids) + sum(len(each.token_ids) for each in self.trajectories)
+        return GroupSize(num_tokens, is_tied, not self.trajectories)

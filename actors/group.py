@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from repairgym.actors.experience import GroupSize
-from repairgym.envs import Episode
+from repairgym.envs import Episode, Messages
 from repairgym.rewards import Attempt, Credit
 from repairgym.tasks import Form, Task, Verdict
 
@@ -30,7 +30,7 @@ class SampleReport:
     """An episode as `samples.jsonl` stores it. The driver fetches these only for the groups that it writes down."""
 
     completion: str
-    """The last reply."""
+    """The last reply, or an agent's diff."""
     form: Form
     verdict: Verdict
     rewards: dict[str, float]
@@ -44,6 +44,12 @@ class SampleReport:
     credits: tuple[Credit, ...] = ()
     """What went to parts of the completion, weighted."""
     earlier_replies: tuple[str, ...] | None = None
+    ending: str | None = None
+    """This and the following fields are an agent's."""
+    transcript: Messages | None = None
+    tool_uses: dict[str, int] | None = None
+    turn_credits: tuple[tuple[float, float], ...] | None = None
+    """For each turn, the sum of its tokens' rewards and the bonus that each of them got."""
 
 
 @dataclass(frozen=True)

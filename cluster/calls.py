@@ -47,6 +47,17 @@ def when_ready(future: Future[Ref[T]]) -> T:
     return cast(T, future)
 
 
+@dataclass(frozen=True)
+class Late:
+    """An argument that is computed in the driver each time its call is sent to a worker."""
+
+    compute: Callable[[], Any]
+
+
+def at_dispatch(compute: Callable[[], T]) -> T:
+    return cast(T, Late(compute))
+
+
 @dataclass(eq=False)
 class Job:
     """A call in a pool's queue, with a future for each of its outputs."""

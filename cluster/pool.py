@@ -58,7 +58,7 @@ class Pool:
         fatal: tuple[type[Exception], ...] = (),
     ) -> None:
         self.allocation, self.max_concurrency = allocation, max_concurrency
-        self._factory, self._arguments, self._deadline, self._fatal = factory, arguments, deadline, fatal
+        self._factory, self._arguments, self.deadline, self._fatal = factory, arguments, deadline, fatal
         self._tags = {"run": allocation.run, "role": allocation.role}
         self._changed = threading.Condition()
         self._joining = threading.RLock()  # No worker joins halfway through a broadcast.
@@ -85,9 +85,9 @@ class Pool:
     def submit(self, call: Call[T], affinity: Hashable | None = None) -> Future[Ref[T]]:
         return self._submit(Job(call, None, [Future()], affinity))[0]
 
-    def scatter(self, call: Call[Sequence[T]], num_outputs: int) -> list[Future[Ref[T]]]:
+    def scatter(self, call: Call[Sequence[T]], num_outputs: int, affinity: Hashable = None) -> list[Future[Ref[T]]]:
         """Submits a call that returns a sequence, each item of which becomes an object of its own."""
-        return self._submit(Job(call, num_outputs, [Future() for _ in range(num_outputs)]))
+        return self._submit(Job(call, num_outputs, [Future() for _ in range(num_outputs)], affinity))
 
     def withdraw(self, future: Future[Ref[T]]) -> bool:
         """Cancels a call, if it is still in the queue."""
@@ -185,7 +185,7 @@ class Pool:
 
     def _add_worker(self, attempt: int = 1) -> None:
         slot = min(set(range(len(self._workers) + 1)) - {worker.slot for worker in self._workers})
-        self._workers.append(worker := Worker(self.allocation, slot, self.max_concurrency, self._deadline))
+        self._workers.append(worker := Worker(self.allocation, slot, self.max_concurrency, self.deadline))
         threading.Thread(target=self._start, args=(worker, attempt), daemon=True).start()
 
     def _start(self, worker: Worker, attempt: int) -> None:

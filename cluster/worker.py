@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from repairgym.cluster.calls import Call, Job, Ref, await_all
+from repairgym.cluster.calls import Call, Job, Late, Ref, await_all
 from repairgym.cluster.host import Host, actor_options
 from repairgym.cluster.plan import Allocation
 
@@ -54,6 +54,7 @@ class Worker:
     def run(self, job: Job) -> tuple[float, list[Ref[Any]]]:
         call = job.call
         arguments: list[Any] = [each.result() if isinstance(each, Future) else each for each in call.arguments]
+        arguments = [each.compute() if isinstance(each, Late) else each for each in arguments]
         method = self.actor.call.options(num_returns=1 + len(job.futures))
         receipt, *outputs = method.remote(call.method, job.num_outputs, *arguments)
         return self.wait(call, receipt, *outputs), outputs

@@ -1,5 +1,6 @@
 """What a policy sees, and how its reply is read."""
 
+from repairgym.envs.agent import AgentEnv
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.context import MAX_FILE_CHARACTERS, PASSAGE_LINES, around, hides_the_repair, language_of, relevance

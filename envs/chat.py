@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import takewhile
+from typing import Any
 
 from jinja2 import TemplateError
 
 from repairgym.common import InputError, as_input_error, local_copy
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import RAW, Messages, Turn
+from repairgym.envs.tools import native_tools
 from repairgym.rewards.tokenizer import keeps_code, load_tokenizer
 from repairgym.tasks import TAGS
 
@@ -47,6 +49,9 @@ class Chat:
             raise InputError(f"the tokenizer of {model} {problem}")
         self._uses_template = env.chat
         self._options = dict(env.chat_template_kwargs) if env.chat else {}
+        self._tools = native_tools(env)
+        if self._tools and "tools" not in str(self._tokenizer.chat_template):
+            raise InputError(f"the chat template of {model} has no tools; set env.agent.tool_format to `text`")
         self._end_of_turn = self._find_end_of_turn() if env.chat else None
         stops = [self._end_of_turn, self._tokenizer.eos_token_id]
         with contextlib.suppress(OSError):  # The file is optional.
@@ -72,6 +77,7 @@ class Chat:
         if not history:
             return self.prompt_ids(messages)
         new = [*takewhile(lambda message: message["role"] != "assistant", reversed(messages))][::-1]
+        new = [{**message, "content": self._as_text(message["content"])} for message in new]
         if not self._uses_template:
             return self.encode("".join(message["content"] for message in new))
         framed = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}, *new]
@@ -90,6 +96,15 @@ class Chat:
         """
         opening = "" if self._end_of_turn is None or TAGS["<think>"] in text else self._reply_frame[0]
         return (*self.encode(opening + text), self.stop_ids[0])
+
+    def turns_of(self, prompt: Messages, transcript: Messages) -> list[Turn]:
+        """A demonstration of several turns, in the tokens that an episode would have if the model wrote it."""
+        turns: list[Turn] = []
+        for at, message in enumerate(transcript):
+            if message["role"] == "assistant":
+                observation = self.observation_ids([*prompt, *transcript[:at]], turns)
+                turns.append(Turn(message["content"], "stop", observation, self.reply_ids(message["content"])))
+        return turns
 
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -110,6 +125,16 @@ class Chat:
             opening = ""
         return Decoded(opening + text, tuple(len(opening) + end for end in ends))
 
+    def _as_text(self, content: str) -> str:
+        """Breaks up special tokens, so that a file or a command's output cannot end a turn or pose as the user."""
+        for token in (each.content for each in self._special_tokens):
+            content = content.replace(token, f"{token[0]} {token[1:]}")
+        return content
+
+    @cached_property
+    def _special_tokens(self) -> list[Any]:
+        return [each for each in self._tokenizer.added_tokens_decoder.values() if each.special and each.content.strip()]
+
     @lru_cache(maxsize=1024)  # noqa: B019
     def _prompt_ids(self, messages_json: str) -> tuple[int, ...]:
         """Encodes a prompt. It is cached, as every episode of a group is measured and sampled with the same one."""
@@ -119,7 +144,8 @@ class Chat:
         return self.encode(self._render(messages, add_generation_prompt=True))
 
     def _render(self, messages: Messages, *, add_generation_prompt: bool) -> str:
-        options = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
+        options: dict[str, object] = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
+        options |= {"tools": self._tools} if self._tools else {}
         with as_input_error("the model's chat template refuses the prompt", TemplateError):
             return str(self._tokenizer.apply_chat_template(messages, **self._options | options))
 

@@ -1,24 +1,49 @@
 """The settings of an environment: how a model is prompted, and how long an episode may be."""
 
+import re
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, Self
 
 from jinja2 import StrictUndefined, Template, TemplateError
 from jinja2.sandbox import SandboxedEnvironment
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
-from repairgym.common.schema import Record
+from repairgym.common.schema import Record, suggest
 from repairgym.envs.policy import RAW, Messages
+from repairgym.envs.tool_calls import ToolFormat
+from repairgym.sandbox import SessionLimits
 from repairgym.tasks import ReplyFormat, Task
 
+BUILT_IN_TOOLS = ("shell", "view", "search", "edit", "test", "submit")
+_REFERENCE = r"[\w.]+:\w+"
 _VARIABLES = ("description", "code", "language", "feedback")
+
+
+class AgentConfig(SessionLimits):
+    """Makes the policy an agent, which works on a copy of the task's code with tools, over several turns."""
+
+    tools: tuple[str, ...] = Field(default=BUILT_IN_TOOLS, min_length=1)
+    """Any of shell, view, search, edit, test and submit, and functions of your own as `module:function`."""
+    tool_format: ToolFormat = "text"
+    """`text` suits any model. The others use the chat template's own tools, or an endpoint's tool calls."""
+    unfinished: Literal["score", "mask"] = "score"
+    """What training does with an episode that a limit ended: it scores the diff so far, or leaves the episode out."""
+
+    @field_validator("tools")
+    @classmethod
+    def _are_known(cls, tools: tuple[str, ...]) -> tuple[str, ...]:
+        if unknown := [name for name in tools if name not in BUILT_IN_TOOLS and not re.fullmatch(_REFERENCE, name)]:
+            raise ValueError(f"{unknown[0]!r} is no module:function; {suggest(unknown[0], list(BUILT_IN_TOOLS))}")
+        return tools
 
 
 class EnvConfig(Record):
     """How a model is prompted, and the limits of its episodes."""
 
-    entry_point: str | None = Field(default=None, pattern=r"^[\w.]+:\w+$")
+    entry_point: str | None = Field(default=None, pattern=f"^{_REFERENCE}$")
     """A custom environment, as `module:Class`. The class derives from `repairgym.RepairEnv`."""
+    agent: AgentConfig | None = None
+    """With this, even as `{}`, the policy is an agent, and `reply_format`, `reasoning` and `retrieval` are unused."""
     reply_format: ReplyFormat = "edits"
     """How the model is asked to write its patch."""
     reasoning: bool = False
@@ -42,13 +67,18 @@ class EnvConfig(Record):
     max_reply_tokens: int = Field(default=256, ge=1)
     """A reply is cut off here."""
     max_turns: int = Field(default=8, ge=1)
-    """An episode of a custom environment ends after this many replies."""
+    """An episode of an agent or a custom environment ends after this many replies."""
 
     @property
     def prompting(self) -> dict[str, object]:
         """The settings that are saved with a trained model. They name no code, since models are downloaded."""
         limits = {"max_prompt_tokens", "max_reply_tokens", "max_turns"}
-        return self.model_dump(exclude={*limits, "entry_point", "retrieval", "endpoint_parameters"})
+        saved = self.model_dump(exclude={*limits, "entry_point", "agent", "retrieval", "endpoint_parameters"})
+        if self.agent is None:
+            return saved
+        tools = [name for name in self.agent.tools if name in BUILT_IN_TOOLS]
+        agent = self.agent.model_dump(include={"tool_format", "max_output_chars"}) | ({"tools": tools} if tools else {})
+        return saved | {"agent": agent, "max_turns": self.max_turns}
 
     def allows(self, num_prompt_tokens: int) -> bool:
         """The one check that a prompt fits. In later turns, the prompt is the whole conversation so far."""
@@ -64,6 +94,14 @@ class EnvConfig(Record):
         if not self.chat:
             return [{"role": RAW, "content": "\n\n".join([*(message["content"] for message in system), text])}]
         return [*system, {"role": "user", "content": text}]
+
+    @model_validator(mode="after")
+    def _suits_an_agent(self) -> Self:
+        if self.agent is not None and (self.entry_point or self.reply_prefix):
+            raise ValueError("agent: it cannot go with `entry_point` or `reply_prefix`; add a tool of your own instead")
+        if self.agent is not None and self.agent.tool_format != "text" and not self.chat:
+            raise ValueError("agent.tool_format: without `chat`, it must be `text`")
+        return self
 
     @field_validator("template")
     @classmethod

@@ -12,6 +12,8 @@ from typing import Any
 from repairgym.common import InfrastructureError, InputError
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import RAW, TOO_LONG, GenerationRequest, Turn, estimate_tokens
+from repairgym.envs.tool_calls import ToolCall, as_api_messages, write_call
+from repairgym.envs.tools import native_tools
 
 _PAUSES = (0.5, 1, 2, 4)
 """The seconds to wait before each retry."""
@@ -110,7 +112,9 @@ class EndpointPolicy:
         body["max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"] = self._env.max_reply_tokens
         body = {name: value for name, value in body.items() if name not in self._refused}
         body |= {"chat_template_kwargs": self._env.chat_template_kwargs or None, "model": self._model}
-        messages = request.messages
+        messages: list[Any] = request.messages
+        if tools := native_tools(self._env):
+            messages, body["tools"] = as_api_messages(messages), tools
         body |= {"prompt": "".join(each["content"] for each in messages)} if is_raw else {"messages": messages}
         return {name: value for name, value in (body | self._env.endpoint_parameters).items() if value is not None}
 
@@ -127,12 +131,14 @@ class EndpointPolicy:
 
 
 def _parse_reply(body: str, is_raw: bool) -> Turn:
-    """Reads a server's response, without any thinking that it returns in a separate field."""
+    """Reads a server's response, without any thinking in a separate field. Its tool calls become `hermes` text."""
     try:
         choice = json.loads(body)["choices"][0]
         content, ending = choice["text"] if is_raw else choice["message"].get("content"), choice.get("finish_reason")
         if isinstance(content, list):
             content = "".join(part["text"] for part in content if part.get("type", "text") in ("text", "output_text"))
+        for function in (call["function"] for call in (not is_raw and choice["message"].get("tool_calls")) or ()):
+            content = f"{content or ''}\n{write_call(ToolCall(function['name'], function['arguments']), 'hermes')}"
     except (ValueError, LookupError, TypeError, AttributeError):
         raise _TryAgain(f"it did not answer as an OpenAI-compatible server does: {body[:200]}") from None
     if ending in ("error", "abort") or choice.get("error"):

@@ -6,6 +6,7 @@ from typing import Self
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import CountTokens, Messages
 from repairgym.rewards import Attempt
+from repairgym.sandbox import LocalGrader
 from repairgym.tasks import Reply, Task
 
 
@@ -18,6 +19,12 @@ class Env(ABC):
 
     task: Task
     reply: str
+    ending = "done"
+    """Why the episode is over, once `step` has returned None."""
+    shows_code = True
+    """Whether the prompt shows the task's code, so that a repository's must be chosen for it."""
+    max_open: int | None = None
+    """If its episodes hold sessions, how many may be under way. Their steps then run side by side, in threads."""
 
     def __init__(self, config: EnvConfig, *, lenient: bool = False) -> None:
         self.config, self.lenient = config, lenient
@@ -48,6 +55,10 @@ class Env(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Frees what the episode holds, however it has ended."""
+
+    def in_sandbox(self, sandbox: LocalGrader) -> Self:
+        """The environment, ready to run episodes. One that needs sessions opens them there."""
+        return self
 
     def fresh(self, *, lenient: bool | None = None) -> Self:
         """Another environment of the same kind and settings."""

@@ -2,18 +2,21 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 
 from repairgym.common.user_code import running_user_code
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.env import Env
 from repairgym.envs.policy import TOO_LONG, GenerationRequest, Messages, Policy, Turn
 from repairgym.rewards import Attempt
+from repairgym.sandbox import ContainerError
 from repairgym.tasks import Patch, Reply, Task
 
-Ending = Literal["done", "max_turns", "prompt_too_long"]
+NUM_STARTS, _MAX_THREADS = 3, 32
+DROPPED = "dropped"
 NO_REPLY = Reply(None, "missing", Patch(problem="the prompt is too long"))
 _SEED_STRIDE = 1_000_003
 """Separates the seeds of an episode's turns from those of episodes with neighbouring seeds."""
@@ -34,8 +37,11 @@ class Episode:
     """A finished episode. It has no turns if even its first prompt was too long."""
 
     turns: tuple[Turn, ...]
-    ending: Ending
+    ending: str
+    """`done`, `max_turns`, `prompt_too_long`, or the name of the limit that spent its session."""
     attempt: Attempt
+    transcript: Messages = field(default_factory=list)
+    """The messages after the first prompt."""
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:
@@ -55,6 +61,7 @@ class Conversation:
             self._env = env.fresh()
             self._env.task = task
             self.messages = self.observation = _checked(self._env.reset(task, seed))
+        self._prompt_length = len(self.messages)
 
     def advance(self, turn: Turn) -> Episode | None:
         """Gives the environment the policy's turn, and returns the episode if that ends it."""
@@ -67,7 +74,7 @@ class Conversation:
             self.observation = [] if observation is None else _checked(observation)
         self.messages = [*self.messages, {"role": "assistant", "content": turn.text}, *self.observation]
         if observation is None:
-            return self._finish("done")
+            return self._finish(self._env.ending)
         return self._finish("max_turns") if len(self.turns) >= self._config.max_turns else None
 
     def close(self) -> None:
@@ -76,34 +83,63 @@ class Conversation:
             with self._calling_env():
                 self._env.close()
 
-    def _finish(self, ending: Ending) -> Episode:
+    def _finish(self, ending: str) -> Episode:
         attempt = Attempt(self.task, "", NO_REPLY)
         if self.turns:
             with self._calling_env():
                 attempt = replace(self._env.result(), was_cut_off=self.turns[-1].stop_reason == "length")
         self.close()
-        return Episode(self.turns, ending, attempt)
+        return Episode(self.turns, ending, attempt, self.messages[self._prompt_length :])
 
     def _calling_env(self) -> contextlib.AbstractContextManager[None]:
         name = self._config.entry_point
         return contextlib.nullcontext() if name is None else running_user_code(f"the environment {name}", self.task.id)
 
 
-def run_episodes(env: Env, requests: Sequence[EpisodeRequest], policy: Policy) -> Iterator[tuple[int, Episode]]:
+def run_episodes(
+    env: Env, requests: Sequence[EpisodeRequest], policy: Policy, *, may_drop: bool = False
+) -> Iterator[tuple[int, Episode]]:
     """Runs an episode for each request, within the limits of `env.config`, and yields its index and itself as it ends.
 
-    The episodes advance together, so the policy generates each turn of all of them as one batch.
+    The episodes advance together, so the policy generates each turn of all of them as one batch. One whose session dies
+    starts again from `reset`. If that keeps happening it raises or, with `may_drop`, the episode ends as `DROPPED`.
     """
+    waiting, starts = deque(range(len(requests))), Counter[int]()
     running: dict[int, Conversation] = {}
+
+    def proceed(work: tuple[int, Turn | None]) -> tuple[int, Episode | None]:
+        """Starts an episode, or gives it its next turn."""
+        index, turn = work
+        try:
+            if turn is not None:
+                return index, running[index].advance(turn)
+            starts[index] += 1
+            running[index] = Conversation(env, requests[index].task, requests[index].seed)
+        except ContainerError:
+            if conversation := running.pop(index, None):
+                conversation.close()
+            if starts[index] < NUM_STARTS:
+                waiting.append(index)
+            elif may_drop:
+                return index, Episode((), DROPPED, Attempt(requests[index].task, "", NO_REPLY))
+            else:
+                raise
+        return index, None
+
+    def perform(works: Iterable[tuple[int, Turn | None]]) -> Iterator[tuple[int, Episode]]:
+        for index, episode in threads.map(proceed, works) if env.max_open else map(proceed, works):
+            if episode is not None:
+                running.pop(index, None)
+                yield index, episode
+
     try:
-        for index, request in enumerate(requests):
-            running[index] = Conversation(env, request.task, request.seed)
-        while indices := list(running):
-            batch = [_next_request(requests[index], running[index]) for index in indices]
-            for position, turn in generate_if_fits(env.config, batch, policy):
-                if episode := running[index := indices[position]].advance(turn):
-                    del running[index]
-                    yield index, episode
+        with ThreadPoolExecutor(_MAX_THREADS) as threads:
+            while waiting or running:
+                room = min(len(waiting), (env.max_open or len(requests)) - len(running))
+                yield from perform([(waiting.popleft(), None) for _ in range(room)])
+                indices = sorted(running)
+                batch = [_next_request(requests[index], running[index]) for index in indices]
+                yield from perform((indices[at], turn) for at, turn in generate_if_fits(env.config, batch, policy))
     finally:
         for conversation in running.values():
             conversation.close()
@@ -123,8 +159,8 @@ def generate_if_fits(env: EnvConfig, requests: list[GenerationRequest], policy: 
 
 def replay(env: Env, request: EpisodeRequest, turns: Sequence[Turn]) -> Episode:
     """Rebuilds an episode from its stored turns. If they do not end it, its next prompt was too long."""
-    conversation = Conversation(env, request.task, request.seed)
-    return next(filter(None, map(conversation.advance, [*turns, TOO_LONG])))
+    with contextlib.closing(Conversation(env, request.task, request.seed)) as conversation:
+        return next(filter(None, map(conversation.advance, [*turns, TOO_LONG])))
 
 
 def sample_seeds(seed: str, step: int, position: int, task: Task, count: int) -> tuple[int, ...]:

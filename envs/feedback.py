@@ -15,8 +15,8 @@ class FeedbackEnv(Env):
     """Asks the policy what is wrong with buggy code. Its attempt has no patch until an `Editor` has followed it."""
 
     def __init__(self, config: EnvConfig, *, lenient: bool = False) -> None:
-        if config.entry_point is not None:
-            raise InputError("env.entry_point: a custom environment takes patches, so it cannot go with an editor")
+        if config.entry_point is not None or config.agent is not None:
+            raise InputError("env: an agent or a custom environment makes patches, so it cannot go with an editor")
         super().__init__(config, lenient=lenient)
 
     def messages(self, task: Task) -> Messages:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from repairgym.common import InputError
 from repairgym.common.user_code import import_object, running_user_code
+from repairgym.envs.agent import AgentEnv
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.env import Env
 from repairgym.envs.policy import Messages
@@ -69,8 +70,10 @@ class RepairEnv(Env):
         return reply if reply.format in (None, self.config.reply_format) else replace(reply, form="missing")
 
 
-def repair_env(config: EnvConfig) -> RepairEnv:
-    """The custom environment that the settings name, or else the built-in one."""
+def repair_env(config: EnvConfig) -> Env:
+    """The environment that the settings choose: an agent's, a custom one, or else the built-in one of one turn."""
+    if config.agent is not None:
+        return AgentEnv(config)
     if config.entry_point is None:
         return RepairEnv(config)
     kind = import_object(config.entry_point, "environment")

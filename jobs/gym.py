@@ -11,11 +11,10 @@ import gymnasium
 from repairgym.actors import open_policy, split_source
 from repairgym.envs import Editing, Editor, Env, EnvConfig, FeedbackEnv, estimate_tokens, repair_env
 from repairgym.envs.gym import BatchedEnv, TextEnv, TextVectorEnv
-from repairgym.jobs.evaluation.graders import open_grader
 from repairgym.jobs.evaluation.prompting import add_context
 from repairgym.jobs.store import trained_env
 from repairgym.rewards import CreditRule, check_rule
-from repairgym.sandbox import Environments, SandboxConfig
+from repairgym.sandbox import Environments, LocalGrader, Requirements, SandboxConfig
 from repairgym.tasks import load_tasks
 
 Settings = Mapping[str, Any] | None
@@ -53,10 +52,13 @@ def _batched(source: str | Path, env: Env, sandbox: Settings, partial_credit: fl
     rule = check_rule(rule)
     tasks, config = load_tasks(source), SandboxConfig.model_validate(sandbox or {})
     with ExitStack() as stack:
-        grader = stack.enter_context(open_grader(config, tasks))
+        grader = stack.enter_context(LocalGrader(config))
+        grader.check(Requirements.of(tasks))
         tasks = add_context(tasks, env, estimate_tokens, Environments(config))
         close = stack.pop_all().close
-        return BatchedEnv(tasks, env, grader, partial_credit=partial_credit, credit_for=rule, close=close)
+        return BatchedEnv(
+            tasks, env.in_sandbox(grader), grader, partial_credit=partial_credit, credit_for=rule, close=close
+        )
 
 
 def _register(name: str, make: Callable[..., BatchedEnv]) -> None:

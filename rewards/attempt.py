@@ -1,7 +1,7 @@
 """What a reward reads, and what it returns."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from repairgym.tasks import Reply, Task, Verdict
 
@@ -22,6 +22,10 @@ class Attempt:
     """The reply reached the token limit before its end."""
     edits: tuple["Attempt", ...] = ()
     """If the text is feedback, the repairs that the editor made from it. `verdict` is then the first one's."""
+    authors: tuple[tuple[int, int, int], ...] | None = None
+    """If the text is an agent's diff, the start and end of each changed line, and the turn that wrote it."""
+    tool_uses: Mapping[str, int] = field(default_factory=dict)
+    """How often an agent called each tool. Calls that failed, and replies with none, count as `invalid`."""
 
 
 @dataclass(frozen=True)

@@ -42,3 +42,17 @@ def placed_credits(score: Score, weight: float) -> list[Credit]:
             value, also = weight * float(credit.value), tuple((int(start), int(end)) for start, end in credit.also)
             credits.append(Credit(int(credit.start), int(credit.end), value, also, bool(credit.is_bonus)))
     return credits
+
+
+def credit_turns(
+    score: Score, authors: Sequence[tuple[int, int, int]] | None, turns: Sequence[tuple[int, int]]
+) -> Score:
+    """Moves each credit from lines of an agent's diff to the turns that wrote them, whose extents are given."""
+    if authors is None or not isinstance(score, list | tuple) or not all(isinstance(each, Credit) for each in score):
+        return score
+    moved = []
+    for credit in score:
+        extents = [(credit.start, credit.end), *credit.also]
+        own = {turn for start, end, turn in authors for low, high in extents if max(start, low) < min(end, high)}
+        moved.append(Credit(0, 0, credit.value, tuple(turns[turn] for turn in sorted(own)), credit.is_bonus))
+    return moved

@@ -1,7 +1,7 @@
 """Reads and writes search/replace edits."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -75,9 +75,13 @@ def _reindented(hunk: Hunk, lines: list[str]) -> Hunk:
 
 
 def write_edits(before: str, after: str) -> list[str]:
-    """One edit for each run of changed lines, widened until its search text is unique."""
+    return ["\n".join([SEARCH, *old, DIVIDER, *new, REPLACE]) for _, old, new in unique_edits(before, after)]
+
+
+def unique_edits(before: str, after: str) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Yields an edit for each run of changed lines, widened until it is unique: its place, old lines and new lines."""
     old, new = bare_lines(before), bare_lines(after)
-    current, edits = list(old), []
+    current = list(old)
     for tag, old_start, old_end, start, new_end in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
         if tag == "equal":
             continue
@@ -86,9 +90,8 @@ def write_edits(before: str, after: str) -> list[str]:
         while (low > 0 or high < len(current)) and not _is_unique(current, low, high):
             low, high = (low - 1, high) if low > 0 else (low, high + 1)
         replacement = current[low:start] + new[start:new_end] + current[end:high]
-        edits.append("\n".join([SEARCH, *current[low:high], DIVIDER, *replacement, REPLACE]))
+        yield low, current[low:high], replacement
         current[low:high] = replacement
-    return edits
 
 
 def _is_unique(lines: list[str], low: int, high: int) -> bool:

@@ -82,16 +82,18 @@ def _resolve_paths(task: Task, folder: Path) -> Task:
 def _builtin(source: str) -> list[Task]:
     from repairgym.tasks.suites.micro import feedback_tasks, micro_tasks, spaced
     from repairgym.tasks.suites.programs import program_tasks
+    from repairgym.tasks.suites.projects import project_tasks
 
     match source.split(":")[1:]:
         case ["programs"]:
             return program_tasks()
-        case ["micro" | "micro-spaced" | "micro-feedback" as name, *numbers]:
+        case ["micro" | "micro-spaced" | "micro-feedback" | "micro-project" as name, *numbers]:
             if len(numbers) <= 2 and all(map(str.isdecimal, numbers)):
-                make = feedback_tasks if name == "micro-feedback" else micro_tasks
+                make = {"micro-feedback": feedback_tasks, "micro-project": project_tasks}.get(name, micro_tasks)
                 tasks = make(*[int(number) for number in numbers] or [_MICRO_SIZE])
                 return [spaced(task) for task in tasks] if name == "micro-spaced" else tasks
-    raise InputError(f"there is no {source}; choose builtin:programs or builtin:micro[-spaced|-feedback][:SIZE[:SEED]]")
+    known = "builtin:programs or builtin:micro[-spaced|-feedback|-project][:SIZE[:SEED]]"
+    raise InputError(f"there is no {source}; choose {known}")
 
 
 def _task(row: Row) -> Task:

@@ -13,6 +13,7 @@ from pathlib import Path
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.group import Group
 from repairgym.actors.learner.shares import plan_shares
+from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import Sample
 from repairgym.envs.episodes import Episode
 from repairgym.envs.policy import Turn
@@ -73,6 +74,21 @@ class Replies:
         turns = [Turn("", s.stop_reason, (), s.token_ids, s.logprobs, (), s.policy_version) for s in self.samples]
         numbers = [own or [()] * len(turns) for own in (self.rewards, self.bonuses)]
         return Experience.of(self.prompt_ids, list(map(Trajectory.of, ([turn] for turn in turns), *numbers)))
+
+
+class Script:
+    """A sampler that writes its replies letter by letter, which no tokenizer would, and keeps what it was given."""
+
+    def __init__(self, chat, *replies, ends=True):
+        self.policy, self.prompts, self.sampled = LocalPolicy(chat, lambda: self, 999, 8), [], []
+        self._ending = (chat.stop_ids[0],) * ends
+        self._replies = [tuple(token for letter in text for token in chat.encode(letter)) for text in replies]
+
+    def sample(self, prompts, sampling):
+        self.prompts += [prompt.token_ids for prompt in prompts]
+        self.sampled.append(ids := self._replies.pop(0) + self._ending)
+        sample = Sample(ids, (-1.0,) * len(ids), "stop" if self._ending else "length")
+        return [(sample,) * len(prompt.seeds) for prompt in prompts]
 
 
 def take_step(learner, *groups):

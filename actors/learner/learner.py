@@ -96,6 +96,9 @@ class Learner:
         """Trains on this rank's groups, in the updates that `plan_shares` gave it. The metrics cover all ranks."""
         objective, plan, by_group = self._objective, self._optimization, _rows(groups)
         whole, is_one_update = self._passes(by_group), len(updates) == 1
+        if not whole.num_tokens:  # Every episode is masked.
+            self.version += 1
+            return {"groups_trained": 0}
         evaluate = partial(whole.evaluate, keep_last=is_one_update)
         step = Step(by_group, whole.num_tokens, self.version, is_one_update, evaluate, distributed.sum_over_ranks)
         targets = objective.prepare(step)

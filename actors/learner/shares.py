@@ -22,7 +22,7 @@ class Share:
 
 def plan_shares(sizes: Sequence[GroupSize], config: ObjectiveConfig, seed: str, num_ranks: int) -> list[Share]:
     """The updates do not depend on the number of ranks. A group is never split, so its statistics stay local."""
-    chosen, epochs, minibatches = list(range(len(sizes))), 1, 1
+    chosen, epochs, minibatches = [group for group, size in enumerate(sizes) if not size.is_empty], 1, 1
     if isinstance(config, PolicyGradient):
         epochs, minibatches = config.epochs, config.minibatches
         chosen = [group for group in chosen if not (config.skip_tied_groups and sizes[group].is_tied)] or chosen

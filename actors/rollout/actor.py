@@ -12,6 +12,7 @@ import ray
 from repairgym.actors.group import Group
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.frozen import FrozenModel, FrozenWorker
+from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import ModelSource, make_sampler
 from repairgym.actors.rollout.worker import GroupRequest, RolloutWorker
 from repairgym.actors.transfer import Weights
@@ -39,10 +40,10 @@ class RolloutActor(RolloutWorker):
     def takes_adapter(self) -> bool:
         return self.sampler.takes_adapter
 
-    def roll_out(self, requests: Sequence[GroupRequest], env: Env, temperature: float) -> list[Group]:
+    def _policy(self, env: EnvConfig) -> LocalPolicy:
         if not self._has_weights:
             raise InfrastructureError("a rollout worker was asked to sample before it had the policy's weights")
-        return super().roll_out(requests, env, temperature)
+        return super()._policy(env)
 
     def load_weights(self, weights: Weights) -> float | None:
         """Loads the weights. With a probe, returns the gap between its log-probabilities and the learner's."""

@@ -17,6 +17,7 @@ from repairgym.common import InputError, as_input_error, local_copy
 from repairgym.common.schema import Record
 from repairgym.envs import Chat, Editing, Editor, EditRequest, Env, EnvConfig, EpisodeRequest, run_episodes
 from repairgym.envs.endpoint import EndpointPolicy
+from repairgym.envs.episodes import generate_if_fits
 from repairgym.envs.policy import GenerationRequest, Policy, Turn, in_order
 from repairgym.rewards import Attempt
 from repairgym.tasks import ReplyFormat
@@ -107,7 +108,7 @@ def _local_policy(model: str, env: EnvConfig, config: RolloutConfig) -> LocalPol
 
 
 class FrozenWorker:
-    """Serves a frozen model in a pool. What it returns holds text, and no token ids."""
+    """Serves a frozen model in a pool. What it returns to the driver holds no token ids."""
 
     def __init__(self, model: FrozenModel, env: EnvConfig) -> None:
         self._policy = model.open(env)
@@ -115,6 +116,10 @@ class FrozenWorker:
 
     def generate(self, requests: Sequence[GenerationRequest]) -> list[Turn]:
         return [Turn(turn.text, turn.stop_reason) for turn in in_order(self._policy.generate(requests))]
+
+    def take_turns(self, requests: list[GenerationRequest], env: EnvConfig) -> list[Turn]:
+        """As a `RolloutWorker`'s, with the token ids that later turns build on."""
+        return in_order(generate_if_fits(env, requests, self._policy))
 
     def attempt(self, env: Env, requests: Sequence[EpisodeRequest]) -> list[Attempt]:
         """Runs episodes of one task. A prompt that is too long is the caller's error."""

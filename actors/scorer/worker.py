@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy as np
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.group import Group, GroupSummary, SampleReport
 from repairgym.common import InputError, as_input_error
-from repairgym.envs import Chat, Env, Episode, Turn
+from repairgym.envs import Chat, Env, Episode, Messages, Turn
+from repairgym.envs.agent import AGENT_ENDINGS
 from repairgym.rewards import Credit, Ranking, Reward, RewardConfig, Score, leak_of, make_reward
-from repairgym.rewards.credit import placed_credits, token_credit
+from repairgym.rewards.credit import credit_turns, placed_credits, token_credit
 from repairgym.tasks import Task
 
 
@@ -23,6 +25,8 @@ class Demonstration:
     reply: str
     rejected: str | None = None
     """For DPO, a worse reply."""
+    transcript: Messages | None = None
+    """For an agent, in place of `reply`: all the messages after the prompt."""
 
 
 class Scored(NamedTuple):
@@ -45,8 +49,8 @@ class Scorer:
             if config not in self._rewards:
                 self._rewards[config] = make_reward(config, self._device)
 
-    def score(self, group: Group, configs: Sequence[RewardConfig]) -> Scored:
-        """Computes a graded group's rewards, which go to the tokens of each episode's last turn."""
+    def score(self, group: Group, configs: Sequence[RewardConfig], mask_unfinished: bool = False) -> Scored:
+        """Computes a graded group's rewards. An episode that is masked is reported, but not trained on."""
         self.prepare(configs)
         if len({episode.prompt_ids for episode in group.episodes}) > 1:
             raise InputError(f"the episodes of task {group.task.id} begin with different prompts, but must share one")
@@ -56,7 +60,8 @@ class Scorer:
             for number, episode in enumerate(group.episodes)
         ]
         trajectories, reports = zip(*scored, strict=True)
-        experience = Experience.of(group.episodes[0].prompt_ids, trajectories)
+        is_kept = (episode.ending == "done" or not mask_unfinished for episode in group.episodes)
+        experience = Experience.of(group.episodes[0].prompt_ids, list(compress(trajectories, is_kept)))
         figures = tuple(map(_metrics_of, reports))
         void_reason = next(filter(None, (report.verdict.void_reason for report in reports)), None)
         return Scored(experience, GroupSummary(group.task.id, experience.size, figures, void_reason), reports)
@@ -67,6 +72,8 @@ class Scorer:
         for each in shown:
             replies = [chat.reply_ids(text) for text in (each.reply, each.rejected) if text is not None]
             trajectories = [Trajectory.of([Turn("", action_ids=ids)]) for ids in replies]
+            if each.transcript is not None:
+                trajectories = [Trajectory.of(chat.turns_of(env.messages(each.task), each.transcript))]
             experiences.append(Experience.of(chat.prompt_ids(env.messages(each.task)), trajectories))
         return experiences
 
@@ -91,10 +98,13 @@ class Scorer:
 
 def _apply_scores(episode: Episode, scores: dict[RewardConfig, Score]) -> tuple[Trajectory, SampleReport]:
     attempt, (*earlier, last) = episode.attempt, episode.turns
-    totals, parts, credits = np.zeros((2, len(last.action_ids))), {}, list[Credit]()
+    # An agent's credit goes to whole turns, so its places are counted in the episode's action tokens.
+    turns = list(pairwise(accumulate((len(turn.action_ids) for turn in episode.turns), initial=0)))
+    ends = last.token_ends if attempt.authors is None else range(1, turns[-1][1] + 1)
+    totals, parts, credits = np.zeros((2, len(ends))), {}, list[Credit]()
     for config, score in scores.items():
         with as_input_error(f"the reward {config.label}, on task {attempt.task.id}", ValueError):
-            placed = config.weight * token_credit(score, last.token_ends)
+            placed = config.weight * token_credit(credit_turns(score, attempt.authors, turns), ends)
         totals += placed
         parts[config.label] = float(placed[0].sum())
         credits += placed_credits(score, config.weight)
@@ -103,6 +113,10 @@ def _apply_scores(episode: Episode, scores: dict[RewardConfig, Score]) -> tuple[
     report = SampleReport(attempt.text, attempt.reply.form, attempt.verdict, parts, *sampling, credits=tuple(credits))
     if attempt.edits:
         report = replace(report, edit=attempt.edits[0].text, leak=leak_of(attempt))
+    if attempt.authors is not None:
+        by_turn = tuple((float(totals[0, start:end].sum()), float(totals[1, start])) for start, end in turns)
+        report = replace(report, ending=episode.ending, transcript=episode.transcript, turn_credits=by_turn)
+        return trajectory, replace(report, tool_uses=dict(attempt.tool_uses))
     return trajectory, replace(report, earlier_replies=tuple(turn.text for turn in earlier) or None)
 
 
@@ -115,4 +129,9 @@ def _metrics_of(report: SampleReport) -> dict[str, float]:
         figures |= {"pass_rate": verdict.status == "passed", "void": verdict.void_reason is not None}
     figures |= {"reward": sum(report.rewards.values()), **{f"reward/{k}": v for k, v in report.rewards.items()}}
     figures |= {"well_formed": report.form == "valid", "cut_off": report.stop_reason == "length"}
-    return figures | {"reply_tokens": report.num_tokens, "turns": 1 + len(report.earlier_replies or ())}
+    figures |= {"reply_tokens": report.num_tokens, "turns": 1 + len(report.earlier_replies or ())}
+    if report.transcript is not None:
+        figures["turns"] = sum(message["role"] == "assistant" for message in report.transcript)
+        figures |= {f"ending/{ending}": report.ending == ending for ending in AGENT_ENDINGS}
+        figures |= {f"tool/{name}": count for name, count in (report.tool_uses or {}).items()}
+    return figures

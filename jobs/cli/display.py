@@ -42,6 +42,8 @@ def show_evaluation(summary: dict[str, Any], out: Path) -> None:
         table.add_row(name, f"{row['value']:.1%}", _interval(row))
     output.print(table)
     output.print(f"Greedy replies: {describe(Counter(summary['statuses']))}", soft_wrap=True)
+    if "endings" in summary:
+        output.print(f"Episodes' endings: {describe(Counter(summary['endings']))}", soft_wrap=True)
     output.print(f"Replies, results and predictions are in {out}", soft_wrap=True)
 
 

@@ -59,7 +59,20 @@ def evaluate(
     entry_point: Annotated[
         str | None, Option("--env", metavar="MODULE:CLASS", help="Your own RL environment, to run each task in.")
     ] = None,
-    max_turns: Annotated[int, Option(min=1, help="The most replies in an episode of that environment.")] = 8,
+    agent: Annotated[
+        bool, Option("--agent", help="Let the model read, test and edit the code with tools, over several turns.")
+    ] = False,
+    tool: Annotated[
+        list[str] | None,
+        Option(help="A tool of the agent: shell, view, search, edit, test, submit or MODULE:FUNCTION."),
+    ] = None,
+    tool_format: Annotated[
+        Literal["text", "hermes", "qwen3_xml"] | None,
+        Option(help="How the agent calls tools. By default as it was trained to, or else in plain text."),
+    ] = None,
+    max_turns: Annotated[
+        int | None, Option(min=1, help="The most replies in an episode. By default as the agent was trained, or 8.")
+    ] = None,
     reply_format: options.ReplyFormat = None,
     retrieval: Annotated[
         Literal["bm25", "oracle"],
@@ -99,7 +112,11 @@ def evaluate(
     settings: dict[str, object] = {"endpoint_parameters": {name: parse_yaml(text, name) for name, text in pairs}}
     settings |= {"max_prompt_tokens": max_prompt_tokens, "max_reply_tokens": max_reply_tokens, "retrieval": retrieval}
     settings |= {"entry_point": entry_point, "max_turns": max_turns}
+    if agent or tool or tool_format:
+        settings["agent"] = {key: value for key, value in {"tools": tool, "tool_format": tool_format}.items() if value}
     env = trained_env(model, "edits" if has_repository else "whole", reply_format=reply_format, **settings)
+    if env.agent is not None and (as_editor or address):
+        raise InputError("an agent's sessions run on this machine, and it takes no --feedback, --rounds or --address")
     config = EvalConfig(model=model, endpoint=endpoint, env=env, samples=samples, temperature=temperature, seed=seed)
     names = [_short_name(model), Path(tasks).stem, *([_short_name(feedback or "none")] if as_editor else [])]
     out = out or Path("runs/eval", "-".join(names))

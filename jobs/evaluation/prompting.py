@@ -11,7 +11,7 @@ from repairgym.tasks import Task
 
 def add_context(tasks: Sequence[Task], env: Env, count: CountTokens, environments: Environments) -> list[Task]:
     fits = partial(env.fits, count_tokens=count)
-    waiting = [task for task in tasks if task.repository is not None and task.context is None]
+    waiting = [task for task in tasks if env.shows_code and task.repository is not None and task.context is None]
     chosen = tracked(f"choosing code ({env.config.retrieval})", waiting, len(waiting)) if waiting else ()
     done = {task.id: with_context(task, environments.prepare(task).tree, env.config.retrieval, fits) for task in chosen}
     if num_hidden := sum(map(hides_the_repair, done.values())):

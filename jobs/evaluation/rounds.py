@@ -11,6 +11,7 @@ from typing import Any
 from repairgym.actors import split_source
 from repairgym.common import FORMAT_VERSION, write_rows
 from repairgym.envs import GREEDY, Editor, EditRequest, EpisodeRequest, FeedbackEnv, in_order, run_episodes
+from repairgym.envs.visible_tests import describe_failure
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.cached_policy import CachedPolicy, open_cached
 from repairgym.jobs.evaluation.grade import grade_all
@@ -18,9 +19,7 @@ from repairgym.jobs.evaluation.run import EvalConfig
 from repairgym.jobs.evaluation.statistics import pass_rate
 from repairgym.jobs.store import exclusive_folder, trained_env, verdict_row, write_json
 from repairgym.rewards import Attempt, leak_of
-from repairgym.tasks import AssertTests, Grader, Patch, PatchError, StdioTests, Submission, Task, Verdict
-
-_MAX_QUOTED = 600
+from repairgym.tasks import Grader, Patch, PatchError, Submission, Task, Verdict
 
 
 def evaluate_editor(
@@ -81,7 +80,7 @@ def _run_rounds(
 def _feedback(source: str | CachedPolicy, drafts: Sequence[tuple[Task, Verdict]]) -> list[str | None]:
     """Returns feedback on each draft. `execution` quotes the first failing test, which no other source sees."""
     if isinstance(source, str):
-        return [_failure(*draft) if source == "execution" else None for draft in drafts]
+        return [describe_failure(*draft) if source == "execution" else None for draft in drafts]
     episodes = run_episodes(FeedbackEnv(source.env), [EpisodeRequest(task) for task, _ in drafts], source)
     return [episode.attempt.text if episode.turns else None for episode in in_order(episodes)]
 
@@ -96,20 +95,3 @@ def _whole_patch(edit: Attempt) -> Patch:
     with suppress(PatchError):
         return Patch.from_files(_edited(edit).files)
     return Patch(problem=edit.reply.patch.problem or "the edit does not apply")
-
-
-def _failure(task: Task, verdict: Verdict) -> str:
-    failing = [(n, test) for n, test in enumerate(verdict.tests) if test.status not in ("passed", "not_run")]
-    failed = next(((n, test) for n, test in failing if test.name not in task.tests.held_back), None)
-    if failing and failed is None:
-        return "A test that is held back fails."
-    if failed is None:
-        return f"The code gets {verdict.status.replace('_', ' ')}. {verdict.message[:_MAX_QUOTED]}".strip()
-    number, test = failed
-    case = test.name
-    if isinstance(task.tests, StdioTests):
-        case = f"the input {task.tests.cases[number].input!r}"
-    elif isinstance(task.tests, AssertTests):
-        case = task.tests.cases[number]
-    outcome = test.message[:_MAX_QUOTED] or test.status.replace("_", " ")
-    return f"This test fails:\n{case[:_MAX_QUOTED]}\n{outcome}"

@@ -18,7 +18,8 @@ from repairgym.jobs.evaluation.grade import grade_to_file
 from repairgym.jobs.evaluation.prompting import add_context
 from repairgym.jobs.evaluation.statistics import pass_at_k, pass_rate
 from repairgym.jobs.store import JsonlStore, Row, exclusive_folder, read_json, write_json
-from repairgym.sandbox import Environments
+from repairgym.rewards import Attempt
+from repairgym.sandbox import Environments, LocalGrader
 from repairgym.tasks import Grader, Patch, PatchError, Submission, Task, write_diff
 
 _USUAL_KS = (1, 5, 10, 20, 50, 100)
@@ -42,6 +43,7 @@ def evaluate_model(
     config: EvalConfig, tasks: Sequence[Task], policy: Policy, grader: Grader, environments: Environments, out: Path
 ) -> dict[str, Any]:
     env = repair_env(config.env)
+    env = env.in_sandbox(grader) if isinstance(grader, LocalGrader) else env
     with exclusive_folder(out, marker=".repairgym-eval", kind="an evaluation's folder"):
         _store_settings(config, tasks, out)
         tasks = add_context(tasks, env, policy.count_tokens, environments)
@@ -69,6 +71,8 @@ def evaluate_model(
         statuses = [row.fields["status"] for row in read_rows(out / "results.jsonl")]
         summary = _summarise(config, tasks, [statuses[at : at + width] for at in range(0, len(statuses), width)])
         summary |= {"prompts_too_long": num_long + len(too_long), "replies_out_of_tokens": num_cut_off}
+        if config.env.agent is not None:
+            summary["endings"] = dict(Counter(episode.ending for episode in episodes.values()))
         write_json(out / "summary.json", summary)
         return summary
 
@@ -109,7 +113,7 @@ def _summarise(config: EvalConfig, tasks: Sequence[Task], statuses: list[list[st
         "statuses": dict(Counter(own[0] for own in statuses)),
         "sampled": {f"pass_at_{k}": pass_rate(scores[k], families).as_json() for k in ks},
         "sampled_statuses": dict(Counter(status for own in statuses for status in own[1:])),
-        "retrieval": config.env.retrieval if any(task.repository for task in tasks) else None,
+        "retrieval": config.env.retrieval if not config.env.agent and any(task.repository for task in tasks) else None,
     }
 
 
@@ -126,18 +130,27 @@ def collect_episodes(config: EvalConfig, env: Env, tasks: list[Task], policy: Po
             yield {"task_id": keys[index][0], "sample": keys[index][1], **_row(episode)}
 
     (store := JsonlStore(path, "task_id", "sample")).fill("sampling", {key: key for key in requests}, sample)
-    return {key: replay(env, request, _turns(store.rows[key])) for key, request in requests.items()}
+    return {key: _episode(env, request, store.rows[key]) for key, request in requests.items()}
 
 
 def _row(episode: Episode) -> Row:
     if not episode.turns:
         return {"completion": "", "unfinished": "prompt_too_long"}
+    if episode.attempt.authors is not None:
+        return {"completion": episode.attempt.text, "ending": episode.ending, "transcript": episode.transcript}
     *earlier, last = episode.turns
     row: Row = {"completion": last.text} | ({"unfinished": "out_of_tokens"} if last.stop_reason == "length" else {})
     return row | ({"earlier_replies": [turn.text for turn in earlier]} if earlier else {})
 
 
-def _turns(row: Row) -> list[Turn]:
-    if (reason := row.get("unfinished")) == "prompt_too_long":
-        return []
-    return [*map(Turn, row.get("earlier_replies", ())), Turn(row["completion"], "length" if reason else "stop")]
+def _episode(env: Env, request: EpisodeRequest, row: Row) -> Episode:
+    """Replays the stored replies. An agent's commands are never run again, so its row holds the diff."""
+    text, reason = row["completion"], row.get("unfinished")
+    if reason == "prompt_too_long":
+        return Episode((), reason, Attempt(request.task, "", NO_REPLY))
+    if "transcript" in row:
+        turns = tuple(Turn(message["content"]) for message in row["transcript"] if message["role"] == "assistant")
+        return Episode(turns, row["ending"], Attempt(request.task, text, env.read(request.task, text)))
+    return replay(
+        env, request, [*map(Turn, row.get("earlier_replies", ())), Turn(text, "length" if reason else "stop")]
+    )

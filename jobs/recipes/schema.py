@@ -1,6 +1,7 @@
 """The schema of a recipe."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -160,6 +161,7 @@ class Recipe(Record):
             *([self.editor.rollout.demand("editor")] if self.editor else []),
             *(teacher.rollout.demand("teacher") for teacher in self.local_teachers[:1]),
             self.executor.demand,
+            *([replace(self.executor.demand, role="agent", cpus=None)] if self.env.agent else []),
             Demand("scorer", self.scorer.workers, self.scorer.cpus, self.scorer.gpus),
             Demand("learner", self.learner.ranks, self.learner.cpus, self.learner.gpus),
         ]
@@ -248,8 +250,8 @@ class Recipe(Record):
             raise ValueError(f"stages: the name {taken!r} is taken; give the stage another `name`")
         if self.editor_stage and self.named_stages[self.editor_stage].output != "editor":
             raise ValueError(f"editor.model: {self.editor_stage!r} is not an editor stage")
-        if self.editor is not None and self.env.entry_point is not None:
-            raise ValueError("env.entry_point: a custom environment takes patches, so it cannot go with an `editor`")
+        if self.editor is not None and (key := "entry_point" if self.env.entry_point else self.env.agent and "agent"):
+            raise ValueError(f"env.{key}: that environment makes patches, so it cannot go with an `editor`")
         if self.rollout.sleep and (ahead := [stage.label for stage in self.rl_stages if stage.max_staleness]):
             raise ValueError(f"stages.{ahead[0]}.max_staleness: with rollout.sleep, sampling and learning take turns")
         for name, stage in self.named_stages.items():
@@ -270,6 +272,8 @@ class Recipe(Record):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for feedback, and needs the recipe's `editor`")
         if self.editor is not None and (misfits := features & {"demonstrations", "samples", "learned"}):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for patches, but with an `editor` there is feedback")
+        if self.env.agent is not None and (misfits := features & {"candidates", "dpo", "rllib"}):
+            raise ValueError(f"stages.{name}: `{min(misfits)}` is for single replies, so it cannot go with env.agent")
         if self.env.entry_point is not None and "rllib" in features:
             raise ValueError(f"stages.{name}: RLlib's episodes have one turn, so it takes no env.entry_point")
 

@@ -74,6 +74,16 @@ class DiffLine:
 
 
 @dataclass(frozen=True)
+class AgentTurn:
+    """One reply of an agent, what its tools answered, and the credit that its tokens got."""
+
+    reply: str
+    observation: str
+    reward: float | None
+    bonus: float | None
+
+
+@dataclass(frozen=True)
 class Sample:
     """One reply of a model, with its test results, rewards and diff."""
 
@@ -91,6 +101,8 @@ class Sample:
     reply: str
     feedback: str | None
     diff: list[DiffLine]
+    ending: str | None = None
+    turns: list[AgentTurn] | None = None
 
 
 @dataclass(frozen=True)

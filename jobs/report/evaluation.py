@@ -12,6 +12,7 @@ from repairgym.jobs.report.stored import StoredReply, read_document, read_log, r
 from repairgym.tasks import Prediction, find_spans, read_diff
 
 _SOURCE = "evaluation"
+_REPLY_FIELDS = ("completion", "sample", "ending", "transcript")
 
 
 def read_evaluation(folder: Path, max_samples: int, max_bytes: int) -> RunReport:
@@ -45,7 +46,7 @@ def _with_results(completions: Path, results: Path) -> Iterator[StoredReply]:
         counts[row.task_id] += 1
     for reply in read_log(completions, StoredReply):
         verdict = verdicts.get((reply.task_id, reply.sample), reply)
-        yield verdict.model_copy(update={"completion": reply.completion, "sample": reply.sample})
+        yield verdict.model_copy(update={name: getattr(reply, name) for name in _REPLY_FIELDS})
 
 
 def _rates(summary: stored.EvaluationSummary) -> list[Rate]:

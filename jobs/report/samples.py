@@ -1,11 +1,11 @@
 """Chooses the samples that a page holds, and cuts each to a size that can be read."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import TypeVar
 
-from repairgym.jobs.report.content import DiffLine, Sample, Statement
+from repairgym.jobs.report.content import AgentTurn, DiffLine, Sample, Statement
 from repairgym.jobs.report.stored import StoredReply, StoredSample, count_lines
 from repairgym.tasks import AssertTests, StdioTests, Task
 
@@ -48,7 +48,16 @@ def make_sample(row: StoredReply, source: str, stage: str, diff: Sequence[DiffLi
         lines[_MAX_DIFF_LINES:] = [DiffLine("@", f"… and {len(lines) - _MAX_DIFF_LINES:,} more lines")]
     outcome = (row.status, row.passed, row.total, _cut(row.message, _MAX_TEXT), ran[:_MAX_TESTS])
     texts = (_cut(row.completion, _MAX_TEXT), row.feedback and _cut(row.feedback, _MAX_TEXT))
-    return Sample(row.task_id, source, stage, None, *outcome, {}, *texts, lines)
+    return Sample(row.task_id, source, stage, None, *outcome, {}, *texts, lines, row.ending, _turns(row) or None)
+
+
+def _turns(row: StoredReply) -> list[AgentTurn]:
+    starts, turns = [at for at, message in enumerate(row.transcript) if message.role == "assistant"], []
+    for number, (start, end) in enumerate(pairwise([*starts, None])):
+        reply, *results = (_cut(message.content, _MAX_TEXT // 4) for message in row.transcript[start:end])
+        reward, bonus = row.turn_credits[number] if number < len(row.turn_credits) else (0, 0)
+        turns.append(AgentTurn(reply, "\n\n".join(results), reward or None, bonus or None))
+    return turns
 
 
 def _cut(text: str, limit: int) -> str:

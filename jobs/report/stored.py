@@ -44,7 +44,22 @@ class StoredVerdict(_Stored):
     tests: list[StoredTest] = []
 
 
-class StoredSample(_Versioned):
+class StoredMessage(_Stored):
+    """A reply of an agent, or what it was told."""
+
+    role: str
+    content: str
+
+
+class StoredEpisode(_Versioned):
+    """The fields that an agent's sample or reply has beside its diff."""
+
+    ending: str | None = None
+    transcript: list[StoredMessage] = []
+    turn_credits: list[tuple[float, float]] = []
+
+
+class StoredSample(StoredEpisode):
     """A row of a run's samples.jsonl."""
 
     task_id: str
@@ -58,7 +73,7 @@ class StoredSample(_Versioned):
     dropped: str | None = None
 
 
-class StoredReply(_Versioned, StoredVerdict):
+class StoredReply(StoredEpisode, StoredVerdict):
     """A row from the evaluation of a stage or a model. Each kind of file has only some of the fields."""
 
     task_id: str

@@ -54,7 +54,8 @@ def _trained(row: stored.StoredSample, task: Task | None, prefix: str) -> Sample
     """Builds a training sample. Where the policy wrote feedback, the editor's patch is shown without credits."""
     verdict = row.verdict if row.dropped is None else stored.StoredVerdict(status="dropped", message=row.dropped)
     text, feedback = (row.completion, None) if row.edit is None else (row.edit, row.completion)
-    reply = stored.StoredReply.model_construct(task_id=row.task_id, completion=text, feedback=feedback, **dict(verdict))
+    fields = dict(verdict) | {name: getattr(row, name) for name in stored.StoredEpisode.model_fields}
+    reply = stored.StoredReply.model_construct(task_id=row.task_id, completion=text, feedback=feedback, **fields)
     diff = _diff(task, text, prefix, row.credits) if row.edit is None else _diff(task, text)
     return replace(make_sample(reply, "training", row.stage, diff), step=row.step, rewards=row.rewards)
 

@@ -59,7 +59,7 @@ def engine_of(recipe: Recipe, role: str) -> str:
         lora = learner.lora and ("LoRA" if learner.lora.quantization == "none" else "QLoRA")
         parts = [lora, learner.gradient_checkpointing and "checkpointing", learner.offload != "none" and "offload"]
         return ", ".join([f"DeepSpeed ZeRO-{learner.zero_stage}", *map(str, filter(None, parts))])
-    return recipe.executor.backend if role == "executor" else ""
+    return recipe.executor.backend if role in ("executor", "agent") else ""
 
 
 def idle_gpus(recipe: Recipe, resolved: Recipe, machine: Machine) -> str | None:

@@ -117,7 +117,8 @@ class DemonstrationSource(BatchSource):
 
     def launch(self, items: list[Demonstration], seed: str, step: int) -> list[EncodedGroup]:
         futures = self._scorer.scatter(Call(Scorer.tokenize, items, self._env, self._chat), len(items))
-        sizes = (_size(each.reply, each.rejected or "", *each.task.shown.values()) for each in items)
+        texts = ([m["content"] for m in each.transcript or ()] or each.task.shown.values() for each in items)
+        sizes = (_size(each.reply, each.rejected or "", *own) for each, own in zip(items, texts, strict=True))
         return list(map(EncodedGroup, (each.task.id for each in items), futures, sizes))
 
 

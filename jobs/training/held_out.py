@@ -47,6 +47,7 @@ class Evaluation:
         rows = (
             {"version": FORMAT_VERSION, "task_id": task.id, "completion": s.completion, "status": s.verdict.status}
             | ({} if s.edit is None else {"completion": s.edit, "feedback": s.completion})
+            | ({} if s.transcript is None else {"ending": s.ending, "transcript": s.transcript})
             for task, s in zip(self.tasks, self.samples, strict=True)
         )
         write_rows(path, rows)

@@ -16,7 +16,7 @@ from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.worker import START_SECONDS
 from repairgym.common import InputError, is_remote, local_copy
-from repairgym.envs import Chat, Env, EnvConfig, FeedbackEnv, RepairEnv, hinted, repair_env
+from repairgym.envs import AgentEnv, Chat, Env, EnvConfig, FeedbackEnv, RepairEnv, hinted, repair_env
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.prompting import add_context
 from repairgym.jobs.recipes.schema import Recipe
@@ -24,9 +24,11 @@ from repairgym.jobs.recipes.stages import BASE
 from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store import PROMPTING_FILE, RunFolder, read_json
 from repairgym.jobs.store.run_log import RunLog
+from repairgym.jobs.training.agents import AgentPool
 from repairgym.jobs.training.editors import Editors
 from repairgym.jobs.training.stages import candidates, demonstrations, editor, policy, reward_models, samples
 from repairgym.jobs.training.stages.runner import StageRunner
+from repairgym.jobs.training.stages.trajectories import TrajectoriesRunner
 from repairgym.jobs.training.task_sets import TaskSets, TrainingData, complete_task_sets, store_task_sets
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.sandbox import Environments, Requirements
@@ -73,7 +75,9 @@ def start_run(
     def start_rollout(model: str) -> RolloutPool:
         chat, config = Chat(model, recipe.env), check_model(model, max_tokens, is_trained=True)
         chat.check_template_kwargs()
-        transfer = choose_transfer(recipe.rollout, plan["rollout"], plan["learner"])
+        # An agent's turns do not pass through the pool, which could not hold them back during a transfer between GPUs.
+        overlaps = recipe.env.agent is not None and any(stage.max_staleness for stage in recipe.rl_stages)
+        transfer = None if overlaps else choose_transfer(recipe.rollout, plan["rollout"], plan["learner"])
         source = ModelSource(model, max_tokens, has_weights=False, lora=recipe.learner.lora, transfer=transfer)
         return stack.enter_context(closing(RolloutPool(recipe.rollout, plan["rollout"], config, source, chat)))
 
@@ -96,11 +100,16 @@ def start_run(
     store_task_sets(sets, folder)
     editors = stack.enter_context(closing(Editors(recipe.editor, plan["editor"]))) if recipe.editor else None
     weights = WeightSync(learner, rollout, max((s.max_logprob_gap for s in recipe.rl_stages), default=_GROSS_GAP))
-    workers = WorkerGroups(rollout, executor, scorer, learner, weights, editors, plan)
+    agents, runners_by_kind = None, _RUNNERS
+    if recipe.env.agent is not None:
+        calls = rollout.max_concurrency * recipe.rollout.workers
+        agents = stack.enter_context(closing(AgentPool(recipe.executor, plan["agent"], calls)))
+        runners_by_kind = _RUNNERS | {"demonstrations": TrajectoriesRunner}
+    workers = WorkerGroups(rollout, executor, scorer, learner, weights, editors, plan, agents)
     data, runners = TrainingData(sets, env, chat, recipe.seed), []
     for name in pending:
         stage = recipe.named_stages.get(name)
-        runners.append(_RUNNERS[stage.kind if stage else BASE](name, stage, recipe, data, workers, folder, log))
+        runners.append(runners_by_kind[stage.kind if stage else BASE](name, stage, recipe, data, workers, folder, log))
         runners[-1].check()
     learner.wait_until_ready(START_SECONDS)
     if not is_remote(folder.location) and not learner.can_see(folder.marker):
@@ -124,6 +133,8 @@ def _scratch_model(recipe: Recipe, env: Env, sets: TaskSets, folder: RunFolder) 
         tasks = sets.train[:_TOKENIZER_TASKS]
         texts = [message["content"] for task in tasks for message in env.messages(task)]
         texts += filter(None, map(env.demonstration, tasks))
+        if isinstance(env, AgentEnv):
+            texts += [text for task in tasks for text in env.typical_texts(task)]
         if recipe.editor is not None:
             editing = RepairEnv(recipe.editor.env)
             with_feedback = (hinted(task, feedback.text) for task in tasks for feedback in task.feedback)

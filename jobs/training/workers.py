@@ -18,6 +18,7 @@ from repairgym.cluster.calls import Call, Ref, when_ready
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Pool
 from repairgym.envs import Env
+from repairgym.jobs.training.agents import AgentPool
 from repairgym.jobs.training.editors import Editors
 from repairgym.rewards import RewardConfig
 from repairgym.tasks import Task
@@ -47,6 +48,7 @@ class WorkerGroups:
     weights: WeightSync
     editors: Editors | None
     plan: dict[str, Allocation]
+    agents: AgentPool | None = None
 
     def sample_and_score(
         self,
@@ -58,10 +60,11 @@ class WorkerGroups:
     ) -> Iterator[ScoredGroup]:
         """Sends groups from rollout to executor to scorer. Those after the first `num_executed` are not tested."""
         measure = any(reward.needs_effects for reward in rewards)
+        masks = env.config.agent is not None and env.config.agent.unfinished == "mask"
         for number, (task, group) in enumerate(self.sample(requests, env, temperature)):
             if num_executed is None or number < num_executed:
                 group = self.executor.submit(Call(Executor.execute, when_ready(group), measure), affinity(task))
-            parts: list[Any] = self.scorer.scatter(Call(Scorer.score, when_ready(group), rewards), 3)
+            parts: list[Any] = self.scorer.scatter(Call(Scorer.score, when_ready(group), rewards, masks), 3)
             yield ScoredGroup(task.id, *parts)
 
     def sample(
@@ -71,7 +74,10 @@ class WorkerGroups:
         size = self._groups_per_batch(len(requests[0].seeds)) if requests else 1
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]
-            groups = self.rollout.roll_out(batch, env, temperature)
+            if self.agents is None:
+                groups = self.rollout.roll_out(batch, env, temperature)
+            else:
+                groups = self.agents.roll_out(batch, env, temperature, self.rollout)
             if self.editors is not None:
                 groups = self.editors.edit(groups, [request.seeds[0] for request in batch], greedy=not temperature)
             yield from zip((request.task for request in batch), groups, strict=True)
@@ -105,5 +111,6 @@ class WorkerGroups:
     def busy_seconds(self) -> dict[str, float]:
         """So far, how long each pool has had a call under way, and the processor time of the driver."""
         pools = {"rollout": self.rollout, "executor": self.executor, "scorer": self.scorer, "editor": self.editors}
+        pools |= {"agent": self.agents}
         seconds = {f"{role}_seconds": pool.busy_seconds for role, pool in pools.items() if pool is not None}
         return seconds | {"driver_seconds": time.process_time()}

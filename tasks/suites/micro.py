@@ -9,7 +9,7 @@ from repairgym.tasks.mutations import Mutation, mutate, mutations
 from repairgym.tasks.task import AssertTests, Feedback, Limits, Task
 
 # Each step is an expression in numbers x and y, a list s and a constant k, and the ways to say it in words.
-_STEPS = (
+STEPS = (
     ("{x} + {y}", "{x} plus {y}; the sum of {x} and {y}; {x} added to {y}; {x} and {y} together"),
     ("{x} - {y}", "{x} minus {y}; {x} less {y}; {x} reduced by {y}; the excess of {x} over {y}"),
     ("{x} * {y}", "{x} times {y}; the product of {x} and {y}; {x} multiplied by {y}; {x} scaled by {y}"),
@@ -29,7 +29,7 @@ _STEPS = (
     ("{x} if {x} < {k} else {y}", "{x} if below {k}, otherwise {y}; {x} when under {k}, or else {y}"),
 )
 _NUM_TESTS = 4
-_LIMITS = Limits(cpu_seconds=1, memory_mb=256)
+LIMITS = Limits(cpu_seconds=1, memory_mb=256)
 _ORDINALS = {2: "first", 3: "second", 4: "last"}
 _DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _NUMBERS = {str(digit): name for digit, name in enumerate(_DIGIT_NAMES)}
@@ -69,10 +69,10 @@ def _endless_tasks(rng: random.Random, bug_counts: tuple[int, ...] = (1, 1, 2, 2
             continue
         seen.add(source)
         inputs = [_arguments(rng) for _ in range(_NUM_TESTS)]
-        expected = _results(source, inputs)
+        expected = results_of(source, inputs)
         bugs = _choose_bugs(source, rng, bug_counts)
         trials = [[bug] for bug in bugs] + ([bugs] if len(bugs) > 1 else [])  # Tests must catch each, and all together.
-        if all(_results(mutate(source, trial), inputs) != expected for trial in trials) and len(set(expected)) > 1:
+        if all(results_of(mutate(source, trial), inputs) != expected for trial in trials) and len(set(expected)) > 1:
             cases = tuple(f"assert f{args} == {result}" for args, result in zip(inputs, expected, strict=True))
             yield Task(
                 id=f"micro/{next(numbers)}",
@@ -80,7 +80,7 @@ def _endless_tasks(rng: random.Random, bug_counts: tuple[int, ...] = (1, 1, 2, 2
                 files={"main.py": mutate(source, bugs)},
                 reference={"main.py": source},
                 tests=AssertTests(cases=cases),
-                limits=_LIMITS,
+                limits=LIMITS,
             )
 
 
@@ -89,7 +89,7 @@ def _program(rng: random.Random) -> tuple[str, str]:
     known = ["b", "a"]
     lines, sentences = ["def f(a, b, s):"], []
     for name in ["p", "q", None]:
-        expression, phrases = rng.choice(_STEPS)
+        expression, phrases = rng.choice(STEPS)
         slots = {"x": known[-1], "y": rng.choice(known[:-1]), "k": rng.randint(2, 8), "s": "s"}
         code, phrase = expression.format(**slots), rng.choice(phrases.split("; ")).format(**slots)
         lines.append(f"    {name} = {code}" if name else f"    return {code}")
@@ -110,7 +110,7 @@ def _choose_bugs(source: str, rng: random.Random, counts: tuple[int, ...]) -> li
     return [rng.choice([mutation for mutation in options if mutation.line == line]) for line in chosen_lines]
 
 
-def _results(source: str, inputs: list[tuple[object, ...]]) -> list[int]:
+def results_of(source: str, inputs: list[tuple[object, ...]]) -> list[int]:
     """Calls a generated function in this process, which is safe because it has no loops or imports."""
     namespace: dict[str, Callable[..., int]] = {}
     exec(source, namespace)

@@ -8,8 +8,6 @@ import pytest
 
 import repairgym
 from repairgym.actors.experience import Trajectory
-from repairgym.actors.rollout.policy import LocalPolicy
-from repairgym.actors.rollout.sampler import Sample
 from repairgym.common.errors import InputError
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
@@ -18,7 +16,7 @@ from repairgym.envs.policy import in_order
 from repairgym.envs.repair import repair_env
 from repairgym.jobs.evaluation.run import EvalConfig, collect_episodes
 from repairgym.jobs.store.run_folder import trained_env
-from support import asserts_task
+from support import Script, asserts_task
 
 EXAMPLE = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/environments.md").read_text(), re.S)[1]
 OTHERS = """
@@ -52,21 +50,6 @@ def example(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def chat(tiny_model):
     return Chat(tiny_model, EnvConfig(chat_template_kwargs={"chat_template": CHATML}))
-
-
-class Script:
-    """A sampler that writes its replies letter by letter, which no tokenizer would, and keeps its prompts."""
-
-    def __init__(self, chat, *replies, ends=True):
-        self.policy, self.prompts = LocalPolicy(chat, lambda: self, 99, 8), []
-        self._replies = [
-            (*(token for letter in text for token in chat.encode(letter)), *[0] * ends) for text in replies
-        ]
-
-    def sample(self, prompts, sampling):
-        self.prompts += [prompt.token_ids for prompt in prompts]
-        ids = self._replies.pop(0)
-        return [(Sample(ids, (-1.0,) * len(ids), "length" if ids[-1] else "stop"),) * len(p.seeds) for p in prompts]
 
 
 def config(name="Retry", **settings):

@@ -25,7 +25,7 @@ from repairgym.rewards.registry import LearnedReward
 from repairgym.tasks import verdict
 from repairgym.tasks.replies import read_reply, write_reply
 from repairgym.tasks.sources import save_tasks
-from support import asserts_task, group_of, run_command
+from support import asserts_task, group_of, read_lines, run_command
 
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><b>bold</b><!-- {{ 6 * 7 }} &amp; \ud83d"
 SHOWN = MARKUP[:-2]
@@ -257,3 +257,17 @@ def test_the_page_says_what_it_lacks(visit, tmp_path):
     page = visit(tmp_path / "report.html")
     expect(page.locator("#samples .note")).to_contain_text("holds 6 of the 24")
     expect(page.locator("#pass-rates")).to_contain_text("Nothing has been evaluated yet")
+
+
+@pytest.mark.slow
+def test_an_agents_episode_is_shown_turn_by_turn(visit, tmp_path):
+    run = make_run(tmp_path / "run", 1)
+    said = [("assistant", "<view>main.py</view>"), ("user", MARKUP), ("assistant", "<submit></submit>")]
+    episode = {"ending": "done", "turn_credits": [[0, 0], [0.5, -0.25]]}
+    episode["transcript"] = [{"role": role, "content": content} for role, content in said]
+    rows = read_lines(run / "samples.jsonl")
+    write_rows(run / "samples.jsonl", [rows[0] | episode])
+    assert run_command("report", "run", cwd=tmp_path).returncode == 0
+    page = visit(tmp_path / "report.html")
+    expect(page.locator(".turn h4")).to_have_text(["Turn 1", "Turn 2 · reward +0.50 · bonus \u22120.25"])
+    expect(page.locator(".turn .observation")).to_contain_text(SHOWN)

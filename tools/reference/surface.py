@@ -26,6 +26,7 @@ PYTHON = {
     "repairgym": repairgym.__all__,
     "repairgym.rewards.trainers": ["compute_score", "trl_reward"],
     "repairgym.jobs.api.app": ["build"],
+    "repairgym.envs.mini_swe_agent": ["SessionEnvironment"],
 }
 # Users read these, and do not make them.
 ATTRIBUTES = {

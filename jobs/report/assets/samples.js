@@ -1,5 +1,5 @@
 const PAGE_SIZE = 10;
-const FACETS = { run: "Run", source: "From", stage: "Stage", status: "Status" };
+const FACETS = { run: "Run", source: "From", stage: "Stage", status: "Status", ending: "Ending" };
 const rewardOf = (sample, absent) => (Object.keys(sample.rewards).length ? total(Object.values(sample.rewards)) : absent);
 const ORDERS = {
   "as stored": null,
@@ -57,7 +57,7 @@ function sampleBrowser(samples, showsRun) {
   }
 
   const facet = ([field, label]) => {
-    const values = distinct(samples.map((sample) => sample[field]));
+    const values = distinct(samples.map((sample) => sample[field])).filter(Boolean);
     const choose = (index) => want({ facets: { ...wanted.facets, [field]: values[index - 1] } });
     return values.length > 1 && menu(label, ["any", ...values], choose);
   };
@@ -87,7 +87,8 @@ function menu(label, options, choose) {
 
 function searchable(sample) {
   const { task_id, reply, feedback, message, tests } = sample;
-  sample.words ??= [task_id, reply, feedback, message, ...tests.map((test) => test.message)].join("\n").toLowerCase();
+  const turns = () => (sample.turns ?? []).flatMap((turn) => [turn.reply, turn.observation]);
+  sample.words ??= [task_id, reply, feedback, message, ...tests.map((test) => test.message), ...turns()].join("\n").toLowerCase();
   return sample.words;
 }
 
@@ -114,8 +115,24 @@ function sampleCard(sample, showsRun) {
     "article",
     {},
     element("div.head", {}, head, element("span.rewards", {}, rewards)),
-    element("div.sides", {}, element("div", {}, diff.length > 0 && diffView(diff), reply && whole), element("div", {}, beside)),
+    element("div.sides", {}, element("div", {}, diff.length > 0 && diffView(diff), sample.turns ? turnList(sample) : reply && whole), element("div", {}, beside)),
   );
+}
+
+/** An agent's episode. A turn shows the reward or the bonus that went to its tokens, if any did. */
+function turnList({ turns, ending }) {
+  const item = (turn, index) => {
+    const shares = ["reward", "bonus"].filter((name) => name in turn).map((name) => `${name} ${signed(turn[name], 2)}`);
+    return element(
+      "div.turn",
+      {},
+      element("h4", {}, [`Turn ${index + 1}`, ...shares].join(" · ")),
+      element("pre", {}, turn.reply),
+      turn.observation && element("pre.observation", {}, turn.observation),
+    );
+  };
+  const summary = `${turns.length} ${turns.length === 1 ? "turn" : "turns"}, ended by: ${ending === "done" ? "submit" : ending}`;
+  return element("details", { open: turns.length <= 6 }, element("summary", {}, summary), turns.map(item));
 }
 
 /** Where spans have credit, it takes the place of the usual colours. The span with the most is the darkest. */

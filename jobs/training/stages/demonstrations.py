@@ -8,7 +8,7 @@ from typing import Any
 
 from repairgym.actors import Demonstration, resolve_model_path
 from repairgym.actors.rollout.actor import frozen_pool
-from repairgym.common import FORMAT_VERSION, InputError, read_rows, write_rows
+from repairgym.common import read_rows
 from repairgym.envs import Env, RepairEnv
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.grade import describe, grade_all
@@ -16,10 +16,8 @@ from repairgym.jobs.evaluation.run import EvalConfig, collect_episodes
 from repairgym.jobs.recipes.stages import DemonstrationsStage, Teacher
 from repairgym.jobs.store import RunFolder
 from repairgym.jobs.training.editors import PooledPolicy
-from repairgym.jobs.training.stages.runner import StageRunner
+from repairgym.jobs.training.stages.runner import DEMONSTRATIONS_FILE, StageRunner
 from repairgym.tasks import PatchError, Submission, Task, fence, read_predictions
-
-_KEPT = "demonstrations.jsonl"
 
 
 class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
@@ -49,10 +47,8 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
         if stage.references or not sources:
             covered = {task_id for task_id, _ in kept}
             verify("references", references(self.data.env, [task for task in tasks if task.id not in covered]))
-        if not kept:
-            raise InputError(f"{self.name}: no demonstration passed its tests; `references: true` adds the references")
-        rows = ({"task_id": task, "completion": text, "source": source} for (task, text), source in kept.items())
-        write_rows(self.folder.stage_folder(self.name) / _KEPT, ({"version": FORMAT_VERSION, **row} for row in rows))
+        rows = [{"task_id": task, "completion": text, "source": source} for (task, text), source in kept.items()]
+        self.store_demonstrations(rows)
         return {"kept": len(kept), "tasks_covered": len({task for task, _ in kept}), "sources": sources}
 
     def _read_file(self, path: Path) -> list[Demonstration]:
@@ -100,8 +96,9 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
 
 
 def read_demonstrations(folder: RunFolder, stage: str, tasks: Mapping[str, Task]) -> list[Demonstration]:
-    rows = read_rows(folder.stage_folder(stage) / _KEPT)
-    return [Demonstration(tasks[row.fields["task_id"]], row.fields["completion"]) for row in rows]
+    rows = read_rows(folder.stage_folder(stage) / DEMONSTRATIONS_FILE)
+    stored = (row.fields for row in rows)
+    return [Demonstration(tasks[r["task_id"]], r.get("completion", ""), None, r.get("transcript")) for r in stored]
 
 
 def references(env: Env, tasks: Sequence[Task]) -> list[Demonstration]:

@@ -18,7 +18,8 @@ from repairgym.jobs.training.held_out import evaluate
 from repairgym.jobs.training.stages.candidates import Candidates, read_candidates
 from repairgym.jobs.training.stages.demonstrations import read_demonstrations, references
 from repairgym.jobs.training.stages.runner import ScoredRunner, Stage, StageRunner
-from repairgym.tasks import Task
+from repairgym.jobs.training.stages.trajectories import rehearse
+from repairgym.tasks import Task, reference_of
 
 Supervised = TypeVar("Supervised", SftStage, DpoStage)
 
@@ -39,8 +40,8 @@ class _Evaluating(StageRunner[Stage]):
                 gain = paired_gain(before, evaluation.passes, [task.family for task in tasks])
                 summary["gain"] = {"over": parent, **gain.as_json()}
         say(f"{self.name}: held-out pass@1 is {summaries[None]['pass_at_1']:.1%}")
-        retrieval = env.config.retrieval if any(task.repository for task in sets.all) else None
-        reply_format = env.config.reply_format if self.recipe.editor is None else "feedback"
+        retrieval = env.config.retrieval if env.shows_code and any(task.repository for task in sets.all) else None
+        reply_format = "feedback" if self.recipe.editor else "agent" if env.config.agent else env.config.reply_format
         return {**summaries.pop(None), "reply_format": reply_format, "retrieval": retrieval, "benchmarks": summaries}
 
 
@@ -51,7 +52,7 @@ class BaselineRunner(_Evaluating[None]):
         self.start_editor()
         self.workers.sample_from(self.model_of(BASE))
         config, base, data = self.recipe.env, self.recipe.base, self.data
-        if self.recipe.editor or config.template is not None or config.entry_point:
+        if self.recipe.editor or config.template is not None or config.entry_point or config.agent:
             return self.evaluate(data.env)
         envs = [RepairEnv(config.model_copy(update={"reply_format": each})) for each in base.formats]
         trial = random.Random(0).sample(data.trainable, min(base.trial_tasks, len(data.trainable)))
@@ -91,7 +92,7 @@ class _SupervisedRunner(_PolicyRunner[Supervised]):
     """Trains the policy on stored replies."""
 
     def check(self) -> None:
-        if self.recipe.data_of(self.name) is None:
+        if self.recipe.data_of(self.name) is None and self.recipe.env.agent is None:
             self._examples(None)
 
     def train_policy(self) -> dict[str, Any]:
@@ -108,6 +109,11 @@ class SftRunner(_SupervisedRunner[SftStage]):
 
     def _examples(self, source: str | None) -> list[Demonstration]:
         data, count, least = self.data, self.stage.demonstrations, self.stage.min_reward
+        if source is None and self.recipe.env.agent is not None:
+            tasks = data.choose([task for task in data.trainable if reference_of(task)], count)
+            if not (shown := rehearse(self, f"{self.name}, scripting", [(task, None) for task in tasks])[0]):
+                raise InputError(f"{self.name}: no task's `reference` gave a trajectory that passes within the limits")
+            return shown
         if source is None:
             if not (shown := references(data.env, data.trainable)):
                 wanted = "correct `feedback`" if self.recipe.editor else "a `reference`"

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from repairgym.actors import FrozenModel, Scorer, resolve_model_path
 from repairgym.cluster.calls import Call
 from repairgym.cluster.pool import Pool
-from repairgym.common import local_copy
+from repairgym.common import FORMAT_VERSION, InputError, local_copy, write_rows
 from repairgym.envs import Editor
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
@@ -23,6 +23,7 @@ from repairgym.jobs.training.task_sets import TrainingData
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.rewards import ModelCard, RewardConfig
 
+DEMONSTRATIONS_FILE = "demonstrations.jsonl"
 Stage = TypeVar("Stage")
 Scored = TypeVar("Scored", bound=ScoredStage)
 
@@ -74,6 +75,12 @@ class StageRunner(ABC, Generic[Stage]):
             path = resolve_model_path(self.model_of(ours) if ours else config.model)
             model = FrozenModel(model=path, rollout=config.rollout)
         return self.workers.editors.start(model)
+
+    def store_demonstrations(self, rows: Sequence[dict[str, Any]]) -> None:
+        if not rows:
+            raise InputError(f"{self.name}: no demonstration passed its tests; `references: true` adds the references")
+        path = self.folder.stage_folder(self.name) / DEMONSTRATIONS_FILE
+        write_rows(path, ({"version": FORMAT_VERSION, **row} for row in rows))
 
     def train(self, stage: TrainedStage, items: Sequence[Any], source: BatchSource) -> dict[str, Any]:
         """Runs the training loop, from the stage's checkpoint if it has one, and saves the model."""

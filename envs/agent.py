@@ -1,0 +1,165 @@
+"""The agent environment: the policy reads, tests and edits a working copy with tools, and its diff is graded."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import Self
+
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.env import Env
+from repairgym.envs.policy import Messages
+from repairgym.envs.tool_calls import ToolCall, read_calls, write_call
+from repairgym.envs.tools import VIEW_LINES, ToolError, call_tool, load_tools
+from repairgym.envs.visible_tests import describe_failure
+from repairgym.rewards import Attempt
+from repairgym.sandbox import LocalGrader, Session, clipped
+from repairgym.tasks import Patch, PatchError, Reply, Task, answer_of, fence, read_reply, reference_of, split_lines
+from repairgym.tasks.edits import unique_edits
+from repairgym.tasks.verdict import TestResult, Verdict
+
+AGENT_ENDINGS = ("done", "max_turns", "prompt_too_long", "max_seconds", "disk_mb")
+_INSTRUCTION = "Fix the bug in the project. Look at its files and change them with your tools, and then submit."
+_NO_CALL = "Your reply has no tool call."
+_NO_CHANGE = Reply(None, "missing", Patch(problem="the agent changed no file"))
+_Line = tuple[str, str]
+"""A changed line of a diff, with its sign, and before that the header that names its file."""
+
+
+class AgentEnv(Env):
+    """Gives the policy tools in a session. The attempt's text is the final diff, and not one of the replies."""
+
+    shows_code = False
+
+    def __init__(self, config: EnvConfig, *, lenient: bool = False) -> None:
+        super().__init__(config, lenient=lenient)
+        assert config.agent is not None
+        self.settings = config.agent
+        self._sandbox: LocalGrader | None = None
+        self._session: Session | None = None
+        self._num_turns, self._diff = 0, ""
+        self._authors: dict[_Line, int] = {}
+        self._uses = Counter(dict.fromkeys([*load_tools(config.agent.tools), "invalid"], 0))
+
+    def in_sandbox(self, sandbox: LocalGrader) -> Self:
+        bound = self.fresh()
+        bound._sandbox, bound.max_open = sandbox, sandbox.max_sessions
+        return bound
+
+    def fresh(self, *, lenient: bool | None = None) -> Self:
+        env = super().fresh(lenient=lenient)
+        env._sandbox, env.max_open = self._sandbox, self.max_open
+        return env
+
+    def messages(self, task: Task) -> Messages:
+        parts = [_INSTRUCTION]
+        if self.settings.tool_format == "text":
+            parts.append("\n".join(["Call a tool by writing its tags:", *self._usages()]))
+        hint = [] if task.hint is None else [f"Feedback: {task.hint}"]
+        return self.config.messages(task, "\n\n".join(filter(None, [*parts, task.description.strip(), *hint])))
+
+    def read(self, task: Task, text: str) -> Reply:
+        """Reads the diff that `result` gave."""
+        return read_reply(text, task.shown) if text else _NO_CHANGE
+
+    def demonstration(self, task: Task) -> None:
+        """An agent's demonstration has several turns, which `script` gives."""
+
+    def script(self, task: Task, sources: Mapping[str, str]) -> list[str] | None:
+        """Replies that make the reference repair: they run the tests, view and edit each place, and submit."""
+        try:
+            changes = (reference_of(task) or _NO_CHANGE.patch).apply(sources)
+        except PatchError:
+            return None
+        edits = (call for path, text in changes.items() for call in _calls_to_write(path, sources.get(path), text))
+        calls = [call for call in [ToolCall("test"), *edits, ToolCall("submit")] if call.name in self.settings.tools]
+        return [write_call(call, self.settings.tool_format) for call in calls]
+
+    def typical_texts(self, task: Task) -> list[str]:
+        """Text like that of the task's episodes, from which a new model's tokenizer can be learnt."""
+        failure = Verdict("failed", (TestResult("0", "failed", message="AssertionError: the last value compared was"),))
+        shown = [task.files[path] for path in task.reference or () if path in task.files]
+        return [*(self.script(task, task.files) or ()), *shown, describe_failure(task, failure), "Done."]
+
+    def reset(self, task: Task, seed: int) -> Messages:
+        assert self._sandbox is not None, "an agent's environment needs `in_sandbox`"
+        self._session = self._sandbox.open_session(task, self.settings)
+        if "shell" in self.settings.tools:
+            self._session.start_git()
+        return self.messages(task)
+
+    def step(self, reply: str) -> Messages | None:
+        session, tools, results = self._open_session(), load_tools(self.settings.tools), []
+        parameters = {name: list(tool.arguments.model_fields) for name, tool in tools.items()}
+        calls = read_calls(answer_of(reply), self.settings.tool_format, parameters)
+        self._uses["invalid"] += not calls
+        has_submitted = False
+        for call in calls:
+            try:
+                output = call_tool(tools, call, session)
+                self._uses[call.name] += 1
+                has_submitted = call.name == "submit"
+            except ToolError as error:
+                output = f"Error: {error}."
+                self._uses["invalid"] += 1
+            results.append(clipped(output, self.settings.max_output_chars))
+            if has_submitted or session.spent:
+                break
+        if any(call.name not in ("view", "search", "submit") for call in calls):
+            self._note_changes(session.diff())
+        self._num_turns += 1
+        if has_submitted or session.spent:
+            self.ending = "done" if has_submitted else str(session.spent)
+            return None
+        if self.settings.tool_format == "text" or not results:
+            return [{"role": "user", "content": "\n\n".join(results or [_NO_CALL])}]
+        return [{"role": "tool", "content": result} for result in results]
+
+    def result(self) -> Attempt:
+        text = fence(self._diff, "diff") if self._diff else ""
+        lines = split_lines(text)
+        spans = zip(_changed_lines(lines), accumulate(map(len, lines), initial=0), lines, strict=False)
+        authors = tuple((at, at + len(line), self._authors[key]) for key, at, line in spans if key in self._authors)
+        return Attempt(self.task, text, self.read(self.task, text), authors=authors, tool_uses=dict(self._uses))
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+
+    def _open_session(self) -> Session:
+        assert self._session is not None
+        return self._session
+
+    def _note_changes(self, diff: str) -> None:
+        """Each changed line belongs to the turn since which it has been in the diff."""
+        keys = filter(None, _changed_lines(split_lines(diff)))
+        self._diff, self._authors = diff, {key: self._authors.get(key, self._num_turns) for key in keys}
+
+    def _usages(self) -> Iterator[str]:
+        for name, tool in load_tools(self.settings.tools).items():
+            example = ToolCall(name, {each: each.upper() for each in tool.arguments.model_fields})
+            yield f"{write_call(example, 'text')} {tool.description}"
+
+
+def _changed_lines(lines: list[str]) -> Iterator[_Line | None]:
+    """For each line of a diff, its key if it adds or removes text."""
+    header = ""
+    for line, following in zip(lines, [*lines[1:], ""], strict=False):
+        header = line + following if line.startswith("--- ") and following.startswith("+++ ") else header
+        yield (header, line) if line[0] in "+-" and line not in split_lines(header) else None
+
+
+def _calls_to_write(path: str, before: str | None, after: str | None) -> Iterator[ToolCall]:
+    if after is None:
+        yield ToolCall("shell", {"command": f"rm {shlex.quote(path)}"})
+    elif not before:
+        yield ToolCall("edit", {"path": path, "new": after})
+    else:
+        seen = range(0)
+        for line, old, new in unique_edits(before, after):
+            if line not in seen or line + len(old) - 1 not in seen:
+                first = 0 if line + len(old) <= VIEW_LINES else max(line - 10, 0)
+                seen = range(first, first + VIEW_LINES)
+                yield ToolCall("view", {"path": path} | ({"start": first + 1} if first else {}))
+            ending = "" if new else "\n"  # Otherwise a blank line would be left.
+            yield ToolCall("edit", {"path": path, "old": "\n".join(old) + ending, "new": "\n".join(new)})

@@ -1,0 +1,122 @@
+"""Reads the tool calls in a reply, and writes them, in plain text and in the native formats of the Qwen models.
+
+| `text` | `<view>a.py</view>`, or `<view><path>a.py</path><start>9</start></view>` |
+| `hermes` | `<tool_call>{"name": "view", "arguments": {"path": "a.py"}}</tool_call>` |
+| `qwen3_xml` | `<tool_call><function=view><parameter=path>a.py</parameter></function></tool_call>` |
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from repairgym.envs.policy import Messages
+
+ToolFormat = Literal["text", "hermes", "qwen3_xml"]
+MAX_CALLS = 16
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """One call of a tool. If it cannot be read, `problem` tells the policy why."""
+
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+
+def read_calls(text: str, tool_format: ToolFormat, parameters: Mapping[str, Sequence[str]]) -> list[ToolCall]:
+    """The first `MAX_CALLS` calls in a reply's answer. `parameters` gives the names of each tool's."""
+    calls = _text_calls(text, parameters) if tool_format == "text" else _native_calls(text)
+    return [call for _, call in zip(range(MAX_CALLS), calls, strict=False)]
+
+
+def write_call(call: ToolCall, tool_format: ToolFormat) -> str:
+    if tool_format == "hermes":
+        content = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+        return f"{_OPEN}\n{content}\n{_CLOSE}"
+    if tool_format == "qwen3_xml":
+        body = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in call.arguments.items())
+        return f"{_OPEN}\n<function={call.name}>\n{body}</function>\n{_CLOSE}"
+    values = {name: f"\n{text}\n" if "\n" in (text := str(value)) else text for name, value in call.arguments.items()}
+    body = "".join(values.values() if len(values) == 1 else (f"<{n}>{value}</{n}>" for n, value in values.items()))
+    return f"<{call.name}>{body}</{call.name}>"
+
+
+def as_api_messages(messages: Messages) -> list[dict[str, Any]]:
+    """A conversation as an OpenAI-compatible API takes it: calls stand beside the text, and results name their call."""
+    converted: list[dict[str, Any]] = []
+    unanswered: list[str] = []
+    for number, message in enumerate(messages):
+        own: dict[str, Any] = dict(message)
+        if message["role"] == "assistant" and (calls := read_calls(message["content"], "hermes", {})):
+            unanswered = [f"call{number:03}{at:02}" for at in range(len(calls))]
+            functions = ({"name": call.name or "unreadable", "arguments": json.dumps(call.arguments)} for call in calls)
+            pairs = zip(unanswered, functions, strict=True)
+            own["tool_calls"] = [{"id": name, "type": "function", "function": each} for name, each in pairs]
+            own["content"] = message["content"].partition(_OPEN)[0].strip() or None
+        elif message["role"] == "tool":
+            own = {**own, "tool_call_id": unanswered.pop(0)} if unanswered else {**own, "role": "user"}
+        converted.append(own)
+    return converted
+
+
+def _text_calls(text: str, parameters: Mapping[str, Sequence[str]]) -> Iterator[ToolCall]:
+    at, opening = 0, re.compile(f"<({'|'.join(map(re.escape, parameters))})( ?/)?>")
+    while found := opening.search(text, at):
+        name, at = found[1], found.end()
+        if found[2]:
+            yield ToolCall(name)
+        elif (end := text.find(f"</{name}>", at)) < 0:
+            yield ToolCall(name, problem=f"the call is not closed with </{name}>")
+            return
+        else:
+            body, at = text[at:end], end
+            if parameters[name] and body.lstrip().startswith(tuple(f"<{each}>" for each in parameters[name])):
+                yield ToolCall(name, dict(_tagged(body, rf"<({'|'.join(parameters[name])})>", "</{}>")))
+            else:
+                yield ToolCall(name, dict.fromkeys(parameters[name][: bool(body.strip())], _unwrapped(body)))
+
+
+def _native_calls(text: str) -> Iterator[ToolCall]:
+    """Reads either native format, since a reply's own text shows which it is in."""
+    at = 0
+    while (at := text.find(_OPEN, at)) >= 0:
+        at = _SPACE.match(text, at + len(_OPEN)).end()  # type: ignore[union-attr]
+        if not (function := _FUNCTION.match(text, at)):
+            try:
+                content, at = json.JSONDecoder().raw_decode(text, at)
+                yield _json_call(content)
+            except (ValueError, RecursionError) as error:
+                yield ToolCall("", problem=f"the call is not valid JSON: {getattr(error, 'msg', error)}")
+        elif (end := text.find("</function>", at)) < 0:
+            yield ToolCall(function[1], problem="the call is not closed with </function>")
+            return
+        else:
+            yield ToolCall(function[1], dict(_tagged(text[at:end], r"<parameter=(\w++)>", "</parameter>")))
+            at = end
+
+
+_SPACE, _FUNCTION = re.compile(r"\s*"), re.compile(r"<function=([\w-]++)>")
+
+
+def _json_call(content: Any) -> ToolCall:
+    name, arguments = (content.get("name"), content.get("arguments") or {}) if isinstance(content, dict) else (0, 0)
+    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        return ToolCall("", problem='expected an object with a "name" and an object of "arguments"')
+    return ToolCall(name, arguments)
+
+
+def _tagged(body: str, opening: str, closing: str) -> Iterator[tuple[str, str]]:
+    """Yields the name and the text of each tagged value. `closing` is formatted with the name."""
+    at, pattern = 0, re.compile(opening)
+    while (found := pattern.search(body, at)) and (at := body.find(closing.format(found[1]), found.end())) >= 0:
+        yield found[1], _unwrapped(body[found.end() : at])
+
+
+def _unwrapped(value: str) -> str:
+    """A value may begin on the line after its tag, and end on the line before the closing one."""
+    return value.removeprefix("\n").removesuffix("\n")

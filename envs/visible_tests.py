@@ -1,0 +1,58 @@
+"""Runs the tests that an agent may see: those in its working copy, and a task's cases that are not held back."""
+
+import shlex
+
+from repairgym.sandbox import Session
+from repairgym.tasks import AssertTests, CommandTests, JunitTests, PytestTests, StdioTests, Task, Verdict
+
+_MAX_QUOTED = 600
+_NONE = "This task has no visible tests."
+
+
+def run_visible_tests(session: Session) -> str:
+    task, tests = session.task, session.task.tests
+    if isinstance(tests, PytestTests):
+        files = dict.fromkeys(path for name in tests.listed if (path := name.partition("::")[0]) in session.sources)
+        held_back = {name.partition("::")[0] for name in tests.held_back}
+        options = ["-q", "--tb=short", "--maxfail=3", "--no-header", "-p", "no:cacheprovider", *tests.options]
+        paths = [f"./{path}" for path in files if path not in held_back]
+        result = session.run(shlex.join(["python3", "-m", "pytest", *options, *paths]))
+        return _NONE if result.exit_code == 5 else result.describe()
+    if isinstance(tests, CommandTests):
+        return session.run(tests.command if isinstance(tests.command, str) else shlex.join(tests.command)).describe()
+    if (visible := _without_hidden_tests(task)) is None:
+        return _NONE
+    verdict = session.grade(visible)
+    return "The tests pass." if verdict.status == "passed" else describe_failure(visible, verdict)
+
+
+def describe_failure(task: Task, verdict: Verdict) -> str:
+    """Quotes the first failing test that is not held back."""
+    failing = [(n, test) for n, test in enumerate(verdict.tests) if test.status not in ("passed", "not_run")]
+    failed = next(((n, test) for n, test in failing if test.name not in task.tests.held_back), None)
+    if failing and failed is None:
+        return "A test that is held back fails."
+    if failed is None:
+        return f"The code gets {verdict.status.replace('_', ' ')}. {verdict.message[:_MAX_QUOTED]}".strip()
+    number, test = failed
+    case = test.name
+    if isinstance(task.tests, StdioTests):
+        case = f"the input {task.tests.cases[number].input!r}"
+    elif isinstance(task.tests, AssertTests):
+        case = task.tests.cases[number]
+    outcome = test.message[:_MAX_QUOTED] or test.status.replace("_", " ")
+    return f"This test fails:\n{case[:_MAX_QUOTED]}\n{outcome}"
+
+
+def _without_hidden_tests(task: Task) -> Task | None:
+    """The task with only its visible tests, or None if it has none. JUnit tests that the task brings are hidden."""
+    tests, held_back = task.tests, set(task.tests.held_back)
+    visible: dict[str, object]
+    if isinstance(tests, StdioTests | AssertTests):
+        visible = {"cases": tuple(case for number, case in enumerate(tests.cases) if str(number) not in held_back)}
+    elif isinstance(tests, JunitTests) and not (tests.files or tests.patch or held_back):
+        return task
+    else:
+        return None
+    own = tests.model_copy(update={**visible, "held_back": ()})
+    return task.model_copy(update={"tests": own}) if visible["cases"] else None

@@ -1,0 +1,133 @@
+"""Agents through the command line: `eval`, `train` and the report's data, and mini-swe-agent in our sessions."""
+
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import yaml
+
+from repairgym.jobs.report.sources import read_runs
+from repairgym.tasks import Task, save_tasks
+from support import ONE_THREAD, read_lines, run_command
+
+pytestmark = pytest.mark.slow
+MANUAL = (Path(__file__).parents[2] / "docs/agents.md").read_text()
+FILES = {"main.py": "from a import a\nfrom b import b\n", "a.py": "a = 0\n", "b.py": "b = 0\n"}
+REFERENCE = {"a.py": "a = 1\n", "b.py": "b = 2\n"}
+TESTS = {"kind": "asserts", "cases": ["assert a == 1", "assert b == 2"]}
+COMMANDS = ["echo a = 1 > a.py", "echo b = 2 > b.py"]
+
+
+class Model(BaseHTTPRequestHandler):
+    """Repairs the task `easy` in two turns and submits. With any other task, it lists the files for ever."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        turn = sum(message["role"] == "assistant" for message in request["messages"])
+        command = [*COMMANDS, ""][turn] if "easy" in str(request["messages"]) else "ls"
+        name, arguments = ("shell", {"command": command}) if command else ("submit", {})
+        call = {"id": "c", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+        native, text = {"content": None, "tool_calls": [call]}, {"content": f"<{name}>{command}</{name}>"}
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps({"choices": [{"message": native if "tools" in request else text}]}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Model) as started:
+        started.requests, started.url = [], f"http://127.0.0.1:{started.server_port}/v1"
+        threading.Thread(target=started.serve_forever).start()
+        yield started
+        started.shutdown()
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("REPAIRGYM_CACHE", str(tmp_path / "cache"))
+    for file, names in {"tasks.jsonl": ["easy", "hard", "recorded"], "held.jsonl": ["held"]}.items():
+        tasks = [Task(id=name, description=name, files=FILES, reference=REFERENCE, tests=TESTS) for name in names]
+        save_tasks(tmp_path / file, tasks)
+    return tmp_path
+
+
+@pytest.fixture
+def trajectory(project, monkeypatch):
+    """What mini-swe-agent saves after it has run, with the manual's settings and a scripted model."""
+    monkeypatch.setenv("MSWEA_GLOBAL_CONFIG_DIR", str(project / "settings"))
+    from minisweagent.agents.default import DefaultAgent
+    from minisweagent.environments import get_environment
+    from minisweagent.models.test_models import DeterministicModel, make_output
+
+    settings = yaml.safe_load(re.search(r"```yaml\n(environment:.*?)```", MANUAL, re.S)[1])["environment"]
+    environment = get_environment(settings | {"task_id": "recorded"})
+    commands = [*COMMANDS, "git diff --stat", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"]
+    model = DeterministicModel(outputs=[make_output("Next.", [{"command": each}], cost=0) for each in commands])
+    path = project / "trajectories/recorded/recorded.traj.json"
+    DefaultAgent(model, environment, system_template="Repair.", instance_template="{{task}}", output_path=path).run(
+        "Go"
+    )
+    environment.cleanup()
+    return path
+
+
+def test_mini_swe_agent_submits_the_diff_of_a_session(trajectory):
+    saved = json.loads(trajectory.read_text())
+    assert "2 files changed" in saved["messages"][-3]["content"]
+    assert saved["info"]["exit_status"] == "Submitted"
+    assert re.findall(r"(?m)^\+(\w.*)", saved["info"]["submission"]) == ["a = 1", "b = 2"]
+
+
+def test_an_endpoint_is_evaluated_with_its_own_tool_calls(project, server):
+    options = ["--endpoint", server.url, "--tool-format", "hermes", "--max-turns", 4, "--out", "out"]
+    result = run_command("eval", "m", "tasks.jsonl", *options)
+    assert result.returncode == 0, result.stderr
+    assert json.loads((project / "out/summary.json").read_text())["pass_at_1"] == pytest.approx(1 / 3)
+    *_, call, answer = next(
+        each["messages"] for each in server.requests if "main.py" in each["messages"][-1]["content"]
+    )
+    assert (answer["role"], answer["tool_call_id"]) == ("tool", call["tool_calls"][0]["id"])
+    [run] = read_runs(["out"], 10).values()
+    episodes = {sample.task_id: (sample.status, sample.ending, len(sample.turns)) for sample in run.samples}
+    assert (episodes["easy"], episodes["hard"][1:]) == (("passed", "done", 3), ("max_turns", 4))
+
+
+def test_an_agent_imitates_three_sources_and_is_then_trained_on_its_own_episodes(
+    project, server, trajectory, tiny_model
+):
+    sources = {"file": "trajectories", "teacher": {"endpoint": server.url, "model": "m"}, "references": True}
+    recipe = {
+        "model": str(tiny_model),
+        "run_dir": "run",
+        "tasks": {"train": "tasks.jsonl", "held_out": "held.jsonl"},
+        "env": {"agent": {}, "template": "{{ description }}", "max_turns": 6, "max_reply_tokens": 64},
+        "cluster": {"dashboard": False},
+        "rollout": {"backend": "transformers", **ONE_THREAD},
+        "learner": ONE_THREAD,
+        "stages": [
+            {"kind": "demonstrations", **sources},
+            {"kind": "sft", "steps": 40, "batch_tasks": 3, "lr": 5e-3},
+            {"kind": "grpo", "steps": 2, "batch_tasks": 2, "group_size": 4},
+        ],
+    }
+    (project / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    result = run_command("train", "recipe.yaml")
+    assert result.returncode == 0, result.stderr
+    found = json.loads((project / "run/stages/demonstrations/result.json").read_text())["sources"]
+    counts = {name: (source["offered"], source["kept"]) for name, source in found.items()}
+    assert counts == {"file": (1, 1), "teacher": (3, 1), "references": (1, 1)}
+    steps = [row for row in read_lines(project / "run/metrics.jsonl") if row["stage"] == "grpo"]
+    assert len(steps) == 2
+    assert all(row["turns"] > 1 and row["logprob_gap"] < 1e-3 for row in steps)
+    [run] = read_runs(["run"], 100).values()
+    assert all(sample.turns and sample.ending for sample in run.samples if sample.stage == "grpo")
+    assert {sample.source for sample in run.samples if sample.stage == "grpo"} == {"training", "held out"}
