@@ -39,3 +39,6 @@ bench-%: setup
 
 bench-executor: setup
 	$(BIN)/python benchmarks/executor.py $(REPAIRGYM_DATA)/humanevalpack $(addprefix --image=,$(REPAIRGYM_TEST_IMAGE)) $(ARGS)
+
+bench-sessions: setup
+	$(BIN)/python benchmarks/sessions.py $(addprefix --image=,$(REPAIRGYM_TEST_IMAGE)) $(ARGS)
