@@ -7,4 +7,4 @@ from repairgym.sandbox.environments import Environments, Prepared
 from repairgym.sandbox.grader import LOOK_AHEAD, LocalGrader
 from repairgym.sandbox.program import Program, ProgramRun
 from repairgym.sandbox.requirements import Requirements
-from repairgym.sandbox.session import Session, SessionLimits, clipped
+from repairgym.sandbox.session import CommandResult, Session, SessionLimits, clipped

@@ -65,7 +65,7 @@ class CommandResult:
 
 
 class Session:
-    """A task's working copy in a container of its own. One thread at a time may use it.
+    """A task's working copy in a container of its own. It runs one command at a time.
 
     Each command gets a new shell, and its processes end with it, so an idle session uses no processor time. A method
     raises ContainerError if the container has died, which is never the commands' doing.
@@ -74,7 +74,7 @@ class Session:
     def __init__(self, task: Task, limits: SessionLimits, sessions: "Sessions") -> None:
         self.task, self.limits, self._sessions = task, limits, sessions
         self.sources = task.sources(sessions.environments.prepare(task).tree)
-        self._seconds_used, self._bytes_added = 0.0, 0
+        self._seconds_used, self._bytes_added, self._lock = 0.0, 0, threading.RLock()
         # A test that is held back may be in the repository's own files. Replacing those hides the mounted ones too.
         hidden = dict.fromkeys(path for name in task.tests.held_back if (path := name.split("::")[0]) in self.sources)
         emptied = task.model_copy(update={"files": task.files | dict.fromkeys(hidden, "")})
@@ -160,19 +160,21 @@ class Session:
         return verdict.or_raise(task)
 
     def close(self) -> None:
-        if (container := self._container) is not None:
-            self._container = None
+        with self._lock:
+            container, self._container = self._container, None
+        if container is not None:
             self._sessions.give_back(self._spec, container)
 
     def _send(self, command: Command) -> Outcome:
-        if self._container is None:
-            raise ContainerError("the session is closed")
-        try:
-            return self._container.run(command)
-        except ContainerError:
-            self._container.is_clean = False
-            self.close()
-            raise
+        with self._lock:
+            if self._container is None:
+                raise ContainerError("the session is closed")
+            try:
+                return self._container.run(command)
+            except ContainerError:
+                self._container.is_clean = False
+                self.close()
+                raise
 
     def _checked(self, result: CommandResult) -> str:
         if result.exit_code != 0:

@@ -21,6 +21,7 @@ from repairgym.jobs.api.config import TOKEN_VARIABLE, ServiceConfig
 from repairgym.jobs.api.gate import TRY_AGAIN, Gate, digest, refusal
 from repairgym.jobs.api.peers import peer_routes
 from repairgym.jobs.api.routes import own_routes
+from repairgym.jobs.api.sessions import session_routes
 from repairgym.jobs.console import say
 
 
@@ -41,6 +42,7 @@ class Api:
         release = version("repairgym")
         app = FastAPI(title="RepairGym", version=release, default_response_class=_AsciiResponse, redoc_url=None)
         app.include_router(own_routes(self._backend))
+        app.include_router(session_routes(self._backend))
         app.include_router(peer_routes(self._backend))
         app.add_middleware(Gate, config=self._backend.config, token_digest=self._token_digest)
         for kind in (RequestValidationError, InputError, InfrastructureError, ClusterError):

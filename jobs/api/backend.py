@@ -8,11 +8,12 @@ from typing import TypeVar
 
 from repairgym.actors import Executor, FrozenWorker
 from repairgym.actors.executor.actor import ExecutorPool, affinity, scaler_for
+from repairgym.actors.executor.sessions import SessionHost
 from repairgym.actors.rollout.actor import frozen_pool
 from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.cluster.calls import Call, fetch
 from repairgym.cluster.placement import Reservation
-from repairgym.cluster.plan import make_plan, node_resources
+from repairgym.cluster.plan import Allocation, make_plan, node_resources
 from repairgym.cluster.pool import Pool
 from repairgym.common import InfrastructureError, InputError, local_copy
 from repairgym.common.schema import suggest
@@ -46,6 +47,8 @@ class Backend:
             stack.enter_context(closing(scaler_for(config.executor, RUN_NAME))).follow(executors)
             for role, model in config.models.items():
                 self._pools[role] = stack.enter_context(closing(frozen_pool(model, self.envs[role], plan[role])))
+            if config.max_sessions:
+                self._pools["agent"] = stack.enter_context(closing(_session_pool(config, plan["agent"])))
             if self.cards:
                 self._pools["scorer"] = stack.enter_context(closing(scorer_pool(config.scorer, plan["scorer"])))
             for role, pool in self._pools.items():
@@ -58,6 +61,9 @@ class Backend:
         for pool in self._pools.values():
             if pool.failure is not None:
                 raise pool.failure
+
+    def pool(self, role: str) -> Pool:
+        return self._pools[role]
 
     def require(self, role: str) -> None:
         if role not in self._pools:
@@ -106,3 +112,9 @@ class Backend:
             if value > ours[name]:
                 raise InputError(f"limits.{name}: the server allows at most {ours[name]:g}")
         return Limits.model_validate({name: min(asked[name], ours[name]) for name in asked})
+
+
+def _session_pool(config: ServiceConfig, allocation: Allocation) -> Pool:
+    sandbox = config.executor.model_copy(update={"sessions": config.max_sessions, "slots": config.max_sessions})
+    deadline, calls = config.executor.deadline_seconds, config.max_sessions + 1
+    return Pool(allocation, SessionHost, (sandbox,), deadline=deadline, max_concurrency=calls, fatal=(InputError,))

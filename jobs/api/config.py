@@ -1,11 +1,14 @@
 """Settings of the API."""
 
+from dataclasses import replace
+
 from pydantic import Field
 
 from repairgym.actors import ExecutorConfig, FrozenModel, ScorerConfig
 from repairgym.cluster.plan import Demand
 from repairgym.common.schema import Record
 from repairgym.envs import Editing
+from repairgym.sandbox import SessionLimits
 from repairgym.tasks import Limits
 
 TOKEN_VARIABLE = "REPAIRGYM_TOKEN"
@@ -40,6 +43,11 @@ class ServiceConfig(Record):
     """The most requests in progress at a time. More are answered with 504."""
     queue_seconds: float = Field(default=15, gt=0)
     """A test that has not begun by then is answered with 504, before verl's client gives up at 30 s."""
+    max_sessions: int = Field(default=0, ge=0)
+    """The most sessions that are open at a time. With 0, the server has none."""
+    session: SessionLimits = SessionLimits()
+    session_idle_seconds: float = Field(default=600, gt=0)
+    """A session that gets no request for this long is closed."""
     wait_seconds: float = Field(default=0, ge=0)
     """How long to wait for an autoscaler to bring nodes."""
 
@@ -53,4 +61,5 @@ class ServiceConfig(Record):
         pools = {role: model.rollout for role, model in self.models.items()}
         scorers = {"scorer": self.scorer} if self.sequence_reward or self.line_reward else {}
         others = [Demand(role, pool.workers, pool.cpus, pool.gpus) for role, pool in [*pools.items(), *scorers.items()]]  # type: ignore[attr-defined]
-        return [self.executor.demand, *others]
+        sessions = [replace(self.executor.demand, role="agent", cpus=None)] if self.max_sessions else []
+        return [self.executor.demand, *sessions, *others]

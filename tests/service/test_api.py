@@ -30,6 +30,7 @@ def hub(tiny_model, tmp_path_factory):
         for kind in ("sequence_reward", "line_reward"):
             options += [f"--{kind.replace('_', '-')}", random_reward_model(tiny_model, hub.home / kind, kind)]
         settings = ["executor.slots=2", "max_requests=8", "queue_seconds=2", "max_body_mb=1", "max_reply_tokens=8"]
+        settings += ["max_sessions=2", "session_idle_seconds=8", "session.max_seconds=3"]
         server = hub.start(
             *COMMAND, "serve", *options, *settings, "limits.memory_mb=256", "max_prompt_tokens=600", "upload_seconds=5"
         )
@@ -62,6 +63,28 @@ def test_repairs_are_graded_in_every_form(post):
     task = load_tasks("builtin:micro:5")[3]
     assert post("/v1/grade", task_id=task.id, files=task.reference)["status"] == "passed"
     assert "/v1/coffee-eval" in http().get(f"{URL}/openapi.json").json()["paths"]
+
+
+def test_a_session_keeps_its_files_within_the_servers_bounds(post):
+    def request(method, route):
+        return http().request(method, URL + route, headers={"Authorization": f"Bearer {SECRET}"}, timeout=60)
+
+    post("/v1/sessions", 401, token="wrong", task=ADD)
+    post("/v1/sessions", 422, task=ADD | {"image": "debian"})
+    first, second = (f"/v1/sessions/{post('/v1/sessions', task=ADD)['session']}" for _ in range(2))
+    assert "all 2 sessions" in post("/v1/sessions", 504, task=ADD)["detail"]
+    post(f"{first}/run", command="cat > main.py", stdin=FIXED)
+    assert post(f"{second}/run", command="echo 1 | python3 main.py")["output"] == "0\n"
+    post(f"{first}/run", 422, command="true", seconds=61)
+    stopped = post(f"{first}/run", command="sleep 9")
+    assert (stopped["exit_code"], stopped["limit"], stopped["spent"]) == (None, "timeout", "max_seconds")
+    post(f"{first}/run", 409, command="true")
+    assert post("/v1/grade", task=ADD, **request("GET", f"{first}/diff").json())["status"] == "passed"
+    assert request("DELETE", first).status_code == 200
+    post(f"{first}/run", 404, command="true")
+    post("/v1/sessions", task=ADD)
+    wait_for(lambda: post("/v1/sessions", None, task=ADD) == 200, 30)  # The second has expired.
+    post(f"{second}/run", 404, command="true")
 
 
 @pytest.mark.parametrize(
