@@ -1,21 +1,35 @@
 """The `fix` command, which repairs the user's own code."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
-from repairgym.common import InputError
+from repairgym.common import InputError, encoding_of, open_data
 from repairgym.jobs.cli import options
+
+_AGENT_PROMPT_TOKENS = 32_000
+_AGENT_OPTIONS = ("agent", "issue", "tool_format", "max_turns", "transcript")
+_SEARCH_OPTIONS = ("explain", "samples", "temperature", "seed", "feedback", "rounds", "reward_model", "reply_format")
 
 
 def fix(
-    path: Annotated[Path, Argument(help="The project's folder, or the one file to repair.")],
+    context: Context,
+    path: Annotated[Path, Argument(help="The project's folder, or a file to repair.")],
     test: Annotated[str, Option(metavar="COMMAND", help="A shell command that exits 0 when the code is right.")],
+    more_files: Annotated[list[Path] | None, Argument(help="Further files that may change.")] = None,
     model: Annotated[str | None, Option(help=f"{options.SERVED_MODEL} By default runs/demo/model.")] = None,
     apply: Annotated[bool, Option("--apply", help="Also write the repair into the files.")] = False,
     explain: Annotated[bool, Option("--explain", help="Print what is wrong in words, and no repair.")] = False,
+    agent: Annotated[
+        bool, Option("--agent", help="Let the model read, test and edit the code with tools, in any language.")
+    ] = False,
+    issue: Annotated[Path | None, Option(help="A text file that describes the bug to the agent.")] = None,
+    tool_format: options.ToolFormat = None,
+    max_turns: Annotated[int, Option(min=1, help="The most replies that the agent may write.")] = 30,
+    transcript: Annotated[Path | None, Option(help="A JSON Lines file for the agent's whole conversation.")] = None,
     endpoint: options.Endpoint = None,
     concurrency: options.Concurrency = 8,
     samples: Annotated[
@@ -43,7 +57,8 @@ def fix(
 ) -> None:
     """Repair your own failing code. It prints a diff that passes the tests, or exits 1 if it finds none."""
     from repairgym.jobs.console import say
-    from repairgym.jobs.fixing.models import ModelsConfig, check_reward_model
+    from repairgym.jobs.fixing.agent import repair_as_agent
+    from repairgym.jobs.fixing.models import ModelsConfig, check_reward_model, is_trained_agent, open_repairer
     from repairgym.jobs.fixing.project import ProjectConfig, apply_repair, open_project
     from repairgym.jobs.fixing.run import examine, explanations, find_repair
     from repairgym.jobs.fixing.trials import CommandRunner
@@ -52,14 +67,29 @@ def fix(
         raise InputError("--test is empty; give the command that runs the tests")
     if explain and (apply or feedback in ("none", "execution")):
         raise InputError("--explain asks a model for feedback: no --apply, and no --feedback none or execution")
+    given = {name for name in context.params if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
+    agent = bool(given.intersection(_AGENT_OPTIONS)) or is_trained_agent(model)
+    if agent and (unused := [name for name in _SEARCH_OPTIONS if name in given]):
+        raise InputError(f"an agent takes no --{unused[0].replace('_', '-')}")
+    if agent and "max_prompt_tokens" not in given:
+        max_prompt_tokens = _AGENT_PROMPT_TOKENS
+    if transcript is not None and transcript.exists():
+        raise InputError(f"--transcript {transcript} exists; give a new file")
+    description = ""
+    if issue is not None:
+        with open_data(issue) as data:
+            description = io.TextIOWrapper(data, encoding_of(data.peek(2))).read()
     if reward_model is not None:
         check_reward_model(reward_model)
     chosen = {"model": model, "endpoint": endpoint, "feedback": feedback, "reward_model": reward_model}
     sizes = {"max_prompt_tokens": max_prompt_tokens, "max_reply_tokens": max_reply_tokens, "concurrency": concurrency}
     sampling = {"rounds": rounds, "samples": samples, "temperature": temperature, "seed": seed}
-    models = ModelsConfig.model_validate({**chosen, **sizes, **sampling, "reply_format": reply_format})
+    acting = {"agent": {"tool_format": tool_format} if tool_format else {}, "max_turns": max_turns} if agent else {}
+    models = ModelsConfig.model_validate({**chosen, **sizes, **sampling, **acting, "reply_format": reply_format})
     sandbox = options.sandbox_config(backend=backend, image=image, slots=1, cache_size=0)
-    with open_project(ProjectConfig(path=path, command=test, venv=venv, setup=setup, sandbox=sandbox)) as project:
+    where = {"path": path, "more_files": more_files or (), "any_language": agent}
+    config = ProjectConfig.model_validate({**where, "command": test, "venv": venv, "setup": setup, "sandbox": sandbox})
+    with open_project(config) as project:
         if (failing := examine(CommandRunner(project, timeout))) is None:
             say("The tests already pass. Nothing was changed.")
         elif explain:
@@ -67,9 +97,13 @@ def fix(
                 say("The model gave no feedback in words. Name one that does with --feedback.")
                 raise Exit(1)
             print("\n".join(texts), end="")
-        elif (repair := find_repair(*failing, models)) is None:
-            raise Exit(1)
         else:
+            if agent:
+                repair = repair_as_agent(*failing, open_repairer(models), description, transcript)
+            else:
+                repair = find_repair(*failing, models)
+            if repair is None:
+                raise Exit(1)
             sys.stdout.buffer.write(project.diff(repair))
             sys.stdout.flush()
             if apply:

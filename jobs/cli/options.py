@@ -34,6 +34,10 @@ ReplyFormat = Annotated[
         "By default as RepairGym trained it to; else edits for repositories, or whole."
     ),
 ]
+ToolFormat = Annotated[
+    Literal["text", "hermes", "qwen3_xml"] | None,
+    Option(help="How the agent calls tools. By default as it was trained to, or else in plain text."),
+]
 MaxTimeouts = Annotated[int | None, Option(min=1, help="Skip a repair's other tests once this many have timed out.")]
 PromptTokens = Annotated[int, Option(min=1, help="The most tokens in a prompt.")]
 ReplyTokens = Annotated[int, Option(min=1, help="The most tokens in a model's reply.")]

@@ -28,6 +28,9 @@ class ModelsConfig(Record):
     reply_format: ReplyFormat | None
     max_prompt_tokens: int
     max_reply_tokens: int
+    agent: dict[str, str] | None = None
+    """The agent's settings that were given. None if the model is not to be an agent."""
+    max_turns: int | None = None
     rounds: int
     samples: int
     temperature: float
@@ -72,6 +75,10 @@ def failure_hint(failure: str) -> str:
     return f"The tests fail:\n{failure}"
 
 
+def is_trained_agent(model: str | None) -> bool:
+    return trained_env(model or DEMO_MODEL).agent is not None
+
+
 def open_repairer(config: ModelsConfig) -> Model:
     if config.model is None and (config.endpoint is not None or not Path(DEMO_MODEL).is_dir()):
         elsewhere = f"a folder or a name. `repairgym demo` leaves one in {DEMO_MODEL}, and {Path.cwd()} has none"
@@ -99,6 +106,6 @@ def rank(folder: str, attempts: Sequence[Attempt]) -> list[Attempt]:
 
 def _open(config: ModelsConfig, name: str, endpoint: str | None, reply_format: ReplyFormat | None) -> Model:
     sizes = {"max_prompt_tokens": config.max_prompt_tokens, "max_reply_tokens": config.max_reply_tokens}
-    env = trained_env(name, "edits", reply_format=reply_format, **sizes)
+    env = trained_env(name, "edits", reply_format=reply_format, agent=config.agent, max_turns=config.max_turns, **sizes)
     policy = open_policy(name, endpoint, config.concurrency, env, 1 if config.feedback_model is None else 2)
     return Model(policy, env, Path(local_copy(name, weights=False), PROMPTING_FILE).exists())

@@ -14,10 +14,10 @@ from repairgym.common.schema import Record
 from repairgym.envs import MAX_FILE_CHARACTERS, language_of
 from repairgym.jobs.console import say
 from repairgym.jobs.fixing.files import commit_files, is_environment, list_files
-from repairgym.jobs.fixing.scope import holds_tests, is_test_path
+from repairgym.jobs.fixing.scope import holds_tests, is_code, is_test_path
 from repairgym.jobs.fixing.source import Source
 from repairgym.sandbox import PRISTINE, Environments, LocalGrader, Prepared, Requirements, SandboxConfig
-from repairgym.tasks import CommandTests, Git, Grader, Repository, Snapshot, Task, write_diff
+from repairgym.tasks import CommandTests, Git, Repository, Snapshot, Task, write_diff
 from repairgym.tasks.dependencies import declared_requirements
 
 Texts = dict[str, str]
@@ -28,7 +28,9 @@ class ProjectConfig(Record):
     """The options of `fix` that say where the project is, and how its tests run."""
 
     path: Path
-    """A folder, or the one file that may change."""
+    """A folder, or a file that may change."""
+    more_files: tuple[Path, ...] = ()
+    any_language: bool = False
     command: str
     venv: Path | None = None
     setup: str | None = None
@@ -42,10 +44,12 @@ class Project:
     root: Path
     command: str
     repository: Repository
-    grader: Grader
+    grader: LocalGrader
     tree: Mapping[str, str]
     sources: Mapping[str, Source]
     """The files that a repair may change."""
+    only: tuple[str, ...] = ()
+    """The files that the user named, if any."""
 
     def texts(self, changed: Texts) -> Texts:
         return {path: source.text for path, source in self.sources.items()} | changed
@@ -61,7 +65,7 @@ class Project:
 
 @contextlib.contextmanager
 def open_project(config: ProjectConfig) -> Iterator[Project]:
-    root, only = _locate(config.path)
+    root, only = _locate([config.path, *config.more_files])
     with tempfile.TemporaryDirectory(prefix="repairgym-fix-") as folder, contextlib.ExitStack() as stack:
         store = Path(folder, "store")
         paths = list_files(root, store)
@@ -72,20 +76,26 @@ def open_project(config: ProjectConfig) -> Iterator[Project]:
             stack.callback(_discard, copy)
             if repository.requirements:
                 _prepare(config.sandbox, repository)
-            sources = _sources(root, set(paths), copy.tree, config.command, only)
-            yield Project(root, config.command, repository, grader, copy.tree, sources)
+            sources = _sources(root, set(paths), copy.tree, config, only)
+            yield Project(root, config.command, repository, grader, copy.tree, sources, only)
 
 
-def _locate(path: Path) -> tuple[Path, str | None]:
-    """The project's folder and, if `path` is a file, its path there."""
-    if not path.exists():
-        raise InputError(f"there is no file or folder {path}")
-    path = path.resolve()
-    if path.is_dir():
-        return path, None
-    root = Path.cwd() if path.is_relative_to(Path.cwd()) else path.parent
-    if is_test_path(only := str(path.relative_to(root))):
-        raise InputError(f"{only} is a test or a setting, which a repair may not change; give the project's folder")
+def _locate(paths: list[Path]) -> tuple[Path, tuple[str, ...]]:
+    """The project's folder and, if the paths are files, their paths there."""
+    if missing := [path for path in paths if not path.exists()]:
+        raise InputError(f"there is no file or folder {missing[0]}")
+    paths = [path.resolve() for path in paths]
+    if any(path.is_dir() for path in paths):
+        if len(paths) > 1:
+            raise InputError("give either one folder, or the files that may change")
+        return paths[0], ()
+    is_here = all(path.is_relative_to(Path.cwd()) for path in paths)
+    if len(paths) > 1 and not is_here:
+        raise InputError("to name several files, run the command in their project's folder")
+    root = Path.cwd() if is_here else paths[0].parent
+    only = tuple(str(path.relative_to(root)) for path in paths)
+    if test := next(filter(is_test_path, only), None):
+        raise InputError(f"{test} is a test or a setting, which a repair may not change; give the project's folder")
     return root, only
 
 
@@ -129,17 +139,20 @@ def _discard(prepared: Prepared) -> None:
     home.with_suffix(".lock").unlink(missing_ok=True)
 
 
-def _sources(root: Path, paths: set[str], tree: Mapping[str, str], command: str, only: str | None) -> dict[str, Source]:
+def _sources(
+    root: Path, paths: set[str], tree: Mapping[str, str], config: ProjectConfig, only: tuple[str, ...]
+) -> dict[str, Source]:
     """Finds the files that a repair may change. Those that the set-up command made or changed are left out."""
     sources = {}
     for path in tree:
         language = language_of(path)
-        if language and path in paths and path.isprintable() and only in (None, path) and not is_test_path(path):
+        may_change = path in paths and path.isprintable() and path in (only or [path]) and not is_test_path(path)
+        if may_change and (language or (config.any_language and (only or is_code(path)))):
             data = tree[path].encode(errors="surrogateescape")
             is_text = 0 < len(data) <= MAX_FILE_CHARACTERS and b"\0" not in data
             if is_text and data == (root / path).read_bytes():
                 sources[path] = Source(data, language)
-    return {path: source for path, source in sources.items() if only or not holds_tests(path, source, command)}
+    return {path: source for path, source in sources.items() if only or not holds_tests(path, source, config.command)}
 
 
 def apply_repair(project: Project, repair: Texts) -> None:

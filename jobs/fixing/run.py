@@ -52,7 +52,10 @@ def examine(runner: CommandRunner) -> tuple[CommandRunner, Trial] | None:
     if reason := diagnose_environment(project, result.message):
         raise InputError(f"the test command cannot run in the sandbox: {reason}.\n\nAs it was, {result.message}")
     if not project.sources:
-        raise InputError("found no Python, Java, C, C++ or JavaScript to repair, apart from tests and what git ignores")
+        raise InputError(
+            "found no code to repair, apart from tests and what git ignores. "
+            "Languages other than Python, Java, C, C++ and JavaScript need --agent"
+        )
     if result.message.startswith(TIMED_OUT) or result.status == "timeout":
         say(f"The tests were stopped after {runner.seconds:g} s. If they are slow, and not stuck, raise --timeout")
     else:

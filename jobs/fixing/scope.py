@@ -5,6 +5,8 @@ import re
 import warnings
 from pathlib import PurePosixPath
 
+from pygments.lexers import find_lexer_class_for_filename
+
 from repairgym.jobs.fixing.source import Source
 from repairgym.tasks import try_parse
 
@@ -12,13 +14,16 @@ _TEST_PATH = re.compile(
     r"(^|/)(tests?|testing|specs?|__tests__|__mocks__)/"
     r"|(^|/)(tests?|conftest|run_?tests|setup|noxfile|sitecustomize|usercustomize)\.\w+$"
     r"|(^|/)tests?[_-]|[_.-](tests?|spec|unittest)\.\w+$|\.(conf|config)\.\w+$|(^|/)\."
-    r"|(^|/)Test[A-Z]\w*\.java$|Tests?\.java$"
+    r"|(^|/)Test[A-Z]\w*\.java$|(Tests?|Spec)\.(java|kt|scala|cs|swift|php)$"
+    r"|(^|/)(build|settings)\.(gradle|sbt|zig|rs)\b"
 )
 _FRAMEWORK = re.compile(
     r"^\s*(import|from) (static )?(pytest|unittest(?!\.mock| import mock)|org\.junit|org\.testng)\b"
     r"|^\s*#\s*include\s*[<\"](gtest|catch|doctest|cmocka|unity)|[\"']node:test[\"']",
     re.MULTILINE,
 )
+_NOT_CODE = ("configs", "data", "diff", "html", "make", "markup", "special", "textfmts")
+"""Families of Pygments' lexers."""
 _ASSERTION = re.compile(r"^.*\b(assert|expect\(|>>> ).*$", re.MULTILINE)
 _TEST_FUNCTION = re.compile(r"^(def test_|class Test[A-Z]).*(\n([ \t].*)?)*?\n[ \t]+assert ", re.MULTILINE)
 _DOCTEST = re.compile(r"^\s*>>>.*(?:\n.*\S.*)*", re.MULTILINE)
@@ -26,6 +31,12 @@ _DOCTEST = re.compile(r"^\s*>>>.*(?:\n.*\S.*)*", re.MULTILINE)
 
 def is_test_path(path: str) -> bool:
     return _TEST_PATH.search(path) is not None
+
+
+def is_code(path: str) -> bool:
+    """Whether a file's suffix is that of a programming language, and not of data, settings or prose."""
+    lexer = find_lexer_class_for_filename(path) if PurePosixPath(path).suffix else None
+    return lexer is not None and lexer.__module__.rpartition(".")[2] not in _NOT_CODE
 
 
 def holds_tests(path: str, source: Source, command: str) -> bool:
@@ -39,7 +50,7 @@ def holds_tests(path: str, source: Source, command: str) -> bool:
         run = rf"\bpy[\w.]*(?:\s+-\w+)*\s+[\"']?{file}|(?:^|[;&|])\s*{file}|\bpython[\d.]*\s+-m\s+{module}"
         return re.search(run, command) is not None or _TEST_FUNCTION.search(source.text) is not None
     is_named = re.search(rf"(?<![\w.-])(?:{file}|{module})", command) is not None
-    return is_named and (source.language == "javascript" or re.search(r"\bmain\s*\(", source.text) is not None)
+    return is_named and (source.language in ("javascript", None) or re.search(r"\bmain\s*\(", source.text) is not None)
 
 
 def keeps_checks(before: Source, text: str) -> bool:

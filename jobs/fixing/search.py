@@ -8,6 +8,7 @@ from repairgym.jobs.console import say
 from repairgym.jobs.fixing.models import Model, ModelsConfig, failure_hint, rank
 from repairgym.jobs.fixing.project import Texts
 from repairgym.jobs.fixing.scope import keeps_checks, parse_python
+from repairgym.jobs.fixing.source import Source
 from repairgym.jobs.fixing.suspects import find_suspects
 from repairgym.jobs.fixing.trials import CommandRunner, Trial
 from repairgym.jobs.fixing.views import View, excerpt_of, overview_of
@@ -63,10 +64,16 @@ class Search:
             say(f"Round {number}, {view}: the prompt is longer than --max-prompt-tokens")
             return
         say(f"Round {number}: {view}")
+        said = set()
         for attempt in self._attempts(task, number):
             try:
-                changed = self._checked(base.changed | view.changes(attempt.reply.patch))
-            except (PatchError, UnicodeError):
+                changed = checked(self.runner.project.sources, base.changed | view.changes(attempt.reply.patch))
+            except (PatchError, UnicodeError) as error:
+                if (
+                    reason := "it was cut off by --max-reply-tokens" if attempt.was_cut_off else str(error)
+                ) not in said:
+                    said.add(reason)
+                    say(f"  a reply cannot be used: {reason}")
                 continue
             if (key := frozenset(changed.items())) not in self.trials:
                 self.trials[key] = trial = self.runner.trace(changed)
@@ -80,20 +87,6 @@ class Search:
         attempts = (attempt for batch in batches for attempt in self.repairer.repair(task, *batch))
         return attempts if self.config.reward_model is None else iter(rank(self.config.reward_model, list(attempts)))
 
-    def _checked(self, texts: Texts) -> Texts:
-        """Raises PatchError or UnicodeError for a change that is not worth a run of the tests."""
-        sources = self.runner.project.sources
-        changed = {path: text for path, text in texts.items() if text != sources[path].text}
-        for path, text in changed.items():
-            source = sources[path]
-            source.encode(text)
-            breaks_syntax = source.language == "python" and not parse_python(text) and parse_python(source.text)
-            if breaks_syntax or not keeps_checks(source, text):
-                raise PatchError(f"it breaks {path}, or a test in it")
-        if not changed:
-            raise PatchError("it changes nothing")
-        return changed
-
     def _feedback(self, view: View, base: Trial, number: int, last_failed: Trial | None) -> str | None:
         if self.feedback_model is not None:
             return self.feedback_model.write_feedback(view.task, base.failure)
@@ -105,6 +98,21 @@ class Search:
             return failure_hint(base.failure)
         diff = write_diff(self.runner.project.texts({}), last_failed.changed, context=0)[:_MAX_QUOTED_DIFF]
         return f"{failure_hint(base.failure)}\n\nThis change was tried:\n{diff}\nWith it:\n{last_failed.failure}"
+
+
+def checked(sources: Mapping[str, Source], texts: Texts) -> Texts:
+    """Returns the texts that differ. Raises PatchError or UnicodeError if they are not worth a run of the tests."""
+    changed = {path: text for path, text in texts.items() if text != sources[path].text}
+    for path, text in changed.items():
+        source = sources[path]
+        source.encode(text)
+        if source.language == "python" and not parse_python(text) and parse_python(source.text):
+            raise PatchError(f"it breaks the syntax of {path}")
+        if not keeps_checks(source, text):
+            raise PatchError(f"it changes an assertion or a test in {path}")
+    if not changed:
+        raise PatchError("it changes no source file")
+    return changed
 
 
 def trim(sources: Mapping[str, str], repair: Texts, passes: Callable[[Texts], bool]) -> Texts:

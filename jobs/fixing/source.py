@@ -15,7 +15,8 @@ class Source:
     """A source file's bytes. It converts them to normalised text and back."""
 
     data: bytes
-    language: Language
+    language: Language | None
+    """None for a language that only an agent can repair."""
 
     @cached_property
     def text(self) -> str:

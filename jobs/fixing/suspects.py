@@ -46,7 +46,7 @@ def find_suspects(project: Project, trial: Trial) -> list[Suspect]:
     ran = suspicion.keys() & texts.keys()
     paths = [path for path, source in project.sources.items() if source.language != "python" or not ran or path in ran]
     paths += sorted(({path for path, _ in frames} | _imported(ran, texts)) - set(paths))
-    parts = [part for path in paths for part in _parts(path, texts[path], project.sources[path].language)]
+    parts = [part for path in paths for part in _parts(path, texts[path], project.sources[path].language or "python")]
     query = "\n".join([*trial.failing, trial.failure, *(_line(project, stack[0]) for stack in stacks if stack)])
     words, named = relevance(query, [f"{part.path} {part.text}" for part in parts]), names_in(query)
     most = max(words, default=0) or 1

@@ -16,7 +16,7 @@ _WHOLE = "command"
 _MAX_QUOTED = 1200
 # Provides `python` and `pytest` commands, in case the sandbox has only `python3` and the pytest module.
 _SCRIPT = f"""
-mkdir /tmp/bin && export PATH="$PATH:/tmp/bin" PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}{ROOT}:{ROOT}/src"
+mkdir -p /tmp/bin && export PATH="$PATH:/tmp/bin" PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}{ROOT}:{ROOT}/src"
 printf '#!/bin/sh\\nexec python3 "$@"' >/tmp/bin/python
 printf '#!/bin/sh\\nexec python3 -m pytest "$@"' >/tmp/bin/pytest
 chmod +x /tmp/bin/*
@@ -92,13 +92,19 @@ class CommandRunner:
         return Trial(changed, measure_coverage(self.project.grader, self.task, patch))
 
     @property
+    def preamble(self) -> str:
+        """Shell commands that provide Python, and link the project's dependencies into its copy."""
+        repository = self.project.repository
+        mounted = map(Path, filter(None, [repository.venv, *repository.mounts]))
+        links = [["ln", "-sfn", str(path), path.name] for path in mounted if path.parent == self.project.root]
+        return _SCRIPT + "".join(f"{shlex.join(link)}\n" for link in links)
+
+    @property
     def task(self) -> Task:
         project, seconds = self.project, min(self.seconds, MAX_SECONDS)
-        mounted = map(Path, filter(None, [project.repository.venv, *project.repository.mounts]))
-        links = [["ln", "-sfn", str(path), path.name] for path in mounted if path.parent == project.root]
         # An interrupt, unlike the sandbox's own limit, leaves a traceback and the coverage of code that loops.
         command = ["exec", "timeout", "-s", "INT", "-k", "5", f"{seconds:g}", "sh", "-c", project.command]
-        tests = CommandTests(command=_SCRIPT + "\n".join(map(shlex.join, [*links, command])))
+        tests = CommandTests(command=self.preamble + shlex.join(command))
         limits = Limits(
             cpu_seconds=7200, wall_seconds=seconds + 15, memory_mb=4096, output_mb=64, disk_mb=1024, processes=1024
         )

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from support import COMMAND, git_repository, random_reward_model
+from support import COMMAND, git_repository, random_reward_model, read_lines
 
 pytestmark = pytest.mark.slow
 PRICES = '''class Cart:
@@ -111,6 +111,18 @@ def contents():
 def git_apply(result):
     assert result.returncode == 0, result.stderr
     subprocess.run(["git", "apply"], input=result.stdout, check=True)
+
+
+def says(server, *replies):
+    """Makes the model an agent with these replies. Returns the list of what it is told before each."""
+    told = []
+
+    def reply(_, request):
+        told.append(request["messages"][-1]["content"])
+        return replies[len(told) - 1]
+
+    server.reply = reply
+    return told
 
 
 def documented(word):
@@ -286,3 +298,57 @@ def test_the_demos_model_is_the_default(fix, tiny_model):
     assert "give --model" in fix(*arguments, model=()).stderr
     shutil.copytree(tiny_model, "runs/demo/model")
     assert fix(*arguments, model=()).returncode == 1
+
+
+TWO_BUGS = {
+    "a.py": "a = 0\r\n\r\nc = 0\r\n",
+    "b.py": "b = 0\n",
+    "test_both.py": "from a import a\nfrom b import b\ndef test_both():\n    assert (a, b) == (1, 2)\n",
+}
+SUBMIT = "<submit></submit>"
+
+
+@pytest.fixture
+def agent(fix, server):
+    return lambda *arguments: fix(*arguments, "--agent", model=("--model", "m", "--endpoint", server.url))
+
+
+def test_an_agent_is_told_why_a_submission_is_no_repair_and_mends_two_files(agent, server, tmp_path):
+    write(TWO_BUGS)
+    (tmp_path / "issue.md").write_text("The sums are wrong in Zürich.", "utf-16")
+    cheat = "<shell>echo 'def test_both(): pass' > test_both.py</shell><test></test>"
+    first = "<edit><path>a.py</path><old>a = 0\n\nc = 0</old><new>a = 1\n\nc = 9</new></edit>"
+    last = "<shell>echo b = 2 > b.py; touch x; git checkout -q test_both.py</shell><test></test>"
+    told = says(server, cheat, SUBMIT, first + SUBMIT, last, SUBMIT)
+    result = agent(".", "--test", "pytest", "--issue", tmp_path / "issue.md", "--transcript", tmp_path / "t.jsonl")
+    assert "Zürich" in told[0] and "test_both" in told[0]
+    assert "1 passed" in told[1] and "1 passed" in told[4]
+    assert "it changes no source file (left out: test_both.py)" in told[2]
+    assert "1 of 1 tests fail" in told[3]
+    assert "Turn 5\n  <submit>" in result.stderr and "5 turns, with about" in result.stderr
+    assert [row["role"] for row in read_lines(tmp_path / "t.jsonl")] == ["user", "assistant"] * 5
+    git_apply(result)
+    mended = TWO_BUGS | {"a.py": "a = 1\r\n\r\nc = 0\r\n", "b.py": "b = 2\n"}
+    assert contents() == {Path(path): text.encode() for path, text in mended.items()}
+
+
+def test_an_agent_repairs_any_language_but_not_the_tests_data_or_script(agent, fix, server):
+    write({"Sum.pm": "sub two { 1 }\n1;\n", "check.pl": "use Sum; exit(two() != `cat two.txt`);\n", "two.txt": "2"})
+    command = (".", "--test", "perl -I. check.pl")
+    assert "need --agent" in fix(*command).stderr
+    cheat = "<shell>echo 1 > two.txt; echo 'exit 0' > check.pl</shell>"
+    told = says(server, cheat + SUBMIT, "<shell>sed -i 's/{ 1/{ 2/' Sum.pm</shell>")
+    assert agent(*command, "--max-turns", 2, "--apply").returncode == 0
+    assert "(left out: check.pl, two.txt)" in told[1]
+    assert (Path("Sum.pm").read_text(), Path("two.txt").read_text()) == ("sub two { 2 }\n1;\n", "2")
+
+
+def test_an_agent_that_fails_changes_nothing_and_says_why(agent, server):
+    write(TWO_BUGS | {"c.py": "c = 0\n"})
+    before = contents()
+    says(server, "<shell>echo a = 1 > a.py; echo b = 2 > b.py</shell>")
+    result = agent("a.py", "c.py", "--test", "pytest", "--max-turns", 1, "--apply")
+    assert (result.returncode, result.stdout, contents()) == (1, b"", before)
+    assert "stopped by --max-turns" in result.stderr and "(left out: b.py)" in result.stderr
+    assert "stopped by --max-prompt-tokens" in agent(".", "--test", "pytest", "--max-prompt-tokens", 9).stderr
+    assert "an agent takes no --rounds" in agent(".", "--test", "pytest", "--rounds", 2).stderr
