@@ -9,7 +9,7 @@ from typing import Self
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.env import Env
 from repairgym.envs.policy import Messages
-from repairgym.envs.tool_calls import ToolCall, read_calls, write_call
+from repairgym.envs.tool_calls import ToolCall, describe_in_text, read_calls, write_call
 from repairgym.envs.tools import VIEW_LINES, ToolError, call_tool, load_tools
 from repairgym.envs.visible_tests import describe_failure
 from repairgym.rewards import Attempt
@@ -18,7 +18,7 @@ from repairgym.tasks import Patch, PatchError, Reply, Task, answer_of, fence, re
 from repairgym.tasks.edits import unique_edits
 from repairgym.tasks.verdict import TestResult, Verdict
 
-AGENT_ENDINGS = ("done", "max_turns", "prompt_too_long", "max_seconds", "disk_mb")
+AGENT_ENDINGS = ("done", "max_turns", "prompt_too_long", "max_seconds", "disk_mb", "gave_up", "history_rewritten")
 _INSTRUCTION = "Fix the bug in the project. Look at its files and change them with your tools, and then submit."
 _NO_CALL = "Your reply has no tool call."
 _NO_CHANGE = Reply(None, "missing", Patch(problem="the agent changed no file"))
@@ -54,7 +54,8 @@ class AgentEnv(Env):
     def messages(self, task: Task) -> Messages:
         parts = [_INSTRUCTION]
         if self.settings.tool_format == "text":
-            parts.append("\n".join(["Call a tool by writing its tags:", *self._usages()]))
+            tools = load_tools(self.settings.tools).items()
+            parts.append(describe_in_text({name: ([*t.arguments.model_fields], t.description) for name, t in tools}))
         hint = [] if task.hint is None else [f"Feedback: {task.hint}"]
         return self.config.messages(task, "\n\n".join(filter(None, [*parts, task.description.strip(), *hint])))
 
@@ -84,12 +85,19 @@ class AgentEnv(Env):
     def reset(self, task: Task, seed: int) -> Messages:
         assert self._sandbox is not None, "an agent's environment needs `in_sandbox`"
         self._session = self._sandbox.open_session(task, self.settings)
+        self.prepare()
         if "shell" in self.settings.tools:
             self._session.start_git()
         return self.messages(task)
 
+    def prepare(self) -> None:
+        """A subclass may set up the new session here."""
+
+    def check_submission(self) -> None:
+        """A subclass may raise ToolError here, so that the agent is told why and works on."""
+
     def step(self, reply: str) -> Messages | None:
-        session, tools, results = self._open_session(), load_tools(self.settings.tools), []
+        session, tools, results = self.session, load_tools(self.settings.tools), []
         parameters = {name: list(tool.arguments.model_fields) for name, tool in tools.items()}
         calls = read_calls(answer_of(reply), self.settings.tool_format, parameters)
         self._uses["invalid"] += not calls
@@ -97,8 +105,10 @@ class AgentEnv(Env):
         for call in calls:
             try:
                 output = call_tool(tools, call, session)
+                if call.name == "submit":
+                    self.check_submission()
+                    has_submitted = True
                 self._uses[call.name] += 1
-                has_submitted = call.name == "submit"
             except ToolError as error:
                 output = f"Error: {error}."
                 self._uses["invalid"] += 1
@@ -126,7 +136,8 @@ class AgentEnv(Env):
         if self._session is not None:
             self._session.close()
 
-    def _open_session(self) -> Session:
+    @property
+    def session(self) -> Session:
         assert self._session is not None
         return self._session
 
@@ -134,11 +145,6 @@ class AgentEnv(Env):
         """Each changed line belongs to the turn since which it has been in the diff."""
         keys = filter(None, _changed_lines(split_lines(diff)))
         self._diff, self._authors = diff, {key: self._authors.get(key, self._num_turns) for key in keys}
-
-    def _usages(self) -> Iterator[str]:
-        for name, tool in load_tools(self.settings.tools).items():
-            example = ToolCall(name, {each: each.upper() for each in tool.arguments.model_fields})
-            yield f"{write_call(example, 'text')} {tool.description}"
 
 
 def _changed_lines(lines: list[str]) -> Iterator[_Line | None]:

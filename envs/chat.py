@@ -15,7 +15,7 @@ from jinja2 import TemplateError
 from repairgym.common import InputError, as_input_error, local_copy
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import RAW, Messages, Turn
-from repairgym.envs.tools import native_tools
+from repairgym.envs.tools import native_tools, split_tools
 from repairgym.rewards.tokenizer import keeps_code, load_tokenizer
 from repairgym.tasks import TAGS
 
@@ -145,7 +145,8 @@ class Chat:
 
     def _render(self, messages: Messages, *, add_generation_prompt: bool) -> str:
         options: dict[str, object] = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
-        options |= {"tools": self._tools} if self._tools else {}
+        messages, tools = split_tools(messages, self._tools)
+        options |= {"tools": tools} if tools else {}
         with as_input_error("the model's chat template refuses the prompt", TemplateError):
             return str(self._tokenizer.apply_chat_template(messages, **self._options | options))
 

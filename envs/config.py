@@ -24,6 +24,8 @@ class AgentConfig(SessionLimits):
 
     tools: tuple[str, ...] = Field(default=BUILT_IN_TOOLS, min_length=1)
     """Any of shell, view, search, edit, test and submit, and functions of your own as `module:function`."""
+    external: str | None = Field(default=None, pattern=f"^{_REFERENCE}$")
+    """An agent with its own prompts, tools and loop, as `module:function`. It reaches the policy through a proxy."""
     tool_format: ToolFormat = "text"
     """`text` suits any model. The others use the chat template's own tools, or an endpoint's tool calls."""
     unfinished: Literal["score", "mask"] = "score"
@@ -99,6 +101,8 @@ class EnvConfig(Record):
     def _suits_an_agent(self) -> Self:
         if self.agent is not None and (self.entry_point or self.reply_prefix):
             raise ValueError("agent: it cannot go with `entry_point` or `reply_prefix`; add a tool of your own instead")
+        if self.agent is not None and self.agent.external and (self.template or self.system_prompt or not self.chat):
+            raise ValueError("agent.external: it has its own prompts; remove `template`, `system_prompt` and `chat`")
         if self.agent is not None and self.agent.tool_format != "text" and not self.chat:
             raise ValueError("agent.tool_format: without `chat`, it must be `text`")
         return self

@@ -13,7 +13,7 @@ from repairgym.common import InfrastructureError, InputError
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import RAW, TOO_LONG, GenerationRequest, Turn, estimate_tokens
 from repairgym.envs.tool_calls import ToolCall, as_api_messages, write_call
-from repairgym.envs.tools import native_tools
+from repairgym.envs.tools import native_tools, split_tools
 
 _PAUSES = (0.5, 1, 2, 4)
 """The seconds to wait before each retry."""
@@ -112,8 +112,9 @@ class EndpointPolicy:
         body["max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"] = self._env.max_reply_tokens
         body = {name: value for name, value in body.items() if name not in self._refused}
         body |= {"chat_template_kwargs": self._env.chat_template_kwargs or None, "model": self._model}
-        messages: list[Any] = request.messages
-        if tools := native_tools(self._env):
+        messages: list[Any]
+        messages, tools = split_tools(request.messages, native_tools(self._env))
+        if tools:
             messages, body["tools"] = as_api_messages(messages), tools
         body |= {"prompt": "".join(each["content"] for each in messages)} if is_raw else {"messages": messages}
         return {name: value for name, value in (body | self._env.endpoint_parameters).items() if value is not None}

@@ -1,9 +1,8 @@
-"""An environment for mini-swe-agent 2, whose commands run in one of our sessions.
+"""mini-swe-agent 2 in our sessions: `SessionEnvironment` is an `environment_class`, and `run` an external agent."""
 
-Its `environment_class` is `repairgym.envs.mini_swe_agent.SessionEnvironment`.
-"""
-
+import os
 import platform
+import threading
 import weakref
 from functools import cache
 from typing import Any
@@ -12,10 +11,11 @@ from pydantic import BaseModel
 
 from repairgym.common import InputError
 from repairgym.common.schema import suggest, validating
-from repairgym.sandbox import LocalGrader, SandboxConfig, SessionLimits
+from repairgym.sandbox import LocalGrader, SandboxConfig, Session, SessionLimits
 from repairgym.tasks import Task, load_tasks
 
 SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+_IMPORTING = threading.Lock()
 
 
 class SessionEnvironmentConfig(BaseModel):
@@ -34,15 +34,13 @@ class SessionEnvironmentConfig(BaseModel):
 class SessionEnvironment:
     """Runs the agent on a task's working copy. Its submission is that copy's diff, whatever the last command prints."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, session: Session | None = None, **settings: Any) -> None:
+        """Without a session, it opens one for the task that the settings name."""
         with validating("the environment's settings"):
-            self.config = config = SessionEnvironmentConfig.model_validate(settings)
-        if (task := _tasks(config.tasks).get(config.task_id)) is None:
-            hint = suggest(config.task_id, list(_tasks(config.tasks)))
-            raise InputError(f"{config.tasks} has no task {config.task_id!r}; {hint}")
-        self.session = _sandbox(config.sandbox).open_session(task, config.limits)
-        self.cleanup = weakref.finalize(self, self.session.close)
-        self.session.start_git()
+            known = {} if session is None else {"tasks": "", "task_id": session.task.id}
+            self.config = SessionEnvironmentConfig.model_validate(known | settings)
+        self.session = session or _open_session(self.config)
+        self.cleanup = weakref.finalize(self, self.session.close if session is None else lambda: None)
 
     def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None) -> dict[str, Any]:
         from minisweagent.exceptions import LimitsExceeded, Submitted
@@ -64,6 +62,34 @@ class SessionEnvironment:
     def serialize(self) -> dict[str, Any]:
         kind = f"{__name__}.{type(self).__name__}"
         return {"info": {"config": {"environment": self.config.model_dump(mode="json"), "environment_type": kind}}}
+
+
+def run(session: Session, url: str) -> bool:
+    """Runs mini-swe-agent's default agent and model classes with its own `mini.yaml`. Returns whether it submitted."""
+    with _IMPORTING:  # Episodes start side by side, and these packages cannot be imported by two threads at once.
+        os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # Otherwise it downloads a list of prices.
+        os.environ.setdefault("MSWEA_SILENT_STARTUP", "1")
+        import litellm
+        from minisweagent.agents.default import DefaultAgent
+        from minisweagent.config import builtin_config_dir, get_config_from_spec
+        from minisweagent.models.litellm_model import LitellmModel
+
+    litellm.suppress_debug_info = True
+    config = get_config_from_spec(builtin_config_dir / "mini.yaml")
+    settings = config["model"] | {"model_name": "openai/policy", "cost_tracking": "ignore_errors"}
+    settings["model_kwargs"] = settings.get("model_kwargs", {}) | {"api_base": url, "api_key": "none", "timeout": 3600}
+    environment = SessionEnvironment(session, timeout=session.limits.command_seconds, **config["environment"])
+    agent = DefaultAgent(LitellmModel(**settings), environment, **config["agent"])
+    return bool(agent.run(session.task.description)["exit_status"] == "Submitted")
+
+
+def _open_session(config: SessionEnvironmentConfig) -> Session:
+    if (task := _tasks(config.tasks).get(config.task_id)) is None:
+        hint = suggest(config.task_id, list(_tasks(config.tasks)))
+        raise InputError(f"{config.tasks} has no task {config.task_id!r}; {hint}")
+    session = _sandbox(config.sandbox).open_session(task, config.limits)
+    session.start_git()
+    return session
 
 
 _sandbox = cache(LocalGrader)

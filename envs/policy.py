@@ -8,6 +8,8 @@ Messages = list[dict[str, str]]
 CountTokens = Callable[[Messages], int]
 RAW = "raw"
 """The role of a first message that the model is given as it stands, without its chat template."""
+TOOLS = "tools"
+"""The role of a first message whose content is the JSON schemas of the tools, in place of those of the settings."""
 _CHARACTERS_PER_TOKEN = 3
 T = TypeVar("T")
 

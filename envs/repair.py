@@ -9,6 +9,7 @@ from repairgym.common.user_code import import_object, running_user_code
 from repairgym.envs.agent import AgentEnv
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.env import Env
+from repairgym.envs.external import ExternalAgentEnv
 from repairgym.envs.policy import Messages
 from repairgym.tasks import DIVIDER, REPLACE, SEARCH, PatchError, Task, fence
 from repairgym.tasks.replies import Reply, ReplyFormat, read_reply, reasoning_of, write_reply
@@ -73,7 +74,7 @@ class RepairEnv(Env):
 def repair_env(config: EnvConfig) -> Env:
     """The environment that the settings choose: an agent's, a custom one, or else the built-in one of one turn."""
     if config.agent is not None:
-        return AgentEnv(config)
+        return ExternalAgentEnv(config) if config.agent.external else AgentEnv(config)
     if config.entry_point is None:
         return RepairEnv(config)
     kind = import_object(config.entry_point, "environment")

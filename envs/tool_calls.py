@@ -7,7 +7,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -45,6 +45,19 @@ def write_call(call: ToolCall, tool_format: ToolFormat) -> str:
     return f"<{call.name}>{body}</{call.name}>"
 
 
+def describe_in_text(tools: Mapping[str, tuple[Sequence[str], str]]) -> str:
+    """Explains the `text` format to the policy, from each tool's parameters and description."""
+    lines = ["Call a tool by writing its tags:"]
+    for name, (parameters, description) in tools.items():
+        lines.append(f"{write_call(ToolCall(name, {each: each.upper() for each in parameters}), 'text')} {description}")
+    return "\n".join(lines)
+
+
+def text_before_calls(text: str, tool_format: ToolFormat, names: Iterable[str]) -> str:
+    opening = f"<({'|'.join(map(re.escape, names))})( ?/)?>" if tool_format == "text" else _OPEN
+    return re.split(opening, text, maxsplit=1)[0].strip()
+
+
 def as_api_messages(messages: Messages) -> list[dict[str, Any]]:
     """A conversation as an OpenAI-compatible API takes it: calls stand beside the text, and results name their call."""
     converted: list[dict[str, Any]] = []
@@ -75,7 +88,7 @@ def _text_calls(text: str, parameters: Mapping[str, Sequence[str]]) -> Iterator[
         else:
             body, at = text[at:end], end
             if parameters[name] and body.lstrip().startswith(tuple(f"<{each}>" for each in parameters[name])):
-                yield ToolCall(name, dict(_tagged(body, rf"<({'|'.join(parameters[name])})>", "</{}>")))
+                yield ToolCall(name, dict(_tagged(body, rf"<({'|'.join(map(re.escape, parameters[name]))})>", "</{}>")))
             else:
                 yield ToolCall(name, dict.fromkeys(parameters[name][: bool(body.strip())], _unwrapped(body)))
 

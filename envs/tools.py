@@ -4,6 +4,7 @@ The policy is shown a tool's name, parameters and docstring, so those are writte
 """
 
 import inspect
+import json
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from repairgym.common import InputError
 from repairgym.common.schema import explain, suggest
 from repairgym.common.user_code import import_object, running_user_code
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.policy import TOOLS, Messages
 from repairgym.envs.tool_calls import ToolCall
 from repairgym.envs.visible_tests import run_visible_tests
 from repairgym.sandbox import Session
@@ -149,3 +151,8 @@ def native_tools(config: EnvConfig) -> list[dict[str, Any]] | None:
     if config.agent is None or config.agent.tool_format == "text":
         return None
     return [tool.schema for tool in load_tools(config.agent.tools).values()]
+
+
+def split_tools(messages: Messages, usual: list[dict[str, Any]] | None) -> tuple[Messages, list[dict[str, Any]] | None]:
+    """Separates a conversation from the schemas of its tools, which are the `usual` ones unless it brings its own."""
+    return (messages[1:], json.loads(messages[0]["content"])) if messages[0]["role"] == TOOLS else (messages, usual)

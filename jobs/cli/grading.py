@@ -66,10 +66,10 @@ def evaluate(
         list[str] | None,
         Option(help="A tool of the agent: shell, view, search, edit, test, submit or MODULE:FUNCTION."),
     ] = None,
-    tool_format: Annotated[
-        Literal["text", "hermes", "qwen3_xml"] | None,
-        Option(help="How the agent calls tools. By default as it was trained to, or else in plain text."),
+    external_agent: Annotated[
+        str | None, Option(metavar="MODULE:FUNCTION", help="An agent with its own prompts, tools and loop.")
     ] = None,
+    tool_format: options.ToolFormat = None,
     max_turns: Annotated[
         int | None, Option(min=1, help="The most replies in an episode. By default as the agent was trained, or 8.")
     ] = None,
@@ -112,8 +112,9 @@ def evaluate(
     settings: dict[str, object] = {"endpoint_parameters": {name: parse_yaml(text, name) for name, text in pairs}}
     settings |= {"max_prompt_tokens": max_prompt_tokens, "max_reply_tokens": max_reply_tokens, "retrieval": retrieval}
     settings |= {"entry_point": entry_point, "max_turns": max_turns}
-    if agent or tool or tool_format:
-        settings["agent"] = {key: value for key, value in {"tools": tool, "tool_format": tool_format}.items() if value}
+    acting = {"tools": tool, "tool_format": tool_format, "external": external_agent}
+    if agent or any(acting.values()):
+        settings["agent"] = {key: value for key, value in acting.items() if value}
     env = trained_env(model, "edits" if has_repository else "whole", reply_format=reply_format, **settings)
     if env.agent is not None and (as_editor or address):
         raise InputError("an agent's sessions run on this machine, and it takes no --feedback, --rounds or --address")

@@ -274,6 +274,8 @@ class Recipe(Record):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for patches, but with an `editor` there is feedback")
         if self.env.agent is not None and (misfits := features & {"candidates", "dpo", "rllib"}):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for single replies, so it cannot go with env.agent")
+        if self.env.agent is not None and self.env.agent.external and features & {"sft", "demonstrations"}:
+            raise ValueError(f"stages.{name}: an external agent is trained by RL only; run SFT in a recipe without it")
         if self.env.entry_point is not None and "rllib" in features:
             raise ValueError(f"stages.{name}: RLlib's episodes have one turn, so it takes no env.entry_point")
 

@@ -204,8 +204,8 @@ def trained_env(model: str | None, usual_format: str = "whole", **settings: obje
     given = {name: value for name, value in settings.items() if value is not None}
     if "entry_point" in (trained or {}):
         raise InputError(f"{model}/{PROMPTING_FILE}: a model may not name code to run; remove its entry_point")
-    if ":" in str(((trained or {}).get("agent") or {}).get("tools", "")):
-        raise InputError(f"{model}/{PROMPTING_FILE}: a model may not name code to run; remove its own tools")
+    if any(":" in str(((trained or {}).get("agent") or {}).get(key)) for key in ("tools", "external")):
+        raise InputError(f"{model}/{PROMPTING_FILE}: a model may not name code to run; remove its own tools or agent")
     if isinstance(agent := given.get("agent"), dict):
         given["agent"] = {**((trained or {}).get("agent") or {}), **agent}
     try:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
-from repairgym.actors.learner.objective import Step, gather
+from repairgym.actors.learner.objective import Step, concat_rows
 from repairgym.actors.learner.packing import Row
 from repairgym.actors.learner.policy_gradient import Grpo, Ppo
 from repairgym.actors.rollout.sampler import Sample
@@ -20,7 +20,7 @@ def advantages(config, rewards, bonuses=()):
     rows = [Row(group.prompt_ids, trajectory) for trajectory in group.trajectories]
     step = Step([rows], 8, 0, False, lambda _: [(rows, {"logprobs": torch.zeros(8), "values": torch.zeros(8)})], dict)
     targets = (Ppo if config.kind == "ppo" else Grpo)(config).prepare(step)
-    return gather(rows, targets.of_row)["advantages"].view(2, 4)
+    return concat_rows(rows, targets.of_row)["advantages"].view(2, 4)
 
 
 def test_reward_paid_on_a_span_is_lost_to_the_tokens_after_it():

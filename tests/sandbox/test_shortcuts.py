@@ -2,7 +2,7 @@
 
 import pytest
 
-from repairgym.jobs.evaluation.rounds import _failure as execution_feedback
+from repairgym.envs.visible_tests import describe_failure
 from repairgym.sandbox.controls import control_for
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.task import Task
@@ -257,8 +257,8 @@ def test_a_held_back_test_catches_hard_coding_and_shows_nothing_of_itself(grader
     task = task_of("main.py", BUG, {**ASSERTS, "held_back": [1]})
     verdict = grade(grader, task, repair(task, "def double(x): return 8"))
     assert (verdict.status, verdict.tests[1].message) == ("failed", "")
-    assert execution_feedback(task, verdict) == "A test that is held back fails."
-    assert "double(4)" in execution_feedback(task, grade(grader, task))
+    assert describe_failure(task, verdict) == "A test that is held back fails."
+    assert "double(4)" in describe_failure(task, grade(grader, task))
     assert (repr(task.tests), "held_back" in TASKS["apart"].model_dump_json()) == (repr(TASKS["apart"].tests), False)
     with pytest.raises(ValueError, match="'2' is neither the number of a case"):
         task_of("main.py", BUG, {**ASSERTS, "held_back": [2]})

@@ -16,6 +16,7 @@ import repairgym
 from repairgym.jobs.api.config import ServiceConfig
 from repairgym.jobs.api.peers import peer_routes
 from repairgym.jobs.api.routes import own_routes
+from repairgym.jobs.api.sessions import session_routes
 from repairgym.jobs.cli.main import app
 from repairgym.jobs.recipes.loading import shipped_recipes
 from repairgym.jobs.recipes.schema import Recipe
@@ -26,7 +27,7 @@ PYTHON = {
     "repairgym": repairgym.__all__,
     "repairgym.rewards.trainers": ["compute_score", "trl_reward"],
     "repairgym.jobs.api.app": ["build"],
-    "repairgym.envs.mini_swe_agent": ["SessionEnvironment"],
+    "repairgym.envs.mini_swe_agent": ["SessionEnvironment", "run"],
 }
 # Users read these, and do not make them.
 ATTRIBUTES = {
@@ -153,7 +154,7 @@ def _commands(path: str, command: Any) -> _Entries:
 
 def _routes() -> _Entries:
     server = FastAPI()
-    for routes in (own_routes, peer_routes):
+    for routes in (own_routes, session_routes, peer_routes):
         server.include_router(routes(None))
     document = server.openapi()
     records = document["components"]["schemas"]
