@@ -111,7 +111,7 @@ def test_the_same_holds_for_an_ordinary_user():
     root = Path(__file__).parents[2]
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o777)
-        for name in ("tasks", "sandbox", "actors"):
+        for name in ("common", "tasks", "sandbox", "rewards", "envs", "actors", "cluster"):
             shutil.copytree(root / name, f"{folder}/repairgym/{name}")
         shutil.copytree(root / "tests", f"{folder}/tests")
         shutil.copy(root / "pyproject.toml", folder)
