@@ -80,7 +80,7 @@ class EnvConfig(Record):
             return saved
         tools = [name for name in self.agent.tools if name in BUILT_IN_TOOLS]
         agent = self.agent.model_dump(include={"tool_format", "max_output_chars"}) | ({"tools": tools} if tools else {})
-        return saved | {"agent": agent, "max_turns": self.max_turns}
+        return saved | {"agent": agent} | self.model_dump(include=limits)
 
     def allows(self, num_prompt_tokens: int) -> bool:
         """The one check that a prompt fits. In later turns, the prompt is the whole conversation so far."""

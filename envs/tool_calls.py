@@ -88,7 +88,7 @@ def _text_calls(text: str, parameters: Mapping[str, Sequence[str]]) -> Iterator[
         else:
             body, at = text[at:end], end
             if parameters[name] and body.lstrip().startswith(tuple(f"<{each}>" for each in parameters[name])):
-                yield ToolCall(name, dict(_tagged(body, rf"<({'|'.join(map(re.escape, parameters[name]))})>", "</{}>")))
+                yield _tagged_call(name, body, rf"<({'|'.join(map(re.escape, parameters[name]))})>", "</{}>")
             else:
                 yield ToolCall(name, dict.fromkeys(parameters[name][: bool(body.strip())], _unwrapped(body)))
 
@@ -108,7 +108,7 @@ def _native_calls(text: str) -> Iterator[ToolCall]:
             yield ToolCall(function[1], problem="the call is not closed with </function>")
             return
         else:
-            yield ToolCall(function[1], dict(_tagged(text[at:end], r"<parameter=(\w++)>", "</parameter>")))
+            yield _tagged_call(function[1], text[function.end() : end], r"<parameter=([\w-]++)>", "</parameter>")
             at = end
 
 
@@ -123,11 +123,16 @@ def _json_call(content: Any) -> ToolCall:
     return ToolCall(name, arguments)
 
 
-def _tagged(body: str, opening: str, closing: str) -> Iterator[tuple[str, str]]:
-    """Yields the name and the text of each tagged value. `closing` is formatted with the name."""
-    at, pattern = 0, re.compile(opening)
-    while (found := pattern.search(body, at)) and (at := body.find(closing.format(found[1]), found.end())) >= 0:
-        yield found[1], _unwrapped(body[found.end() : at])
+def _tagged_call(name: str, body: str, opening: str, closing: str) -> ToolCall:
+    """Reads a body that has only tagged arguments. `closing` is formatted with an argument's name."""
+    at, pattern, arguments = 0, re.compile(rf"\s*+{opening}"), {}
+    while found := pattern.match(body, at):
+        if (end := body.find(tag := closing.format(found[1]), found.end())) < 0:
+            return ToolCall(name, problem=f"the argument {found[1]} is not closed with {tag}")
+        arguments[found[1]], at = _unwrapped(body[found.end() : end]), end + len(tag)
+    if rest := body[at:].strip():
+        return ToolCall(name, problem=f"expected the tag of an argument at {rest[:40]!r}")
+    return ToolCall(name, arguments)
 
 
 def _unwrapped(value: str) -> str:

@@ -40,7 +40,7 @@ def view(session: Session, path: str, start: int = 1) -> str:
     try:
         lines, first = split_lines(session.read(path)), max(start, 1)
     except OSError:
-        return session.run(f"ls -p -- {shlex.quote(path or '.')}").describe()
+        return session.run(f"ls -p -- {shlex.quote(path or '.')}", plain=True).describe()
     shown = lines[first - 1 : first - 1 + VIEW_LINES]
     place = f"[lines {first} to {first + len(shown) - 1} of {len(lines)}]\n" * (len(shown) < len(lines))
     return place + "".join(shown) if shown else f"The file has {len(lines)} lines."
@@ -49,12 +49,12 @@ def view(session: Session, path: str, start: int = 1) -> str:
 def search(session: Session, text: str, path: str = ".") -> str:
     """Lists the lines that contain the text, in a file or in all the files of a folder."""
     grep = f"grep -rnHIF --exclude-dir=.git -e {shlex.quote(text)} -- {shlex.quote(path)}"
-    found = session.run(f"{grep} | LC_ALL=C sort -t: -k1,1 -k2,2n", clip=False).output.split("\n")[:-1]
+    found = session.run(f"{grep} | LC_ALL=C sort -t: -k1,1 -k2,2n", plain=True).output.split("\n")[:-1]
     more = [f"and {len(found) - MAX_MATCHES} more"] * (len(found) > MAX_MATCHES)
     return "\n".join([*(line.removeprefix("./")[:200] for line in found[:MAX_MATCHES]), *more]) or "No match."
 
 
-def edit(session: Session, path: str, old: str = "", new: str = "") -> str:
+def edit(session: Session, path: str, old: str = "", *, new: str) -> str:
     """Replaces the text `old`, which must occur exactly once in the file, with `new`. Without `old`, makes a file."""
     try:
         if not old:

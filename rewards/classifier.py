@@ -36,7 +36,7 @@ class ClassifierReward:
 
     @torch.inference_mode()
     def __call__(self, attempts: Sequence[Attempt]) -> list[float]:
-        texts = [self._text(attempt) for attempt in attempts]
+        texts = [self._text(attempt).encode(errors="replace").decode() for attempt in attempts]
         scores: list[float] = []
         for start in range(0, len(texts), self._batch_size):
             inputs = self._tokenizer(

@@ -25,7 +25,8 @@ class Encoder:
         self._tokenizer = load_tokenizer(local_copy(model, weights=False))
 
     def __call__(self, texts: Sequence[str]) -> list[tuple[int, ...]]:
-        encoded = self._tokenizer(list(texts), add_special_tokens=False, verbose=False) if texts else {"input_ids": []}
+        texts = [text.encode(errors="replace").decode() for text in texts]  # A diff may quote bytes that are not UTF-8.
+        encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False) if texts else {"input_ids": []}
         return [tuple(ids) for ids in encoded["input_ids"]]
 
 

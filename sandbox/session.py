@@ -102,24 +102,27 @@ class Session:
         env: Mapping[str, str] | None = None,
         stdin: str = "",
         seconds: float | None = None,
-        clip: bool = True,
+        plain: bool = False,
     ) -> CommandResult:
-        """Runs a shell command in the task's folder. `seconds` replaces `command_seconds`."""
+        """Runs a shell command in the task's folder. `seconds` replaces `command_seconds`.
+
+        A `plain` command's output is not clipped. It gets none of the task's settings, which could add to its output.
+        """
         command = f"cd {shlex.quote(folder)} || exit; {command}" if folder else command
         if len(command.encode(errors="replace")) > MAX_COMMAND_BYTES or "\0" in command:
             return CommandResult(f"A command may have at most {MAX_COMMAND_BYTES} bytes, and no null byte.", 126)
         tests, limits = self.task.tests, self.limits
         # The working copy must win over any installed version of the project.
         start = f"export PYTHONPATH={ROOT}:{ROOT}/src${{PYTHONPATH:+:$PYTHONPATH}}; "
-        start = f"{activate}\n{start}" if (activate := getattr(tests, "activate", "")) else start
+        start = f"{activate}\n{start}" if not plain and (activate := getattr(tests, "activate", "")) else start
         left = min(seconds or limits.command_seconds, max(limits.max_seconds - self._seconds_used, 0.1), 7200)
         bounds = Limits(cpu_seconds=7200, wall_seconds=left, memory_mb=limits.memory_mb, disk_mb=limits.disk_mb)
         request = Command((self._shell, "-c", _valid(start + command)), session="run", keep_stdout=True, limits=bounds)
-        env = {**(tests.env if isinstance(tests, SuiteTests) else {}), **(env or {})}
+        env = {**(tests.env if isinstance(tests, SuiteTests) and not plain else {}), **(env or {})}
         with self._sessions.cores:
             outcome = self._send(replace(request, stdin=_STRAY_SURROGATE.sub("?", stdin), env=env))
         self._seconds_used, self._bytes_added = self._seconds_used + outcome.seconds, outcome.bytes_added
-        output = clipped(outcome.stdout, limits.max_output_chars) if clip else outcome.stdout
+        output = outcome.stdout if plain else clipped(outcome.stdout, limits.max_output_chars)
         return CommandResult(output, None if outcome.limit else outcome.exit_code, outcome.limit)
 
     def start_git(self) -> None:
@@ -129,7 +132,7 @@ class Session:
 
     def read(self, path: str) -> str:
         """A file's text. Bytes that are not UTF-8 survive being written back. Raises OSError."""
-        return self._checked(self.run(f"cat -- {shlex.quote(path)}", clip=False))
+        return self._checked(self.run(f"cat -- {shlex.quote(path)}", plain=True))
 
     def write(self, path: str, text: str) -> None:
         """Writes a file, and makes its folder if need be. Raises OSError."""
@@ -137,7 +140,10 @@ class Session:
         self._checked(self.run(f"mkdir -p -- {folder} && cat > {shlex.quote(path)}", stdin=text))
 
     def changes(self) -> Changes:
-        """The text files that differ from the task's. Caches, links, binary files and those above 1 MB are left out."""
+        """The text files that differ from the task's. Caches, links, binary files and those above 1 MB are left out.
+
+        So are new files that are not UTF-8, and the largest new ones beyond 1 MB in all, such as the tests' reports.
+        """
         outcome, changes = self._send(Command(session="diff")), Changes()
         for absolute, data in sorted({**dict.fromkeys(outcome.deleted), **outcome.collected}.items()):
             if data is not None and (b"\0" in data or len(data) > _MAX_FILE_BYTES):
@@ -147,6 +153,12 @@ class Session:
                 text = None if data is None else data.decode(errors="surrogateescape")
                 if text != (before := self.sources.get(path)) and "\0" not in (before or ""):
                     changes[path] = text
+        room = _MAX_FILE_BYTES
+        for size, path in sorted((len(text or ""), path) for path, text in changes.items() if path not in self.sources):
+            if size > room or _valid(changes[path] or "") != changes[path]:
+                del changes[path]
+            else:
+                room -= size + len(path)
         return changes
 
     def diff(self) -> str:

@@ -67,7 +67,7 @@ def fix(
         raise InputError("--test is empty; give the command that runs the tests")
     if explain and (apply or feedback in ("none", "execution")):
         raise InputError("--explain asks a model for feedback: no --apply, and no --feedback none or execution")
-    given = {name for name in context.params if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
+    given = options.given_options(context)
     agent = bool(given.intersection(_AGENT_OPTIONS)) or is_trained_agent(model)
     if agent and (unused := [name for name in _SEARCH_OPTIONS if name in given]):
         raise InputError(f"an agent takes no --{unused[0].replace('_', '-')}")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.cli import options
@@ -43,6 +43,7 @@ def grade(
 
 
 def evaluate(
+    context: Context,
     model: Annotated[str, Argument(help=options.SERVED_MODEL)],
     tasks: options.Tasks,
     out: Annotated[Path | None, Option(help="The folder for replies and results. By default under runs/eval.")] = None,
@@ -112,6 +113,8 @@ def evaluate(
     settings: dict[str, object] = {"endpoint_parameters": {name: parse_yaml(text, name) for name, text in pairs}}
     settings |= {"max_prompt_tokens": max_prompt_tokens, "max_reply_tokens": max_reply_tokens, "retrieval": retrieval}
     settings |= {"entry_point": entry_point, "max_turns": max_turns}
+    if trained_env(model).agent is not None:  # It keeps the limits of its training, unless others are given.
+        settings |= dict.fromkeys({"max_prompt_tokens", "max_reply_tokens"} - options.given_options(context))
     acting = {"tools": tool, "tool_format": tool_format, "external": external_agent}
     if agent or any(acting.values()):
         settings["agent"] = {key: value for key, value in acting.items() if value}

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from repairgym.common import InputError
 
@@ -59,3 +59,8 @@ def sandbox_config(**options: object) -> "SandboxConfig":
     if "image" in given:
         given.setdefault("backend", "docker")
     return SandboxConfig.model_validate(given)
+
+
+def given_options(context: Context) -> set[str]:
+    """The parameters that the user has given, even with their default values."""
+    return {name for name in context.params if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}

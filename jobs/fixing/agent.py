@@ -15,6 +15,7 @@ from repairgym.jobs.fixing.project import Texts
 from repairgym.jobs.fixing.search import checked, trim
 from repairgym.jobs.fixing.source import Source
 from repairgym.jobs.fixing.trials import CommandRunner, Trial
+from repairgym.rewards import Attempt
 from repairgym.sandbox import clipped
 from repairgym.tasks import PatchError
 
@@ -29,6 +30,7 @@ class Verifier:
     runner: CommandRunner
     original: Trial
     repair: Texts | None = None
+    last_changes: Mapping[str, str | None] = field(default_factory=dict)
 
     def problem_with(self, changes: Mapping[str, str | None]) -> str | None:
         """Returns why the changes are no repair, or None if they are one."""
@@ -59,6 +61,10 @@ class ProjectEnv(AgentEnv):
         env = super().fresh(lenient=lenient)
         env.verifier = self.verifier
         return env
+
+    def result(self) -> Attempt:
+        self.verifier.last_changes = self.session.changes()
+        return super().result()
 
     def prepare(self) -> None:
         self.session.run(self.verifier.runner.preamble)
@@ -123,7 +129,6 @@ def repair_as_agent(
     if verifier.repair is None:
         limit = {"max_turns": "--max-turns", "prompt_too_long": "--max-prompt-tokens"}.get(episode.ending)
         say(f"The agent was stopped by {limit or f'the limit {episode.ending}'}")
-        changes = episode.attempt.reply.patch.apply(project.tree) if episode.attempt.text else {}
-        if problem := verifier.problem_with(changes):
+        if problem := verifier.problem_with(verifier.last_changes):
             say(f"Found no repair, and nothing was changed. The agent's work is not one, because {problem}")
     return verifier.repair

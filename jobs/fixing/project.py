@@ -152,7 +152,12 @@ def _sources(
             is_text = 0 < len(data) <= MAX_FILE_CHARACTERS and b"\0" not in data
             if is_text and data == (root / path).read_bytes():
                 sources[path] = Source(data, language)
-    return {path: source for path, source in sources.items() if only or not holds_tests(path, source, config.command)}
+    scripts = "\n".join([config.command, *(tree[name] for name in ("Makefile", "package.json") if name in tree)])
+    return {
+        path: source
+        for path, source in sources.items()
+        if only or not holds_tests(path, source, config.command if source.language else scripts)
+    }
 
 
 def apply_repair(project: Project, repair: Texts) -> None:

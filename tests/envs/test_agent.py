@@ -94,6 +94,14 @@ def test_a_script_edits_a_long_file_of_a_repository_and_its_tests_are_those_of_t
     assert episode.attempt.reply.patch.apply(before) == changes
 
 
+def test_neither_the_shells_noise_nor_the_tests_litter_enters_the_diff(sandbox):
+    tests = {"kind": "pytest", "files": {"test_a.py": ""}, "activate": "echo On", "env": {"LC_ALL": "xx_XX.UTF-8"}}
+    litter = "<shell>for n in $(seq 12); do seq 130000 > report$n; done; printf 'caf\\351' > log; echo 1 > c.py</shell>"
+    episode = play(agent(sandbox), edit("a.py", "0", "1") + litter, task=Task(id="t", files=FILES, tests=tests))
+    changes = episode.attempt.reply.patch.apply(FILES)
+    assert (changes["a.py"], sorted(changes)) == ("a = 1\n", ["a.py", "c.py", "report1"])
+
+
 def test_git_shows_the_agents_changes_and_no_history(sandbox):
     episode = play(agent(sandbox), edit("a.py", "0", "1"), "<shell>git status --short; git log --format=%s</shell>")
     assert answers(episode)[1] == " M a.py\nstart"
@@ -111,6 +119,9 @@ def test_a_held_back_test_is_neither_run_nor_shown(sandbox):
         ("text", "<shell>echo a; exit 2</shell>", "a\n[exit status 2]"),
         ("text", "<think><submit></submit></think>Hm.", "Your reply has no tool call."),
         ("text", "<shell>ls", "Error: the call is not closed with </shell>."),
+        ("text", "<edit><path>a.py</path><old>0</old><new>1</edit>", "the argument new is not closed with </new>"),
+        ("text", "<edit><path>a.py</path><old>0</old><to>1</to></edit>", "expected the tag of an argument at '<to>1"),
+        ("text", "<edit><path>a.py</path><old>0</old></edit>", "Error: new: Field required."),
         ("text", "<view></view>", "Error: path: Field required."),
         ("text", edit("main.py", "import", ""), "Error: `old` occurs 2 times in main.py."),
         ("text", edit("a.py", "", "a"), "Error: a.py exists, so give the text to replace as `old`."),

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from repairgym.jobs.report.sources import read_runs
+from repairgym.jobs.store import trained_env
 from repairgym.tasks import Task, save_tasks
 from support import ONE_THREAD, read_lines, run_command
 
@@ -128,6 +129,8 @@ def test_an_agent_imitates_three_sources_and_is_then_trained_on_its_own_episodes
     steps = [row for row in read_lines(project / "run/metrics.jsonl") if row["stage"] == "grpo"]
     assert len(steps) == 2
     assert all(row["turns"] > 1 and row["logprob_gap"] < 1e-3 for row in steps)
+    trained = trained_env("run/model")
+    assert (trained.agent.tool_format, trained.max_turns, trained.max_reply_tokens) == ("text", 6, 64)
     [run] = read_runs(["run"], 100).values()
     assert all(sample.turns and sample.ending for sample in run.samples if sample.stage == "grpo")
-    assert {sample.source for sample in run.samples if sample.stage == "grpo"} == {"training", "held out"}
+    assert {sample.source for sample in run.samples if sample.stage == "grpo"} == {"training", "held-out"}

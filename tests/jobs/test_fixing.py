@@ -4,7 +4,7 @@ import pytest
 
 from repairgym.jobs.fixing.files import list_files
 from repairgym.jobs.fixing.project import ProjectConfig, open_project
-from repairgym.jobs.fixing.scope import holds_tests, is_test_path, keeps_checks
+from repairgym.jobs.fixing.scope import holds_tests, is_code, is_test_path, keeps_checks
 from repairgym.jobs.fixing.search import trim
 from repairgym.jobs.fixing.source import Source
 from repairgym.jobs.fixing.suspects import Suspect, find_suspects
@@ -47,6 +47,26 @@ def test_tests_and_their_settings_are_told_from_source():
     for command in ("pytest --cov check", "python -m doctest check.py", "python recheck.py", "pytest -k check"):
         assert not holds_tests("check.py", plain, command)
     assert holds_tests("cases.py", Source(b"import unittest\n", "python"), "make check")
+
+
+def test_in_other_languages_too_tests_scripts_and_data_are_told_from_source():
+    others = "t/a.t A.Tests/Unit1.cs Tests/A/B.swift a.cy.ts e2e/a.ts a_SUITE.erl mix.exs check.sh a.json Gemfile"
+    assert not any(map(is_code, others.split()))
+    assert all(map(is_code, ["src/a.ts", "lib/A.pm", "src/lib.rs", "contest/a.go", "Latest.cs"]))
+    assert not is_test_path("src/main/java/TypeSpec.java")
+    plain = Source(b"1\n", None)
+    assert holds_tests("check.rb", plain, "make test\ntest:\n\truby -w check.rb")
+    assert not holds_tests("src/a.ts", plain, "tsc --strict src/a.ts && node out/check.js")
+
+
+def test_rusts_inline_tests_cannot_be_changed():
+    tests = (
+        "#[cfg(test)]\nmod tests {\n    #[test]\n    fn a() {\n        assert_eq!(\n            f(), 2);\n    }\n}\n"
+    )
+    source = Source((text := f"fn f() -> u8 {{\n    assert!(true);\n    1\n}}\n{tests}").encode(), None)
+    assert keeps_checks(source, text.replace("    1", "    2"))
+    for old, new in [("f(), 2", "f(), 1"), ("#[test]", "#[test] #[ignore]"), ("assert!", "// assert!"), (tests, "")]:
+        assert not keeps_checks(source, text.replace(old, new))
 
 
 def test_checks_among_the_source_cannot_be_changed():
