@@ -123,6 +123,7 @@ def test_reward_models_learn_are_judged_on_held_out_tasks_and_drive_ppo(finished
     assert {row["verdict"]["status"] for row in rows(folder, "ppo", "samples.jsonl")[3:12]} == {"not_run"}
 
 
+@pytest.mark.long
 def test_later_stages_take_a_local_teacher_and_a_users_file_and_a_rerun_discards_what_rests_on_it(finished, tmp_path):
     folder, stages, *_ = finished
     shutil.copytree(folder / "run", tmp_path / "run")

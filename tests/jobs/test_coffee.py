@@ -123,6 +123,7 @@ def test_the_editor_is_faithful_and_feedback_is_scored_by_its_edit(finished):
     )
 
 
+@pytest.mark.long
 def test_rerunning_the_editor_discards_every_score_that_it_gave(finished, tmp_path):
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     assert "editor.edits=2, not 1" in command(tmp_path, "train", "recipe.yaml", status=2).stderr

@@ -9,7 +9,7 @@ from network import TOKEN, answers, http, network
 
 from support import COMMAND, wait_for
 
-pytestmark = pytest.mark.service
+pytestmark = [pytest.mark.service, pytest.mark.long]
 HEAD_ID = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
 EXECUTOR_NODE = {"CPU": 0, "sandbox": 1, "object_store_memory": 100 << 20}
 CLUSTER = {

@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 from repairgym.tasks.sources import load_tasks, save_tasks
 from support import COMMAND, read_lines, wait_for
 
-pytestmark = pytest.mark.service
+pytestmark = [pytest.mark.service, pytest.mark.long]
 DASHBOARD, PROMETHEUS = "http://10.77.0.1:8265", f"http://{HUB}:9090"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 STORAGE = {"AWS_ENDPOINT_URL": f"http://{HUB}:9000", "AWS_REGION": "test"}
