@@ -1,6 +1,7 @@
 """The rewards that a recipe can name."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -9,6 +10,7 @@ from repairgym.common.schema import Record
 from repairgym.common.user_code import import_object, running_user_code
 from repairgym.rewards.attempt import Attempt, Reward, Score
 from repairgym.rewards.rules import FORMAT_PENALTIES, CreditRule, execution_reward, leak_of, void_penalty
+from repairgym.rewards.span_credit import share_scores
 
 AUDITED_KINDS = ("learned", "model")
 """The rewards that a model gives, and that may therefore disagree with the tests."""
@@ -45,8 +47,31 @@ class _Weighted(Record):
         return self.kind in AUDITED_KINDS
 
 
-class ExecutionReward(_Weighted):
-    """1 if every test passes."""
+class _Shared(_Weighted):
+    """A reward whose score can be shared among the spans of the patch."""
+
+    measured: bool = False
+    """Shares the score by each span's effect on the tests, for which the patch is run without it."""
+    temperature: float = Field(default=0.5, gt=0)
+    """The temperature of the softmax that shares the score among the spans."""
+    credit: Literal["reward", "advantage"] = "reward"
+    """Where the score goes. With `reward`, as published, it goes to the spans. With `advantage` it goes to the last
+    token, and the spans share the patch's advantage over its group, always as with `sign_aware`."""
+    sign_aware: bool = False
+    """A negative score goes mostly to the worst spans. As published, it goes mostly to the best."""
+
+    @model_validator(mode="after")
+    def _has_one_allocator(self) -> Self:
+        if "line" in self.models and self.measured:
+            raise ValueError("give `line` or `measured`, not both")
+        if (self.sign_aware or self.credit == "advantage") and "line" not in self.models and not self.measured:
+            needed = "`line` or `measured`" if self.models else "`measured`"
+            raise ValueError(f"{'sign_aware' if self.sign_aware else 'credit: advantage'} needs {needed}")
+        return self
+
+
+class ExecutionReward(_Shared):
+    """1 if every test passes. It goes to the last token, or to the spans by `measured`."""
 
     kind: Literal["execution"] = "execution"
     partial_credit: float = Field(default=1.0, ge=0, le=1)
@@ -99,7 +124,7 @@ class FunctionReward(_Weighted):
     """`module:name`. It takes an `Attempt`, and returns a number or a list of `Credit`."""
 
 
-class LearnedReward(_Weighted):
+class LearnedReward(_Shared):
     """R_seq's score. It goes to the last token, or to the spans by `line` or by `measured`."""
 
     kind: Literal["learned"] = "learned"
@@ -107,27 +132,10 @@ class LearnedReward(_Weighted):
     """R_seq: an earlier stage's name, or a folder."""
     line: str | None = None
     """R_line: an earlier stage's name, or a folder."""
-    measured: bool = False
-    """In place of R_line, the patch is run without each span."""
-    temperature: float = Field(default=0.5, gt=0)
-    """The temperature of the softmax that shares the score among the spans."""
-    credit: Literal["reward", "advantage"] = "reward"
-    """Where the score goes. With `reward`, as published, it goes to the spans. With `advantage` it goes to the last
-    token, and the spans share the patch's advantage over its group, always as with `sign_aware`."""
-    sign_aware: bool = False
-    """A negative score goes mostly to the worst spans. As published, it goes mostly to the best."""
 
     @property
     def models(self) -> dict[str, str]:
         return {"sequence": self.sequence} | ({} if self.line is None else {"line": self.line})
-
-    @model_validator(mode="after")
-    def _has_one_allocator(self) -> Self:
-        if self.line is not None and self.measured:
-            raise ValueError("give `line` or `measured`, not both")
-        if (self.sign_aware or self.credit == "advantage") and self.line is None and not self.measured:
-            raise ValueError(f"{'sign_aware' if self.sign_aware else 'credit: advantage'} needs `line` or `measured`")
-        return self
 
 
 _RuleReward = ExecutionReward | FormatReward | CutOffReward | VoidReward | LeakReward
@@ -136,8 +144,8 @@ RewardConfig = Annotated[_RuleReward | ModelReward | FunctionReward | LearnedRew
 
 def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
     match config:
-        case ExecutionReward(partial_credit=partial_credit, credit_for=credit_for):
-            return lambda attempts: [execution_reward(attempt, partial_credit, credit_for) for attempt in attempts]
+        case ExecutionReward():
+            return partial(_execution_scores, config)
         case VoidReward():
             return lambda attempts: [void_penalty(attempt) for attempt in attempts]
         case FormatReward():
@@ -156,6 +164,12 @@ def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
             return SpanCredit(config, device)
         case FunctionReward():
             return _user_reward(config.function)
+
+
+def _execution_scores(config: ExecutionReward, attempts: Sequence[Attempt]) -> list[Score]:
+    scores = [execution_reward(attempt, config.partial_credit, config.credit_for) for attempt in attempts]
+    effects = [(attempt.span_effects or ()) if config.measured else () for attempt in attempts]
+    return share_scores(config, attempts, scores, effects)
 
 
 def _user_reward(reference: str) -> Reward:

@@ -270,7 +270,7 @@ class Recipe(Record):
         """With an `editor` the policy writes feedback, and without one it writes patches."""
         if self.editor is None and (misfits := features & {"editor", "correct_wrong", "leak"}):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for feedback, and needs the recipe's `editor`")
-        if self.editor is not None and (misfits := features & {"demonstrations", "samples", "learned"}):
+        if self.editor is not None and (misfits := features & {"demonstrations", "samples", "learned", "measured"}):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for patches, but with an `editor` there is feedback")
         if self.env.agent is not None and (misfits := features & {"candidates", "dpo", "rllib"}):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for single replies, so it cannot go with env.agent")

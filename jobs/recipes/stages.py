@@ -290,7 +290,8 @@ class _Scored(_UsesModel):
 
     @property
     def features(self) -> set[str]:
-        return super().features | {reward.kind for reward in self.rewards}
+        measured = {"measured" for reward in self.rewards if reward.needs_effects}
+        return super().features | {reward.kind for reward in self.rewards} | measured
 
     @property
     def reward_models(self) -> list[tuple[str, str]]:

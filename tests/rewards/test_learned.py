@@ -13,12 +13,13 @@ from repairgym.envs.config import EnvConfig
 from repairgym.envs.repair import RepairEnv
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.examples import change_of, preamble_of, span_texts
-from repairgym.rewards.learned import advantage_bonuses, allocate
 from repairgym.rewards.model_card import ModelCard
 from repairgym.rewards.placement import span_extents
-from repairgym.rewards.registry import FormatReward, LearnedReward
+from repairgym.rewards.registry import ExecutionReward, FormatReward, LearnedReward, make_reward
 from repairgym.rewards.reward_model import load_reward_model
 from repairgym.rewards.rules import FORMAT_PENALTIES
+from repairgym.rewards.span_credit import advantage_bonuses, allocate
+from repairgym.tasks import Verdict
 from support import asserts_task, group_of, random_reward_model
 
 CODE = "".join(f"old{number} = {number}\n" for number in range(8))
@@ -107,6 +108,15 @@ def test_measured_effects_take_the_place_of_r_line(score):
     whole, _, tokens = score(DIFF, "diff", effects=(0.5, -0.5), line=None, measured=True)
     first = sum(reward for _, end, reward in tokens if end <= DIFF.index(" old2"))
     assert first == pytest.approx(whole / (1 + math.exp(-2)))
+
+
+@pytest.mark.parametrize("measured", [True, False])
+def test_the_execution_reward_is_shared_by_measured_effects_only_if_it_asks(measured):
+    read = RepairEnv(EnvConfig(), lenient=True).read(TASK, DIFF)
+    attempt = Attempt(TASK, DIFF, read, Verdict("passed", ()), span_effects=(0.5, -0.5))
+    [score] = make_reward(ExecutionReward(measured=measured))([attempt])
+    expected = [1 / (1 + math.exp(-2)), 1 / (1 + math.exp(2))] if measured else 1
+    assert ([credit.value for credit in score] if measured else score) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("reply_format", ["diff", "edits", "whole"])
