@@ -1,5 +1,6 @@
 """What a policy sees, and how its reply is read."""
 
+from repairgym.envs.advice import FeedbackModel
 from repairgym.envs.agent import AgentEnv
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig

@@ -1,21 +1,20 @@
 """The agent environment: the policy reads, tests and edits a working copy with tools, and its diff is graded."""
 
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Self
 
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.env import Env
+from repairgym.envs.env import Draft, Env
 from repairgym.envs.policy import Messages
-from repairgym.envs.tool_calls import ToolCall, describe_in_text, read_calls, write_call
-from repairgym.envs.tools import VIEW_LINES, ToolError, call_tool, load_tools
-from repairgym.envs.visible_tests import describe_failure
+from repairgym.envs.scripts import reference_calls
+from repairgym.envs.tool_calls import describe_in_text, read_calls, write_call
+from repairgym.envs.tools import ToolError, call_tool, load_tools
+from repairgym.envs.visible_tests import FailedTests, describe_failure
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader, Session, clipped
-from repairgym.tasks import Patch, PatchError, Reply, Task, answer_of, fence, read_reply, reference_of, split_lines
-from repairgym.tasks.edits import unique_edits
+from repairgym.tasks import Patch, Reply, Task, answer_of, fence, read_reply, split_lines
 from repairgym.tasks.verdict import TestResult, Verdict
 
 AGENT_ENDINGS = ("done", "max_turns", "prompt_too_long", "max_seconds", "disk_mb", "gave_up", "history_rewritten")
@@ -67,14 +66,9 @@ class AgentEnv(Env):
         """An agent's demonstration has several turns, which `script` gives."""
 
     def script(self, task: Task, sources: Mapping[str, str]) -> list[str] | None:
-        """Replies that make the reference repair: they run the tests, view and edit each place, and submit."""
-        try:
-            changes = (reference_of(task) or _NO_CHANGE.patch).apply(sources)
-        except PatchError:
-            return None
-        edits = (call for path, text in changes.items() for call in _calls_to_write(path, sources.get(path), text))
-        calls = [call for call in [ToolCall("test"), *edits, ToolCall("submit")] if call.name in self.settings.tools]
-        return [write_call(call, self.settings.tool_format) for call in calls]
+        """Replies that make the reference repair, if the task has one that applies."""
+        calls = reference_calls(task, sources, self.settings.tools)
+        return None if calls is None else [write_call(call, self.settings.tool_format) for call in calls]
 
     def typical_texts(self, task: Task) -> list[str]:
         """Text like that of the task's episodes, from which a new model's tokenizer can be learnt."""
@@ -101,10 +95,12 @@ class AgentEnv(Env):
         parameters = {name: list(tool.arguments.model_fields) for name, tool in tools.items()}
         calls = read_calls(answer_of(reply), self.settings.tool_format, parameters)
         self._uses["invalid"] += not calls
-        has_submitted = False
+        has_submitted, failure = False, None
         for call in calls:
             try:
                 output = call_tool(tools, call, session)
+                if call.name == "test":
+                    failure = output if isinstance(output, FailedTests) else None
                 if call.name == "submit":
                     self.check_submission()
                     has_submitted = True
@@ -118,6 +114,7 @@ class AgentEnv(Env):
         if any(call.name not in ("view", "search", "submit") for call in calls):
             self._note_changes(session.diff())
         self._num_turns += 1
+        self.draft = Draft(self.task, session.sources, self._diff, failure, self._num_turns) if failure else None
         if has_submitted or session.spent:
             self.ending = "done" if has_submitted else str(session.spent)
             return None
@@ -153,19 +150,3 @@ def _changed_lines(lines: list[str]) -> Iterator[_Line | None]:
     for line, following in zip(lines, [*lines[1:], ""], strict=False):
         header = line + following if line.startswith("--- ") and following.startswith("+++ ") else header
         yield (header, line) if line[0] in "+-" and line not in split_lines(header) else None
-
-
-def _calls_to_write(path: str, before: str | None, after: str | None) -> Iterator[ToolCall]:
-    if after is None:
-        yield ToolCall("shell", {"command": f"rm {shlex.quote(path)}"})
-    elif not before:
-        yield ToolCall("edit", {"path": path, "new": after})
-    else:
-        seen = range(0)
-        for line, old, new in unique_edits(before, after):
-            if line not in seen or line + len(old) - 1 not in seen:
-                first = 0 if line + len(old) <= VIEW_LINES else max(line - 10, 0)
-                seen = range(first, first + VIEW_LINES)
-                yield ToolCall("view", {"path": path} | ({"start": first + 1} if first else {}))
-            ending = "" if new else "\n"  # Otherwise a blank line would be left.
-            yield ToolCall("edit", {"path": path, "old": "\n".join(old) + ending, "new": "\n".join(new)})

@@ -31,12 +31,16 @@ class _Passage:
 
 
 def with_context(
-    task: Task, tree: Mapping[str, str], retrieval: Literal["bm25", "oracle"], fits: Callable[[Task], bool]
+    task: Task,
+    tree: Mapping[str, str],
+    retrieval: Literal["bm25", "oracle"],
+    fits: Callable[[Task], bool],
+    query: str | None = None,
 ) -> Task:
     """The task with as many of the best passages as `fits` allows, and with its reference as whole files.
 
-    Passages are ranked by BM25 against the description. `oracle` takes them from the files that the reference
-    changes, and puts the passages that it changes first.
+    Passages are ranked by BM25 against the `query`, or else the description. `oracle` takes them from the files that
+    the reference changes, and puts the passages that it changes first.
     """
     sources = task.sources(tree)
     patch = reference_of(task)
@@ -48,7 +52,8 @@ def with_context(
         paths = [path for path in changes if path in sources]
     else:
         paths = [path for path in sources if path.endswith(_SUFFIXES[task.language]) and not _TEST_PATH.search(path)]
-    ranked = _rank(task.description, [passage for path in paths for passage in _passages(path, sources[path])])
+    passages = [passage for path in paths for passage in _passages(path, sources[path])]
+    ranked = _rank(query or task.description, passages)
     if retrieval == "oracle":
         ranked.sort(key=lambda passage: passage.text in (changes[passage.path] or ""))
     shown = _fill(task, ranked, sources, fits)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import Field
 
+from repairgym.common import InputError
 from repairgym.common.schema import Record
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.episodes import EpisodeRequest, run_episodes
@@ -47,6 +48,8 @@ class Editor:
 
     def edit(self, requests: Sequence[EditRequest], editing: Editing) -> list[tuple[Attempt, ...]]:
         """The edits for each request. Feedback that makes the prompt too long gets patches that do not apply."""
+        if self.config.agent is not None:
+            raise InputError("here an editor must answer in one reply, but this one is an agent")
         starts = [
             EpisodeRequest(hinted(each.task, each.feedback), each.seed + edit, editing.temperature, editing.top_p)
             for each in requests

@@ -1,6 +1,8 @@
 """The base class of environments. An environment turns a task into messages, and a policy's replies into an attempt."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Self
 
 from repairgym.envs.config import EnvConfig
@@ -8,6 +10,17 @@ from repairgym.envs.policy import CountTokens, Messages
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader
 from repairgym.tasks import Reply, Task
+
+
+@dataclass(frozen=True)
+class Draft:
+    """An agent's work so far, after a turn in which it saw its tests fail."""
+
+    task: Task
+    sources: Mapping[str, str]
+    diff: str
+    failure: str
+    num_turns: int
 
 
 class Env(ABC):
@@ -25,6 +38,8 @@ class Env(ABC):
     """Whether the prompt shows the task's code, so that a repository's must be chosen for it."""
     max_open: int | None = None
     """If its episodes hold sessions, how many may be under way. Their steps then run side by side, in threads."""
+    draft: Draft | None = None
+    """The work that a feedback model may comment on before the next turn, if there is any."""
 
     def __init__(self, config: EnvConfig, *, lenient: bool = False) -> None:
         self.config, self.lenient = config, lenient

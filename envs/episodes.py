@@ -3,23 +3,25 @@
 import contextlib
 import hashlib
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from repairgym.common.user_code import running_user_code
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.env import Env
+from repairgym.envs.env import Draft, Env
 from repairgym.envs.policy import TOO_LONG, GenerationRequest, Messages, Policy, Turn
 from repairgym.rewards import Attempt
 from repairgym.sandbox import ContainerError
-from repairgym.tasks import Patch, Reply, Task
+from repairgym.tasks import Patch, Reply, Task, answer_of
 
 NUM_STARTS, _MAX_THREADS = 3, 32
 DROPPED = "dropped"
 NO_REPLY = Reply(None, "missing", Patch(problem="the prompt is too long"))
 _SEED_STRIDE = 1_000_003
 """Separates the seeds of an episode's turns from those of episodes with neighbouring seeds."""
+Adviser = Callable[[Mapping[int, Draft]], Mapping[int, str]]
+"""Takes the drafts of episodes, by their indices, and gives feedback on any of them."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class EpisodeRequest:
     seed: int = 0
     temperature: float = 0
     top_p: float = 1.0
+    opening: tuple[Turn, ...] = ()
+    """Turns of an earlier episode, which are played again before the policy takes over."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,16 @@ class Conversation:
             return self._finish(self._env.ending)
         return self._finish("max_turns") if len(self.turns) >= self._config.max_turns else None
 
+    @property
+    def draft(self) -> Draft | None:
+        return self._env.draft
+
+    def add_feedback(self, feedback: str) -> None:
+        """Appends feedback, without its author's thinking, to the message that the policy is about to read."""
+        if text := answer_of(feedback).strip():
+            *earlier, last = self.messages
+            self.messages = [*earlier, last | {"content": f"{last['content']}\n\nFeedback: {text}"}]
+
     def close(self) -> None:
         if self.is_open:
             self.is_open = False
@@ -97,12 +111,18 @@ class Conversation:
 
 
 def run_episodes(
-    env: Env, requests: Sequence[EpisodeRequest], policy: Policy, *, may_drop: bool = False
+    env: Env,
+    requests: Sequence[EpisodeRequest],
+    policy: Policy,
+    *,
+    may_drop: bool = False,
+    adviser: Adviser | None = None,
 ) -> Iterator[tuple[int, Episode]]:
     """Runs an episode for each request, within the limits of `env.config`, and yields its index and itself as it ends.
 
     The episodes advance together, so the policy generates each turn of all of them as one batch. One whose session dies
     starts again from `reset`. If that keeps happening it raises or, with `may_drop`, the episode ends as `DROPPED`.
+    Between turns, the `adviser` is asked for feedback on all the drafts that there are.
     """
     waiting, starts = deque(range(len(requests))), Counter[int]()
     running: dict[int, Conversation] = {}
@@ -115,6 +135,7 @@ def run_episodes(
                 return index, running[index].advance(turn)
             starts[index] += 1
             running[index] = Conversation(env, requests[index].task, requests[index].seed)
+            return index, next(filter(None, map(running[index].advance, requests[index].opening)), None)
         except ContainerError:
             if conversation := running.pop(index, None):
                 conversation.close()
@@ -138,6 +159,9 @@ def run_episodes(
                 room = min(len(waiting), (env.max_open or len(requests)) - len(running))
                 yield from perform([(waiting.popleft(), None) for _ in range(room)])
                 indices = sorted(running)
+                drafts = {index: draft for index in indices if (draft := running[index].draft)}
+                for index, feedback in adviser(drafts).items() if adviser and drafts else ():
+                    running[index].add_feedback(feedback)
                 batch = [_next_request(requests[index], running[index]) for index in indices]
                 yield from perform((indices[at], turn) for at, turn in generate_if_fits(env.config, batch, policy))
     finally:

@@ -2,11 +2,15 @@
 
 import shlex
 
-from repairgym.sandbox import Session
+from repairgym.sandbox import CommandResult, Session
 from repairgym.tasks import AssertTests, CommandTests, JunitTests, PytestTests, StdioTests, Task, Verdict
 
 _MAX_QUOTED = 600
 _NONE = "This task has no visible tests."
+
+
+class FailedTests(str):
+    """The output of a test run that did not pass."""
 
 
 def run_visible_tests(session: Session) -> str:
@@ -17,13 +21,13 @@ def run_visible_tests(session: Session) -> str:
         options = ["-q", "--tb=short", "--maxfail=3", "--no-header", "-p", "no:cacheprovider", *tests.options]
         paths = [f"./{path}" for path in files if path not in held_back]
         result = session.run(shlex.join(["python3", "-m", "pytest", *options, *paths]))
-        return _NONE if result.exit_code == 5 else result.describe()
+        return _NONE if result.exit_code == 5 else _described(result)
     if isinstance(tests, CommandTests):
-        return session.run(tests.command if isinstance(tests.command, str) else shlex.join(tests.command)).describe()
+        return _described(session.run(tests.command if isinstance(tests.command, str) else shlex.join(tests.command)))
     if (visible := _without_hidden_tests(task)) is None:
         return _NONE
     verdict = session.grade(visible)
-    return "The tests pass." if verdict.status == "passed" else describe_failure(visible, verdict)
+    return "The tests pass." if verdict.status == "passed" else FailedTests(describe_failure(visible, verdict))
 
 
 def describe_failure(task: Task, verdict: Verdict) -> str:
@@ -42,6 +46,10 @@ def describe_failure(task: Task, verdict: Verdict) -> str:
         case = task.tests.cases[number]
     outcome = test.message[:_MAX_QUOTED] or test.status.replace("_", " ")
     return f"This test fails:\n{case[:_MAX_QUOTED]}\n{outcome}"
+
+
+def _described(result: CommandResult) -> str:
+    return result.describe() if result.exit_code == 0 else FailedTests(result.describe())
 
 
 def _without_hidden_tests(task: Task) -> Task | None:

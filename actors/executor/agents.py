@@ -6,7 +6,8 @@ from itertools import islice
 from repairgym.actors.group import Group
 from repairgym.actors.rollout.worker import GroupRequest
 from repairgym.common import InfrastructureError, InputError
-from repairgym.envs import AgentEnv, Env, EpisodeRequest, Messages, Policy, Turn, in_order, run_episodes
+from repairgym.envs import AgentEnv, Editing, Env, EpisodeRequest, Messages, Policy, Turn, in_order, run_episodes
+from repairgym.envs.advice import FeedbackModel, follow_feedback
 from repairgym.envs.episodes import DROPPED, replay
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.tasks import Submission, Task
@@ -31,6 +32,20 @@ class AgentWorker:
                 raise InputError(f"the first prompt of task {request.task.id} is over env.max_prompt_tokens")
             groups.append(Group(request.task, kept))
         return groups
+
+    def follow_feedback(
+        self,
+        requests: Sequence[GroupRequest],
+        temperature: float,
+        model: FeedbackModel,
+        env: Env,
+        agent: Policy,
+        editing: Editing,
+    ) -> list[Group]:
+        """Groups of feedback on an agent's work, each with the diffs that the agent went on to make."""
+        starts = [[EpisodeRequest(each.task, seed, temperature) for seed in each.seeds] for each in requests]
+        groups = follow_feedback(starts, model, env.in_sandbox(self._sandbox), agent, editing)
+        return [Group(request.task, episodes) for request, episodes in zip(requests, groups, strict=True)]
 
     def rehearse(self, task: Task, env: AgentEnv, replies: Sequence[str] | None) -> tuple[str, Messages]:
         """Plays these replies, or else the reference's script, in a session. Returns a status and the transcript."""

@@ -59,7 +59,9 @@ class _EditorEnv(EnvConfig):
     def _shows_the_feedback(self) -> Self:
         if self.entry_point is not None:
             raise ValueError("entry_point: an editor has no custom environment")
-        if self.template is not None and "feedback" not in self.template:
+        if self.agent is not None and (self.agent.external or "test" not in self.agent.tools):
+            raise ValueError("agent: feedback follows a call of the tool `test`, so an editor needs that tool")
+        if self.agent is None and self.template is not None and "feedback" not in self.template:
             raise ValueError("template: an editor's must show {{ feedback }}")
         return self
 

@@ -14,7 +14,7 @@ from repairgym.actors.rollout.batcher import Batcher
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
 from repairgym.actors.rollout.vllm_adapter import AdapterSlot, lora_settings
-from repairgym.common import InputError
+from repairgym.common import InfrastructureError, InputError
 
 _DEFAULTS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -162,8 +162,9 @@ def _engine_settings(config: RolloutConfig, model: ModelSource) -> dict[str, Any
 
 
 def _sample(output: Any, version: int) -> Sample:
-    stop_reason = "stop" if output.finish_reason == "stop" else "length"
-    return Sample(tuple(output.token_ids), _logprobs_of(output.token_ids, output.logprobs), stop_reason, version)  # type: ignore[arg-type]
+    if (stop_reason := output.finish_reason) not in ("stop", "length"):
+        raise InfrastructureError(f"vLLM ended a reply with {stop_reason!r}, so it is not the policy's answer")
+    return Sample(tuple(output.token_ids), _logprobs_of(output.token_ids, output.logprobs), stop_reason, version)
 
 
 def _logprobs_of(token_ids: Sequence[int], steps: Sequence[Any]) -> tuple[float, ...]:

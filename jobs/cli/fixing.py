@@ -12,7 +12,7 @@ from repairgym.jobs.cli import options
 
 _AGENT_PROMPT_TOKENS = 32_000
 _AGENT_OPTIONS = ("agent", "issue", "tool_format", "max_turns", "transcript")
-_SEARCH_OPTIONS = ("explain", "samples", "temperature", "seed", "feedback", "rounds", "reward_model", "reply_format")
+_SEARCH_OPTIONS = ("explain", "samples", "temperature", "seed", "rounds", "reward_model", "reply_format")
 
 
 def fix(
@@ -57,6 +57,7 @@ def fix(
 ) -> None:
     """Repair your own failing code. It prints a diff that passes the tests, or exits 1 if it finds none."""
     from repairgym.jobs.console import say
+    from repairgym.jobs.evaluation.advisers import open_adviser
     from repairgym.jobs.fixing.agent import repair_as_agent
     from repairgym.jobs.fixing.models import ModelsConfig, check_reward_model, is_trained_agent, open_repairer
     from repairgym.jobs.fixing.project import ProjectConfig, apply_repair, open_project
@@ -99,7 +100,9 @@ def fix(
             print("\n".join(texts), end="")
         else:
             if agent:
-                repair = repair_as_agent(*failing, open_repairer(models), description, transcript)
+                repairer = open_repairer(models)
+                adviser = open_adviser(feedback, concurrency, repairer.env) if feedback else None
+                repair = repair_as_agent(*failing, repairer, description, transcript, adviser)
             else:
                 repair = find_repair(*failing, models)
             if repair is None:

@@ -94,6 +94,7 @@ def evaluate(
     from repairgym.actors import open_policy
     from repairgym.common.yaml_text import parse_yaml
     from repairgym.jobs.cli.display import show_evaluation, show_rounds
+    from repairgym.jobs.evaluation.advisers import open_adviser
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.jobs.evaluation.rounds import evaluate_editor
     from repairgym.jobs.evaluation.run import EvalConfig, evaluate_model
@@ -101,12 +102,8 @@ def evaluate(
     from repairgym.sandbox import Environments
     from repairgym.tasks import load_tasks
 
-    loaded, as_editor = load_tasks(tasks), feedback is not None or rounds > 1
+    loaded = load_tasks(tasks)
     has_repository = any(task.repository for task in loaded)
-    if as_editor and (samples or has_repository or entry_point):
-        raise InputError(
-            "--feedback and --rounds sample greedily, so they take no --samples, --env or repository tasks"
-        )
     if bad := next((each for each in parameter or () if "=" not in each), None):
         raise InputError(f"--parameter: expected NAME=VALUE, got {bad!r}")
     pairs = (each.split("=", 1) for each in parameter or ())
@@ -119,18 +116,26 @@ def evaluate(
     if agent or any(acting.values()):
         settings["agent"] = {key: value for key, value in acting.items() if value}
     env = trained_env(model, "edits" if has_repository else "whole", reply_format=reply_format, **settings)
-    if env.agent is not None and (as_editor or address):
-        raise InputError("an agent's sessions run on this machine, and it takes no --feedback, --rounds or --address")
-    config = EvalConfig(model=model, endpoint=endpoint, env=env, samples=samples, temperature=temperature, seed=seed)
-    names = [_short_name(model), Path(tasks).stem, *([_short_name(feedback or "none")] if as_editor else [])]
+    if env.agent is not None and (rounds > 1 or address):
+        raise InputError("an agent's sessions run on this machine, and it takes no --rounds or --address")
+    as_editor = env.agent is None and (feedback is not None or rounds > 1)
+    if as_editor and (samples or has_repository or entry_point):
+        raise InputError(
+            "--feedback and --rounds sample greedily, so they take no --samples, --env or repository tasks"
+        )
+    adviser = open_adviser(feedback, concurrency, env) if feedback and env.agent is not None else None
+    config = EvalConfig(
+        model=model, endpoint=endpoint, env=env, samples=samples, temperature=temperature, seed=seed, feedback=feedback
+    )
+    names = [_short_name(model), Path(tasks).stem, *[_short_name(feedback or "none")] * bool(as_editor or adviser)]
     out = out or Path("runs/eval", "-".join(names))
     sandbox = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts)
     with open_grader(sandbox, loaded, address) as grader:
         if as_editor:
             show_rounds(evaluate_editor(config, feedback or "none", rounds, concurrency, loaded, grader, out), out)
         else:
-            policy = open_policy(model, endpoint, concurrency, env)
-            show_evaluation(evaluate_model(config, loaded, policy, grader, Environments(sandbox), out), out)
+            policy = open_policy(model, endpoint, concurrency, env, 2 if adviser else 1)
+            show_evaluation(evaluate_model(config, loaded, policy, grader, Environments(sandbox), out, adviser), out)
 
 
 def _short_name(model: str) -> str:

@@ -11,7 +11,7 @@ from pydantic import Field
 from repairgym.common import InfrastructureError, InputError, read_rows, write_rows
 from repairgym.common.schema import Record
 from repairgym.envs import Env, EnvConfig, Policy, Turn, repair_env
-from repairgym.envs.episodes import NO_REPLY, Episode, EpisodeRequest, replay, run_episodes, sample_seeds
+from repairgym.envs.episodes import NO_REPLY, Adviser, Episode, EpisodeRequest, replay, run_episodes, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.cached_policy import version_of
 from repairgym.jobs.evaluation.grade import grade_to_file
@@ -37,10 +37,18 @@ class EvalConfig(Record):
     """How many replies are sampled for pass@k, beside the greedy one."""
     temperature: float = Field(default=0.2, gt=0)
     seed: int = 0
+    feedback: str | None = None
+    """The model that speaks between an agent's turns."""
 
 
 def evaluate_model(
-    config: EvalConfig, tasks: Sequence[Task], policy: Policy, grader: Grader, environments: Environments, out: Path
+    config: EvalConfig,
+    tasks: Sequence[Task],
+    policy: Policy,
+    grader: Grader,
+    environments: Environments,
+    out: Path,
+    adviser: Adviser | None = None,
 ) -> dict[str, Any]:
     env = repair_env(config.env)
     env = env.in_sandbox(grader) if isinstance(grader, LocalGrader) else env
@@ -50,7 +58,7 @@ def evaluate_model(
         fitting = [task for task in tasks if env.fits(task, policy.count_tokens)]
         if num_long := len(tasks) - len(fitting):
             say(f"{num_long} prompts are longer than --max-prompt-tokens, and count as failed")
-        episodes = collect_episodes(config, env, fitting, policy, out / "completions.jsonl")
+        episodes = collect_episodes(config, env, fitting, policy, out / "completions.jsonl", adviser)
         if too_long := {task_id for (task_id, _), episode in episodes.items() if not episode.turns}:
             say(f"{len(too_long)} prompts are longer than the server allows, and count as failed")
         if num_cut_off := sum(episode.attempt.was_cut_off for episode in episodes.values()):
@@ -117,7 +125,9 @@ def _summarise(config: EvalConfig, tasks: Sequence[Task], statuses: list[list[st
     }
 
 
-def collect_episodes(config: EvalConfig, env: Env, tasks: list[Task], policy: Policy, path: Path) -> dict[Key, Episode]:
+def collect_episodes(
+    config: EvalConfig, env: Env, tasks: list[Task], policy: Policy, path: Path, adviser: Adviser | None = None
+) -> dict[Key, Episode]:
     """Samples episodes into a file from which an interrupted run resumes, and rebuilds each from its replies."""
     requests = {
         (task.id, number): EpisodeRequest(task, seed, config.temperature if number else 0)
@@ -126,7 +136,7 @@ def collect_episodes(config: EvalConfig, env: Env, tasks: list[Task], policy: Po
     }
 
     def sample(keys: list[Key]) -> Iterator[Row]:
-        for index, episode in run_episodes(env, [requests[key] for key in keys], policy):
+        for index, episode in run_episodes(env, [requests[key] for key in keys], policy, adviser=adviser):
             yield {"task_id": keys[index][0], "sample": keys[index][1], **_row(episode)}
 
     (store := JsonlStore(path, "task_id", "sample")).fill("sampling", {key: key for key in requests}, sample)

@@ -8,6 +8,7 @@ from typing import Self
 
 from repairgym.common import write_rows
 from repairgym.envs import AgentEnv, EpisodeRequest, GenerationRequest, Messages, Policy, Turn, run_episodes
+from repairgym.envs.episodes import Adviser
 from repairgym.envs.tools import ToolError
 from repairgym.jobs.console import say
 from repairgym.jobs.fixing.models import Model
@@ -110,7 +111,12 @@ class NarratedPolicy:
 
 
 def repair_as_agent(
-    runner: CommandRunner, original: Trial, model: Model, issue: str, transcript: Path | None
+    runner: CommandRunner,
+    original: Trial,
+    model: Model,
+    issue: str,
+    transcript: Path | None,
+    adviser: Adviser | None = None,
 ) -> Texts | None:
     """Runs one greedy episode. If a limit ends it, the changes so far are tried."""
     project, verifier, policy = runner.project, Verifier(runner, original), NarratedPolicy(model.policy, transcript)
@@ -121,7 +127,7 @@ def repair_as_agent(
     limits = model.env.agent.model_copy(update={"command_seconds": task.limits.wall_seconds})
     env = ProjectEnv(model.env.model_copy(update={"agent": limits}))
     env.verifier = verifier
-    [(_, episode)] = run_episodes(env.in_sandbox(project.grader), [EpisodeRequest(task)], policy)
+    [(_, episode)] = run_episodes(env.in_sandbox(project.grader), [EpisodeRequest(task)], policy, adviser=adviser)
     policy.record([*env.messages(task), *episode.transcript] if episode.turns else policy.messages)
     is_exact = all(turn.action_ids for turn in episode.turns)
     counts = f"{policy.num_read:,} tokens read and {policy.num_written:,} written"

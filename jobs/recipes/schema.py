@@ -161,10 +161,15 @@ class Recipe(Record):
             *([self.editor.rollout.demand("editor")] if self.editor else []),
             *(teacher.rollout.demand("teacher") for teacher in self.local_teachers[:1]),
             self.executor.demand,
-            *([replace(self.executor.demand, role="agent", cpus=None)] if self.env.agent else []),
+            *([replace(self.executor.demand, role="agent", cpus=None)] if self.has_agent else []),
             Demand("scorer", self.scorer.workers, self.scorer.cpus, self.scorer.gpus),
             Demand("learner", self.learner.ranks, self.learner.cpus, self.learner.gpus),
         ]
+
+    @property
+    def has_agent(self) -> bool:
+        """Whether the patches come from an agent, which is the editor if there is one and otherwise the policy."""
+        return (self.editor or self).env.agent is not None
 
     @property
     def local_teachers(self) -> list[Teacher]:
@@ -274,6 +279,8 @@ class Recipe(Record):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for patches, but with an `editor` there is feedback")
         if self.env.agent is not None and (misfits := features & {"candidates", "dpo", "rllib"}):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for single replies, so it cannot go with env.agent")
+        if self.editor is not None and self.has_agent and (misfits := features & {"editor", "rllib"}):
+            raise ValueError(f"stages.{name}: `{min(misfits)}` is for single replies, but the editor is an agent")
         if self.env.agent is not None and self.env.agent.external and features & {"sft", "demonstrations"}:
             raise ValueError(f"stages.{name}: an external agent is trained by RL only; run SFT in a recipe without it")
         if self.env.entry_point is not None and "rllib" in features:

@@ -1,22 +1,35 @@
 """The pool in which a run's agents work, and how its workers reach the policy."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from repairgym.actors import ExecutorConfig, Group, GroupRequest
+from repairgym.actors import EditorConfig, ExecutorConfig, Group, GroupRequest
 from repairgym.actors.executor.actor import affinity
 from repairgym.actors.executor.agents import AgentWorker
+from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.rollout.worker import RolloutWorker
 from repairgym.cluster import metrics
-from repairgym.cluster.calls import Call, Ref, at_dispatch, await_all
+from repairgym.cluster.calls import Call, Ref, Shared, at_dispatch, await_all
 from repairgym.cluster.errors import ActorLost
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Pool
 from repairgym.common import InfrastructureError, InputError
-from repairgym.envs import Env, EnvConfig, GenerationRequest, Messages, Turn
+from repairgym.envs import (
+    GREEDY,
+    AgentEnv,
+    Chat,
+    Env,
+    EnvConfig,
+    FeedbackEnv,
+    FeedbackModel,
+    GenerationRequest,
+    Messages,
+    Turn,
+)
 from repairgym.sandbox import SandboxConfig
 
 
@@ -27,10 +40,11 @@ class ActorPolicy:
     actor: Any
     env: EnvConfig
     deadline: float
+    load_chat: Callable[[], Chat] | None = None
 
     def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
-        """The actor has the tokenizer, so it is the one that refuses a prompt which is too long."""
-        return 0
+        """Without a tokenizer here, it is the actor that refuses a prompt which is too long."""
+        return self.load_chat().count_tokens(messages, history) if self.load_chat else 0
 
     def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
         call = Call(RolloutWorker.take_turns, list(requests), self.env)
@@ -55,7 +69,9 @@ class AgentPool(Pool):
 
     def __init__(self, config: ExecutorConfig, allocation: Allocation, max_calls: int) -> None:
         calls = max(max_calls // allocation.workers, 2)  # One call's tools run while another's turns are sampled.
-        self._sessions_per_call, self._turns = max(config.sessions // calls, 1), itertools.count()
+        self._sessions_per_call = max(config.sessions // calls, 1)
+        self._turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._chat: Shared[Chat] | None = None
         sandbox = config.model_copy(update={"slots": config.slots or allocation.threads})
         arguments, deadline = (sandbox, allocation.run), config.deadline_seconds
         super().__init__(
@@ -66,14 +82,34 @@ class AgentPool(Pool):
         self, requests: Sequence[GroupRequest], env: Env, temperature: float, samplers: Pool
     ) -> list[Future[Ref[Group]]]:
         """Returns a future for each group. A call that is tried again gets a sampler that is alive then."""
+        policy = at_dispatch(lambda: self._choose_policy(samplers, env.config))
+        return self._scatter_groups(requests, lambda part: Call(AgentWorker.roll_out, part, env, temperature, policy))
 
-        def choose_policy() -> ActorPolicy:
-            while not (actors := samplers.living_actors()):
-                samplers.wait_until_ready(1)
-            return ActorPolicy(actors[next(self._turns) % len(actors)], env.config, samplers.deadline)
+    def follow_feedback(
+        self,
+        requests: Sequence[GroupRequest],
+        env: FeedbackEnv,
+        temperature: float,
+        samplers: RolloutPool,
+        editor: EditorConfig,
+        editors: Pool,
+    ) -> list[Future[Ref[Group]]]:
+        """As `roll_out`, where the policy writes feedback and the agent is the frozen editor."""
+        self._chat = chat = self._chat or Shared(samplers.chat)
+        model = at_dispatch(lambda: FeedbackModel(self._choose_policy(samplers, env.config, chat), env))
+        agent = at_dispatch(lambda: self._choose_policy(editors, editor.env))
+        acting = (temperature, model, AgentEnv(editor.env), agent, editor if temperature else GREEDY)
+        return self._scatter_groups(requests, lambda part: Call(AgentWorker.follow_feedback, part, *acting))
 
-        size, groups = max(self._sessions_per_call // len(requests[0].seeds), 1), []
-        for part in (requests[start : start + size] for start in range(0, len(requests), size)):
-            call = Call(AgentWorker.roll_out, part, env, temperature, at_dispatch(choose_policy))
-            groups += self.scatter(call, len(part), affinity(part[0].task))
-        return groups
+    def _choose_policy(self, samplers: Pool, env: EnvConfig, chat: Shared[Chat] | None = None) -> ActorPolicy:
+        while not (actors := samplers.living_actors()):
+            samplers.wait_until_ready(1)
+        turn = next(self._turns[samplers.allocation.role])
+        return ActorPolicy(actors[turn % len(actors)], env, samplers.deadline, chat)
+
+    def _scatter_groups(
+        self, requests: Sequence[GroupRequest], call: Callable[[Sequence[GroupRequest]], Call[list[Group]]]
+    ) -> list[Future[Ref[Group]]]:
+        size = max(self._sessions_per_call // len(requests[0].seeds), 1)
+        parts = (requests[start : start + size] for start in range(0, len(requests), size))
+        return [group for part in parts for group in self.scatter(call(part), len(part), affinity(part[0].task))]

@@ -36,7 +36,7 @@ class Editors:
     """The editor's pool. It holds one model at a time, and none until a stage needs one."""
 
     def __init__(self, config: EditorConfig, allocation: Allocation) -> None:
-        self._config, self._allocation = config, allocation
+        self.config, self._allocation = config, allocation
         self._model: FrozenModel | None = None
         self._pool: Pool | None = None
 
@@ -44,9 +44,14 @@ class Editors:
     def busy_seconds(self) -> float:
         return self._pool.busy_seconds if self._pool else 0.0
 
+    @property
+    def pool(self) -> Pool:
+        assert self._pool is not None
+        return self._pool
+
     def start(self, model: FrozenModel) -> Editor:
         """From now on, the policy's feedback goes to this model."""
-        env = self._config.env
+        env = self.config.env
         if self._pool is None or model != self._model:
             self.close()
             self._model, self._pool = model, frozen_pool(model, env, self._allocation)
@@ -56,9 +61,8 @@ class Editors:
         return Editor(PooledPolicy(self._pool, model.open(env), model.rollout.max_samples), env)
 
     def edit(self, groups: Sequence[Future[Ref[Group]]], seeds: list[int], *, greedy: bool) -> list[Future[Ref[Group]]]:
-        assert self._pool is not None
-        call = Call(FrozenWorker.edit_groups, GREEDY if greedy else self._config, seeds, *map(when_ready, groups))
-        return self._pool.scatter(call, len(groups))
+        call = Call(FrozenWorker.edit_groups, GREEDY if greedy else self.config, seeds, *map(when_ready, groups))
+        return self.pool.scatter(call, len(groups))
 
     def close(self) -> None:
         if self._pool is not None:

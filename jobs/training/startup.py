@@ -76,7 +76,7 @@ def start_run(
         chat, config = Chat(model, recipe.env), check_model(model, max_tokens, is_trained=True)
         chat.check_template_kwargs()
         # An agent's turns do not pass through the pool, which could not hold them back during a transfer between GPUs.
-        overlaps = recipe.env.agent is not None and any(stage.max_staleness for stage in recipe.rl_stages)
+        overlaps = recipe.has_agent and any(stage.max_staleness for stage in recipe.rl_stages)
         transfer = None if overlaps else choose_transfer(recipe.rollout, plan["rollout"], plan["learner"])
         source = ModelSource(model, max_tokens, has_weights=False, lora=recipe.learner.lora, transfer=transfer)
         return stack.enter_context(closing(RolloutPool(recipe.rollout, plan["rollout"], config, source, chat)))
@@ -101,7 +101,7 @@ def start_run(
     editors = stack.enter_context(closing(Editors(recipe.editor, plan["editor"]))) if recipe.editor else None
     weights = WeightSync(learner, rollout, max((s.max_logprob_gap for s in recipe.rl_stages), default=_GROSS_GAP))
     agents, runners_by_kind = None, _RUNNERS
-    if recipe.env.agent is not None:
+    if recipe.has_agent:
         calls = rollout.max_concurrency * recipe.rollout.workers
         agents = stack.enter_context(closing(AgentPool(recipe.executor, plan["agent"], calls)))
         runners_by_kind = _RUNNERS | {"demonstrations": TrajectoriesRunner}
@@ -121,7 +121,8 @@ def start_run(
 def _check_editor(model: str, env: EnvConfig) -> None:
     check_model(model, env.max_prompt_tokens + env.max_reply_tokens)
     trained = read_json(Path(local_copy(model, weights=False), PROMPTING_FILE)) or {}
-    if changed := next((key for key, value in env.prompting.items() if trained.get(key, value) != value), None):
+    ours = {"agent": None} | env.prompting
+    if changed := next((key for key, value in ours.items() if trained.get(key, value) != value), None):
         raise InputError(f"{model} was trained with {changed}={trained[changed]!r}; set editor.env.{changed} to that")
 
 

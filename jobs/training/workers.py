@@ -17,7 +17,7 @@ from repairgym.actors.weight_sync import WeightSync
 from repairgym.cluster.calls import Call, Ref, when_ready
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Pool
-from repairgym.envs import Env
+from repairgym.envs import Env, FeedbackEnv
 from repairgym.jobs.training.agents import AgentPool
 from repairgym.jobs.training.editors import Editors
 from repairgym.rewards import RewardConfig
@@ -74,13 +74,19 @@ class WorkerGroups:
         size = self._groups_per_batch(len(requests[0].seeds)) if requests else 1
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]
-            if self.agents is None:
-                groups = self.rollout.roll_out(batch, env, temperature)
-            else:
-                groups = self.agents.roll_out(batch, env, temperature, self.rollout)
-            if self.editors is not None:
-                groups = self.editors.edit(groups, [request.seeds[0] for request in batch], greedy=not temperature)
-            yield from zip((request.task for request in batch), groups, strict=True)
+            yield from zip((request.task for request in batch), self._roll_out(batch, env, temperature), strict=True)
+
+    def _roll_out(self, batch: Sequence[GroupRequest], env: Env, temperature: float) -> list[Future[Ref[Group]]]:
+        agents, editors = self.agents, self.editors
+        if editors is None:
+            if agents is None:
+                return self.rollout.roll_out(batch, env, temperature)
+            return agents.roll_out(batch, env, temperature, self.rollout)
+        if agents is None:
+            groups = self.rollout.roll_out(batch, env, temperature)
+            return editors.edit(groups, [request.seeds[0] for request in batch], greedy=not temperature)
+        assert isinstance(env, FeedbackEnv)
+        return agents.follow_feedback(batch, env, temperature, self.rollout, editors.config, editors.pool)
 
     def read_ahead(self, groups: Iterator[T], group_size: int) -> Iterator[T]:
         """Keeps a few batches under way ahead of the caller, so that workers stay busy and groups do not pile up."""

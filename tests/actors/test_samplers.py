@@ -1,23 +1,16 @@
 """Both samplers, against the real learner."""
 
-import copy
-import shutil
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from agent_cases import NATIVE, TASK
 from repairgym.actors.chunks import Chunk, array_of, with_adapter
 from repairgym.actors.learner.config import SftConfig
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling, make_sampler
 from repairgym.common.errors import InfrastructureError
-from repairgym.envs import Chat, EnvConfig, EpisodeRequest, repair_env, run_episodes
-from repairgym.sandbox import LocalGrader, SandboxConfig
 from support import Replies, exported, outputs_of, plain_logprobs, take_step, uneven_groups, wait_for
 
 LONG = Prompt(tuple(range(2, 302)), (1, 2, 3, 4))
@@ -158,33 +151,22 @@ def test_vllm_answers_a_short_call_in_the_midst_of_a_long_one(sampler, network):
         assert not long.done()
         sampler.load_weights(1, [chunk_of({name: 2 * tensor for name, tensor in network.named_parameters()})])
         assert gap(network, [SHORT, LONG], [*long.result(), *short]) < 1e-4
-    assert {sample.policy_version for sample in long.result()[0]} == {0}
+    assert {(sample.policy_version, len(sample.token_ids)) for sample in long.result()[0]} == {(0, 390)}
 
 
-@pytest.mark.parametrize("tool_format", ["text", "hermes"])
-def test_each_turn_of_an_agent_is_exact_though_the_weights_change_between_turns(
-    sampler, network, tiny_model, tmp_path, tool_format
-):
-    """The second turn's prompt is in the engine's cache, from the old weights."""
-    model = shutil.copytree(tiny_model, tmp_path / "model")
-    if tool_format == "hermes":
-        AutoTokenizer.from_pretrained(model, chat_template=NATIVE).save_pretrained(model)
-    settings = {"agent": {"tools": ["submit"], "tool_format": tool_format}, "template": "{{ description }}"}
-    config, newer = EnvConfig(**settings, max_turns=3), copy.deepcopy(network)
-    for weight in newer.parameters():
-        weight.mul_(1.3)
+@pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.vllm)], indirect=True)
+def test_a_reply_that_vllm_aborts_is_no_answer(sampler):
+    from vllm.v1.engine import FinishReason
 
-    def sample(prompts, sampling):
-        samples = sampler.sample(prompts, sampling)
-        sampler.load_weights(1, [chunk_of(dict(newer.named_parameters()))])
-        return samples
+    core = sampler._engine.llm_engine.engine_core
+    get_output = core.get_output
 
-    policy = LocalPolicy(Chat(str(model), config), lambda: SimpleNamespace(sample=sample), 12, 8)
-    with LocalGrader(SandboxConfig()) as sandbox:
-        [(_, episode)] = run_episodes(repair_env(config).in_sandbox(sandbox), [EpisodeRequest(TASK, 1, 1.0)], policy)
-    assert [turn.policy_version for turn in episode.turns] == [0, 1, 1]
-    context = ()
-    for turn, weights in zip(episode.turns, (network, newer, newer), strict=True):
-        context += turn.observation_ids
-        assert plain_logprobs(weights, context, turn.action_ids).tolist() == pytest.approx(turn.logprobs, abs=1e-3)
-        context += turn.action_ids
+    def aborted():
+        outputs = get_output()
+        for output in outputs.outputs:
+            output.finish_reason = output.finish_reason and FinishReason.ABORT
+        return outputs
+
+    with pytest.MonkeyPatch.context() as patches, pytest.raises(InfrastructureError, match="'abort'"):
+        patches.setattr(core, "get_output", aborted)
+        sampler.sample([SHORT], Sampling(2, 1.0, ()))

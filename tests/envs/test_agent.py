@@ -94,6 +94,17 @@ def test_a_script_edits_a_long_file_of_a_repository_and_its_tests_are_those_of_t
     assert episode.attempt.reply.patch.apply(before) == changes
 
 
+@pytest.mark.parametrize("description", ["The bug is in `wanted`, in main.py.", "wanted() is wrong."])
+def test_a_script_searches_for_the_function_that_the_task_names_and_views_from_there(sandbox, description):
+    code = "x = 0\n" * 150 + "def wanted(a):\n    if wanted(0):\n        return a - 1\n"
+    reference = {"main.py": code.replace("- 1", "+ 1")}
+    task = Task(id="t", description=description, files={"main.py": code}, reference=reference, tests=TASK.tests)
+    env = agent(sandbox, tools=["search", "view", "edit"])
+    found, shown, _ = answers(play(env, *env.script(task, task.files), task=task))
+    assert found.startswith("main.py:151:def wanted(a):")
+    assert shown.startswith("[lines 151 to 153 of 153]\ndef wanted")
+
+
 def test_neither_the_shells_noise_nor_the_tests_litter_enters_the_diff(sandbox):
     tests = {"kind": "pytest", "files": {"test_a.py": ""}, "activate": "echo On", "env": {"LC_ALL": "xx_XX.UTF-8"}}
     litter = "<shell>for n in $(seq 12); do seq 130000 > report$n; done; printf 'caf\\351' > log; echo 1 > c.py</shell>"

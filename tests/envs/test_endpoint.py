@@ -80,7 +80,14 @@ def test_content_may_be_null_or_a_list_of_parts(server):
 
 @pytest.mark.parametrize(
     "failure",
-    [(500, "{}"), (429, "{}"), (200, choice("half")[1][:30]), (200, '{"error": "busy"}'), choice(None, "error")],
+    [
+        (500, "{}"),
+        (429, "{}"),
+        (200, choice("half")[1][:30]),
+        (200, '{"error": "busy"}'),
+        choice(None, "error"),
+        choice("ha", "abort"),
+    ],
 )
 def test_a_servers_failure_is_retried_and_never_a_reply(server, failure):
     assert ask(server, failure, choice("yes")) == [Turn("yes")]

@@ -22,8 +22,15 @@ TESTS = {"kind": "asserts", "cases": ["assert a == 1", "assert b == 2"]}
 COMMANDS = ["echo a = 1 > a.py", "echo b = 2 > b.py"]
 
 
+def is_helpful(feedback):
+    return len(feedback.strip()) % 2 == 1
+
+
 class Model(BaseHTTPRequestHandler):
-    """Repairs the task `easy` in two turns and submits. With any other task, it lists the files for ever."""
+    """Repairs the task `easy` in two turns and submits. With any other task, it lists the files for ever.
+
+    As `listener`, it runs the tests, and then repairs any task if the feedback is helpful.
+    """
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -31,6 +38,9 @@ class Model(BaseHTTPRequestHandler):
         turn = sum(message["role"] == "assistant" for message in request["messages"])
         command = [*COMMANDS, ""][turn] if "easy" in str(request["messages"]) else "ls"
         name, arguments = ("shell", {"command": command}) if command else ("submit", {})
+        if request["model"] == "listener":
+            feedback = request["messages"][-1]["content"].partition("Feedback: ")[2]
+            name, command = ("test", "shell", "submit")[turn], "; ".join(COMMANDS) * is_helpful(feedback)
         call = {"id": "c", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
         native, text = {"content": None, "tool_calls": [call]}, {"content": f"<{name}>{command}</{name}>"}
         self.send_response(200)
@@ -134,3 +144,30 @@ def test_an_agent_imitates_three_sources_and_is_then_trained_on_its_own_episodes
     [run] = read_runs(["run"], 100).values()
     assert all(sample.turns and sample.ending for sample in run.samples if sample.stage == "grpo")
     assert {sample.source for sample in run.samples if sample.stage == "grpo"} == {"training", "held-out"}
+
+
+def test_a_feedback_model_is_trained_on_what_an_agent_then_achieves_and_speaks_in_eval(project, server, tiny_model):
+    recipe = {
+        "model": str(tiny_model),
+        "run_dir": "run",
+        "tasks": {"train": "tasks.jsonl", "held_out": "held.jsonl"},
+        "env": {"max_reply_tokens": 6},
+        "editor": {"endpoint": server.url, "model": "listener", "env": {"agent": {}}},
+        "cluster": {"dashboard": False},
+        "rollout": {"backend": "transformers", **ONE_THREAD},
+        "learner": ONE_THREAD,
+        "stages": [{"kind": "grpo", "steps": 2, "batch_tasks": 2, "group_size": 4}],
+    }
+    (project / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    result = run_command("train", "recipe.yaml")
+    assert result.returncode == 0, result.stderr
+    samples = read_lines(project / "run/samples.jsonl")
+    assert {(is_helpful(row["completion"]), row["rewards"]["execution"]) for row in samples} == {(True, 1), (False, 0)}
+    assert all(row["logprob_gap"] < 1e-3 for row in read_lines(project / "run/metrics.jsonl"))
+
+    options = ["--endpoint", server.url, "--agent", "--feedback", "run/model", "--max-reply-tokens", 6, "--out", "out"]
+    result = run_command("eval", "listener", "held.jsonl", *options)
+    assert result.returncode == 0, result.stderr
+    [held_out], [again] = read_lines(project / "run/eval/grpo.jsonl"), read_lines(project / "out/completions.jsonl")
+    assert again["transcript"][1]["content"].endswith(f"Feedback: {held_out['feedback'].strip()}")
+    assert again["completion"] == held_out["completion"]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from repairgym.envs.episodes import sample_seeds
 from repairgym.jobs.evaluation.statistics import paired_gain, pass_at_k, pass_rate
-from repairgym.jobs.training.loop import batch_at
+from repairgym.jobs.training.schedule import batch_at
 from support import asserts_task
 
 

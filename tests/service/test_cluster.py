@@ -182,9 +182,8 @@ def test_every_query_of_the_grafana_dashboard_has_data(site):
     print(f"No fault: {site.advance(2):.1f} s")
     wait_for(lambda: answers(f"{PROMETHEUS}/-/ready"))
     dashboard = json.loads((Path(__file__).parents[2] / "k8s/monitoring/grafana-dashboard.json").read_text())
-    for query in (
-        target["expr"].replace("$run", site.job) for panel in dashboard["panels"] for target in panel["targets"]
-    ):
+    queries = [target["expr"].replace("$run", site.job) for panel in dashboard["panels"] for target in panel["targets"]]
+    for query in (each for each in queries if "_sessions" not in each):  # This run has no agent.
 
         def has_data(query=query):
             rows = http().get(f"{PROMETHEUS}/api/v1/query", params={"query": query}).json()["data"]["result"]
