@@ -326,10 +326,18 @@ class _RlStage(_Trains, _Scored):
     """Checks a learned reward against the tests."""
     max_staleness: int = Field(default=0, ge=0)
     """How many steps sampling may run ahead of learning."""
+    carry_over: bool = False
+    """Each step trains on the groups that finish first, and slow ones go to a later step, within `max_staleness`."""
     max_dropped_share: float = Field(default=0.1, ge=0, le=1)
     """The run stops when infrastructure failures have dropped more than this share of the groups."""
     max_void_share: float = Field(default=1, ge=0, le=1)
     """The run stops before an update if more than this share of the step's test runs are void (not to be trusted)."""
+
+    @model_validator(mode="after")
+    def _has_room_to_carry_over(self) -> Self:
+        if self.carry_over and self.max_staleness < 2:
+            raise ValueError("carry_over: it needs a max_staleness of at least 2")
+        return self
 
 
 class PpoStage(_RlStage, PpoConfig):

@@ -30,6 +30,8 @@ class TrainState:
     parted_at_step: int | None = None
     """The step at which the audit first found that reward and tests had diverged."""
     audited: list[Audited] = field(default_factory=list)
+    unfinished: list[tuple[int, int]] = field(default_factory=list)
+    """With `carry_over`, the step and the position of each group that has been launched but not trained on."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class BatchSource(ABC):
 
     lookahead = 1
     """How many later steps are under way while the learner takes one."""
+    carries_over = False
+    """Whether a step takes the groups that finish first. `lookahead` then bounds how old they may be."""
     max_dropped_share = 0.0
 
     @abstractmethod
@@ -70,6 +74,7 @@ class EpisodeSource(BatchSource):
     def __init__(self, stage: RlStage, env: Env, workers: WorkerGroups) -> None:
         self._stage, self._env, self._workers = stage, env.fresh(lenient=True), workers
         self.lookahead, self.max_dropped_share = stage.max_staleness, stage.max_dropped_share
+        self.carries_over = stage.carry_over
 
     def launch(self, items: list[Task], seed: str, step: int) -> list[ScoredGroup]:
         stage = self._stage

@@ -7,12 +7,9 @@ tasks -> rollout -> executor -> scorer -> learner
 SFT, DPO and the reward models use the same loop, with stored text in place of episodes.
 """
 
-import random
 import time
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from repairgym.actors import Experience, GroupSize, GroupSummary, SampleReport
@@ -25,10 +22,10 @@ from repairgym.jobs.store import RunFolder
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import BatchSource, EncodedGroup, TrainState
 from repairgym.jobs.training.interrupts import deferred_interrupt
-from repairgym.jobs.training.workers import ScoredGroup, WorkerGroups
+from repairgym.jobs.training.schedule import CarryOverSchedule, PendingGroup, Place, Schedule, batch_at
+from repairgym.jobs.training.workers import WorkerGroups
 
 _MAX_SKIPPED_STEPS = 3
-Pending = Sequence[ScoredGroup | EncodedGroup]
 
 
 @dataclass
@@ -57,22 +54,23 @@ class Loop:
 
     def run(self, state: TrainState, num_steps: int) -> None:
         """Advances `state`, whose weights the learner must already hold."""
-        name, workers, ahead, num_skipped = self.stage.label, self.workers, deque[Pending](), 0
+        name, workers, num_skipped, schedule = self.stage.label, self.workers, 0, None
         with progress(name, num_steps, state.step) as advance, deferred_interrupt() as interrupted:
             while state.step < num_steps:
                 began, busy = time.monotonic(), workers.busy_seconds()
                 metrics = self.source.before_step()
                 sent = time.monotonic()
-                while len(ahead) <= self.source.lookahead and state.step + len(ahead) < num_steps:
-                    ahead.append(self._launch(state.step + len(ahead)))
-                batch = self._wait(ahead.popleft(), state.step)
+                schedule = schedule or self._schedule(state, num_steps)  # It may sample, so the weights come first.
+                batch = self._wait(schedule, places := schedule.choose(state.step), state.step)
+                if self.source.carries_over:
+                    metrics["carried_over"] = sum(launched_for < state.step for launched_for, _ in places)
                 self._count_dropped(batch, state)
                 self.source.check(batch.summaries, state.step + 1)
                 waited = time.monotonic()
                 metrics |= workers.learn(state.step, batch.experiences, batch.sizes)
                 ended = time.monotonic()
 
-                state.step += 1
+                state.step, state.unfinished = state.step + 1, schedule.unfinished
                 state.train_seconds += ended - began
                 metrics |= {role: seconds - busy[role] for role, seconds in workers.busy_seconds().items()}
                 metrics |= {"weights_seconds": sent - began, "learner_seconds": ended - waited}
@@ -88,18 +86,25 @@ class Loop:
                 if must_stop:
                     raise KeyboardInterrupt if alarm is None else InfrastructureError(alarm)
 
-    def _launch(self, step: int) -> Pending:
+    def _schedule(self, state: TrainState, num_steps: int) -> Schedule:
+        steps, source = range(state.step, num_steps), self.source
+        if source.carries_over:
+            return CarryOverSchedule(self._launch, steps, self.stage.batch_tasks, source.lookahead, state.unfinished)
+        return Schedule(self._launch, steps, source.lookahead)
+
+    def _launch(self, step: int) -> Sequence[PendingGroup]:
         return self.source.launch(batch_at(self.items, self.stage.batch_tasks, step, self.seed), self.seed, step)
 
-    def _wait(self, groups: Pending, step: int) -> Batch:
+    def _wait(self, schedule: Schedule, places: list[Place], step: int) -> Batch:
         """If a node dies while it holds some of the step's groups, the step is launched once more."""
         try:
-            return self._collect(groups)
+            return self._collect(schedule.take(places))
         except WorkLost:
             say(f"{self.stage.label}: work for step {step + 1} was lost with a node, and is done again")
-        return self._collect(self._launch(step))
+        schedule.launch_again(places)
+        return self._collect(schedule.take(places))
 
-    def _collect(self, groups: Pending) -> Batch:
+    def _collect(self, groups: Sequence[PendingGroup]) -> Batch:
         batch = Batch()
         for group in groups:
             try:
@@ -135,14 +140,3 @@ class Loop:
             )
         say(f"Warning: at step {step} of {self.stage.label} the gradient was not finite, so that update was skipped")
         return before + 1
-
-
-def batch_at(items: Sequence[Any], size: int, step: int, seed: str) -> list[Any]:
-    """The items of a step, with no gap between epochs. They depend only on the step, so a run resumes exactly."""
-    places = (divmod(position, len(items)) for position in range(step * size, (step + 1) * size))
-    return [items[_shuffled(len(items), f"{seed}/{epoch}")[index]] for epoch, index in places]
-
-
-@lru_cache(maxsize=4)
-def _shuffled(count: int, seed: str) -> list[int]:
-    return random.Random(seed).sample(range(count), count)

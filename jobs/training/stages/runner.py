@@ -95,7 +95,7 @@ class StageRunner(ABC, Generic[Stage]):
         Loop(stage, items, self.seed, source, self.workers, self.folder, self.log).run(state, objective.steps)
         self.folder.remove(self.folder.model_of(self.name))  # Its files may be linked from `model/`.
         ranks.save_model(self.model_of(self.name))
-        return {field: value for field, value in vars(state).items() if field != "audited"}
+        return {field: value for field, value in vars(state).items() if field not in ("audited", "unfinished")}
 
 
 class ScoredRunner(StageRunner[Scored]):

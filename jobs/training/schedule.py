@@ -1,0 +1,92 @@
+"""Decides which items each step samples, and which of the groups under way it trains on."""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
+from functools import lru_cache
+from typing import Any
+
+from repairgym.jobs.training.batches import EncodedGroup
+from repairgym.jobs.training.workers import ScoredGroup
+
+PendingGroup = ScoredGroup | EncodedGroup
+Place = tuple[int, int]
+"""The step that a group was launched for, and its position among that step's items."""
+
+
+class Schedule:
+    """The groups that are under way. Each step trains on its own, while `lookahead` later steps are sampled."""
+
+    def __init__(self, launch: Callable[[int], Sequence[PendingGroup]], steps: range, lookahead: int) -> None:
+        self._launch, self._steps, self._lookahead = launch, steps, lookahead
+        self._next_step = steps.start
+        self._under_way: dict[Place, PendingGroup] = {}
+
+    def choose(self, step: int) -> list[Place]:
+        """Launches what is due, and returns the places of the groups that this step is to train on."""
+        while self._next_step < min(step + self._lookahead + 1, self._steps.stop):
+            groups = self._launch(self._next_step)
+            self._under_way |= {(self._next_step, position): group for position, group in enumerate(groups)}
+            self._next_step += 1
+        return self._select(step)
+
+    def take(self, places: Iterable[Place]) -> list[PendingGroup]:
+        return [self._under_way.pop(place) for place in places]
+
+    def launch_again(self, places: Sequence[Place]) -> None:
+        steps = {step: self._launch(step) for step in sorted({step for step, _ in places})}
+        self._under_way |= {(step, position): steps[step][position] for step, position in places}
+
+    @property
+    def unfinished(self) -> list[Place]:
+        """What a checkpoint must store, beyond its step, for no group to be lost or trained on twice."""
+        return []
+
+    def _select(self, step: int) -> list[Place]:
+        return [place for place in self._under_way if place[0] == step]
+
+
+class CarryOverSchedule(Schedule):
+    """Keeps two steps' groups under way, and gives each step those that finish first.
+
+    A step waits for a slow group only if it would otherwise be more than `max_staleness` steps old. Its age counts
+    from its launch, so the bound holds for each of its turns.
+    """
+
+    def __init__(
+        self,
+        launch: Callable[[int], Sequence[PendingGroup]],
+        steps: range,
+        size: int,
+        max_staleness: int,
+        unfinished: Sequence[Place],
+    ) -> None:
+        super().__init__(launch, steps, lookahead=1)
+        self._size, self._max_staleness = size, max_staleness
+        self._next_step += bool(unfinished)
+        self.launch_again(unfinished)
+
+    @property
+    def unfinished(self) -> list[Place]:
+        return sorted(self._under_way)
+
+    def _select(self, step: int) -> list[Place]:
+        due = [place for place in self.unfinished if step - max(place[0] - 1, 0) >= self._max_staleness]
+        others = {place: self._under_way[place].experience for place in self.unfinished if place not in due}
+        wait([self._under_way[place].experience for place in due])
+        while True:
+            waiting = [future for future in others.values() if not future.done()]
+            if len(due) + len(others) - len(waiting) >= self._size or not waiting:
+                return [*due, *(place for place, future in others.items() if future not in waiting)][: self._size]
+            wait(waiting, return_when=FIRST_COMPLETED)
+
+
+def batch_at(items: Sequence[Any], size: int, step: int, seed: str) -> list[Any]:
+    """The items of a step, with no gap between epochs. They depend only on the step, so a run resumes exactly."""
+    places = (divmod(position, len(items)) for position in range(step * size, (step + 1) * size))
+    return [items[_shuffled(len(items), f"{seed}/{epoch}")[index]] for epoch, index in places]
+
+
+@lru_cache(maxsize=4)
+def _shuffled(count: int, seed: str) -> list[int]:
+    return random.Random(seed).sample(range(count), count)
