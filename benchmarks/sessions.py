@@ -17,6 +17,7 @@ from statistics import median
 
 import numpy as np
 import psutil
+from soak import containers, sandboxed
 
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.tasks.suites.projects import project_tasks
@@ -79,6 +80,28 @@ def idle_gigabytes(config: SandboxConfig, count: int) -> float:
         return (before - psutil.virtual_memory().available) / 1e9
 
 
+def leftovers(config: SandboxConfig, count: int) -> dict[str, int]:
+    """Opens and closes many sessions, each of which leaves files and a process. It counts what is there afterwards."""
+
+    def held() -> dict[str, int]:
+        return {
+            "processes": len(sandboxed()),
+            "containers": len(containers(config.image)),
+            "descriptors": psutil.Process().num_fds(),
+            "mounts": len(psutil.disk_partitions(all=True)),
+            "files": len(os.listdir(tempfile.gettempdir())),
+        }
+
+    before, listings = held(), []
+    with LocalGrader(config) as sandbox:
+        for _ in range(count // 8):
+            for session in [sandbox.open_session(TASK) for _ in range(8)]:
+                listings.append(session.run("ls -A . /tmp; touch litter /tmp/litter; setsid sleep 999 &").output)
+                session.close()
+    left = {name: number - before[name] for name, number in held().items()}
+    return left | {"unclean_sessions": sum("litter" in listing for listing in listings)}
+
+
 def learner_ratio(num_turns: int = 20, num_tokens: int = 2000) -> float:
     """A GRPO step on episodes of many turns, over one on single replies of the same length in all."""
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -118,6 +141,7 @@ if __name__ == "__main__":
     parser.add_argument("--image", default=SandboxConfig().image, help="a Docker image with Python and bash")
     parser.add_argument("--count", type=int, default=20, help="how many environments each side opens")
     parser.add_argument("--idle", type=int, default=256, help="how many idle sessions are weighed")
+    parser.add_argument("--soak", type=int, default=5000, help="after how many sessions the leftovers are counted")
     options = parser.parse_args()
     configs = {name: SandboxConfig(backend=name, image=options.image) for name in ("bubblewrap", "docker")}
     times = {"mini-swe-agent": theirs(options.image, options.count)}
@@ -130,5 +154,6 @@ if __name__ == "__main__":
         figures[f"{prefix}open_speedup"] = peer["open_ms"] / times[name]["open_ms"]
         figures[f"{prefix}cold_open_speedup"] = peer["open_ms"] / times[name]["cold_open_ms"]
         figures[f"{prefix}idle_gigabytes"] = idle_gigabytes(configs[name], options.idle)
+        print(f"Left after {options.soak} sessions under {name}:", leftovers(configs[name], options.soak), flush=True)
     figures["learner_ratio"] = learner_ratio()
     print(json.dumps({name: round(value, 2) for name, value in figures.items()}))

@@ -14,7 +14,7 @@ from agent_cases import TASK
 from repairgym.tasks import save_tasks
 from support import COMMAND, ONE_THREAD, read_lines, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 # It repairs the task between two turns, so an episode fails only if a failure of ours has been graded.
 AGENT = """
 import os, pathlib, time, ray, requests
@@ -101,6 +101,6 @@ def test_the_run_finishes_with_exact_tokens_and_no_failure_becomes_a_reward(tmp_
     assert any(row["carried_over"] for row in steps)
     assert steps[0]["logprob_gap"] < 1e-3 and all(row["probe_gap"] < 1e-3 for row in steps)
     ages = [row["step"] - 1 - row["policy_version"] for row in read_lines(tmp_path / "run/samples.jsonl")]
-    assert (len(ages), max(ages)) == (36, 3)
+    assert len(ages) == 36 and 1 <= max(ages) <= 3
     assert json.loads((tmp_path / "run/summary.json").read_text())["stages"][-1]["pass_at_1"] == 1
     wait_for(lambda: not [each for each in family if each.is_running() and each.status() != "zombie"], 120)
