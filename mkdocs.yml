@@ -32,6 +32,7 @@ nav:
       - gym.md
       - api.md
   - Tasks and tests:
+      - task-sets.md
       - repository.md
       - histories.md
       - sandbox.md

@@ -2,8 +2,7 @@
 
 import itertools
 import time
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +13,7 @@ from ray.exceptions import ObjectLostError, RayError, RayTaskError
 
 from repairgym.cluster.errors import ActorLost, WorkLost
 
-_AFFINITY_WINDOW, _FETCH_SECONDS = 64, 600
+AFFINITY_WINDOW, _FETCH_SECONDS = 64, 600
 P = ParamSpec("P")
 Result = TypeVar("Result", covariant=True)
 T = TypeVar("T")
@@ -68,18 +67,19 @@ class Job:
     affinity: Hashable | None = None
     """A free worker prefers jobs with an affinity that it has served."""
     attempts: int = 0
+    queued_at: float = 0.0
 
     def fail(self, error: BaseException) -> None:
         for future in self.futures:
             future.set_exception(error)
 
 
-def choose(queue: deque[Job], served: Collection[Hashable], idle: Sequence[Collection[Hashable]]) -> Job | None:
+def choose(queue: Iterable[Job], served: Collection[Hashable], idle: Sequence[Collection[Hashable]]) -> Job | None:
     """Picks a free worker's next job: the oldest, except that jobs go to workers that have served their affinity.
 
     `served` holds this worker's affinities, and `idle` those of each worker that could take a job now.
     """
-    window = list(itertools.islice(queue, _AFFINITY_WINDOW))
+    window = list(itertools.islice(queue, AFFINITY_WINDOW))
     if not window or window[0].affinity is None:
         return next(iter(window), None)
     own = (job for job in window if job.affinity in served)

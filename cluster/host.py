@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from repairgym.cluster.errors import ClusterError, OutOfMemory
@@ -25,12 +26,13 @@ _numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
 class Host:
     """The Ray actor that holds a pool's worker and calls its methods."""
 
-    def start(self, role: str, threads: int, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        """Builds the worker. This is no constructor, so that an error reaches the driver with its own type."""
+    def start(self, role: str, threads: int, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> str:
+        """Builds the worker, and returns its node. As a constructor, it could not raise an error with its own type."""
         tune_process(threads)
         self._role = role
         with translating_out_of_memory(role, "start"):
             self._worker = factory(*arguments)
+        return str(ray.get_runtime_context().get_node_id())
 
     def call(self, method: str, num_outputs: int | None, *arguments: Any) -> Any:
         """Calls the worker, and returns first the seconds taken, from which the driver knows that it succeeded.

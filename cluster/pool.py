@@ -12,14 +12,16 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 import ray
 
 from repairgym.cluster import metrics
-from repairgym.cluster.calls import Call, Job, Ref, await_all, choose, fetch
+from repairgym.cluster.calls import AFFINITY_WINDOW, Call, Job, Ref, await_all, choose, fetch
 from repairgym.cluster.errors import ActorLost, ClusterError, OutOfMemory, WorkDropped, WorkLost
 from repairgym.cluster.host import no_room
+from repairgym.cluster.locality import Locality, Resident
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.worker import START_SECONDS, Worker
 
@@ -56,7 +58,9 @@ class Pool:
         deadline: float,
         max_concurrency: int = 1,
         fatal: tuple[type[Exception], ...] = (),
+        locality: Locality | None = None,
     ) -> None:
+        self.locality = locality or Locality()
         self.allocation, self.max_concurrency = allocation, max_concurrency
         self._factory, self._arguments, self.deadline, self._fatal = factory, arguments, deadline, fatal
         self._tags = {"run": allocation.run, "role": allocation.role}
@@ -178,6 +182,7 @@ class Pool:
     def _enqueue(self, job: Job) -> None:
         with self._changed:
             if self.failure is None:
+                job.queued_at = time.monotonic()
                 self._queue.insert(0 if job.attempts else len(self._queue), job)
                 self._changed.notify_all()
                 return
@@ -194,7 +199,8 @@ class Pool:
             if self._await_node(worker):
                 share = self.allocation
                 started = worker.actor.start.remote(share.role, share.threads, self._factory, self._arguments)
-                await_all([started], START_SECONDS, f"a {self.allocation.role} worker to start")
+                [worker.node] = await_all([started], START_SECONDS, f"a {self.allocation.role} worker to start")
+                self._greet(worker)
                 self._join(worker)
             else:
                 self._dismiss(worker)
@@ -204,6 +210,9 @@ class Pool:
                 self._replace(worker, attempt + 1)
             else:
                 self._stop(error)
+
+    def _greet(self, worker: Worker) -> None:
+        """A subclass may ask a new worker about its node here."""
 
     def _join(self, worker: Worker) -> None:
         with self._joining:
@@ -247,15 +256,19 @@ class Pool:
                 staying = [other for other in self._workers if not other.is_leaving]
                 idle = [other.served for other in staying if other.num_busy < self.max_concurrency]
                 is_least_busy = not any(other.is_ready and other.num_busy < worker.num_busy for other in staying)
-                job = None if self._is_paused else choose(self._queue, worker.served, idle)
+                window, nodes = list(islice(self._queue, AFFINITY_WINDOW)), {w.node for w in staying if w.is_ready}
+                if has_residents := any(isinstance(job.affinity, Resident) for job in window):
+                    window = self.locality.allowed(window, worker.node, nodes)
+                job = None if self._is_paused else choose(window, worker.served, idle)
                 if job and (job.affinity is not None or is_least_busy):
                     if job.affinity is not None and job.affinity not in worker.served:
                         worker.served.append(job.affinity)
+                    self.locality.add(job.affinity, worker.node)
                     self._queue.remove(job)
                     worker.num_busy += 1
                     self._changed.notify_all()  # Others may have left calls for this worker.
                     return job
-                self._changed.wait()
+                self._changed.wait(5 if has_residents else None)  # A job stops waiting for its node after a while.
             return None
 
     def _run(self, job: Job, worker: Worker) -> None:

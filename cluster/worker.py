@@ -26,7 +26,7 @@ class Worker:
         actor = ray.remote(type(f"{allocation.role.title()}Actor", (Host,), {}))
         self.actor = actor.options(**actor_options(allocation, slot), max_concurrency=concurrency).remote()
         self.is_placed = self.is_ready = self.is_leaving = False
-        self.num_busy = 0
+        self.num_busy, self.node = 0, ""
         self.served: deque[Hashable] = deque(maxlen=16)
 
     def submit(self, call: Call[Any]) -> tuple[Ref[Any], Ref[Any]]:

@@ -14,11 +14,12 @@ from repairgym.envs.tools import ToolError, call_tool, load_tools
 from repairgym.envs.visible_tests import FailedTests, describe_failure
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader, Session, clipped
-from repairgym.tasks import Patch, Reply, Task, answer_of, fence, read_reply, split_lines
+from repairgym.tasks import HarborTests, Patch, Reply, Task, answer_of, fence, read_reply, split_lines
 from repairgym.tasks.verdict import TestResult, Verdict
 
 AGENT_ENDINGS = ("done", "max_turns", "prompt_too_long", "max_seconds", "disk_mb", "gave_up", "history_rewritten")
 _INSTRUCTION = "Fix the bug in the project. Look at its files and change them with your tools, and then submit."
+_OPEN_INSTRUCTION = "Do the task below with your tools, and then submit."
 _NO_CALL = "Your reply has no tool call."
 _NO_CHANGE = Reply(None, "missing", Patch(problem="the agent changed no file"))
 _Line = tuple[str, str]
@@ -51,7 +52,7 @@ class AgentEnv(Env):
         return env
 
     def messages(self, task: Task) -> Messages:
-        parts = [_INSTRUCTION]
+        parts = [_OPEN_INSTRUCTION if isinstance(task.tests, HarborTests) else _INSTRUCTION]
         if self.settings.tool_format == "text":
             tools = load_tools(self.settings.tools).items()
             parts.append(describe_in_text({name: ([*t.arguments.model_fields], t.description) for name, t in tools}))

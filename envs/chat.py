@@ -69,6 +69,10 @@ class Chat:
     def prompt_ids(self, messages: Messages) -> tuple[int, ...]:
         return self._prompt_ids(json.dumps(messages))
 
+    def prompt_text(self, messages: Messages) -> str:
+        """What the prompt's ids spell, with the special tokens."""
+        return str(self._tokenizer.decode(self.prompt_ids(messages), skip_special_tokens=False))
+
     def observation_ids(self, messages: Messages, history: Sequence[Turn]) -> tuple[int, ...]:
         """The tokens between the last turn and the next reply: the new messages, in the template's framing.
 

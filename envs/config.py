@@ -64,8 +64,8 @@ class EnvConfig(Record):
     """The start of the reply, such as an opening fence, where the template has already written it."""
     max_prompt_tokens: int = Field(default=2048, ge=1)
     """Longer prompts are never cut: they are left out of training, fail in evaluation, and are reported."""
-    retrieval: Literal["bm25", "oracle"] = "bm25"
-    """How a repository task's code is chosen. `oracle` shows the files that the reference changes."""
+    retrieval: Literal["bm25", "tests", "oracle"] = "bm25"
+    """How a repository's code is chosen, after a task's `suspects`. `tests` finds those; `oracle` uses the fix."""
     max_reply_tokens: int = Field(default=256, ge=1)
     """A reply is cut off here."""
     max_turns: int = Field(default=8, ge=1)

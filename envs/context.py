@@ -1,75 +1,107 @@
 """Chooses the code that the prompt of a repository task shows."""
 
+import difflib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, groupby
 from typing import Literal
 
 from repairgym.common import InputError, as_input_error
-from repairgym.tasks import Language, Patch, PatchError, Task, reference_of, split_lines
+from repairgym.tasks import MAIN_FILES, Patch, PatchError, Task, reference_of, split_lines
+from repairgym.tasks.languages import is_source_path, main_language
 
 PASSAGE_LINES = 40
 MAX_FILE_CHARACTERS = 1 << 20
-_SUFFIXES: dict[Language, tuple[str, ...]] = {
-    "python": (".py",),
-    "java": (".java",),
-    "c": (".c", ".h"),
-    "cpp": (".cpp", ".cc", ".cxx", ".h", ".hpp"),
-    "javascript": (".js", ".mjs", ".cjs"),
-}
+Retrieval = Literal["bm25", "tests", "oracle"]
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
-_TEST_PATH = re.compile(r"(^|/)(tests?/|test_|conftest\.py)|_test\.\w+$|Test\.java$")
+_GAP = re.compile(r"\[\.\.\.(?: line (\d+) \.\.\.)?\]\n")
 
 
 @dataclass(frozen=True, order=True)
 class _Passage:
-    """Consecutive lines of a file, which are retrieved as one unit. `first_line` counts from 0."""
+    """Consecutive lines of a file, which are retrieved as one unit. Lines count from 0, and `end` is not among them."""
 
     path: str
     first_line: int
+    end: int
+    is_last: bool
     text: str
 
 
-def with_context(
-    task: Task,
-    tree: Mapping[str, str],
-    retrieval: Literal["bm25", "oracle"],
-    fits: Callable[[Task], bool],
-    query: str | None = None,
-) -> Task:
-    """The task with as many of the best passages as `fits` allows, and with its reference as whole files.
+@dataclass(frozen=True)
+class Retrieved:
+    """A task with its reference as whole files, and the passages that its prompt could show, the best first."""
 
-    Passages are ranked by BM25 against the `query`, or else the description. `oracle` takes them from the files that
-    the reference changes, and puts the passages that it changes first.
+    task: Task
+    passages: Sequence[_Passage]
+
+    def fill(self, fits: Callable[[Task], bool]) -> Task:
+        """The task with as many of the passages as `fits` allows."""
+
+        def showing(count: int) -> Task:
+            return self.task.model_copy(update={"context": _join(self.passages[:count])})
+
+        # Doubling first keeps the prompts that are tried close to the budget, however large the repository.
+        low, high = 1, 2
+        while high <= len(self.passages) and fits(showing(high)):
+            low, high = high, 2 * high
+        high = min(high, len(self.passages) + 1)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if fits(showing(middle)) else (low, middle)
+        return showing(low)
+
+
+def retrieve(
+    task: Task, tree: Mapping[str, str], retrieval: Retrieval, query: str | None = None, max_chars: int | None = None
+) -> Retrieved:
+    """Ranks the code: first the task's `suspects`, and then by BM25 against the `query` or else the description.
+
+    `oracle` takes the passages from the files that the reference changes, and puts those that it changes first.
     """
-    sources = task.sources(tree)
-    patch = reference_of(task)
+    sources, patch = task.sources(tree), reference_of(task)
     with as_input_error(f"the reference of task {task.id} does not apply", PatchError):
         changes = (patch or Patch()).apply(sources)
     if retrieval == "oracle":
         if patch is None:
             raise InputError(f"oracle retrieval needs a reference, and task {task.id} has none")
-        paths = [path for path in changes if path in sources]
-    else:
-        paths = [path for path in sources if path.endswith(_SUFFIXES[task.language]) and not _TEST_PATH.search(path)]
-    passages = [passage for path in paths for passage in _passages(path, sources[path])]
-    ranked = _rank(query or task.description, passages)
-    if retrieval == "oracle":
+        ranked = _rank(task.description, [each for p in changes if p in sources for each in _passages(p, sources[p])])
         ranked.sort(key=lambda passage: passage.text in (changes[passage.path] or ""))
-    shown = _fill(task, ranked, sources, fits)
+    else:
+        taken: dict[str, set[int]] = defaultdict(set)
+        ranked = []
+        for path, first, last in task.suspects:
+            ranked += _passages(path, sources.get(path, ""), set(range(first - 1, last)) - taken[path])
+            taken[path].update(range(first - 1, last))
+        paths = (path for path in sources if is_source_path(path, task.language))
+        others = [each for path in paths for each in _passages(path, sources[path], without=taken[path])]
+        ranked += _rank(query or task.description, others)
+    if max_chars is not None:
+        del ranked[1 + sum(size < max_chars for size in accumulate(len(each.text) for each in ranked)) :]
     if patch is None or any(text is None or _UNDECODED_BYTE.search(text) for text in changes.values()):
-        return shown
+        return Retrieved(task, ranked)
     files = {**task.files, **{path: sources[path] for path in changes if path in sources}}
-    return shown.model_copy(update={"files": files, "reference": changes, "reference_patch": None})
+    return Retrieved(task.model_copy(update={"files": files, "reference": changes, "reference_patch": None}), ranked)
+
+
+def with_context(
+    task: Task, tree: Mapping[str, str], retrieval: Retrieval, fits: Callable[[Task], bool], query: str | None = None
+) -> Task:
+    return retrieve(task, tree, retrieval, query).fill(fits)
 
 
 def hides_the_repair(task: Task) -> bool:
-    """Whether its context lacks a passage that its reference changes."""
-    return any(
-        passage.text not in (after or "") and passage.text not in task.shown.get(path, "")
-        for path, after in (task.reference or {}).items()
-        for passage in _passages(path, task.files.get(path, ""))
-    )
+    """Whether its context lacks a line that its reference changes, or both lines between which it adds some."""
+    for path, after in (task.reference or {}).items():
+        if before := split_lines(task.files.get(path, "")):
+            shown = set(_shown_lines(task.shown.get(path, "")))
+            matcher = difflib.SequenceMatcher(None, before, split_lines(after), autojunk=False)
+            for _, start, end, _, _ in (each for each in matcher.get_opcodes() if each[0] != "equal"):
+                if not (shown.issuperset(range(start, end)) if end > start else shown & {start - 1, start}):
+                    return True
+    return False
 
 
 def around(task: Task, places: Sequence[tuple[str, range]], fits: Callable[[Task], bool]) -> Task:
@@ -81,11 +113,12 @@ def around(task: Task, places: Sequence[tuple[str, range]], fits: Callable[[Task
         return min((max(lines[0] - last, first - lines[-1], 0), number) for number, lines in own)
 
     passages = [passage for path in dict(places) for passage in _passages(path, task.files[path])]
-    return _fill(task, sorted(passages, key=nearness), task.files, fits)
+    return Retrieved(task, sorted(passages, key=nearness)).fill(fits)
 
 
-def language_of(path: str) -> Language | None:
-    return next((language for language, suffixes in _SUFFIXES.items() if path.endswith(suffixes)), None)
+def language_of(path: str) -> str | None:
+    """The language of a file, if the sandbox has a toolchain for it."""
+    return language if (language := main_language([path])) in MAIN_FILES else None
 
 
 def relevance(query: str, texts: Sequence[str]) -> list[float]:
@@ -99,24 +132,13 @@ def relevance(query: str, texts: Sequence[str]) -> list[float]:
     return list(map(float, index.get_scores(list(dict.fromkeys(words)))))
 
 
-def _fill(task: Task, ranked: list[_Passage], sources: Mapping[str, str], fits: Callable[[Task], bool]) -> Task:
-    def showing(count: int) -> Task:
-        return task.model_copy(update={"context": _join(ranked[:count], sources)})
-
-    # Doubling first keeps the prompts that are tried close to the budget, however large the repository.
-    low, high = 1, 2
-    while high <= len(ranked) and fits(showing(high)):
-        low, high = high, 2 * high
-    high = min(high, len(ranked) + 1)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(showing(middle)) else (low, middle)
-    return showing(low)
-
-
-def _passages(path: str, text: str) -> list[_Passage]:
+def _passages(path: str, text: str, only: set[int] | None = None, without: set[int] | None = None) -> list[_Passage]:
+    """Divides a file, or some of its lines, at every multiple of PASSAGE_LINES and wherever lines are left out."""
     lines = split_lines(text.encode("utf-8", "replace").decode()) if len(text) <= MAX_FILE_CHARACTERS else []
-    return [_Passage(path, at, "".join(lines[at : at + PASSAGE_LINES])) for at in range(0, len(lines), PASSAGE_LINES)]
+    numbers = [at for at in range(len(lines)) if (only is None or at in only) and at not in (without or ())]
+    runs = groupby(enumerate(numbers), lambda pair: (pair[1] - pair[0], pair[1] // PASSAGE_LINES))
+    bounds = ((own[0][1], own[-1][1] + 1) for own in (list(run) for _, run in runs))
+    return [_Passage(path, first, end, end == len(lines), "".join(lines[first:end])) for first, end in bounds]
 
 
 def _words(text: str) -> list[str]:
@@ -129,12 +151,22 @@ def _rank(query: str, passages: list[_Passage]) -> list[_Passage]:
     return [passages[number] for number in sorted(range(len(passages)), key=lambda number: -scores[number])]
 
 
-def _join(passages: list[_Passage], sources: Mapping[str, str]) -> dict[str, str]:
+def _join(passages: Sequence[_Passage]) -> dict[str, str]:
     """Each file's passages in order, with a mark wherever lines are left out."""
     texts: dict[str, str] = {}
-    ends: dict[str, int] = {}
+    latest: dict[str, _Passage] = {}
     for passage in sorted(passages):
-        gap = "" if passage.first_line == ends.get(passage.path, 0) else f"[... line {passage.first_line + 1} ...]\n"
-        texts[passage.path] = texts.get(passage.path, "") + gap + passage.text
-        ends[passage.path] = passage.first_line + PASSAGE_LINES
-    return {path: text + "[...]\n" * (ends[path] < len(split_lines(sources[path]))) for path, text in texts.items()}
+        end = latest[passage.path].end if passage.path in latest else 0
+        gap = "" if passage.first_line == end else f"[... line {passage.first_line + 1} ...]\n"
+        texts[passage.path], latest[passage.path] = texts.get(passage.path, "") + gap + passage.text, passage
+    return {path: text + "[...]\n" * (not latest[path].is_last) for path, text in texts.items()}
+
+
+def _shown_lines(context: str) -> Iterator[int]:
+    number = 0
+    for line in split_lines(context):
+        if gap := _GAP.fullmatch(line):
+            number = int(gap[1] or 1) - 1
+        else:
+            yield number
+            number += 1

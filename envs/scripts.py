@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 
 from repairgym.envs.tool_calls import ToolCall
 from repairgym.envs.tools import MAX_MATCHES, VIEW_LINES
-from repairgym.tasks import PatchError, Task, reference_of, split_lines
+from repairgym.tasks import HarborTests, PatchError, Task, reference_of, split_lines
 from repairgym.tasks.edits import unique_edits
+from repairgym.tasks.readers.harbor import SCRIPT
 
 _DEFINITION = re.compile(
     r"\s*(?!(?:return|if|elif|else|while|for|with|raise|yield|assert|await|new)\b)(?:[\w<>\[\]*&]+\s+)+\*?(\w+)\s*[(:{]"
@@ -23,6 +24,9 @@ def reference_calls(task: Task, sources: Mapping[str, str], tools: Collection[st
         changes = patch.apply(sources)
     except PatchError:
         return None
+    if isinstance(task.tests, HarborTests):
+        calls = [ToolCall("shell", {"command": changes[SCRIPT]}), ToolCall("submit")]
+        return [call for call in calls if call.name in tools]
     clues = task.description * ("search" in tools)
     edits = (call for path, text in changes.items() for call in _calls_to_write(path, sources.get(path), text, clues))
     return [call for call in [ToolCall("test"), *edits, ToolCall("submit")] if call.name in tools]

@@ -3,6 +3,7 @@
 import shlex
 
 from repairgym.sandbox import CommandResult, Session
+from repairgym.sandbox.command import after_build
 from repairgym.tasks import AssertTests, CommandTests, JunitTests, PytestTests, StdioTests, Task, Verdict
 
 _MAX_QUOTED = 600
@@ -20,10 +21,11 @@ def run_visible_tests(session: Session) -> str:
         held_back = {name.partition("::")[0] for name in tests.held_back}
         options = ["-q", "--tb=short", "--maxfail=3", "--no-header", "-p", "no:cacheprovider", *tests.options]
         paths = [f"./{path}" for path in files if path not in held_back]
-        result = session.run(shlex.join(["python3", "-m", "pytest", *options, *paths]))
+        result = session.run(shlex.join(after_build(tests.build, ("python3", "-m", "pytest", *options, *paths))))
         return _NONE if result.exit_code == 5 else _described(result)
-    if isinstance(tests, CommandTests):
-        return _described(session.run(tests.command if isinstance(tests.command, str) else shlex.join(tests.command)))
+    if isinstance(tests, CommandTests) and not (task.repository and task.repository.hidden):
+        argv = ("sh", "-c", tests.command) if isinstance(tests.command, str) else tests.command
+        return _described(session.run(shlex.join(after_build(tests.build, argv))))
     if (visible := _without_hidden_tests(task)) is None:
         return _NONE
     verdict = session.grade(visible)

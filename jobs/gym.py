@@ -11,10 +11,10 @@ import gymnasium
 from repairgym.actors import open_policy, split_source
 from repairgym.envs import Editing, Editor, Env, EnvConfig, FeedbackEnv, estimate_tokens, repair_env
 from repairgym.envs.gym import BatchedEnv, TextEnv, TextVectorEnv
-from repairgym.jobs.evaluation.prompting import add_context
+from repairgym.jobs.evaluation.preparation import Preparer
 from repairgym.jobs.store import trained_env
 from repairgym.rewards import CreditRule, check_rule
-from repairgym.sandbox import Environments, LocalGrader, Requirements, SandboxConfig
+from repairgym.sandbox import LocalGrader, Requirements, SandboxConfig
 from repairgym.tasks import load_tasks
 
 Settings = Mapping[str, Any] | None
@@ -54,7 +54,9 @@ def _batched(source: str | Path, env: Env, sandbox: Settings, partial_credit: fl
     with ExitStack() as stack:
         grader = stack.enter_context(LocalGrader(config))
         grader.check(Requirements.of(tasks))
-        tasks = add_context(tasks, env, estimate_tokens, Environments(config))
+        tasks = (preparer := Preparer(grader, env, estimate_tokens)).with_code(tasks, "tasks")
+        preparer.raise_unless_any(tasks)
+        preparer.report_hidden_repairs()
         close = stack.pop_all().close
         return BatchedEnv(
             tasks, env.in_sandbox(grader), grader, partial_credit=partial_credit, credit_for=rule, close=close

@@ -3,8 +3,8 @@
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import PRISTINE, ContainerError
 from repairgym.sandbox.coverage import Coverage, CoveredTest, measure_coverage
-from repairgym.sandbox.environments import Environments, Prepared
-from repairgym.sandbox.grader import LOOK_AHEAD, LocalGrader
+from repairgym.sandbox.environments import Environments, Prepared, environment_key
+from repairgym.sandbox.grader import LOOK_AHEAD, LocalGrader, Sandbox
 from repairgym.sandbox.program import Program, ProgramRun
 from repairgym.sandbox.requirements import Requirements
 from repairgym.sandbox.session import CommandResult, Session, SessionLimits, clipped

@@ -16,13 +16,13 @@ from pathlib import Path
 from repairgym.common import InfrastructureError
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import ENVIRONMENT, Container, ContainerSpec, guest_source
+from repairgym.sandbox.container import ENVIRONMENT, ContainerSpec, RunnerContainer, guest_source
 from repairgym.sandbox.seccomp import seccomp_program
 
 PYTHON = Path(sys.executable).resolve()
 _LIBRARIES = "/opt/repairgym"
 PYTEST_MODULES = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
-_TOOLCHAIN_SETTINGS = ("alternatives", "ld.so.cache", "java*", "python3*")
+_TOOLCHAIN_SETTINGS = ("alternatives", "ld.so.cache", "java*", "python3*", "maven/m2.conf", "maven/logging")
 # As root the runner keeps what it needs to give candidates another user and to clean up after them.
 RUNNER_CAPABILITIES = ("SETUID", "SETGID", "KILL", "DAC_OVERRIDE", "FOWNER")
 
@@ -34,7 +34,7 @@ def bwrap_command(environment: ContainerSpec) -> list[str]:
         raise InfrastructureError("bubblewrap is not installed, and tests never run unisolated; see `repairgym doctor`")
     command = [bwrap, "--die-with-parent", "--new-session", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
     command += ["--unshare-cgroup-try", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
-    command += ["--perms", "1777", "--tmpfs", "/var/tmp", "--remount-ro", "/var/tmp", "--ro-bind", "/usr", "/usr"]
+    command += ["--perms", "1777", "--tmpfs", "/var/tmp", "--ro-bind", "/usr", "/usr"]
     for folder in map(Path, ("/bin", "/sbin", "/lib", "/lib64")):
         if folder.is_symlink():
             command += ["--symlink", os.readlink(folder), str(folder)]
@@ -58,7 +58,7 @@ def bwrap_command(environment: ContainerSpec) -> list[str]:
                 command += _read_only(part, f"{_LIBRARIES}/{part.name}")
     for mount in environment.mounts:
         command += _read_only(mount.source, mount.target)
-    return command
+    return [*command, "--remount-ro", "/var/tmp"]  # Last, because a mount may be inside it.
 
 
 def _read_only(source: Path, target: str | None = None) -> list[str]:
@@ -72,7 +72,7 @@ def bwrap_variables(environment: ContainerSpec) -> dict[str, str]:
     return {**ENVIRONMENT, "PATH": path, **({} if environment.bin_folders else {"PYTHONPATH": _LIBRARIES})}
 
 
-class BubblewrapContainer(Container):
+class BubblewrapContainer(RunnerContainer):
     """A container made by `bwrap`. It dies when the thread that started it ends."""
 
     def __init__(self, config: SandboxConfig, environment: ContainerSpec) -> None:

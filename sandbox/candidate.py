@@ -59,6 +59,8 @@ class Candidate:
     max_tests: int | None = None
     baseline_cache: Callable[[], dict[object, Any]] = dict
     """Returns the cached measurements of the task's baseline, which all of its repairs share."""
+    underlay: Mapping[str, str | None] = field(default_factory=dict)
+    """Changes that `tree` has and the container's own copy of the repository lacks."""
     is_baseline: bool = False
     watched: frozenset[str] = frozenset()
     """For a baseline, the files of the repair that it is compared with."""
@@ -124,5 +126,5 @@ class Candidate:
         return allowed is not None and sum(result.status == "timeout" for result in results) >= allowed
 
     def _run(self, command: Command, **settings: Any) -> Outcome:
-        files, has_tree = {**self.files, **command.files}, self.task.repository is not None
+        files, has_tree = {**self.underlay, **self.files, **command.files}, self.task.repository is not None
         return self.slot.run(replace(command, files=files, pristine=has_tree, **settings), self.environment)

@@ -76,3 +76,8 @@ class Outcome:
     """For a session's `diff`, the files that are gone. The changed ones are `collected`."""
     bytes_added: int = 0
     """How much a session's files have grown since it was opened."""
+
+
+def after_build(script: str, argv: tuple[str, ...]) -> tuple[str, ...]:
+    """Runs a build before a program. It prints to standard error, and does not get the harness's descriptors."""
+    return ("bash", "-c", f'(\n{script}\n) >&2 3>&- 4>&-\nexec "$@"', "bash", *argv) if script else argv

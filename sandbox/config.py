@@ -1,9 +1,11 @@
 """Settings of the sandbox."""
 
+import os
 from typing import Literal
 
 from pydantic import Field
 
+from repairgym.common import as_input_error
 from repairgym.common.schema import Record
 
 
@@ -28,3 +30,23 @@ class SandboxConfig(Record):
     """The size of each in-memory folder of a container. A repository must fit in it."""
     start_seconds: float = Field(default=60, gt=0)
     """How long a container may take to become ready."""
+    disk_gb: float | None = Field(default=None, gt=0)
+    """The disk on each node for the images and trees that we prepare. By default its REPAIRGYM_DISK_GB, or no limit."""
+    registry_mirrors: dict[str, str] = Field(default_factory=dict)
+    """Where to pull from in place of each registry, such as `docker.io`. They add to the node's REPAIRGYM_MIRRORS."""
+    parallel_pulls: int = Field(default=4, ge=1)
+    """How many environments each worker prepares at a time."""
+    pull_seconds: float = Field(default=900, gt=0)
+    """How long a pull is tried again while its registry answers that there are too many requests."""
+
+    @property
+    def disk_bytes(self) -> float | None:
+        with as_input_error("REPAIRGYM_DISK_GB", ValueError):
+            gigabytes = self.disk_gb or float(os.environ.get("REPAIRGYM_DISK_GB") or 0)
+        return gigabytes * 1e9 if gigabytes > 0 else None
+
+    @property
+    def mirrors(self) -> dict[str, str]:
+        pairs = os.environ.get("REPAIRGYM_MIRRORS", "").replace(",", " ").split()
+        with as_input_error("REPAIRGYM_MIRRORS must be REGISTRY=MIRROR,...", ValueError):
+            return dict(pair.split("=") for pair in pairs) | self.registry_mirrors

@@ -1,4 +1,4 @@
-"""A long-lived container with a warm runner in it, whichever backend started it."""
+"""Containers, and the connection to the warm runner that most of them hold."""
 
 import base64
 import errno
@@ -27,8 +27,8 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
-_GUEST_MODULES = """evidence integrity plain interpreter callee tester workspace working_copy supervisor
-    runner""".split()  # noqa: SIM905
+_GUEST_MODULES = """evidence integrity plain interpreter callee tester clean_copy workspace working_copy
+    supervisor runner""".split()  # noqa: SIM905
 _GRACE_SECONDS = 60
 _LONGEST_RUN_SECONDS = 36000
 
@@ -53,6 +53,11 @@ class ContainerSpec:
     mounts: tuple[Mount, ...] = ()
     bin_folders: tuple[str, ...] = ()
     """Folders to put at the front of PATH."""
+    writable_folder: str | None = None
+    """If set, commands run as root in a new container of the image, where the code is in this folder."""
+    starts_in_folder: bool = True
+    tokens: tuple[str, ...] = ()
+    """They change when a tree or an image is prepared again, so that no container keeps the evicted one."""
 
 
 @cache
@@ -61,15 +66,25 @@ def guest_source(name: str) -> str:
 
 
 class Container(ABC):
-    """The host's connection to the runner in one container, which runs one command at a time."""
+    """An isolated place that runs one command at a time."""
 
     is_clean = True
-    _output: IO[bytes]
-    """The stream that is polled for the runner's output."""
+    kept_bytes = 0
+    """About how much memory it holds between runs, in a copy of its repository."""
+
+    @abstractmethod
+    def run(self, command: Command) -> Outcome: ...
 
     @abstractmethod
     def close(self) -> None:
         """Ends the container and all that runs in it. It may be called twice, and from any thread."""
+
+
+class RunnerContainer(Container):
+    """The host's connection to the runner in a long-lived container, whichever backend started it."""
+
+    _output: IO[bytes]
+    """The stream that is polled for the runner's output."""
 
     @abstractmethod
     def _send(self, data: bytes) -> None: ...
@@ -84,7 +99,7 @@ class Container(ABC):
         secret = "" if command.secret is None else f"{request['key']}\n{command.secret}"
         parts = (secret.encode(errors="replace"), json.dumps(request).encode())
         answer = self._exchange(b"".join(len(part).to_bytes(8) + part for part in parts), timeout, "finish a run")
-        self.is_clean = answer.pop("is_clean")
+        self.is_clean, self.kept_bytes = answer.pop("is_clean"), answer.pop("kept_bytes")
         for report in answer.get("reports", ())[:1]:
             if "cannot_start" in report:
                 raise ContainerError(f"the sandbox cannot start {report['cannot_start']}; see `repairgym doctor`")

@@ -22,7 +22,7 @@ _ASSERTIONS = [
 ]
 
 
-def control_for(case: str, language: Language) -> str:
+def control_for(case: str, language: str) -> str:
     """Cuts the case after its first comparison with a literal and changes the literal, or else asserts a falsehood."""
     code = blank_comments_and_strings(case) if language != "python" else ""
     main = _MAIN.search(code) if language in ("c", "cpp") else None

@@ -16,20 +16,34 @@ from repairgym.common import InputError
 from repairgym.sandbox.bubblewrap import RUNNER_CAPABILITIES
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import ENVIRONMENT, Container, ContainerError, ContainerSpec, guest_source
+from repairgym.sandbox.container import ENVIRONMENT, ContainerError, ContainerSpec, RunnerContainer, guest_source
 
 LABEL = "repairgym.owner"
 _STDOUT = 1
 
 
 @contextlib.contextmanager
-def engine() -> Iterator[docker.DockerClient]:
-    """A client of the engine that DOCKER_HOST names."""
+def docker_errors() -> Iterator[None]:
     try:
-        with contextlib.closing(docker.from_env(timeout=120)) as client:
-            yield client
+        yield
     except (DockerException, OSError) as error:
         raise ContainerError(f"Docker failed: {error}; see `repairgym doctor`") from None
+
+
+@contextlib.contextmanager
+def engine(timeout: int = 120) -> Iterator[docker.DockerClient]:
+    """A client of the engine that DOCKER_HOST names."""
+    with docker_errors(), contextlib.closing(docker.from_env(timeout=timeout)) as client:
+        yield client
+
+
+def owner_label() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+def remove_container(name: str) -> None:
+    with contextlib.suppress(ContainerError), engine() as client:  # It may be removing itself.
+        client.api.remove_container(name, force=True, v=True)
 
 
 def find_image(client: docker.DockerClient, name: str) -> Image:
@@ -48,7 +62,7 @@ def docker_variables(image: Image, environment: ContainerSpec) -> dict[str, str]
     return {**ENVIRONMENT, "PATH": ":".join(path)}
 
 
-class DockerContainer(Container):
+class DockerContainer(RunnerContainer):
     """A container in Docker. It is removed when our connection to it closes, even if this process is killed."""
 
     def __init__(self, config: SandboxConfig, environment: ContainerSpec) -> None:
@@ -81,7 +95,7 @@ class DockerContainer(Container):
                 stdin_open=True,
                 environment=docker_variables(image, environment),
                 use_config_proxy=False,
-                labels={LABEL: f"{socket.gethostname()}:{os.getpid()}"},
+                labels={LABEL: owner_label()},
                 host_config=host_config,
             )["Id"]
             try:
@@ -90,18 +104,14 @@ class DockerContainer(Container):
                 self._output = self._socket = getattr(self._attachment, "_sock", self._attachment)
                 client.api.start(self.id)
             except BaseException:
-                self._remove()
+                remove_container(self.id)
                 raise
         self._bootstrap(config.start_seconds)
 
     def close(self) -> None:
-        self._remove()
+        remove_container(self.id)
         self._attachment.close()
         self._socket.close()
-
-    def _remove(self) -> None:
-        with contextlib.suppress(ContainerError), engine() as client:  # It may be removing itself.
-            client.api.remove_container(self.id, force=True, v=True)
 
     def _send(self, data: bytes) -> None:
         self._socket.sendall(data)

@@ -1,59 +1,39 @@
-"""Prepares what a repository task runs in, once, and keeps it on disk.
+"""Prepares what a task runs in, once, and keeps it in the node's disk cache.
 
 This is the only step that may use the network, and no candidate's code is there when it runs.
 """
 
-import fcntl
-import hashlib
-import os
 import shlex
-import shutil
 import subprocess
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
+from weakref import WeakValueDictionary
 
-from repairgym.common import InfrastructureError, InputError, cache_folder
+from repairgym.common import InfrastructureError, InputError, as_input_error, cache_folder
 from repairgym.sandbox import preparation
+from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import PRISTINE, ContainerSpec, Mount
+from repairgym.sandbox.disk_cache import Contents, DiskCache, Lease, folder_contents
+from repairgym.sandbox.log_parsers import parser_for
 from repairgym.sandbox.masking import revealing_files
-from repairgym.tasks import MAX_PATCH_BYTES, Git, Repository, Task
+from repairgym.sandbox.preparation import ENV
+from repairgym.sandbox.tree import ChangedTree, Tree
+from repairgym.tasks import Changes, CommandTests, Git, HarborTests, PatchError, Repository, Task, read_whole_diff
+from repairgym.tasks.task import host_path
 
 _NUM_ATTEMPTS = 3
-
-
-class Tree(Mapping[str, str]):
-    """A repository's files on the host, read on demand.
-
-    Links are never followed out of it. Bytes that are not UTF-8 survive being read and written back.
-    """
-
-    def __init__(self, root: Path) -> None:
-        self._root = root.resolve()
-
-    def __getitem__(self, path: str) -> str:
-        try:
-            file = (self._root / path).resolve()
-            if file.is_relative_to(self._root) and file.is_file() and file.stat().st_size <= MAX_PATCH_BYTES:
-                return file.read_bytes().decode("utf-8", "surrogateescape")
-        except (OSError, RuntimeError, ValueError):  # A loop of links, or a name that no file can have.
-            pass
-        raise KeyError(path)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
-
-    def __len__(self) -> int:
-        return len(self._paths)
-
-    @cached_property
-    def _paths(self) -> list[str]:
-        files = (Path(folder, name) for folder, _, names in os.walk(self._root) for name in names)
-        readable = (file for file in files if not file.is_symlink() and file.stat().st_size <= MAX_PATCH_BYTES)
-        return sorted(str(file.relative_to(self._root)) for file in readable)
+_NUM_RECENT = 16
+_PIP = f"{ENV}/bin/pip install --quiet --no-cache-dir --disable-pip-version-check"
+_INSTALL = f"""{_PIP} --no-deps --no-build-isolation --use-pep517 --ignore-installed --prefix /tmp/prefix -e .
+cp -r $(find /tmp/prefix -name '*.dist-info') ."""
+"""An editable install builds in place. Its metadata is then found where the code is."""
+_VERSION_VARIABLES = ("SETUPTOOLS_SCM_PRETEND_VERSION", "PDM_BUILD_SCM_VERSION", "POETRY_DYNAMIC_VERSIONING_BYPASS")
+"""These give build tools the version that they would read from `.git`, which a tree does not have."""
 
 
 @dataclass(frozen=True)
@@ -62,87 +42,173 @@ class Prepared:
 
     environment: ContainerSpec
     tree: Mapping[str, str]
+    files: Changes = field(default_factory=dict)
+    """What the repository's `patch` changes. `tree` has these changes, and a container's copy must be given them."""
+    holder: object = None
+    """Whatever must stay alive for the environment not to be evicted."""
+
+
+def environment_key(task: Task) -> Hashable:
+    """Tasks with equal keys share an environment."""
+    repository = task.repository
+    return task.image, repository.model_copy(update={"patch": None}) if repository and repository.patch else repository
 
 
 class Environments:
-    """Prepares each task's environment once, giving up after a few failures. Threads may share it."""
+    """Prepares each task's environment when it is asked for, giving up after a few failures. Threads may share it."""
 
     def __init__(self, config: SandboxConfig) -> None:
-        self._config = config
-        self._prepared: dict[tuple[str | None, Repository], Prepared] = {}
-        self._failures: dict[tuple[str | None, Repository], list[str]] = {}
-        self._locks: dict[tuple[str | None, Repository], threading.Lock] = {}
+        self._config, self.cache = config, DiskCache(config.disk_bytes, _remove_image)
+        self._in_use: WeakValueDictionary[Hashable, Prepared] = WeakValueDictionary()
+        self._recent: deque[Prepared] = deque(maxlen=0 if config.disk_bytes else _NUM_RECENT)
+        self._failures: dict[Hashable, list[str]] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
+        self._commit_of = lru_cache(maxsize=None)(resolve_commit)  # A branch may move while a run goes on.
 
     def prepare(self, task: Task) -> Prepared:
-        if task.repository is None:
-            return Prepared(ContainerSpec(task.image), {})
-        key = (task.image, task.repository)
+        """Raises InfrastructureError, with the cause, if the task cannot be prepared."""
+        if not task.has_environment:
+            return Prepared(ContainerSpec(), {})
+        try:
+            if isinstance(task.tests, CommandTests) and task.tests.log_parser:
+                parser_for(task)
+            shared = self._shared(task)
+            if task.repository is None:
+                return shared
+            with as_input_error("the repository's patch does not apply", PatchError):
+                files = read_whole_diff(task.repository.patch or "").apply(shared.tree)
+        except InputError as error:
+            raise InfrastructureError(f"the task's environment cannot be prepared: {error}") from None
+        spec, tree = shared.environment, _Leased(shared, files)
+        if spec.writable_folder is None:
+            changed = task.model_copy(update={"files": {path: text or "" for path, text in files.items()} | task.files})
+            masks = tuple(Mount(_empty_file(), path) for path in revealing_files(changed, shared.tree, spec.mounts))
+            spec = replace(spec, mounts=spec.mounts + masks)
+        return Prepared(spec, tree, files, shared)
+
+    def _shared(self, task: Task) -> Prepared:
+        key = environment_key(task)
         with self._locks.setdefault(key, threading.Lock()):
-            failures = self._failures.setdefault(key, [])
-            while key not in self._prepared and len(failures) < _NUM_ATTEMPTS:
+            prepared, failures = self._in_use.get(key), self._failures.setdefault(key, [])
+            while prepared is None and len(failures) < _NUM_ATTEMPTS:
                 try:
-                    self._prepared[key] = self._prepare(*key)
+                    prepared = self._in_use[key] = self._prepare(task)
+                    self._recent.append(prepared)
+                    failures.clear()
                 except (InputError, InfrastructureError, OSError) as error:
-                    failures.append(str(error))
-        if key not in self._prepared:
-            raise InfrastructureError(f"the task's environment cannot be prepared: {failures[-1]}")
-        spec, tree = self._prepared[key].environment, self._prepared[key].tree
-        masks = tuple(Mount(_empty_file(), path) for path in revealing_files(task, tree, spec.mounts))
-        return Prepared(replace(spec, mounts=spec.mounts + masks), tree)
+                    failures += [str(error)] * (_NUM_ATTEMPTS if isinstance(error, InputError) else 1)
+        if prepared is None:
+            raise InputError(failures[-1])
+        return prepared
 
-    def _prepare(self, image: str | None, repository: Repository) -> Prepared:
-        docker_image = image or (self._config.image if self._config.backend == "docker" else None)
-        base = host_mounts(ContainerSpec(image), repository)
-        commit = repository.path and resolve_commit(repository)
-        runs_in = preparation.identify(docker_image) if repository.setup or not commit else None
-        mounts = base.mounts if repository.setup else ()
-        if repository.setup or repository.requirements:
-            base = replace(base, bin_folders=(f"{preparation.ENV}/bin", *base.bin_folders))
+    def _prepare(self, task: Task) -> Prepared:
+        leases = self._images(task)
+        spec = ContainerSpec(leases[-1].contents.image if leases else None)
+        if (repository := task.repository) is None:
+            return Prepared(replace(spec, tokens=_tokens(leases)), {}, holder=leases)
+        if isinstance(task.tests, HarborTests):
+            spec = replace(spec, writable_folder=repository.folder, starts_in_folder=False, tokens=_tokens(leases))
+            return Prepared(spec, {}, holder=leases)
+        spec = host_mounts(spec, repository)
+        tree, env = self._folders(repository, spec)
+        leases += [tree, env]
+        if repository.writable:
+            spec = replace(spec, writable_folder=repository.folder or ROOT)
+        else:
+            bins = [f"{ENV}/bin"] * (env.folder / "env/bin").is_dir()
+            mounts = (*spec.mounts, Mount(tree.folder / "tree", PRISTINE), Mount(env.folder / "env", ENV))
+            spec = replace(spec, mounts=mounts, bin_folders=(*bins, *spec.bin_folders))
+        return Prepared(replace(spec, tokens=_tokens(leases)), Tree(tree.folder / "tree"), holder=leases)
 
-        def fill(tree: Path, env_folder: Path) -> None:
+    def _images(self, task: Task) -> list[Lease]:
+        """The images that the task needs. It runs in the last."""
+        repository = task.repository or Repository()
+        if task.image is None and repository.dockerfile is None:
+            return []
+        from repairgym.sandbox.images import lease_built, lease_image
+
+        if repository.dockerfile is not None:
+            leases = [lease_built(self.cache, dockerfile=host_path(repository.dockerfile))]
+        else:
+            leases = [lease_image(str(task.image), self._config, self.cache)]
+        if repository.image_setup:
+            leases.append(lease_built(self.cache, base=str(leases[0].contents.image), script=repository.image_setup))
+        return leases
+
+    def _folders(self, repository: Repository, spec: ContainerSpec) -> tuple[Lease, Lease]:
+        """The entries that hold the tree and /opt/env, which may be one."""
+        image = spec.image or (self._config.image if self._config.backend == "docker" else None)
+        commit, setup = repository.path and self._commit_of(repository), repository.setup
+        runs_in = preparation.identify(image) if setup or repository.requirements or not commit else None
+        if repository.setup_mounts:
+            spec = host_mounts(ContainerSpec(spec.image), Repository(mounts=repository.setup_mounts))
+        spec = replace(spec, bin_folders=(f"{ENV}/bin", *spec.bin_folders))
+
+        def check_out(tree: Path) -> None:
             if commit:
                 _git(repository).check_out(commit, tree)
+            elif not repository.setup_mounts:
+                folder = repository.folder or ROOT
+                preparation.copy_from_image(str(image), folder, tree, only_sources=repository.writable)
+
+        def run(script: str, folders: dict[str, Path], *mounts: Mount) -> None:
+            version = _git(repository).version(commit) if commit else "0"
+            start = "".join(f"export {name}={shlex.quote(version)}\n" for name in _VERSION_VARIABLES)
+            preparation.run(start + script, image, replace(spec, mounts=(*spec.mounts, *mounts)), folders)
+
+        def fill_shared(tree: Path, env: Path) -> None:
+            if repository.requirements:  # pip does not see the repository, so all commits can share what it installs.
+                script = f"python3 -m venv {ENV}\n{_PIP} -- {shlex.join(repository.requirements)}"
+                preparation.run(script, image, spec, {ROOT: tree, ENV: env})
             else:
-                preparation.copy_from_image(str(image), tree)
-            if repository.setup:
-                preparation.run(repository.setup, docker_image, base, tree, env_folder)
+                check_out(tree)
+                run(str(setup), {ROOT: tree, ENV: env})
+                subprocess.run(["rm", "-rf", "--", tree], check=False, capture_output=True)
 
-        tree, env_folder = _cached_folders((commit, repository.setup, runs_in, mounts), fill)
-        if repository.requirements:
-            env_folder = _install_requirements(repository.requirements, docker_image, base)
-        if not (env_folder / "bin").is_dir():
-            base = replace(base, bin_folders=tuple(f for f in base.bin_folders if not f.startswith(preparation.ENV)))
-        base = replace(base, mounts=(*base.mounts, Mount(tree, PRISTINE), Mount(env_folder, preparation.ENV)))
-        return Prepared(base, Tree(tree))
+        def fill(tree: Path, env: Path) -> None:
+            check_out(tree)
+            if shared is None and setup:
+                run(setup, {ROOT: tree, ENV: env})
+            if shared is not None and repository.install:
+                run(_INSTALL, {ROOT: tree}, Mount(shared.folder / "env", ENV))
+            if shared and (shared.folder / "env/node_modules").is_dir() and not (tree / "node_modules").exists():
+                (tree / "node_modules").symlink_to(f"{ENV}/node_modules")
+
+        shared, sharing = None, repository.requirements or (setup and repository.shared_as)
+        if sharing:
+            shared = self._acquire((sharing, setup, runs_in, spec.mounts), "packages", fill_shared)
+        identity = (commit, setup, runs_in, spec.mounts if setup else ())
+        extras = (repository.folder, repository.writable, sharing if repository.install or setup else None)
+        tree = self._acquire((*identity, *extras) if any(extras) else identity, "tree", fill)
+        return tree, shared or tree
+
+    def _acquire(self, identity: object, kind: str, fill: Callable[[Path, Path], None]) -> Lease:
+        def fill_entry(folder: Path) -> Contents:
+            (folder / "tree").mkdir()
+            (folder / "env").mkdir()
+            fill(folder / "tree", folder / "env")
+            subprocess.run(["chmod", "-R", "a+rX,u+w", "--", folder], check=False, capture_output=True)
+            return replace(folder_contents(folder), kind=kind)
+
+        return self.cache.acquire(identity, fill_entry, Contents(kind))
 
 
-def _install_requirements(requirements: tuple[str, ...], image: str | None, base: ContainerSpec) -> Path:
-    """Installs packages in a cached virtual environment. pip does not see the repository, so all commits share it."""
-    pip = f"{preparation.ENV}/bin/pip install --quiet --no-cache-dir --disable-pip-version-check"
-    script = f"python3 -m venv {preparation.ENV}\n{pip} -- {shlex.join(requirements)}"
-    identity = (script, preparation.identify(image), base.mounts)
-    return _cached_folders(identity, partial(preparation.run, script, image, base))[1]
+class _Leased(ChangedTree):
+    """A task's tree. Its environment is not evicted while it is referred to."""
+
+    def __init__(self, shared: Prepared, changes: Changes) -> None:
+        super().__init__(shared.tree, changes)
+        self._shared = shared
 
 
-def _cached_folders(identity: object, fill: Callable[[Path, Path], None]) -> tuple[Path, Path]:
-    """Returns the cached folders for a tree and its environment, calling `fill` the first time."""
-    home = cache_folder() / "environments" / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
-    tree, env_folder = home / "tree", home / "env"
-    home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with home.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Other executors of this node share the cache.
-        if not (home / "ready").exists():
-            shutil.rmtree(home, ignore_errors=True)
-            tree.mkdir(parents=True)
-            env_folder.mkdir()
-            try:
-                fill(tree, env_folder)
-            except BaseException:
-                shutil.rmtree(home, ignore_errors=True)
-                raise
-            subprocess.run(["chmod", "-R", "a+rX,u+w", "--", home], check=False, capture_output=True)
-            (home / "ready").touch()
-    return tree, env_folder
+def _tokens(leases: list[Lease]) -> tuple[str, ...]:
+    return tuple(lease.contents.token for lease in leases)
+
+
+def _remove_image(contents: Contents) -> bool:
+    from repairgym.sandbox.images import remove_image
+
+    return remove_image(contents)
 
 
 def _empty_file() -> Path:
@@ -158,7 +224,7 @@ def resolve_commit(repository: Repository) -> str:
 
 
 def _git(repository: Repository) -> Git:
-    return Git(Path(str(repository.path)).expanduser())
+    return Git(host_path(str(repository.path)), repository.folder or "")
 
 
 def host_mounts(environment: ContainerSpec, repository: Repository) -> ContainerSpec:

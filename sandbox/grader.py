@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from repairgym.common import InfrastructureError, InputError, as_input_error
 from repairgym.sandbox.candidate import Candidate
@@ -20,21 +20,40 @@ from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.judge import judge, unrun
 from repairgym.sandbox.program import Program, ProgramRun, run_program
 from repairgym.sandbox.protection import patched_files
+from repairgym.sandbox.recorded_session import RecordedSession
 from repairgym.sandbox.reports import printable
 from repairgym.sandbox.requirements import Requirements, check_requirements
 from repairgym.sandbox.session import Session, SessionLimits, Sessions
 from repairgym.sandbox.slot import Slot
-from repairgym.tasks import Patch, PatchError, Submission, Task, Verdict
+from repairgym.tasks import Grader, HarborTests, Patch, PatchError, Submission, Task, Verdict
 
 NUM_ATTEMPTS = 3
 _MAX_BASELINES = 16384
+_NOT_GRADED = ("id", "program", "description", "context", "hint", "feedback", "date", "weight", "suspects")
+P = ParamSpec("P")
 T = TypeVar("T")
 LOOK_AHEAD = 4096
 """How many later verdicts may wait behind a slow one."""
 
 
+class Sandbox(Grader, Protocol):
+    """A grader that also prepares environments, wherever it runs tests, so that its caller needs no tree or Docker."""
+
+    def inspect(
+        self,
+        function: Callable[Concatenate["LocalGrader", Task, P], T],
+        task: Task,
+        *arguments: P.args,
+        **none: P.kwargs,
+    ) -> Callable[[], T]:
+        """Starts `function(grader, task, *arguments)` where the task's environment is. Call the result to wait."""
+
+    def capacity(self) -> int | None:
+        """About how many environments fit in the disk budgets at once, if there are any."""
+
+
 class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
-    """A `Grader` that several threads may share. Close it, or use it in a `with` block."""
+    """A `Sandbox` that several threads may share. Close it, or use it in a `with` block."""
 
     def __init__(self, config: SandboxConfig | None = None) -> None:
         self._config = config or SandboxConfig()
@@ -42,8 +61,9 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         self._slots = [Slot(self._config) for _ in range(num_slots)]
         self._free = list(self._slots)
         self._threads = ThreadPoolExecutor(num_slots, "slot")
-        self._environments = Environments(self._config)
-        self._sessions = Sessions(self._config, self._environments, self)
+        self._preparers = ThreadPoolExecutor(self._config.parallel_pulls, "prepare")
+        self.environments = Environments(self._config)
+        self._sessions = Sessions(self._config, self.environments, self)
         self.max_sessions = self._config.sessions
         self._cache: OrderedDict[bytes, Future[Verdict]] = OrderedDict()
         self._baselines: Callable[[bytes], dict[object, Any]] = lru_cache(_MAX_BASELINES)(lambda key: {})
@@ -56,7 +76,20 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         for slot in self._slots:  # These go first: a thread that ends kills its containers without reaping them.
             slot.close()
         self._sessions.close()
+        self._preparers.shutdown(wait=False, cancel_futures=True)
         self._threads.shutdown(cancel_futures=True)
+
+    def inspect(
+        self,
+        function: Callable[Concatenate["LocalGrader", Task, P], T],
+        task: Task,
+        *arguments: P.args,
+        **none: P.kwargs,
+    ) -> Callable[[], T]:
+        return self._preparers.submit(function, self, task, *arguments, **none).result
+
+    def capacity(self) -> int | None:
+        return self.environments.cache.capacity()
 
     def check(self, requirements: Requirements | None = None) -> None:
         """Checks that a container starts and has what the tasks need, and raises an error with the cause if not."""
@@ -78,7 +111,8 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
 
     def open_session(self, task: Task, limits: SessionLimits | None = None) -> Session:
         """Opens a working copy of the task's code, without its hidden tests. Close it when it is no longer needed."""
-        return Session(task, limits or SessionLimits(), self._sessions)
+        kind = RecordedSession if isinstance(task.tests, HarborTests) else Session
+        return kind(task, limits or SessionLimits(), self._sessions)
 
     @property
     def num_sessions(self) -> int:
@@ -86,7 +120,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
 
     def tree_of(self, task: Task) -> Mapping[str, str]:
         """The files of the task's repository, if it has one."""
-        return self._environments.prepare(task).tree
+        return self.environments.prepare(task).tree
 
     def _submit(self, submission: Submission) -> Future[Verdict]:
         if not self._config.cache_size:
@@ -104,12 +138,14 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
     def _judge(self, submission: Submission) -> Verdict:
         task = submission.task
         try:
-            prepared = self._environments.prepare(task)
+            prepared = self.environments.prepare(task)
             files = patched_files(task, submission.patch, prepared.tree)
             with self._slot(prepared.environment) as slot:
                 options = (submission.coverage, submission.keep_output, submission.max_tests)
                 cache = partial(self._baseline_cache, task)
-                candidate = Candidate(task, files, prepared.tree, slot, prepared.environment, *options, cache)
+                candidate = Candidate(
+                    task, files, prepared.tree, slot, prepared.environment, *options, cache, prepared.files
+                )
                 return _noting_binary_files(_judge_with_retries(candidate), submission.patch)
         except PatchError as error:
             return unrun(task, "patch_error", str(error))
@@ -156,8 +192,8 @@ def _content_key(submission: Submission) -> bytes:
     if task.repository is None:
         with contextlib.suppress(PatchError):
             change = json.dumps({**task.files, **submission.patch.apply(task.files)})
-    content = vars(task) | dict.fromkeys(("id", "program", "description", "context", "hint", "feedback"))
-    content["held_back"] = task.tests.held_back
+    content = vars(task) | dict.fromkeys(_NOT_GRADED)
+    content |= {"tests": vars(task.tests), "repository": task.repository and vars(task.repository)}  # Reprs omit some.
     options = (submission.patch.binary_files, submission.coverage, submission.keep_output, submission.max_tests)
     return hashlib.sha256(ascii([content, change, *options]).encode()).digest()
 

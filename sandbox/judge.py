@@ -5,12 +5,19 @@ from dataclasses import replace
 
 from repairgym.sandbox.candidate import Candidate, Observations
 from repairgym.sandbox.command import BuildError
-from repairgym.sandbox.kinds import asserts, command, junit, pytest, stdio
+from repairgym.sandbox.kinds import asserts, command, harbor, junit, pytest, stdio
 from repairgym.sandbox.reports import printable
 from repairgym.tasks import PatchError, Status, TestResult, Verdict
-from repairgym.tasks.task import AssertTests, CommandTests, JunitTests, PytestTests, StdioTests, Task
+from repairgym.tasks.task import AssertTests, CommandTests, HarborTests, JunitTests, PytestTests, StdioTests, Task
 
-_KINDS = {StdioTests: stdio, AssertTests: asserts, PytestTests: pytest, JunitTests: junit, CommandTests: command}
+_KINDS = {
+    StdioTests: stdio,
+    AssertTests: asserts,
+    PytestTests: pytest,
+    JunitTests: junit,
+    CommandTests: command,
+    HarborTests: harbor,
+}
 
 
 def judge(candidate: Candidate) -> Verdict:
@@ -64,6 +71,8 @@ def _expected(task: Task) -> list[str]:
             return pytest.expected_tests(tests) or ["tests"]
         case JunitTests():
             return junit.expected_tests(tests) or ["tests"]
+        case HarborTests():
+            return ["reward"]
         case _:
             return ["command"]
 

@@ -1,21 +1,34 @@
 """Runs the containers that prepare an environment. Unlike a test's, they have the network and write to the cache."""
 
+import io
 import os
 import subprocess
 import tarfile
-import tempfile
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from subprocess import DEVNULL, PIPE, STDOUT
+from typing import Any
 
-from repairgym.common import InfrastructureError
+from repairgym.common import InfrastructureError, InputError
 from repairgym.sandbox.bubblewrap import PYTHON, bwrap_command, bwrap_variables
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.container import ContainerSpec
+from repairgym.tasks import MAX_PATCH_BYTES
 
 ENV = "/opt/env"
 SETUP_SECONDS = 3600
 _NETWORK_FILES = ("resolv.conf", "hosts", "nsswitch.conf", "ssl", "ca-certificates", "pki")
-_NETWORK_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL")
+_NETWORK_VARIABLES = (
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+    "PIP_INDEX_URL",
+    "PIP_EXTRA_INDEX_URL",
+    "NPM_CONFIG_REGISTRY",
+)
+_INSTALLED = {"node_modules", ".venv", "target", "__pycache__"}
+_USER_SETTINGS = (".npmrc", ".m2/settings.xml")
+"""These tell npm and Maven where their registries are."""
 _CERTIFICATE_VARIABLES = ("PIP_CERT", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 
 
@@ -29,9 +42,8 @@ def identify(image: str | None) -> str:
         return str(find_image(client, image).id)
 
 
-def run(script: str, image: str | None, environment: ContainerSpec, tree: Path, env_folder: Path) -> None:
-    """Runs a set-up script that may write to both folders, in Docker if there is an image and else in bubblewrap."""
-    folders = {ROOT: tree, ENV: env_folder}
+def run(script: str, image: str | None, environment: ContainerSpec, folders: dict[str, Path]) -> None:
+    """Runs a set-up script that may write to these folders, in Docker if there is an image and else in bubblewrap."""
     if image is None:
         status, output = _run_in_bubblewrap(script, environment, folders)
     else:
@@ -40,27 +52,52 @@ def run(script: str, image: str | None, environment: ContainerSpec, tree: Path, 
         raise InfrastructureError(f"the set-up command exited with status {status}: {output[-1500:].strip()}")
 
 
-def copy_from_image(image: str, tree: Path) -> None:
-    """Copies the image's /testbed, without `.git`, into `tree`. The container is never started."""
-    from repairgym.sandbox.docker_engine import engine, find_image
+def copy_from_image(image: str, folder: str, tree: Path, *, only_sources: bool) -> None:
+    """Copies a folder of the image, without `.git`, into `tree`. The container is never started.
 
-    def inside_root(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
+    `only_sources` is for a tree that is only read, and never run. It leaves out large files and installed packages.
+    """
+    from docker.errors import NotFound
+
+    from repairgym.sandbox.docker_engine import LABEL, engine, owner_label
+
+    def inside_root(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | None:
         parts = PurePosixPath(member.name).parts[1:]
         if not parts or parts[0] == ".git" or member.isdev():
             return None
+        if only_sources and (member.size > MAX_PATCH_BYTES or member.islnk() or _INSTALLED.intersection(parts)):
+            return None
         link = member.linkname.partition("/")[2] if member.islnk() else member.linkname
-        kept = tarfile.tar_filter(member.replace(name="/".join(parts), linkname=link), folder)
+        kept = tarfile.tar_filter(member.replace(name="/".join(parts), linkname=link), target)
         return kept.replace(uid=os.getuid(), gid=os.getgid(), uname="", gname="")
 
-    with engine() as client, tempfile.TemporaryFile(dir=tree.parent) as archive:
-        container = client.containers.create(find_image(client, image), entrypoint=["true"])
+    with engine() as client:
+        container = client.containers.create(image, entrypoint=["true"], labels={LABEL: owner_label()})
         try:
-            archive.writelines(container.get_archive(ROOT)[0])
+            with tarfile.open(fileobj=io.BufferedReader(_Chunks(container.get_archive(folder)[0])), mode="r|") as files:
+                files.extractall(tree, filter=inside_root)
+        except NotFound:
+            raise InputError(f"the image {image} has no folder {folder}") from None
+        except tarfile.TarError as error:
+            raise InfrastructureError(f"cannot copy {folder} from {image}: {error}") from None
         finally:
             container.remove(force=True, v=True)
-        archive.seek(0)
-        with tarfile.open(fileobj=archive) as files:
-            files.extractall(tree, filter=inside_root)
+
+
+class _Chunks(io.RawIOBase):
+    """Chunks of bytes as a file, so that an archive is unpacked without taking its own size on the disk."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks, self._rest = filter(None, chunks), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
 
 
 def _host_variables(names: tuple[str, ...]) -> dict[str, str]:
@@ -73,6 +110,8 @@ def _run_in_bubblewrap(script: str, environment: ContainerSpec, folders: dict[st
     certificates = _host_variables(_CERTIFICATE_VARIABLES)
     for path in (*(f"/etc/{name}" for name in _NETWORK_FILES), *certificates.values()):
         command += ["--ro-bind-try", path, path]
+    for name in _USER_SETTINGS:
+        command += ["--ro-bind-try", str(Path.home() / name), f"/tmp/{name}"]
     for target, source in folders.items():
         command += ["--bind", str(source), target]
     env = bwrap_variables(environment) | _host_variables(_NETWORK_VARIABLES) | certificates

@@ -9,7 +9,17 @@ from pathlib import PurePosixPath
 
 from repairgym.common import as_input_error
 from repairgym.sandbox.bubblewrap import PYTEST_MODULES
-from repairgym.tasks import Changes, CommandTests, Patch, PatchError, SuiteTests, Task, read_whole_diff, reference_of
+from repairgym.tasks import (
+    Changes,
+    CommandTests,
+    HarborTests,
+    Patch,
+    PatchError,
+    SuiteTests,
+    Task,
+    read_whole_diff,
+    reference_of,
+)
 
 _RUNNER_SETTINGS = ("conftest.py", "*pytest.ini", "*pytest.toml", "tox.ini", "setup.cfg", "pyproject.toml")
 _START_UP_HOOKS = ("sitecustomize.py", "usercustomize.py", "*.pth", "*.egg-info", "*.dist-info", "*.pyc")
@@ -25,7 +35,7 @@ TEST_FOLDERS = ("test", "tests", "testing", "__tests__")
 def patched_files(task: Task, patch: Patch, tree: Mapping[str, str]) -> Changes:
     """Everything to write over `tree` for a run. Raises PatchError."""
     sources = task.sources(tree)
-    if not isinstance(tests := task.tests, SuiteTests):
+    if not isinstance(tests := task.tests, SuiteTests) or isinstance(tests, HarborTests):
         return {**task.files, **patch.apply(sources)}
     test_files = test_changes(task, tree)
     listed = {name.partition("::")[0] for name in tests.listed}
@@ -78,9 +88,13 @@ def _shadows(path: PurePosixPath, task: Task, test_files: list[str]) -> bool:
 
 
 def _runs_the_tests(path: PurePosixPath, tests: SuiteTests) -> bool:
-    """Whether it is a build file, or a script that the test command names."""
+    """Whether it is a build file, a report, or a script that the test command names."""
+    if tests.build and path.name == "setup.py":
+        return True
     if not isinstance(tests, CommandTests):
         return False
+    if tests.report is not None and fnmatchcase(str(path), tests.report.replace("**/", "*")):
+        return True
     words = re.findall(r"[\w./-]+", tests.command if isinstance(tests.command, str) else " ".join(tests.command))
     name_words = re.split(r"[\W_]+", path.stem.lower())
     is_script = path.suffix in (".sh", ".bash", ".mk") or _TEST_WORDS.intersection(name_words)

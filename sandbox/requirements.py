@@ -9,6 +9,7 @@ from repairgym.sandbox.command import Command
 from repairgym.sandbox.container import ContainerSpec
 from repairgym.sandbox.environments import host_mounts, resolve_commit
 from repairgym.sandbox.languages import toolchain
+from repairgym.sandbox.log_parsers import OWN_PARSERS
 from repairgym.sandbox.slot import Slot
 from repairgym.tasks import CommandTests, JunitTests, PytestTests, Repository, Task
 
@@ -36,15 +37,23 @@ class Requirements:
     needs_swebench: bool = False
 
     @classmethod
-    def of(cls, tasks: Iterable[Task]) -> "Requirements":
-        """Collects the tasks' needs, except what their own image or set-up provides, which cannot be known yet."""
+    def of(cls, tasks: Iterable[Task], *, with_repositories: bool = True) -> "Requirements":
+        """Collects the tasks' needs, except what their own image or set-up provides, which cannot be known yet.
+
+        Work that drops the tasks which cannot be prepared has no need to check their repositories first.
+        """
         tasks = list(tasks)
-        without_image = [task for task in tasks if task.image is None]
+        without_image = [task for task in tasks if not (task.image or (task.repository and task.repository.dockerfile))]
         return cls(
             frozenset(tool for task in without_image for tool in _tools(task)) if without_image else None,
-            frozenset(task.repository for task in tasks if task.repository and task.repository.path),
+            frozenset(
+                task.repository for task in tasks if with_repositories and task.repository and task.repository.path
+            ),
             len(without_image) < len(tasks),
-            any(isinstance(task.tests, CommandTests) and task.tests.log_parser for task in tasks),
+            any(
+                isinstance(task.tests, CommandTests) and task.tests.log_parser not in (None, *OWN_PARSERS)
+                for task in tasks
+            ),
         )
 
 

@@ -20,13 +20,15 @@ from repairgym.sandbox.container import Container, ContainerError, ContainerSpec
 from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.slot import start_container
 from repairgym.tasks import Changes, PatchError, read_diff, write_diff
-from repairgym.tasks.task import Limits, SuiteTests, Task, check_path
+from repairgym.tasks.task import HarborTests, Limits, SuiteTests, Task, check_path
 from repairgym.tasks.verdict import Grader, Submission, TestStatus, Verdict
 
 MAX_COMMAND_BYTES = 100_000
 """Linux refuses an argument above 128 kB."""
 _LIMITS = {"timeout": "out of time", "out_of_memory": "out of memory", "output_limit": "too much output or disk"}
 _MAX_FILE_BYTES = 1 << 20
+_MAX_IDLE_BYTES = 2 << 30
+"""The most memory that idle containers may hold in copies of repositories."""
 _STRAY_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 """The other surrogates stand for bytes that are not UTF-8."""
 _START_GIT = """git config --global safe.directory "$PWD" && git init -q && git add -A &&
@@ -78,8 +80,12 @@ class Session:
         # A test that is held back may be in the repository's own files. Replacing those hides the mounted ones too.
         hidden = dict.fromkeys(path for name in task.tests.held_back if (path := name.split("::")[0]) in self.sources)
         emptied = task.model_copy(update={"files": task.files | dict.fromkeys(hidden, "")})
-        self._spec = sessions.environments.prepare(emptied).environment
-        opening = Command(session="open", files={**task.files, **hidden}, pristine=task.repository is not None)
+        prepared = sessions.environments.prepare(emptied)
+        self._spec, files = prepared.environment, {**prepared.files, **task.files, **hidden}
+        opening = Command(session="open", files=files, pristine=task.repository is not None)
+        if task.repository is not None and task.repository.writable:
+            bounds = Limits(memory_mb=limits.memory_mb, processes=task.limits.processes)
+            opening = replace(opening, argv=task.repository.hidden, limits=bounds)
         self._container: Container | None
         try:
             self._container, opened = sessions.borrow(self._spec, opening)
@@ -113,12 +119,13 @@ class Session:
             return CommandResult(f"A command may have at most {MAX_COMMAND_BYTES} bytes, and no null byte.", 126)
         tests, limits = self.task.tests, self.limits
         # The working copy must win over any installed version of the project.
-        start = f"export PYTHONPATH={ROOT}:{ROOT}/src${{PYTHONPATH:+:$PYTHONPATH}}; "
+        start = f"export PYTHONPATH={ROOT}:{ROOT}/src${{PYTHONPATH:+:$PYTHONPATH}}; " * (not self._spec.writable_folder)
         start = f"{activate}\n{start}" if not plain and (activate := getattr(tests, "activate", "")) else start
         left = min(seconds or limits.command_seconds, max(limits.max_seconds - self._seconds_used, 0.1), 7200)
         bounds = Limits(cpu_seconds=7200, wall_seconds=left, memory_mb=limits.memory_mb, disk_mb=limits.disk_mb)
         request = Command((self._shell, "-c", _valid(start + command)), session="run", keep_stdout=True, limits=bounds)
-        env = {**(tests.env if isinstance(tests, SuiteTests) and not plain else {}), **(env or {})}
+        has_settings = isinstance(tests, SuiteTests) and not isinstance(tests, HarborTests) and not plain
+        env = {**(vars(tests)["env"] if has_settings else {}), **(env or {})}
         with self._sessions.cores:
             outcome = self._send(replace(request, stdin=_STRAY_SURROGATE.sub("?", stdin), env=env))
         self._seconds_used, self._bytes_added = self._seconds_used + outcome.seconds, outcome.bytes_added
@@ -145,7 +152,11 @@ class Session:
         So are new files that are not UTF-8, and the largest new ones beyond 1 MB in all, such as the tests' reports.
         """
         outcome, changes = self._send(Command(session="diff")), Changes()
-        for absolute, data in sorted({**dict.fromkeys(outcome.deleted), **outcome.collected}.items()):
+        deleted = list(outcome.deleted)
+        if deleted and self._spec.writable_folder:  # Docker names only the top of a folder that is gone.
+            folders = tuple(f"{path}/" for path in deleted)
+            deleted += [path for each in self.sources if (path := f"{ROOT}/{each}").startswith(folders)]
+        for absolute, data in sorted({**dict.fromkeys(deleted), **outcome.collected}.items()):
             if data is not None and (b"\0" in data or len(data) > _MAX_FILE_BYTES):
                 continue
             with contextlib.suppress(ValueError):  # No patch can name such a path.
@@ -240,7 +251,10 @@ class Sessions:
             self._busy.discard(container)
             ending = [] if is_clean and container.is_clean and not self._is_closed else [container]
             self._idle += [(spec, container)] * (not ending)
-            while self._idle and len(self._idle) + len(self._busy) > self._config.sessions:
+            while self._idle and (
+                len(self._idle) + len(self._busy) > self._config.sessions
+                or sum(each.kept_bytes for _, each in self._idle) > _MAX_IDLE_BYTES
+            ):
                 ending.append(self._idle.pop(0)[1])
         for each in ending:
             each.close()

@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 
 from repairgym.sandbox.bubblewrap import BubblewrapContainer
 from repairgym.sandbox.command import Command, Outcome
@@ -9,6 +10,8 @@ from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import Container, ContainerError, ContainerSpec
 
 MAX_CONTAINERS = 4
+_MAX_IDLE_BYTES = 256 << 20
+"""The most memory that the copies of repositories may hold in a slot's other containers."""
 
 
 class Slot:
@@ -21,14 +24,21 @@ class Slot:
 
     def run(self, command: Command, environment: ContainerSpec) -> Outcome:
         """Runs a command. A container that fails, or that cannot be made clean again, is replaced at its next use."""
+        return self.run_in_turn([command], environment)
+
+    def run_in_turn(self, commands: Sequence[Command], environment: ContainerSpec) -> Outcome:
+        """Runs commands in one container until one passes a limit. Only a writable one keeps files between them."""
         # Long-lived helpers get a container of their own, out of every candidate's reach.
-        key = (environment, command.ask is not None)
+        key = (environment, commands[0].ask is not None)
         container = self._containers.pop(key, None) or self._start(environment)
         self._containers[key] = container
         try:
             if self._closed.is_set():
                 raise ContainerError("the sandbox was closed")
-            return container.run(command)
+            for command in commands:
+                if (outcome := container.run(command)).limit:
+                    break
+            return outcome
         except ContainerError:
             container.is_clean = False
             raise
@@ -48,12 +58,18 @@ class Slot:
     def _start(self, environment: ContainerSpec) -> Container:
         if self._closed.is_set():
             raise ContainerError("the sandbox was closed")
-        if len(self._containers) >= MAX_CONTAINERS:
-            self._containers.popitem(last=False)[1].close()
+        for key in list(self._containers):
+            others = sum(each.kept_bytes for own, each in self._containers.items() if own[0] != environment)
+            if len(self._containers) >= MAX_CONTAINERS or (others > _MAX_IDLE_BYTES and key[0] != environment):
+                self._containers.pop(key).close()
         return start_container(self.config, environment)
 
 
 def start_container(config: SandboxConfig, environment: ContainerSpec) -> Container:
+    if environment.writable_folder is not None:
+        from repairgym.sandbox.writable import WritableContainer
+
+        return WritableContainer(environment)
     if config.backend == "bubblewrap" and environment.image is None:
         return BubblewrapContainer(config, environment)
     from repairgym.sandbox.docker_engine import DockerContainer

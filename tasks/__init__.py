@@ -13,6 +13,6 @@ from repairgym.tasks.spans import Span, find_spans, undo_spans
 from repairgym.tasks.syntax import line_offsets, nodes_of, parse_expression, parse_module, statements_of, try_parse
 from repairgym.tasks.task import AssertTests, CommandTests, Feedback, Identifier, JunitTests, Language, Limits
 from repairgym.tasks.task import MAIN_FILES, PytestTests, RelativePath, Repository, StdioCase, StdioTests, SuiteTests
-from repairgym.tasks.task import Task, Tests
+from repairgym.tasks.task import HarborTests, Task, Tests
 from repairgym.tasks.thinking import TAGS, answer_of, answer_start
 from repairgym.tasks.verdict import Frame, Grader, SKIPPED, Status, Submission, TestResult, TestStatus, Verdict

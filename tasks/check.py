@@ -39,6 +39,8 @@ class Check:
     task: Task
     finding: Literal["sound", "flaky", "broken", "weak", "unchecked"]
     reason: str = ""
+    flags: tuple[tuple[str, str], ...] = ()
+    """What makes it unfair, each with its reason. Such a task still runs as it should."""
 
 
 def check_tasks(tasks: Sequence[Task], grader: Grader) -> Iterator[Check]:

@@ -6,37 +6,85 @@ import contextlib
 import posixpath
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from repairgym.common import encoding_of
+from repairgym.tasks.languages import is_test_path
+from repairgym.tasks.lock_files import LOCK_FILES, locked_versions, poetry_groups
 from repairgym.tasks.syntax import nodes_of, statements_of
 
 _LIST = re.compile(r"(?:tests?/)?(?:(\w+)[-_])?requirements(?:[-_./](\w+))?\.txt")
 _NEEDED = ("", "base", "test", "tests", "testing")
 _FOR_DEVELOPERS = ("dev", "develop", "development")
+_NEEDS_BUILD = re.compile("setuptools.scm|hatch.vcs|dynamic.versioning|cython", re.IGNORECASE)
+_METADATA = re.compile(r"(?m)^ {0,4}(from|import) (importlib[._]metadata|importlib import metadata|pkg_resources)")
 
 Groups = dict[str, list[str]]
 """Requirements by the name of their extra or group. The project's own are under ""."""
 
 
 def declared_requirements(files: Mapping[str, str]) -> tuple[str, ...]:
-    """The requirements and pytest, or none if that is all. Of development tools, only pytest's plugins count."""
+    """The requirements and pytest, or none if that is all. A lock file pins the project's own.
+
+    Of development tools, only pytest's plugins and what the tests import count.
+    """
     found: list[Requirement] = []
     lists = filter(None, map(_LIST.fullmatch, files))
     listed = [{name[2] or name[1] or "": list(_lines(files, name[0], set()))} for name in lists]
-    for groups in (_pyproject(files), _setup_cfg(files), _setup_py(files), *listed):
+    poetry = poetry if isinstance(poetry := _toml(files).get("tool", {}).get("poetry"), dict) else {}
+    locked, imported = locked_versions(_document(files, name) for name in LOCK_FILES), _imported_by_tests(files)
+    for groups in (_pyproject(files), poetry_groups(poetry), _setup_cfg(files), _setup_py(files), *listed):
         for group, lines in groups.items():
-            if group in _NEEDED or group in _FOR_DEVELOPERS:
-                found += [each for each in _parse(lines) if group in _NEEDED or each.name.startswith("pytest")]
-    own = canonicalize_name(str(_toml(files).get("project", {}).get("name", "")))
+            for each in _parse(lines) if group in _NEEDED or group in _FOR_DEVELOPERS else ():
+                # An old version of a test tool may not run on the sandbox's Python, and makes no difference to a bug.
+                if group == "" and not each.url and (version := locked.get(canonicalize_name(each.name))):
+                    with contextlib.suppress(InvalidSpecifier):
+                        each.specifier = SpecifierSet(f"=={version}")
+                if group in _NEEDED or each.name.startswith("pytest"):
+                    found.append(each)
+                elif re.sub(r"^py(thon[-_])?|[-_]", "", each.name.lower()) in imported():
+                    found.append(Requirement(each.name))
+    own = canonicalize_name(str(_toml(files).get("project", {}).get("name", poetry.get("name", ""))))
     found = [each for each in found if canonicalize_name(each.name) != own]
     if all(each.name == "pytest" for each in found):
         return ()
     return tuple(sorted({"pytest", *map(str, found)}))
+
+
+def build_requirements(files: Mapping[str, str]) -> tuple[str, ...]:
+    """The tools that build the project, if its tests need that: for a version from git, metadata or compiled code."""
+    declared = _strings(_toml(files).get("build-system", {}).get("requires")) or ["setuptools", "wheel"]
+    settings = "\n".join(_text(files, name) for name in ("setup.py", "setup.cfg"))
+    if re.search("setuptools.scm|use_scm_version", settings):
+        declared.append("setuptools-scm")
+    declared += ["Cython"] * ("cythonize" in settings)
+    packages = (files[path] for path in files if re.fullmatch(r"(src/)?\w+/(__init__|_?_?version_?_?)\.py", path))
+    needs_it = _NEEDS_BUILD.search(" ".join(declared)) or has_extensions(files) or any(map(_METADATA.search, packages))
+    if not (needs_it and {"pyproject.toml", "setup.py"}.intersection(files)):
+        return ()
+    return tuple(sorted({*map(str, _parse(declared)), "editables", "wheel"}))
+
+
+def has_extensions(files: Mapping[str, str]) -> bool:
+    """Whether setuptools compiles modules for the project."""
+    return bool(re.search("ext.modules", _text(files, "setup.py") + _text(files, "pyproject.toml")))
+
+
+def _imported_by_tests(files: Mapping[str, str]) -> Callable[[], set[str]]:
+    """Gives the packages that the tests import, in a loose form of their names. It reads them when it is called."""
+
+    def read() -> set[str]:
+        texts = (files[path] for path in files if path.endswith(".py") and is_test_path(path))
+        names = {name.lower() for text in texts for name in re.findall(r"(?m)^(?:from|import) (\w+)", text)}
+        return {re.sub(r"^py(thon_)?|_", "", name) for name in names}
+
+    return cache(read)
 
 
 def _parse(lines: list[str]) -> Iterator[Requirement]:
@@ -62,12 +110,15 @@ def _groups(own: object, extras: object) -> Groups:
     return {str(name).lower(): _strings(lines) for name, lines in named} | {"": _strings(own)}
 
 
-def _toml(files: Mapping[str, str]) -> dict[str, Any]:
+def _document(files: Mapping[str, str], path: str) -> dict[str, Any]:
     try:
-        content = tomllib.loads(_text(files, "pyproject.toml"))
+        return tomllib.loads(_text(files, path))
     except tomllib.TOMLDecodeError:
         return {}
-    return {name: table for name, table in content.items() if isinstance(table, dict)}
+
+
+def _toml(files: Mapping[str, str]) -> dict[str, Any]:
+    return {name: table for name, table in _document(files, "pyproject.toml").items() if isinstance(table, dict)}
 
 
 def _pyproject(files: Mapping[str, str]) -> Groups:

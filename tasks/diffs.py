@@ -111,6 +111,34 @@ def write_diff(files: Mapping[str, str], changes: Mapping[str, str | None], cont
     return "".join(line if line.endswith("\n") else f"{line}\n{NO_NEWLINE}" for line in lines)
 
 
+def reverse_diff(text: str) -> str:
+    """The diff that undoes this one. Raises PatchError."""
+    lines = []
+    for edit in reversed(parse_diff(text).edits):
+        before, after = (
+            f"{side}/{path}" + "\t" * (" " in path) if path else "/dev/null"
+            for side, path in (("a", edit.target), ("b", edit.source))
+        )
+        if edit.source and edit.target and edit.source != edit.target:
+            lines += [f"diff --git {before} {after}\n", f"rename from {edit.target}\n", f"rename to {edit.source}\n"]
+        lines += [f"--- {before}\n", f"+++ {after}\n"] * bool(edit.hunks)
+        shift = 0
+        for hunk in edit.hunks:
+            start, old, new = hunk.line or 0, iter(hunk.old), iter(hunk.new)
+            sides = ((start + shift, hunk.new), (start, hunk.old))
+            lines.append("@@ -{} +{} @@\n".format(*(f"{at + bool(own)},{len(own)}" for at, own in sides)))
+            shift += len(hunk.new) - len(hunk.old)
+            body = []
+            for sign in hunk.signs or "":
+                gone, come = next(new) if sign != "-" else "", next(old) if sign != "+" else ""
+                body.append({" ": f" {gone}\n", "+": f"-{gone}\n", "-": f"+{come}\n"}[sign])
+            if hunk.final_newline is not None:  # One side lacked it, which is now the other side.
+                last = max(at for at, line in enumerate(body) if line[0] in (" +" if hunk.final_newline else " -"))
+                body.insert(last + 1, NO_NEWLINE)
+            lines += body
+    return "".join(lines)
+
+
 def _is_file_header(lines: list[str], at: int) -> bool:
     return lines[at].startswith("--- ") and at + 1 < len(lines) and lines[at + 1].startswith("+++ ")
 

@@ -1,11 +1,13 @@
 """Reads a git repository's history, and writes nothing to it."""
 
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from datetime import date
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from repairgym.common import InfrastructureError, InputError, as_input_error
@@ -34,6 +36,7 @@ class Commit:
     hash: str
     parents: tuple[str, ...]
     message: str
+    date: date
 
 
 @dataclass(frozen=True)
@@ -41,15 +44,19 @@ class Git:
     """A local git repository, to read from. What cannot be read raises InputError, with git's own message."""
 
     path: Path
+    folder: str = ""
+    """A folder of the repository, such as one project of a monorepo. If set, only its files are seen."""
 
     @classmethod
     def at(cls, folder: Path) -> "Git":
-        """Opens a folder, which must be the top of a checkout or a bare repository."""
+        """Opens a checkout, a folder of one, or a bare repository."""
         git = cls(Path(os.path.abspath(folder.expanduser())))
         if not git.path.is_dir():
             raise InputError(f"{folder} is not a folder; give the path of a local git repository")
-        if inside := git._text("rev-parse", "--show-prefix").strip():
-            raise InputError(f"{folder} is the folder {inside} of a git repository; give the top of the repository")
+        if inside := git._text("rev-parse", "--show-prefix").removesuffix("\n").rstrip("/"):
+            git = cls(Path(git._text("rev-parse", "--show-toplevel").removesuffix("\n")), inside)
+            if not git._text("rev-list", "-1", "--all", "--", f":(literal){inside}"):
+                raise InputError(f"{folder} is the folder {inside} of a git repository, and no commit has it")
         return git
 
     def resolve(self, revision: str) -> str:
@@ -58,18 +65,23 @@ class Git:
 
     def log(self, revisions: str) -> list[Commit]:
         """Lists the commits, newest first."""
-        options = ("-z", "--no-show-signature", "--encoding=UTF-8", "--format=%H %P%n%B")
+        options = ("-z", "--date-order", "--no-show-signature", "--encoding=UTF-8", "--format=%cs %H %P%n%B")
         entries = self._run("log", *options, "--end-of-options", revisions, "--").decode(errors="replace").split("\0")
-        parts = (entry.partition("\n") for entry in entries if entry)
-        return [Commit(hashes.split()[0], tuple(hashes.split()[1:]), message.strip()) for hashes, _, message in parts]
+        parts = ((entry.partition("\n")[0].split(), entry.partition("\n")[2].strip()) for entry in entries if entry)
+        return [Commit(own, tuple(parents), text, date.fromisoformat(day)) for (day, own, *parents), text in parts]
+
+    def version(self, commit: str) -> str:
+        """The number in the latest tag before a commit, or 0."""
+        tag = run_git(self.path, ["describe", "--tags", "--abbrev=0", commit]).stdout.decode(errors="replace")
+        return found[0] if (found := re.search(r"\d+(\.\d+)+", tag)) else "0"
 
     def changed_paths(self, before: str, after: str) -> list[str]:
-        return self._text("diff-tree", "-r", "-z", "--name-only", "--no-renames", before, after).split("\0")[:-1]
+        options = ("-r", "-z", "--name-only", "--no-renames", *[f"--relative={self.folder}/"] * bool(self.folder))
+        return self._text("diff-tree", *options, before, after).split("\0")[:-1]
 
     def blobs(self, commit: str) -> dict[str, str]:
         """Maps each regular file's path to the id of its blob."""
-        entries = (entry.partition("\t") for entry in self._text("ls-tree", "-r", "-z", commit).split("\0"))
-        return {path: about.split()[2] for about, _, path in entries if about.startswith("100")}
+        return {path: name for path, mode, name in self._entries(commit) if mode.startswith("100")}
 
     def read(self, blob: str) -> str:
         return self._text("cat-file", "blob", blob)
@@ -77,8 +89,15 @@ class Git:
     def check_out(self, commit: str, tree: Path) -> None:
         """Writes a commit's files, through a temporary index. History is left out, since it may hold the fix."""
         with tempfile.TemporaryDirectory() as folder:
-            self._run("read-tree", "--no-sparse-checkout", commit, GIT_INDEX_FILE=f"{folder}/index")
+            self._run("read-tree", "--no-sparse-checkout", f"{commit}:{self.folder}", GIT_INDEX_FILE=f"{folder}/index")
             self._run(f"--work-tree={tree}", "checkout-index", "--all", GIT_INDEX_FILE=f"{folder}/index")
+
+    def _entries(self, commit: str) -> Iterator[tuple[str, str, str]]:
+        """Yields each entry's path, mode and object. A commit that lacks the folder has none."""
+        prefix = f"{self.folder}/" * bool(self.folder)
+        for entry in self._text("ls-tree", "-r", "-z", commit, *[prefix] * bool(prefix)).split("\0")[:-1]:
+            about, _, path = entry.partition("\t")
+            yield path.removeprefix(prefix), about.split()[0], about.split()[2]
 
     def _text(self, *arguments: str) -> str:
         return self._run(*arguments).decode("utf-8", "surrogateescape")
@@ -96,7 +115,7 @@ class Snapshot(Mapping[str, str]):
         self._git, self._commit = git, commit
 
     def __getitem__(self, path: str) -> str:
-        return self._git.read(self._blobs[path])
+        return _read_blob(self._git, self._blobs[path])
 
     def __contains__(self, path: object) -> bool:
         return path in self._blobs
@@ -110,3 +129,7 @@ class Snapshot(Mapping[str, str]):
     @cached_property
     def _blobs(self) -> dict[str, str]:
         return self._git.blobs(self._commit)
+
+
+_read_blob = lru_cache(maxsize=512)(Git.read)
+"""Neighbouring commits share nearly all their files."""

@@ -1,32 +1,49 @@
 """Loads tasks from wherever a user points."""
 
+import logging
 import os
 import re
-from collections.abc import Iterable
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from repairgym.common import InputError, Row, as_input_error, data_files, read_rows, write_rows
 from repairgym.common.schema import validating
+from repairgym.tasks.readers.contests import apps_folders
 from repairgym.tasks.readers.defects4j import defects4j_tasks
-from repairgym.tasks.readers.published import task_from_fields
+from repairgym.tasks.readers.formats import task_from_fields
+from repairgym.tasks.readers.harbor import harbor_folders, harbor_task
+from repairgym.tasks.readers.row import Unusable
 from repairgym.tasks.readers.trees import tree_tasks
-from repairgym.tasks.task import Task
+from repairgym.tasks.task import IN_JOB, HarborTests, Task
 
 _MICRO_SIZE = 5000
+_log = logging.getLogger(__name__)
 
 
 def load_tasks(source: str | Path) -> list[Task]:
     """Loads the tasks of a file or folder, a Hugging Face data set, `defects4j:PROJECT[:BUGS]` or `builtin:NAME`."""
     tasks: dict[str, Task] = {}
-    generated, files = _locate(str(source))
-    stored = ((row.place, _resolve_paths(_task(row), file.parent)) for file in files for row in read_rows(file))
-    for place, task in chain(((str(source), task) for task in generated), stored):
+    unusable, caveats = defaultdict(list), defaultdict(list)
+    for place, read in _entries(str(source)):
+        try:
+            with as_input_error(place, ValueError, OSError), validating(place):
+                task = read()
+        except Unusable as reason:
+            unusable[str(reason)].append(place)
+            continue
         if task.id in tasks:
             raise InputError(f"{place}: id: {task.id!r} is the id of an earlier task too")
         tasks[task.id] = task
+        caveats[task.caveat].append(task.id)
+    for why, places in unusable.items():
+        _log.warning(f"{len(places)} tasks are left out, because {why}. The first is {places[0]}")
+    for caveat, ids in caveats.items():
+        if caveat is not None:
+            _log.warning(f"Expected to fail in the sandbox ({caveat}): {', '.join(ids)}")
     if not tasks:
-        raise InputError(f"there are no tasks in {source}")
+        raise InputError(f"there are no tasks in {source}" + "".join(f"; {why}" for why in unusable))
     return list(tasks.values())
 
 
@@ -45,8 +62,23 @@ def source_files(source: str, more_suffixes: tuple[str, ...] = ()) -> list[Path]
 
 def _as_row(task: Task) -> dict[str, object]:
     row = task.model_dump(exclude_defaults=True)
+    row |= {"date": task.date.isoformat()} if task.date else {}
     tests = {"kind": task.tests.kind, **row["tests"]}
     return {"version": task.version, "id": task.id, "language": task.language, **row, "tests": tests}
+
+
+def _entries(source: str) -> Iterator[tuple[str, Callable[[], Task]]]:
+    """Yields the place of each task, for messages, and a function that reads it."""
+    root = Path(source).expanduser()
+    if root.is_dir() and (folders := harbor_folders(root)):
+        yield from ((str(folder), partial(harbor_task, folder)) for folder in folders)
+        return
+    with as_input_error(source, OSError, UnicodeError):
+        problems = list(apps_folders(root)) if root.is_dir() else []
+    yield from ((str(folder), partial(task_from_fields, row)) for folder, row in problems)
+    generated, files = ([], []) if problems else _locate(source)
+    yield from ((source, partial(lambda task: task, task)) for task in generated)
+    yield from ((row.place, partial(_stored_task, row, file.parent)) for file in files for row in read_rows(file))
 
 
 def _locate(source: str) -> tuple[Iterable[Task], list[Path]]:
@@ -66,17 +98,20 @@ def _locate(source: str) -> tuple[Iterable[Task], list[Path]]:
     return [], source_files(source)
 
 
-def _resolve_paths(task: Task, folder: Path) -> Task:
-    """Makes a repository's paths absolute. They are relative to the folder of the file that names them."""
-    if (repository := task.repository) is None:
+def _stored_task(row: Row, folder: Path) -> Task:
+    """Reads a row. Its paths are relative to the folder of its file, and are made absolute."""
+
+    def change(path: str) -> str:
+        return path if path.startswith(IN_JOB) else os.path.abspath(folder / os.path.expanduser(path))
+
+    if (repository := (task := task_from_fields(row.fields)).repository) is None:
         return task
-
-    def absolute(path: str | None) -> str | None:
-        return path and os.path.abspath(folder / os.path.expanduser(path))
-
-    paths = {"path": absolute(repository.path), "venv": absolute(repository.venv)}
-    repository = repository.model_copy(update={**paths, "mounts": tuple(map(absolute, repository.mounts))})
-    return task.model_copy(update={"repository": repository})
+    single = {name: change(path) for name in ("path", "venv", "dockerfile") if (path := getattr(repository, name))}
+    lists = {name: tuple(map(change, getattr(repository, name))) for name in ("mounts", "setup_mounts")}
+    tests = task.tests
+    if isinstance(tests, HarborTests):
+        tests = tests.model_copy(update={"folder": change(tests.folder)})
+    return task.model_copy(update={"repository": repository.model_copy(update={**single, **lists}), "tests": tests})
 
 
 def _builtin(source: str) -> list[Task]:
@@ -94,11 +129,6 @@ def _builtin(source: str) -> list[Task]:
                 return [spaced(task) for task in tasks] if name == "micro-spaced" else tasks
     known = "builtin:programs or builtin:micro[-spaced|-feedback|-project][:SIZE[:SEED]]"
     raise InputError(f"there is no {source}; choose {known}")
-
-
-def _task(row: Row) -> Task:
-    with as_input_error(row.place, ValueError), validating(row.place):
-        return task_from_fields(row.non_null)
 
 
 def _hub_files(source: str) -> list[Path]:

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
+from datetime import date
 
 from repairgym.common import InputError
 from repairgym.tasks.task import Task
@@ -26,3 +27,17 @@ def held_out_families(sizes: Counter[str], held_out: float) -> set[str]:
     if len(chosen) == len(sizes):
         raise InputError(f"holding out {wanted:g} of {sizes.total()} tasks, by whole programs, leaves none to train on")
     return chosen
+
+
+def split_by_date(tasks: Sequence[Task], since: date) -> tuple[list[Task], list[Task]]:
+    """The tasks from before a date, and the others. A program that has tasks on both sides is held out whole."""
+    if undated := [task.id for task in tasks if task.date is None]:
+        raise InputError(
+            f"a split by date needs each task's `date`, and {len(undated)} have none, such as {undated[0]}"
+        )
+    days = sorted(task.date for task in tasks if task.date)
+    late = {task.family for task in tasks if task.date and task.date >= since}
+    train, held_out = ([task for task in tasks if (task.family in late) == side] for side in (False, True))
+    if not (train and held_out):
+        raise InputError(f"a split at {since} leaves one side empty: the tasks go from {days[0]} to {days[-1]}")
+    return train, held_out

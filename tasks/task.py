@@ -3,9 +3,10 @@
 import ast
 from collections import ChainMap
 from collections.abc import Mapping
+from datetime import date as Date
 from functools import lru_cache
-from pathlib import PurePosixPath
-from typing import Annotated, Literal, Self
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -29,11 +30,25 @@ Identifier = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 Language = Literal["python", "java", "c", "cpp", "javascript"]
 Line = Annotated[str, Field(min_length=1, pattern=r"^[^\x00\t\r\n]*$")]
 MAIN_FILES = {"python": "main.py", "java": "Main.java", "c": "main.c", "cpp": "main.cpp", "javascript": "main.js"}
-_ALIASES = {"c++": "cpp", "js": "javascript", "python3": "python", "py": "python"}
+IN_JOB = "job:"
+"""It begins a path in the working directory of a Ray job, which is in another place on each node."""
+_ALIASES = {"c++": "cpp", "js": "javascript", "ts": "typescript", "python3": "python", "py": "python", "c#": "csharp"}
+
+
+def host_path(path: str) -> Path:
+    return Path(path.removeprefix(IN_JOB)).expanduser().absolute()
 
 
 def _language_name(name: object) -> object:
     return _ALIASES.get(name.strip().lower(), name.strip().lower()) if isinstance(name, str) else name
+
+
+def _added(default: Any, **checks: Any) -> Any:
+    """A field that format 1 did not begin with. Stored digests are of reprs and dumps, so it stays out of those.
+
+    It is in a dump once it has another value than its default.
+    """
+    return Field(default=default, repr=False, exclude_if=lambda value: value == default, **checks)
 
 
 class Limits(Record):
@@ -56,8 +71,7 @@ class Limits(Record):
 class _Tests(Record):
     """The settings that every kind of tests has."""
 
-    # It is out of the repr, and of dumps while it is empty, because stored evaluations hold a digest of those.
-    held_back: tuple[Identifier, ...] = Field(default=(), repr=False, exclude_if=lambda names: not names)
+    held_back: tuple[Identifier, ...] = _added(())
     """Tests that count but are never shown, so that hard-coding fails: numbers of cases from 0, or tests' ids."""
 
 
@@ -99,10 +113,13 @@ class SuiteTests(_Tests):
     pass_to_pass: tuple[str, ...] = ()
     """Tests that must not start to fail, but may be skipped. With neither list, every test must pass."""
     env: dict[Annotated[str, Field(pattern=r"^\w+$")], Line] = Field(default_factory=dict)
+    build: str = _added("")
+    """Bash that runs on each repair, before `pytest` or `command` tests. The tests run even if it fails."""
 
     @property
     def listed(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.fail_to_pass + self.pass_to_pass))
+        """SWE-bench's log parser took pytest's progress mark for a test, and two of its rows list that."""
+        return tuple(name for name in dict.fromkeys(self.fail_to_pass + self.pass_to_pass) if name != "[100%]")
 
 
 class PytestTests(SuiteTests):
@@ -134,18 +151,32 @@ class CommandTests(SuiteTests):
     command: str | tuple[str, ...] = Field(min_length=1)
     """A line for `sh`, or a program and its arguments. The limits hold for all of it."""
     report: RelativePath | None = None
-    """The JUnit XML file that the command writes."""
+    """The JUnit XML file that the command writes, or a glob pattern for several."""
     log_parser: str | None = None
-    """The parser of the `swebench` package that reads its output."""
+    """What reads its output: a parser of the `swebench` package, `r2e_gym` or `defects4j`."""
+    expected: dict[str, str] | None = _added(None)
+    """The status that the parser must give each test, even `FAILED`. The whole log then counts as one test."""
 
     @model_validator(mode="after")
     def _lists_need_names(self) -> Self:
         if self.listed and self.report is None and self.log_parser is None:
             raise ValueError("fail_to_pass and pass_to_pass need a `report` that names the tests")
+        if self.expected is not None and (self.log_parser is None or self.listed):
+            raise ValueError("expected: it needs a `log_parser`, and takes the place of fail_to_pass and pass_to_pass")
         return self
 
 
-Tests = Annotated[StdioTests | AssertTests | PytestTests | JunitTests | CommandTests, Field(discriminator="kind")]
+class HarborTests(SuiteTests):
+    """The verifier of a Harbor task. A repair is the script `solve.sh`, and the state that it leaves is judged."""
+
+    kind: Literal["harbor"] = "harbor"
+    folder: Line
+    """The folder that holds `test.sh`."""
+
+
+Tests = Annotated[
+    StdioTests | AssertTests | PytestTests | JunitTests | CommandTests | HarborTests, Field(discriminator="kind")
+]
 
 
 class Repository(Record):
@@ -162,11 +193,33 @@ class Repository(Record):
     """A virtual environment of the host's, to mount read-only."""
     mounts: tuple[Line, ...] = ()
     """More of the host's folders or files, such as jars, to mount read-only at their own paths."""
+    folder: Line | None = _added(None)
+    """Where the code is: a folder of the git repository, or another folder of the image than /testbed."""
+    patch: str | None = _added(None)
+    """A diff that puts the bug in the code."""
+    install: bool = _added(False)
+    """Builds a Python project in place, once, with its `requirements`: its version, metadata and compiled modules."""
+    shared_as: Line | None = _added(None)
+    """Tasks with this value and the same `setup` share one /opt/env. What that set-up writes elsewhere is not kept."""
+    setup_mounts: tuple[Line, ...] = _added(())
+    """What `setup` sees in place of `mounts`. With these and neither `path` nor an image, it must fetch the code."""
+    writable: bool = _added(False)
+    """Runs as root in a new container of the task's image, all of which may be written, for builds that need that."""
+    image_setup: str | None = _added(None)
+    """Run once by `bash` as root, with the network and before any repair. It makes a new image from the task's."""
+    dockerfile: Line | None = _added(None)
+    """A Dockerfile that builds the image, from the files in its folder."""
+    hidden: tuple[Line, ...] = _added(())
+    """Paths in a `writable` image, such as its tests, that an agent's session does not have."""
 
     @model_validator(mode="after")
     def _has_one_environment(self) -> Self:
         if self.requirements and (self.setup or self.venv):
             raise ValueError("requirements: give these, or `setup` or `venv`, not both")
+        if self.install and not self.requirements:
+            raise ValueError("install: it needs `requirements`, with the project's build tools among them")
+        if self.writable and (self.path or self.setup or self.requirements or self.venv or self.mounts):
+            raise ValueError("writable: the code and all that it needs must be in the image")
         return self
 
 
@@ -186,7 +239,8 @@ class Task(Record):
 
     version: Literal[1] = 1
     id: Identifier
-    language: Annotated[Language, BeforeValidator(_language_name)] = "python"
+    language: Annotated[str, Field(pattern=r"^\w+$"), BeforeValidator(_language_name)] = "python"
+    """With `command` tests, any language."""
     description: str = ""
     files: dict[RelativePath, str] = Field(default_factory=dict)
     """In a repository, these replace or add to its files."""
@@ -211,6 +265,21 @@ class Task(Record):
     """Feedback that a prompt shows."""
     feedback: tuple[Feedback, ...] = ()
     """Examples of correct and wrong feedback, on which editors and feedback models are trained."""
+    date: Date | None = _added(None)
+    """When the bug was reported or fixed, for a split by date."""
+    weight: float = _added(1.0, gt=0)
+    """How often training draws it, against other tasks."""
+    suspects: tuple[tuple[RelativePath, int, int], ...] = _added(())
+    """The code that its failing tests point to, likeliest first, as a path with a first and a last line."""
+    described_by: str | None = _added(None)
+    """What wrote the description, if RepairGym had it written: `tests` or `model:NAME`."""
+    caveat: str | None = _added(None)
+    """Why it is expected to fail in the sandbox, whatever the repair."""
+
+    @property
+    def has_environment(self) -> bool:
+        """Whether it needs an image or a repository, which a node must prepare."""
+        return self.image is not None or self.repository is not None
 
     @property
     def shown(self) -> dict[str, str]:
@@ -239,8 +308,10 @@ class Task(Record):
             raise ValueError("reference_patch: give this or `reference`, not both")
         if self.repository is None and not self.files:
             raise ValueError("files: a task needs at least one file, or a repository")
-        if self.repository is not None and self.repository.path is None and self.image is None:
-            raise ValueError("repository: give its `path`, or the task's `image`")
+        if self.repository is not None:
+            self._check_repository(self.repository)
+        if self.language not in MAIN_FILES and not isinstance(self.tests, CommandTests | HarborTests):
+            raise ValueError(f"language: {self.tests.kind} tests need one of {', '.join(MAIN_FILES)}")
         if isinstance(self.tests, SuiteTests):
             self._check_suite(self.tests)
         else:
@@ -251,7 +322,18 @@ class Task(Record):
             raise ValueError(f"tests.held_back: {unknown!r} is neither the number of a case nor a listed test")
         return self
 
+    def _check_repository(self, repository: Repository) -> None:
+        has_image = bool(self.image or repository.dockerfile)
+        if not (repository.path or has_image or (repository.setup and repository.setup_mounts)):
+            raise ValueError("repository: give its `path`, or the task's `image`")
+        if repository.image_setup and not has_image:
+            raise ValueError("repository.image_setup: it needs the task's `image`")
+        if repository.writable and not isinstance(self.tests, CommandTests | HarborTests):
+            raise ValueError("repository.writable: it needs `command` tests")
+
     def _check_suite(self, tests: SuiteTests) -> None:
+        if isinstance(tests, HarborTests) and not (self.repository and self.repository.writable):
+            raise ValueError("tests.kind: harbor tests need a `writable` repository")
         needed = {PytestTests: "python", JunitTests: "java"}.get(type(tests))
         if needed not in (None, self.language):
             raise ValueError(f"language: {self.tests.kind} tests need {needed}")
@@ -271,7 +353,7 @@ class Task(Record):
                     raise ValueError(f"tests.cases.{number}: {problem}")
 
 
-def _why_vacuous(case: str, language: Language) -> str | None:
+def _why_vacuous(case: str, language: str) -> str | None:
     """Why this case would pass without testing anything, if it would."""
     if not case.strip():
         return "the case is empty"

@@ -83,4 +83,7 @@ def test_half_done_mining_repeats_no_trial(folder):
     finally:
         shutil.rmtree(repository)
     assert len(read_lines(folder / ".mined.jsonl.work/trials.jsonl")) == 3
-    assert (folder / "mined.jsonl").read_text() == stored(folder, "expected")["texts"]["mined.jsonl"]
+    rows = [
+        {k: v for k, v in row.items() if k not in ("date", "suspects")} for row in read_lines(folder / "mined.jsonl")
+    ]
+    assert rows == list(map(json.loads, stored(folder, "expected")["texts"]["mined.jsonl"].splitlines()))

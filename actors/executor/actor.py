@@ -1,9 +1,11 @@
 """Executors as a pool of Ray actors."""
 
+import secrets
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import Concatenate, ParamSpec, TypeVar
 
 from repairgym.actors.executor.config import ExecutorConfig
 from repairgym.actors.executor.worker import Executor
@@ -11,17 +13,24 @@ from repairgym.cluster import metrics
 from repairgym.cluster.calls import Call, Ref, fetch
 from repairgym.cluster.elastic import Bounds, Scaler
 from repairgym.cluster.errors import WorkDropped, WorkLost
+from repairgym.cluster.locality import Resident
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Pool
+from repairgym.cluster.worker import Worker
 from repairgym.common import InputError
-from repairgym.sandbox import LOOK_AHEAD, Requirements, SandboxConfig
+from repairgym.sandbox import LOOK_AHEAD, LocalGrader, Requirements, SandboxConfig, environment_key
 from repairgym.sandbox.judge import unrun
 from repairgym.tasks import Submission, Task, Verdict
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def affinity(task: Task) -> Hashable | None:
     """The key by which a task goes, if it can, to an executor that already holds its environment."""
-    return (task.image, task.repository) if task.image or task.repository else None
+    if task.image is not None:
+        return Resident(task.image)
+    return environment_key(task) if task.has_environment else None
 
 
 def scaler_for(config: ExecutorConfig, run: str) -> Scaler:
@@ -43,10 +52,11 @@ class CountingExecutor(Executor):
 
 
 class ExecutorPool(Pool):
-    """The executors of a run or a service. It is also a `Grader`."""
+    """The executors of a run or a service. It is also a `Sandbox`."""
 
     def __init__(self, config: ExecutorConfig, allocation: Allocation, needs: Requirements | None = None) -> None:
         slots = config.slots or allocation.threads
+        self._capacities: dict[str, int | None] = {}
         super().__init__(
             allocation,
             CountingExecutor,
@@ -64,6 +74,33 @@ class ExecutorPool(Pool):
                 yield self._verdict(*pending.popleft())
         while pending:
             yield self._verdict(*pending.popleft())
+
+    def inspect(
+        self, function: Callable[Concatenate[LocalGrader, Task, P], T], task: Task, *arguments: P.args, **none: P.kwargs
+    ) -> Callable[[], T]:
+        details = (secrets.token_hex(8), function, task, arguments)
+        started = self.submit(Call(Executor.start_inspection, *details), affinity(task))
+
+        def wait() -> T:
+            started.exception()
+            call = Call(Executor.finish_inspection, *details)
+            try:
+                result, node, self._capacities[node] = fetch(self.submit(call, affinity(task)).result())
+            except WorkLost:
+                result, node, self._capacities[node] = fetch(self.submit(call, affinity(task)).result())
+            return result  # type: ignore[no-any-return]
+
+        return wait
+
+    def capacity(self) -> int | None:
+        return sum(filter(None, list(self._capacities.values()))) or None
+
+    def _greet(self, worker: Worker) -> None:
+        call = Call(Executor.describe_node, True)
+        worker.wait(call, *(refs := worker.submit(call)))
+        node, self._capacities[node], images = fetch(refs[1])
+        for image in images:
+            self.locality.add(Resident(image), worker.node)
 
     def _submit_one(self, submission: Submission) -> Future[Ref[list[Verdict]]]:
         return self.submit(Call(Executor.grade, [submission]), affinity(submission.task))

@@ -1,10 +1,11 @@
 """Runs the tests on groups of attempts. It needs no Ray."""
 
+import threading
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import get_args
+from typing import Any, get_args
 
 from repairgym.actors.group import Group
 from repairgym.rewards import Attempt, Change, PatchExample, SpanExample, TaskExamples, change_of, with_verdicts
@@ -12,7 +13,9 @@ from repairgym.rewards.effects import measure_effects
 from repairgym.rewards.labels import label_spans
 from repairgym.sandbox import LocalGrader, Program, ProgramRun, Requirements, SandboxConfig
 from repairgym.sandbox.protection import patched_files
-from repairgym.tasks import Changes, PatchError, Span, Submission, Verdict, find_spans
+from repairgym.tasks import Changes, PatchError, Span, Submission, Task, Verdict, find_spans
+
+_MAX_STARTED = 1024
 
 
 class Executor:
@@ -21,6 +24,28 @@ class Executor:
     def __init__(self, config: SandboxConfig, requirements: Requirements | None = None) -> None:
         self._grader = LocalGrader(config)
         self._grader.check(requirements)
+        self._started: dict[str, Callable[[], Any]] = {}
+        self._lock = threading.Lock()
+
+    def start_inspection(self, key: str, function: Callable[..., Any], task: Task, arguments: tuple[Any, ...]) -> None:
+        """Returns at once, so that pulling an image never takes the place of running tests."""
+        with self._lock:
+            self._started[key] = self._grader.inspect(function, task, *arguments)
+            if len(self._started) > _MAX_STARTED:  # Another worker has been asked for its result.
+                del self._started[next(iter(self._started))]
+
+    def finish_inspection(
+        self, key: str, function: Callable[..., Any], task: Task, arguments: tuple[Any, ...]
+    ) -> tuple[Any, str, int | None]:
+        """Returns the function's result, and this node with its capacity. It starts the function if need be."""
+        with self._lock:
+            wait = self._started.pop(key, None) or self._grader.inspect(function, task, *arguments)
+        return wait(), *self.describe_node()[:2]
+
+    def describe_node(self, with_images: bool = False) -> tuple[str, int | None, list[str]]:
+        """The node's disk cache, how many environments fit in it, and the images that it holds."""
+        cache = self._grader.environments.cache
+        return cache.name, cache.capacity(), cache.images() if with_images else []
 
     def grade(self, submissions: Sequence[Submission]) -> list[Verdict]:
         return list(self._grader.grade(submissions))

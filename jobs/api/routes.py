@@ -35,7 +35,9 @@ class TaskRequest(Record):
     def find_for_model(self, backend: Backend, role: str) -> Task:
         backend.require(role)
         if (task := self.find(backend)).repository is not None and task.context is None:
-            raise InputError(f"task {task.id} needs a `context` to show a model; a run's tasks.jsonl has one for each")
+            raise InputError(
+                f"task {task.id} needs a `context` to show a model; a run stores one for each that it used"
+            )
         return task
 
     @model_validator(mode="after")

@@ -25,8 +25,9 @@ def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
     if not stages:
         return
     output.print(_pass_rate_table("Held-out", stages, stages))
-    for benchmark in stages[0]["benchmarks"]:
-        output.print(_pass_rate_table(benchmark, stages, [stage["benchmarks"][benchmark] for stage in stages]))
+    for benchmark in dict.fromkeys(name for stage in stages for name in stage["benchmarks"]):
+        scored = [stage for stage in stages if benchmark in stage["benchmarks"]]
+        output.print(_pass_rate_table(benchmark, scored, [stage["benchmarks"][benchmark] for stage in scored]))
     if len(stages) > 1:
         _show_repair(folder, stages[-1]["name"])
         output.print(f"The model is in {folder.location}/model", soft_wrap=True)
@@ -42,6 +43,10 @@ def show_evaluation(summary: dict[str, Any], out: Path) -> None:
         table.add_row(name, f"{row['value']:.1%}", _interval(row))
     output.print(table)
     output.print(f"Greedy replies: {describe(Counter(summary['statuses']))}", soft_wrap=True)
+    if left_out := summary["left_out"]:
+        output.print(f"{len(left_out)} more tasks could not be prepared, and are left out; summary.json says why")
+    if caveats := summary["expected_to_fail"]:
+        output.print(f"These count, though the sandbox is expected to fail them: {', '.join(caveats)}", soft_wrap=True)
     if "endings" in summary:
         output.print(f"Episodes' endings: {describe(Counter(summary['endings']))}", soft_wrap=True)
     output.print(f"Replies, results and predictions are in {out}", soft_wrap=True)
@@ -81,7 +86,8 @@ def _pass_rate_table(title: str, stages: list[dict[str, Any]], scores: list[dict
         if gain := score.get("gain"):
             low, high = (100 * bound for bound in gain["interval"])
             change = f"{100 * gain['value']:+.1f} ({low:+.1f} to {high:+.1f}) over {gain['over']}"
-        table.add_row(stage["name"], stage["reply_format"], f"{score['pass_at_1']:.1%}", _interval(score), change)
+        name = stage["name"] + (f" ({len(own)} left out)" if (own := score.get("left_out")) else "")
+        table.add_row(name, stage["reply_format"], f"{score['pass_at_1']:.1%}", _interval(score), change)
     return table
 
 
@@ -121,8 +127,9 @@ def _show_repair(folder: RunFolder, stage: str) -> None:
     before, after = ([row.fields for row in read_rows(held_out / f"{name}.jsonl")] for name in ("base", stage))
     repaired = [number for number, row in enumerate(after) if row["status"] == "passed"]
     if repaired:
-        number = min(repaired, key=lambda number: before[number]["status"] == "passed")
-        task = load_tasks(held_out / "tasks.jsonl")[number]
+        easy = {row["task_id"] for row in before if row["status"] == "passed"}
+        number = min(repaired, key=lambda number: after[number]["task_id"] in easy)
+        task = next(each for each in load_tasks(held_out / "tasks.jsonl") if each.id == after[number]["task_id"])
         output.print(f"A held-out repair by {stage}, which passes its tests. {task.id}: {task.description}")
         if feedback := after[number].get("feedback"):
             output.print(f"Its feedback: {feedback}")

@@ -1,7 +1,7 @@
 """The commands that measure repairs and models: `grade`, `eval` and `reward-accuracy`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
@@ -75,10 +75,7 @@ def evaluate(
         int | None, Option(min=1, help="The most replies in an episode. By default as the agent was trained, or 8.")
     ] = None,
     reply_format: options.ReplyFormat = None,
-    retrieval: Annotated[
-        Literal["bm25", "oracle"],
-        Option(help="Which of a repository's code the model sees: by text search, or by the known fix."),
-    ] = "bm25",
+    retrieval: options.Retrieval = "bm25",
     max_prompt_tokens: options.PromptTokens = 4096,
     max_reply_tokens: options.ReplyTokens = 1024,
     max_timeouts: options.MaxTimeouts = None,
@@ -99,7 +96,6 @@ def evaluate(
     from repairgym.jobs.evaluation.rounds import evaluate_editor
     from repairgym.jobs.evaluation.run import EvalConfig, evaluate_model
     from repairgym.jobs.store import trained_env
-    from repairgym.sandbox import Environments
     from repairgym.tasks import load_tasks
 
     loaded = load_tasks(tasks)
@@ -130,12 +126,12 @@ def evaluate(
     names = [_short_name(model), Path(tasks).stem, *[_short_name(feedback or "none")] * bool(as_editor or adviser)]
     out = out or Path("runs/eval", "-".join(names))
     sandbox = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts)
-    with open_grader(sandbox, loaded, address) as grader:
+    with open_grader(sandbox, loaded, address, may_drop=not as_editor) as grader:
         if as_editor:
             show_rounds(evaluate_editor(config, feedback or "none", rounds, concurrency, loaded, grader, out), out)
         else:
             policy = open_policy(model, endpoint, concurrency, env, 2 if adviser else 1)
-            show_evaluation(evaluate_model(config, loaded, policy, grader, Environments(sandbox), out, adviser), out)
+            show_evaluation(evaluate_model(config, loaded, policy, grader, out, adviser), out)
 
 
 def _short_name(model: str) -> str:

@@ -15,6 +15,11 @@ SERVED_MODEL = "A Hugging Face name or folder, or the model's name at --endpoint
 FEEDBACK_SOURCE = f"none, execution (the tests' output), self (its own), or another model's. {MODEL_SOURCE}"
 
 Tasks = Annotated[str, Argument(help="A file or folder of tasks, a published benchmark, or a Hugging Face data set.")]
+TasksOut = Annotated[Path, Option(help="Where to write the tasks.")]
+Retrieval = Annotated[
+    Literal["bm25", "tests", "oracle"] | None,
+    Option(help="How a repository's code is chosen: by the task's words, by its failing tests, or by its known fix."),
+]
 Backend = Annotated[
     Literal["bubblewrap", "docker"] | None,
     Option(help="What isolates the tests. By default bubblewrap, or Docker with --image."),

@@ -1,20 +1,28 @@
-"""The `tasks` commands, which make, check and convert tasks."""
+"""The `tasks` commands, which make tasks. Those that work on a set of tasks are in `task_sets`."""
 
 import shlex
-from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from repairgym.common import InfrastructureError, InputError, as_input_error
-from repairgym.jobs.cli import options
+from repairgym.common import InputError, as_input_error
+from repairgym.jobs.cli import options, task_sets
 
 if TYPE_CHECKING:
     from repairgym.jobs.datasets.mining.project import Project
 
 app = Typer(help="Make, check and convert tasks.", no_args_is_help=True)
-Out = Annotated[Path, Option(help="Where to write the tasks.")]
+for command in (
+    task_sets.check,
+    task_sets.show,
+    task_sets.prepare,
+    task_sets.describe,
+    task_sets.split,
+    task_sets.convert,
+):
+    app.command()(command)
 Folder = Annotated[Path, Argument(help="The folder that `tasks pairs` wrote.")]
 Limit = Annotated[int | None, Option(min=1, help="Stop once a repository has given this many tasks.")]
 Setup = Annotated[str | None, Option(help="A shell command that builds each commit's test environment in /opt/env.")]
@@ -23,62 +31,14 @@ PytestArgs = Annotated[str | None, Option(help="More arguments for the repositor
 
 
 @app.command()
-def check(
-    tasks: options.Tasks,
-    out: Annotated[Path | None, Option(help="Where to write the sound tasks: those that pass this check.")] = None,
-    shortcuts: Annotated[bool, Option("--shortcuts", help="Also list tasks that a cheat can pass.")] = False,
-    max_timeouts: options.MaxTimeouts = None,
-    backend: options.Backend = None,
-    image: options.Image = None,
-    slots: options.Slots = None,
-    address: options.Address = None,
-) -> None:
-    """List the tasks that are flaky or broken. Each bug must fail and each known fix must pass, twice over."""
-    from repairgym.jobs.console import say, tracked
-    from repairgym.jobs.evaluation.grade import describe
-    from repairgym.jobs.evaluation.graders import open_grader
-    from repairgym.sandbox import Environments
-    from repairgym.tasks import load_tasks, save_tasks
-    from repairgym.tasks.check import check_tasks, find_weak
-
-    options.refuse_to_overwrite(out, tasks)
-    loaded = load_tasks(tasks)
-    config = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts, cache_size=0)
-    with open_grader(config, loaded, address) as grader:
-        checks = list(tracked("checking", check_tasks(loaded, grader), len(loaded)))
-        if shortcuts:
-            environments, sound = Environments(config), [each.task for each in checks if each.finding == "sound"]
-            tried = find_weak(sound, grader, lambda task: environments.prepare(task).tree)
-            checks = [next(tried) if each.finding == "sound" else each for each in checks]
-    for each in checks:
-        if each.finding != "sound":
-            print(f"{each.finding}\t{each.task.id}\t{' '.join(each.reason.split())[:300]}")
-    if out is not None:
-        save_tasks(out, [each.task for each in checks if each.finding == "sound"])
-    findings: Counter[str] = Counter(each.finding for each in checks)
-    say(f"{describe(findings)}{f'; wrote the sound ones to {out}' if out else ''}")
-    if findings["unchecked"]:
-        raise InfrastructureError(f"{findings['unchecked']} tasks could not be run")
-
-
-@app.command()
-def convert(tasks: options.Tasks, out: Out) -> None:
-    """Write tasks as RepairGym's JSON Lines. They may be a benchmark, or in any other form that it can read."""
-    from repairgym.jobs.console import say
-    from repairgym.tasks import load_tasks, save_tasks
-
-    options.refuse_to_overwrite(out, tasks)
-    save_tasks(out, loaded := load_tasks(tasks))
-    say(f"Wrote {out}: {len(loaded)} tasks")
-
-
-@app.command()
 def mine(
-    repo: Annotated[Path, Argument(help="A local git repository with pytest tests. It is only read.")],
-    out: Out,
+    repo: Annotated[Path, Argument(help="A local git repository, or a folder of one. It is only read.")],
+    out: options.TasksOut,
     revision: Annotated[str, Option(help="The commits, as for `git log`: a branch, or a range A..B.")] = "HEAD",
     limit: Limit = None,
     max_lines: Annotated[int, Option(min=1, help="The most lines of source that a commit adds and removes.")] = 200,
+    test: Annotated[str | None, Option(help="A test command in place of pytest. It must write --report.")] = None,
+    report: Annotated[str | None, Option(help="The JUnit XML file that --test writes, or a glob pattern.")] = None,
     setup: Setup = None,
     venv: Venv = None,
     pytest_args: PytestArgs = None,
@@ -89,16 +49,22 @@ def mine(
 ) -> None:
     """Make repair tasks from a repository's commits. It takes those that make failing tests pass, and can resume."""
     from repairgym.jobs.datasets.mining.run import Mining
+    from repairgym.tasks.task import check_path
 
     config = options.sandbox_config(backend=backend, image=image, slots=slots)
-    Mining(_project(repo, setup, venv, pytest_args), revision, out, limit, config, address).mine(max_lines)
+    if (test is None) != (report is None) or (test is not None and (pytest_args or not test.strip())):
+        raise InputError("--test takes a command, needs --report to name its tests, and cannot go with --pytest-args")
+    with as_input_error("--report", ValueError):
+        project = replace(_project(repo, setup, venv, pytest_args), command=test, report=report and check_path(report))
+    Mining(project, revision, out, limit, config, address).mine(max_lines)
 
 
 @app.command()
 def inject(
     programs: Annotated[str, Argument(help="Correct Python code with tests: a git repository, tasks, or a benchmark.")],
-    out: Out,
+    out: options.TasksOut,
     per_program: Annotated[int, Option(min=1, help="The most tasks from one program or function.")] = 4,
+    edits: Annotated[int, Option(min=1, help="How many of a repository's functions have a bug in each task.")] = 1,
     seed: options.Seed = 0,
     revision: Annotated[str | None, Option(help="The repository's commit. By default HEAD.")] = None,
     limit: Limit = None,
@@ -122,11 +88,11 @@ def inject(
     config = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=1)
     if is_project(folder := Path(programs).expanduser()):
         project = _project(folder, setup, venv, pytest_args)
-        Mining(project, revision or "HEAD", out, limit, config, address).inject(per_program, seed)
+        Mining(project, revision or "HEAD", out, limit, config, address).inject(per_program, seed, edits)
         return
-    if revision or limit or setup or venv or pytest_args:
+    if revision or limit or setup or venv or pytest_args or edits > 1:
         raise InputError(
-            "--revision, --limit, --setup, --venv and --pytest-args are for a repository with pytest tests, "
+            "--edits, --revision, --limit, --setup, --venv and --pytest-args are for a repository with pytest tests, "
             f"and {programs} is none"
         )
     correct = load_tasks(programs)

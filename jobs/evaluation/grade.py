@@ -8,7 +8,7 @@ from typing import Literal
 
 from repairgym.common import FORMAT_VERSION, InputError, write_rows
 from repairgym.jobs.console import progress, tracked
-from repairgym.jobs.store import verdict_row
+from repairgym.jobs.store import Row, verdict_row
 from repairgym.tasks import Grader, Patch, Submission, Task, Verdict, read_predictions, reference_of
 
 
@@ -42,22 +42,29 @@ def plan_grading(tasks: list[Task], repairs: Path | Literal["reference", "buggy"
 def grade_to_file(submissions: Iterable[Submission], count: int, grader: Grader, out: Path) -> Counter[str]:
     """Grades into a file and counts each status. It streams, so memory does not grow with `count`."""
     statuses: Counter[str] = Counter()
-    task_ids: deque[str] = deque()
+
+    def counted() -> Iterator[Row]:
+        for row in graded_rows(submissions, count, grader):
+            statuses[row["status"]] += 1
+            yield row
+
+    write_rows(out, counted())
+    return statuses
+
+
+def graded_rows(submissions: Iterable[Submission], count: int, grader: Grader) -> Iterator[Row]:
+    task_ids, num_passed = deque[str](), 0
 
     def noted() -> Iterator[Submission]:
         for submission in submissions:
             task_ids.append(submission.task.id)
             yield submission
 
-    def rows() -> Iterator[dict[str, object]]:
-        with progress("grading", count) as advance:
-            for verdict in grader.grade(noted()):
-                statuses[verdict.status] += 1
-                advance(f"{statuses['passed']} passed")
-                yield {"version": FORMAT_VERSION, "task_id": task_ids.popleft(), **verdict_row(verdict)}
-
-    write_rows(out, rows())
-    return statuses
+    with progress("grading", count) as advance:
+        for verdict in grader.grade(noted()):
+            num_passed += verdict.status == "passed"
+            advance(f"{num_passed} passed")
+            yield {"version": FORMAT_VERSION, "task_id": task_ids.popleft(), **verdict_row(verdict)}
 
 
 def grade_all(submissions: Sequence[Submission], grader: Grader, title: str) -> list[Verdict]:

@@ -3,16 +3,21 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from repairgym.sandbox import LocalGrader, Requirements, SandboxConfig
-from repairgym.tasks import Grader, Task
+from repairgym.sandbox import LocalGrader, Requirements, Sandbox, SandboxConfig
+from repairgym.tasks import Task
 
 _CORES_PER_EXECUTOR = 8
 
 
 @contextlib.contextmanager
-def open_grader(config: SandboxConfig, tasks: Sequence[Task], address: str | None = None) -> Iterator[Grader]:
-    """Starts a grader. Raises before yielding if the sandbox lacks something that the tasks need."""
-    requirements = Requirements.of(tasks)
+def open_grader(
+    config: SandboxConfig, tasks: Sequence[Task], address: str | None = None, *, may_drop: bool = False
+) -> Iterator[Sandbox]:
+    """Starts a grader. Raises before yielding if the sandbox lacks something that the tasks need.
+
+    A caller that `may_drop` tasks finds out for itself which repositories are missing.
+    """
+    requirements = Requirements.of(tasks, with_repositories=not may_drop)
     if address is None:
         with LocalGrader(config) as grader:
             grader.check(requirements)

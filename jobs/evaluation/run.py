@@ -3,24 +3,26 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from repairgym.common import InfrastructureError, InputError, read_rows, write_rows
+from repairgym.common import InfrastructureError, InputError, write_rows
 from repairgym.common.schema import Record
 from repairgym.envs import Env, EnvConfig, Policy, Turn, repair_env
 from repairgym.envs.episodes import NO_REPLY, Adviser, Episode, EpisodeRequest, replay, run_episodes, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.cached_policy import version_of
-from repairgym.jobs.evaluation.grade import grade_to_file
-from repairgym.jobs.evaluation.prompting import add_context
+from repairgym.jobs.evaluation.grade import graded_rows
+from repairgym.jobs.evaluation.preparation import Preparer
 from repairgym.jobs.evaluation.statistics import pass_at_k, pass_rate
 from repairgym.jobs.store import JsonlStore, Row, exclusive_folder, read_json, write_json
 from repairgym.rewards import Attempt
-from repairgym.sandbox import Environments, LocalGrader
-from repairgym.tasks import Grader, Patch, PatchError, Submission, Task, write_diff
+from repairgym.sandbox import LocalGrader, Sandbox
+from repairgym.tasks import Patch, PatchError, Submission, Task, write_diff
 
 _USUAL_KS = (1, 5, 10, 20, 50, 100)
 Key = tuple[str, int]
@@ -45,50 +47,98 @@ def evaluate_model(
     config: EvalConfig,
     tasks: Sequence[Task],
     policy: Policy,
-    grader: Grader,
-    environments: Environments,
+    grader: Sandbox,
     out: Path,
     adviser: Adviser | None = None,
 ) -> dict[str, Any]:
+    """Goes through the tasks a window at a time, so that each environment is used up before it is evicted."""
     env = repair_env(config.env)
     env = env.in_sandbox(grader) if isinstance(grader, LocalGrader) else env
-    with exclusive_folder(out, marker=".repairgym-eval", kind="an evaluation's folder"):
-        _store_settings(config, tasks, out)
-        tasks = add_context(tasks, env, policy.count_tokens, environments)
-        fitting = [task for task in tasks if env.fits(task, policy.count_tokens)]
-        if num_long := len(tasks) - len(fitting):
-            say(f"{num_long} prompts are longer than --max-prompt-tokens, and count as failed")
-        episodes = collect_episodes(config, env, fitting, policy, out / "completions.jsonl", adviser)
-        if too_long := {task_id for (task_id, _), episode in episodes.items() if not episode.turns}:
-            say(f"{len(too_long)} prompts are longer than the server allows, and count as failed")
-        if num_cut_off := sum(episode.attempt.was_cut_off for episode in episodes.values()):
-            say(f"{num_cut_off} of {len(episodes)} replies ran out of tokens; --max-reply-tokens gives them more")
+    preparer, tally = Preparer(grader, env, policy.count_tokens), _Tally()
 
-        def submission(task: Task, number: int) -> Submission:
+    def results(window: list[Task]) -> Iterator[Row]:
+        fitting = [task for task in window if env.fits(task, policy.count_tokens)]
+        episodes = collect_episodes(config, env, fitting, policy, out / "completions.jsonl", adviser)
+        too_long = {task_id for (task_id, _), episode in episodes.items() if not episode.turns}
+        tally.num_over_our_limit += len(window) - len(fitting)
+        tally.num_over_server_limit += len(too_long)
+        tally.num_cut_off += sum(episode.attempt.was_cut_off for episode in episodes.values())
+        tally.endings.update(episode.ending for episode in episodes.values())
+
+        def patch(task: Task, number: int) -> Patch:
             if (episode := episodes.get((task.id, number))) is None or task.id in too_long:
-                return Submission(task, NO_REPLY.patch)
-            patch = episode.attempt.reply.patch
-            is_cut_short = patch.problem is not None and episode.attempt.was_cut_off
-            return Submission(task, Patch(problem=f"it ran out of tokens: {patch.problem}") if is_cut_short else patch)
+                return NO_REPLY.patch
+            own = episode.attempt.reply.patch
+            is_cut_short = own.problem is not None and episode.attempt.was_cut_off
+            return Patch(problem=f"it ran out of tokens: {own.problem}") if is_cut_short else own
 
         width = config.samples + 1
-        everything = (submission(task, number) for task in tasks for number in range(width))
-        if num_failed := grade_to_file(everything, width * len(tasks), grader, out / "results.jsonl")["executor_error"]:
+        everything = (Submission(task, patch(task, number)) for task in window for number in range(width))
+        for row in graded_rows(everything, width * len(window), grader):
+            tally.statuses.setdefault(row["task_id"], []).append(row["status"])
+            yield row
+        tally.tasks += window
+        diffs = [
+            grader.inspect(_diff, t, patch(t, 0)) if t.repository else partial(_diff, None, t, patch(t, 0))
+            for t in window
+        ]
+        tally.diffs += [wait() for wait in diffs]
+
+    with exclusive_folder(out, marker=".repairgym-eval", kind="an evaluation's folder"):
+        _store_settings(config, tasks, out)
+        write_rows(out / "results.jsonl", (row for each in preparer.windows(tasks, "tasks") for row in results(each)))
+        preparer.raise_unless_any(tally.tasks)
+        preparer.report_hidden_repairs()
+        tally.report()
+        if num_failed := sum(own.count("executor_error") for own in tally.statuses.values()):
             raise InfrastructureError(f"{num_failed} repairs could not be run; see {out / 'results.jsonl'}")
-        write_rows(out / "predictions.jsonl", (_prediction(config, submission(t, 0), environments) for t in tasks))
-        statuses = [row.fields["status"] for row in read_rows(out / "results.jsonl")]
-        summary = _summarise(config, tasks, [statuses[at : at + width] for at in range(0, len(statuses), width)])
-        summary |= {"prompts_too_long": num_long + len(too_long), "replies_out_of_tokens": num_cut_off}
+        pairs = zip(tally.tasks, tally.diffs, strict=True)
+        rows = (
+            {"instance_id": task.id, "model_name_or_path": config.model, "model_patch": diff} for task, diff in pairs
+        )
+        write_rows(out / "predictions.jsonl", rows)
+        summary = _summarise(config, tally.tasks, list(tally.statuses.values()))
+        summary["prompts_too_long"] = tally.num_over_our_limit + tally.num_over_server_limit
+        summary |= {"replies_out_of_tokens": tally.num_cut_off, "left_out": preparer.left_out}
+        summary["expected_to_fail"] = {task.id: task.caveat for task in tally.tasks if task.caveat}
         if config.env.agent is not None:
-            summary["endings"] = dict(Counter(episode.ending for episode in episodes.values()))
+            summary["endings"] = dict(tally.endings)
         write_json(out / "summary.json", summary)
         return summary
 
 
+@dataclass
+class _Tally:
+    """What the windows of an evaluation have given so far."""
+
+    tasks: list[Task] = field(default_factory=list)
+    statuses: dict[str, list[str]] = field(default_factory=dict)
+    diffs: list[str] = field(default_factory=list)
+    endings: Counter[str] = field(default_factory=Counter)
+    num_over_our_limit: int = 0
+    num_over_server_limit: int = 0
+    num_cut_off: int = 0
+
+    def report(self) -> None:
+        if self.num_over_our_limit:
+            say(f"{self.num_over_our_limit} prompts are longer than --max-prompt-tokens, and count as failed")
+        if self.num_over_server_limit:
+            say(f"{self.num_over_server_limit} prompts are longer than the server allows, and count as failed")
+        if self.num_cut_off:
+            count = f"{self.num_cut_off} of {self.endings.total()}"
+            say(f"{count} replies ran out of tokens; --max-reply-tokens gives them more")
+
+
+def digest_of(tasks: Sequence[Task]) -> str:
+    """Identifies the tasks by the fields that every release has had, so that a stored evaluation resumes."""
+    names = [name for name, each in Task.model_fields.items() if each.repr]
+    records = [{name: getattr(task, name) for name in names} for task in tasks]
+    return hashlib.sha256(ascii(records).encode()).hexdigest()[:16]
+
+
 def _store_settings(config: EvalConfig, tasks: Sequence[Task], out: Path) -> None:
     """Stores the settings. Only `samples` may differ from stored ones, or unrelated replies would be mixed."""
-    digest = hashlib.sha256(ascii([vars(task) for task in tasks]).encode()).hexdigest()[:16]
-    settings = {**config.model_dump(exclude={"samples", "env"}), **config.env.model_dump(), "tasks": digest}
+    settings = {**config.model_dump(exclude={"samples", "env"}), **config.env.model_dump(), "tasks": digest_of(tasks)}
     settings["version of the model"] = version_of(config.model)
     completions = out / "completions.jsonl"
     stored = read_json(out / "settings.json") if completions.exists() and completions.stat().st_size else None
@@ -98,15 +148,13 @@ def _store_settings(config: EvalConfig, tasks: Sequence[Task], out: Path) -> Non
     write_json(out / "settings.json", settings)
 
 
-def _prediction(config: EvalConfig, submission: Submission, environments: Environments) -> dict[str, Any]:
-    """A prediction as the SWE-bench harness reads it. A repair that does not apply is an empty diff."""
-    task = submission.task
-    sources = task.sources(environments.prepare(task).tree)
+def _diff(sandbox: LocalGrader | None, task: Task, patch: Patch) -> str:
+    """A repair as the SWE-bench harness reads it. One that does not apply is an empty diff."""
+    sources = task.sources(sandbox.tree_of(task) if sandbox else {})
     try:
-        diff = write_diff(sources, submission.patch.apply(sources))
+        return write_diff(sources, patch.apply(sources))
     except PatchError:
-        diff = ""
-    return {"instance_id": task.id, "model_name_or_path": config.model, "model_patch": diff}
+        return ""
 
 
 def _summarise(config: EvalConfig, tasks: Sequence[Task], statuses: list[list[str]]) -> dict[str, Any]:

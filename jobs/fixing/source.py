@@ -7,7 +7,7 @@ import tokenize
 from dataclasses import dataclass
 from functools import cached_property
 
-from repairgym.tasks import Language, bare_lines, split_lines
+from repairgym.tasks import bare_lines, split_lines
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Source:
     """A source file's bytes. It converts them to normalised text and back."""
 
     data: bytes
-    language: Language | None
+    language: str | None
     """None for a language that only an agent can repair."""
 
     @cached_property

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from repairgym.envs import around, language_of
+from repairgym.envs.suspects import Suspect
 from repairgym.jobs.fixing.project import Texts
 from repairgym.jobs.fixing.scope import parse_python
-from repairgym.jobs.fixing.suspects import Suspect
 from repairgym.tasks import CommandTests, Patch, PatchError, Task, bare_lines, split_lines
 
 _UNUSED_TESTS = CommandTests(command="false")

@@ -5,7 +5,7 @@ tasks:
   train: SWE-Gym/SWE-Gym
   held_out: 100
   benchmarks:
-    swe-bench-verified: princeton-nlp/SWE-bench_Verified
+    swe-bench-verified: SWE-bench/SWE-bench_Verified
     defects4j: defects4j:all
     humaneval-java: humaneval-java
     quixbugs: QuixBugs:java

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from datetime import date
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from repairgym.actors import EditorConfig, ExecutorConfig, LearnerConfig, LoraConfig, RolloutConfig, ScorerConfig
 from repairgym.cluster.plan import Demand
@@ -52,17 +53,42 @@ class ScratchModel(Record):
         return self
 
 
+class WeightedSource(Record):
+    """One of several sources of training tasks."""
+
+    source: str
+    """A file or folder of tasks, a benchmark, or `builtin:NAME`."""
+    weight: float | None = Field(default=None, gt=0)
+    """Its share of training, against the others. If no source has one, every task is drawn equally often."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_a_name(cls, data: Any) -> Any:
+        return {"source": data} if isinstance(data, str) else data
+
+
 class TasksConfig(Record):
     """The tasks that a run trains and evaluates on."""
 
-    train: str
-    """The training tasks: a file or folder of tasks, a benchmark, or `builtin:NAME`."""
+    train: Annotated[
+        Annotated[str, Tag("source")] | Annotated[tuple[WeightedSource, ...], Field(min_length=1), Tag("sources")],
+        Discriminator(lambda given: "sources" if isinstance(given, list | tuple) else "source"),
+    ]
+    """The training tasks: a file or folder of tasks, a benchmark, or `builtin:NAME`. A list mixes several."""
     held_out: Annotated[float, Field(gt=0)] | str = Field(default=0.1, union_mode="left_to_right")
     """The tasks to evaluate on: how many of `train` to hold out (below 1, a share), or a source of their own."""
+    held_out_since: date | None = None
+    """Holds out the tasks of `train` from this date on, such as 2025-01-31, in place of a share."""
     inject: int | None = Field(default=None, ge=1)
     """Treats `train` and `held_out` as correct programs, and makes up to this many buggy tasks of each."""
     benchmarks: dict[Name, str] = Field(default_factory=dict)
     """More sources of tasks, by name, on which every policy is also evaluated."""
+
+    @model_validator(mode="after")
+    def _has_one_split(self) -> Self:
+        if self.held_out_since is not None and isinstance(self.held_out, str):
+            raise ValueError("held_out_since: it splits `train`, so `held_out` cannot be a source of its own")
+        return self
 
 
 class BaseStage(Record):

@@ -5,19 +5,22 @@ import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 from repairgym.actors import resolve_model_path
 from repairgym.common import InputError, as_input_error
+from repairgym.common.schema import Record
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
+from repairgym.jobs.remote.repositories import carry_repositories
 from repairgym.tasks import load_tasks, parse_module, save_tasks
 
 RECIPE_FILE = "carried/recipe.yaml"
 MAX_BYTES = 500 << 20
 """Ray's limit on the size of a working directory."""
+R = TypeVar("R", bound=Record)
 _MODEL_KEYS = ("model", "sequence", "line")
 
 
@@ -27,7 +30,8 @@ def pack(recipe: Recipe, includes: Sequence[Path], folder: Path) -> None:
     data["cluster"]["address"] = None
     (folder / "carried").mkdir()
     tasks, benchmarks = data["tasks"], data["tasks"]["benchmarks"]
-    for holder, key in [(tasks, "train"), (tasks, "held_out"), *((benchmarks, name) for name in benchmarks)]:
+    training = [(tasks, "train")] if isinstance(tasks["train"], str) else [(each, "source") for each in tasks["train"]]
+    for holder, key in [*training, (tasks, "held_out"), *((benchmarks, name) for name in benchmarks)]:
         if isinstance(source := holder[key], str) and _is_local(source):
             holder[key] = _pack_tasks(source, folder)
     for section in _sections(data):
@@ -62,14 +66,22 @@ def _sections(data: Any) -> Iterator[dict[str, Any]]:
 
 
 def _pack_tasks(source: str, folder: Path) -> str:
-    """Packs tasks as one file. They are loaded on this machine, so that a bad file is reported before submitting."""
+    """Packs tasks as one file. They are loaded on this machine, so that a bad file is reported before submitting.
+
+    Its name comes from what any release would have packed, so that a run which an earlier one submitted resumes.
+    """
     tasks = load_tasks(source)
-    if path := next((task.repository.path for task in tasks if task.repository and task.repository.path), None):
-        say(f"Repositories are not carried: the cluster's nodes must see {path}")
-    save_tasks(plain := folder / "tasks.jsonl", tasks)
+    save_tasks(plain := folder / "tasks.jsonl", map(_without_added_fields, tasks))
     name = _pack_file(plain, folder)
     plain.unlink()
+    save_tasks(folder / name, carry_repositories(tasks, folder))
     return name
+
+
+def _without_added_fields(record: R) -> R:
+    fields = type(record).model_fields
+    inner = {name: _without_added_fields(value) for name, value in vars(record).items() if isinstance(value, Record)}
+    return record.model_copy(update=inner | {name: each.default for name, each in fields.items() if not each.repr})
 
 
 def _pack_file(path: Path, folder: Path) -> str:

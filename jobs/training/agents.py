@@ -15,6 +15,7 @@ from repairgym.actors.rollout.worker import RolloutWorker
 from repairgym.cluster import metrics
 from repairgym.cluster.calls import Call, Ref, Shared, at_dispatch, await_all
 from repairgym.cluster.errors import ActorLost
+from repairgym.cluster.locality import Locality
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pool import Pool
 from repairgym.common import InfrastructureError, InputError
@@ -67,7 +68,7 @@ class ReportingAgentWorker(AgentWorker):
 class AgentPool(Pool):
     """Workers that hold sessions. They are apart from the executors, so that episodes cannot starve grading."""
 
-    def __init__(self, config: ExecutorConfig, allocation: Allocation, max_calls: int) -> None:
+    def __init__(self, config: ExecutorConfig, allocation: Allocation, max_calls: int, locality: Locality) -> None:
         calls = max(max_calls // allocation.workers, 2)  # One call's tools run while another's turns are sampled.
         self._sessions_per_call = max(config.sessions // calls, 1)
         self._turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
@@ -75,7 +76,13 @@ class AgentPool(Pool):
         sandbox = config.model_copy(update={"slots": config.slots or allocation.threads})
         arguments, deadline = (sandbox, allocation.run), config.deadline_seconds
         super().__init__(
-            allocation, ReportingAgentWorker, arguments, deadline=deadline, max_concurrency=calls, fatal=(InputError,)
+            allocation,
+            ReportingAgentWorker,
+            arguments,
+            deadline=deadline,
+            max_concurrency=calls,
+            fatal=(InputError,),
+            locality=locality,
         )
 
     def roll_out(
@@ -110,6 +117,12 @@ class AgentPool(Pool):
     def _scatter_groups(
         self, requests: Sequence[GroupRequest], call: Callable[[Sequence[GroupRequest]], Call[list[Group]]]
     ) -> list[Future[Ref[Group]]]:
-        size = max(self._sessions_per_call // len(requests[0].seeds), 1)
-        parts = (requests[start : start + size] for start in range(0, len(requests), size))
-        return [group for part in parts for group in self.scatter(call(part), len(part), affinity(part[0].task))]
+        """Divides the groups among calls. Those of one call have their images on the same nodes."""
+        size, by_nodes = max(self._sessions_per_call // len(requests[0].seeds), 1), defaultdict(list)
+        for number, request in enumerate(requests):
+            by_nodes[self.locality.nodes_of(affinity(request.task))].append(number)
+        groups: dict[int, Future[Ref[Group]]] = {}
+        for numbers in (own[start : start + size] for own in by_nodes.values() for start in range(0, len(own), size)):
+            part = [requests[number] for number in numbers]
+            groups |= zip(numbers, self.scatter(call(part), len(part), affinity(part[0].task)), strict=True)
+        return [groups[number] for number in range(len(requests))]

@@ -15,6 +15,7 @@ from repairgym.envs import Chat, Env, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.stages import RlStage
 from repairgym.jobs.training.audit import Audited, audit, first_and_latest
+from repairgym.jobs.training.data import TrainingData
 from repairgym.jobs.training.workers import ScoredGroup, WorkerGroups
 from repairgym.rewards import Ranking
 from repairgym.tasks import Task
@@ -26,6 +27,8 @@ class TrainState:
 
     step: int = 0
     num_dropped: int = 0
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The cause for each task that could not be prepared, or whose prompt was too long."""
     train_seconds: float = 0.0
     parted_at_step: int | None = None
     """The step at which the audit first found that reward and tests had diverged."""
@@ -56,6 +59,9 @@ class BatchSource(ABC):
     def launch(self, items: list[Any], seed: str, step: int) -> Sequence[ScoredGroup | EncodedGroup]:
         """Submits the work, and returns at once."""
 
+    def prefetch(self, items: list[Any]) -> None:  # noqa: B027
+        """Starts to prepare the items of the step that will be launched next."""
+
     def before_step(self) -> dict[str, float]:
         """Prepares the workers for the step, and returns any metrics of that."""
         return {}
@@ -71,17 +77,27 @@ class BatchSource(ABC):
 class EpisodeSource(BatchSource):
     """The policy's own episodes. Unless a reward needs verdicts, only the audit's share of them is tested."""
 
-    def __init__(self, stage: RlStage, env: Env, workers: WorkerGroups) -> None:
-        self._stage, self._env, self._workers = stage, env.fresh(lenient=True), workers
+    def __init__(self, stage: RlStage, data: TrainingData, workers: WorkerGroups) -> None:
+        self._stage, self._data, self._env, self._workers = stage, data, data.env.fresh(lenient=True), workers
         self.lookahead, self.max_dropped_share = stage.max_staleness, stage.max_dropped_share
         self.carries_over = stage.carry_over
 
     def launch(self, items: list[Task], seed: str, step: int) -> list[ScoredGroup]:
-        stage = self._stage
-        requests = [GroupRequest(t, sample_seeds(seed, step, n, t, stage.group_size)) for n, t in enumerate(items)]
+        stage, preparer = self._stage, self._data.preparer
+        ready = {task.id: task for task in preparer.ready(items) if task.id not in preparer.too_long}
+        numbered = [(number, ready[task.id]) for number, task in enumerate(items) if task.id in ready]
+        requests = [GroupRequest(t, sample_seeds(seed, step, n, t, stage.group_size)) for n, t in numbered]
         share = 1 if any(reward.needs_verdict for reward in stage.rewards) else stage.audit.share
         num_executed = math.ceil(share * len(requests))
-        return list(self._workers.sample_and_score(requests, self._env, stage.temperature, stage.rewards, num_executed))
+        groups = self._workers.sample_and_score(requests, self._env, stage.temperature, stage.rewards, num_executed)
+        causes = (preparer.left_out.get(task.id, "its prompt is longer than env.max_prompt_tokens") for task in items)
+        pairs = zip(items, causes, strict=True)
+        launched = [next(groups) if task.id in ready else ScoredGroup.left_out(task.id, why) for task, why in pairs]
+        self._data.store(if_cheap=True)
+        return launched
+
+    def prefetch(self, items: list[Task]) -> None:
+        self._data.preparer.prefetch(items, num_in_use=len(items) * (self.lookahead + 1))
 
     def before_step(self) -> dict[str, float]:
         # The learner checks every sample that is not stale against itself. Where some are stale, a probe must.

@@ -1,7 +1,7 @@
 """Greedy evaluation of the weights that the rollout workers hold."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -9,9 +9,11 @@ from typing import Any
 
 from repairgym.actors import GroupRequest, SampleReport
 from repairgym.cluster.calls import fetch
+from repairgym.cluster.errors import WorkDropped
 from repairgym.common import FORMAT_VERSION, write_rows
 from repairgym.envs import Chat, Env
 from repairgym.jobs.console import progress, say
+from repairgym.jobs.evaluation.preparation import Preparer
 from repairgym.jobs.evaluation.statistics import pass_rate
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.sandbox.judge import unrun
@@ -26,6 +28,8 @@ class Evaluation:
 
     tasks: Sequence[Task]
     samples: Sequence[SampleReport]
+    left_out: Mapping[str, str]
+    """The cause for each task that could not be prepared. Such a task is not among `tasks`."""
 
     @property
     def passes(self) -> list[bool]:
@@ -36,6 +40,7 @@ class Evaluation:
         return {
             **pass_rate(self.passes, [task.family for task in self.tasks]).as_json("pass_at_1"),
             "num_tasks": len(self.tasks),
+            "left_out": dict(self.left_out),
             "well_formed": fmean(sample.form == "valid" for sample in self.samples),
             "prompts_too_long": sum(sample.stop_reason == TOO_LONG for sample in self.samples),
             "statuses": dict(Counter(sample.verdict.status for sample in self.samples)),
@@ -53,21 +58,36 @@ class Evaluation:
         write_rows(path, rows)
 
 
-def evaluate(title: str, tasks: Sequence[Task], env: Env, chat: Chat, workers: WorkerGroups) -> Evaluation:
+def evaluate(
+    title: str, tasks: Sequence[Task], env: Env, chat: Chat, workers: WorkerGroups, preparer: Preparer
+) -> Evaluation:
     """Samples and tests one greedy attempt at each task. A task whose prompt is too long counts as failed."""
-    fitting = [task for task in tasks if env.fits(task, chat.count_tokens)]
-    if len(fitting) < len(tasks):
-        say(f"{title}: {len(tasks) - len(fitting)} prompts are longer than env.max_prompt_tokens, and count as failed")
-    fitting.sort(key=lambda task: chat.count_tokens(env.messages(task)))
-    samples, num_passed = dict[str, SampleReport](), 0
-    with progress(title, len(fitting)) as advance:
+    ready, samples, lost = list[Task](), dict[str, SampleReport](), dict[str, str]()
+    for window in preparer.windows(tasks, title):
+        ready += window
+        fitting = [task for task in window if env.fits(task, chat.count_tokens)]
+        fitting.sort(key=lambda task: chat.count_tokens(env.messages(task)))
+        num_passed = sum(sample.verdict.status == "passed" for sample in samples.values())
         requests = [GroupRequest(task, (0,)) for task in fitting]
-        for group in list(workers.sample_and_score(requests, env, temperature=0)) if requests else ():
-            [sample] = fetch(group.reports.result())
-            samples[group.task_id] = replace(sample, completion=env.config.reply_prefix + sample.completion)
-            num_passed += sample.verdict.status == "passed"
-            advance(f"{num_passed} passed")
-    return Evaluation(tasks, [samples.get(task.id) or _too_long(task) for task in tasks])
+        with progress(title, len(tasks), len(ready) - len(fitting)) as advance:
+            groups = list(workers.sample_and_score(requests, env, temperature=0)) if requests else []
+            for task, group in zip(fitting, groups, strict=True):
+                try:
+                    [sample] = fetch(group.reports.result())
+                except WorkDropped as error:  # Its environment may have been evicted, and then not come back.
+                    if not task.has_environment:
+                        raise
+                    lost[task.id] = str(error)
+                    say(f"Left out task {task.id}: {error}")
+                    continue
+                samples[task.id] = replace(sample, completion=env.config.reply_prefix + sample.completion)
+                num_passed += sample.verdict.status == "passed"
+                advance(f"{num_passed} passed")
+    ready = [task for task in ready if task.id not in lost]
+    if len(samples) < len(ready):
+        say(f"{title}: {len(ready) - len(samples)} prompts are longer than env.max_prompt_tokens, and count as failed")
+    left_out = {task.id: preparer.left_out[task.id] for task in tasks if task.id in preparer.left_out} | lost
+    return Evaluation(ready, [samples.get(task.id) or _too_long(task) for task in ready], left_out)
 
 
 def _too_long(task: Task) -> SampleReport:

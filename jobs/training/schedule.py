@@ -4,11 +4,13 @@ import random
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import lru_cache
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
 
 from repairgym.jobs.training.batches import EncodedGroup
 from repairgym.jobs.training.workers import ScoredGroup
 
+T = TypeVar("T")
 PendingGroup = ScoredGroup | EncodedGroup
 Place = tuple[int, int]
 """The step that a group was launched for, and its position among that step's items."""
@@ -90,3 +92,15 @@ def batch_at(items: Sequence[Any], size: int, step: int, seed: str) -> list[Any]
 @lru_cache(maxsize=4)
 def _shuffled(count: int, seed: str) -> list[int]:
     return random.Random(seed).sample(range(count), count)
+
+
+def weighted(items: Sequence[T], weights: Sequence[float]) -> Sequence[T]:
+    """An epoch in which each item comes as often as its weight says, and the lightest once.
+
+    What rounding takes from one item goes to the next, so the share of any run of items is right.
+    """
+    if len(set(weights)) <= 1:
+        return items
+    least = min(weights)
+    ends = [round(total / least) for total in accumulate(weights, initial=0.0)]
+    return [item for item, (start, end) in zip(items, pairwise(ends), strict=True) for _ in range(end - start)]

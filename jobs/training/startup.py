@@ -18,20 +18,20 @@ from repairgym.cluster.worker import START_SECONDS
 from repairgym.common import InputError, is_remote, local_copy
 from repairgym.envs import AgentEnv, Chat, Env, EnvConfig, FeedbackEnv, RepairEnv, hinted, repair_env
 from repairgym.jobs.console import say
-from repairgym.jobs.evaluation.prompting import add_context
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE
 from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store import PROMPTING_FILE, RunFolder, read_json
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.agents import AgentPool
+from repairgym.jobs.training.data import TrainingData
 from repairgym.jobs.training.editors import Editors
 from repairgym.jobs.training.stages import candidates, demonstrations, editor, policy, reward_models, samples
 from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.training.stages.trajectories import TrajectoriesRunner
-from repairgym.jobs.training.task_sets import TaskSets, TrainingData, complete_task_sets, store_task_sets
+from repairgym.jobs.training.task_sets import TaskSets, complete_task_sets, store_task_sets
 from repairgym.jobs.training.workers import WorkerGroups
-from repairgym.sandbox import Environments, Requirements
+from repairgym.sandbox import Requirements
 from repairgym.tasks.check import BY_EXIT_STATUS, is_judged_by_exit_status
 
 _RUNNERS: dict[str, type[StageRunner[Any]]] = {
@@ -67,7 +67,8 @@ def start_run(
     reservation = stack.enter_context(closing(Reservation(plan)))
     reservation.wait()
     plan, env = reservation.plan, repair_env(recipe.env) if recipe.editor is None else FeedbackEnv(recipe.env)
-    executor = stack.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"], Requirements.of(sets.all))))
+    needs = Requirements.of(sets.all, with_repositories=False)
+    executor = stack.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"], needs)))
     scorer = stack.enter_context(closing(scorer_pool(recipe.scorer, plan["scorer"])))
     learner = stack.enter_context(closing(LearnerGroup(recipe.learner, plan["learner"])))
     max_tokens = recipe.env.max_prompt_tokens + recipe.env.max_reply_tokens
@@ -95,18 +96,17 @@ def start_run(
     if num_weak := sum(map(is_judged_by_exit_status, sets.train)):
         say(f"Warning: a policy can pass {num_weak} training tasks by exiting early. For each, {BY_EXIT_STATUS}")
     rollout = rollout or start_rollout(_scratch_model(recipe, env, sets, folder))
-    chat, environments = rollout.chat, Environments(recipe.executor)
-    sets = sets.map(lambda tasks: add_context(tasks, env, chat.count_tokens, environments))
     store_task_sets(sets, folder)
     editors = stack.enter_context(closing(Editors(recipe.editor, plan["editor"]))) if recipe.editor else None
     weights = WeightSync(learner, rollout, max((s.max_logprob_gap for s in recipe.rl_stages), default=_GROSS_GAP))
     agents, runners_by_kind = None, _RUNNERS
     if recipe.has_agent:
         calls = rollout.max_concurrency * recipe.rollout.workers
-        agents = stack.enter_context(closing(AgentPool(recipe.executor, plan["agent"], calls)))
+        agents = stack.enter_context(closing(AgentPool(recipe.executor, plan["agent"], calls, executor.locality)))
         runners_by_kind = _RUNNERS | {"demonstrations": TrajectoriesRunner}
     workers = WorkerGroups(rollout, executor, scorer, learner, weights, editors, plan, agents)
-    data, runners = TrainingData(sets, env, chat, recipe.seed), []
+    data, runners = TrainingData(sets, env, rollout.chat, recipe.seed, executor, folder), []
+    stack.callback(data.store)
     for name in pending:
         stage = recipe.named_stages.get(name)
         runners.append(runners_by_kind[stage.kind if stage else BASE](name, stage, recipe, data, workers, folder, log))

@@ -1,21 +1,14 @@
-"""The tasks of a run, which are stored in its folder so that a resumed run sees the same ones, and their prompts."""
+"""The tasks of a run, which are stored in its folder so that a resumed run sees the same ones."""
 
-import random
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TypeVar
 
 from repairgym.common import InputError
-from repairgym.envs import Chat, Env
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import TasksConfig
 from repairgym.jobs.store import RunFolder
 from repairgym.tasks import Grader, Task, load_tasks, save_tasks
 from repairgym.tasks.inject import inject_bugs
-from repairgym.tasks.split import split_tasks
-
-T = TypeVar("T")
+from repairgym.tasks.split import split_by_date, split_tasks
 
 
 @dataclass(frozen=True)
@@ -31,9 +24,10 @@ class TaskSets:
     def all(self) -> list[Task]:
         return [*self.train, *self.held_out, *(task for tasks in self.benchmarks.values() for task in tasks)]
 
-    def map(self, change: Callable[[list[Task]], list[Task]]) -> "TaskSets":
-        benchmarks = {name: change(tasks) for name, tasks in self.benchmarks.items()}
-        return replace(self, train=change(self.train), held_out=change(self.held_out), benchmarks=benchmarks)
+    @property
+    def evaluated(self) -> dict[str | None, list[Task]]:
+        """The held-out tasks, under None, and each benchmark's."""
+        return dict([(None, self.held_out), *self.benchmarks.items()])
 
 
 def read_task_sets(config: TasksConfig, folder: RunFolder) -> TaskSets:
@@ -43,10 +37,25 @@ def read_task_sets(config: TasksConfig, folder: RunFolder) -> TaskSets:
         train, held_out = load_tasks(folder.training_tasks), load_tasks(folder.eval_folder() / "tasks.jsonl")
         return TaskSets(train, held_out, stored, is_stored=True)
     held_out = load_tasks(config.held_out) if isinstance(config.held_out, str) else []
-    sets = TaskSets(load_tasks(config.train), held_out, {name: load_tasks(s) for name, s in config.benchmarks.items()})
+    sets = TaskSets(_load_training(config), held_out, {name: load_tasks(s) for name, s in config.benchmarks.items()})
     if shared := {task.family for task in sets.train} & {task.family for task in held_out}:
         raise InputError(f"{len(shared)} programs are in both tasks.train and tasks.held_out, such as {min(shared)}")
     return sets
+
+
+def _load_training(config: TasksConfig) -> list[Task]:
+    """Divides each source's weight among its tasks."""
+    if isinstance(config.train, str):
+        return load_tasks(config.train)
+    tasks: dict[str, Task] = {}
+    is_weighted = any(each.weight for each in config.train)
+    for each in config.train:
+        own = load_tasks(each.source)
+        scale = (each.weight or 1) / sum(task.weight for task in own) if is_weighted else 1
+        if shared := next((task.id for task in own if task.id in tasks), None):
+            raise InputError(f"tasks.train: {each.source} and an earlier source both have a task {shared!r}")
+        tasks |= {task.id: task.model_copy(update={"weight": scale * task.weight}) for task in own}
+    return list(tasks.values())
 
 
 def complete_task_sets(sets: TaskSets, config: TasksConfig, grader: Grader) -> TaskSets:
@@ -63,7 +72,8 @@ def complete_task_sets(sets: TaskSets, config: TasksConfig, grader: Grader) -> T
         )
     if isinstance(config.held_out, str):
         return sets
-    train, held_out = split_tasks(sets.train, config.held_out)
+    since = config.held_out_since
+    train, held_out = split_by_date(sets.train, since) if since else split_tasks(sets.train, config.held_out)
     return replace(sets, train=train, held_out=held_out)
 
 
@@ -77,42 +87,6 @@ def _inject(programs: list[Task], per_program: int, grader: Grader) -> list[Task
 
 def store_task_sets(sets: TaskSets, folder: RunFolder) -> None:
     if not sets.is_stored:
-        for name, tasks in [(None, sets.held_out), *sets.benchmarks.items()]:
+        for name, tasks in sets.evaluated.items():
             save_tasks(folder.eval_folder(name) / "tasks.jsonl", tasks)
         save_tasks(folder.training_tasks, sets.train)  # Last, because it says that the rest is there.
-
-
-@dataclass(frozen=True)
-class TrainingData:
-    """A run's task sets, with the environment and the tokenizer that turn them into the policy's prompts."""
-
-    sets: TaskSets
-    env: Env
-    chat: Chat
-    seed: int
-
-    @cached_property
-    def trainable(self) -> list[Task]:
-        """The training tasks whose prompts fit."""
-        tasks, limit = self.sets.train, self.env.config.max_prompt_tokens
-        if not (fitting := self.fitting(tasks)):
-            shortest = min(self.chat.count_tokens(self.env.messages(task)) for task in tasks)
-            raise InputError(f"every prompt is longer than env.max_prompt_tokens={limit}; the shortest is {shortest}")
-        if num_long := len(tasks) - len(fitting):
-            say(f"{num_long} of {len(tasks)} training tasks are left out: their prompts are over {limit} tokens")
-        return fitting
-
-    @cached_property
-    def by_id(self) -> dict[str, Task]:
-        return {task.id: task for task in [*self.sets.held_out, *self.sets.train]}
-
-    def fitting(self, tasks: Sequence[Task]) -> list[Task]:
-        return [task for task in tasks if self.env.fits(task, self.chat.count_tokens)]
-
-    def choose(self, items: Sequence[T], count: int | None) -> list[T]:
-        """A seeded sample. A larger count keeps the items of a smaller one."""
-        return random.Random(self.seed).sample(items, len(items))[:count]
-
-    def choose_unseen(self, count: int | None) -> list[Task]:
-        """A sample that prefers the tasks that SFT did not train on, by starting from the other end."""
-        return self.choose(self.trainable, None)[::-1][:count]

@@ -27,6 +27,10 @@ _BATCHES_AHEAD = 3
 T = TypeVar("T")
 
 
+class LeftOut(Exception):
+    """A task is not trained on, because it cannot be prepared or its prompt is too long."""
+
+
 @dataclass(frozen=True)
 class ScoredGroup:
     """The futures of a group that is being sampled, tested and scored."""
@@ -35,6 +39,12 @@ class ScoredGroup:
     experience: Future[Ref[Experience]]
     summary: Future[Ref[GroupSummary]]
     reports: Future[Ref[tuple[SampleReport, ...]]]
+
+    @classmethod
+    def left_out(cls, task_id: str, cause: str) -> "ScoredGroup":
+        failed: Future[Any] = Future()
+        failed.set_exception(LeftOut(cause))
+        return cls(task_id, failed, failed, failed)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import builtins
 import os
+import re
 import sys
 import unittest
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, Iterator, List, Optional, Set
@@ -145,8 +146,13 @@ def _must_fail() -> None:
 
 
 def aliases(node_id: str) -> List[str]:
-    """The names by which a task may list a test. SWE-bench cuts ids at a space, and old pytest adds `()` to a class."""
-    return [node_id, node_id.split(" ")[0], node_id.replace("::()", ""), node_id.partition("[")[0]]
+    """The names by which a task may list a test. Old pytest adds `()` to a class.
+
+    SWE-bench cuts ids at a space, and shortens a parameter that is an absolute path to its last part.
+    """
+    cut = node_id.split(" ")[0]
+    shortened = re.sub(r"\[/(?!/)[^*]*/([^*/]*\])$", r"[/\1", cut)
+    return [node_id, cut, node_id.replace("::()", ""), node_id.partition("[")[0], shortened]
 
 
 def _expects_failure(item: Any) -> bool:

@@ -62,16 +62,17 @@ def serve() -> None:
         if session:  # Its files stay.
             answer.update(is_clean=True, bytes_added=session[0].bytes_added())
         else:
-            answer["is_clean"] = _wipe() == clean
+            answer["is_clean"] = _wipe(user) == clean
+        answer["kept_bytes"] = sum(copy.cost for copy in workspace.kept)
         os.close(secret)
         _answer(answer)
         del request, answer
 
 
-def _wipe() -> list[object] | None:
+def _wipe(user: int | None) -> list[object] | None:
     """Removes all files, and returns the fingerprint of what is left, or None if that fails."""
     try:
-        workspace.wipe()
+        workspace.wipe(user)
         return workspace.fingerprint()
     except (OSError, RecursionError):
         return None

@@ -12,10 +12,14 @@ import signal
 import stat
 from typing import Any, Iterator
 
+from .clean_copy import CleanCopy
+
 ROOT = "/testbed"
 PRISTINE = "/pristine"
 SCRATCH = (ROOT, "/tmp", "/dev/shm")
 MAX_COLLECTED_BYTES = 64 << 20
+kept: list[CleanCopy] = []
+"""The copy of a large repository that is in the task's folder, if one stays between runs."""
 
 
 @contextlib.contextmanager
@@ -43,13 +47,12 @@ def fix_permissions() -> None:
 
 
 def lay_out(request: dict[str, Any]) -> None:
-    if request["pristine"]:
-        for entry in os.scandir(PRISTINE):
-            target = os.path.join(ROOT, entry.name)
-            if entry.is_dir(follow_symlinks=False):
-                shutil.copytree(entry.path, target, symlinks=True)
-            else:
-                shutil.copy2(entry.path, target, follow_symlinks=False)
+    if kept and not request["pristine"] and request["session"] in (None, "open"):
+        kept.pop().close()
+        _empty(ROOT)
+    if request["pristine"] and not kept:
+        copy = CleanCopy(PRISTINE, ROOT)
+        kept.extend([copy] * copy.keep())
     for path, text in request["files"].items():
         _put(path, None if text is None else text.encode("utf-8", "surrogateescape"), 0o644)
     for path, encoded in request["blobs"].items():
@@ -99,13 +102,24 @@ def kill_everything() -> None:
             os.waitpid(-1, 0)
 
 
-def wipe() -> None:
+def wipe(user: int | None) -> None:
+    if kept:
+        try:
+            with acting_as(user):
+                kept[0].restore()
+        except OSError:
+            kept.pop().close()
     for folder in (*SCRATCH, "/dev/mqueue"):
-        for entry in os.scandir(folder):
-            if entry.is_dir(follow_symlinks=False):
-                shutil.rmtree(entry.path)
-            else:
-                os.unlink(entry.path)
+        if not (kept and folder == ROOT):
+            _empty(folder)
+
+
+def _empty(folder: str) -> None:
+    for entry in os.scandir(folder):
+        if entry.is_dir(follow_symlinks=False):
+            shutil.rmtree(entry.path)
+        else:
+            os.unlink(entry.path)
 
 
 @functools.lru_cache(maxsize=None)

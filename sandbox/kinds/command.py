@@ -1,11 +1,11 @@
-"""Any command, judged by its JUnit XML report, by a SWE-bench log parser, or by its exit status."""
+"""Any command, judged by its JUnit XML report, by its log, or by its exit status."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from repairgym.common import InfrastructureError, InputError
 from repairgym.sandbox.candidate import Candidate
-from repairgym.sandbox.command import ROOT, Command, Outcome
+from repairgym.sandbox.command import ROOT, Command, Outcome, after_build
+from repairgym.sandbox.log_parsers import parser_for, plain_name
 from repairgym.sandbox.reports import HarnessRun, printable, required_results, unfinished_result
 from repairgym.sandbox.tracing import traced, with_traces
 from repairgym.tasks import SKIPPED, CommandTests, TestResult
@@ -16,7 +16,12 @@ _EXPECTED_FAILURE = "it failed, as it is expected to"
 
 def run(candidate: Candidate, tests: CommandTests) -> list[TestResult]:
     argv = ("sh", "-c", tests.command) if isinstance(tests.command, str) else tests.command
-    env = dict(tests.env)
+    # The history of an image's repository may hold the fix, but a build may need it.
+    forget = "rm -rf .git" if candidate.environment.writable_folder else ""
+    argv, env = (
+        after_build("\n".join(filter(None, [tests.build and f"(\n{tests.build}\n)", forget])), argv),
+        dict(tests.env),
+    )
     if candidate.environment.bin_folders:  # The copy must win over any installed version of the project.
         env.setdefault("PYTHONPATH", f"{ROOT}:{ROOT}/src")
     collect = () if tests.report is None else (tests.report,)
@@ -25,9 +30,11 @@ def run(candidate: Candidate, tests: CommandTests) -> list[TestResult]:
         return [_by_exit_status(candidate, command)]
     outcome = candidate.run(command)
     ending = unfinished_result("command", outcome)
+    if tests.expected is not None:
+        return [ending if outcome.limit else _compared(candidate, tests.expected, outcome)]
     results: dict[str, TestResult] = {}
     if outcome.limit is None:
-        for result in _logged(tests, outcome) if tests.log_parser else _reported(outcome):
+        for result in _logged(candidate, outcome) if tests.log_parser else _reported(outcome):
             if result.message == _EXPECTED_FAILURE:
                 candidate.note(f"it makes {result.name} skip or xfail", result.name)
             if result.name not in results or result.status != "passed":
@@ -83,14 +90,19 @@ def _reported(outcome: Outcome) -> Iterator[TestResult]:
                 yield TestResult(name, "failed", seconds, SKIPPED if is_skip else printable(problem.message or ""))
 
 
-def _logged(tests: CommandTests, outcome: Outcome) -> Iterator[TestResult]:
-    try:
-        from swebench.harness.log_parsers import PARSER_REGISTRY
-    except ImportError:
-        raise InfrastructureError("this task needs the `swebench` extra: pip install '.[swebench]'") from None
-    if tests.log_parser not in PARSER_REGISTRY:
-        raise InputError(f"the swebench package has no parser called {tests.log_parser}")
-    statuses = PARSER_REGISTRY[tests.log_parser](printable(outcome.stdout, len(outcome.stdout)), None)
+def _statuses(candidate: Candidate, outcome: Outcome) -> Mapping[str, str]:
+    return parser_for(candidate.task)(printable(outcome.stdout, len(outcome.stdout)))
+
+
+def _compared(candidate: Candidate, expected: Mapping[str, str], outcome: Outcome) -> TestResult:
+    got, wanted = _statuses(candidate, outcome), {plain_name(name): status for name, status in expected.items()}
+    wrong = sorted(name for name in got.keys() | wanted.keys() if got.get(name) != wanted.get(name))
+    lines = (f"{name} is {got.get(name, 'absent')}, and should be {wanted.get(name, 'absent')}" for name in wrong)
+    return TestResult("command", "failed" if wrong else "passed", outcome.seconds, printable("\n".join(lines)))
+
+
+def _logged(candidate: Candidate, outcome: Outcome) -> Iterator[TestResult]:
+    statuses = _statuses(candidate, outcome)
     # If the command failed but its log shows no failure, the log is taken to be forged.
     if outcome.exit_code == 0 or {"FAILED", "ERROR"} & set(statuses.values()):
         for name, status in statuses.items():

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +11,7 @@ from pathlib import PurePosixPath
 
 from repairgym.common import InputError
 from repairgym.sandbox.candidate import CONTROL_PASSED, Candidate
-from repairgym.sandbox.command import HARNESS, ROOT, Command
+from repairgym.sandbox.command import HARNESS, ROOT, Command, after_build
 from repairgym.sandbox.container import ContainerError, guest_source
 from repairgym.sandbox.reports import MAX_TESTS, printable, require_checks, required_results, run_harness
 from repairgym.tasks import SKIPPED, PytestTests, TestResult, read_diff, statements_of
@@ -27,10 +28,13 @@ def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
     job |= {"control": control, "changed": [path for path in candidate.changed if path.endswith(".py")]}
     shell = ("bash", "-c", f'{tests.activate}\nexec "$@"', "bash") if tests.activate else ()
     files = {f"{HARNESS}/repairgym_{name}": guest_source(name) for name in ("evidence.py", "integrity.py")}
+    # Python needs no build. Anything else in a repository was built when it was prepared.
+    is_built = all(path.endswith(".py") for path in candidate.changed) and candidate.task.repository is not None
+    build = "" if is_built else tests.build
     files[script] = guest_source("run_pytest.py")
 
     def harness(done: list[str]) -> Command:
-        secret, argv = json.dumps({**job, "finished": done}), (*shell, "python3", script)
+        secret, argv = json.dumps({**job, "finished": done}), (*shell, *after_build(build, ("python3", script)))
         return Command(argv=argv, files=files, env=tests.env, secret=secret, runtime_mb=_RUNTIME_MB)
 
     finished = run_harness(candidate, harness)
@@ -78,7 +82,8 @@ def expected_tests(tests: PytestTests) -> list[str]:
 
 def _aliases(name: str) -> list[str]:
     """Other names by which a task may list a test. They must match `aliases` in guest/run_pytest.py."""
-    return [name.split(" ")[0], name.replace("::()", ""), name.partition("[")[0]]
+    shortened = re.sub(r"\[/(?!/)[^*]*/([^*/]*\])$", r"[/\1", cut := name.split(" ")[0])
+    return list(dict.fromkeys([cut, name.replace("::()", ""), name.partition("[")[0], shortened]))
 
 
 def _test_paths(tests: PytestTests) -> list[str]:

@@ -7,7 +7,7 @@ from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import Command
 from repairgym.sandbox.languages.native import COMPILERS
 from repairgym.sandbox.reports import Harness
-from repairgym.tasks import AssertTests, Language
+from repairgym.tasks import AssertTests
 
 
 class Toolchain(Protocol):
@@ -23,5 +23,5 @@ class Toolchain(Protocol):
         """The harness that runs the cases, which are named by their number from 0."""
 
 
-def toolchain(language: Language) -> Toolchain:
+def toolchain(language: str) -> Toolchain:
     return cast(Toolchain, COMPILERS.get(language) or import_module(f"{__name__}.{language}"))

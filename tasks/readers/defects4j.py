@@ -1,68 +1,100 @@
-"""Defects4J, through its own `defects4j` command, which checks each bug out and describes it."""
+"""Reads Defects4J's bugs from its installation. Its own command checks each out, builds it and runs its tests."""
 
+import csv
 import os
+import re
+import shlex
 import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from repairgym.common import InfrastructureError, InputError, cache_folder, reraise
-from repairgym.tasks.task import JunitTests, Limits, Repository, Task
+from repairgym.common import InputError, as_input_error
+from repairgym.common.schema import suggest
+from repairgym.tasks.diffs import reverse_diff
+from repairgym.tasks.patch import PatchError
+from repairgym.tasks.task import CommandTests, Limits, Repository, Task
 
-_COMMAND_SECONDS = 1800
-_TIME_ZONE = {"TZ": "America/Los_Angeles"}
+OTHER_TESTS = "the other relevant tests"
+FAILURES_FOLLOW = "== failing_tests"
+_LIMITS = Limits(cpu_seconds=1800, wall_seconds=1800, memory_mb=8192, output_mb=64, disk_mb=1024, processes=1024)
+_FILE_HEADER = re.compile(r"^(--- |\+\+\+ )(?!/dev/null)([^\t\r\n]+).*(?=\n(?:\+\+\+ |@@))", re.MULTILINE)
 
 
 def defects4j_tasks(project: str, bugs: list[str]) -> Iterator[Task]:
     """Yields a task for each of `bugs`, or by default for each active bug. The project `all` means every project."""
-    if shutil.which("defects4j") is None:
+    if (command := shutil.which("defects4j")) is None:
         raise InputError("the `defects4j` command is not on PATH: install Defects4J first")
     if not project.isalnum() or not all(bug.isdecimal() for bug in bugs):
         raise InputError("expected defects4j:PROJECT or defects4j:PROJECT:1,2,3")
-    for name in _run("defects4j", "pids").split() if project == "all" else [project]:
-        for bug in bugs or _run("defects4j", "bids", "-p", name).split():
-            yield _task(name, bug)
+    framework = Path(command).resolve().parent.parent
+    if not (projects := sorted(path.parent.name for path in framework.glob("projects/*/active-bugs.csv"))):
+        raise InputError(f"{command} is not in an installation of Defects4J 2 or 3: {framework}/projects has no bugs")
+    if project not in ("all", *projects):
+        raise InputError(f"Defects4J has no project {project}; {suggest(project, projects)}")
+    for name in projects if project == "all" else [project]:
+        with as_input_error(f"cannot read Defects4J's {name}", OSError, KeyError):
+            yield from _project_tasks(framework.parent, framework / "projects" / name, bugs)
 
 
-def _task(project: str, bug: str) -> Task:
-    folder = cache_folder() / "defects4j" / f"{project}-{bug}"
-    done = folder.with_suffix(".ready")
-    if not done.exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        _run("defects4j", "checkout", "-p", project, "-v", f"{bug}b", "-w", str(folder))
-        done.touch()
-
-    def export(name: str) -> str:
-        return _run("defects4j", "export", "-p", name, "-w", str(folder)).strip()
-
-    sources, buggy, fixed = export("dir.src.classes"), *(f"D4J_{project}_{bug}_{v}_VERSION" for v in ("BUGGY", "FIXED"))
-    jars = [Path(entry) for entry in export("cp.test").split(":") if entry.endswith(".jar") and Path(entry).exists()]
-    outside = [str(jar) for jar in jars if not jar.is_relative_to(folder)]
-    own = [str(jar.relative_to(folder)) for jar in jars if jar.is_relative_to(folder)]
-    triggers = tuple(export("tests.trigger").split())
-    return Task(
-        id=f"defects4j/{project}-{bug}",
-        language="java",
-        description="These tests fail:\n" + "\n".join(triggers),
-        repository=Repository(path=str(folder), commit=buggy, mounts=tuple(outside)),
-        reference_patch=_run("git", "-C", str(folder), "diff", "--no-ext-diff", buggy, fixed, "--", sources),
-        tests=JunitTests(
-            fail_to_pass=triggers,
-            classes=tuple(export("tests.relevant").split()),
-            sources=(sources,),
-            test_sources=(export("dir.src.tests"),),
-            classpath=(*JunitTests().classpath, *outside, *own),
-            env=_TIME_ZONE,
-        ),
-        compile_flags=("-source", "8", "-target", "8", "-encoding", "ISO-8859-1"),
-        limits=Limits(cpu_seconds=120, memory_mb=2048),
-    )
+def _project_tasks(home: Path, folder: Path, bugs: list[str]) -> Iterator[Task]:
+    rows = csv.DictReader((folder / "active-bugs.csv").read_text().splitlines())
+    revisions = {row["bug.id"]: row["revision.id.fixed"] for row in rows}
+    source_folders = {row[0]: row[1] for row in csv.reader((folder / "dir-layout.csv").read_text().splitlines()) if row}
+    tools, start = _tools(home)
+    mounts = tuple(map(str, [*_without_answers(home, folder), *tools]))
+    for bug in bugs or revisions:
+        if bug not in revisions:
+            raise InputError(f"Defects4J has no active bug {folder.name}-{bug}")
+        traces = (folder / "trigger_tests" / bug).read_text(errors="replace")
+        triggers = tuple(dict.fromkeys(re.findall(r"^--- (\S+)", traces, re.MULTILINE)))
+        checkout = f"defects4j checkout -p {folder.name} -v {bug}b -w /tmp/checkout"
+        setup = f"{start}\n{checkout}\nrm -rf /tmp/checkout/.git\ncp -R /tmp/checkout/. ."
+        results = f"cat all_tests && echo '{FAILURES_FOLLOW}' && cat failing_tests"
+        command = f"{start}\nrm -f all_tests failing_tests\ndefects4j test -r >&2 && {results}"
+        yield Task(
+            id=f"defects4j/{folder.name}-{bug}",
+            language="java",
+            description="These tests fail:\n" + "\n".join(triggers),
+            repository=Repository(setup=setup, mounts=mounts, setup_mounts=tuple(map(str, [home, *tools]))),
+            reference_patch=_reference(folder / "patches" / f"{bug}.src.patch", source_folders[revisions[bug]]),
+            tests=CommandTests(
+                command=command, log_parser="defects4j", fail_to_pass=triggers, pass_to_pass=(OTHER_TESTS,)
+            ),
+            limits=_LIMITS,
+        )
 
 
-def _run(*command: str) -> str:
-    with reraise(InfrastructureError, "Defects4J failed", subprocess.TimeoutExpired):
-        result = subprocess.run(command, capture_output=True, env=os.environ | _TIME_ZONE, timeout=_COMMAND_SECONDS)
-    if result.returncode != 0:
-        raise InputError(f"`{' '.join(command)}` failed: {result.stderr.decode(errors='replace')[-1000:].strip()}")
-    return result.stdout.decode("utf-8", "surrogateescape")
+def _reference(path: Path, source_folder: str) -> str | None:
+    """Reverses a stored patch, which goes from the fix to the bug. Its paths have prefixes of several kinds."""
+
+    def header(found: re.Match[str]) -> str:
+        name, side = found[2].strip(), "a" if found[1] == "--- " else "b"
+        start = f"/{name}".find(f"/{source_folder.strip('/')}/")
+        return f"{found[1]}{side}/{name[start:] if start >= 0 else re.sub('^[ab]/', '', name)}"
+
+    try:
+        text = re.sub(r"(?m)^(diff |[Ii]ndex|====).*\n", "", path.read_text(encoding="utf-8"))
+        return reverse_diff(_FILE_HEADER.sub(header, text))
+    except (UnicodeError, PatchError):
+        return None
+
+
+def _tools(home: Path) -> tuple[list[Path], str]:
+    """The user's Java and Perl modules, where the sandbox lacks them, and the shell line that selects them."""
+    java_home = Path(shutil.which("java") or "/usr/bin/java").resolve().parent.parent
+    # A JDK from conda lies in lib/jvm, and needs the libraries around it.
+    java = java_home.parent.parent if java_home.parts[-2:] == ("lib", "jvm") else java_home
+    libraries = [Path(each) for each in os.environ.get("PERL5LIB", "").split(":") if each and Path(each).exists()]
+    settings = {"JAVA_HOME": java_home, "PERL5LIB": ":".join(map(str, libraries)), "TZ": "America/Los_Angeles"}
+    start = " ".join(f"{name}={shlex.quote(str(value))}" for name, value in settings.items())
+    start += f' PATH={shlex.quote(f"{java_home}/bin:{home}/framework/bin")}:"$PATH"'
+    return [path for path in (java, *libraries) if not path.is_relative_to("/usr")], f"export {start}"
+
+
+def _without_answers(home: Path, project: Path) -> list[Path]:
+    """The parts of the installation that a test run needs. The patches and the repositories hold the fixes."""
+    needed = [home / "major", home / "project_repos/README"]
+    needed += [home / "framework" / name for name in ("bin", "core", "lib", "util", "projects/lib")]
+    needed += sorted(project.parent.glob("*.xml"))
+    needed += [path for path in sorted(project.iterdir()) if path.name not in ("patches", "trigger_tests")]
+    return [path for path in needed if path.exists()]

@@ -200,7 +200,7 @@ def test_what_was_found_is_kept_when_the_sandbox_keeps_failing(tmp_path):
         ("mine {project}/absent", "is not a folder"),
         ("mine {plain}", "not a git repository"),
         ("inject {plain}", "not a git repository"),
-        ("mine {project}/src", "give the top of the repository"),
+        ("mine {project} --test true", "needs --report"),
         ("mine {project} --revision v9", "v9"),
         ("mine {project} --revision HEAD..HEAD", "there are no commits"),
         ("mine {project} --revision HEAD~1..HEAD", "made 0 tasks from 1 commits"),

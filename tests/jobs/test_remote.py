@@ -1,6 +1,7 @@
 """What `submit` carries, and where a job's folder goes."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,11 @@ from repairgym.jobs.api.peers import reply_in
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.remote.packaging import RECIPE_FILE, pack
 from repairgym.jobs.store.run_folder import locate
+from repairgym.sandbox import LocalGrader
+from repairgym.tasks import Git
 from repairgym.tasks.sources import load_tasks, save_tasks
+from repairgym.tasks.task import Task, host_path
+from support import git_repository, grade
 
 OWN_REWARD = "stages.ppo.rewards=[{kind: function, function: 'rewards:mine'}]"
 
@@ -50,6 +55,22 @@ def test_the_same_tasks_get_the_same_name_and_others_another(project):
     first, again = (packed(project / name).tasks.train for name in ("first", "again"))
     save_tasks(project / "tasks.jsonl", load_tasks("builtin:micro:7"))
     assert first == again != packed(project / "changed").tasks.train
+
+
+def test_a_job_carries_the_commits_that_its_tasks_use_and_no_others(project, monkeypatch):
+    for text in ("first", "buggy", "fixed"):
+        git_repository(project / "repository", {"a.txt": text})
+    tests = {"kind": "command", "command": "grep buggy a.txt"}
+    task = Task(id="t", repository={"path": "repository", "commit": "HEAD~1"}, tests=tests)
+    save_tasks(project / "tasks.jsonl", [task])
+    recipe = packed(project / "job")
+    shutil.rmtree(project / "repository")
+    monkeypatch.chdir((project / "job").rename(project / "on-a-node"))
+    monkeypatch.setenv("REPAIRGYM_CACHE", str(project / "cache"))
+    [carried] = load_tasks(recipe.tasks.train)
+    with LocalGrader() as grader:
+        assert grade(grader, carried).status == "passed"
+    assert len(Git(host_path(carried.repository.path)).log(carried.repository.commit)) == 1
 
 
 def test_bad_input_is_reported_before_anything_is_sent(project):

@@ -11,7 +11,7 @@ import pytest
 
 from repairgym.tasks.diffs import parse_diff, reference_of, write_diff
 from repairgym.tasks.patch import Patch
-from repairgym.tasks.readers.published import SweBenchRow
+from repairgym.tasks.readers.swe_bench import SweBenchRow
 from repairgym.tasks.task import Task
 from support import git_repository, grade, statuses
 
@@ -150,3 +150,38 @@ def test_requirements_are_installed_once_for_all_commits(grader_with, repository
             verdict = grade(grader, task_in(repository, tests, commit=commit, requirements=[str(wheel)], **settings))
             assert verdict.status == "passed", verdict
             wheel.write_text("no longer a wheel")
+
+
+VANDALISM = """
+import mmap, os, shutil
+before = os.stat("a/same-size")
+open("a/same-size", "w").write("evil")
+os.utime("a/same-size", ns=(before.st_atime_ns, before.st_mtime_ns))
+with open("a/mapped", "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+    memory[:4] = memory[:4].upper()
+os.makedirs("new/deep")
+os.link("a/linked", "new/deep/link")
+open("new/deep/link", "w").write("evil")
+os.rename("b", "moved")
+os.symlink("/etc", "b")
+shutil.rmtree("c")
+os.chmod("d", 0)
+"""
+
+
+def test_a_large_copy_is_kept_between_runs_and_nothing_that_a_run_did_stays(grader_with, repository):
+    names = ["a/same-size", "a/mapped", "a/linked", "b/b/file", "c/file", "d/file"]
+    git_repository(repository, dict.fromkeys(names, "good") | {f"large/{n}": "x" * (6 << 20) for n in range(3)})
+    state = "stat -c %i%z large/0; find . -printf '%p %m %y\\n' | sort | cksum; cat a/* b/b/* c/* d/*; false"
+    with grader_with(slots=1, cache_size=0) as grader:
+
+        def run(command):
+            return grade(grader, task_in(repository, {"kind": "command", "command": command})).tests[0]
+
+        first = run(state).message
+        assert first.endswith("good" * 6)
+        for script in (VANDALISM.replace('os.chmod("d", 0)', ""), VANDALISM.replace('"d", 0', '"d", 0o777')):
+            assert run(["python3", "-c", script]).status == "passed"
+            assert run(state).message == first
+        assert run(["python3", "-c", VANDALISM]).status == "passed"
+        assert run(state).message.splitlines()[2:] == first.splitlines()[2:]

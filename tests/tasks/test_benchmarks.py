@@ -1,12 +1,10 @@
 """Published benchmarks. The folder and command layouts are tested on small ones made here."""
 
 import os
-import subprocess
 from collections import Counter
 
 import pytest
 
-from repairgym.common.errors import InputError
 from repairgym.common.rows import read_rows, write_rows
 from repairgym.sandbox.grader import LocalGrader
 from repairgym.tasks.check import check_tasks
@@ -81,27 +79,6 @@ def test_the_source_trees_of_quixbugs_and_humaneval_java(tmp_path):
     git_repository(tmp_path, files | dict.fromkeys(support, ""))
     assert findings(load_tasks(tmp_path)) == [("sound", "")] * 3
     assert [task.id for task in load_tasks(f"{tmp_path}:python")] == ["quixbugs/python/one"]
-
-
-@pytest.mark.slow
-def test_defects4j_is_read_through_its_command(tmp_path, monkeypatch):
-    """Defects4J's installer needs downloads, so a script gives the answers that its manual describes."""
-    with pytest.raises(InputError, match=r"expected defects4j:PROJECT|not on PATH"):
-        load_tasks("defects4j:-x")
-    source = tmp_path / "source"
-    for version, value in (("FIXED", 1), ("BUGGY", 0)):
-        git_repository(source, {"src/p/ONE.java": JAVA % ("p", value), "test/p/T.java": JAVA_TEST % ("p", "T", "p")})
-        subprocess.run(["git", "tag", f"D4J_Lang_7_{version}_VERSION"], cwd=source, check=True)
-    answers = {"dir.src.classes": "src", "dir.src.tests": "test", "tests.trigger": "p.T::t", "tests.relevant": "p.T"}
-    cases = "".join(f"export:{name}) printf {answer};;\n" for name, answer in answers.items())
-    cases += "pids:) echo Lang;;\n"
-    script = f'#!/bin/sh\ncase $1:$3 in\nbids:Lang) echo 7;;\ncheckout:Lang) cp -r {source} "$7";;\n{cases}esac\n'
-    (tmp_path / "defects4j").write_text(script)
-    (tmp_path / "defects4j").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setenv("REPAIRGYM_CACHE", str(tmp_path / "cache"))
-    assert findings(load_tasks("defects4j:Lang")) == [("sound", "")]
-    assert load_tasks("defects4j:all") == load_tasks("defects4j:Lang")
 
 
 @pytest.mark.slow

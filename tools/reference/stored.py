@@ -1,10 +1,10 @@
 """The names that are written to disk. To rename or drop one, a release needs a migration."""
 
 import dataclasses
-import hashlib
 from typing import Any
 
 from repairgym.actors.group import SampleReport
+from repairgym.jobs.evaluation.run import digest_of
 from repairgym.jobs.store.results import verdict_row
 from repairgym.jobs.training.batches import TrainState
 from repairgym.jobs.training.stages.candidates import Candidate, Candidates
@@ -58,4 +58,4 @@ def _digest(tests: dict[str, Any]) -> str:
     if tests["kind"] == "command":
         more |= {"repository": {"path": "/project"}, "feedback": [{"text": "Look.", "correct": True}]}
     task = Task(id="t", files={"main.py": ""}, tests=tests, **more)
-    return hashlib.sha256(ascii([vars(task)]).encode()).hexdigest()[:16]
+    return digest_of([task])

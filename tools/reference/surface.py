@@ -73,7 +73,9 @@ def incompatibilities(old: Surface, new: Surface) -> list[str]:
     found = [f"{name} is gone" for name in old if name not in new]
     for name, now in new.items():
         before = old.get(name)
-        if now.required and (name.rpartition(" ")[0] in old if before is None else not before.required):
+        # A setting that was plain text may gain a longer form, with keys that only that form requires.
+        is_new_to_users = (parent := old.get(name.rpartition(" ")[0])) and [*(parent.accepts or ())] != ["string"]
+        if now.required and (is_new_to_users if before is None else not before.required):
             found.append(f"{name} is now required")
         if before and before.position not in (None, now.position):
             found.append(f"{name} has moved")

@@ -2,45 +2,66 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from repairgym.envs.suspects import locate
 from repairgym.jobs.datasets.mining import trials
-from repairgym.jobs.datasets.mining.project import Project, belongs_to_tests, is_source, is_test_module, is_text
+from repairgym.jobs.datasets.mining.project import Project, is_text
 from repairgym.jobs.datasets.mining.trials import Dropped, MinedTasks, TrialResult, TrialRunner
-from repairgym.tasks import MAX_PATCH_BYTES, Changes, Commit, Grader, PytestTests, Snapshot, Task, write_diff
+from repairgym.sandbox import Sandbox
+from repairgym.tasks import MAX_PATCH_BYTES, Changes, Commit, Snapshot, Task, write_diff
+from repairgym.tasks.languages import main_language
 
 _NUM_CONFIRMATIONS = 2
+_MERGE_LINE = re.compile(r"\AMerge .*|^See merge request .*|^#? ?Conflicts:(\n#?\t.*)*", re.MULTILINE)
+_BACK_MERGE = re.compile(r"Merge (remote-tracking )?branch '(\w+/)?(main|master)'( of \S+)? into ")
 _TRAILER = re.compile(r"^([\w-]+-by|Change-Id|git-svn-id): .*\n?", re.MULTILINE | re.IGNORECASE)
 
 
 def mine_commits(
-    project: Project, commits: Sequence[Commit], grader: Grader, runner: TrialRunner, max_lines: int, limit: int | None
+    project: Project, commits: Sequence[Commit], grader: Sandbox, runner: TrialRunner, max_lines: int, limit: int | None
 ) -> MinedTasks:
-    seen: set[str] = set()
+    """A merge is one change. The commits that it brings in are tried themselves only if it is no candidate."""
+    seen, merged = set[str](), set[str]()
+    dates = {project.task_id(commit.hash): commit.date for commit in commits}
 
     def candidate(commit: Commit) -> Task | Dropped:
-        task = _candidate(project, commit, max_lines, seen)
-        return Dropped(project.task_id(commit.hash), task) if isinstance(task, str) else task
+        task = "part of a merge" if commit.hash in merged else _candidate(project, commit, max_lines, seen)
+        if isinstance(task, str):
+            return Dropped(project.task_id(commit.hash), task)
+        if len(commit.parents) > 1:
+            parts = project.git.log(f"{commit.parents[0]}..{commit.hash}")[1:]
+            merged.update(each.hash for each in parts)
+            story = _MERGE_LINE.sub("", commit.message).strip() or "\n\n".join(each.message for each in parts[::-1])
+            return task.model_copy(update={"description": _TRAILER.sub("", story).strip()})
+        return task
 
-    return runner.collect(map(candidate, commits), lambda task: _try(grader, task), limit)
+    def finish(task: Task, result: TrialResult) -> Task:
+        return task.model_copy(update={"date": dates[task.id], "suspects": tuple(map(tuple, result.suspects))})
+
+    return runner.collect(map(candidate, commits), lambda task: _try(grader, task), limit, finish=finish)
 
 
 def _candidate(project: Project, commit: Commit, max_lines: int, seen: set[str]) -> Task | str:
     """Returns a task whose tests are not yet listed, or the reason that the commit cannot give one."""
-    if len(commit.parents) != 1:
-        return "a merge" if commit.parents else "no parent"
+    if not commit.parents:
+        return "no parent"
+    if _BACK_MERGE.match(commit.message):
+        return "a merge of the main branch into another"
     paths = project.git.changed_paths(commit.parents[0], commit.hash)
     before, after = Snapshot(project.git, commit.parents[0]), Snapshot(project.git, commit.hash)
-    if not any(map(is_source, paths)):
-        return "no change to Python source"
-    if not any(is_test_module(path) and path in after for path in paths):
+    no_source = "no change to source" if project.command else "no change to Python source"
+    if not (sources := [path for path in paths if project.is_source(path, after)]):
+        return no_source
+    if not any(project.is_test_module(path) and path in after for path in paths):
         return "no change to a test module"
-    old, fix = _changes(before, after, [path for path in paths if is_source(path)])
-    old_tests, tests = _changes(before, after, [path for path in paths if belongs_to_tests(path)])
+    old, fix = _changes(before, after, sources)
+    old_tests, tests = _changes(before, after, [path for path in paths if project.belongs_to_tests(path)])
     if not all(map(is_text, [*old.values(), *fix.values()])):
         return "source that is not UTF-8"
     lines = [line for line in write_diff(old, fix, context=0).split("\n") if line.startswith(("+", "-"))]
     if not lines:
-        return "no change to Python source"
+        return no_source
     if sum(not line.startswith(("+++ ", "--- ")) for line in lines) > max_lines:
         return f"more than {max_lines} changed lines of source"
     if (change := "\n".join(lines)) in seen:
@@ -49,14 +70,15 @@ def _candidate(project: Project, commit: Commit, max_lines: int, seen: set[str])
     tests = {path: text for path, text in tests.items() if is_text(text) and len(text or "") < MAX_PATCH_BYTES // 8}
     diffs = {path: trials.exact_diff(old_tests, {path: text}) for path, text in tests.items()}
     whole = {path: text for path, text in tests.items() if text is not None and not diffs[path]}
-    if not any(is_test_module(path) and text for path, text in tests.items()):
+    if not (modules := [path for path, text in tests.items() if text and project.is_test_module(path)]):
         return "no change to a test module"
     patch = "".join(filter(None, diffs.values())) or None
     return Task(
         id=project.task_id(commit.hash),
         description=_TRAILER.sub("", commit.message).strip(),
-        repository=project.repository(commit.parents[0], after),
-        tests=PytestTests(files=whole, patch=patch, options=project.pytest_options),
+        language=(project.command and main_language(fix)) or "python",
+        repository=project.repository(commit.parents[0], before if project.command else after),
+        **project.tests(after, modules, files=whole, patch=patch),
         **trials.reference_fields(old, fix),
     )
 
@@ -67,7 +89,7 @@ def _changes(before: Mapping[str, str], after: Mapping[str, str], paths: list[st
     return old, {path: new.get(path) for path in paths if new.get(path) != old.get(path)}
 
 
-def _try(grader: Grader, task: Task) -> TrialResult:
+def _try(grader: Sandbox, task: Task) -> TrialResult:
     buggy = trials.run_tests(grader, task)
     if not trials.failures(buggy):
         problem = trials.first_problem(buggy)
@@ -79,4 +101,7 @@ def _try(grader: Grader, task: Task) -> TrialResult:
     if not fail_to_pass:
         return TrialResult(reason="the failing tests fail after too", detail=trials.first_problem(repaired))
     pass_to_pass = [name for name in trials.passes(repaired) if name in passed]
-    return trials.confirm(grader, task, fail_to_pass, pass_to_pass, _NUM_CONFIRMATIONS)
+    if (result := trials.confirm(grader, task, fail_to_pass, pass_to_pass, _NUM_CONFIRMATIONS)).reason:
+        return result
+    listed = trials.with_test_lists(task, result.fail_to_pass, result.pass_to_pass)
+    return replace(result, suspects=list(grader.inspect(locate, listed)()))

@@ -5,8 +5,8 @@ import random
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -15,7 +15,20 @@ from repairgym.jobs.datasets.mining import trials
 from repairgym.jobs.datasets.mining.project import Project, is_source, is_test_module, is_text
 from repairgym.jobs.datasets.mining.trials import MinedTasks, TrialResult, TrialRunner
 from repairgym.sandbox import measure_coverage
-from repairgym.tasks import Grader, Limits, PytestTests, Repository, Snapshot, Task, try_parse
+from repairgym.tasks import (
+    Grader,
+    Limits,
+    Patch,
+    PytestTests,
+    Repository,
+    Snapshot,
+    Submission,
+    Task,
+    read_diff,
+    reference_of,
+    try_parse,
+    write_diff,
+)
 from repairgym.tasks.inject import NUM_ROUNDS
 from repairgym.tasks.mutations import Mutation, mutate, mutations
 
@@ -59,6 +72,8 @@ class Injector:
     repository: Repository
     coverage: SuiteCoverage
     seed: int
+    num_edits: int = 1
+    """How many functions have a bug in each task."""
 
     def inject(self, grader: Grader, runner: TrialRunner, per_function: int, limit: int | None) -> MinedTasks:
         candidates = self._candidates(NUM_ROUNDS * per_function)
@@ -75,20 +90,27 @@ class Injector:
         for name, sites in by_function.items():
             random.Random(f"{self.seed}/{name}").shuffle(sites)
         order = sorted(by_function, key=lambda name: random.Random(f"{self.seed}/{name}/order").random())
-        for turn in zip_longest(*(by_function[name][:num_tries] for name in order)):
-            yield from (self._task(site, sources[site.path]) for site in turn if site)
+        # Functions keep their partners, so that none is on both sides of a split.
+        teams = [order[at : at + self.num_edits] for at in range(0, len(order) - self.num_edits + 1, self.num_edits)]
+        mutants = (list(zip(*(by_function[name][:num_tries] for name in team), strict=False)) for team in teams)
+        for turn in zip_longest(*mutants):
+            yield from (self._task(sites, sources) for sites in turn if sites)
 
-    def _task(self, site: _MutationSite, source: str) -> Task:
-        code = source.removeprefix(_BOM)
-        buggy = {site.path: source.removesuffix(code) + mutate(code, [site.mutation])}
+    def _task(self, sites: Sequence[_MutationSite], sources: Mapping[str, str]) -> Task:
+        buggy = {}
+        for path in dict.fromkeys(site.path for site in sites):
+            code, own = sources[path].removeprefix(_BOM), [site.mutation for site in sites if site.path == path]
+            buggy[path] = sources[path].removesuffix(code) + mutate(code, own)
+        places = " and in ".join(f"`{site.function}` of {site.path}" for site in sites)
+        tests = tuple(dict.fromkeys(name for site in sites for name in self._tests(site)))
         return Task(
-            id=f"{self.project.task_id(self.repository.commit)}/{site.path}/bug-{site.number}",
-            program=f"{self.project.git.path.name}/{site.path}::{site.function}",
-            description=f"The bug is in `{site.function}` of {site.path}.",
+            id=f"{self.project.task_id(self.repository.commit)}/" + "+".join(f"{s.path}/bug-{s.number}" for s in sites),
+            program=f"{self.project.git.path.name}/" + "+".join(f"{site.path}::{site.function}" for site in sites),
+            description=f"The bug is in {places}.",
             files=buggy,
             repository=self.repository,
-            tests=PytestTests(fail_to_pass=self._tests(site), options=self.project.pytest_options),
-            **trials.reference_fields(buggy, {site.path: source}),
+            tests=PytestTests(fail_to_pass=tests, options=self.project.pytest_options),
+            **trials.reference_fields(buggy, {path: sources[path] for path in buggy}),
         )
 
     def _tests(self, site: _MutationSite) -> tuple[str, ...]:
@@ -107,7 +129,22 @@ class Injector:
             return TrialResult(reason="tests that hit a limit")
         if not trials.failures(buggy):
             return TrialResult(reason="no test fails")
+        if self.num_edits > 1 and not _needs_every_edit(grader, task.model_copy(update={"limits": limits})):
+            return TrialResult(reason="an edit that no test needs")
         return trials.confirm(grader, task, trials.failures(buggy), trials.passes(buggy), num_runs=1)
+
+
+def _needs_every_edit(grader: Grader, task: Task) -> bool:
+    """Whether the tests fail whenever one of the reference's edits is left out."""
+    patch = reference_of(task) or Patch()
+    exact = read_diff(write_diff(task.files, patch.apply(task.files), context=0))
+    partial = (
+        Patch(tuple(replace(each, hunks=tuple(h for h in each.hunks if h is not hunk)) for each in exact.edits))
+        for edit in exact.edits
+        for hunk in edit.hunks
+    )
+    verdicts = grader.grade(Submission(task, each) for each in partial)
+    return all(verdict.or_raise(task).status == "failed" for verdict in verdicts)
 
 
 def _module(test: str) -> str:

@@ -1,19 +1,27 @@
-"""A Python project in git: which files are its tests and its source, and what its tests run in."""
+"""A project in git: which files are its tests and its source, and what its tests run in."""
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from repairgym.common import data_files
+from repairgym.jobs.datasets.mining.packages import shared_setup
 from repairgym.sandbox.protection import TEST_FOLDERS
-from repairgym.tasks import Git, Repository
-from repairgym.tasks.dependencies import declared_requirements
+from repairgym.tasks import CommandTests, Git, Limits, PytestTests, Repository
+from repairgym.tasks.dependencies import build_requirements, declared_requirements, has_extensions
+from repairgym.tasks.languages import is_test_path, main_language
 from repairgym.tasks.readers.trees import tree_tasks
 
 _TEST_MODULE = re.compile(r"test_.*\.py|.*_test\.py|tests?\.py")
 _NOT_SOURCE = ("doc", "docs", "example", "examples", "benchmarks", "setup.py", "noxfile.py")
+_COMPILED = (".c", ".h", ".cc", ".cpp", ".hpp", ".pyx", ".pxd")
+_HELPERS = re.compile(r"/(fixtures?|support|helpers?|resources|__mocks__)/")
+_GENERATED = re.compile(r"^(dist|bench|build)/|(^|/)\.|\.min\.js$")
+_REBUILD = "test -f setup.py || echo 'import setuptools; setuptools.setup()' >setup.py; python3 setup.py build_ext -if"
+_BUILD_LIMITS = Limits(cpu_seconds=300, memory_mb=4096, disk_mb=1024, processes=1024)
 
 
 @dataclass(frozen=True)
@@ -24,19 +32,65 @@ class Project:
     setup: str | None = None
     venv: Path | None = None
     pytest_options: tuple[str, ...] = ()
+    command: str | None = None
+    """A test command in place of pytest, which writes `report`."""
+    report: str | None = None
+
+    @property
+    def name(self) -> str:
+        top = self.git.path.name.removesuffix(".git") or self.git.path.parent.name
+        return "-".join([top, *PurePosixPath(self.git.folder).parts])
 
     def task_id(self, commit: str) -> str:
-        return f"{self.git.path.name.removesuffix('.git') or self.git.path.parent.name}-{commit[:10]}"
+        return f"{self.name}-{commit[:10]}"
 
     def repository(self, commit: str, files: Mapping[str, str]) -> Repository:
         """Describes a commit. Unless the user gave an environment, it has the packages that `files` declare."""
-        return Repository(
-            path=str(self.git.path),
-            commit=commit,
-            setup=self.setup,
-            venv=os.path.abspath(self.venv.expanduser()) if self.venv else None,
-            requirements=() if self.setup or self.venv else declared_requirements(files),
-        )
+        venv = os.path.abspath(self.venv.expanduser()) if self.venv else None
+        given = {"path": str(self.git.path), "folder": self.git.folder or None, "setup": self.setup, "venv": venv}
+        if not (self.setup or self.venv):
+            if self.command is not None:
+                given |= shared_setup(files, self.command)
+            if not given["setup"]:
+                needed, tools = declared_requirements(files), build_requirements(files)
+                requirements = tuple(sorted({*needed, *tools, "pytest"})) if tools else needed
+                return Repository.model_validate(
+                    given | {"commit": commit, "requirements": requirements, "install": bool(tools)}
+                )
+        return Repository.model_validate(given | {"commit": commit})
+
+    def tests(self, tree: Mapping[str, str], modules: Sequence[str], **changes: Any) -> dict[str, Any]:
+        """A task's `tests` and `limits`, for the commit with this `tree`, which changes these test modules."""
+        if self.command is None:
+            if not has_extensions(tree):
+                return {"tests": PytestTests(**changes, options=self.pytest_options)}
+            return {
+                "tests": PytestTests(**changes, options=self.pytest_options, build=_REBUILD),
+                "limits": _BUILD_LIMITS,
+            }
+        names = ",".join(PurePosixPath(path).stem for path in modules)
+        env = {"TEST_FILES": " ".join(modules), "TEST_NAMES": names}
+        return {
+            "tests": CommandTests(**changes, command=self.command, report=self.report, env=env),
+            "limits": _BUILD_LIMITS,
+        }
+
+    def is_test_module(self, path: str) -> bool:
+        if self.command is None:
+            return is_test_module(path)
+        return self.belongs_to_tests(path) and main_language([path]) is not None and not _HELPERS.search(path)
+
+    def belongs_to_tests(self, path: str) -> bool:
+        return belongs_to_tests(path) or (self.command is not None and is_test_path(path) and path.isprintable())
+
+    def is_source(self, path: str, files: Mapping[str, str]) -> bool:
+        if is_source(path):
+            return True
+        if self.belongs_to_tests(path) or not path.isprintable() or path.partition("/")[0] in _NOT_SOURCE:
+            return False
+        if self.command is None:
+            return path.endswith(_COMPILED) and has_extensions(files)
+        return main_language([path]) not in (None, "bash") and not _GENERATED.search(path)
 
     def installed(self) -> list[str]:
         """Lists the packages in the user's virtual environment for cache keys, since a task does not record them."""

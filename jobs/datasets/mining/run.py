@@ -15,8 +15,8 @@ from repairgym.jobs.datasets.mining.project import Project
 from repairgym.jobs.datasets.mining.trials import UNRUN, MinedTasks, TrialRunner
 from repairgym.jobs.evaluation.graders import open_grader
 from repairgym.jobs.store import exclusive_folder
-from repairgym.sandbox import SandboxConfig
-from repairgym.tasks import Grader, PytestTests, Repository, Snapshot, Task, save_tasks
+from repairgym.sandbox import Sandbox, SandboxConfig
+from repairgym.tasks import CommandTests, PytestTests, Repository, Snapshot, Task, save_tasks
 
 _THREADS_FOR_A_CLUSTER = 64
 
@@ -38,7 +38,7 @@ class Mining:
         with self._started(self._repository(commits[0].hash), max_timeouts=3) as (grader, runner):
             self._report(mine_commits(self.project, commits, grader, runner, max_lines, self.limit), "commits")
 
-    def inject(self, per_function: int, seed: int) -> None:
+    def inject(self, per_function: int, seed: int, num_edits: int = 1) -> None:
         repository = self._repository(self.project.git.resolve(self.revision))
         with self._started(repository, max_timeouts=1) as (grader, runner):
             suite = measure_tests(self.project, repository, grader, runner)
@@ -47,7 +47,7 @@ class Mining:
             if not suite.tests_of:
                 raise InputError(f"no passing test runs the repository's source: {usable}")
             say(usable)
-            injector = Injector(self.project, repository, suite, seed)
+            injector = Injector(self.project, repository, suite, seed, num_edits)
             self._report(injector.inject(grader, runner, per_function, self.limit), "mutants")
 
     @property
@@ -62,13 +62,14 @@ class Mining:
         return repository
 
     @contextlib.contextmanager
-    def _started(self, repository: Repository, max_timeouts: int) -> Iterator[tuple[Grader, TrialRunner]]:
+    def _started(self, repository: Repository, max_timeouts: int) -> Iterator[tuple[Sandbox, TrialRunner]]:
         if self.out.exists() and not self.out.is_file():
             raise InputError(f"--out {self.out} is not a file")
         config = self.sandbox.model_copy(update={"cache_size": 0, "max_timeouts": max_timeouts})
         num_threads = _THREADS_FOR_A_CLUSTER if self.address else config.slots or len(os.sched_getaffinity(0))
         environment = [config.backend == "docker" and config.image, self.project.installed()]
-        example = Task(id="example", repository=repository, tests=PytestTests(files={"test_example.py": ""}))
+        tests = CommandTests(command="true") if self.project.command else PytestTests(files={"test_example.py": ""})
+        example = Task(id="example", repository=repository, tests=tests)
         with (
             open_grader(config, [example], self.address) as grader,
             exclusive_folder(self._folder, marker=".repairgym-mining", kind="a folder for work on tasks"),

@@ -30,6 +30,7 @@ class TrialResult:
     reason: str = ""
     """Why the candidate is dropped. It is empty if the candidate becomes a task."""
     detail: str = ""
+    suspects: list[Any] = field(default_factory=list)
 
 
 def exact_diff(before: Mapping[str, str], changes: Mapping[str, str | None]) -> str | None:

@@ -41,7 +41,7 @@ class CandidatesRunner(ScoredRunner[CandidatesStage]):
     def run(self) -> dict[str, Any]:
         self.start_editor()
         self.workers.sample_from(self.start_model)
-        tasks = {task.id: task for task in self.data.choose_unseen(self.stage.tasks)}
+        tasks = {task.id: task for task in self.data.ready(self.data.choose_unseen(self.stage.tasks), self.name)}
         _store(self.folder, self.name).fill(self.name, tasks, self._sample)
         scores = [[each.reward for each in own.samples] for own in read_candidates(self.folder, self.name)]
         mean, best = fmean(map(fmean, scores)), fmean(map(max, scores))

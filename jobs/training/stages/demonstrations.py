@@ -25,11 +25,13 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
 
     def check(self) -> None:
         if self.stage.file is not None:
-            self._read_file(self.stage.file)
+            list(read_predictions(self.stage.file.expanduser(), self.data.by_id))
 
     def run(self) -> dict[str, Any]:
         stage, env, sources = self.stage, RepairEnv(self.recipe.env), {}
         tasks, kept = self.data.choose(self.data.trainable, stage.tasks), dict[tuple[str, str], str]()
+        if stage.teacher or stage.references or not stage.file:
+            tasks = self.data.ready(tasks, self.name)
 
         def verify(source: str, offered: Sequence[Demonstration]) -> None:
             restated = [Demonstration(each.task, env.restate(each.task, each.reply)) for each in offered]
@@ -53,8 +55,10 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
 
     def _read_file(self, path: Path) -> list[Demonstration]:
         """Reads the user's demonstrations, except those for held-out tasks or for prompts that are too long."""
-        tasks, trainable = self.data.by_id, {task.id for task in self.data.trainable}
+        tasks = self.data.by_id
         predictions, own = list(read_predictions(path.expanduser(), tasks)), []
+        named = {prediction.task_id for prediction in predictions}
+        trainable = {task.id for task in self.data.ready([t for t in self.data.trainable if t.id in named], self.name)}
         for prediction in predictions:
             task, text = tasks[prediction.task_id], prediction.completion
             if text is None or self.recipe.env.reply_prefix:  # A whole reply would repeat the prefix.

@@ -24,7 +24,10 @@ class EditorRunner(StageRunner[EditorStage]):
     def run(self) -> dict[str, Any]:
         assert self.recipe.editor is not None
         name, env = self.name, RepairEnv(self.recipe.editor.env)
-        chat, examples = Chat(self.start_model, env.config), editor_examples(self.data.sets.train, self.stage, env)
+        chat, examples = (
+            Chat(self.start_model, env.config),
+            editor_examples(self.data.preparer.with_code(self.data.sets.train, name), self.stage, env),
+        )
         if not (fitting := [each for each in examples if env.fits(each.task, chat.count_tokens)]):
             raise InputError(f"{name}: every prompt is longer than editor.env.max_prompt_tokens")
         if num_long := len(examples) - len(fitting):
@@ -35,7 +38,8 @@ class EditorRunner(StageRunner[EditorStage]):
 
     def _judge(self) -> dict[str, Any]:
         """Greedy pass@1 under each kind of feedback, on held-out tasks that have both kinds, and with none on all."""
-        editor, held_out, rates = self.start_editor(self.name), self.data.sets.held_out, {}
+        held_out = self.data.preparers[None].with_code(self.data.sets.held_out, self.name)
+        editor, rates = self.start_editor(self.name), {}
         assert editor is not None
         paired = [task for task in held_out if len({each.correct for each in task.feedback}) == 2]
         for kind, tasks in (("correct", paired), ("wrong", paired), ("none", held_out)):

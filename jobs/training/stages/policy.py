@@ -3,18 +3,20 @@
 import random
 from abc import abstractmethod
 from importlib.util import find_spec
+from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
 
 from repairgym.actors import Demonstration, SftConfig
-from repairgym.common import InputError, read_rows
+from repairgym.common import InfrastructureError, InputError, read_rows
 from repairgym.envs import Env, RepairEnv, feedback_of
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.statistics import paired_gain
 from repairgym.jobs.recipes.stages import BASE, DpoStage, RllibStage, RlStage, SftStage
 from repairgym.jobs.store import PROMPTING_FILE, write_json
 from repairgym.jobs.training.batches import DemonstrationSource, EpisodeSource
-from repairgym.jobs.training.held_out import evaluate
+from repairgym.jobs.training.held_out import Evaluation, evaluate
+from repairgym.jobs.training.schedule import weighted
 from repairgym.jobs.training.stages.candidates import Candidates, read_candidates
 from repairgym.jobs.training.stages.demonstrations import read_demonstrations, references
 from repairgym.jobs.training.stages.runner import ScoredRunner, Stage, StageRunner
@@ -30,15 +32,22 @@ class _Evaluating(StageRunner[Stage]):
     def evaluate(self, env: Env, parent: str | None = None) -> dict[str, Any]:
         """Scores the held-out tasks and each benchmark, with the gain over the `parent` stage."""
         summaries, sets = {}, self.data.sets
-        for benchmark, tasks in [(None, sets.held_out), *sets.benchmarks.items()]:
-            evaluation = evaluate(f"{self.name}, {benchmark or 'held-out'}", tasks, env, self.data.chat, self.workers)
-            folder = self.folder.eval_folder(benchmark)
-            evaluation.save(folder / f"{self.name}.jsonl")
-            summary = summaries[benchmark] = evaluation.summary()
-            if parent is not None:
-                before = [row.fields["status"] == "passed" for row in read_rows(folder / f"{parent}.jsonl")]
-                gain = paired_gain(before, evaluation.passes, [task.family for task in tasks])
-                summary["gain"] = {"over": parent, **gain.as_json()}
+        for benchmark, tasks in sets.evaluated.items():
+            title, preparer = f"{self.name}, {benchmark or 'held-out'}", self.data.preparers[benchmark]
+            evaluation = evaluate(title, tasks, env, self.data.chat, self.workers, preparer)
+            self.data.store()
+            if not evaluation.tasks:
+                problem = f"{title}: none of the tasks could be prepared, as when {min(evaluation.left_out.values())}"
+                if benchmark is None:
+                    raise InfrastructureError(problem)
+                say(problem)
+                continue
+            if parent is None:
+                preparer.report_hidden_repairs()
+            evaluation.save((folder := self.folder.eval_folder(benchmark)) / f"{self.name}.jsonl")
+            summaries[benchmark] = evaluation.summary()
+            if parent is not None and (gain := _gain(evaluation, folder / f"{parent}.jsonl")):
+                summaries[benchmark]["gain"] = {"over": parent, **gain}
         say(f"{self.name}: held-out pass@1 is {summaries[None]['pass_at_1']:.1%}")
         retrieval = env.config.retrieval if env.shows_code and any(task.repository for task in sets.all) else None
         reply_format = "feedback" if self.recipe.editor else "agent" if env.config.agent else env.config.reply_format
@@ -59,7 +68,7 @@ class BaselineRunner(_Evaluating[None]):
 
         def pass_rate(env: RepairEnv) -> float:
             title = f"base, trying {env.config.reply_format}"
-            return fmean(evaluate(title, trial, env, data.chat, self.workers).passes)
+            return fmean(evaluate(title, trial, env, data.chat, self.workers, data.preparer).passes or [0])
 
         return self.evaluate(max(envs, key=pass_rate) if len(envs) > 1 else envs[0])
 
@@ -70,9 +79,13 @@ class _PolicyRunner(_Evaluating[Stage]):
     def run(self) -> dict[str, Any]:
         self.start_editor()
         training = self.train_policy()
+        self.data.preparer.report_hidden_repairs()
+        if unused := {**self.data.preparer.left_out, **training.pop("left_out", {})}:
+            say(f"{self.name}: {len(unused)} training tasks were left out; its result.json lists them, with the causes")
         self.workers.weights.sync_weights()
         write_json(self.folder.model_of(self.name) / PROMPTING_FILE, self.recipe.env.prompting)
-        left_out = {"training_prompts_too_long": len(self.data.sets.train) - len(self.data.trainable)}
+        num_long = len(self.data.sets.train) - len(self.data.trainable) + len(self.data.preparer.too_long)
+        left_out = {"training_prompts_too_long": num_long, "training_tasks_left_out": unused}
         return {**self.evaluate(self.data.env, self.recipe.parent_of(self.name)), **training, **left_out}
 
     @abstractmethod
@@ -85,19 +98,22 @@ class RlRunner(_PolicyRunner[RlStage], ScoredRunner[RlStage]):
 
     def train_policy(self) -> dict[str, Any]:
         stage = self.stage.model_copy(update={"rewards": self.rewards})
-        return self.train(stage, self.data.trainable, EpisodeSource(stage, self.data.env, self.workers))
+        tasks = weighted(self.data.trainable, [task.weight for task in self.data.trainable])
+        return self.train(stage, tasks, EpisodeSource(stage, self.data, self.workers))
 
 
 class _SupervisedRunner(_PolicyRunner[Supervised]):
     """Trains the policy on stored replies."""
 
     def check(self) -> None:
-        if self.recipe.data_of(self.name) is None and self.recipe.env.agent is None:
+        is_quick = not any(task.has_environment for task in self.data.trainable)
+        if self.recipe.data_of(self.name) is None and self.recipe.env.agent is None and is_quick:
             self._examples(None)
 
     def train_policy(self) -> dict[str, Any]:
         source = DemonstrationSource(self.data.env, self.data.chat, self.workers.scorer)
-        return self.train(self.stage, self._examples(self.recipe.data_of(self.name)), source)
+        examples = self._examples(self.recipe.data_of(self.name))
+        return self.train(self.stage, weighted(examples, [each.task.weight for each in examples]), source)
 
     @abstractmethod
     def _examples(self, source: str | None) -> list[Demonstration]:
@@ -110,12 +126,17 @@ class SftRunner(_SupervisedRunner[SftStage]):
     def _examples(self, source: str | None) -> list[Demonstration]:
         data, count, least = self.data, self.stage.demonstrations, self.stage.min_reward
         if source is None and self.recipe.env.agent is not None:
-            tasks = data.choose([task for task in data.trainable if reference_of(task)], count)
+            tasks = data.ready(data.choose([task for task in data.trainable if reference_of(task)], count), self.name)
             if not (shown := rehearse(self, f"{self.name}, scripting", [(task, None) for task in tasks])[0]):
                 raise InputError(f"{self.name}: no task's `reference` gave a trajectory that passes within the limits")
             return shown
         if source is None:
-            if not (shown := references(data.env, data.trainable)):
+            tasks = data.trainable
+            if any(task.repository for task in tasks) and not self.recipe.editor:
+                # Their references are whole files only once their code has been chosen.
+                chosen = {task.id for task in data.choose([task for task in tasks if reference_of(task)], count)}
+                tasks = [task for task in tasks if task.id in chosen]
+            if not (shown := references(data.env, data.with_code(tasks, self.name))):
                 wanted = "correct `feedback`" if self.recipe.editor else "a `reference`"
                 raise InputError(f"an sft stage needs tasks with {wanted}, and there are none")
             return data.choose(shown, count)
@@ -132,7 +153,7 @@ class DpoRunner(_SupervisedRunner[DpoStage]):
 
     def _examples(self, source: str | None) -> list[Demonstration]:
         if source is None:
-            found = list(map(_correct_against_wrong, self.data.trainable))
+            found = list(map(_correct_against_wrong, self.data.with_code(self.data.trainable, self.name)))
         else:
             choose = _best_against_worst if self.stage.pairs == "best_worst" else self._teacher_against_student
             found = [choose(self.data.by_id[own.task_id], own) for own in read_candidates(self.folder, source)]
@@ -159,6 +180,14 @@ class RllibRunner(_PolicyRunner[RllibStage]):
         training = train_with_rllib(self)
         self.workers.begin(self.model_of(self.name), SftConfig(steps=1), 0)
         return training
+
+
+def _gain(evaluation: Evaluation, earlier: Path) -> dict[str, Any] | None:
+    """The gain over an earlier stage's stored attempts, on the tasks that both were evaluated on."""
+    before = {row.fields["task_id"]: row.fields["status"] for row in read_rows(earlier)} if earlier.exists() else {}
+    pairs = zip(evaluation.tasks, evaluation.passes, strict=True)
+    both = [(before[task.id] == "passed", passed, task.family) for task, passed in pairs if task.id in before]
+    return paired_gain(*map(list, zip(*both, strict=True))).as_json() if both else None
 
 
 def _correct_against_wrong(task: Task) -> Demonstration | None:

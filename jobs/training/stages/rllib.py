@@ -18,9 +18,9 @@ from repairgym.envs.gym import BatchedEnv, TextVectorEnv
 from repairgym.envs.rllib import LanguageModule, TokenVectorEnv
 from repairgym.jobs.console import progress
 from repairgym.jobs.recipes.stages import RllibStage
+from repairgym.jobs.training.data import TrainingData
 from repairgym.jobs.training.scratch import save_model
 from repairgym.jobs.training.stages.runner import StageRunner
-from repairgym.jobs.training.task_sets import TrainingData
 from repairgym.rewards.tokenizer import load_tokenizer
 
 _LOGGED = {"policy_loss": "policy_loss", "vf_loss": "value_loss"}
@@ -34,7 +34,7 @@ def train_with_rllib(runner: StageRunner[RllibStage]) -> dict[str, Any]:
     name, stage, data, model = runner.name, runner.stage, runner.data, local_copy(runner.start_model)
     editing, env_id = (runner.start_editor(), runner.recipe.editor or Editing()), f"tokens-{uuid.uuid4().hex}"
     credit: dict[str, Any] = {"partial_credit": stage.partial_credit, "credit_for": stage.credit_for}
-    env = BatchedEnv(data.trainable, data.env, runner.workers.executor, *editing, **credit)
+    env = BatchedEnv(data.ready(data.trainable, runner.name), data.env, runner.workers.executor, *editing, **credit)
     gymnasium.register(env_id, vector_entry_point=lambda **size: TokenVectorEnv(TextVectorEnv(env, **size), data.chat))
     algorithm, began = _configure(stage, data, env_id, model).build_algo(), time.monotonic()
     try:

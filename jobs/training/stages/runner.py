@@ -18,8 +18,8 @@ from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store import RunFolder
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import BatchSource, TrainState
+from repairgym.jobs.training.data import TrainingData
 from repairgym.jobs.training.loop import Loop
-from repairgym.jobs.training.task_sets import TrainingData
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.rewards import ModelCard, RewardConfig
 

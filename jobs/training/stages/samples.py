@@ -26,8 +26,10 @@ class SamplesRunner(StageRunner[SamplesStage]):
 
     def run(self) -> dict[str, Any]:
         self.workers.sample_from(self.start_model)
-        held_out = self.data.choose(self.data.fitting(self.data.sets.held_out), self.stage.held_out_tasks)
-        parts: dict[Part, list[Task]] = {"train": self.data.choose_unseen(self.stage.tasks), "held_out": held_out}
+        data = self.data
+        held_out = data.choose(data.ready(data.sets.held_out, self.name, held_out=True), self.stage.held_out_tasks)
+        train = data.ready(data.choose_unseen(self.stage.tasks), self.name)
+        parts: dict[Part, list[Task]] = {"train": train, "held_out": held_out}
         for part, tasks in parts.items():
             label = partial(self._label, self.stage.measure in ("all", part), self.stage.max_dropped_share * len(tasks))
             _store(self.folder, self.name, part).fill(f"{self.name}, {part}", {task.id: task for task in tasks}, label)

@@ -42,6 +42,8 @@ class TrajectoriesRunner(StageRunner[DemonstrationsStage]):
         tasks = self.data.choose(self.data.trainable, stage.tasks)
 
         def verify(source: str, offered: Offered) -> None:
+            ready = {task.id for task in self.data.ready([task for task, _ in offered], self.name)}
+            offered = [(task, replies) for task, replies in offered if task.id in ready]
             passing, counts = rehearse(self, f"{self.name}, from the {source}", offered)
             share = len(passing) / len(offered) if offered else None
             sources[source] = {"offered": len(offered), "kept": len(passing), "yield": share, "statuses": counts}
@@ -50,7 +52,7 @@ class TrajectoriesRunner(StageRunner[DemonstrationsStage]):
         if stage.file is not None:
             verify("file", self._read_files(stage.file))
         if stage.teacher is not None:
-            verify("teacher", self._ask(stage.teacher, tasks))
+            verify("teacher", self._ask(stage.teacher, self.data.ready(tasks, self.name)))
         if stage.references or not sources:
             covered = {each.task.id for each in kept}
             verify("references", [(task, None) for task in tasks if task.id not in covered])

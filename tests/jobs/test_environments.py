@@ -1,0 +1,155 @@
+"""Tasks whose images come from a real registry, with some missing or rate-limited, and a small disk."""
+
+import contextlib
+import json
+import os
+import random
+import subprocess
+import threading
+import time
+
+import docker
+import pytest
+import yaml
+from images import CREDENTIALS, Registry, archive, system_files
+
+from repairgym.common import write_rows
+from repairgym.tasks import write_diff
+from support import COMMAND, ONE_THREAD, read_lines, run_command, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.docker]
+BALLAST, SYSTEM = 1_000_000, system_files()
+SCRIPT = """cd /testbed
+: '>>>>> Start Test Output'
+grep -q 'return 2' lib.c && echo 'PASS: f' || echo 'FAIL: f'
+: '>>>>> End Test Output'
+"""
+
+
+@pytest.fixture
+def registry(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("REPAIRGYM_CACHE", str(tmp_path / "cache"))
+    with (
+        contextlib.closing(Registry(tmp_path / "registry")) as started,
+        contextlib.closing(docker.from_env()) as client,
+    ):
+        started.held = lambda: {
+            tag for image in client.api.images() for tag in image["RepoTags"] or () if "sweb" in tag
+        }
+        started.client = client
+        yield started
+        for name in started.held():
+            client.images.remove(name, force=True)
+
+
+def publish(registry, count, address=None):
+    """Returns rows of SWE-bench Multilingual's form. Every tenth has no image, and every seventh is refused twice."""
+    base, rows = archive(SYSTEM), []
+    for number in range(count):
+        name, code = f"swebench/sweb.eval.x86_64.owner_1776_lib-{number}", {"lib.c": f"f{number}() {{ return 1; }}\n"}
+        if number % 10 != 9:
+            own = {"testbed/lib.c": code["lib.c"], "opt/ballast": random.Random(number).randbytes(BALLAST)}
+            registry.push(name, base, archive(own))
+        registry.refusals[name] = 4 * (number % 7 == 6)  # A pull asks twice.
+        row = {"instance_id": f"lib-{number}", "repo": "owner/lib", "problem_statement": "It should return 2."}
+        row |= {"patch": write_diff(code, {"lib.c": code["lib.c"].replace("return 1", "return 2")}), "test_patch": ""}
+        row |= {"FAIL_TO_PASS": ["f"], "PASS_TO_PASS": [], "eval_script": SCRIPT, "log_parser": "parse_log_jq"}
+        rows.append(row | {"image": f"{address or registry.address}/{name}:latest"})
+    return rows
+
+
+def gigabytes_for(num_images):
+    return (sum(map(len, SYSTEM.values())) + (num_images + 0.9) * BALLAST) / 1e9
+
+
+@contextlib.contextmanager
+def watching(registry):
+    """Counts the engine's images, again and again."""
+    counts, done = [], threading.Event()
+
+    def watch():
+        while not done.wait(0.5):
+            counts.append(len(registry.held()))
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield counts
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_prepare_backs_off_resumes_and_evicts_only_what_it_pulled(registry, tmp_path):
+    write_rows(registry_rows := tmp_path / "rows.jsonl", rows := publish(registry, 10))
+    registry.client.images.pull(users := rows[0]["image"])
+    result = run_command("tasks", "prepare", registry_rows, "--out", "ready.jsonl")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith("unprepared\tlib-9\t") and "there is no Docker image" in result.stdout
+    assert (len(read_lines("ready.jsonl")), len(registry.held()), registry.refusals.total()) == (9, 9, 0)
+
+    pulls = registry.pulls.total()
+    assert run_command("tasks", "prepare", "ready.jsonl").returncode == 0
+    assert registry.pulls.total() == pulls
+
+    write_rows(registry_rows, [*publish(registry, 13)[10:], *rows[1:6]])
+    budget = os.environ | {"REPAIRGYM_DISK_GB": str(gigabytes_for(3))}
+    result = run_command("grade", registry_rows, "--reference", "--slots", 1, "--out", "out.jsonl", env=budget)
+    assert "8 passed" in result.stderr and "exceeded" not in result.stderr, result.stderr
+    assert users in registry.held() and len(registry.held()) <= 4
+
+
+def test_a_mirror_stands_in_for_a_registry_and_gets_dockers_credentials(registry, tmp_path):
+    [row] = publish(registry, 1, address="localhost:1")
+    write_rows(tmp_path / "rows.jsonl", [row])
+    registry.private.add(row["image"].partition("/")[2].removesuffix(":latest"))
+    env = os.environ | {"REPAIRGYM_MIRRORS": f"localhost:1={registry.address}", "DOCKER_CONFIG": str(tmp_path)}
+    refused = run_command("tasks", "prepare", "rows.jsonl", env=env)
+    assert refused.returncode == 3 and "needs `docker login`" in refused.stderr
+    (tmp_path / "config.json").write_text(json.dumps({"auths": {registry.address: {"auth": CREDENTIALS}}}))
+    assert run_command("tasks", "prepare", "rows.jsonl", env=env).returncode == 0
+    assert registry.held() == {row["image"]}
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3000)
+def test_a_job_whose_driver_has_no_docker_trains_an_epoch_within_the_budget(registry, tiny_model, tmp_path):
+    """With `-s`, it prints how long the first step took to come."""
+    count = int(os.environ.get("REPAIRGYM_TEST_IMAGES", 200))
+    rows, room = publish(registry, count + 10), count // 5
+    write_rows(tmp_path / "train.jsonl", rows[:count])
+    write_rows(tmp_path / "held_out.jsonl", rows[count + 6 :])
+    recipe = {
+        "model": tiny_model,
+        "run_dir": str(tmp_path / "run"),
+        "tasks": {"train": "train.jsonl", "held_out": "held_out.jsonl"},
+        "env": {"max_reply_tokens": 4},
+        "base": {"formats": ["edits"]},
+        "rollout": {"backend": "transformers", **ONE_THREAD},
+        "executor": {"disk_gb": gigabytes_for(room)},
+        "learner": ONE_THREAD,
+        "stages": [{"kind": "grpo", "steps": 20, "batch_tasks": count // 20, "group_size": 2}],
+    }
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    from repairgym.cluster.session import ray_session
+
+    metrics = tmp_path / "run/metrics.jsonl"
+    with ray_session(), watching(registry) as counts, (tmp_path / "log").open("w") as log:
+        import ray
+
+        driver_env = os.environ | {"DOCKER_HOST": f"unix://{tmp_path}/none", "REPAIRGYM_CACHE": str(tmp_path / "own")}
+        address, began = f"cluster.address={ray.get_runtime_context().gcs_address}", time.monotonic()
+        driver = subprocess.Popen([*COMMAND, "train", "recipe.yaml", address], env=driver_env, stderr=log)
+        try:
+            wait_for(lambda: driver.poll() is not None or (metrics.exists() and metrics.read_text()), 600)
+            print(f"The first step ended after {time.monotonic() - began:.0f} s")
+            assert driver.wait(2400) == 0, (tmp_path / "log").read_text()
+        finally:
+            driver.terminate()
+    print(f"The epoch ended after {time.monotonic() - began:.0f} s, with at most {max(counts)} of {room} images held")
+    assert max(counts) <= room and not (tmp_path / "own/environments").exists()
+    base, trained = json.loads((tmp_path / "run/summary.json").read_text())["stages"]
+    assert (base["num_tasks"], list(base["left_out"])) == (3, [f"lib-{count + 9}"])
+    assert set(trained["training_tasks_left_out"]) == {f"lib-{number}" for number in range(9, count, 10)}
+    assert sum(row["executed"] for row in read_lines(metrics)) == 2 * (count - count // 10)
+    assert sum("context" in row for row in read_lines(tmp_path / "run/tasks.jsonl")) == count - count // 10
