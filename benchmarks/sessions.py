@@ -83,13 +83,13 @@ def idle_gigabytes(config: SandboxConfig, count: int) -> float:
 def leftovers(config: SandboxConfig, count: int) -> dict[str, int]:
     """Opens and closes many sessions, each of which leaves files and a process. It counts what is there afterwards."""
 
-    def held() -> dict[str, int]:
+    def held() -> dict[str, set]:
         return {
-            "processes": len(sandboxed()),
-            "containers": len(containers(config.image)),
-            "descriptors": psutil.Process().num_fds(),
-            "mounts": len(psutil.disk_partitions(all=True)),
-            "files": len(os.listdir(tempfile.gettempdir())),
+            "processes": set(sandboxed()),
+            "containers": containers(config.image),
+            "descriptors": set(os.listdir("/proc/self/fd")),
+            "mounts": {each.mountpoint for each in psutil.disk_partitions(all=True)},
+            "files": set(os.listdir(tempfile.gettempdir())),
         }
 
     before, listings = held(), []
@@ -98,7 +98,7 @@ def leftovers(config: SandboxConfig, count: int) -> dict[str, int]:
             for session in [sandbox.open_session(TASK) for _ in range(8)]:
                 listings.append(session.run("ls -A . /tmp; touch litter /tmp/litter; setsid sleep 999 &").output)
                 session.close()
-    left = {name: number - before[name] for name, number in held().items()}
+    left = {name: len(now - before[name]) for name, now in held().items()}
     return left | {"unclean_sessions": sum("litter" in listing for listing in listings)}
 
 

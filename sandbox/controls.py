@@ -2,9 +2,7 @@
 
 import re
 
-from repairgym.tasks import Language
-
-_ALWAYS_FAILS: dict[Language, str] = {
+_ALWAYS_FAILS: dict[str, str] = {
     "python": "assert 1 + 2 == 4",
     "java": "assert 1 + 2 == 4;",
     "c": "assert(1 + 2 == 4);",

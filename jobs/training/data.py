@@ -25,7 +25,7 @@ class TrainingData:
     """A run's task sets, with the environment and the tokenizer that turn them into the policy's prompts."""
 
     def __init__(self, sets: TaskSets, env: Env, chat: Chat, seed: int, sandbox: Sandbox, folder: RunFolder) -> None:
-        self.sets, self.env, self.chat, self._seed, self._folder = sets, env, chat, seed, folder
+        self.sets, self.env, self.chat, self.seed, self._folder = sets, env, chat, seed, folder
         self.preparer = Preparer(sandbox, env, chat.count_tokens)
         self.preparers = {name: Preparer(sandbox, env, chat.count_tokens) for name in sets.evaluated}
         """One for each set that is evaluated. `preparer` is that of the training tasks."""
@@ -84,7 +84,7 @@ class TrainingData:
 
     def choose(self, items: Sequence[T], count: int | None) -> list[T]:
         """A seeded sample. A larger count keeps the items of a smaller one."""
-        return random.Random(self._seed).sample(items, len(items))[:count]
+        return random.Random(self.seed).sample(items, len(items))[:count]
 
     def choose_unseen(self, count: int | None) -> list[Task]:
         """A sample that prefers the tasks that SFT did not train on, by starting from the other end."""
