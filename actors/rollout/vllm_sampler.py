@@ -113,6 +113,7 @@ class VllmSampler:
         """Samples from the prompts. Calls from several threads share the engine's batches."""
         shared: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p, "logprobs": 0}
         shared |= {"max_tokens": sampling.max_tokens, "stop_token_ids": list(sampling.stop_ids)}
+        shared["ignore_eos"] = True  # Only the given ids end a reply, as in the other sampler.
         requests = [(prompt.token_ids, {**shared, "seed": seed}) for prompt in prompts for seed in prompt.seeds]
         version, results = self._generate(requests)
         samples = (_sample(result.outputs[0], version) for result in results)

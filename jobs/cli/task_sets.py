@@ -35,8 +35,10 @@ def check(
     with open_grader(config, loaded, address) as grader:
         checks = examine(loaded, grader, shortcuts=shortcuts)
     for each in checks:
-        for finding, reason in [*[(each.finding, each.reason)] * (each.finding != "sound"), *each.flags]:
-            print(f"{finding}\t{each.task.id}\t{' '.join(reason.split())[:300]}")
+        if each.finding != "sound":
+            print(f"{each.finding}\t{each.task.id}\t{' '.join(each.reason.split())[:300]}")
+        for flag, reason in each.flags:  # Standard output lists only the tasks that are not kept.
+            (print if fair else say)(f"{flag}\t{each.task.id}\t{reason[:300]}")
     if out is not None:
         save_tasks(out, [each.task for each in checks if each.finding == "sound" and not (fair and each.flags)])
     findings: Counter[str] = Counter(each.finding for each in checks)
