@@ -31,7 +31,7 @@ _BUILD_PARTS = re.compile(r"(?s)<(parent|properties|dependencies|dependencyManag
 
 def shared_setup(files: Mapping[str, str], command: str) -> dict[str, str]:
     """The `setup` and `shared_as` of a repository with these files, if npm or Maven has packages to install for it."""
-    if "pom.xml" in files:
+    if "pom.xml" in files and re.search(r"\bmvn\b", command):
         poms = (files[path] for path in sorted(files) if path.endswith("pom.xml"))
         parts = ["".join(found[0].split()) for text in poms for found in _BUILD_PARTS.finditer(text)]
         name = min((p.rpartition("/")[2].removesuffix(".java") for p in files if p.endswith("Test.java")), default="*")
