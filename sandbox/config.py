@@ -39,6 +39,10 @@ class SandboxConfig(Record):
     pull_seconds: float = Field(default=900, gt=0)
     """How long a pull is tried again while its registry answers that there are too many requests."""
 
+    def __hash__(self) -> int:
+        """The usual hash of a record cannot take its mirrors."""
+        return hash((self.backend, self.image, self.slots))
+
     @property
     def disk_bytes(self) -> float | None:
         with as_input_error("REPAIRGYM_DISK_GB", ValueError):

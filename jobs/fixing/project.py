@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -17,6 +16,7 @@ from repairgym.jobs.fixing.files import commit_files, is_environment, list_files
 from repairgym.jobs.fixing.scope import holds_tests, is_code, is_test_path
 from repairgym.jobs.fixing.source import Source
 from repairgym.sandbox import PRISTINE, Environments, LocalGrader, Prepared, Requirements, SandboxConfig
+from repairgym.sandbox.disk_cache import remove_folder
 from repairgym.tasks import CommandTests, Git, Repository, Snapshot, Task, write_diff
 from repairgym.tasks.dependencies import declared_requirements
 
@@ -135,8 +135,9 @@ def _prepare(config: SandboxConfig, repository: Repository) -> Prepared:
 def _discard(prepared: Prepared) -> None:
     """Removes the copy from the cache, since no other run has a use for it."""
     [home] = (mount.source.parent for mount in prepared.environment.mounts if mount.target == PRISTINE)
-    shutil.rmtree(home, ignore_errors=True)
-    home.with_suffix(".lock").unlink(missing_ok=True)
+    remove_folder(home)
+    for lock in home.parent.glob(f"{home.name}.*"):
+        lock.unlink(missing_ok=True)
 
 
 def _sources(

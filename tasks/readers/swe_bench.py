@@ -1,11 +1,12 @@
 """Reads SWE-bench, its Multilingual set and SWE-Gym, whose tasks run in the official images."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, ValidationError, field_validator
 
 from repairgym.tasks.diffs import read_diff
 from repairgym.tasks.languages import main_language
@@ -40,6 +41,15 @@ class IssueRow(PublishedRow):
     fail_to_pass: Encoded[list[str]] = Field(alias="FAIL_TO_PASS")
     pass_to_pass: Encoded[list[str]] = Field(alias="PASS_TO_PASS")
     created_at: datetime | date | None = None
+
+    @field_validator("created_at", mode="wrap")
+    @classmethod
+    def _may_be_unreadable(cls, given: object, read: Callable[[object], object]) -> object:
+        """Only a split by date needs it, and that says when one is missing."""
+        try:
+            return read(given)
+        except ValidationError:
+            return None
 
     @property
     def lists(self) -> dict[str, Any]:

@@ -125,7 +125,7 @@ def test_a_worker_that_starts_while_the_learner_holds_another_model_is_not_sent_
         wait_for(lambda: pool.living_actors() and pool.num_restarts, 120)
         pool.wait_until_ready()
         with pytest.raises(InfrastructureError, match="before it had the policy's weights"):
-            ray.get(pool.living_actors()[0].call.remote("roll_out", None, [], None, 1.0))
+            ray.get(pool.living_actors()[0].call.remote("roll_out", None, [], RepairEnv(EnvConfig()), 1.0))
         learner.begin(tiny_model, SftConfig(steps=1), 0)
         assert weights.sync_weights() < 1e-4
 

@@ -165,9 +165,9 @@ def test_a_feedback_model_is_trained_on_what_an_agent_then_achieves_and_speaks_i
     assert {(is_helpful(row["completion"]), row["rewards"]["execution"]) for row in samples} == {(True, 1), (False, 0)}
     assert all(row["logprob_gap"] < 1e-3 for row in read_lines(project / "run/metrics.jsonl"))
 
-    options = ["--endpoint", server.url, "--agent", "--feedback", "run/model", "--max-reply-tokens", 6, "--out", "out"]
+    options = ["--endpoint", server.url, "--agent", "--feedback", f"adviser@{server.url}", "--out", "out"]
     result = run_command("eval", "listener", "held.jsonl", *options)
     assert result.returncode == 0, result.stderr
-    [held_out], [again] = read_lines(project / "run/eval/grpo.jsonl"), read_lines(project / "out/completions.jsonl")
-    assert again["transcript"][1]["content"].endswith(f"Feedback: {held_out['feedback'].strip()}")
-    assert again["completion"] == held_out["completion"]
+    [episode], [verdict] = (read_lines(project / "out" / name) for name in ("completions.jsonl", "results.jsonl"))
+    assert episode["transcript"][1]["content"].endswith("Feedback: <shell>ls</shell>")
+    assert verdict["status"] == "passed"

@@ -82,7 +82,8 @@ def test_no_image_is_guessed_for_rebench_or_live(load, rows, caplog):
 
 def test_swe_smiths_patch_makes_the_bug(load, rows):
     [row] = rows("formats/swe-smith.jsonl")
-    [task], [bare] = load(row), load(row | {"problem_statement": ""})
+    [task], [bare] = load(row), load(row | {"problem_statement": "", "created_at": ""})
+    assert (str(task.date), bare.date) == ("2025-03-21", None)
     assert (task.image, task.repository.patch) == (row["image_name"], row["patch"])
     assert '\n-        if keyarr.dtype.kind in "mM":\n' in task.reference_patch
     assert row["FAIL_TO_PASS"][0] in bare.description
