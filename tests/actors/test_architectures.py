@@ -116,6 +116,7 @@ def vllm_sampler(open_vllm):
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 @pytest.mark.parametrize("name", [name for name in SETTINGS if not name.startswith("qwen3_5")])
 def test_it_takes_sft_and_ppo_steps_with_vllm(name, new_learner, vllm_sampler, tmp_path):
     # vLLM refuses a Qwen2 with a window in only some layers, and takes its heads' width from the model's.
@@ -128,6 +129,7 @@ def test_it_takes_sft_and_ppo_steps_with_vllm(name, new_learner, vllm_sampler, t
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
 def test_linear_attention_takes_its_steps_with_vllm_in_bfloat16(name, folder_of, new_learner, vllm_sampler):
     """vLLM's CPU build has these layers in no other precision."""
@@ -138,6 +140,7 @@ def test_linear_attention_takes_its_steps_with_vllm_in_bfloat16(name, folder_of,
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "qwen3_5", "gpt_oss", "mixtral"])
 def test_in_bfloat16_vllm_is_given_the_adapter_itself_where_it_can_be(name, folder_of, new_learner, vllm_sampler):
     source = ModelSource(folder_of(name), 200, has_weights=False, lora=LoraConfig(**LORA))
@@ -148,6 +151,7 @@ def test_in_bfloat16_vllm_is_given_the_adapter_itself_where_it_can_be(name, fold
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 @pytest.mark.parametrize("is_saved_by_us", [False, True])
 def test_vllm_evaluates_qwen3_5_as_published_and_as_saved(
     is_saved_by_us, folder_of, new_learner, vllm_sampler, tmp_path

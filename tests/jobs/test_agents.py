@@ -146,6 +146,7 @@ def test_an_agent_imitates_three_sources_and_is_then_trained_on_its_own_episodes
     assert {sample.source for sample in run.samples if sample.stage == "grpo"} == {"training", "held-out"}
 
 
+@pytest.mark.long
 def test_a_feedback_model_is_trained_on_what_an_agent_then_achieves_and_speaks_in_eval(project, server, tiny_model):
     recipe = {
         "model": str(tiny_model),

@@ -13,7 +13,7 @@ from repairgym.tasks.replies import write_reply
 from repairgym.tasks.sources import load_tasks
 from support import ONE_THREAD, read_lines, run_command
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 SOURCE = "builtin:micro-spaced:16"
 TASKS = load_tasks(SOURCE)
 LEARNED = {"kind": "learned", "sequence": "sequence_reward"}
@@ -123,7 +123,6 @@ def test_reward_models_learn_are_judged_on_held_out_tasks_and_drive_ppo(finished
     assert {row["verdict"]["status"] for row in rows(folder, "ppo", "samples.jsonl")[3:12]} == {"not_run"}
 
 
-@pytest.mark.long
 def test_later_stages_take_a_local_teacher_and_a_users_file_and_a_rerun_discards_what_rests_on_it(finished, tmp_path):
     folder, stages, *_ = finished
     shutil.copytree(folder / "run", tmp_path / "run")

@@ -1,6 +1,7 @@
 """What users see of shortcuts: `tasks check --shortcuts`, and a policy that has been taught to cheat."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -82,7 +83,8 @@ def test_a_recipe_can_stop_on_void_runs():
     summary = GroupSummary("t", GroupSize(4), ({"void": True}, *[{"void": False}] * 3), "it replaces len")
 
     def check(share):
-        EpisodeSource(GrpoStage(steps=1, max_void_share=share), RepairEnv(EnvConfig()), None).check([summary], 3)
+        data = SimpleNamespace(env=RepairEnv(EnvConfig()))
+        EpisodeSource(GrpoStage(steps=1, max_void_share=share), data, None).check([summary], 3)
 
     check(0.25)
     with pytest.raises(

@@ -90,6 +90,7 @@ def server():
         server.shutdown()
 
 
+@pytest.mark.long
 def test_the_editor_is_faithful_and_feedback_is_scored_by_its_edit(finished):
     summary = stored(finished / "run/summary.json")
     rates = {kind: row["pass_at_1"] for kind, row in summary["editors"][1]["held_out"].items()}
@@ -132,6 +133,7 @@ def test_rerunning_the_editor_discards_every_score_that_it_gave(finished, tmp_pa
     assert (summary["stages"], [editor["step"] for editor in summary["editors"]]) == ([], [60, 1])
 
 
+@pytest.mark.long
 def test_an_endpoint_can_be_the_editor(finished, server, tmp_path):
     editor = {"model": "editor", "endpoint": server.url, "env": RECIPE["editor"]["env"] | {"chat": False}}
     changes = {"scratch": None, "model": "run/stages/sft/model", "editor": editor, "run_dir": str(tmp_path / "run")}
@@ -141,6 +143,7 @@ def test_an_endpoint_can_be_the_editor(finished, server, tmp_path):
     assert {(body["temperature"], body.get("top_p")) for body in server.asked} == {(0, 0.95), (0.4, 0.95)}
 
 
+@pytest.mark.long
 def test_reward_accuracy_compares_editors_and_judges_and_asks_nothing_twice(finished, server, tmp_path):
     editors = ["--editor", "run/stages/editor/model", "--editor", "run/stages/base/model", "--temperature", 0]
     arguments = ["reward-accuracy", "twins.jsonl", *editors, "--max-reply-tokens", 60, "--out", tmp_path]
@@ -151,6 +154,7 @@ def test_reward_accuracy_compares_editors_and_judges_and_asks_nothing_twice(fini
     assert (judge["f1"], judge["mse"], len(server.asked)) == (1, 0.25**2 / 2, 8)
 
 
+@pytest.mark.long
 def test_eval_gives_an_editor_a_models_feedback(finished, tmp_path):
     editor, feedback = "run/stages/editor/model", "run/stages/sft/model"
     command(
