@@ -63,6 +63,7 @@ def test_over_ipc_the_weights_arrive_and_the_sender_keeps_none(new_learner, open
     [(2, {}), (1, {"precision": "bfloat16", "lora": LoraConfig(rank=4)})],
     ids=["full", "adapter"],
 )
+@pytest.mark.long
 def test_over_nccl_every_worker_follows_two_zero_3_ranks(workers, settings, tiny_model):
     config = RolloutConfig(backend="vllm", precision=settings.get("precision", "auto"))
     source = ModelSource(tiny_model, 200, has_weights=False, lora=settings.get("lora"), transfer="nccl")

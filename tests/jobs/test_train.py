@@ -159,6 +159,7 @@ def overlapped(project, unbroken):
     return project / "again"
 
 
+@pytest.mark.long
 def test_one_stage_can_be_run_again_with_other_settings(overlapped, unbroken):
     assert rows(overlapped, "sft") == rows(unbroken, "sft")
     assert [row["step"] for row in rows(overlapped, "ppo")] == [1, 2, 3, 4, 5, 6]
@@ -167,6 +168,7 @@ def test_one_stage_can_be_run_again_with_other_settings(overlapped, unbroken):
     assert (2, 0) in versions
 
 
+@pytest.mark.long
 def test_an_overlapped_run_that_is_killed_loses_no_task_in_flight_and_repeats_none(overlapped, unbroken):
     ours, in_step = ([row["task_id"] for row in read_lines(run / "samples.jsonl")] for run in (overlapped, unbroken))
     assert ours == in_step
