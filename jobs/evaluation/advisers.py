@@ -17,9 +17,7 @@ def open_adviser(source: str, concurrency: int, agent_env: EnvConfig) -> Feedbac
     if agent_env.agent.external or "test" not in agent_env.agent.tools:
         raise InputError("--feedback speaks after the tool `test` has failed, and this agent lacks that tool")
     prompt_tokens = min(agent_env.max_prompt_tokens, _MAX_PROMPT_TOKENS)
-    model, endpoint = split_source(source)
-    folder = None if endpoint else model
-    env = trained_env(folder, max_prompt_tokens=prompt_tokens, max_reply_tokens=agent_env.max_reply_tokens)
+    env = trained_env(source, max_prompt_tokens=prompt_tokens, max_reply_tokens=agent_env.max_reply_tokens)
     if env.agent is not None:
         raise InputError(f"--feedback: {source} was trained as an agent, and not to write feedback")
-    return FeedbackModel(open_policy(model, endpoint, concurrency, env, num_loaded=2), FeedbackEnv(env))
+    return FeedbackModel(open_policy(*split_source(source), concurrency, env, num_loaded=2), FeedbackEnv(env))

@@ -200,6 +200,8 @@ def locate(run_dir: str | Path) -> str:
 
 def trained_env(model: str | None, usual_format: str = "whole", **settings: object) -> EnvConfig:
     """The prompt settings that a model was trained with, if its folder has them, overridden by `settings`."""
+    if model is not None and ("@http://" in model or "@https://" in model):  # A model at an endpoint has no folder.
+        model = None
     trained = None if model is None else read_json(Path(local_copy(model, weights=False), PROMPTING_FILE))
     given = {name: value for name, value in settings.items() if value is not None}
     if "entry_point" in (trained or {}):
