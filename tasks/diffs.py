@@ -128,13 +128,13 @@ def reverse_diff(text: str) -> str:
             sides = ((start + shift, hunk.new), (start, hunk.old))
             lines.append("@@ -{} +{} @@\n".format(*(f"{at + bool(own)},{len(own)}" for at, own in sides)))
             shift += len(hunk.new) - len(hunk.old)
-            body = []
-            for sign in hunk.signs or "":
+            body, signs = [], hunk.signs or ""
+            for sign in signs:
                 gone, come = next(new) if sign != "-" else "", next(old) if sign != "+" else ""
                 body.append({" ": f" {gone}\n", "+": f"-{gone}\n", "-": f"+{come}\n"}[sign])
-            if hunk.final_newline is not None:  # One side lacked it, which is now the other side.
-                last = max(at for at, line in enumerate(body) if line[0] in (" +" if hunk.final_newline else " -"))
-                body.insert(last + 1, NO_NEWLINE)
+            if hunk.final_newline is not None:  # The markers change sides, as their lines do.
+                ends = {max(at for at, sign in enumerate(signs) if sign in (" ", side)) for side in hunk.unterminated}
+                body = [line + NO_NEWLINE * (at in ends) for at, line in enumerate(body)]
             lines += body
     return "".join(lines)
 
@@ -173,12 +173,11 @@ def _path(name: str, prefix: str) -> str | None:
 def _hunk(hunk: unidiff.Hunk) -> Hunk:
     lines = [line for line in hunk if line.line_type in (" ", "-", "+")]
     old, new = (tuple(line.value.rstrip("\n") for line in lines if line.line_type != other) for other in "+-")
-    final_newline = None
-    for previous, kind in pairwise([" ", *(line.line_type for line in hunk)]):
-        if kind == "\\":  # "No newline at end of file" is about the line before it.
-            final_newline = previous == "-"
+    # "No newline at end of file" is about the line before it.
+    unterminated = "".join(sign for sign, kind in pairwise([" ", *(line.line_type for line in hunk)]) if kind == "\\")
+    final_newline = set(unterminated) == {"-"} if unterminated else None
     start = hunk.source_start - 1 if old else hunk.source_start
-    return Hunk(old, new, start, final_newline, "".join(line.line_type for line in lines))
+    return Hunk(old, new, start, final_newline, "".join(line.line_type for line in lines), unterminated)
 
 
 def read_diff(text: str) -> Patch:

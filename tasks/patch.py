@@ -42,6 +42,8 @@ class Hunk:
     """Whether the file ends with a newline afterwards, where the hunk says."""
     signs: str | None = field(default=None, compare=False)
     """The first character of each line, where the hunk was written as a diff."""
+    unterminated: str = field(default="", compare=False, repr=False)
+    """The first character of each of those lines that ends its file without a newline."""
     anchors: tuple[str, ...] | None = None
     """If given, the match is the first that comes after the previous hunk and then after each of these lines."""
 

@@ -102,8 +102,8 @@ TEXTS = st.none() | st.text("ab\n", min_size=1, max_size=30)
 @given(TEXTS, TEXTS)
 def test_a_reversed_diff_undoes_the_diff(before, after):
     old, new = ({} if text is None else {"a b.py": text} for text in (before, after))
-    if before != after and (before or "").endswith("\n") | (after or "").endswith("\n"):
-        assert read_diff(reverse_diff(write_diff(old, {"a b.py": after}))).apply(new) == {"a b.py": before}
+    undone = read_diff(reverse_diff(write_diff(old, {"a b.py": after}))).apply(new)
+    assert undone == ({} if before == after else {"a b.py": before})
 
 
 def test_mbpp_plus_keeps_its_extra_tests_and_its_tuples(load, rows, grader):
