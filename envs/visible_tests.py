@@ -24,8 +24,7 @@ def run_visible_tests(session: Session) -> str:
         result = session.run(shlex.join(after_build(tests.build, ("python3", "-m", "pytest", *options, *paths))))
         return _NONE if result.exit_code == 5 else _described(result)
     if isinstance(tests, CommandTests) and not (task.repository and task.repository.hidden):
-        argv = ("sh", "-c", tests.command) if isinstance(tests.command, str) else tests.command
-        return _described(session.run(shlex.join(after_build(tests.build, argv))))
+        return _described(session.run(shlex.join(after_build(tests.build, tests.argv))))
     if (visible := _without_hidden_tests(task)) is None:
         return _NONE
     verdict = session.grade(visible)

@@ -84,9 +84,6 @@ class DiskCache:
     def images(self) -> list[str]:
         return [each.image for each in _entries().values() if each.image and each.token]
 
-    def used_bytes(self) -> int:
-        return _total(_entries())
-
     def capacity(self) -> int | None:
         """About how many tasks' environments fit in the budget at once, if there is one."""
         if self.budget_bytes is None:

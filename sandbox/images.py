@@ -22,6 +22,7 @@ from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import ContainerError
 from repairgym.sandbox.disk_cache import Contents, DiskCache, Lease, remove_folder
 from repairgym.sandbox.docker_engine import LABEL, engine
+from repairgym.sandbox.preparation import identify
 
 _RATE_LIMITED = re.compile(r"toomanyrequests|too many requests|status:? 429", re.IGNORECASE)
 _MISSING = re.compile(r"not found|manifest unknown|name unknown|does not exist|invalid reference", re.IGNORECASE)
@@ -71,11 +72,6 @@ def lease_built(cache: DiskCache, *, dockerfile: Path | None = None, base: str =
             return Contents("built", _layers(image), name, _engine_name())
 
     return cache.acquire(identity, fill, Contents("built", image=name, engine=_engine_name()))
-
-
-def identify(name: str) -> str:
-    with engine() as client:
-        return str(client.images.get(name).id)
 
 
 def remove_image(contents: Contents) -> bool:

@@ -157,6 +157,10 @@ class CommandTests(SuiteTests):
     expected: dict[str, str] | None = _added(None)
     """The status that the parser must give each test, even `FAILED`. The whole log then counts as one test."""
 
+    @property
+    def argv(self) -> tuple[str, ...]:
+        return ("sh", "-c", self.command) if isinstance(self.command, str) else self.command
+
     @model_validator(mode="after")
     def _lists_need_names(self) -> Self:
         if self.listed and self.report is None and self.log_parser is None:

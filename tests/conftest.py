@@ -46,6 +46,14 @@ def data():
     return Path(os.environ["REPAIRGYM_DATA"])
 
 
+@pytest.fixture(scope="module")
+def module_cache(tmp_path_factory):
+    """An empty cache of prepared environments, which the tests of one module share."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REPAIRGYM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A Llama with random weights, tied embeddings, and padding equal to its end token."""
@@ -126,6 +134,19 @@ def open_vllm(new_learner):
             gc.collect()
 
     return open_sampler
+
+
+@pytest.fixture(scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+def engine(request, model_source, open_vllm):
+    """Each kind of sampler, for the model that the module's `model_source` fixture names."""
+    from repairgym.actors.rollout.config import RolloutConfig
+    from repairgym.actors.rollout.sampler import make_sampler
+
+    if request.param == "vllm":
+        with open_vllm(model_source) as sampler:
+            yield sampler
+    else:
+        yield make_sampler(RolloutConfig(backend="transformers"), model_source)
 
 
 @pytest.fixture(autouse=True)

@@ -15,13 +15,10 @@ _EXPECTED_FAILURE = "it failed, as it is expected to"
 
 
 def run(candidate: Candidate, tests: CommandTests) -> list[TestResult]:
-    argv = ("sh", "-c", tests.command) if isinstance(tests.command, str) else tests.command
     # The history of an image's repository may hold the fix, but a build may need it.
     forget = "rm -rf .git" if candidate.environment.writable_folder else ""
-    argv, env = (
-        after_build("\n".join(filter(None, [tests.build and f"(\n{tests.build}\n)", forget])), argv),
-        dict(tests.env),
-    )
+    argv = after_build("\n".join(filter(None, [tests.build and f"(\n{tests.build}\n)", forget])), tests.argv)
+    env = dict(tests.env)
     if candidate.environment.bin_folders:  # The copy must win over any installed version of the project.
         env.setdefault("PYTHONPATH", f"{ROOT}:{ROOT}/src")
     collect = () if tests.report is None else (tests.report,)

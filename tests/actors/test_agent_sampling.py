@@ -16,9 +16,8 @@ from repairgym.actors import Group, Scorer
 from repairgym.actors.chunks import Chunk, array_of
 from repairgym.actors.experience import Trajectory
 from repairgym.actors.learner.config import GrpoConfig
-from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.policy import LocalPolicy
-from repairgym.actors.rollout.sampler import ModelSource, make_sampler
+from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.envs import Chat, EnvConfig, EpisodeRequest, Turn, in_order, repair_env, run_episodes
 from repairgym.envs.episodes import replay
 from repairgym.envs.tool_calls import ToolCall, write_call
@@ -83,14 +82,9 @@ def learn_by_heart(network, turns):
     network.requires_grad_(False).lm_head.weight.zero_()[used] = head.weight.detach()
 
 
-@pytest.fixture(scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
-def engine(request, trained, open_vllm):
-    source = ModelSource(trained.folder, 1600, has_weights=False)
-    if request.param == "vllm":
-        with open_vllm(source) as sampler:
-            yield sampler
-    else:
-        yield make_sampler(RolloutConfig(backend="transformers"), source)
+@pytest.fixture(scope="module")
+def model_source(trained):
+    return ModelSource(trained.folder, 1600, has_weights=False)
 
 
 @pytest.fixture

@@ -18,14 +18,9 @@ SHORT = Prompt((2, 3, 9), (5, 6))  # It begins as the long one does.
 STOPS = tuple(range(0, 320, 9))
 
 
-@pytest.fixture(scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
-def engine(request, tiny_model, open_vllm):
-    source = ModelSource(tiny_model, 400, has_weights=False)
-    if request.param == "vllm":
-        with open_vllm(source) as sampler:
-            yield sampler
-    else:
-        yield make_sampler(RolloutConfig(backend="transformers"), source)
+@pytest.fixture(scope="module")
+def model_source(tiny_model):
+    return ModelSource(tiny_model, 400, has_weights=False)
 
 
 @pytest.fixture

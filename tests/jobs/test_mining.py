@@ -19,6 +19,7 @@ from repairgym.tasks.sources import load_tasks
 from repairgym.tasks.task import Task
 from support import COMMAND, git_repository, read_lines, run_command, wait_for
 
+pytestmark = pytest.mark.usefixtures("module_cache")
 SOURCE, TESTS = "src/shop/prices.py", "tests/test_prices.py"
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
 PRICES = """def total(price, count):
@@ -55,13 +56,6 @@ HISTORY = {
 
 def state(folder):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("REPAIRGYM_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
 
 
 @pytest.fixture(scope="module")

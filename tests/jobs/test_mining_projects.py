@@ -12,7 +12,7 @@ from repairgym.sandbox import LocalGrader
 from repairgym.tasks import load_tasks, read_diff
 from support import git_repository, run_command
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("module_cache")]
 FILLER = "".join(f"def other_{n}(cost):\n    return 'The total cost is wrong', cost + {n}\n\n\n" for n in range(40))
 CODE = FILLER + "def _add(old, tax):\n    return old %s tax\n\n\ndef price(old):\n    return _add(old, 1)\n"
 TEST = "from shop import price\n\n\ndef test_price():\n    assert price(3) == 4\n"
@@ -27,13 +27,6 @@ def succeed(*arguments):
     result = run_command("tasks", *arguments)
     assert result.returncode == 0, result.stderr
     return result
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("REPAIRGYM_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
 
 
 @pytest.fixture(scope="module")
