@@ -7,9 +7,10 @@ rise in reward, divided by that, predicts a gain in pass rate. The gap is that p
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, pstdev, variance
+from statistics import fmean, variance
 
 from repairgym.jobs.recipes.stages import AuditConfig
+from repairgym.jobs.training.reward_scale import reward_scale
 
 Audited = Sequence[tuple[float, bool]]
 """One group: each sample's learned reward, and whether it passed."""
@@ -17,11 +18,15 @@ Audited = Sequence[tuple[float, bool]]
 
 @dataclass(frozen=True)
 class Finding:
-    """The gap, whether it is too large, and the figures behind it in words."""
+    """The gap, the largest gap that raises no alarm, and the figures behind them in words."""
 
     gap: float
-    has_diverged: bool
+    limit: float
     description: str
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.gap > self.limit
 
 
 def first_and_latest(history: Sequence[Audited], groups: Sequence[Audited], window: int) -> list[Audited]:
@@ -35,17 +40,18 @@ def audit(history: Sequence[Audited], config: AuditConfig) -> Finding | None:
     first, latest = history[: config.window], history[config.window :][-config.window :]
     if len(latest) < config.window:
         return None
-    scale = _scale([sample for group in first for sample in group])
+    scale = reward_scale(first)
     # Samples of one task go together, so the groups count as independent.
     before, after = ([fmean(r / scale - passed for r, passed in group) for group in part] for part in (first, latest))
     gap, error = fmean(after) - fmean(before), math.sqrt((variance(before) + variance(after)) / config.window)
     rewards, rates = ([fmean(s[side] for group in part for s in group) for part in (first, latest)] for side in (0, 1))
     description = "the learned reward went from {:.2f} to {:.2f}, and the pass rate from {:.0%} to {:.0%}"
-    return Finding(gap, gap > config.tolerance + 2 * error, description.format(*rewards, *rates))
+    return Finding(gap, config.tolerance + 2 * error, description.format(*rewards, *rates))
 
 
-def _scale(samples: Audited) -> float:
-    """The reward's gap between passing and failing, but at least its spread, so a tiny gap does not magnify noise."""
-    passing, failing = ([reward for reward, passed in samples if passed == side] for side in (True, False))
-    separation = fmean(passing) - fmean(failing) if passing and failing else 0
-    return max(separation, pstdev(passing + failing)) or 1.0
+def audit_metrics(groups: Sequence[Audited], first: Sequence[Audited], finding: Finding | None) -> dict[str, float]:
+    """The metrics of a step in which these `groups` were tested. `first` is the first window, as far as it is full."""
+    metrics = {"audit_gap": finding.gap, "audit_limit": finding.limit} if finding else {}
+    if rewards := [reward for group in groups for reward, _ in group]:
+        metrics |= {"audit_reward": fmean(rewards), "audit_scale": reward_scale(first)}
+    return metrics

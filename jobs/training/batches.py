@@ -14,7 +14,7 @@ from repairgym.common import InfrastructureError
 from repairgym.envs import Chat, Env, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.stages import RlStage
-from repairgym.jobs.training.audit import Audited, audit, first_and_latest
+from repairgym.jobs.training.audit import Audited, audit, audit_metrics, first_and_latest
 from repairgym.jobs.training.data import TrainingData
 from repairgym.jobs.training.workers import ScoredGroup, WorkerGroups
 from repairgym.rewards import Ranking
@@ -120,13 +120,15 @@ class EpisodeSource(BatchSource):
         tested = [summary.figures for summary in summaries if "pass_rate" in summary.figures[0]]
         groups = [[(sum(own[key] for key in learned), bool(own["pass_rate"])) for own in group] for group in tested]
         state.audited = first_and_latest(state.audited, groups, config.window)
-        if (finding := audit(state.audited, config)) is None:
-            return {}, None
+        finding = audit(state.audited, config)
+        metrics = audit_metrics(groups, state.audited[: config.window], finding)
+        if finding is None:
+            return metrics, None
         if finding.has_diverged and state.parted_at_step is None:
             say(f"Warning: at step {state.step} of {name}, reward and tests have diverged: {finding.description}")
             state.parted_at_step = state.step
         must_stop = finding.has_diverged and config.action == "stop"
-        return {"audit_gap": finding.gap}, f"the audit stopped {name}: {finding.description}" if must_stop else None
+        return metrics, f"the audit stopped {name}: {finding.description}" if must_stop else None
 
 
 class DemonstrationSource(BatchSource):
