@@ -19,7 +19,7 @@ from repairgym.jobs.evaluation.run import EvalConfig
 from repairgym.jobs.evaluation.statistics import pass_rate
 from repairgym.jobs.store import exclusive_folder, trained_env, verdict_row, write_json
 from repairgym.rewards import Attempt, leak_of
-from repairgym.tasks import Grader, Patch, PatchError, Submission, Task, Verdict
+from repairgym.tasks import Grader, Patch, PatchError, Submission, Task, Verdict, save_tasks
 
 
 def evaluate_editor(
@@ -37,6 +37,9 @@ def evaluate_editor(
         feedback = open_cached(*split_source(source), concurrency, own, out, num_loaded)
     with exclusive_folder(out, marker=".repairgym-rounds", kind="the folder of an evaluation with feedback"):
         rounds = _run_rounds(tasks, Editor(model, env), feedback, num_rounds, grader, out)
+        settings = {"model": config.model, "endpoint": config.endpoint, "feedback": source, "rounds": num_rounds}
+        write_json(out / "settings.json", settings | env.model_dump())
+        save_tasks(out / "tasks.jsonl", tasks)
         final = {name: rounds[-1][name] for name in ("pass_at_1", "interval")}
         summary = {"model": config.model, "feedback": source, "num_tasks": len(tasks), **final, "rounds": rounds}
         write_json(out / "summary.json", summary)
@@ -61,7 +64,8 @@ def _run_rounds(
             if verdict.status != "patch_error":
                 drafts[each.task.id] = _edited(edit), verdict
             texts = {"feedback": each.feedback, "completion": edit.text}
-            rows.append({"task_id": each.task.id, "round": number, **texts, **verdict_row(verdict)})
+            draft = {"draft": each.task.files} if number > 1 else {}
+            rows.append({"task_id": each.task.id, "round": number, **draft, **texts, **verdict_row(verdict)})
         waiting = [task for task, verdict in zip(waiting, verdicts, strict=True) if verdict.status != "passed"]
         failing = {task.id for task in waiting}
         rate = pass_rate([task.id not in failing for task in tasks], [task.family for task in tasks])

@@ -1,4 +1,4 @@
-"""Evaluates a model on tasks, and writes its replies, their verdicts and a summary to a folder."""
+"""Evaluates a model on tasks, and writes the tasks, its replies, their verdicts and a summary to a folder."""
 
 import hashlib
 from collections import Counter
@@ -22,7 +22,7 @@ from repairgym.jobs.evaluation.statistics import pass_at_k, pass_rate
 from repairgym.jobs.store import JsonlStore, Row, exclusive_folder, read_json, write_json
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader, Sandbox
-from repairgym.tasks import Patch, PatchError, Submission, Task, write_diff
+from repairgym.tasks import Patch, PatchError, Submission, Task, save_tasks, write_diff
 
 _USUAL_KS = (1, 5, 10, 20, 50, 100)
 Key = tuple[str, int]
@@ -86,7 +86,10 @@ def evaluate_model(
 
     with exclusive_folder(out, marker=".repairgym-eval", kind="an evaluation's folder"):
         _store_settings(config, tasks, out)
+        save_tasks(out / "tasks.jsonl", tasks)
         write_rows(out / "results.jsonl", (row for each in preparer.windows(tasks, "tasks") for row in results(each)))
+        if preparer.shown:  # A repository task now has the code that its prompt showed.
+            save_tasks(out / "tasks.jsonl", (preparer.shown.get(task.id, task) for task in tasks))
         preparer.raise_unless_any(tally.tasks)
         preparer.report_hidden_repairs()
         tally.report()

@@ -15,6 +15,7 @@ from repairgym.envs import Chat, Env
 from repairgym.jobs.console import progress, say
 from repairgym.jobs.evaluation.preparation import Preparer
 from repairgym.jobs.evaluation.statistics import pass_rate
+from repairgym.jobs.store import verdict_row
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.sandbox.judge import unrun
 from repairgym.tasks import Task
@@ -48,9 +49,9 @@ class Evaluation:
         }
 
     def save(self, path: Path) -> None:
-        """Writes the attempts as predictions that `repairgym grade` reads."""
+        """Writes the attempts with their verdicts. `repairgym grade` reads the rows as predictions."""
         rows = (
-            {"version": FORMAT_VERSION, "task_id": task.id, "completion": s.completion, "status": s.verdict.status}
+            {"version": FORMAT_VERSION, "task_id": task.id, "completion": s.completion, **verdict_row(s.verdict)}
             | ({} if s.edit is None else {"completion": s.edit, "feedback": s.completion})
             | ({} if s.transcript is None else {"ending": s.ending, "transcript": s.transcript})
             for task, s in zip(self.tasks, self.samples, strict=True)
