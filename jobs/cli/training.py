@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from repairgym.common import InputError
+from repairgym.jobs.cli.options import given_options
 
 Overrides = Annotated[
     list[str] | None,
@@ -51,15 +52,30 @@ def train(
 
 
 def report(
+    context: Context,
     runs: Annotated[list[str], Argument(help="Folders of runs or evaluations, here or in object storage.")],
     out: Annotated[Path, Option(help="Where to write the page.")] = Path("report.html"),
     max_samples: Annotated[int, Option(min=0, help="How many samples the page may hold.")] = 20_000,
+    watch: Annotated[
+        bool, Option("--watch", help="Serve the page on this machine, and keep it current while the runs go on.")
+    ] = False,
+    port: Annotated[int, Option(min=0, max=65535, help="The port for --watch. With 0, any free one.")] = 8300,
 ) -> None:
     """Write an HTML page of curves, pass rates and samples. The page is one file, and needs no network."""
     from repairgym.jobs.console import say
     from repairgym.jobs.report.page import write_page
     from repairgym.jobs.report.sources import read_runs
 
+    given = given_options(context)
+    if watch and "out" in given:
+        raise InputError("--watch serves the page and writes no file, so it takes no --out")
+    if "port" in given and not watch:
+        raise InputError("--port needs --watch")
+    if watch:
+        from repairgym.jobs.report.watch import watch as serve
+
+        serve(runs, max_samples, port)
+        return
     if out.is_file() and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} would overwrite a file that is no page")
     found = read_runs(runs, max_samples)

@@ -47,6 +47,45 @@ class Calibration:
 
 
 @dataclass(frozen=True)
+class TestedReward:
+    """The learned reward and the pass rate by step, both of the same tested samples."""
+
+    reward: Curve
+    pass_rate: Curve
+    num_samples: int
+    first_reward: float
+    """This and `first_pass_rate` are the means over the audit's first window."""
+    first_pass_rate: float
+    scale: float
+    """The rise in reward that predicts a rise in pass rate from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What the audit of a stage's learned reward has found."""
+
+    num_tested: int
+    num_needed: int
+    """How many samples must be tested before it has a finding."""
+    diverged_at_step: int | None
+    step: int | None
+    """The step of its latest finding, which has the `gap`, and the `limit` above which that raises the alarm."""
+    gap: float | None
+    limit: float | None
+    tested: TestedReward | None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far one stage has come."""
+
+    name: str
+    is_finished: bool
+    step: int = 0
+    num_steps: int | None = None
+
+
+@dataclass(frozen=True)
 class Stage:
     """The curves and timings of one training stage."""
 
@@ -58,6 +97,7 @@ class Stage:
     seconds: dict[str, float]
     """By role, and for whole steps as `step`."""
     calibrations: list[Calibration]
+    audit: Audit | None
 
 
 @dataclass(frozen=True)
@@ -92,6 +132,8 @@ class Sample:
     """Training, or the tasks of an evaluation."""
     stage: str
     step: int | None
+    number: int
+    """Tells apart the samples of one task, stage and step, so that a link can name one."""
     status: str
     passed: int
     total: int
@@ -101,8 +143,33 @@ class Sample:
     reply: str
     feedback: str | None
     diff: list[DiffLine]
-    ending: str | None = None
-    turns: list[AgentTurn] | None = None
+    unmatched: list[str] | None
+    """If the patch does not apply, the paths that it names."""
+    draft: list[tuple[str, str]] | None
+    """The path and text of each file that the reply was to edit, where those are not the task's own."""
+    ending: str | None
+    turns: list[AgentTurn] | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How the greedy reply to one task ended."""
+
+    task_id: str
+    status: str
+    digest: str | None
+    """Identifies the task's code and tests, where the folder has it."""
+    sample: int | None
+    """The reply's place among the run's samples, if the page holds it."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One stage's outcomes on a whole set of tasks."""
+
+    source: str
+    stage: str
+    outcomes: list[Outcome]
 
 
 @dataclass(frozen=True)
@@ -112,15 +179,22 @@ class Statement:
     description: str
     cases: dict[str, str]
     """The source of each test, by its name, where the task has it."""
+    code: list[tuple[str, str]]
+    """The path and text of each file that its prompt shows."""
+    is_excerpt: bool
 
 
 @dataclass(frozen=True)
 class RunReport:
     """All that the page shows about one run or evaluation."""
 
+    title: str
+    """What was trained or evaluated, in a few words."""
+    progress: list[Progress]
     settings: dict[str, str]
     rates: list[Rate]
     stages: list[Stage]
+    evaluations: list[Evaluation]
     samples: list[Sample]
     num_samples: int
     """How many the folder has, which may be more than the page does."""

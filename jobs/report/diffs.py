@@ -1,32 +1,108 @@
 """Turns a patch into lines to show, with the credit given to each span (a block of changed lines)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby, repeat
 
 from repairgym.jobs.report.content import DiffLine
+from repairgym.jobs.report.stored import StoredReply
 from repairgym.rewards import Attempt, Credit
 from repairgym.rewards.placement import Extent, span_extents
-from repairgym.tasks import Span, find_spans
+from repairgym.tasks import Patch, PatchError, Span, Task, find_spans, read_reply
+from repairgym.tasks.spans import changed_runs, edits_with_spans, hunks_of, path_of
 
 _Shares = tuple[float | None, float | None]
 """A span's reward and its bonus."""
+_NO_SHARES: _Shares = (None, None)
+
+
+@dataclass(frozen=True)
+class ShownPatch:
+    """A reply's patch as the page draws it."""
+
+    lines: Sequence[DiffLine] = ()
+    unmatched: list[str] | None = None
+    """If it does not apply, the paths that it names."""
+    problem: str = ""
+    """Why it does not apply, for a reply whose verdict was not stored or that was never tested."""
+
+
+def show_reply(tasks: Mapping[str, Task], row: StoredReply, prefix: str = "") -> ShownPatch:
+    """Draws an evaluated reply against the code that it was given: its task's, or an earlier round's draft."""
+    task = tasks.get(row.task_id)
+    return show_patch(task.model_copy(update={"files": row.draft}) if task and row.draft else task, row, prefix)
+
+
+def show_patch(task: Task | None, row: StoredReply, prefix: str = "", credits: Sequence[Credit] = ()) -> ShownPatch:
+    """Draws a reply's patch. Its lines are numbered only if it applies, and only where their numbers are known."""
+    if task is None or row.status == "dropped":
+        return ShownPatch()
+    if row.transcript and not row.completion:
+        return ShownPatch([DiffLine("@", "No line is changed.")])
+    was_refused = row.status == "patch_error"
+    text = row.completion if row.transcript else prefix + row.completion
+    attempt = Attempt(task, row.completion, read_reply(text, task.shown, lenient=not was_refused))
+    patch = attempt.reply.patch
+    # Most of a repository is not stored, so there only the verdict can say that a patch does not fit.
+    problem = patch.problem or (_why_unfit(patch, task.files) if task.repository is None else "")
+    if was_refused or (problem and row.status == "not_run"):
+        problem = problem if row.completion else "the reply is empty, or the prompt was too long"
+        return ShownPatch(_as_written(attempt, credits, "as written, not applied"), sorted(patch.paths), problem)
+    unnumbered = (edit for edit in patch.edits if edit.source and any(hunk.line is None for hunk in edit.hunks))
+    if problem or any(path_of(edit) not in task.files for edit in unnumbered):
+        return ShownPatch(_as_written(attempt, credits, "as written"))
+    return ShownPatch(credited_diff(attempt, credits))
 
 
 def credited_diff(attempt: Attempt, credits: Sequence[Credit]) -> list[DiffLine]:
     """Returns the attempt's diff. Each credit covers part of the attempt's text, and goes to the spans there."""
-    spans = find_spans(attempt.reply.patch, attempt.task.shown)
-    if not spans and attempt.reply.patch.problem is None:
-        return [DiffLine("@", "No line is changed.")]
-    return diff_lines(spans, [_shares(extents, credits) for extents in span_extents(attempt)] if credits else ())
+    task, patch = attempt.task, attempt.reply.patch
+    spans = find_spans(patch, task.shown if attempt.reply.format == "whole" else task.files)
+    if not spans and patch.problem is None:
+        is_too_large = patch.edits and not edits_with_spans(patch, task.files)
+        return [DiffLine("@", "The patch is too large to draw." if is_too_large else "No line is changed.")]
+    return diff_lines(spans, _span_shares(attempt, credits))
+
+
+def _why_unfit(patch: Patch, files: Mapping[str, str]) -> str:
+    try:
+        patch.apply(files)
+    except PatchError as error:
+        return str(error)
+    return ""
+
+
+def _as_written(attempt: Attempt, credits: Sequence[Credit], note: str) -> list[DiffLine]:
+    """Draws each hunk with the context that the reply gave it, and claims no place in the file."""
+    shown, shares, lines = attempt.task.shown, iter(_span_shares(attempt, credits)), []
+    for edit in edits_with_spans(attempt.reply.patch, shown):
+        for hunk in hunks_of(edit, shown.get(path_of(edit), "")):
+            lines.append(DiffLine("@", f"{path_of(edit)}, {note}"))
+            drawn = 0
+            for run in changed_runs(hunk):
+                own = next(shares, _NO_SHARES)
+                lines += [DiffLine(" ", text) for text in hunk.old[drawn : run.old.start]]
+                lines += [DiffLine("-", text, *own) for text in hunk.old[run.old]]
+                lines += [DiffLine("+", text, *own) for text in hunk.new[run.new]]
+                drawn = run.old.stop
+            lines += [DiffLine(" ", text) for text in hunk.old[drawn:]]
+    return lines
+
+
+def _span_shares(attempt: Attempt, credits: Sequence[Credit]) -> list[_Shares]:
+    return [_shares(extents, credits) for extents in span_extents(attempt)] if credits else []
 
 
 def diff_lines(spans: Sequence[Span], shares: Sequence[_Shares] = ()) -> list[DiffLine]:
-    pairs = sorted(zip(spans, shares or repeat((None, None)), strict=False), key=lambda pair: pair[0].path)
+    pairs = sorted(zip(spans, shares or repeat(_NO_SHARES), strict=False), key=lambda pair: pair[0].path)
     return [line for path, own in groupby(pairs, lambda pair: pair[0].path) for line in _file_lines(path, list(own))]
 
 
 def _shares(extents: Sequence[Extent], credits: Sequence[Credit]) -> _Shares:
-    """Totals a span's credit. A reward is divided among its characters, and a bonus goes in full to each."""
+    """Totals a span's credit. A reward is divided among its characters, and a bonus goes in full to each.
+
+    A total of zero is no credit.
+    """
     rewards, bonuses = [], []
     for credit in credits:
         covered = [(credit.start, credit.end), *credit.also]
@@ -35,7 +111,7 @@ def _shares(extents: Sequence[Extent], credits: Sequence[Credit]) -> _Shares:
                 bonuses.append(credit.value * overlap / _length(extents))
             else:
                 rewards.append(credit.value * overlap / _length(covered))
-    return sum(rewards) if rewards else None, sum(bonuses) if bonuses else None
+    return sum(rewards) or None, sum(bonuses) or None
 
 
 def _length(extents: Sequence[Extent]) -> int:

@@ -5,36 +5,63 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from repairgym.jobs.report import stored
-from repairgym.jobs.report.content import Rate, RunReport
-from repairgym.jobs.report.diffs import diff_lines
-from repairgym.jobs.report.samples import Selection, make_sample
-from repairgym.jobs.report.stored import StoredReply, read_document, read_log, read_settings
+from repairgym.jobs.report.content import Progress, Rate, RunReport
+from repairgym.jobs.report.diffs import ShownPatch, diff_lines, show_reply
+from repairgym.jobs.report.replies import Replies
+from repairgym.jobs.report.selection import Allowance
+from repairgym.jobs.report.settings import read_settings, short_name
+from repairgym.jobs.report.statements import read_tasks, statements_of
+from repairgym.jobs.report.stored import StoredReply, read_document, read_log
 from repairgym.tasks import Prediction, find_spans, read_diff
 
 _SOURCE = "evaluation"
 _REPLY_FIELDS = ("completion", "sample", "ending", "transcript")
 
 
-def read_evaluation(folder: Path, max_samples: int, max_bytes: int) -> RunReport:
-    """Reads the folder. It has no tasks, so only greedy replies, which it also stores as diffs, are shown as diffs."""
-    settings = read_settings(folder / "settings.json") if (folder / "settings.json").exists() else {}
-    rates = []
-    if (folder / "summary.json").exists():
+def reply_files(folder: Path) -> list[Path]:
+    """The file of the evaluation's replies. One with feedback keeps them with their results."""
+    return [folder / ("completions.jsonl" if (folder / "completions.jsonl").exists() else "results.jsonl")]
+
+
+def read_evaluation(folder: Path, allowance: Allowance) -> RunReport:
+    """Reads the folder. One from a release that stored no tasks has diffs only for its greedy replies."""
+    settings, env, rates = {}, stored.StoredEnv(), []
+    if (path := folder / "settings.json").exists():
+        settings, env = read_settings(path), read_document(path, stored.StoredEnv)
+    if is_finished := (folder / "summary.json").exists():
         summary = read_document(folder / "summary.json", stored.EvaluationSummary)
         settings |= {"model": summary.model} | ({"feedback": summary.feedback} if summary.feedback else {})
         rates = _rates(summary)
+    tasks = read_tasks(folder / "tasks.jsonl", allowance.task_ids, with_digests=True)
     if (completions := folder / "completions.jsonl").exists():
-        replies, rows = completions, _with_results(completions, folder / "results.jsonl")
-        predictions = read_log(folder / "predictions.jsonl", Prediction)
+        rows, prefix = _with_results(completions, folder / "results.jsonl"), env.reply_prefix
+        predictions = () if tasks.digests else read_log(folder / "predictions.jsonl", Prediction)
         diffs = {row.task_id: row.patch or "" for row in predictions}
     else:
-        replies, rows, diffs = folder / "results.jsonl", read_log(folder / "results.jsonl", StoredReply), {}
-    selection, samples = Selection([replies], max_samples, max_bytes), []
-    for row in selection.choose(rows):
+        rows, prefix, diffs = read_log(folder / "results.jsonl", StoredReply), "", {}
+
+    def show(row: StoredReply) -> ShownPatch:
+        if row.task_id in diffs and not row.sample:
+            return ShownPatch(diff_lines(find_spans(read_diff(diffs[row.task_id]), {})))
+        return show_reply(tasks.shown, row, prefix)
+
+    replies, graded, ungraded = Replies(allowance.task_ids), set[str](), set[str]()
+    for row in rows:
         stage = f"round {row.round}" if row.round else "sampled" if row.sample else "greedy"
-        spans = [] if row.sample else find_spans(read_diff(diffs.get(row.task_id, "")), {})
-        samples.append(make_sample(row, _SOURCE, stage, diff_lines(spans)))
-    return RunReport(settings, rates, [], samples, selection.num_seen, {})
+        replies.add(row, _SOURCE, stage, tasks.digests.get(row.task_id), show)
+        (ungraded if row.status == "not_run" else graded).add(row.task_id)
+    return RunReport(
+        title=f"evaluation of {short_name(settings['model'])}" if "model" in settings else _SOURCE,
+        # While it is resumed with more samples, the summary is still the earlier one.
+        progress=[Progress(_SOURCE, is_finished and not graded & ungraded)],
+        settings=settings,
+        rates=rates,
+        stages=[],
+        evaluations=replies.evaluations,
+        samples=replies.samples,
+        num_samples=replies.num_seen,
+        statements=statements_of({_SOURCE: tasks.shown}, replies.samples, allowance.max_code_chars),
+    )
 
 
 def _with_results(completions: Path, results: Path) -> Iterator[StoredReply]:

@@ -16,7 +16,7 @@ _MAX_POINTS, _MAX_BINS, _MIN_BIN_SIZE = 200, 6, 10
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TestedSample:
     """The learned reward and test result of a sample that was both scored by a model and tested."""
 
     step: int
@@ -26,7 +26,7 @@ class Outcome:
 
 
 def curves(steps: Sequence[StoredStep], learned: Collection[str]) -> dict[str, Curve]:
-    """Returns each metric's curve, with long ones averaged down. `learned` names the rewards that models give."""
+    """Returns each metric's curve. `learned` names the rewards that models give."""
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for row in steps:
         metrics = dict(row.model_extra or {})
@@ -35,26 +35,28 @@ def curves(steps: Sequence[StoredStep], learned: Collection[str]) -> dict[str, C
         for name, value in metrics.items():
             if math.isfinite(value):
                 points[name].append((row.step, value))
-    return {
-        name: Curve(*([fmean(point[axis] for point in part) for part in _split(own, _MAX_POINTS)] for axis in (0, 1)))
-        for name, own in points.items()
-    }
+    return {name: curve_of(own) for name, own in points.items()}
+
+
+def curve_of(points: Sequence[tuple[int, float]]) -> Curve:
+    """The curve through these steps and values. A long one is averaged down."""
+    return Curve(*([fmean(point[axis] for point in part) for part in _split(points, _MAX_POINTS)] for axis in (0, 1)))
 
 
 def seconds_by_role(steps: Sequence[StoredStep]) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
     for row in steps:
         for name, value in (row.model_extra or {}).items():
-            if name.endswith("_seconds") and math.isfinite(value):
+            if name.endswith("_seconds") and "/" not in name and math.isfinite(value):
                 totals[name.removesuffix("_seconds")] += value
     return dict(totals)
 
 
-def calibrations(outcomes: Sequence[Outcome]) -> list[Calibration]:
-    """Bins outcomes by reward, for each half of the steps, since a reward that is being exploited drifts."""
+def calibrations(tested: Sequence[TestedSample]) -> list[Calibration]:
+    """Bins samples by reward, for each half of the steps, since a reward that is being exploited drifts."""
     found = []
-    for steps in _split(sorted({outcome.step for outcome in outcomes}), 2):
-        own = sorted((each for each in outcomes if steps[0] <= each.step <= steps[-1]), key=lambda each: each.reward)
+    for steps in _split(sorted({each.step for each in tested}), 2):
+        own = sorted((each for each in tested if steps[0] <= each.step <= steps[-1]), key=lambda each: each.reward)
         bins = [
             RewardBin(
                 fmean(each.reward for each in part),

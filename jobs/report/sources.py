@@ -1,24 +1,97 @@
 """Finds the folders that a report is asked for, here or in object storage, and reads each by its kind."""
 
 import os
+import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from repairgym.common import Bucket, InputError, is_remote
+from repairgym.common import Bucket, InputError, is_remote, stamp_of
+from repairgym.jobs.report import evaluation, training
 from repairgym.jobs.report.content import RunReport
-from repairgym.jobs.report.evaluation import read_evaluation
-from repairgym.jobs.report.training import read_training
+from repairgym.jobs.report.selection import allot
 
-_MAX_BYTES = 200 << 20
-"""The most bytes of stored samples to include. A browser cannot read a page many times larger."""
+_NEEDED = ("*", "eval/*", "eval/*/*", "stages/*/result.json", "stages/*/checkpoints/*/manifest.json")
+"""The files that a report may read. Weights are not among them."""
+_NEEDED_NAME = re.compile("|".join(re.escape(pattern).replace(r"\*", "[^/]+") for pattern in _NEEDED))
+_LEASE = ".lease"
+_PLAIN_NAMES = ("run", "out", "output", "eval", "results")
+"""A folder with such a name is shown with its parent's."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """One folder of a report."""
+
+    name: str
+    location: str
+    """As the user gave it."""
+    folder: Path
+    """The folder itself, or the local copy of one in object storage."""
+
+    def sync(self) -> dict[Path, tuple[int, int]]:
+        """Brings the copy up to date, if there is one, and returns the size and time of each file that is read."""
+        if is_remote(self.location):
+            bucket = Bucket(self.location)
+            names = {name for name in bucket.listing() if _NEEDED_NAME.fullmatch(name) and name != _LEASE}
+            for gone in set(self._files()) - {self.folder / name for name in names}:
+                gone.unlink()
+            bucket.download(self.folder, names.__contains__)
+        stamps = {}
+        for path in self._files():
+            with suppress(FileNotFoundError):
+                stamps[path] = stamp_of(path)
+        return stamps
+
+    def is_training(self) -> bool:
+        """Whether it is a training run's folder, and not an evaluation's. Raises InputError if it is neither."""
+        if self._has("recipe.yaml") and self._has(".repairgym-run", "metrics.jsonl", "summary.json"):
+            return True
+        has_replies = self._has("completions.jsonl", "results.jsonl") and self._has("settings.json", "summary.json")
+        if has_replies or self._has(".repairgym-eval", ".repairgym-rounds"):
+            return False
+        if not self.folder.exists():
+            raise InputError(f"there is no folder {self.location}")
+        inside = f"; for those inside it, give {Path(self.location, '*')}" * any(self.folder.glob("*/recipe.yaml"))
+        raise InputError(f"{self.location} is not the folder of a run or of an evaluation{inside}")
+
+    def _has(self, *any_of: str) -> bool:
+        return any((self.folder / name).is_file() for name in any_of)
+
+    def _files(self) -> list[Path]:
+        return [path for pattern in _NEEDED for path in self.folder.glob(pattern) if path.is_file()]
+
+
+@contextmanager
+def open_sources(locations: Sequence[str]) -> Iterator[list[Source]]:
+    """Names each folder by the shortest end of its path that is unique. Any copies last until the block ends."""
+    places = {_absolute(location): location for location in locations}
+    with tempfile.TemporaryDirectory(prefix="repairgym-report-") as copies:
+        yield [
+            Source(_name(place, list(places)), given, Path(tempfile.mkdtemp(dir=copies) if is_remote(place) else place))
+            for place, given in places.items()
+        ]
+
+
+def read_sources(sources: Sequence[Source], max_samples: int) -> dict[str, RunReport]:
+    """Reads folders that have been synced."""
+    runs = [source for source in sources if source.is_training()]
+    replies = [path for each in sources for path in (training if each in runs else evaluation).reply_files(each.folder)]
+    allowance = allot(replies, [run.folder / "samples.jsonl" for run in runs], len(sources), max_samples)
+    return {
+        each.name: (training.read_training if each in runs else evaluation.read_evaluation)(each.folder, allowance)
+        for each in sources
+    }
 
 
 def read_runs(locations: Sequence[str], max_samples: int) -> dict[str, RunReport]:
-    """Reads each folder, named by the shortest end of its path that is unique. They share the samples equally."""
-    places = {_absolute(location): location for location in locations}
-    limits = max_samples // len(places), _MAX_BYTES // len(places)
-    return {_name(place, list(places)): _read(location, *limits) for place, location in places.items()}
+    """Reads each folder once. Together they give at most `max_samples` samples."""
+    with open_sources(locations) as sources:
+        for source in sources:
+            source.sync()
+        return read_sources(sources, max_samples)
 
 
 def _absolute(location: str) -> str:
@@ -27,28 +100,6 @@ def _absolute(location: str) -> str:
 
 def _name(place: str, places: Sequence[str]) -> str:
     parts, others = place.split("/"), [other.split("/") for other in places if other != place]
-    size = next(size for size in range(1, len(parts) + 2) if all(other[-size:] != parts[-size:] for other in others))
+    sizes = range(2 if parts[-1] in _PLAIN_NAMES else 1, len(parts) + 2)
+    size = next(size for size in sizes if all(other[-size:] != parts[-size:] for other in others))
     return "/".join(parts[-size:])
-
-
-def _read(location: str, max_samples: int, max_bytes: int) -> RunReport:
-    with tempfile.TemporaryDirectory(prefix="repairgym-report-") as copy:
-        folder = Path(copy) if is_remote(location) else Path(location).expanduser()
-        if is_remote(location):
-            Bucket(location).download(folder, _is_needed)
-        if _has(folder, "recipe.yaml") and _has(folder, ".repairgym-run", "metrics.jsonl", "summary.json"):
-            return read_training(folder, max_samples, max_bytes)
-        if _has(folder, "completions.jsonl", "results.jsonl") and _has(folder, "settings.json", "summary.json"):
-            return read_evaluation(folder, max_samples, max_bytes)
-    if not folder.exists() and not is_remote(location):
-        raise InputError(f"there is no folder {location}")
-    inside = "" if not any(folder.glob("*/recipe.yaml")) else f"; for those inside it, give {Path(location, '*')}"
-    raise InputError(f"{location} is not the folder of a run or of an evaluation{inside}")
-
-
-def _has(folder: Path, *any_of: str) -> bool:
-    return any((folder / name).is_file() for name in any_of)
-
-
-def _is_needed(name: str) -> bool:
-    return "/" not in name or name.startswith("eval/") or name.endswith("/result.json")

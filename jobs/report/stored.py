@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, ValidationError
 
 from repairgym.common import InputError, as_input_error
 from repairgym.common.schema import validating
 from repairgym.common.yaml_text import parse_yaml
-from repairgym.rewards import Credit
+from repairgym.rewards import AUDITED_KINDS, Credit
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _BLOCK_BYTES = 1 << 20
@@ -51,6 +51,12 @@ class StoredMessage(_Stored):
     content: str
 
 
+class StoredRow(_Versioned):
+    """A row about one task."""
+
+    task_id: str
+
+
 class StoredEpisode(_Versioned):
     """The fields that an agent's sample or reply has beside its diff."""
 
@@ -81,6 +87,8 @@ class StoredReply(StoredEpisode, StoredVerdict):
     feedback: str | None = None
     sample: int = 0
     round: int | None = None
+    draft: dict[str, str] | None = None
+    """After the first round, the files that the editor was given."""
 
 
 class StoredTask(BaseModel, extra="allow"):
@@ -95,6 +103,12 @@ class StoredStep(_Versioned, extra="allow", allow_inf_nan=True):
     __pydantic_extra__: dict[str, float]
     stage: str
     step: int
+
+
+class StoredState(_Versioned):
+    """A stage's result.json, or the manifest of its checkpoint."""
+
+    parted_at_step: int | None = None
 
 
 class StoredEstimate(_Stored):
@@ -154,15 +168,39 @@ class StoredReward(_Stored):
     kind: str
     name: str | None = None
 
+    @property
+    def label(self) -> str:
+        return self.name or self.kind
+
+
+class StoredAudit(_Stored):
+    """A stage's `audit` section."""
+
+    window: int = Field(default=64, ge=1)
+
 
 class StoredStage(StoredReward):
     """A stage of a recipe. Like a reward, it has a kind and may have a name."""
 
     rewards: list[StoredReward] = []
+    steps: int | None = None
+    epochs: float | None = None
+    group_size: int = Field(default=1, ge=1)
+    audit: StoredAudit = StoredAudit()
+
+    @property
+    def learned(self) -> list[str]:
+        """The names of the rewards that models give."""
+        return [reward.label for reward in self.rewards if reward.kind in AUDITED_KINDS]
+
+    @property
+    def planned_steps(self) -> int | None:
+        """Its number of steps, if the recipe fixes it. A supervised stage's `epochs` may end it sooner."""
+        return self.steps if self.rewards or self.epochs is None else None
 
 
 class StoredEnv(_Stored):
-    """A recipe's `env` section."""
+    """A recipe's `env` section, or the same fields of an evaluation's settings."""
 
     reply_prefix: str = ""
 
@@ -170,6 +208,7 @@ class StoredEnv(_Stored):
 class StoredRecipe(_Versioned):
     """A run's recipe.yaml."""
 
+    model: str | None = None
     env: StoredEnv = StoredEnv()
     stages: list[StoredStage]
 
@@ -188,12 +227,22 @@ def read_log(path: Path, kind: type[_Model]) -> Iterator[_Model]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                fields = json.loads(line)
-            except ValueError as error:
-                if line.endswith(b"\n") and line.strip():
-                    raise InputError(f"{path}, line {number}: not valid JSON: {error}") from None
-            else:
-                yield validated(fields, kind, f"{path}, line {number}")
+                row: _Model | None = kind.model_validate_json(line)
+            except ValidationError:
+                row = _read_line(line, kind, f"{path}, line {number}")
+            if row is not None:
+                yield row
+
+
+def _read_line(line: bytes, kind: type[_Model], place: str) -> _Model | None:
+    """Reads a line that pydantic's faster parser refused, as it does for a lone surrogate, or says what is wrong."""
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        if line.endswith(b"\n") and line.strip():
+            raise InputError(f"{place}: not valid JSON: {error}") from None
+        return None
+    return validated(fields, kind, place)
 
 
 def count_lines(path: Path) -> int:
@@ -204,19 +253,3 @@ def count_lines(path: Path) -> int:
 def validated(fields: Any, kind: type[_Model], place: str) -> _Model:
     with validating(place):
         return kind.model_validate(fields)
-
-
-def read_settings(path: Path) -> dict[str, str]:
-    """Reads settings under the dotted keys that override them, so that runs can be compared."""
-    stored = read_document(path, StoredSettings).model_extra or {}
-    return {key: value for key, value in _flattened(stored) if key != "run_dir"}
-
-
-def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in section.items():
-        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-            value = {item.get("name") or item.get("kind"): item for item in value}
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, default=str)

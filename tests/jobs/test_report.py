@@ -1,72 +1,24 @@
-"""`repairgym report`: what it reads from folders, and the page in a real browser."""
+"""`repairgym report`: what it reads from folders. The page itself is tested in `test_report_page.py`."""
 
 import json
-import shutil
-from contextlib import closing
+import socket
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
 
-from repairgym.actors.scorer.worker import Scorer
 from repairgym.common.rows import write_rows
-from repairgym.jobs.recipes.loading import load_recipe
-from repairgym.jobs.report.diffs import credited_diff
-from repairgym.jobs.report.page import write_page
+from repairgym.jobs.report.diffs import credited_diff, show_patch
+from repairgym.jobs.report.settings import read_settings
 from repairgym.jobs.report.sources import read_runs
+from repairgym.jobs.report.stored import StoredReply
 from repairgym.jobs.store.folders import write_json
-from repairgym.jobs.store.run_folder import RunFolder
-from repairgym.jobs.store.run_log import RunLog
-from repairgym.rewards.attempt import Attempt, Credit
+from repairgym.rewards.attempt import Credit
 from repairgym.rewards.placement import spread
-from repairgym.rewards.registry import LearnedReward
-from repairgym.tasks import verdict
-from repairgym.tasks.replies import read_reply, write_reply
-from repairgym.tasks.sources import save_tasks
-from support import asserts_task, group_of, read_lines, run_command
-
-MARKUP = "</script><img src=x onerror=\"document.title='run'\"><b>bold</b><!-- {{ 6 * 7 }} &amp; \ud83d"
-SHOWN = MARKUP[:-2]
-TASK = asserts_task("a = 1\nb = 2\nc = 3\n", "assert a == 5").model_copy(update={"description": f"Say {SHOWN}"})
-FIX = {"main.py": "a = 5\nb = 2\nc = 4\n"}
-BROWSER_FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
-
-
-def attempt_of(text, status="passed", message=""):
-    judged = verdict.Verdict.of([verdict.TestResult("0", status, message=message)])
-    return Attempt(TASK, text, read_reply(text, TASK.shown), judged)
-
-
-def make_run(path, num_steps=12, overrides=()):
-    """As the scorer and the log write it. Each step has a repair that passes, and one with markup that fails."""
-    recipe = load_recipe("boostapr-micro", ["logging.tensorboard=false", *overrides])
-    folder, reward, scorer = RunFolder(path), LearnedReward(sequence="any", weight=2), Scorer()
-    attempts = (attempt_of(write_reply(TASK.files, FIX, "edits")), attempt_of(f"```\n{MARKUP}\n```", "failed", MARKUP))
-    scorer._rewards[reward] = lambda _: [spread(attempts[0], [0.5, -0.125]), -1.0]
-    action_ids = [tuple(range(len(attempt.text))) for attempt in attempts]
-    ends = tuple(tuple(range(1, len(attempt.text) + 1)) for attempt in attempts)
-    _, summary, reports = scorer.score(group_of(attempts, action_ids, ends), [reward])
-    with folder.locked(), closing(RunLog(folder, recipe)) as log:
-        folder.adopt(recipe, [])
-        save_tasks(folder.training_tasks, [TASK])
-        for step in range(1, num_steps + 1):
-            metrics = {"step_seconds": 2.0, "rollout_seconds": 0.5, "kl": float("nan")}
-            log.step("ppo", step, metrics, [summary], [(TASK.id, report) for report in reports])
-    return path
-
-
-def finish(path):
-    save_tasks(path / "eval/tasks.jsonl", [TASK])
-    reply = {"task_id": "t", "completion": "```\na = 5\n```", "status": "passed", "feedback": f"Try {MARKUP}"}
-    write_rows(path / "eval/ppo.jsonl", [reply])
-    score = {"pass_at_1": 0.5, "interval": [0.25, 0.75], "num_tasks": 12}
-    gain = {"over": "sft", "value": 0.1, "interval": [-0.05, 0.25]}
-    result = {"name": "ppo", **score, "gain": gain, "benchmarks": {"quixbugs": score | {"pass_at_1": 0.375}}}
-    write_json(path / "stages/ppo/result.json", result)
-    write_json(path / "summary.json", {"stages": [result]})
-    return path
+from repairgym.tasks.replies import write_reply
+from repairgym.tasks.task import Task
+from report_cases import FIX, TASK, UNFIT, attempt_of, evaluate, make_audited_run, make_run, numbered_tasks, rewrite
+from support import asserts_task, read_lines, run_command
 
 
 def read(path, max_samples=1000):
@@ -118,6 +70,86 @@ def test_a_long_run_keeps_whole_groups_from_all_its_length_and_its_figures_use_e
     assert (worst.reward, worst.pass_rate.value, best.reward, best.pass_rate.value) == pytest.approx((-2, 0, 0.75, 1))
 
 
+def test_an_evaluation_that_is_resumed_with_more_samples_is_unfinished(tmp_path):
+    write_json(tmp_path / "summary.json", {"model": "m", "pass_at_1": 1, "interval": [0.2, 1]})
+    write_rows(tmp_path / "results.jsonl", [{"task_id": "t", "status": "passed"}])
+    for num_replies, is_finished in [(1, True), (2, False)]:
+        write_rows(tmp_path / "completions.jsonl", [{"task_id": "t", "sample": n} for n in range(num_replies)])
+        assert [stage.is_finished for stage in read(tmp_path).progress] == [is_finished]
+
+
+def test_the_replies_of_a_stage_that_is_being_run_again_are_left_out(tmp_path):
+    folder = make_run(tmp_path / "a", 0)
+    for stage in ("base", "sft"):
+        evaluate(folder, stage, numbered_tasks(2), {0})
+    (folder / "stages/sft/result.json").unlink()
+    assert [each.stage for each in read(folder).evaluations] == ["base"]
+
+
+def test_training_samples_take_the_room_that_evaluated_replies_leave(tmp_path):
+    folder = make_run(tmp_path / "a", 50)
+    evaluate(folder, "base", numbered_tasks(6), {0})
+    sources = [sample.source for sample in read(folder, max_samples=26).samples]
+    assert (sources.count("held-out"), sources.count("training")) == (6, 20)
+
+
+@pytest.mark.parametrize(
+    ("files", "status", "headings", "unmatched"),
+    [
+        ({}, "passed", ["big.py, as written"], None),
+        ({}, "not_run", ["big.py, as written"], None),
+        ({}, "patch_error", ["big.py, as written, not applied"], ["big.py"]),
+        ({"big.py": "pass\n" * 89 + "x = 1\n"}, "passed", ["big.py:87"], None),
+    ],
+)
+def test_lines_are_not_numbered_by_their_place_in_an_excerpt(files, status, headings, unmatched):
+    fields = {"repository": {"path": "project"}, "tests": {"kind": "command", "command": "true"}}
+    task = Task(id="t", files=files, context={"big.py": "[... line 90 ...]\nx = 1\n"}, **fields)
+    reply = "big.py\n<<<<<<< SEARCH\nx = 1\n=======\nx = 2\n>>>>>>> REPLACE"
+    shown = show_patch(task, StoredReply(task_id="t", completion=reply, status=status))
+    assert ([line.text for line in shown.lines if line.sign == "@"], shown.unmatched) == (headings, unmatched)
+
+
+def test_a_patch_that_was_never_tested_is_still_known_not_to_apply_and_keeps_its_credit():
+    shown = show_patch(TASK, StoredReply(task_id="t", completion=UNFIT), credits=spread(attempt_of(UNFIT), [-0.5]))
+    assert shown.problem == "main.py: change 1 does not match the file"
+    assert [(line.sign, line.reward) for line in shown.lines] == [("@", None), (" ", None), ("-", -0.5), ("+", -0.5)]
+
+
+def test_a_slip_that_training_corrects_is_not_drawn_as_applied_where_it_was_refused():
+    reply = "<<<<<<< SEARCH\n  a = 1\n=======\n  a = 5\n>>>>>>> REPLACE"
+    corrected, refused = (
+        show_patch(TASK, StoredReply(task_id="t", completion=reply, status=each)) for each in ("passed", "patch_error")
+    )
+    assert (corrected.lines[0].text, refused.lines) == ("main.py:1", [])
+    assert "indentation is off" in refused.problem
+
+
+def test_sections_without_names_keep_their_own_settings(tmp_path):
+    write_json(path := tmp_path / "settings.json", {"train": [{"source": "a", "weight": w} for w in (1, 2)]})
+    assert [value for key, value in read_settings(path).items() if key.endswith("weight")] == ["1", "2"]
+
+
+def test_a_metric_that_only_ends_in_seconds_is_no_role(tmp_path):
+    folder = make_run(tmp_path / "a", 1)
+    rewrite(folder / "metrics.jsonl", lambda row: row | {"ending/max_seconds": 0.5})
+    assert list(read(folder).stages[0].seconds) == ["step", "rollout"]
+
+
+def test_a_run_without_the_audits_metrics_is_drawn_from_its_stored_samples_alike(tmp_path):
+    folder = make_audited_run(tmp_path / "a", is_exploited=True)
+    logged = read(folder).stages[0].audit
+    added = ("audit_reward", "audit_scale", "audit_limit")
+    rewrite(folder / "metrics.jsonl", lambda row: {name: value for name, value in row.items() if name not in added})
+    audit = read(folder).stages[0].audit
+    assert audit.tested.reward.values == pytest.approx(logged.tested.reward.values)
+    assert (audit.tested.scale, audit.gap) == pytest.approx((logged.tested.scale, logged.gap))
+    assert audit.diverged_at_step == logged.diverged_at_step is not None
+    assert read_lines(folder / "metrics.jsonl")[-1]["reward/learned"] != pytest.approx(audit.tested.reward.values[-1])
+    (folder / "samples.jsonl").unlink()
+    assert read(folder).stages[0].audit.tested is None
+
+
 def test_an_evaluation_pairs_each_reply_with_its_result(tmp_path):
     write_json(tmp_path / "settings.json", {"model": "m"})
     replies = [{"task_id": "t", "sample": number, "completion": f"reply {number}"} for number in (1, 0)]
@@ -142,6 +174,9 @@ def test_an_evaluation_pairs_each_reply_with_its_result(tmp_path):
         (None, "", ["absent"], "there is no folder absent"),
         (None, "", ["runs"], "for those inside it, give runs/*"),
         (None, "", ["runs/a", "--out", "runs/a/samples.jsonl"], "would overwrite"),
+        pytest.param(None, "", ["runs/a", "--watch", "--out", "a.html"], "takes no --out", marks=pytest.mark.slow),
+        pytest.param(None, "", ["runs/a", "--port", "0"], "--port needs --watch", marks=pytest.mark.slow),
+        pytest.param(None, "", ["absent", "--watch", "--port", "0"], "there is no folder", marks=pytest.mark.slow),
         ("samples.jsonl", "{\n{}\n", ["runs/a"], "samples.jsonl, line 1: not valid JSON"),
         ("metrics.jsonl", json.dumps({"version": 2, "stage": "ppo", "step": 1}), ["runs/a"], "line 1: version"),
         ("recipe.yaml", yaml.safe_dump({"stages": 3}), ["runs/a"], "recipe.yaml: stages"),
@@ -156,118 +191,9 @@ def test_bad_input_is_named(tmp_path, file, text, arguments, message):
     assert message in result.stderr
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("put chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=BROWSER_FLAGS.split())
-
-
-@pytest.fixture
-def visit(browser):
-    """Fails the test if the page has an error, or asks for anything but itself."""
-    troubles = []
-    with browser.new_context(offline=True) as context:
-        page = context.new_page()
-        page.on("pageerror", troubles.append)
-        page.on("console", lambda message: troubles.append(message.text))
-        page.on("request", lambda request: request.is_navigation_request() or troubles.append(request.url))
-
-        def go(path: Path):
-            page.goto(path.as_uri())
-            page.wait_for_selector("section")
-            return page
-
-        yield go
-    assert troubles == []
-
-
-@pytest.fixture(scope="module")
-def two_runs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("report")
-    finish(make_run(folder / "<i>first/run"))
-    make_run(folder / "second/run", 3, ["stages.ppo.lr=0.5", f"env.system_prompt='{SHOWN[:40]}'"])
-    result = run_command("report", "<i>first/run", "second/run/", cwd=folder)
-    assert result.stderr == "Wrote report.html, with 31 samples\n"
-    return folder / "report.html"
-
-
 @pytest.mark.slow
-def test_the_page_shows_rates_curves_time_and_what_differs(visit, two_runs):
-    page = visit(two_runs)
-    held_out, benchmark = page.locator("#pass-rates tbody tr").all()
-    expect(held_out).to_contain_text("50.0%25.0% to 75.0%12+10.0 (\u22125.0 to +25.0) over sft")
-    expect(benchmark).to_contain_text("37.5%")
-    scale, interval = (held_out.locator(part).bounding_box() for part in (".scale", ".range"))
-    assert interval["x"] - scale["x"] == pytest.approx(scale["width"] / 4, abs=1)
-    rewards = page.locator("#curves figure", has=page.get_by_text("reward", exact=True))
-    expect(rewards.locator("polyline")).to_have_count(2)
-    page.get_by_label("second/run · ppo", exact=True).uncheck()
-    rewards.locator("svg").hover()
-    expect(rewards.locator(".readout > *")).to_contain_text(["<i>first/run · ppo: -0.625 at "])
-    expect(rewards.locator("polyline")).to_have_count(1)
-    page.get_by_label("every metric").check()
-    expect(page.locator("#curves figcaption", has_text="well_formed")).to_be_visible()
-    expect(page.locator("#learned-reward figure")).to_have_count(4)
-    expect(page.locator("#time-by-role tbody tr")).to_contain_text(["1224 s6.0 s", "3, unfinished6.0 s1.5 s"])
-    expect(page.locator("#settings > div tbody td:first-child")).to_have_text(["env.system_prompt", "stages.ppo.lr"])
-
-
-@pytest.mark.slow
-def test_markup_stays_text(visit, two_runs):
-    page = visit(two_runs)
-    failing = page.locator("article").nth(1)
-    for part in (".added code", ".tests pre", ".statement", "details pre"):
-        expect(failing.locator(part)).to_contain_text(SHOWN)
-    page.get_by_label("From").select_option("held-out")
-    expect(page.locator(".feedback")).to_contain_text(f"Try {SHOWN}")
-    assert page.locator("img").count() == page.locator("b", has_text="bold").count() == 0
-    assert page.title() == "<i>first/run, second/run · RepairGym"
-
-
-@pytest.mark.slow
-def test_samples_are_coloured_by_credit_filtered_and_paged(visit, two_runs):
-    page = visit(two_runs)
-    cards, place = page.locator("article"), page.locator("output")
-    expect(cards.first.locator(".credit")).to_have_text(["reward +1.00", "reward \u22120.25"])
-    expect(cards.first.locator(".tests")).to_contain_text("passedassert a == 5")
-    shades = cards.first.locator(".added").evaluate_all("all => all.map(e => getComputedStyle(e).backgroundColor)")
-    (red, _, blue, opacity), (next_red, _, next_blue, next_opacity) = (
-        map(float, shade.removeprefix("color(srgb").strip(")").replace("/", "").split()) for shade in shades
-    )
-    assert (blue > red, next_red > next_blue, opacity > next_opacity) == (True, True, True)
-    page.get_by_label("Status").select_option("failed")
-    expect(place).to_have_text("of 2, with 15 samples")
-    page.get_by_role("button", name="Next").click()
-    expect(cards).to_have_count(5)
-    page.get_by_label("Status").select_option("any")
-    page.get_by_label("Order").select_option("lowest reward")
-    expect(cards.first.locator(".head")).to_contain_text("learned \u22122.00")
-    page.get_by_label("Search").fill("ONERROR")
-    expect(place).to_have_text("of 2, with 16 samples")
-    page.get_by_label("with line credit").check()
-    expect(cards).to_have_count(0)
-
-
-@pytest.mark.slow
-def test_the_page_says_what_it_lacks(visit, tmp_path):
-    folders = [str(make_run(tmp_path / "long")), str(make_run(tmp_path / "just-begun", 0))]
-    write_page(read_runs(folders, max_samples=12), tmp_path / "report.html")
-    page = visit(tmp_path / "report.html")
-    expect(page.locator("#samples .note")).to_contain_text("holds 6 of the 24")
-    expect(page.locator("#pass-rates")).to_contain_text("Nothing has been evaluated yet")
-
-
-@pytest.mark.slow
-def test_an_agents_episode_is_shown_turn_by_turn(visit, tmp_path):
-    run = make_run(tmp_path / "run", 1)
-    said = [("assistant", "<view>main.py</view>"), ("user", MARKUP), ("assistant", "<submit></submit>")]
-    episode = {"ending": "done", "turn_credits": [[0, 0], [0.5, -0.25]]}
-    episode["transcript"] = [{"role": role, "content": content} for role, content in said]
-    rows = read_lines(run / "samples.jsonl")
-    write_rows(run / "samples.jsonl", [rows[0] | episode])
-    assert run_command("report", "run", cwd=tmp_path).returncode == 0
-    page = visit(tmp_path / "report.html")
-    expect(page.locator(".turn h4")).to_have_text(["Turn 1", "Turn 2 · reward +0.50 · bonus \u22120.25"])
-    expect(page.locator(".turn .observation")).to_contain_text(SHOWN)
+def test_watch_names_a_port_that_is_taken(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = run_command("report", tmp_path, "--watch", "--port", taken.getsockname()[1])
+    assert result.returncode == 2
+    assert "Address already in use; choose another --port" in result.stderr

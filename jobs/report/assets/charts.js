@@ -1,9 +1,9 @@
-const WIDTH = 380, HEIGHT = 200, LEFT = 46, TOP = 10, BOTTOM = HEIGHT - 34;
+const WIDTH = 380, HEIGHT = 200, TOP = 10, BOTTOM = HEIGHT - 37, LETTER_WIDTH = 7.7;
 
 /** Maps the values' range to pixels, with round ticks. */
 function axis(values, start, end, leastGap = 0) {
   let [low, high] = [Math.min(...values), Math.max(...values)];
-  if (high - low <= 1e-9 * Math.abs(high)) [low, high] = [low - (Math.abs(low) || 1), high + (Math.abs(high) || 1)];
+  if (high - low <= 1e-9 * Math.abs(high)) [low, high] = [low - Math.abs(low), high + (Math.abs(high) || 1)];
   const unit = 10 ** Math.floor(Math.log10((high - low) / 5));
   const gap = Math.max(unit * [1, 2, 5, 10].find((factor) => factor * unit >= (high - low) / 5), leastGap);
   const [first, last] = [Math.floor(low / gap + 1e-9), Math.ceil(high / gap - 1e-9)];
@@ -11,27 +11,43 @@ function axis(values, start, end, leastGap = 0) {
   return { ticks, at: (value) => start + ((value / gap - first) / (last - first)) * (end - start) };
 }
 
+const widthOf = (labels) => LETTER_WIDTH * Math.max(...labels.map((label) => label.length + label.endsWith("%") / 2));
+
+/** Exact labels for round ticks, with an exponent where that is much shorter. */
+function tickLabels(ticks) {
+  const [plain, short] = [ticks.map(String), ticks.map((value) => (value ? value.toExponential().replace("+", "") : "0"))];
+  return widthOf(plain) > Math.max(widthOf(short), 6 * LETTER_WIDTH) || plain.join().includes("e") ? short : plain;
+}
+
+/** Rounds evenly spaced values to as few digits as keep them well apart. */
+function roundedLabels(values) {
+  const unit = 10 ** Math.floor(Math.log10(Math.abs(values[1] - values[0]) / 5));
+  return tickLabels(values.map((value) => Number((Math.round(value / unit) * unit).toPrecision(12))));
+}
+
 /**
- * A line has `label`, `colour`, `xs` and `ys`, and may have `intervals`.
- * One that `isRate` is drawn from 0% to 100%: on the right, if others use the left.
+ * A line has `label`, `colour`, `xs` and `ys`. It may have a `dash` pattern, `intervals`, and a way to `say` a value.
+ * A chart that `isRate` spans at least 0% to 100%. `onTheRight` converts its values for a second axis.
  */
-function chart(title, xLabel, lines) {
-  const plain = lines.filter((line) => !line.isRate);
-  const hasBoth = plain.length > 0 && plain.length < lines.length;
-  const right = WIDTH - (hasBoth ? 40 : 14);
-  const x = axis(lines.flatMap((line) => line.xs), LEFT, right, xLabel === "step" ? 1 : 0);
-  const rates = { ...axis([0, 1], BOTTOM, TOP), say: (value) => `${Math.round(100 * value)}%` };
-  const left = plain.length ? { ...axis(plain.flatMap((line) => line.ys), BOTTOM, TOP), say: String } : rates;
-  const text = (across, down, anchor, content) => element("text", { x: across, y: down, "text-anchor": anchor }, content);
-  const tick = (value) => (left.say(value).length > 6 ? brief(value) : left.say(value));
+function chart(title, xLabel, lines, { isRate = false, onTheRight = null } = {}) {
+  const y = axis([...lines.flatMap((line) => line.ys), ...(isRate ? [0, 1] : [])], BOTTOM, TOP);
+  const leftLabels = isRate ? y.ticks.map((value) => (value < 0 || value > 1 ? "" : `${Math.round(100 * value)}%`)) : tickLabels(y.ticks);
+  const rightLabels = onTheRight ? roundedLabels(y.ticks.map(onTheRight)) : [""];
+  const xAxis = (start, end) => axis(lines.flatMap((line) => line.xs), start, end, xLabel === "step" ? 1 : 0);
+  const xLabels = tickLabels(xAxis(0, 1).ticks);
+  const margin = (labels) => Math.max(widthOf(labels) + 8, widthOf(xLabels) / 2 + 2);
+  const [left, right] = [margin(leftLabels), WIDTH - margin(rightLabels)];
+  const x = xAxis(left, right);
+  const stride = Math.ceil((widthOf(xLabels) + 6) / (x.at(x.ticks[1]) - left));
+  const text = (name, across, down, anchor, content) => content && element(name, { x: across, y: down, "text-anchor": anchor }, content);
   const frame = [
-    left.ticks.map((value) => element("line.rule", { x1: LEFT, x2: right, y1: left.at(value), y2: left.at(value) })),
-    left.ticks.map((value) => text(LEFT - 6, left.at(value) + 4, "end", tick(value))),
-    hasBoth && rates.ticks.map((value) => text(right + 6, rates.at(value) + 4, "start", rates.say(value))),
-    x.ticks.map((value) => text(x.at(value), BOTTOM + 16, "middle", value)),
-    text((LEFT + right) / 2, HEIGHT - 3, "middle", xLabel),
+    y.ticks.map((value) => element("line.rule", { x1: left, x2: right, y1: y.at(value), y2: y.at(value) })),
+    leftLabels.map((label, index) => text("text.left", left - 6, y.at(y.ticks[index]) + 4, "end", label)),
+    rightLabels.map((label, index) => text("text.right", right + 6, y.at(y.ticks[index]) + 4, "start", label)),
+    xLabels.map((label, index) => index % stride === 0 && text("text.below", x.at(x.ticks[index]), BOTTOM + 17, "middle", label)),
+    text("text", (left + right) / 2, HEIGHT - 5, "middle", xLabel),
   ];
-  const drawn = lines.map((line) => drawLine(line, x, line.isRate ? rates : left));
+  const drawn = lines.map((line) => drawLine(line, x, y));
   const readout = element("div.readout", {});
   const cursor = element("line.cursor", { y1: TOP, y2: BOTTOM, x1: -1, x2: -1 });
   const onmousemove = (event) => {
@@ -39,7 +55,8 @@ function chart(title, xLabel, lines) {
     const across = ((event.clientX - box.left) / box.width) * WIDTH;
     for (const end of ["x1", "x2"]) cursor.setAttribute(end, across);
     readout.classList.toggle("left", across > WIDTH / 2);
-    readout.replaceChildren(...lines.map((line) => nearestPoint(line, (value) => Math.abs(x.at(value) - across))));
+    const distance = (value) => Math.abs(x.at(value) - across);
+    readout.replaceChildren(...lines.map((line) => nearestPoint(line, distance, line.say ?? (isRate ? percent : brief))));
   };
   const attributes = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title, onmousemove };
   const picture = element("svg", attributes, frame, drawn, cursor);
@@ -60,17 +77,22 @@ function drawLine(line, x, y) {
   return element(
     "g",
     { stroke: line.colour, fill: line.colour },
-    element("polyline", { points: points.join(" ") }),
+    element("polyline", { points: points.join(" "), "stroke-dasharray": line.dash ?? "none" }),
     line.intervals?.map(whisker),
     points.length <= 12 && points.map(([cx, cy]) => element("circle", { cx, cy, r: 2 })),
   );
 }
 
-function nearestPoint(line, distance) {
+function nearestPoint(line, distance, say) {
   const distances = line.xs.map(distance);
   const index = distances.indexOf(Math.min(...distances));
-  const value = (line.isRate ? percent : brief)(line.ys[index]);
-  return key(line.colour, `${line.label}: ${value} at ${brief(line.xs[index])}`);
+  return lineKey(line, `${line.label}: ${say(line.ys[index])} at ${brief(line.xs[index])}`);
+}
+
+/** A piece of a line, in its colour and dash pattern, before some text. */
+function lineKey({ colour: stroke, dash = "none" }, text) {
+  const piece = element("line", { x1: 0, x2: 24, y1: 5, y2: 5, stroke, "stroke-dasharray": dash });
+  return element("span.key", {}, element("svg", { width: 24, height: 10, "aria-hidden": true }, piece), text);
 }
 
 /** A rate and its interval, on a scale from 0% to 100%. */

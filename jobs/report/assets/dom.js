@@ -1,7 +1,6 @@
 // Every string reaches the page through `element`, as a text node or an attribute. None is ever parsed as markup.
 
 const SVG_TAGS = new Set(["svg", "g", "line", "polyline", "circle", "text"]);
-const COLOURS = ["#2f6fdd", "#e0761b", "#1e9e6a", "#c2409a", "#7d5bd6", "#12a2b8", "#b08a00", "#d6453d", "#7a8594"];
 
 /** `name` is a tag with any classes, as in "td.number". */
 function element(name, attributes, ...children) {
@@ -20,7 +19,7 @@ function element(name, attributes, ...children) {
 
 function section(title, note, ...body) {
   const id = title.toLowerCase().replaceAll(" ", "-");
-  return element("section", { id }, element("h2", {}, title), element("p.note", {}, note), body);
+  return element("section", { id, "data-place": id }, element("h2", {}, title), element("p.note", {}, note), body);
 }
 
 function table(headings, rows) {
@@ -35,11 +34,11 @@ function checkbox(label, checked, change) {
   return element("label", {}, element("input", { type: "checkbox", checked, onchange }), label);
 }
 
-const colour = (index) => COLOURS[index % COLOURS.length];
 const key = (shade, label) => element("span.key", {}, element("i", { style: `background: ${shade}` }), label);
 const distinct = (items) => [...new Set(items)];
 const total = (numbers) => numbers.reduce((sum, each) => sum + each, 0);
 const count = (value) => value.toLocaleString("en");
+const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (value) => `${(100 * value).toFixed(1)}%`;
 const signed = (value, digits) => (value < 0 ? "−" : "+") + Math.abs(value).toFixed(digits);
 
@@ -52,11 +51,4 @@ function brief(value) {
 function duration(seconds) {
   if (seconds < 100) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
   return seconds < 6000 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
-}
-
-/** Every stage that took steps, named with its run where there are several. */
-function stagesOf(runs) {
-  return runs.flatMap((run) =>
-    run.stages.map((stage) => ({ ...stage, label: runs.length > 1 ? `${run.name} · ${stage.name}` : stage.name })),
-  );
 }

@@ -1,5 +1,25 @@
+/** Each run with all its stages, and how far it has come. */
+function progressView(runs) {
+  const stageView = ({ name, is_finished, step, num_steps }) => {
+    const state = step ? `step ${count(step)}${num_steps ? ` of ${count(num_steps)}` : ""}` : "not finished";
+    return is_finished ? element("li.done", {}, name) : element("li", {}, `${name}: ${state}`);
+  };
+  const runView = (run) =>
+    element(
+      run.isFinished ? "div.run" : "div.run.warning",
+      {},
+      element("b", {}, runs.length > 1 ? key(run.colour, run.name) : run.name),
+      element(run.isFinished ? "span.badge.good" : "span.badge.caution", {}, run.isFinished ? "Finished" : "Unfinished"),
+      element("span", {}, run.title),
+      element("ol", {}, run.progress.map(stageView)),
+      !run.isFinished && element("p", {}, "It is still running or was stopped. The figures below are those that it has so far."),
+    );
+  return element("div.progress", {}, runs.map(runView));
+}
+
 function ratesSection(runs) {
-  const rates = runs.flatMap((run, index) => run.rates.map((rate) => ({ ...rate, run: run.name, index })));
+  const evaluations = evaluationsOf(runs);
+  const rates = runs.flatMap((run) => run.rates.map((rate) => ({ ...rate, run, changes: changesLink(evaluations, run, rate) })));
   const tables = distinct(rates.map((rate) => rate.tasks)).map((tasks) => {
     const own = rates.filter((rate) => rate.tasks === tasks);
     const rows = distinct(own.map((rate) => rate.stage)).flatMap((stage) =>
@@ -7,7 +27,8 @@ function ratesSection(runs) {
     );
     const scale = element("div.ends", {}, element("span", {}, "0%"), element("span", {}, "100%"));
     const gain = own.some((rate) => rate.gain) && "Gain in points";
-    const headings = ["Stage", ...(runs.length > 1 ? ["Run"] : []), scale, "Rate", "95% interval", "Tasks", gain];
+    const changes = own.some((rate) => rate.changes) && "Tasks changed";
+    const headings = ["Stage", ...(runs.length > 1 ? ["Run"] : []), scale, "Rate", "95% interval", "Tasks", gain, changes];
     return [element("h3", {}, tasks), table(headings, rows)];
   });
   const note = "Greedy pass@1, unless a row says otherwise. A gain is measured on the same tasks, with its 95% interval.";
@@ -16,55 +37,29 @@ function ratesSection(runs) {
 
 function rateRow(rate, place, showsRun) {
   const points = (value) => signed(100 * value, 1);
-  const { gain } = rate;
+  const { gain, run } = rate;
   return [
     place === 0 && element("b", {}, rate.stage),
-    ...(showsRun ? [key(colour(rate.index), rate.run)] : []),
-    element("td.wide", {}, intervalBar(rate, colour(rate.index))),
+    ...(showsRun ? [key(run.colour, run.name)] : []),
+    element("td.wide", {}, intervalBar(rate, run.lookOf(rate.stage).colour)),
     element("b", {}, percent(rate.value)),
     rate.interval.map(percent).join(" to "),
     rate.num_tasks && count(rate.num_tasks),
     gain && `${points(gain.value)} (${gain.interval.map(points).join(" to ")}) over ${gain.over}`,
+    rate.changes,
   ];
-}
-
-function learnedSection(runs) {
-  const stages = stagesOf(runs).filter(({ curves }) => curves.learned_reward && curves.pass_rate);
-  const cards = stages.flatMap(({ label, curves, calibrations }) => {
-    const overSteps = [
-      { label: "learned reward", colour: colour(1), ...pointsOf(curves.learned_reward, true) },
-      { label: "pass rate", colour: colour(0), ...pointsOf(curves.pass_rate, true), isRate: true },
-    ];
-    const byReward = calibrations.map(({ first_step, last_step, bins }, index) => ({
-      label: `steps ${first_step} to ${last_step}`,
-      colour: colour(index ? 4 : 8),
-      xs: bins.map((bin) => bin.reward),
-      ys: bins.map((bin) => bin.pass_rate.value),
-      intervals: bins.map((bin) => [bin.pass_rate.low, bin.pass_rate.high]),
-      isRate: true,
-    }));
-    const keyed = (title, xLabel, lines) => {
-      const figure = chart(`${label}: ${title}`, xLabel, lines);
-      figure.append(element("div.keys", {}, lines.map((line) => key(line.colour, line.label))));
-      return figure;
-    };
-    return [keyed("smoothed", "step", overSteps), byReward.length > 0 && keyed("pass rate", "learned reward", byReward)];
-  });
-  const note = "Against the samples that were also tested. A reward that rises while the pass rate does not is being exploited.";
-  return stages.length > 0 && section("Learned reward", note, element("div.charts", {}, cards));
 }
 
 function timeSection(runs) {
   const stages = stagesOf(runs);
   const roles = distinct(stages.flatMap((stage) => Object.keys(stage.seconds))).filter((role) => role !== "step");
-  const rows = stages.map(({ label, num_steps, is_finished, seconds }) => {
+  const rows = stages.map(({ label, colour: shade, num_steps, is_finished, seconds }) => {
     const longest = Math.max(...Object.values(seconds), 1e-9);
-    const bar = (value, shade) =>
+    const bar = (value) =>
       value >= 0.05 &&
       element("div.bar", { style: `--share: ${(100 * value) / longest}%; --shade: ${shade}` }, duration(value));
     const steps = count(num_steps) + (is_finished ? "" : ", unfinished");
-    const bars = roles.map((role, index) => bar(seconds[role], colour(index)));
-    return [element("b", {}, label), steps, bar(seconds.step, colour(8)), ...bars];
+    return [element("b", {}, label), steps, ...["step", ...roles].map((role) => bar(seconds[role]))];
   });
   const note = "Summed over each stage's steps. Roles work at the same time, so theirs may add up to more than the wall time.";
   return stages.length > 0 && section("Time by role", note, table(["Stage", "Steps", "wall time", ...roles], rows));
@@ -72,15 +67,29 @@ function timeSection(runs) {
 
 function settingsSection(runs) {
   const settings = runs.map((run) => new Map(Object.entries(run.settings)));
-  const names = distinct(settings.flatMap((own) => [...own.keys()]));
+  const names = mergedOrder(settings.map((own) => [...own.keys()]));
   const values = (name) => settings.map((own) => own.get(name));
-  const differing = names.filter((name) => distinct(values(name).filter((value) => value !== undefined)).length > 1);
-  const listed = (chosen) =>
+  const differing = names.filter((name) => distinct(values(name)).length > 1);
+  const cell = (text) => (text === undefined ? element("td.absent", {}, "absent") : element("td.code", {}, text));
+  const listed = (rows) =>
     table(
-      ["Setting", ...runs.map((run, index) => key(colour(index), run.name))],
-      chosen.map((name) => [name, ...values(name)].map((text) => element("td.code", {}, text))),
+      ["Setting", ...runs.map((run) => (runs.length > 1 ? key(run.colour, run.name) : run.name))],
+      rows.map((name) => [name, ...values(name)].map(cell)),
     );
-  const note = differing.length ? "Where the runs differ." : runs.length > 1 && "The runs agree in all that they share.";
+  const note = differing.length ? "Where the runs differ." : runs.length > 1 && "The runs have the same settings.";
   const everything = element("details", {}, element("summary", {}, `All ${names.length} settings`), listed(names));
   return names.length > 0 && section("Settings", note, differing.length > 0 && listed(differing), everything);
+}
+
+/** All the names in some lists. One that earlier lists lack comes after its neighbour in its own. */
+function mergedOrder(lists) {
+  const merged = [];
+  for (const names of lists) {
+    let place = 0;
+    for (const name of names) {
+      if (!merged.includes(name)) merged.splice(place, 0, name);
+      place = merged.indexOf(name) + 1;
+    }
+  }
+  return merged;
 }
