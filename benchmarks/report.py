@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -25,10 +26,18 @@ def lengthen(run, folder, num_samples):
 
 
 @contextmanager
-def timed(what):
-    began = time.monotonic()
+def timed(what, cpu_seconds):
+    """Prints the wall time, and the CPU time, which other work on the machine disturbs far less."""
+    used, began = cpu_seconds(), time.monotonic()
     yield
-    print(f"{what}: {time.monotonic() - began:.2f} s")
+    print(f"{what}: {time.monotonic() - began:.2f} s, {cpu_seconds() - used:.2f} s of CPU")
+
+
+def page_clock(page):
+    """Returns a function that gives the CPU time of the page's main thread."""
+    session = page.context.new_cdp_session(page)
+    session.send("Performance.enable", {"timeDomain": "threadTicks"})
+    return lambda: {m["name"]: m["value"] for m in session.send("Performance.getMetrics")["metrics"]}["TaskDuration"]
 
 
 def main():
@@ -39,19 +48,20 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         folder, out = Path(scratch, "run"), Path(scratch, "report.html")
         lengthen(options.run, folder, options.samples)
-        with timed("write"):
+        with timed("write", lambda: os.times().children_user + os.times().children_system):
             command = [sys.executable, "-m", "repairgym.jobs.cli.main", "report", folder, "--out", out]
             subprocess.run([*command, *flags], check=True)
         print(f"size: {out.stat().st_size / 1e6:.1f} MB")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS).new_page(offline=True)
-        with timed("open"):
+        clock = page_clock(page)
+        with timed("open", clock):
             page.goto(out.as_uri())
             page.wait_for_selector("article")
-        with timed("search"):
+        with timed("search", clock):
             page.get_by_label("Search").fill("assertionerror")
-        with timed("sort"):
+        with timed("sort", clock):
             page.get_by_label("Order").select_option("lowest reward")
-        with timed("next page"):
+        with timed("next page", clock):
             page.get_by_role("button", name="Next").click()
 
 

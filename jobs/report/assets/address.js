@@ -2,12 +2,13 @@
 
 const NO_PLACE = { at: null, down: null };
 const SECTION_TOP = 48;
-const address = { hash: "", section: "", fields: new URLSearchParams() };
+/** `known` is the browser's address when it was last read or written here. */
+const address = { section: "", fields: new URLSearchParams(), known: "" };
 const chosen = (field) => address.fields.get(field) ?? "";
 
-function readAddress() {
-  const [section, ...query] = location.hash.slice(1).split("?");
-  Object.assign(address, { hash: location.hash, section, fields: new URLSearchParams(query.join("?")) });
+function readAddress(hash = location.hash) {
+  const [section, ...query] = hash.slice(1).split("?");
+  Object.assign(address, { section, fields: new URLSearchParams(query.join("?")), known: location.hash });
 }
 
 /** The present address with some fields changed. A field may have a list of values, and an empty one is left out. */
@@ -20,9 +21,14 @@ function addressWith(changes, section = address.section) {
   return `#${section}${fields.size ? "?" : ""}${fields}`;
 }
 
+/** Changes the address. The browser is told once for all the changes of an event, since it limits how often that may be. */
 function remember(changes, section) {
-  history.replaceState(null, "", addressWith(changes, section));
-  readAddress();
+  readAddress(addressWith(changes, section));
+  queueMicrotask(() => {
+    const hash = addressWith({});
+    if (hash !== (location.hash || "#")) history.replaceState(null, "", hash);
+    address.known = location.hash;
+  });
 }
 
 /** A link to a section, with some fields changed. It keeps the reader's other choices. */
@@ -42,7 +48,7 @@ const topOf = (node) => node.getBoundingClientRect().top;
 
 /** Records the section or card at the top of the window, and how far it has been scrolled past. */
 function rememberPlace() {
-  if (location.hash !== address.hash) return; // A link has been followed, and its view is about to be drawn.
+  if (location.hash !== address.known) return; // A link has been followed, and its view is about to be drawn.
   const node = scrollY > 0 && places().findLast((each) => topOf(each) <= SECTION_TOP + 1);
   if (!node) return remember({ ...NO_PLACE, down: Math.round(scrollY) }, "");
   const section = node.closest("section");

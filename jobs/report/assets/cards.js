@@ -27,11 +27,11 @@ function taskView({ statement, draft }, unmatched) {
   const files = draft ?? statement?.code ?? [];
   const isNamed = ([path]) => Number(unmatched?.includes(path) ?? 0);
   const title = draft ? "The code after the earlier rounds" : `The task's code${statement?.is_excerpt ? ", as its prompt showed it" : ""}`;
-  const code = codeView(files.toSorted((a, b) => isNamed(b) - isNamed(a)), !draft && statement?.is_excerpt);
+  const code = () => codeView(files.toSorted((a, b) => isNamed(b) - isNamed(a)), !draft && statement?.is_excerpt);
   return [
     statement?.description && [element("h4", {}, "Task"), element("p.statement", {}, statement.description)],
     files.length > 0
-      ? element("details.source", { open: Boolean(unmatched) }, element("summary", {}, title), code)
+      ? foldedView(title, Boolean(unmatched), code)
       : unmatched && element("p.note", {}, "The folder does not hold this task's code."),
   ];
 }

@@ -29,6 +29,14 @@ function table(headings, rows) {
   return element("div.scrolls", {}, element("table", {}, head, body));
 }
 
+/** A part that can be opened. Its content is made only then, because it may be large. */
+function foldedView(title, open, makeContent) {
+  const fill = () => node.open && node.children.length === 1 && node.append(makeContent());
+  const node = element("details", { open, ontoggle: fill }, element("summary", {}, title));
+  fill();
+  return node;
+}
+
 function checkbox(label, checked, change) {
   const onchange = (event) => change(event.target.checked);
   return element("label", {}, element("input", { type: "checkbox", checked, onchange }), label);

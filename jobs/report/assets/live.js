@@ -60,7 +60,10 @@ function keepingState(draw) {
   draw();
   const after = parts();
   const kept = before.filter(([name]) => after.has(name)).map(([name, state]) => [after.get(name), state]);
-  for (const [node, { open }] of kept) if (open !== undefined) node.open = open;
+  for (const [node, { open }] of kept.filter(([node]) => node.tagName === "DETAILS")) {
+    node.open = open;
+    node.dispatchEvent(new Event("toggle")); // The browser's own event would come after the place has been measured.
+  }
   for (const [node, { scrollTop, scrollLeft, value, selectionStart, selectionEnd, hasFocus }] of kept) {
     if (scrollTop || scrollLeft) node.scrollTo(scrollLeft, scrollTop);
     if (hasFocus) node.focus({ preventScroll: true });

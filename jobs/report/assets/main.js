@@ -1,6 +1,7 @@
 async function decode(text) {
   const letters = atob(text);
-  const bytes = new Uint8Array(letters.length).map((_, index) => letters.charCodeAt(index));
+  const bytes = new Uint8Array(letters.length);
+  for (let index = 0; index < letters.length; index++) bytes[index] = letters.charCodeAt(index);
   return prepare(await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json());
 }
 
