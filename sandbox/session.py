@@ -92,6 +92,8 @@ class Session:
         except PatchError as error:
             raise InputError(f"task {task.id}: {error}") from None
         self._shell = opened.stdout
+        self._known = dict(task.files) if task.repository is None and not self._spec.writable_folder else {}
+        """The task's own files, until a command runs. So far they can be read and replaced without a process."""
 
     @property
     def spent(self) -> str | None:
@@ -117,7 +119,7 @@ class Session:
         command = f"cd {shlex.quote(folder)} || exit; {command}" if folder else command
         if len(command.encode(errors="replace")) > MAX_COMMAND_BYTES or "\0" in command:
             return CommandResult(f"A command may have at most {MAX_COMMAND_BYTES} bytes, and no null byte.", 126)
-        tests, limits = self.task.tests, self.limits
+        tests, limits, self._known = self.task.tests, self.limits, {}
         # The working copy must win over any installed version of the project.
         start = f"export PYTHONPATH={ROOT}:{ROOT}/src${{PYTHONPATH:+:$PYTHONPATH}}; " * (not self._spec.writable_folder)
         start = f"{activate}\n{start}" if not plain and (activate := getattr(tests, "activate", "")) else start
@@ -139,10 +141,17 @@ class Session:
 
     def read(self, path: str) -> str:
         """A file's text. Bytes that are not UTF-8 survive being written back. Raises OSError."""
+        if self._container is not None and (text := self._known.get(path)) is not None:
+            return text
         return self._checked(self.run(f"cat -- {shlex.quote(path)}", plain=True))
 
     def write(self, path: str, text: str) -> None:
         """Writes a file, and makes its folder if need be. Raises OSError."""
+        with self._lock:
+            if path in self._known and len(text) < MAX_COMMAND_BYTES and text == _valid(text):
+                self._bytes_added = self._send(Command(session="diff", files={path: text})).bytes_added
+                self._known[path] = text
+                return
         folder = shlex.quote(posixpath.dirname(path) or ".")
         self._checked(self.run(f"mkdir -p -- {folder} && cat > {shlex.quote(path)}", stdin=text))
 

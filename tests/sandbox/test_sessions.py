@@ -35,6 +35,20 @@ def test_files_stay_between_commands_and_only_the_diff_is_graded(open_session, g
     assert grade(grader, TASK, read_diff(session.diff())).status == "passed"
 
 
+def test_reading_and_writing_agree_with_what_commands_see_before_and_after_the_first(open_session):
+    session = open_session()
+    assert session.read("main.py") == "x = 1\n"
+    session.write("main.py", "x = 2\r\n")
+    assert (session.read("main.py"), session.changes()) == ("x = 2\r\n", {"main.py": "x = 2\r\n"})
+    assert (
+        session.run("cat main.py; mv main.py real.py; ln -s real.py main.py; echo x = 3 > real.py").output
+        == "x = 2\r\n"
+    )
+    assert session.read("main.py") == "x = 3\n"
+    session.write("main.py", "x = 4\n")
+    assert session.read("real.py") == "x = 4\n"
+
+
 def test_the_next_session_finds_nothing_of_the_last(open_session):
     first = open_session()
     first.run("echo 2 > main.py; mkdir -p a/b /tmp/c; touch /dev/shm/d; chmod 0 a /tmp/c")
