@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import random
-import subprocess
 import threading
 import time
 
@@ -12,6 +11,7 @@ import docker
 import pytest
 import yaml
 from images import CREDENTIALS, Registry, archive, system_files
+from network import network
 
 from repairgym.common import write_rows
 from repairgym.tasks import write_diff
@@ -24,6 +24,8 @@ SCRIPT = """cd /testbed
 grep -q 'return 2' lib.c && echo 'PASS: f' || echo 'FAIL: f'
 : '>>>>> End Test Output'
 """
+REPAIR = "lib.c\n<<<<<<< SEARCH\n  return 1;\n=======\n  return 2;\n>>>>>>> REPLACE\n"
+"""Every reply begins with this, so that a random model's replies are tested, and pass."""
 
 
 @pytest.fixture
@@ -47,7 +49,10 @@ def publish(registry, count, address=None):
     """Returns rows of SWE-bench Multilingual's form. Every tenth has no image, and every seventh is refused twice."""
     base, rows = archive(SYSTEM), []
     for number in range(count):
-        name, code = f"swebench/sweb.eval.x86_64.owner_1776_lib-{number}", {"lib.c": f"f{number}() {{ return 1; }}\n"}
+        name, code = (
+            f"swebench/sweb.eval.x86_64.owner_1776_lib-{number}",
+            {"lib.c": f"f{number}() {{\n  return 1;\n}}\n"},
+        )
         if number % 10 != 9:
             own = {"testbed/lib.c": code["lib.c"], "opt/ballast": random.Random(number).randbytes(BALLAST)}
             registry.push(name, base, archive(own))
@@ -111,45 +116,53 @@ def test_a_mirror_stands_in_for_a_registry_and_gets_dockers_credentials(registry
     assert registry.held() == {row["image"]}
 
 
+@pytest.fixture
+def machines(tmp_path):
+    """A user's machine, a head that has no Docker and runs the driver, and a node that runs the tests."""
+    with network(2) as (hub, head, sandbox):
+        small = ["--", f"--object-store-memory={200 << 20}"]
+        no_docker = head.env | {"DOCKER_HOST": f"unix://{tmp_path}/none"}
+        head.repairgym("cluster", "up", "--host", head.address, "--cpus", 4, *small, env=no_docker)
+        joining = ["--join", f"{head.address}:6379", "--host", sandbox.address, "--sandbox", 2, "--cpus", 0]
+        sandbox.repairgym("cluster", "up", *joining, *small, f"--temp-dir={sandbox.home}")
+        yield hub, head
+
+
 @pytest.mark.long
+@pytest.mark.service
 @pytest.mark.timeout(3000)
-def test_a_job_whose_driver_has_no_docker_trains_an_epoch_within_the_budget(registry, tiny_model, tmp_path):
-    """With `-s`, it prints how long the first step took to come."""
-    count = int(os.environ.get("REPAIRGYM_TEST_IMAGES", 200))
-    rows, room = publish(registry, count + 10), count // 5
-    write_rows(tmp_path / "train.jsonl", rows[:count])
-    write_rows(tmp_path / "held_out.jsonl", rows[count + 6 :])
+def test_a_job_whose_driver_has_no_docker_trains_an_epoch_within_the_budget(registry, tiny_model, tmp_path, request):
+    """With `-s`, it prints how long the first step took to come, for task sets of three sizes."""
+    rows, room, run = publish(registry, 210), 40, tmp_path / "run-200"
+    hub, head = request.getfixturevalue("machines")  # From here on, this thread cannot reach the registry.
+    write_rows(tmp_path / "held_out.jsonl", rows[206:])
+    copies = [rows[n % 200] | {"instance_id": f"more-{n}"} for n in range(1800)]
     recipe = {
         "model": tiny_model,
-        "run_dir": str(tmp_path / "run"),
-        "tasks": {"train": "train.jsonl", "held_out": "held_out.jsonl"},
-        "env": {"max_reply_tokens": 4},
+        "tasks": {"held_out": str(tmp_path / "held_out.jsonl")},
+        "env": {"max_reply_tokens": 4, "template": "{{ description }}", "chat": False, "reply_prefix": REPAIR},
         "base": {"formats": ["edits"]},
         "rollout": {"backend": "transformers", **ONE_THREAD},
         "executor": {"disk_gb": gigabytes_for(room)},
         "learner": ONE_THREAD,
-        "stages": [{"kind": "grpo", "steps": 20, "batch_tasks": count // 20, "group_size": 2}],
+        "stages": [{"kind": "grpo", "batch_tasks": 10, "group_size": 2}],
     }
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    from repairgym.cluster.session import ray_session
-
-    metrics = tmp_path / "run/metrics.jsonl"
-    with ray_session(), watching(registry) as counts, (tmp_path / "log").open("w") as log:
-        import ray
-
-        driver_env = os.environ | {"DOCKER_HOST": f"unix://{tmp_path}/none", "REPAIRGYM_CACHE": str(tmp_path / "own")}
-        address, began = f"cluster.address={ray.get_runtime_context().gcs_address}", time.monotonic()
-        driver = subprocess.Popen([*COMMAND, "train", "recipe.yaml", address], env=driver_env, stderr=log)
-        try:
-            wait_for(lambda: driver.poll() is not None or (metrics.exists() and metrics.read_text()), 600)
-            print(f"The first step ended after {time.monotonic() - began:.0f} s")
-            assert driver.wait(2400) == 0, (tmp_path / "log").read_text()
-        finally:
-            driver.terminate()
-    print(f"The epoch ended after {time.monotonic() - began:.0f} s, with at most {max(counts)} of {room} images held")
-    assert max(counts) <= room and not (tmp_path / "own/environments").exists()
-    base, trained = json.loads((tmp_path / "run/summary.json").read_text())["stages"]
-    assert (base["num_tasks"], list(base["left_out"])) == (3, [f"lib-{count + 9}"])
-    assert set(trained["training_tasks_left_out"]) == {f"lib-{number}" for number in range(9, count, 10)}
-    assert sum(row["executed"] for row in read_lines(metrics)) == 2 * (count - count // 10)
-    assert sum("context" in row for row in read_lines(tmp_path / "run/tasks.jsonl")) == count - count // 10
+    (hub.home / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    address = ["--address", f"http://{head.address}:8265"]
+    with watching(registry) as counts:
+        for count, steps in [(200, 20), (20, 1), (2000, 1)]:
+            write_rows(tasks := tmp_path / f"train-{count}.jsonl", [*rows[:200], *copies][:count])
+            metrics, began = tmp_path / f"run-{count}/metrics.jsonl", time.time()
+            settings = [f"tasks.train={tasks}", f"run_dir={metrics.parent}", f"stages.grpo.steps={steps}"]
+            with (tmp_path / "log").open("w") as log:
+                job = hub.start(*COMMAND, "submit", "recipe.yaml", *settings, "--follow", *address, stdout=log)
+            wait_for(lambda job=job, metrics=metrics: job.poll() is not None or metrics.exists(), 600)
+            print(f"With {count} tasks, the first step ended after {time.time() - began:.0f} s")
+            assert job.wait(2400) == 0, (tmp_path / "log").read_text()
+            print(f"The job ended after {time.time() - began:.0f} s, with at most {max(counts)} of {room} images held")
+    assert max(counts) <= room and not (head.home / "cache/environments").exists()
+    base, trained = json.loads((run / "summary.json").read_text())["stages"]
+    assert (base["num_tasks"], base["pass_at_1"], list(base["left_out"])) == (3, 1, ["lib-209"])
+    assert set(trained["training_tasks_left_out"]) == {f"lib-{number}" for number in range(9, 200, 10)}
+    assert sum(row["executed"] * row["pass_rate"] for row in read_lines(run / "metrics.jsonl")) == pytest.approx(360)
+    assert sum("context" in row for row in read_lines(run / "tasks.jsonl")) == 180
