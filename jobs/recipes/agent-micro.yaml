@@ -22,7 +22,7 @@ stages:
     weight_decay: 0.5
     checkpoint_every: 500
   - kind: ppo
-    steps: 80
+    steps: 120
     batch_tasks: 16
     group_size: 8
     skip_tied_groups: true
