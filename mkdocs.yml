@@ -18,6 +18,7 @@ nav:
       - glossary.md
   - Train:
       - training.md
+      - experiments.md
       - agents.md
       - environments.md
       - boostapr.md

@@ -101,7 +101,9 @@ class Conversation:
         attempt = Attempt(self.task, "", NO_REPLY)
         if self.turns:
             with self._calling_env():
-                attempt = replace(self._env.result(), was_cut_off=self.turns[-1].stop_reason == "length")
+                last = self.turns[-1]
+                left = self._config.max_reply_tokens - len(last.action_ids) if last.action_ids else None
+                attempt = replace(self._env.result(), was_cut_off=last.stop_reason == "length", tokens_left=left)
         self.close()
         return Episode(self.turns, ending, attempt, self.messages[self._prompt_length :])
 

@@ -26,6 +26,8 @@ class Attempt:
     """If the text is an agent's diff, the start and end of each changed line, and the turn that wrote it."""
     tool_uses: Mapping[str, int] = field(default_factory=dict)
     """How often an agent called each tool. Calls that failed, and replies with none, count as `invalid`."""
+    tokens_left: int | None = None
+    """How many tokens the last reply stayed under the limit, if it was sampled as tokens."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,14 @@ from pydantic import Field, model_validator
 from repairgym.common.schema import Record
 from repairgym.common.user_code import import_object, running_user_code
 from repairgym.rewards.attempt import Attempt, Reward, Score
-from repairgym.rewards.rules import FORMAT_PENALTIES, CreditRule, execution_reward, leak_of, void_penalty
+from repairgym.rewards.rules import (
+    FORMAT_PENALTIES,
+    CreditRule,
+    execution_reward,
+    leak_of,
+    length_penalty,
+    void_penalty,
+)
 from repairgym.rewards.span_credit import share_scores
 
 AUDITED_KINDS = ("learned", "model")
@@ -90,6 +97,8 @@ class CutOffReward(_Weighted):
     """-1 for a reply that reaches the token limit. Nothing else stops a policy from running on after its patch."""
 
     kind: Literal["cut_off"] = "cut_off"
+    ramp_tokens: int = Field(default=0, ge=0)
+    """DAPO's soft penalty: it grows from 0 to -1 over this many tokens before the limit."""
 
 
 class VoidReward(_Weighted):
@@ -151,7 +160,7 @@ def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
         case FormatReward():
             return lambda attempts: [FORMAT_PENALTIES[attempt.reply.form] for attempt in attempts]
         case CutOffReward():
-            return lambda attempts: [-1.0 if attempt.was_cut_off else 0.0 for attempt in attempts]
+            return lambda attempts: [length_penalty(attempt, config.ramp_tokens) for attempt in attempts]
         case LeakReward():
             return lambda attempts: [-leak_of(attempt) for attempt in attempts]
         case ModelReward():

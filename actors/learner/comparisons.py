@@ -14,6 +14,7 @@ from repairgym.actors.learner.objective import (
     Objective,
     Step,
     Targets,
+    UpdateSize,
     concat_rows,
     lengths_of,
     new_sums,
@@ -49,7 +50,7 @@ class _GroupObjective(Objective):
             sums.update({name: term.item() for name, term in terms.items()})
         return Targets(lambda row: {name: row.columns[name] for name in self._differentiated}, step.all_sum(sums))
 
-    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+    def losses(self, outputs: Columns, targets: Columns, size: UpdateSize) -> dict[str, Tensor]:
         return {f"_{name}": (grad_output * outputs[name]).sum() for name, grad_output in targets.items()}
 
     def _counts(self, group: Sequence[Row]) -> dict[str, int]:

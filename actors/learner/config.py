@@ -122,10 +122,18 @@ class PolicyGradient(Optimization):
     """Leaves out groups whose samples all got one reward, unless every group did. They rank no reply above another."""
     clip: float = Field(default=0.2, gt=0)
     """A token's probability ratio is clipped to within this of 1."""
+    clip_high: float | None = Field(default=None, gt=0)
+    """A range of its own for ratios above 1. By default `clip`."""
+    policy_loss: Literal["clipped", "gspo", "cispo"] = "clipped"
+    """PPO's clipped loss, GSPO's with one ratio for a whole reply, or CISPO's, in which no token loses its gradient."""
+    loss_average: Literal["token", "sequence", "sum"] = "token"
+    """The loss is the mean over all tokens, the mean over replies of each one's mean, or that of each one's sum."""
     kl_coefficient: float = Field(default=0.02, ge=0)
     """The weight of the KL penalty. With 0, no reference model is kept."""
     max_correction: float = Field(default=2.0, ge=1)
     """The cap on each token's importance weight, which corrects for the gap between sampler and learner."""
+    correction: Literal["truncate", "mask"] = "truncate"
+    """With `mask`, a token has no loss if its importance weight is above `max_correction` or below its inverse."""
     max_logprob_gap: float = Field(default=0.1, gt=0)
     """The run stops if sampler and learner, at the same weights, differ by more than this on average."""
 
@@ -140,12 +148,16 @@ class PpoConfig(PolicyGradient):
     """By default `lr`."""
     value_coefficient: float = Field(default=0.5, ge=0)
     """The weight of the value loss."""
+    critic_warmup_steps: int = Field(default=0, ge=0)
+    """For this many of the `steps`, only the critic learns."""
     value_clip: float = Field(default=0.2, gt=0)
     """In the value loss, a value is clipped to within this of its old one."""
     gamma: float = Field(default=1.0, ge=0, le=1)
     """The discount for each token."""
     gae_lambda: float = Field(default=0.95, ge=0, le=1)
     """1 trusts the rewards that follow a token, and 0 the critic's next value."""
+    gae_horizon: float | None = Field(default=None, gt=0)
+    """Raises `gae_lambda` for long replies, so that a reward reaches back over this many times a reply's length."""
     center: Literal["batch", "group"] = "batch"
     """Advantages have mean 0 over the batch, or over each task's samples."""
     kl_target: float | None = Field(default=0.1, gt=0)
@@ -158,6 +170,8 @@ class GrpoConfig(PolicyGradient):
     """GRPO, which compares each reward with the others of its group and needs no critic."""
 
     kind: Literal["grpo"] = "grpo"
+    advantage: Literal["standardized", "centered", "leave_one_out"] = "standardized"
+    """A reward less its group's mean, over the group's spread; not divided by it; or less the mean of the others."""
 
 
 class RankingConfig(Optimization):

@@ -1,6 +1,7 @@
 """Joins the ranks, and holds all our use of DeepSpeed's settings and internals."""
 
 import logging
+import math
 import os
 import socket
 from collections.abc import Mapping
@@ -91,21 +92,24 @@ def start_engine(networks: torch.nn.Module, optimizer: torch.optim.Optimizer, se
     import deepspeed
 
     engine, *_ = deepspeed.initialize(model=networks, optimizer=optimizer, config=settings)
-    if torch.distributed.get_world_size() == 1 and engine.optimizer is optimizer:
-        engine.enable_backward_allreduce = False  # It would copy every gradient twice, to add it to nothing.
+    if not engine.zero_optimization():
+        engine.enable_backward_allreduce = False  # `apply_gradients` does it, as it needs the sum before the step.
     return engine
 
 
-def apply_gradients(engine: Any) -> bool:
-    """Takes the optimizer step, unless a gradient is not finite. Returns whether it did.
+def apply_gradients(engine: Any) -> float | None:
+    """Takes the optimizer step, and returns the gradient's norm before clipping. If that is not finite, returns None.
 
     ZeRO skips such a step without a word, and without ZeRO the step would put NaN into every weight.
     """
-    if not engine.zero_optimization():
-        gradients = [parameter.grad for parameter in engine.parameters() if parameter.grad is not None]
-        torch.distributed.all_reduce(total := torch.stack([each.sum() for each in gradients]).sum())
-        if not total.isfinite():
-            engine.zero_grad()
-            return False
+    if engine.zero_optimization():
+        engine.step()
+        return float(engine.get_global_grad_norm()) if engine.was_step_applied() else None
+    if torch.distributed.get_world_size() > 1:
+        engine.allreduce_gradients()
+    norm = torch.nn.utils.get_total_norm([each.grad for each in engine.parameters() if each.grad is not None]).item()
+    if not math.isfinite(norm):
+        engine.zero_grad()
+        return None
     engine.step()
-    return bool(engine.was_step_applied())
+    return float(norm)

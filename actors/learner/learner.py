@@ -33,7 +33,7 @@ from repairgym.actors.learner.objective import Columns, Objective, Step, concat_
 from repairgym.actors.learner.packing import Row, collate
 from repairgym.actors.learner.passes import Passes
 from repairgym.actors.learner.policy_gradient import Grpo, Ppo
-from repairgym.actors.learner.saving import save_policy
+from repairgym.actors.learner.saving import save_adapter, save_policy
 from repairgym.actors.learner.weights import Weight, plan_chunks, policy_weights
 from repairgym.common import cache_folder, copy_folder, is_remote, local_copy, writable
 from repairgym.common.errors import InfrastructureError, InputError, as_input_error
@@ -70,7 +70,7 @@ class Learner:
             del self._networks, self._optimizer
             self._engine = self._sharded_loading = None
             gc.collect()
-        self._model, self._optimization, self.version = local_copy(model), objective, 0
+        self._source, self._model, self._optimization, self.version = model, local_copy(model), objective, 0
         self._objective = (_OBJECTIVES[objective.kind] if hasattr(objective, "kind") else Ranking)(objective)
         self._num_stages += 1
         config, settings = self._config, distributed.deepspeed_settings(self._config, objective)
@@ -96,15 +96,15 @@ class Learner:
         """Trains on this rank's groups, in the updates that `plan_shares` gave it. The metrics cover all ranks."""
         objective, plan, by_group = self._objective, self._optimization, _rows(groups)
         whole, is_one_update = self._passes(by_group), len(updates) == 1
-        if not whole.num_tokens:  # Every episode is masked.
+        if not whole.size.num_tokens:  # Every episode is masked.
             self.version += 1
             return {"groups_trained": 0}
         evaluate = partial(whole.evaluate, keep_last=is_one_update)
-        step = Step(by_group, whole.num_tokens, self.version, is_one_update, evaluate, distributed.sum_over_ranks)
+        step = Step(by_group, whole.size.num_tokens, self.version, is_one_update, evaluate, distributed.sum_over_ranks)
         targets = objective.prepare(step)
         share = lr_share(self.version, plan.steps, plan.warmup_steps, plan.final_lr_share)
         for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
-            group["lr"] = share * peak
+            group["lr"] = share * peak * (self.version >= group.get("first_step", 0))
         totals: dict[str, float] = defaultdict(float, step.all_sum({"groups_trained": len(groups)}))
         is_split = any(distributed.from_all_ranks(len(updates[0]) < len(groups)))
         for number, chosen in enumerate(updates):
@@ -115,8 +115,10 @@ class Learner:
             totals["learner_tokens"] += statistics["learner_tokens"]
             if not math.isfinite(sum(losses.values())):
                 raise InfrastructureError(f"the loss is not finite at step {self.version + 1}; try a lower lr")
-            if not distributed.apply_gradients(self._engine):
+            if (norm := distributed.apply_gradients(self._engine)) is None:
                 totals["skipped_updates"] += 1
+            else:
+                totals["grad_norm"] = max(totals["grad_norm"], norm)
             for name in (name for name in losses if not name.startswith("_")):
                 totals[name] += losses[name] / len(updates)
         self.version += 1
@@ -191,6 +193,12 @@ class Learner:
             self.release_memory()  # The stage is over, and an editor or a scorer may now load a model on this GPU.
             torch.distributed.barrier()
 
+    def save_adapter(self, location: str) -> None:
+        """Saves the LoRA adapter in peft's format. Its base is the model that the stage began with."""
+        with _saving_to(location) as folder:
+            save_adapter(self._networks.policy, self._source, folder, is_writer=self._rank == 0)
+            torch.distributed.barrier()
+
     def save_head(self, location: str) -> None:
         """Saves the scalar head, which turns the model saved in that folder into a reward model."""
         assert self._networks.value_head is not None
@@ -221,13 +229,17 @@ def _rows(groups: Sequence[Experience]) -> list[list[Row]]:
 
 def _make_optimizer(networks: Networks, config: ObjectiveConfig) -> torch.optim.Optimizer:
     critic_lr = getattr(config, "critic_lr", None) or getattr(config, "head_lr", None) or config.lr
-    groups: dict[tuple[float, float], list[torch.Tensor]] = defaultdict(list)
+    warmup = getattr(config, "critic_warmup_steps", 0)
+    groups: dict[tuple[float, float, int], list[torch.Tensor]] = defaultdict(list)
     for name, parameter in networks.named_parameters():
         if parameter.requires_grad:
             is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
-            lr = config.lr if name.startswith("policy.") else critic_lr
-            groups[lr, config.weight_decay * is_matrix].append(parameter)
-    settings = [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in groups.items()]
+            lr, first_step = (config.lr, warmup) if name.startswith("policy.") else (critic_lr, 0)
+            groups[lr, config.weight_decay * is_matrix, first_step].append(parameter)
+    settings = [
+        {"params": members, "lr": lr, "weight_decay": decay, "first_step": first_step}
+        for (lr, decay, first_step), members in groups.items()
+    ]
     if config.optimizer == "sgd":
         return torch.optim.SGD(settings)
     return torch.optim.AdamW(settings, betas=(0.9, 0.95), fused=True)

@@ -56,6 +56,14 @@ class Targets:
     """The networks' outputs that the loss is given."""
 
 
+@dataclass(frozen=True)
+class UpdateSize:
+    """The rows and the action tokens of one optimizer update, over all ranks."""
+
+    num_rows: int
+    num_tokens: int
+
+
 class Objective:
     """The base of all objectives. On its own it is SFT."""
 
@@ -70,9 +78,9 @@ class Objective:
     def prepare(self, step: Step) -> Targets:
         return Targets()
 
-    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
-        """Named terms, whose sum is minimised. A term whose name begins with _ is not logged."""
-        return {"loss": losses.sft_loss(outputs["logprobs"], num_tokens)}
+    def losses(self, outputs: Columns, targets: Columns, size: UpdateSize) -> dict[str, Tensor]:
+        """Named terms, whose sum is minimised. One with no gradient is only logged, and one named _NAME is not."""
+        return {"loss": losses.sft_loss(outputs["logprobs"], size.num_tokens)}
 
     def statistics(self, columns: Columns) -> dict[str, Tensor]:
         """Sums over these tokens. Each token is counted once in a step, before the weights change."""

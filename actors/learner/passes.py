@@ -14,7 +14,7 @@ import torch
 from repairgym.actors.attention.tree import AttentionSpec
 from repairgym.actors.learner.distributed import from_all_ranks, sum_over_ranks
 from repairgym.actors.learner.networks import Output
-from repairgym.actors.learner.objective import Columns, Objective, Targets, concat_rows
+from repairgym.actors.learner.objective import Columns, Objective, Targets, UpdateSize, concat_rows
 from repairgym.actors.learner.packing import MicroBatch, Row, collate, divide
 
 _WINDOW = 8
@@ -28,11 +28,11 @@ class Passes:
     ) -> None:
         self._engine, self._objective, self._attention = engine, objective, attention
         batches = divide(rows, budget, attention is not None)
-        counts = from_all_ranks((len(batches), sum(row.trajectory.num_actions for row in rows)))
-        batches = [[] for _ in range(max(count for count, _ in counts) - len(batches))] + batches
+        own = len(batches), len(rows), sum(row.trajectory.num_actions for row in rows)
+        batch_counts, row_counts, token_counts = zip(*from_all_ranks(own), strict=True)
+        batches = [[] for _ in range(max(batch_counts) - len(batches))] + batches
         self._windows = [batches[start : start + _WINDOW] for start in range(0, len(batches), _WINDOW)]
-        self.num_tokens = sum(num_actions for _, num_actions in counts)
-        """The action tokens of the update, over all ranks."""
+        self.size = UpdateSize(sum(row_counts), sum(token_counts))
         self._collated: tuple[object, list[MicroBatch]] = (None, [])
         self._kept: Columns | None = None
 
@@ -63,7 +63,7 @@ class Passes:
                     self._backward(outputs)
                     continue
                 own = {name: parts[number] for name, parts in split.items()}
-                self._backward(terms := self._objective.losses(outputs, own, self.num_tokens))
+                self._backward(terms := self._objective.losses(outputs, own, self.size))
                 measured = self._objective.statistics(outputs | own) if measure else {}
                 statistics["learner_tokens"] += batch.input_ids.numel()
                 for totals, new in ((losses, terms), (statistics, measured)):

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from repairgym.actors.learner import losses
-from repairgym.actors.learner.config import PolicyGradient, PpoConfig
+from repairgym.actors.learner.config import GrpoConfig, PolicyGradient, PpoConfig
 from repairgym.actors.learner.networks import OUTPUTS, Needs
 from repairgym.actors.learner.objective import (
     Columns,
     Objective,
     Step,
     Targets,
+    UpdateSize,
     concat_rows,
     lengths_of,
     new_sums,
@@ -27,7 +28,7 @@ from repairgym.common import InfrastructureError
 
 
 class _PolicyGradient(Objective):
-    """The clipped policy loss that PPO and GRPO share, with truncated importance weights for stale samples."""
+    """The policy loss that PPO and GRPO share, with importance weights for stale samples."""
 
     _config: PolicyGradient
 
@@ -36,23 +37,47 @@ class _PolicyGradient(Objective):
         self.temperature = config.temperature
         self.needs = Needs(getattr(config, "critic", None), reference=config.kl_coefficient > 0)
 
-    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
-        config, logprobs = self._config, outputs["logprobs"]
-        old = targets.get("logprobs", logprobs.detach())
-        weights = losses.truncated_importance_weights(old, targets["sampler_logprobs"], config.max_correction)
-        loss = losses.policy_loss(logprobs, old, targets["advantages"], weights, config.clip, num_tokens)
-        return {"policy_loss": loss}
+    def losses(self, outputs: Columns, targets: Columns, size: UpdateSize) -> dict[str, Tensor]:
+        config, logprobs, advantages = self._config, outputs["logprobs"], targets["advantages"]
+        old, high = targets.get("logprobs", logprobs.detach()), config.clip_high or config.clip
+        sampled, mask = targets["sampler_logprobs"], config.correction == "mask"
+        weights, is_capped = losses.importance_weights(old, sampled, config.max_correction, mask=mask)
+        if config.policy_loss == "gspo":
+            ratios = losses.sequence_ratios(logprobs - old, targets["is_first"], targets["lengths"])
+        else:
+            ratios = (logprobs - old).exp()
+        if config.policy_loss == "cispo":
+            each, is_clipped = losses.cispo_losses(logprobs, ratios, advantages, high)
+        else:
+            each, is_clipped = losses.clipped_losses(ratios, advantages, config.clip, high)
+        shares = {"clipped": is_clipped.sum() / size.num_tokens, "capped": is_capped.sum() / size.num_tokens}
+        return {"policy_loss": self._average(weights * each, targets, size), **shares}
+
+    def _average(self, each: Tensor, targets: Columns, size: UpdateSize) -> Tensor:
+        """These tokens' part of the update's mean loss."""
+        if self._config.loss_average == "token":
+            return each.sum() / size.num_tokens
+        return (each / targets["lengths"] if self._config.loss_average == "sequence" else each).sum() / size.num_rows
+
+    def _sampled(self, row: Row, step: Step) -> dict[str, NDArray[Any]]:
+        """The columns that follow from how a row was sampled."""
+        own, config = row.trajectory, self._config
+        columns = {"sampler_logprobs": own.logprobs, "staleness": step.policy_version - own.policy_versions.decode()}
+        if config.policy_loss == "gspo" or config.loss_average == "sequence":
+            columns |= {"lengths": np.full(own.num_actions, own.num_actions), "is_first": np.eye(1, own.num_actions)[0]}
+        return columns
 
     def statistics(self, columns: Columns) -> dict[str, Tensor]:
         summed: Columns = {name: columns[name] for name in ("logprobs", "reference_logprobs") if name in columns}
         if "logprobs" in columns:
-            summed["gap"] = (columns["logprobs"] - columns["sampler_logprobs"]).abs() * columns["is_current"]
-            summed["is_current"] = columns["is_current"]
+            summed |= {"staleness": columns["staleness"], "is_current": columns["staleness"] == 0}
+            summed["gap"] = (columns["logprobs"] - columns["sampler_logprobs"]).abs() * summed["is_current"]
         return {name: values.detach().sum(dtype=torch.float64) for name, values in summed.items()}
 
     def compute_metrics(self, sums: Mapping[str, float], num_tokens: int) -> dict[str, float]:
         old, most = sums["logprobs"], self._config.max_logprob_gap
         metrics = {"kl": (old - sums.get("reference_logprobs", old)) / num_tokens, "entropy": -old / num_tokens}
+        metrics["staleness"] = sums["staleness"] / num_tokens
         if sums["is_current"]:
             gap = metrics["logprob_gap"] = sums["gap"] / sums["is_current"]
             if not gap <= most:
@@ -75,12 +100,15 @@ class Ppo(_PolicyGradient):
         counts, sums = step.all_sum({"stale": num_stale, "rows": len(step.rows)}), new_sums()
         is_on_policy = step.is_one_update and not counts["stale"]
         for rows, old in step.evaluate(("values", "reference_logprobs") if is_on_policy else OUTPUTS):
-            given = concat_rows(rows, lambda row: {**_sampled(row, step), "rewards": row.trajectory.rewards.decode()})
+            given = concat_rows(
+                rows, lambda row: self._sampled(row, step) | {"rewards": row.trajectory.rewards.decode()}
+            )
             logprobs = old.get("logprobs", given["sampler_logprobs"])
             log_ratios = logprobs - old.get("reference_logprobs", logprobs)
             rewards = given["rewards"] - coefficient * log_ratios
-            advantages = losses.gae(rewards, old["values"], lengths_of(rows), config.gamma, config.gae_lambda)
-            split_rows(rows, {"raw_advantages": advantages})
+            lengths, least, horizon = lengths_of(rows), config.gae_lambda, config.gae_horizon
+            lam = least if horizon is None else losses.adaptive_lambdas(lengths, least, horizon)
+            split_rows(rows, {"raw_advantages": losses.gae(rewards, old["values"], lengths, config.gamma, lam)})
             sums.update(log_ratios=log_ratios.sum().item(), values=old["values"].sum().item())
             if step.is_one_update:  # The pass that takes the gradient computes these again.
                 old.pop("logprobs", None)
@@ -93,16 +121,18 @@ class Ppo(_PolicyGradient):
             adapted = losses.adapt_kl_coefficient(coefficient, kl, config.kl_target, count, config.kl_horizon)
             self.state["kl_coefficient"] = adapted
         return Targets(
-            lambda row: {**row.columns, **_sampled(row, step), "advantages": (_with_bonus(row) - means[row]) / scale},
+            lambda row: (
+                row.columns | self._sampled(row, step) | {"advantages": (_with_bonus(row) - means[row]) / scale}
+            ),
             {"kl_coefficient": coefficient, "value": totals["values"] / step.num_tokens},
             totals,
         )
 
-    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+    def losses(self, outputs: Columns, targets: Columns, size: UpdateSize) -> dict[str, Tensor]:
         config, old = self._config, targets.get("values", outputs["values"].detach())
         returns = targets["raw_advantages"] + old
-        error = losses.value_loss(outputs["values"], old, returns, config.value_clip, num_tokens)
-        return {**super().losses(outputs, targets, num_tokens), "value_loss": config.value_coefficient * error}
+        error = losses.value_loss(outputs["values"], old, returns, config.value_clip, size.num_tokens)
+        return {**super().losses(outputs, targets, size), "value_loss": config.value_coefficient * error}
 
     def _whitening(self, step: Step) -> tuple[dict[Row, float], float]:
         """Each row's mean, that of its group or of the step, and the standard deviation of all about their means."""
@@ -116,19 +146,23 @@ class Ppo(_PolicyGradient):
 
 
 class Grpo(_PolicyGradient):
-    """GRPO: an episode's advantage is its reward, standardised within its group, and the KL penalty is a loss."""
+    """GRPO: an episode's advantage is its reward compared with its group's, and the KL penalty is a loss."""
+
+    _config: GrpoConfig
 
     def prepare(self, step: Step) -> Targets:
         advantages, bonus_scales, sums = dict[Row, float](), dict[Row, float](), new_sums()
         for group in step.groups:
             scores = torch.tensor([row.trajectory.rewards.sum() for row in group], dtype=torch.float64)
             bonuses = concat_rows(group, lambda row: {"bonuses": row.trajectory.bonuses.decode()})["bonuses"]
-            advantages |= dict(zip(group, losses.group_advantages(scores).tolist(), strict=True))
-            bonus_scales |= dict.fromkeys(group, losses.bonus_scale(bonuses, scores))
+            advantages |= dict(
+                zip(group, losses.group_advantages(scores, self._config.advantage).tolist(), strict=True)
+            )
+            bonus_scales |= dict.fromkeys(group, losses.advantage_scale(scores, self._config.advantage, bonuses))
 
         def of_row(row: Row) -> dict[str, NDArray[Any]]:
             own = advantages[row] + row.trajectory.bonuses.decode() / bonus_scales[row]
-            return {**row.columns, **_sampled(row, step), "advantages": own}
+            return {**row.columns, **self._sampled(row, step), "advantages": own}
 
         if step.is_one_update:
             return Targets(of_row, reads=OUTPUTS)
@@ -137,15 +171,10 @@ class Grpo(_PolicyGradient):
             sums.update({name: value.item() for name, value in self.statistics(concat_rows(rows, of_row)).items()})
         return Targets(of_row, statistics=step.all_sum(sums))
 
-    def losses(self, outputs: Columns, targets: Columns, num_tokens: int) -> dict[str, Tensor]:
+    def losses(self, outputs: Columns, targets: Columns, size: UpdateSize) -> dict[str, Tensor]:
         reference = (outputs | targets).get("reference_logprobs", outputs["logprobs"].detach())
-        kl = losses.kl_loss(outputs["logprobs"], reference, num_tokens)
-        return {**super().losses(outputs, targets, num_tokens), "kl_loss": self._config.kl_coefficient * kl}
-
-
-def _sampled(row: Row, step: Step) -> dict[str, NDArray[Any]]:
-    is_current = row.trajectory.policy_versions.decode() == step.policy_version
-    return {"sampler_logprobs": row.trajectory.logprobs, "is_current": is_current}
+        kl = self._average(losses.kl_estimates(outputs["logprobs"], reference), targets, size)
+        return {**super().losses(outputs, targets, size), "kl_loss": self._config.kl_coefficient * kl}
 
 
 def _with_bonus(row: Row) -> NDArray[np.float64]:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from repairgym.actors.learner.quantization import MERGED_ADAPTERS_FILE, QuantizedLinear
 from repairgym.actors.learner.weights import Weight, policy_weights
-from repairgym.actors.models import checkpoint_tensors, save_config
+from repairgym.actors.models import ADAPTER, checkpoint_tensors, save_config
 
 SHARD_BYTES = 2 << 30
 """A shard ends with the layer that takes it past this."""
@@ -45,6 +46,16 @@ def save_policy(policy: Any, folder: Path, is_writer: bool) -> None:
     policy.config.dtype = weights[0].source.dtype
     save_config(policy, folder)
     policy.generation_config.save_pretrained(folder)
+
+
+def save_adapter(policy: Any, base_model: str, folder: Path, is_writer: bool) -> None:
+    """Saves the policy's adapter for `PeftModel.from_pretrained`. Every rank takes part, and one writes."""
+    own = {name: each for name, each in policy.named_parameters() if ".lora_" in name}
+    tensors = {name: Weight(name, each, None).gather().to("cpu", copy=True) for name, each in own.items()}
+    if is_writer:
+        replace(policy.peft_config[ADAPTER], base_model_name_or_path=base_model).save_pretrained(str(folder))
+        named = {f"base_model.model.{name.replace(f'.{ADAPTER}', '')}": each for name, each in tensors.items()}
+        save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
 def _plan_shards(weights: list[Weight]) -> Iterator[list[Weight]]:

@@ -49,7 +49,9 @@ class Scorer:
             if config not in self._rewards:
                 self._rewards[config] = make_reward(config, self._device)
 
-    def score(self, group: Group, configs: Sequence[RewardConfig], mask_unfinished: bool = False) -> Scored:
+    def score(
+        self, group: Group, configs: Sequence[RewardConfig], mask_unfinished: bool = False, mask_cut_off: bool = False
+    ) -> Scored:
         """Computes a graded group's rewards. An episode that is masked is reported, but not trained on."""
         self.prepare(configs)
         if len({episode.prompt_ids for episode in group.episodes}) > 1:
@@ -60,7 +62,10 @@ class Scorer:
             for number, episode in enumerate(group.episodes)
         ]
         trajectories, reports = zip(*scored, strict=True)
-        is_kept = (episode.ending == "done" or not mask_unfinished for episode in group.episodes)
+        is_kept = (
+            not (mask_unfinished and each.ending != "done") and not (mask_cut_off and each.attempt.was_cut_off)
+            for each in group.episodes
+        )
         experience = Experience.of(group.episodes[0].prompt_ids, list(compress(trajectories, is_kept)))
         figures = tuple(map(_metrics_of, reports))
         void_reason = next(filter(None, (report.verdict.void_reason for report in reports)), None)

@@ -10,7 +10,7 @@ import typer
 from repairgym.cluster.errors import ClusterError, Refused
 from repairgym.cluster.session import restore_proxies
 from repairgym.common import InfrastructureError, InputError
-from repairgym.jobs.cli import cluster, fixing, grading, serving, submitting, tasks, training
+from repairgym.jobs.cli import cluster, fixing, grading, results, serving, submitting, tasks, training
 from repairgym.jobs.remote import head_jobs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -28,6 +28,8 @@ app.command()(cluster.scale)
 app.command()(serving.serve)
 app.add_typer(head_jobs.app, name="errand", hidden=True)  # Clients of earlier releases use this name.
 app.command()(training.report)
+app.command()(results.compare)
+app.command()(results.export)
 app.command()(cluster.doctor)
 
 

@@ -30,8 +30,7 @@ def submit(
     from repairgym.jobs.recipes.loading import load_recipe
     from repairgym.jobs.remote import client
 
-    flags = [f"--stage={stage}"] * (stage is not None) + ["--rerun"] * rerun
-    dashboard, job = client.submit(address, load_recipe(recipe, overrides or ()), include or (), flags)
+    dashboard, job = client.submit(address, load_recipe(recipe, overrides or ()), include or (), stage, rerun)
     say(f"Ray dashboard: {dashboard.address}/#/jobs/{job}")
     print(job, flush=True)
     if follow:

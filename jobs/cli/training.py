@@ -1,12 +1,15 @@
 """The commands that train a model and show how it went: `demo`, `train` and `report`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
 from repairgym.common import InputError
 from repairgym.jobs.cli.options import given_options
+
+if TYPE_CHECKING:
+    from repairgym.jobs.recipes.schema import Recipe
 
 Overrides = Annotated[
     list[str] | None,
@@ -29,20 +32,38 @@ def train(
     stage: OnlyStage = None,
     rerun: Rerun = False,
     dry_run: DryRun = False,
+    sweep: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=A,B", help="Train a run for each of a setting's values. Give it again for more settings."),
+    ] = None,
+    address: Annotated[
+        str | None, Option(help="A cluster's Ray dashboard, as http://HOST:8265, to run a sweep there as Ray jobs.")
+    ] = None,
 ) -> None:
     """Train a model, following a recipe of stages. Run again with the same run_dir setting, it resumes."""
+    from repairgym.jobs.recipes import sweeps
+
+    if address is not None and not sweep:
+        raise InputError("--address is for --sweep; to train one run on a cluster, use `repairgym submit`")
+    for loaded in sweeps.sweep(recipe, overrides or (), sweep or ()):
+        if dry_run:
+            from repairgym.jobs.resources.planning import dry_run as show_estimate
+
+            show_estimate(loaded)
+        elif address is None:
+            _train_here(loaded, stage, rerun)
+        else:
+            from repairgym.jobs.remote import client
+
+            print(client.submit(address, sweeps.queued(loaded), (), stage, rerun)[1], loaded.run_dir, flush=True)
+
+
+def _train_here(loaded: "Recipe", stage: str | None, rerun: bool) -> None:
     from repairgym.jobs.cli.display import show_run
     from repairgym.jobs.console import say
-    from repairgym.jobs.recipes.loading import load_recipe
     from repairgym.jobs.store import RunFolder, locate
     from repairgym.jobs.training import train as job
 
-    loaded = load_recipe(recipe, overrides or ())
-    if dry_run:
-        from repairgym.jobs.resources.planning import dry_run as show_estimate
-
-        show_estimate(loaded)
-        return
     try:
         summary = job.train(loaded, stage=stage, rerun=rerun)
     except KeyboardInterrupt:

@@ -4,12 +4,15 @@ Tasks made from one program tend to pass or fail together, so the intervals coun
 """
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 _Z = 1.959964
+_STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
+"""The 97.5% quantiles for 2 to 10 runs. With more runs the last one serves, which errs on the wide side."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,21 @@ def pass_at_k(num_samples: int, num_passed: int, k: int) -> float:
 
 def paired_gain(before: Sequence[float], after: Sequence[float], families: Sequence[str]) -> Estimate:
     """The mean change on the same tasks, which is far less noisy than a difference of two separate rates."""
-    changes = [new - old for old, new in zip(before, after, strict=True)]
-    gain, margin = fmean(changes), _Z * math.sqrt(_variance_of_mean(changes, families))
+    return gain_over_seeds([before], [after], families)
+
+
+def gain_over_seeds(
+    before: Sequence[Sequence[float]], after: Sequence[Sequence[float]], families: Sequence[str]
+) -> Estimate:
+    """The paired gain between two sets of runs, whose interval also allows for how much the runs of each differ."""
+    old, new = ([fmean(scores) for scores in zip(*runs, strict=True)] for runs in (before, after))
+    changes = [second - first for first, second in zip(old, new, strict=True)]
+    squares = _Z**2 * _variance_of_mean(changes, families)
+    for runs in (runs for runs in (before, after) if len(runs) > 1):
+        squares += (
+            _STUDENT_T[min(len(runs), len(_STUDENT_T) + 1) - 2] ** 2 * statistics.variance(map(fmean, runs)) / len(runs)
+        )
+    gain, margin = fmean(changes), math.sqrt(squares)
     return Estimate(gain, max(gain - margin, -1), min(gain + margin, 1))
 
 

@@ -21,6 +21,8 @@ stages:
     steps: 300
     batch_tasks: 32
     group_size: 4
+    critic_warmup_steps: 10
+    gae_horizon: 1.0
     rewards:
       - {kind: learned, sequence: sequence_reward, line: line_reward}
       - {kind: format}

@@ -23,6 +23,8 @@ stages:
     steps: 100
     batch_tasks: 16
     group_size: 4
+    critic_warmup_steps: 5
+    gae_horizon: 1.0
     rewards:
       - {kind: execution}
       - {kind: leak, weight: 0.5}

@@ -24,6 +24,8 @@ stages:
     steps: 300
     batch_tasks: 32
     group_size: 4
+    critic_warmup_steps: 10
+    gae_horizon: 1.0
     rewards:
       - {kind: execution}
       - {kind: leak, weight: 0.5}

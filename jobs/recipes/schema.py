@@ -79,8 +79,10 @@ class TasksConfig(Record):
     """The tasks to evaluate on: how many of `train` to hold out (below 1, a share), or a source of their own."""
     held_out_since: date | None = None
     """Holds out the tasks of `train` from this date on, such as 2025-01-31, in place of a share."""
+    validation: Annotated[float, Field(gt=0)] | str | None = Field(default=None, union_mode="left_to_right")
+    """The tasks by which a stage's `validation` chooses a checkpoint: a count, a share or a source, as `held_out`."""
     inject: int | None = Field(default=None, ge=1)
-    """Treats `train` and `held_out` as correct programs, and makes up to this many buggy tasks of each."""
+    """Treats all but `benchmarks` as correct programs, and makes up to this many buggy tasks of each."""
     benchmarks: dict[Name, str] = Field(default_factory=dict)
     """More sources of tasks, by name, on which every policy is also evaluated."""
 
@@ -287,6 +289,8 @@ class Recipe(Record):
             raise ValueError(f"stages.{ahead[0]}.max_staleness: with rollout.sleep, sampling and learning take turns")
         for name, stage in self.named_stages.items():
             self._check_purpose(name, stage.features)
+            if getattr(stage, "validation", None) and self.tasks.validation is None:
+                raise ValueError(f"stages.{name}.validation: set tasks.validation, to say which tasks it evaluates on")
             earlier = self._before(name)
             try:
                 stage.check(earlier)

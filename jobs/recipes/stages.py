@@ -3,13 +3,16 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from repairgym.actors import FrozenModel, ObjectiveConfig, SftConfig
 from repairgym.actors.learner.config import DpoConfig, GrpoConfig, Optimization, PpoConfig, RankingConfig
+from repairgym.common import InputError
 from repairgym.common.schema import Record
+from repairgym.jobs.recipes.controls import AuditConfig, CurriculumConfig, ValidationConfig
+from repairgym.jobs.recipes.presets import PRESETS, Preset
 from repairgym.rewards import Change, CreditRule, ExecutionReward, Reads, RewardConfig, Target
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z][\w-]*$")]
@@ -50,19 +53,6 @@ class _Stage(Record):
 
     def check(self, earlier: Earlier) -> None:
         """Raises ValueError, naming the setting at fault, unless the earlier stages give what it needs."""
-
-
-class AuditConfig(Record):
-    """Checks during RL that a rise in a learned reward still means that more tests pass."""
-
-    share: float = Field(default=0.125, gt=0, le=1)
-    """The share of each step's groups that is tested for the audit. All are tested if a reward needs test results."""
-    window: int = Field(default=64, ge=2)
-    """How many tested groups are in each of the two windows that are compared: the first and the latest."""
-    tolerance: float = Field(default=0.2, ge=0)
-    """How far the gain in pass rate may fall short of what the reward predicts, beyond two standard errors."""
-    action: Literal["warn", "stop"] = "warn"
-    """Whether to warn, or to save a checkpoint and stop, when the reward and the tests have diverged."""
 
 
 class Teacher(FrozenModel):
@@ -182,10 +172,17 @@ class _Supervised(_Trains):
         return self
 
 
-class SftStage(_Supervised, SftConfig):  # type: ignore[misc]
-    """Supervised fine-tuning of the policy on demonstrations."""
+class _TrainsPolicy(_Trains):
+    """A stage that trains the policy."""
 
     output = "policy"
+    validation: ValidationConfig | None = None
+    """Evaluates the policy during training, to keep its best checkpoint or to stop early."""
+
+
+class SftStage(_Supervised, _TrainsPolicy, SftConfig):  # type: ignore[misc]
+    """Supervised fine-tuning of the policy on demonstrations."""
+
     demonstrations: int | None = Field(default=None, ge=1)
     """How many demonstrations to learn from; by default all. With no `data` stage, they are reference repairs."""
     min_reward: float = 1.0
@@ -196,10 +193,9 @@ class SftStage(_Supervised, SftConfig):  # type: ignore[misc]
         return "demonstrations", "candidates"
 
 
-class DpoStage(_Supervised, DpoConfig):  # type: ignore[misc]
+class DpoStage(_Supervised, _TrainsPolicy, DpoConfig):  # type: ignore[misc]
     """Direct preference optimisation of the policy, on pairs of a better and a worse reply."""
 
-    output = "policy"
     objective_type = DpoConfig
     pairs: Literal["best_worst", "teacher_student", "correct_wrong"] = "best_worst"
     """What is paired: the best and worst candidate, the reference and a candidate, or correct and wrong feedback."""
@@ -316,14 +312,19 @@ class CandidatesStage(_Scored):
     """The sampling temperature."""
 
 
-class _RlStage(_Trains, _Scored):
+class _RlStage(_TrainsPolicy, _Scored):
     """A stage that trains the policy on its own episodes."""
 
-    output = "policy"
     group_size: int = Field(default=8, ge=1)
     """How many episodes are sampled for each task."""
     audit: AuditConfig = AuditConfig()
     """Checks a learned reward against the tests."""
+    curriculum: CurriculumConfig | None = None
+    """Passes over the tasks that have proved too easy or too hard."""
+    max_refills: int = Field(default=0, ge=0)
+    """DAPO's dynamic sampling: up to this many more batches are sampled, to replace a step's tied groups."""
+    mask_cut_off: bool = False
+    """Leaves an episode out of its group if its last reply reached the token limit."""
     max_staleness: int = Field(default=0, ge=0)
     """How many steps sampling may run ahead of learning."""
     carry_over: bool = False
@@ -339,11 +340,23 @@ class _RlStage(_Trains, _Scored):
             raise ValueError("carry_over: it needs a max_staleness of at least 2")
         return self
 
+    @model_validator(mode="after")
+    def _can_refill(self) -> Self:
+        if self.max_refills and self.group_size == 1:
+            raise ValueError("max_refills: a group of one is always tied, so it needs a group_size of at least 2")
+        return self
+
 
 class PpoStage(_RlStage, PpoConfig):
     """Proximal policy optimisation, with a critic."""
 
     objective_type = PpoConfig
+
+    def check_signal(self) -> None:
+        """Raises for settings under which the policy cannot learn. They do not keep a stored recipe from opening."""
+        if self.center == "group" and self.group_size == 1:
+            remedy = "raise group_size, or use `center: batch`"
+            raise InputError(f"stages.{self.label}.center: centering a group of one erases its reward; {remedy}")
 
 
 class GrpoStage(_RlStage, GrpoConfig):
@@ -352,6 +365,13 @@ class GrpoStage(_RlStage, GrpoConfig):
     objective_type = GrpoConfig
     group_size: int = Field(default=8, ge=2)
     """How many episodes are sampled for each task."""
+    preset: Preset | None = None
+    """A published variant, which gives its values to the settings that the stage does not have itself."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, data: Any) -> Any:
+        return PRESETS.get(str(data.get("preset")), {}) | data if isinstance(data, dict) else data
 
 
 class RllibStage(_UsesModel):

@@ -37,7 +37,10 @@ def connect(address: str | None) -> Dashboard:
     return Dashboard(address or usual)
 
 
-def submit(address: str | None, recipe: Recipe, includes: Sequence[Path], flags: list[str]) -> tuple[Dashboard, str]:
+def submit(
+    address: str | None, recipe: Recipe, includes: Sequence[Path], stage: str | None, rerun: bool
+) -> tuple[Dashboard, str]:
+    flags = [f"--stage={stage}"] * (stage is not None) + ["--rerun"] * rerun
     with tempfile.TemporaryDirectory(prefix="repairgym-job-") as folder:
         pack(recipe, includes, Path(folder))
         dashboard, name = connect(address), re.sub(r"[^\w.-]+", "-", Path(recipe.run_dir).name)

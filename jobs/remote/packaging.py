@@ -31,7 +31,8 @@ def pack(recipe: Recipe, includes: Sequence[Path], folder: Path) -> None:
     (folder / "carried").mkdir()
     tasks, benchmarks = data["tasks"], data["tasks"]["benchmarks"]
     training = [(tasks, "train")] if isinstance(tasks["train"], str) else [(each, "source") for each in tasks["train"]]
-    for holder, key in [*training, (tasks, "held_out"), *((benchmarks, name) for name in benchmarks)]:
+    evaluated = [(tasks, "held_out"), (tasks, "validation"), *((benchmarks, name) for name in benchmarks)]
+    for holder, key in [*training, *evaluated]:
         if isinstance(source := holder[key], str) and _is_local(source):
             holder[key] = _pack_tasks(source, folder)
     for section in _sections(data):

@@ -14,7 +14,9 @@ from repairgym.common import Bucket, InfrastructureError, InputError, stamp_of
 
 _LEASE = ".lease"
 _RENEW_SECONDS, _EXPIRY_SECONDS = 2, 10
-_MODEL_FILES = re.compile(r"(stages/[^/]+/)?model/.*|stages/[^/]+/checkpoints/[^/]+/(?!manifest\.json$).*")
+_MODEL_FILES = re.compile(
+    r"(stages/[^/]+/)?(model|adapter|last-good)/.*|stages/[^/]+/checkpoints/[^/]+/(?!manifest\.json$).*"
+)
 """Weights and checkpoints are not mirrored: the learner uploads them, and whoever needs them fetches them."""
 
 

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from repairgym.cluster.session import job_id
 from repairgym.common import InputError, copy_folder, is_remote, local_copy, write_whole
 from repairgym.common.schema import explain
 from repairgym.envs import EnvConfig
+from repairgym.jobs.console import say
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE
@@ -29,6 +31,8 @@ _FREE_TO_CHANGE: dict[str, Any] = {
     "audit": {"share", "tolerance", "action"},
     "teacher": {"endpoint", "concurrency", "rollout"},
 }
+_ADOPTED_LATER = ("critic_warmup_steps", "gae_horizon")
+"""Settings that the shipped recipes have gained. A stage that began without them must still resume by that name."""
 _FREE_UNTIL_FINISHED = {"references": True, "file": True}  # A teacher's replies are not lost over these.
 _CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora"}
 
@@ -47,6 +51,7 @@ class RunFolder:
         self.samples = self.path / "samples.jsonl"
         self.summary = self.path / "summary.json"
         self.training_tasks = self.path / "tasks.jsonl"
+        self.validation_tasks = self.path / "validation.jsonl"
 
     def eval_folder(self, benchmark: str | None = None) -> Path:
         return self.path / "eval" / (benchmark or "")
@@ -56,6 +61,12 @@ class RunFolder:
 
     def model_of(self, stage: str) -> Path:
         return self.stage_folder(stage) / "model"
+
+    def adapter_of(self, stage: str) -> Path:
+        return self.stage_folder(stage) / "adapter"
+
+    def checkpoint_at(self, stage: str, step: int) -> Path:
+        return self.stage_folder(stage) / "checkpoints" / f"step-{step:08}"
 
     def where(self, path: Path) -> str:
         return f"{self.location}/{path.relative_to(self.path)}"
@@ -93,7 +104,7 @@ class RunFolder:
                     f"{remedy}choose another run_dir"
                 )
             if not kept:
-                for stale in (self.training_tasks, self.eval_folder(), self.stage_folder(BASE)):
+                for stale in (self.training_tasks, self.validation_tasks, self.eval_folder(), self.stage_folder(BASE)):
                     self.remove(stale)
         if discarded:
             self.remove(self.path / "model")
@@ -106,11 +117,16 @@ class RunFolder:
         self.push()
 
     def with_stored_rules(self, recipe: Recipe, discarded: list[str]) -> Recipe:
-        """A stage that has begun goes on with its own rule for partial credit, unless the recipe gives one."""
+        """A stage that has begun keeps its rule for partial credit, unless the recipe gives one, and its critic's."""
         if not self.recipe.exists():
             return recipe
         stored = load_recipe(self.recipe)
         begun = [name for name in stored.named_stages if name not in discarded and self._has_work(name)]
+        for name, setting in product(begun, _ADOPTED_LATER):
+            old, new = (getattr(each.named_stages.get(name), setting, None) for each in (stored, recipe))
+            if new and not old and hasattr(stored.named_stages[name], setting):
+                say(f"{name} began without {setting}, and keeps to that; `--stage {name} --rerun` would use it")
+                recipe = recipe.with_settings({f"stages.{name}.{setting}": old})
         return _inherit_credit_rules(recipe, stored, begun)
 
     def with_checkpoint_layout(self, recipe: Recipe, discarded: list[str]) -> Recipe:
@@ -139,9 +155,11 @@ class RunFolder:
         return (manifests[-1].parent, read_json(manifests[-1]) or {}) if manifests else None
 
     @contextlib.contextmanager
-    def new_checkpoint(self, stage: str, step: int, manifest: dict[str, Any]) -> Iterator[str]:
-        """Yields where to save it. Older checkpoints go only when the new one is whole, and a broken one at once."""
-        folder = self.stage_folder(stage) / "checkpoints" / f"step-{step:08}"
+    def new_checkpoint(
+        self, stage: str, step: int, manifest: dict[str, Any], kept: Iterable[int | None] = ()
+    ) -> Iterator[str]:
+        """Yields where to save it. Once it is whole, older ones go, except those of the `kept` steps."""
+        folder = self.checkpoint_at(stage, step)
         self.remove(folder)
         try:
             yield self.where(folder)
@@ -152,7 +170,8 @@ class RunFolder:
             raise
         self.push()
         remote = self._mirror.bucket.listing(f"stages/{stage}/checkpoints") if self._mirror else {}
-        for other in {*folder.parent.iterdir(), *(folder.with_name(name.split("/")[3]) for name in remote)} - {folder}:
+        stored = {*folder.parent.iterdir(), *(folder.with_name(name.split("/")[3]) for name in remote)}
+        for other in stored - {folder, *(self.checkpoint_at(stage, each) for each in kept if each)}:
             self.remove(other)
 
     def publish_model(self, stage: str) -> None:

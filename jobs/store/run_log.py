@@ -29,6 +29,10 @@ class RunLog:
         self._board: Any = None
         self._wandb = _start_wandb(folder, recipe) if recipe.logging.wandb_project else None
 
+    @property
+    def latest_metrics(self) -> dict[str, float]:
+        return self._latest[1]
+
     def export(self, run: str) -> None:
         """Sends the latest step's figures to Ray's metrics."""
         stage, figures = self._latest

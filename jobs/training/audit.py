@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, variance
 
-from repairgym.jobs.recipes.stages import AuditConfig
+from repairgym.jobs.recipes.controls import AuditConfig
 from repairgym.jobs.training.reward_scale import reward_scale
 
 Audited = Sequence[tuple[float, bool]]

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from repairgym.actors import Demonstration, Experience, GroupRequest, GroupSize, GroupSummary, Scorer
@@ -14,27 +14,12 @@ from repairgym.common import InfrastructureError
 from repairgym.envs import Chat, Env, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.stages import RlStage
-from repairgym.jobs.training.audit import Audited, audit, audit_metrics, first_and_latest
+from repairgym.jobs.training.audit import audit, audit_metrics, first_and_latest
 from repairgym.jobs.training.data import TrainingData
+from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.workers import ScoredGroup, WorkerGroups
 from repairgym.rewards import Ranking
 from repairgym.tasks import Task
-
-
-@dataclass
-class TrainState:
-    """How far a stage has come. It is stored as a checkpoint's manifest."""
-
-    step: int = 0
-    num_dropped: int = 0
-    left_out: dict[str, str] = field(default_factory=dict)
-    """The cause for each task that could not be prepared, or whose prompt was too long."""
-    train_seconds: float = 0.0
-    parted_at_step: int | None = None
-    """The step at which the audit first found that reward and tests had diverged."""
-    audited: list[Audited] = field(default_factory=list)
-    unfinished: list[tuple[int, int]] = field(default_factory=list)
-    """With `carry_over`, the step and the position of each group that has been launched but not trained on."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +74,8 @@ class EpisodeSource(BatchSource):
         requests = [GroupRequest(t, sample_seeds(seed, step, n, t, stage.group_size)) for n, t in numbered]
         share = 1 if any(reward.needs_verdict for reward in stage.rewards) else stage.audit.share
         num_executed = math.ceil(share * len(requests))
-        groups = self._workers.sample_and_score(requests, self._env, stage.temperature, stage.rewards, num_executed)
+        scoring = (stage.rewards, num_executed, stage.mask_cut_off)
+        groups = self._workers.sample_and_score(requests, self._env, stage.temperature, *scoring)
         causes = (preparer.left_out.get(task.id, "its prompt is longer than env.max_prompt_tokens") for task in items)
         pairs = zip(items, causes, strict=True)
         launched = [next(groups) if task.id in ready else ScoredGroup.left_out(task.id, why) for task, why in pairs]
@@ -121,6 +107,9 @@ class EpisodeSource(BatchSource):
         groups = [[(sum(own[key] for key in learned), bool(own["pass_rate"])) for own in group] for group in tested]
         state.audited = first_and_latest(state.audited, groups, config.window)
         finding = audit(state.audited, config)
+        is_good = state.parted_at_step is None and (finding is None or finding.gap <= config.tolerance)
+        if is_good and state.step % self._stage.checkpoint_every == 0:
+            state.last_good_step = state.step
         metrics = audit_metrics(groups, state.audited[: config.window], finding)
         if finding is None:
             return metrics, None

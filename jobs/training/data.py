@@ -29,6 +29,7 @@ class TrainingData:
         self.preparer = Preparer(sandbox, env, chat.count_tokens)
         self.preparers = {name: Preparer(sandbox, env, chat.count_tokens) for name in sets.evaluated}
         """One for each set that is evaluated. `preparer` is that of the training tasks."""
+        self.validation_preparer = Preparer(sandbox, env, chat.count_tokens)
         self._num_stored: dict[object, int] = {}
         self._next_store = 0.0
 
@@ -75,6 +76,7 @@ class TrainingData:
             return
         began, folder = time.monotonic(), self._folder
         files = [(folder.eval_folder(n) / "tasks.jsonl", t, self.preparers[n]) for n, t in self.sets.evaluated.items()]
+        files.append((folder.validation_tasks, self.sets.validation, self.validation_preparer))
         for path, tasks, preparer in [*files, (folder.training_tasks, self.sets.train, self.preparer)]:
             if len(preparer.shown) > self._num_stored.get(path, 0):
                 self._num_stored[path] = len(preparer.shown)

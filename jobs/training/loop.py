@@ -8,8 +8,9 @@ SFT, DPO and the reward models use the same loop, with stored text in place of e
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from statistics import fmean
 from typing import Any
 
 from repairgym.actors import Experience, GroupSize, GroupSummary, SampleReport
@@ -17,16 +18,23 @@ from repairgym.cluster.calls import Ref, fetch
 from repairgym.cluster.errors import WorkDropped, WorkLost
 from repairgym.common import InfrastructureError
 from repairgym.jobs.console import progress, say
-from repairgym.jobs.recipes.stages import TrainedStage
+from repairgym.jobs.recipes.stages import RlStage, TrainedStage
 from repairgym.jobs.store import RunFolder
 from repairgym.jobs.store.run_log import RunLog
-from repairgym.jobs.training.batches import BatchSource, EncodedGroup, TrainState
+from repairgym.jobs.training import health
+from repairgym.jobs.training.batches import BatchSource, EncodedGroup
+from repairgym.jobs.training.curriculum import follow_curriculum
 from repairgym.jobs.training.interrupts import deferred_interrupt
 from repairgym.jobs.training.schedule import CarryOverSchedule, PendingGroup, Place, Schedule, batch_at
+from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.workers import LeftOut, WorkerGroups
 
 _MAX_SKIPPED_STEPS = 3
 _MAX_LEFT_OUT_IN_A_ROW = 50
+
+
+class AuditStop(InfrastructureError):
+    """The audit has stopped a stage, which has saved a checkpoint."""
 
 
 @dataclass
@@ -42,6 +50,11 @@ class Batch:
     left_out: list[tuple[str, str]] = field(default_factory=list)
     """The same for each task that was not sampled at all."""
 
+    @property
+    def with_signal(self) -> list[int]:
+        """The positions of the groups that prefer some episode to another."""
+        return [at for at, size in enumerate(self.sizes) if not (size.is_tied or size.is_empty)]
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -54,13 +67,15 @@ class Loop:
     workers: WorkerGroups
     folder: RunFolder
     log: RunLog
+    validate: Callable[[], float] | None = None
+    """Gives the pass rate of the learner's weights on the validation tasks."""
 
     def run(self, state: TrainState, num_steps: int) -> None:
         """Advances `state`, whose weights the learner must already hold."""
         name, workers, num_skipped, schedule = self.stage.label, self.workers, 0, None
-        num_empty = 0
+        num_empty, validation = 0, getattr(self.stage, "validation", None)
         with progress(name, num_steps, state.step) as advance, deferred_interrupt() as interrupted:
-            while state.step < num_steps:
+            while state.step < num_steps and not state.is_out_of_patience(validation and validation.patience):
                 began, busy = time.monotonic(), workers.busy_seconds()
                 metrics = self.source.before_step()
                 sent = time.monotonic()
@@ -68,6 +83,7 @@ class Loop:
                 batch = self._wait(schedule, places := schedule.choose(state.step), state.step)
                 if self.source.carries_over:
                     metrics["carried_over"] = sum(launched_for < state.step for launched_for, _ in places)
+                metrics |= self._refill(batch, state)
                 self._count_dropped(batch, state)
                 num_empty = 0 if batch.experiences else self._count_empty(batch, state, num_empty)
                 self.source.check(batch.summaries, state.step + 1)
@@ -82,25 +98,72 @@ class Loop:
                 metrics |= {"step_seconds": ended - began, "dropped": len(batch.dropped) + len(batch.left_out)}
                 num_skipped = self._count_skipped(state.step, num_skipped) if metrics.get("skipped_updates") else 0
                 more, alarm = self.source.after_step(batch.summaries, state)
+                if self.validate and validation and (state.step % validation.every == 0 or state.step == num_steps):
+                    more["validation_pass_rate"] = rate = self.validate()
+                    state.validations.append((state.step, rate))
                 advance(self.log.step(name, state.step, metrics | more, batch.summaries, batch.logged))
+                self._watch(batch, state)
 
                 must_stop = interrupted() or alarm is not None
-                if must_stop or state.step % self.stage.checkpoint_every == 0 or state.step == num_steps:
-                    with self.folder.new_checkpoint(name, state.step, asdict(state)) as checkpoint:
+                is_last = state.step == num_steps or state.is_out_of_patience(validation and validation.patience)
+                if (
+                    must_stop
+                    or is_last
+                    or state.step % self.stage.checkpoint_every == 0
+                    or state.step == state.best_step
+                ):
+                    kept = (state.best_step, state.last_good_step)
+                    with self.folder.new_checkpoint(name, state.step, asdict(state), kept) as checkpoint:
                         workers.learner.ranks.save_checkpoint(checkpoint)
                 if must_stop:
-                    raise KeyboardInterrupt if alarm is None else InfrastructureError(alarm)
+                    raise KeyboardInterrupt if alarm is None else AuditStop(alarm)
 
     def _schedule(self, state: TrainState, num_steps: int) -> Schedule:
         steps, source = range(state.step, num_steps), self.source
-        if source.carries_over:
-            return CarryOverSchedule(self._launch, steps, self.stage.batch_tasks, source.lookahead, state.unfinished)
-        return Schedule(self._launch, steps, source.lookahead)
 
-    def _launch(self, step: int) -> Sequence[PendingGroup]:
-        groups = self.source.launch(batch_at(self.items, self.stage.batch_tasks, step, self.seed), self.seed, step)
-        self.source.prefetch(batch_at(self.items, self.stage.batch_tasks, step + 1, self.seed))
-        return groups
+        def launch(step: int) -> Sequence[PendingGroup]:
+            groups = source.launch(self._choose(step, self.seed, state), self.seed, step)
+            if step + 1 < num_steps:
+                source.prefetch(self._choose(step + 1, self.seed, state))
+            return groups
+
+        if source.carries_over:
+            return CarryOverSchedule(launch, steps, self.stage.batch_tasks, source.lookahead, state.unfinished)
+        return Schedule(launch, steps, source.lookahead)
+
+    def _choose(self, number: int, seed: str, state: TrainState) -> list[Any]:
+        batch = batch_at(self.items, self.stage.batch_tasks, number, seed)
+        if isinstance(self.stage, RlStage) and self.stage.curriculum:
+            return follow_curriculum(batch, self.items, state.pass_rates, self.stage.curriculum, f"{seed}/{number}")
+        return batch
+
+    def _refill(self, batch: Batch, state: TrainState) -> dict[str, float]:
+        """Replaces the tied groups, if the stage asks for that. Returns metrics of all the groups that were sampled."""
+        stage, seed, count = self.stage, f"{self.seed}/refill", 0
+        if not isinstance(stage, RlStage) or stage.group_size == 1 or not batch.sizes:
+            return {}
+        while count < stage.max_refills and len(batch.with_signal) < stage.batch_tasks:
+            number, count = state.step * stage.max_refills + count, count + 1
+            self._collect(self.source.launch(self._choose(number, seed, state), seed, number), batch)
+        metrics = {"tied_groups": 1 - len(batch.with_signal) / len(batch.sizes)}
+        if stage.max_refills:
+            kept = batch.with_signal[: stage.batch_tasks] or range(min(stage.batch_tasks, len(batch.sizes)))
+            batch.experiences, batch.sizes = [batch.experiences[at] for at in kept], [batch.sizes[at] for at in kept]
+            metrics["refills"] = count
+        return metrics
+
+    def _watch(self, batch: Batch, state: TrainState) -> None:
+        """Notes the tasks' pass rates for the curriculum, and warns once of each problem that the metrics show."""
+        if not isinstance(self.stage, RlStage):
+            return
+        for summary in batch.summaries if self.stage.curriculum else ():
+            if passes := [figures["pass_rate"] for figures in summary.figures if "pass_rate" in figures]:
+                state.pass_rates[summary.task_id] = fmean(passes)
+        health.record(state.watched, self.log.latest_metrics)
+        for problem, description in health.find_problems(state.watched):
+            if problem not in state.warnings:
+                state.warnings[problem] = f"at step {state.step} of {self.stage.label}, {description}"
+                say(f"Warning: {state.warnings[problem]}")
 
     def _wait(self, schedule: Schedule, places: list[Place], step: int) -> Batch:
         """If a node dies while it holds some of the step's groups, the step is launched once more."""
@@ -111,8 +174,8 @@ class Loop:
         schedule.launch_again(places)
         return self._collect(schedule.take(places))
 
-    def _collect(self, groups: Sequence[PendingGroup]) -> Batch:
-        batch = Batch()
+    def _collect(self, groups: Sequence[PendingGroup], batch: Batch | None = None) -> Batch:
+        batch = batch or Batch()
         for group in groups:
             try:
                 batch.experiences.append(group.experience.result())

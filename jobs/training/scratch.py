@@ -20,8 +20,8 @@ _CHAT_TEMPLATE = (
 )
 
 
-def create_model(shape: ScratchModel, texts: Iterable[str], seed: int, folder: Path) -> None:
-    tokenizer = learn_tokenizer(texts, shape.vocabulary)
+def create_model(shape: ScratchModel, texts: Iterable[str], seed: int, folder: Path, *, has_tags: bool = False) -> None:
+    tokenizer = learn_tokenizer(texts, shape.vocabulary, has_tags=has_tags)
     config = shape.llama_config(len(tokenizer), tokenizer.eos_token_id)
     torch.manual_seed(seed)
     save_model(LlamaForCausalLM(config), tokenizer, folder)
@@ -35,10 +35,13 @@ def save_model(network: Any, tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def learn_tokenizer(texts: Iterable[str], size: int) -> PreTrainedTokenizerFast:
-    """Byte-level BPE. One-letter names, digits and line ends stay apart, so they look the same wherever they are."""
+def learn_tokenizer(texts: Iterable[str], size: int, *, has_tags: bool = False) -> PreTrainedTokenizerFast:
+    """Byte-level BPE. One-letter names, digits and line ends stay apart, so they look the same wherever they are.
+
+    So do the tags of tool calls. Merged with their arguments, they would keep an agent from copying what it has read.
+    """
     tokenizer = Tokenizer(models.BPE())
-    split = pre_tokenizers.Split(Regex(r"\b\w\b|\n"), "isolated")
+    split = pre_tokenizers.Split(Regex(r"(?:</?\w+>)+|" * has_tags + r"\b\w\b|\n"), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()

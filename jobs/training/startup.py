@@ -92,7 +92,8 @@ def start_run(
         _check_editor(resolve_model_path(recipe.editor.model), recipe.editor.env)
 
     sets = complete_task_sets(sets, recipe.tasks, executor)
-    say(f"Tasks: {len(sets.train)} to train on, {len(sets.held_out)} held out")
+    validation = f", {len(sets.validation)} for validation" * bool(sets.validation)
+    say(f"Tasks: {len(sets.train)} to train on, {len(sets.held_out)} held out{validation}")
     if num_weak := sum(map(is_judged_by_exit_status, sets.train)):
         say(f"Warning: a policy can pass {num_weak} training tasks by exiting early. For each, {BY_EXIT_STATUS}")
     rollout = rollout or start_rollout(_scratch_model(recipe, env, sets, folder))
@@ -141,6 +142,6 @@ def _scratch_model(recipe: Recipe, env: Env, sets: TaskSets, folder: RunFolder) 
             with_feedback = (hinted(task, feedback.text) for task in tasks for feedback in task.feedback)
             texts += [message["content"] for task in with_feedback for message in editing.messages(task)]
             texts += filter(None, map(editing.demonstration, tasks))
-        create_model(recipe.scratch, texts, recipe.seed, folder.model_of(BASE))
+        create_model(recipe.scratch, texts, recipe.seed, folder.model_of(BASE), has_tags=recipe.has_agent)
         folder.push()
     return folder.where(folder.model_of(BASE))

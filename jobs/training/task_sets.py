@@ -1,6 +1,7 @@
 """The tasks of a run, which are stored in its folder so that a resumed run sees the same ones."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import combinations
 
 from repairgym.common import InputError
 from repairgym.jobs.console import say
@@ -19,10 +20,11 @@ class TaskSets:
     held_out: list[Task]
     benchmarks: dict[str, list[Task]]
     is_stored: bool = False
+    validation: list[Task] = field(default_factory=list)
 
     @property
     def all(self) -> list[Task]:
-        return [*self.train, *self.held_out, *(task for tasks in self.benchmarks.values() for task in tasks)]
+        return [*self.train, *self.validation, *(task for tasks in self.evaluated.values() for task in tasks)]
 
     @property
     def evaluated(self) -> dict[str | None, list[Task]]:
@@ -35,12 +37,17 @@ def read_task_sets(config: TasksConfig, folder: RunFolder) -> TaskSets:
     if folder.training_tasks.exists():
         stored = {name: load_tasks(folder.eval_folder(name) / "tasks.jsonl") for name in config.benchmarks}
         train, held_out = load_tasks(folder.training_tasks), load_tasks(folder.eval_folder() / "tasks.jsonl")
-        return TaskSets(train, held_out, stored, is_stored=True)
-    held_out = load_tasks(config.held_out) if isinstance(config.held_out, str) else []
-    sets = TaskSets(_load_training(config), held_out, {name: load_tasks(s) for name, s in config.benchmarks.items()})
-    if shared := {task.family for task in sets.train} & {task.family for task in held_out}:
-        raise InputError(f"{len(shared)} programs are in both tasks.train and tasks.held_out, such as {min(shared)}")
-    return sets
+        validation = load_tasks(folder.validation_tasks) if config.validation else []
+        return TaskSets(train, held_out, stored, is_stored=True, validation=validation)
+    apart = {name: getattr(config, name) for name in ("held_out", "validation")}
+    given = {name: load_tasks(source) if isinstance(source, str) else [] for name, source in apart.items()}
+    given = {"train": _load_training(config), **given}
+    for first, second in combinations(given, 2):
+        if shared := {task.family for task in given[first]} & {task.family for task in given[second]}:
+            where = f"both tasks.{first} and tasks.{second}"
+            raise InputError(f"{len(shared)} programs are in {where}, such as {min(shared)}")
+    benchmarks = {name: load_tasks(source) for name, source in config.benchmarks.items()}
+    return TaskSets(given["train"], given["held_out"], benchmarks, validation=given["validation"])
 
 
 def _load_training(config: TasksConfig) -> list[Task]:
@@ -59,22 +66,26 @@ def _load_training(config: TasksConfig) -> list[Task]:
 
 
 def complete_task_sets(sets: TaskSets, config: TasksConfig, grader: Grader) -> TaskSets:
-    """Injects bugs if the recipe asks for it, and splits off the held-out tasks."""
+    """Injects bugs if the recipe asks for it, and splits off the held-out and validation tasks."""
     if sets.is_stored:
         return sets
     if config.inject is not None:
         held_out = sets.held_out and _inject(sets.held_out, config.inject, grader)
-        sets = replace(sets, train=_inject(sets.train, config.inject, grader), held_out=held_out)
+        validation = sets.validation and _inject(sets.validation, config.inject, grader)
+        sets = replace(sets, train=_inject(sets.train, config.inject, grader), held_out=held_out, validation=validation)
     if unbroken := [task.id for task in sets.all if task.reference and task.reference.items() <= task.files.items()]:
         raise InputError(
             f"{len(unbroken)} tasks, such as {unbroken[0]}, are the same as their reference; "
             "to put bugs in correct programs, set tasks.inject or use `repairgym tasks inject`"
         )
-    if isinstance(config.held_out, str):
-        return sets
-    since = config.held_out_since
-    train, held_out = split_by_date(sets.train, since) if since else split_tasks(sets.train, config.held_out)
-    return replace(sets, train=train, held_out=held_out)
+    if not isinstance(config.held_out, str):
+        since = config.held_out_since
+        train, held_out = split_by_date(sets.train, since) if since else split_tasks(sets.train, config.held_out)
+        sets = replace(sets, train=train, held_out=held_out)
+    if isinstance(config.validation, float):
+        train, validation = split_tasks(sets.train, config.validation)
+        sets = replace(sets, train=train, validation=validation)
+    return sets
 
 
 def _inject(programs: list[Task], per_program: int, grader: Grader) -> list[Task]:
@@ -89,4 +100,6 @@ def store_task_sets(sets: TaskSets, folder: RunFolder) -> None:
     if not sets.is_stored:
         for name, tasks in sets.evaluated.items():
             save_tasks(folder.eval_folder(name) / "tasks.jsonl", tasks)
+        if sets.validation:
+            save_tasks(folder.validation_tasks, sets.validation)
         save_tasks(folder.training_tasks, sets.train)  # Last, because it says that the rest is there.

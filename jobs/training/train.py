@@ -12,7 +12,7 @@ from repairgym.common import InputError
 from repairgym.common.schema import suggest
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
-from repairgym.jobs.recipes.stages import BASE
+from repairgym.jobs.recipes.stages import BASE, PpoStage
 from repairgym.jobs.store import FOLDER_LINE, RunFolder, write_json
 
 _SECTIONS = {
@@ -41,6 +41,10 @@ def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> d
                 raise InputError(f"{stage} needs {needed}, which has not finished; run that first")
         say(f"{FOLDER_LINE}{folder.location}")
         recipe = folder.with_checkpoint_layout(folder.with_stored_rules(recipe, discarded), discarded)
+        for name in wanted:
+            is_new = name in discarded or not (folder.checkpoint(name) or folder.result(name))
+            if isinstance(own := recipe.named_stages.get(name), PpoStage) and is_new:
+                own.check_signal()
         folder.adopt(recipe, discarded)
         pending = [name for name in wanted if folder.result(name) is None]
         if discarded:

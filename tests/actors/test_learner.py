@@ -269,3 +269,27 @@ def test_an_update_with_a_gradient_that_is_not_finite_is_skipped_and_counted(
     after = weights_of(learner)
     assert all(tensor.isfinite().all() for tensor in after.values())
     assert any(not tensor.equal(before[name]) for name, tensor in after.items())
+
+
+@pytest.mark.parametrize("critic", ["separate", "shared"])
+def test_during_the_warm_up_only_the_critic_learns(critic, new_learner, tiny_model):
+    objective = PpoConfig(steps=9, lr=1e-2, weight_decay=0.1, critic=critic, critic_warmup_steps=2)
+    groups, learner = uneven_groups(tiny_model, version=-1), new_learner(tiny_model, objective)
+    before = weights_of(learner)
+    for _ in range(2):
+        take_step(learner, *groups)
+    torch.testing.assert_close(weights_of(learner), before, atol=0, rtol=0)
+    assert outputs_of(learner, *groups)["values"].mean() > 0.01
+    take_step(learner, *groups)
+    assert not any(torch.equal(tensor, before[name]) for name, tensor in weights_of(learner).items())
+
+
+def test_the_metrics_say_how_stale_capped_and_clipped_the_tokens_were(new_learner, tiny_model):
+    fresh = take_step(new_learner(tiny_model, GrpoConfig(**SGD)), *uneven_groups(tiny_model))
+    assert (fresh["staleness"], fresh["capped"], fresh["clipped"]) == (0, 0, 0)
+    groups, learner = uneven_groups(tiny_model, 0.3, version=-2), new_learner(tiny_model, GrpoConfig(**SGD, epochs=2))
+    sampled = torch.tensor([each for group in groups for sample in group.samples for each in sample.logprobs])
+    capped = ((outputs_of(learner, *groups)["logprobs"] - sampled).exp() > 2).float().mean().item()
+    stale = take_step(learner, *groups)
+    assert (stale["staleness"], stale["capped"]) == pytest.approx((2, capped)) and capped > 0
+    assert 0 < stale["clipped"] < 0.5  # Nothing is clipped in the first of the two epochs.

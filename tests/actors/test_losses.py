@@ -30,11 +30,46 @@ def test_undiscounted_advantage_is_reward_to_go_less_value(replies):
 
 def test_policy_loss_matches_a_worked_example_and_clipped_tokens_get_no_gradient():
     logprobs = torch.tensor([1.5, 0.5, 1.5, 0.5]).log().requires_grad_()
-    advantages, weights = torch.tensor([1.0, 1.0, -1.0, -1.0]), torch.tensor([1.0, 2.0, 1.0, 1.0])
-    loss = losses.policy_loss(logprobs, torch.zeros(4), advantages, weights, 0.2, num_tokens=10)
-    loss.backward()
-    assert loss.item() == pytest.approx(-(1.2 + 2 * 0.5 - 1.5 - 0.8) / 10)
-    assert logprobs.grad.tolist() == pytest.approx([0, -0.1, 0.15, 0])
+    each, is_clipped = losses.clipped_losses(logprobs.exp(), torch.tensor([1.0, 1.0, -1.0, -1.0]), 0.2, 0.28)
+    each.sum().backward()
+    assert each.tolist() == pytest.approx([-1.28, -0.5, 1.5, 0.8])
+    assert logprobs.grad.tolist() == pytest.approx([0, -0.5, 1.5, 0])
+    assert is_clipped.tolist() == [True, False, False, True]
+
+
+def test_cispo_caps_a_tokens_weight_and_keeps_its_gradient():
+    logprobs = torch.tensor([-1.0, -2.0], requires_grad=True)
+    ratios = (logprobs - logprobs.detach()).exp() * torch.tensor([8, 0.5])
+    each, is_clipped = losses.cispo_losses(logprobs, ratios, torch.tensor([1.0, -2.0]), high=4)
+    each.sum().backward()
+    assert (each.tolist(), logprobs.grad.tolist(), is_clipped.tolist()) == ([5, -2], [-5, 1], [True, False])
+
+
+def test_gspo_gives_each_token_the_geometric_mean_of_its_replys_ratios():
+    log_ratios, lengths = torch.tensor([2, 8, 1, 1, 27]).log(), torch.tensor([2, 2, 3, 3, 3])
+    ratios = losses.sequence_ratios(log_ratios, torch.tensor([1, 0, 1, 0, 0]), lengths)
+    assert ratios.tolist() == pytest.approx([4, 4, 3, 3, 3])
+
+
+def test_importance_weights_out_of_bounds_are_truncated_or_masked():
+    gaps = torch.tensor([0.4, 0.6, 1.5, 3]).log()
+    for mask, expected, count in [(False, [0.4, 0.6, 1.5, 2], 1), (True, [0, 0.6, 1.5, 0], 2)]:
+        weights, is_outside = losses.importance_weights(gaps, torch.zeros(4), cap=2, mask=mask)
+        assert weights.tolist() == pytest.approx(expected) and is_outside.sum() == count
+
+
+def test_centered_and_leave_one_out_advantages_match_a_worked_example():
+    scores = torch.tensor([1.0, 0.0, 0.0, 0.2])
+    assert losses.group_advantages(scores, "centered").tolist() == pytest.approx([0.7, -0.3, -0.3, -0.1])
+    assert losses.group_advantages(scores, "leave_one_out").tolist() == pytest.approx([14 / 15, -0.4, -0.4, -2 / 15])
+
+
+def test_with_a_horizon_the_same_share_of_a_reward_reaches_the_start_of_any_long_reply():
+    lengths = [5, 101, 2001]
+    rewards = torch.cat([torch.arange(length) == length - 1 for length in lengths]).float()
+    advantages = losses.gae(rewards, rewards * 0, lengths, 1, losses.adaptive_lambdas(lengths, 0.95, horizon=1))
+    firsts = [own[0].item() for own in advantages.split(lengths)]
+    assert firsts == pytest.approx([0.95**4, 1 / math.e, 1 / math.e], rel=0.02)
 
 
 def test_value_loss_takes_the_worse_of_clipped_and_unclipped():
@@ -44,7 +79,7 @@ def test_value_loss_takes_the_worse_of_clipped_and_unclipped():
 
 @given(numbers, numbers)
 def test_kl_estimate_is_never_negative(policy, reference):
-    kl = losses.kl_loss(torch.tensor([policy]), torch.tensor([reference]), 1).item()
+    kl = losses.kl_estimates(torch.tensor([policy]), torch.tensor([reference])).item()
     assert kl >= 0
     assert kl == pytest.approx(math.exp(reference - policy) - 1 - (reference - policy), rel=1e-4, abs=1e-5)
 
@@ -52,7 +87,7 @@ def test_kl_estimate_is_never_negative(policy, reference):
 def test_the_correction_keeps_the_same_share_of_long_and_short_replies():
     for length in (2, 2000):
         gaps = torch.tensor([-0.05, 1.0] * (length // 2))
-        weights = losses.truncated_importance_weights(gaps, torch.zeros(length), cap=2)
+        weights, _ = losses.importance_weights(gaps, torch.zeros(length), cap=2)
         assert weights.mean().item() == pytest.approx((math.exp(-0.05) + 2) / 2)
 
 

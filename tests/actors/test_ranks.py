@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 import ray
 import torch
+from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -49,7 +50,8 @@ def test_one_step_equals_a_plain_full_batch_step(stage, offload, configure, tiny
     expected = {name: (parameter - 0.5 * parameter.grad).detach() for name, parameter in plain.named_parameters()}
     ranks = configure(zero_stage=stage, offload=offload)
     ranks.begin(tiny_model, SftConfig(**SGD), 0)
-    take_step(ranks, *groups)
+    norm = torch.cat([parameter.grad.flatten() for parameter in plain.parameters()]).norm().item()
+    assert take_step(ranks, *groups)["grad_norm"] == pytest.approx(norm, rel=1e-3)
     torch.testing.assert_close(weights_of(ranks), expected, atol=1e-5, rtol=1e-4)
 
 
@@ -59,6 +61,7 @@ def test_one_step_equals_a_plain_full_batch_step(stage, offload, configure, tiny
         *((stage, PpoConfig(**SGD | {"lr": 0.05}, epochs=2, minibatches=2)) for stage in (0, 2, 3)),
         (2, PpoConfig(**SGD | {"lr": 0.05}, center="group")),
         (3, GrpoConfig(**SGD | {"lr": 0.05}, minibatches=5)),  # In each update, one rank has nothing to do.
+        (0, GrpoConfig(**SGD | {"lr": 0.05}, policy_loss="gspo", loss_average="sequence", minibatches=2)),
         (0, DpoConfig(**SGD | {"lr": 0.01})),
     ],
 )
@@ -85,6 +88,10 @@ def test_zero_3_ranks_with_skewed_data_step_sync_save_and_resume(lora, configure
     ranks.ranks.save_model(str(tmp_path / "model"))
     saved = dict(AutoModelForCausalLM.from_pretrained(tmp_path / "model").named_parameters())
     torch.testing.assert_close(weights_of(ranks), saved, atol=0, rtol=0)
+    if lora is not None:
+        ranks.ranks.save_adapter(str(tmp_path / "adapter"))
+        merged = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter").merge_and_unload()
+        torch.testing.assert_close(dict(merged.named_parameters()), saved, atol=1e-6, rtol=0)
     assert (ranks.export().chunks == first.chunks) == (lora is not None)  # Only the adapter is sent again.
 
     ranks.begin(tiny_model, objective, 0)

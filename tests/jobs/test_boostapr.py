@@ -151,8 +151,13 @@ def test_the_audit_stops_a_policy_that_games_its_reward_model(finished, tmp_path
     audit = {"share": 0.5, "window": 12, "action": "stop"}
     gaming = {**PPO, "name": "gaming", "steps": 40, "batch_tasks": 12, "group_size": 6, "lr": 5e-4, "audit": audit}
     gaming |= {"rewards": [{"kind": "learned", "sequence": "gameable"}], "center": "group", "kl_coefficient": 0}
-    assert "the audit stopped gaming" in train(tmp_path, [*stages, gameable, gaming], status=3).stderr
+    stderr = train(tmp_path, [*stages, gameable, gaming | {"checkpoint_every": 2}], status=3).stderr
+    assert "the audit stopped gaming" in stderr
     first, *_, last = rows(tmp_path, "gaming")
     assert last["reward"] > first["reward"]
     assert last["pass_rate"] < first["pass_rate"]
-    assert [path.name for path in (tmp_path / "run/stages/gaming/checkpoints").iterdir()] == [f"step-{last['step']:08}"]
+    stage = tmp_path / "run/stages/gaming"
+    good, latest = sorted(int(path.name.removeprefix("step-")) for path in (stage / "checkpoints").iterdir())
+    assert latest == last["step"] and f"The last good policy, of step {good}, is in {stage}/last-good" in stderr
+    assert rows(tmp_path, "gaming")[good - 1].get("audit_gap", 0) <= 0.2
+    assert (stage / "last-good/model.safetensors").exists()

@@ -15,10 +15,11 @@ from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.recipes.stages import PpoStage
 from repairgym.jobs.store.run_folder import RunFolder
 from repairgym.jobs.store.run_log import RunLog
-from repairgym.jobs.training.batches import EncodedGroup, EpisodeSource, TrainState
+from repairgym.jobs.training.batches import EncodedGroup, EpisodeSource
 from repairgym.jobs.training.data import TrainingData
 from repairgym.jobs.training.held_out import evaluate
 from repairgym.jobs.training.loop import Loop
+from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.task_sets import TaskSets
 from support import asserts_task, read_lines
 

@@ -6,8 +6,8 @@ from typing import Any
 from repairgym.actors.group import SampleReport
 from repairgym.jobs.evaluation.run import digest_of
 from repairgym.jobs.store.results import verdict_row
-from repairgym.jobs.training.batches import TrainState
 from repairgym.jobs.training.stages.candidates import Candidate, Candidates
+from repairgym.jobs.training.state import TrainState
 from repairgym.rewards.attempt import Credit
 from repairgym.rewards.examples import PatchExample, SpanExample, TaskExamples
 from repairgym.rewards.model_card import ModelCard

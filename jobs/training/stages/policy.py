@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from repairgym.actors import Demonstration, SftConfig
-from repairgym.common import InfrastructureError, InputError, read_rows
+from repairgym.common import InfrastructureError, InputError, read_rows, write_whole
 from repairgym.envs import Env, RepairEnv, feedback_of
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.statistics import paired_gain
@@ -16,6 +16,7 @@ from repairgym.jobs.recipes.stages import BASE, DpoStage, RllibStage, RlStage, S
 from repairgym.jobs.store import PROMPTING_FILE, write_json
 from repairgym.jobs.training.batches import DemonstrationSource, EpisodeSource
 from repairgym.jobs.training.held_out import Evaluation, evaluate
+from repairgym.jobs.training.model_card import CARD_FILE, model_card
 from repairgym.jobs.training.schedule import weighted
 from repairgym.jobs.training.stages.candidates import Candidates, read_candidates
 from repairgym.jobs.training.stages.demonstrations import read_demonstrations, references
@@ -86,7 +87,9 @@ class _PolicyRunner(_Evaluating[Stage]):
         write_json(self.folder.model_of(self.name) / PROMPTING_FILE, self.recipe.env.prompting)
         num_long = len(self.data.sets.train) - len(self.data.trainable) + len(self.data.preparer.too_long)
         left_out = {"training_prompts_too_long": num_long, "training_tasks_left_out": unused}
-        return {**self.evaluate(self.data.env, self.recipe.parent_of(self.name)), **training, **left_out}
+        result = self.evaluate(self.data.env, self.recipe.parent_of(self.name))
+        write_whole(self.folder.model_of(self.name) / CARD_FILE, [model_card(self.recipe, self.name, result)])
+        return {**result, **training, **left_out}
 
     @abstractmethod
     def train_policy(self) -> dict[str, Any]:

@@ -4,22 +4,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Generic, TypeVar
 
 from repairgym.actors import FrozenModel, Scorer, resolve_model_path
 from repairgym.cluster.calls import Call
 from repairgym.cluster.pool import Pool
-from repairgym.common import FORMAT_VERSION, InputError, local_copy, write_rows
+from repairgym.common import FORMAT_VERSION, InfrastructureError, InputError, local_copy, write_rows
 from repairgym.envs import Editor
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE, ScoredStage, TrainedStage
 from repairgym.jobs.resources.sizes import check_model
-from repairgym.jobs.store import RunFolder
+from repairgym.jobs.store import PROMPTING_FILE, RunFolder, write_json
 from repairgym.jobs.store.run_log import RunLog
-from repairgym.jobs.training.batches import BatchSource, TrainState
+from repairgym.jobs.training.batches import BatchSource
 from repairgym.jobs.training.data import TrainingData
-from repairgym.jobs.training.loop import Loop
+from repairgym.jobs.training.held_out import evaluate
+from repairgym.jobs.training.loop import AuditStop, Loop
+from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.rewards import ModelCard, RewardConfig
 
@@ -92,10 +95,54 @@ class StageRunner(ABC, Generic[Stage]):
             state = TrainState(**checkpoint[1])
             say(f"{self.name}: resuming after step {state.step}")
         self.log.begin(self.name, state.step)
-        Loop(stage, items, self.seed, source, self.workers, self.folder, self.log).run(state, objective.steps)
-        self.folder.remove(self.folder.model_of(self.name))  # Its files may be linked from `model/`.
-        ranks.save_model(self.model_of(self.name))
-        return {field: value for field, value in vars(state).items() if field not in ("audited", "unfinished")}
+        loop = Loop(stage, items, self.seed, source, self.workers, self.folder, self.log, self._validate)
+        try:
+            loop.run(state, objective.steps)
+        except AuditStop as stop:
+            raise InfrastructureError(f"{stop}. {self._save_last_good(state)}") from None
+        self._save_final_model(stage, state, objective.steps)
+        return state.as_result()
+
+    def _validate(self) -> float:
+        data, title = self.data, f"{self.name}, validation"
+        self.workers.weights.sync_weights()
+        evaluation = evaluate(title, data.sets.validation, data.env, data.chat, self.workers, data.validation_preparer)
+        data.validation_preparer.raise_unless_any(evaluation.tasks)
+        return fmean(evaluation.passes)
+
+    def _save_final_model(self, stage: TrainedStage, state: TrainState, num_steps: int) -> None:
+        """Saves the weights that the stage ends with, and leaves them in the learner."""
+        validation, final, held = getattr(stage, "validation", None), state.step, state.step
+        if validation is not None and (best := state.best_step) is not None:
+            final = best if validation.final_model == "best" else final
+            early = f"stopped early at step {state.step}; " * (state.step < num_steps)
+            say(
+                f"{self.name}: {early}validation pass@1 was highest at step {best}: {dict(state.validations)[best]:.1%}"
+            )
+        if state.parted_at_step is not None:
+            say(self._save_last_good(state))
+            held = state.last_good_step or held
+        if final != held:
+            self._restore(final)
+        for folder in (self.folder.model_of(self.name), self.folder.adapter_of(self.name)):
+            self.folder.remove(folder)  # Its files may be linked from `model/`.
+        self.workers.learner.ranks.save_model(self.model_of(self.name))
+        if self.recipe.learner.lora is not None:
+            self.workers.learner.ranks.save_adapter(self.folder.where(self.folder.adapter_of(self.name)))
+
+    def _save_last_good(self, state: TrainState) -> str:
+        """Saves the policy as it was before its reward and its tests diverged, and says where that is."""
+        if state.last_good_step is None:
+            return f"No checkpoint is from before that, so the last good policy is {self.start_model}"
+        self.folder.remove(folder := self.folder.stage_folder(self.name) / "last-good")
+        self._restore(state.last_good_step)
+        self.workers.learner.ranks.save_model(self.folder.where(folder))
+        write_json(folder / PROMPTING_FILE, self.recipe.env.prompting)
+        return f"The last good policy, of step {state.last_good_step}, is in {self.folder.where(folder)}"
+
+    def _restore(self, step: int) -> None:
+        with self.workers.weights.sleep_for_training():
+            self.workers.learner.ranks.load_checkpoint(self.folder.where(self.folder.checkpoint_at(self.name, step)))
 
 
 class ScoredRunner(StageRunner[Scored]):

@@ -1,0 +1,45 @@
+"""The commands that use a finished run: `compare` and `export`."""
+
+import json
+from statistics import fmean
+from typing import Annotated
+
+from typer import Argument, Option
+
+_SIDE = "A run or RUN:STAGE, a sweep's folder of seeds, or an evaluation."
+
+
+def compare(
+    first: Annotated[str, Argument(help=_SIDE)],
+    second: Annotated[str, Argument(help=_SIDE)],
+    benchmark: Annotated[str | None, Option(help="One of the runs' benchmarks. By default the held-out tasks.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Say whether one run or stage beats another. It pairs their greedy attempts at the tasks that they share."""
+    from repairgym.jobs.report import comparison
+
+    found = comparison.compare(first, second, benchmark)
+    if as_json:
+        print(json.dumps(vars(found) | {"gain": found.gain.as_json(), "winner": found.winner}))
+        return
+    for name, rates in zip(found.names, found.rates, strict=True):
+        seeds = f" over {len(rates)} seeds ({', '.join(f'{rate:.1%}' for rate in rates)})" * (len(rates) > 1)
+        print(f"{name} passes {fmean(rates):.1%}{seeds}")
+    gain, low, high = (f"{100 * each:+.1f}" for each in vars(found.gain).values())
+    print(f"On {found.num_tasks} tasks the second gains {gain} points, with a 95% interval of {low} to {high}.")
+    print(f"It does better on {found.num_better} tasks and worse on {found.num_worse}.")
+    if found.num_unshared:
+        print(f"{found.num_unshared} more tasks are left out, because not every run attempted them.")
+    print(f"{found.winner} is better." if found.winner else "The difference could be chance.")
+
+
+def export(
+    model: Annotated[str, Argument(help="A run's folder, or a stage's model or adapter folder.")],
+    repository: Annotated[str, Argument(help="The repository on the Hub, as OWNER/NAME. It is made if need be.")],
+    public: Annotated[bool, Option("--public", help="Let anyone see it. By default it is private.")] = False,
+    base_model: Annotated[str | None, Option(help="For an adapter: the Hub's name for the model under it.")] = None,
+) -> None:
+    """Push a trained model to the Hugging Face Hub. It uses HF_TOKEN, or the token of `hf auth login`."""
+    from repairgym.jobs.store import hub
+
+    print(hub.export(model, repository, public=public, base_model=base_model))

@@ -1,0 +1,111 @@
+"""Says whether one run, stage or evaluation beats another, on the tasks that both attempted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from repairgym.common import Bucket, InputError, as_input_error, is_remote, read_rows
+from repairgym.common.schema import suggest
+from repairgym.jobs.evaluation.statistics import Estimate, gain_over_seeds
+from repairgym.jobs.report.sources import Source, open_sources
+from repairgym.jobs.store import read_json
+from repairgym.tasks import Task, load_tasks
+
+SEED_PREFIX = "seed="
+"""A sweep names the folder of each seed's run so."""
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Whether one policy's greedy attempt passed each task. Old evaluations do not hold their `tasks`."""
+
+    name: str
+    passes: Mapping[str, bool]
+    tasks: Mapping[str, Task]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The second side against the first. `rates` has each side's pass rate for each of its seeds."""
+
+    names: tuple[str, str]
+    rates: tuple[list[float], list[float]]
+    gain: Estimate
+    num_tasks: int
+    num_unshared: int
+    num_better: int
+    num_worse: int
+
+    @property
+    def winner(self) -> str | None:
+        """The better side's name, unless the interval holds 0."""
+        return self.names[1] if self.gain.low > 0 else self.names[0] if self.gain.high < 0 else None
+
+
+def compare(first: str, second: str, benchmark: str | None = None) -> Comparison:
+    """Each side is an evaluation, a run, or a folder with a run for each seed. The last two may end in `:STAGE`."""
+    sides = [_read_side(side, benchmark) for side in (first, second)]
+    everyone = [*sides[0], *sides[1]]
+    shared = [name for name in everyone[0].passes if all(name in each.passes for each in everyone)]
+    if not shared:
+        raise InputError(f"{first} and {second} have no task in common")
+    known = [each.tasks for each in everyone if each.tasks]
+    for name in shared:
+        if len({repr((own[name].description, own[name].tests)) for own in known if name in own}) > 1:
+            raise InputError(
+                f"{first} and {second} have different tasks with the id {name!r}, so they cannot be paired"
+            )
+    families = [known[0][name].family if known and name in known[0] else name for name in shared]
+    before, after = ([[float(each.passes[name]) for name in shared] for each in side] for side in sides)
+    changes = [fmean(new) - fmean(old) for old, new in zip(_by_task(before), _by_task(after), strict=True)]
+    return Comparison(
+        (sides[0][0].name, sides[1][0].name),
+        (list(map(fmean, before)), list(map(fmean, after))),
+        gain_over_seeds(before, after, families),
+        len(shared),
+        len({name for each in everyone for name in each.passes}) - len(shared),
+        sum(change > 0 for change in changes),
+        sum(change < 0 for change in changes),
+    )
+
+
+def _by_task(by_seed: Sequence[Sequence[float]]) -> list[tuple[float, ...]]:
+    return list(zip(*by_seed, strict=True))
+
+
+def _read_side(side: str, benchmark: str | None) -> list[Outcomes]:
+    location, colon, stage = side.rpartition(":")
+    if not colon or "/" in stage or Path(side).expanduser().exists():
+        location, stage = side, ""
+    names = (
+        Bucket(location).listing() if is_remote(location) else (p.name for p in Path(location).expanduser().glob("*"))
+    )
+    seeds = sorted({name.partition("/")[0] for name in names if name.startswith(SEED_PREFIX)})
+    with open_sources([f"{location}/{seed}" for seed in seeds] or [location]) as sources:
+        for source in sources:
+            source.sync()
+        return [_read_outcomes(source, location, stage, benchmark) for source in sources]
+
+
+def _read_outcomes(source: Source, name: str, stage: str, benchmark: str | None) -> Outcomes:
+    is_run, summary = source.is_training(), read_json(source.folder / "summary.json")
+    if summary is None or (is_run and not summary["stages"]):
+        raise InputError(f"{source.location} has no finished evaluation yet")
+    results = source.folder / "results.jsonl"
+    if is_run:
+        stages = {each["name"]: each for each in summary["stages"]}
+        if (stage := stage or list(stages)[-1]) not in stages:
+            raise InputError(f"{source.location} has no finished stage {stage!r}; {suggest(stage, list(stages))}")
+        if benchmark is not None and benchmark not in (names := list(stages[stage]["benchmarks"])):
+            raise InputError(f"{source.location} has no benchmark {benchmark!r}; it has {', '.join(names) or 'none'}")
+        name, results = f"{name}:{stage}", source.folder / "eval" / (benchmark or "") / f"{stage}.jsonl"
+    elif stage:
+        raise InputError(f"{source.location} is an evaluation, so it has no stage {stage!r}")
+    passes: dict[str, bool] = {}
+    for row in read_rows(results):  # A task's first row is its greedy one. With feedback, its last round counts.
+        with as_input_error(f"{row.place} is not a result, as it lacks a field", KeyError):
+            if "round" in row.fields or row.fields["task_id"] not in passes:
+                passes[row.fields["task_id"]] = row.fields["status"] == "passed"
+    tasks = results.with_name("tasks.jsonl")
+    return Outcomes(name, passes, {task.id: task for task in load_tasks(tasks)} if tasks.exists() else {})
