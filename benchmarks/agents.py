@@ -34,7 +34,7 @@ def train_agent(run_dir: Path, seed: int, overrides: list[str]) -> dict[str, flo
         began = time.monotonic()
         train_stages(RECIPE, [sft, ppo], run_dir, seed, overrides)
         timing.write_text(json.dumps({"minutes": (time.monotonic() - began) / 60}))
-    rewards = [reward | {"measured": True} for reward in ppo["rewards"]]
+    rewards = [each | {"measured": True} if each["kind"] == "execution" else each for each in ppo["rewards"]]
     credit = ppo | {"name": "turn-credit", "start_from": "sft", "rewards": rewards}
     rates, _ = train_stages(RECIPE, [sft, ppo, credit], run_dir, seed, overrides)
     regraded = run_dir.with_name(f"{run_dir.name}-regraded.jsonl")

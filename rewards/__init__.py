@@ -1,6 +1,7 @@
 """The rewards, which turn verdicts and text into numbers, and the reward models and their data."""
 
 from repairgym.rewards.attempt import Attempt, Credit, Reward, Score, with_verdicts
+from repairgym.rewards.calibration import Calibration
 from repairgym.rewards.examples import Change, PatchExample, Ranking, Reads, SpanExample, Target, TaskExamples
 from repairgym.rewards.examples import change_of, preamble_of, span_texts
 from repairgym.rewards.model_card import CARD_FILE, HEAD_FILE, ModelCard

@@ -28,6 +28,8 @@ class Attempt:
     """How often an agent called each tool. Calls that failed, and replies with none, count as `invalid`."""
     tokens_left: int | None = None
     """How many tokens the last reply stayed under the limit, if it was sampled as tokens."""
+    span_tests: tuple[frozenset[str], ...] | None = None
+    """The names of the tests that ran each span of the patch, where coverage was measured."""
 
 
 @dataclass(frozen=True)

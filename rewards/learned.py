@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from pathlib import Path
 
+from repairgym.common import local_copy
 from repairgym.rewards.attempt import Attempt, Score
 from repairgym.rewards.examples import change_of, preamble_of, span_texts
+from repairgym.rewards.model_card import ModelCard
 from repairgym.rewards.registry import LearnedReward
 from repairgym.rewards.reward_model import load_reward_model
 from repairgym.rewards.span_credit import is_tied, share_scores
@@ -16,12 +19,14 @@ class SpanCredit:
     def __init__(self, config: LearnedReward, device: str) -> None:
         self._config = config
         self._sequence = load_reward_model(config.sequence, device)
+        # The model may have been loaded to fit its calibration, before its card had one.
+        self._card = ModelCard.read(Path(local_copy(config.sequence, weights=False)))
         self._line = None if config.line is None else load_reward_model(config.line, device)
 
     def __call__(self, attempts: Sequence[Attempt]) -> list[Score]:
-        card = self._sequence.card
+        card = self._card
         changes = [change_of(attempt, card.change) for attempt in attempts]
-        scores = self._sequence.score(preamble_of(attempts[0].task, card.reads), changes)
+        scores = list(map(card.calibrated, self._sequence.score(preamble_of(attempts[0].task, card.reads), changes)))
         if is_tied(self._config, scores):  # R_line need not run.
             return list(scores)
         return share_scores(self._config, attempts, scores, self._span_scores(attempts))

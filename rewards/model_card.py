@@ -5,6 +5,7 @@ from typing import Literal
 
 from repairgym.common import InputError
 from repairgym.common.schema import Record, validating
+from repairgym.rewards.calibration import Calibration
 from repairgym.rewards.examples import Change, Reads
 
 CARD_FILE, HEAD_FILE = "reward_model.json", "head.safetensors"
@@ -19,6 +20,10 @@ class ModelCard(Record):
     change: Change = "diff"
     pooling: Literal["last", "mean"] = "last"
     likelihood: float = 0.0
+    calibration: Calibration | None = None
+
+    def calibrated(self, score: float) -> float:
+        return score if self.calibration is None else self.calibration(score)
 
     @classmethod
     def read(cls, folder: Path, kind: str | None = None) -> "ModelCard":

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from repairgym.common.schema import Record
 from repairgym.common.user_code import import_object, running_user_code
 from repairgym.rewards.attempt import Attempt, Reward, Score
+from repairgym.rewards.coverage_credit import credit_by_coverage
 from repairgym.rewards.rules import (
     FORMAT_PENALTIES,
     CreditRule,
@@ -43,6 +44,10 @@ class _Weighted(Record):
     @property
     def needs_effects(self) -> bool:
         return bool(getattr(self, "measured", False))
+
+    @property
+    def needs_coverage(self) -> bool:
+        return bool(getattr(self, "by_coverage", False))
 
     @property
     def models(self) -> dict[str, str]:
@@ -85,6 +90,16 @@ class ExecutionReward(_Shared):
     """A failing repair gets this times the share of tests that it passes."""
     credit_for: CreditRule = "fail_to_pass"
     """Which tests count: those that a task lists as `fail_to_pass`, provided that no other fails, or `all`."""
+    by_coverage: bool = False
+    """Judges each span of a Python patch by the tests that run it, and not by those that run only other spans."""
+
+    @model_validator(mode="after")
+    def _can_credit_by_coverage(self) -> Self:
+        if self.by_coverage and self.measured:
+            raise ValueError("give `by_coverage` or `measured`, not both")
+        if self.by_coverage and not self.partial_credit:
+            raise ValueError("by_coverage shares out the credit for single tests, so it needs a partial_credit above 0")
+        return self
 
 
 class FormatReward(_Weighted):
@@ -177,6 +192,8 @@ def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
 
 def _execution_scores(config: ExecutionReward, attempts: Sequence[Attempt]) -> list[Score]:
     scores = [execution_reward(attempt, config.partial_credit, config.credit_for) for attempt in attempts]
+    if config.by_coverage:
+        return credit_by_coverage(attempts, scores, config.partial_credit, config.credit_for)
     effects = [(attempt.span_effects or ()) if config.measured else () for attempt in attempts]
     return share_scores(config, attempts, scores, effects)
 

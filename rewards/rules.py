@@ -36,10 +36,16 @@ def share_credited(task: Task, verdict: Verdict, credit_for: CreditRule = "fail_
 
     Most of a repository's tests pass before any repair, so the share of all would pay a reply that changes nothing.
     """
-    if check_rule(credit_for) == "all" or not (isinstance(task.tests, SuiteTests) and task.tests.fail_to_pass):
+    if not (wanted := credited_tests(task, credit_for)):
         return verdict.share_passed
-    wanted, failing = set(task.tests.fail_to_pass), {test.name for test in verdict.tests if test.status != "passed"}
+    failing = {test.name for test in verdict.tests if test.status != "passed"}
     return 1 - len(failing) / len(wanted) if verdict.tests and failing <= wanted else 0.0
+
+
+def credited_tests(task: Task, credit_for: CreditRule) -> set[str]:
+    """The tests that earn partial credit. It is empty if all do."""
+    is_listed = check_rule(credit_for) == "fail_to_pass"
+    return set(task.tests.fail_to_pass) if is_listed and isinstance(task.tests, SuiteTests) else set()
 
 
 def check_rule(credit_for: CreditRule) -> CreditRule:

@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from repairgym.actors.group import Group
 from repairgym.rewards import Attempt, Change, PatchExample, SpanExample, TaskExamples, change_of, with_verdicts
+from repairgym.rewards.coverage_credit import tests_of_spans
 from repairgym.rewards.effects import measure_effects
 from repairgym.rewards.labels import label_spans
 from repairgym.sandbox import LocalGrader, Program, ProgramRun, Requirements, SandboxConfig
@@ -58,8 +59,10 @@ class Executor:
         judged = with_verdicts(
             group.attempts, lambda runs: self.grade([Submission(r.task, r.reply.patch, coverage) for r in runs])
         )
+        sources = group.task.sources(self._grader.tree_of(group.task)) if measure or coverage else {}
+        if coverage:
+            judged = [replace(attempt, span_tests=_span_tests(attempt, sources)) for attempt in judged]
         if measure:
-            sources = group.task.sources(self._grader.tree_of(group.task))
             judged = [
                 replace(attempt, span_effects=effects if effects and _has_same_spans(attempt, sources) else None)
                 for attempt, effects in zip(judged, measure_effects(judged, sources, self._grader), strict=True)
@@ -93,6 +96,11 @@ class Executor:
             rule=rule,
             spans=tuple(SpanExample(text=str(span), label=label, effect=effect) for span, label, effect in spans),
         )
+
+
+def _span_tests(attempt: Attempt, sources: Mapping[str, str]) -> tuple[frozenset[str], ...] | None:
+    tests = tests_of_spans(find_spans(attempt.reply.patch, sources), attempt.verdict)
+    return tests if tests is not None and _has_same_spans(attempt, sources) else None
 
 
 def _has_same_spans(attempt: Attempt, sources: Mapping[str, str]) -> bool:

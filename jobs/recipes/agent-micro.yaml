@@ -6,9 +6,9 @@ tasks:
   held_out: 300
 env:
   agent: {tools: [view, edit, test, submit]}
-  max_turns: 5
+  max_turns: 4
   max_prompt_tokens: 192
-  max_reply_tokens: 48
+  max_reply_tokens: 32
 rollout: {backend: transformers, batch_samples: 128}
 executor: {sessions: 128}
 stages:
@@ -22,11 +22,12 @@ stages:
     weight_decay: 0.5
     checkpoint_every: 500
   - kind: ppo
-    steps: 120
+    steps: 320
     batch_tasks: 16
     group_size: 8
     skip_tied_groups: true
-    temperature: 1.3
+    curriculum: {min_pass_rate: 0}
+    temperature: 1.5
     lr: 3.0e-4
     warmup_steps: 5
     final_lr_share: 0.1
@@ -37,3 +38,4 @@ stages:
     kl_coefficient: 0.001
     rewards:
       - {kind: execution, partial_credit: 0}
+      - {kind: format, weight: 0.2}

@@ -305,7 +305,8 @@ class Recipe(Record):
         """With an `editor` the policy writes feedback, and without one it writes patches."""
         if self.editor is None and (misfits := features & {"editor", "correct_wrong", "leak"}):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for feedback, and needs the recipe's `editor`")
-        if self.editor is not None and (misfits := features & {"demonstrations", "samples", "learned", "measured"}):
+        for_patches = {"demonstrations", "samples", "learned", "measured", "by_coverage"}
+        if self.editor is not None and (misfits := features & for_patches):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for patches, but with an `editor` there is feedback")
         if self.env.agent is not None and (misfits := features & {"candidates", "dpo", "rllib"}):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for single replies, so it cannot go with env.agent")

@@ -261,6 +261,8 @@ class SequenceRewardStage(_RewardModelStage):
     kind: Literal["sequence_reward"] = "sequence_reward"
     target: Target = Target()
     """The score that the reward model learns to give each patch."""
+    calibration_share: float = Field(default=0, ge=0, lt=1)
+    """The share of its tasks that is not trained on, but used to calibrate its scores by Platt scaling."""
 
 
 class LineRewardStage(_RewardModelStage):
@@ -287,7 +289,8 @@ class _Scored(_UsesModel):
     @property
     def features(self) -> set[str]:
         measured = {"measured" for reward in self.rewards if reward.needs_effects}
-        return super().features | {reward.kind for reward in self.rewards} | measured
+        covered = {"by_coverage" for reward in self.rewards if reward.needs_coverage}
+        return super().features | {reward.kind for reward in self.rewards} | measured | covered
 
     @property
     def reward_models(self) -> list[tuple[str, str]]:

@@ -70,11 +70,11 @@ class WorkerGroups:
         mask_cut_off: bool = False,
     ) -> Iterator[ScoredGroup]:
         """Sends groups from rollout to executor to scorer. Those after the first `num_executed` are not tested."""
-        measure = any(reward.needs_effects for reward in rewards)
+        extras = any(reward.needs_effects for reward in rewards), any(reward.needs_coverage for reward in rewards)
         masks = env.config.agent is not None and env.config.agent.unfinished == "mask", mask_cut_off
         for number, (task, group) in enumerate(self.sample(requests, env, temperature)):
             if num_executed is None or number < num_executed:
-                group = self.executor.submit(Call(Executor.execute, when_ready(group), measure), affinity(task))
+                group = self.executor.submit(Call(Executor.execute, when_ready(group), *extras), affinity(task))
             parts: list[Any] = self.scorer.scatter(Call(Scorer.score, when_ready(group), rewards, *masks), 3)
             yield ScoredGroup(task.id, *parts)
 

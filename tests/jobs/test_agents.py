@@ -147,6 +147,38 @@ def test_an_agent_imitates_three_sources_and_is_then_trained_on_its_own_episodes
 
 
 @pytest.mark.long
+def test_reward_models_learn_from_an_agents_diffs_and_credit_goes_to_the_turns_that_edited(project, tiny_model):
+    ranking = {"steps": 2, "batch_tasks": 2, "regression": 1}
+    learned = {"kind": "learned", "sequence": "sequence_reward", "line": "line_reward"}
+    recipe = {
+        "model": str(tiny_model),
+        "run_dir": "run",
+        "tasks": {"train": "tasks.jsonl", "held_out": "held.jsonl"},
+        "env": {"agent": {"tools": ["edit", "submit"]}, "template": "Go.", "max_turns": 4, "max_reply_tokens": 64},
+        "cluster": {"dashboard": False},
+        "rollout": {"backend": "transformers", **ONE_THREAD},
+        "learner": ONE_THREAD,
+        "stages": [
+            {"kind": "sft", "steps": 120, "batch_tasks": 1, "lr": 5e-3},
+            {"kind": "samples", "group_size": 6, "temperature": 0.7},
+            {"kind": "sequence_reward", **ranking},
+            {"kind": "line_reward", **ranking},
+            {"kind": "ppo", "steps": 1, "batch_tasks": 3, "group_size": 4, "temperature": 0.3, "rewards": [learned]},
+        ],
+    }
+    (project / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    result = run_command("train", "recipe.yaml")
+    assert result.returncode == 0, result.stderr
+    samples = [row for row in read_lines(project / "run/samples.jsonl") if row["completion"].count("\n@@") == 2]
+    assert samples
+    for row in samples:
+        turns = [message["content"] for message in row["transcript"] if message["role"] == "assistant"]
+        rewards = [reward for reward, _ in row["turn_credits"]]
+        assert [reward != 0 for reward in rewards] == ["<edit>" in turn for turn in turns]
+        assert sum(rewards) == pytest.approx(row["rewards"]["learned"])
+
+
+@pytest.mark.long
 def test_a_feedback_model_is_trained_on_what_an_agent_then_achieves_and_speaks_in_eval(project, server, tiny_model):
     recipe = {
         "model": str(tiny_model),

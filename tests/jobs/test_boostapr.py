@@ -31,9 +31,9 @@ STAGES = [
     {"kind": "demonstrations", "references": True},
     {"kind": "sft", "epochs": 55, "batch_tasks": 6, "lr": 5e-3},
     {"kind": "samples", "group_size": 8, "temperature": 1.2, "measure": "all"},
-    {"kind": "sequence_reward", **RANKING},
+    {"kind": "sequence_reward", **RANKING, "calibration_share": 0.25},
     {"kind": "line_reward", "labels": "measured", **RANKING},
-    {**PPO, "name": "measured", "rewards": [{**LEARNED, "measured": True}, {"kind": "execution"}]},
+    {**PPO, "name": "measured", "rewards": [{**LEARNED, "measured": True}, {"kind": "execution", "by_coverage": True}]},
     {**PPO, "rewards": [{**LEARNED, "line": "line_reward"}, {"kind": "format"}], "audit": {"share": 0.25}},
 ]
 RECIPE = {
@@ -115,7 +115,8 @@ def test_reward_models_learn_are_judged_on_held_out_tasks_and_drive_ppo(finished
     assert list(results["stages"]) == ["base", "sft", "measured", "ppo"]
     assert sum(results["data"]["samples"]["train"]["rules"].values()) == pytest.approx(1)
     assert results["reward_models"]["sequence_reward"]["held_out"]["calibration"]["count"] == 4 * 8
-    assert "harmful_span_lowest" in printed
+    assert "harmful_span_lowest" in printed and "uncalibrated" in printed
+    assert results["reward_models"]["sequence_reward"]["training_tasks"] == 9
     for name in results["reward_models"]:
         losses = [row["ranking_loss"] for row in rows(folder, name)]
         assert sum(losses[-3:]) < 0.8 * sum(losses[:3])

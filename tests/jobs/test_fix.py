@@ -343,6 +343,15 @@ def test_an_agent_repairs_any_language_but_not_the_tests_data_or_script(agent, f
     assert (Path("Sum.pm").read_text(), Path("two.txt").read_text()) == ("sub two { 2 }\n1;\n", "2")
 
 
+def test_a_feedback_model_advises_an_agent_after_a_failed_test(agent, server):
+    write(TWO_BUGS)
+    told = says(server, "<test></test>", "<shell>sed -i s/a.=.0/a\\ =\\ 1/ a.py; echo b = 2 > b.py</shell>", SUBMIT)
+    as_agent = server.reply
+    server.reply = lambda prompt, request: "Raise both." if request["model"] == "adviser" else as_agent(prompt, request)
+    git_apply(agent(".", "--test", "pytest", "--feedback", f"adviser@{server.url}"))
+    assert [text.endswith("Feedback: Raise both.") for text in told] == [False, True, False]
+
+
 def test_an_agent_that_fails_changes_nothing_and_says_why(agent, server):
     write(TWO_BUGS | {"c.py": "c = 0\n"})
     before = contents()

@@ -1,5 +1,6 @@
 """R_seq spread over a reply's tokens, with saved reward models and a real tokenizer."""
 
+import json
 import math
 
 import pytest
@@ -192,3 +193,12 @@ def test_scores_in_a_batch_equal_scores_alone(tiny_model, tmp_path):
 
 def dense(runs):
     return [value for value, length in zip(runs.values, runs.lengths, strict=True) for _ in range(length)]
+
+
+def test_a_calibration_that_is_saved_after_the_model_was_loaded_still_applies(tiny_model, tmp_path):
+    config = LearnedReward(sequence=random_reward_model(tiny_model, tmp_path, "sequence_reward"))
+    attempts = [Attempt(TASK, "", RepairEnv(EnvConfig()).read(TASK, reply(["change"] * 8, "edits")))]
+    [raw] = make_reward(config)(attempts)
+    card = ModelCard.read(tmp_path).model_dump() | {"calibration": {"slope": 2, "offset": -1}}
+    (tmp_path / "reward_model.json").write_text(json.dumps(card))
+    assert make_reward(config)(attempts) == pytest.approx([1 / (1 + math.exp(1 - 2 * raw))])

@@ -1,5 +1,8 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from repairgym.rewards.calibration import Calibration
 from repairgym.rewards.examples import PatchExample, SpanExample, Target
 from repairgym.rewards.quality import calibration, concordance, line_quality, sequence_quality
 
@@ -40,3 +43,20 @@ def test_the_harmful_span_counts_only_in_failing_patches_with_one_among_several(
 
 def test_calibration_compares_means_within_bins_of_the_score():
     assert calibration([(1, 0.5), (0, 0.5), (1, 1.4), (1, 1.4)])["value"] == pytest.approx(0.2)
+
+
+def test_platt_scaling_recovers_the_curve_that_made_the_targets():
+    scores, truth = [step / 4 - 30 for step in range(100)], Calibration(slope=0.3, offset=5)
+    fitted = Calibration.fit(scores, targets := list(map(truth, scores)))
+    assert (fitted.slope, fitted.offset) == pytest.approx((0.3, 5), rel=0.01)
+    before, after = (
+        calibration(list(zip(targets, each, strict=True)))["value"] for each in (scores, map(fitted, scores))
+    )
+    assert after < 0.01 < 1 < before
+
+
+@given(st.lists(st.tuples(st.integers(-50, 50), st.floats(-0.1, 1)), min_size=1, max_size=12))
+def test_calibration_never_reverses_an_order_whatever_it_was_fitted_on(pairs):
+    fitted = Calibration.fit(*zip(*pairs, strict=True))
+    scores = [fitted(score) for score in (-1e9, *range(-50, 50), 1e9)]
+    assert scores == sorted(scores) and (scores[0], scores[-1]) == (0, 1)

@@ -12,9 +12,19 @@ from repairgym.jobs.recipes.stages import LineRewardStage, RewardModelStage, Seq
 from repairgym.jobs.training.batches import RankingSource
 from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.training.stages.samples import Part, read_examples
-from repairgym.rewards import CARD_FILE, ModelCard, PatchExample, Ranking, TaskExamples, preamble_of, span_texts
+from repairgym.rewards import (
+    CARD_FILE,
+    Calibration,
+    ModelCard,
+    PatchExample,
+    Ranking,
+    TaskExamples,
+    preamble_of,
+    span_texts,
+)
 from repairgym.rewards.quality import line_quality, sequence_quality
 from repairgym.tasks import Task
+from repairgym.tasks.split import split_tasks
 
 Stage = TypeVar("Stage", bound=RewardModelStage)
 
@@ -24,16 +34,18 @@ class _RewardModelRunner(StageRunner[Stage]):
 
     def run(self) -> dict[str, Any]:
         stage, source = self.stage, str(self.recipe.data_of(self.name))
-        rankings = [self._ranking(own, self._targets(own)) for own in self._read(source, "train")]
+        examples, set_aside = self._split(self._read(source, "train"))
+        rankings = [self._ranking(own, self._targets(own)) for own in examples]
         # Ranking alone learns nothing from a task whose targets are all equal.
         if not (useful := [each for each in rankings if len(set(each.targets)) > (0 if stage.regression else 1)]):
             raise InputError(f"{self.name}: no task in {source} has changes to rank; sample more, or a stronger policy")
         training = self.train(stage, useful, RankingSource(self.start_model, self.workers.scorer))
         self.workers.learner.ranks.save_head(self.model_of(self.name))
         card = ModelCard.model_validate(stage.model_dump(include=set(ModelCard.model_fields)))
-        write_whole(self.folder.model_of(self.name) / CARD_FILE, [card.model_dump_json(indent=2), "\n"])
-        self.folder.push()
-        quality = self._quality(self._read(source, "held_out"))
+        self._write_card(card)
+        if set_aside:
+            self._write_card(card := card.model_copy(update={"calibration": self._calibrate(set_aside)}))
+        quality = self._quality(self._read(source, "held_out"), card)
         return {"reads": stage.reads, "training_tasks": len(useful), **training, "held_out": quality}
 
     @abstractmethod
@@ -41,7 +53,26 @@ class _RewardModelRunner(StageRunner[Stage]):
         """Each of a task's texts, and the score that it should get."""
 
     @abstractmethod
-    def _quality(self, held_out: Sequence[TaskExamples]) -> dict[str, Any]: ...
+    def _quality(self, held_out: Sequence[TaskExamples], card: ModelCard) -> dict[str, Any]: ...
+
+    def _split(self, examples: list[TaskExamples]) -> tuple[list[TaskExamples], list[TaskExamples]]:
+        """The examples to train on, and those of other programs to calibrate on."""
+        if not (share := getattr(self.stage, "calibration_share", 0)):
+            return examples, []
+        _, set_aside = split_tasks([self.data.by_id[own.task_id] for own in examples], share)
+        ids = {task.id for task in set_aside}
+        return [own for own in examples if own.task_id not in ids], [own for own in examples if own.task_id in ids]
+
+    def _calibrate(self, examples: Sequence[TaskExamples]) -> Calibration:
+        each = list(map(self._targets, examples))
+        scores = self._scores(list(map(self._ranking, examples, each)), "calibration")
+        pairs = [(score[text], target) for own, score in zip(each, scores, strict=True) for text, target in own]
+        return Calibration.fit(*zip(*pairs, strict=True))
+
+    def _write_card(self, card: ModelCard) -> None:
+        text = card.model_dump_json(indent=2, exclude_none=True)
+        write_whole(self.folder.model_of(self.name) / CARD_FILE, [text, "\n"])
+        self.folder.push()
 
     def _read(self, source: str, part: Part) -> list[TaskExamples]:
         return read_examples(self.folder, source, part)
@@ -49,10 +80,10 @@ class _RewardModelRunner(StageRunner[Stage]):
     def _ranking(self, examples: TaskExamples, targets: list[tuple[str, float]]) -> Ranking:
         return Ranking.of(examples.task_id, preamble_of(self.data.by_id[examples.task_id], self.stage.reads), targets)
 
-    def _scores(self, rankings: Sequence[Ranking]) -> Iterator[dict[str, float]]:
-        """The saved model's score of each text, for each ranking."""
+    def _scores(self, rankings: Sequence[Ranking], part: str = "held-out") -> Iterator[dict[str, float]]:
+        """The saved model's uncalibrated score of each text, for each ranking."""
         calls = [self.workers.scorer.submit(Call(Scorer.rank, each, self.model_of(self.name))) for each in rankings]
-        for ranking, call in zip(rankings, tracked(f"{self.name}, held-out", calls, len(calls)), strict=True):
+        for ranking, call in zip(rankings, tracked(f"{self.name}, {part}", calls, len(calls)), strict=True):
             yield dict(zip(ranking.texts, fetch(call.result()), strict=True))
 
 
@@ -62,10 +93,13 @@ class SequenceRewardRunner(_RewardModelRunner[SequenceRewardStage]):
     def _targets(self, examples: TaskExamples) -> list[tuple[str, float]]:
         return [(patch.changes[self.stage.change], self.stage.target.of(patch)) for patch in examples.patches]
 
-    def _quality(self, held_out: Sequence[TaskExamples]) -> dict[str, Any]:
+    def _quality(self, held_out: Sequence[TaskExamples], card: ModelCard) -> dict[str, Any]:
         pairs = zip(held_out, self._scores([self._ranking(own, self._targets(own)) for own in held_out]), strict=True)
-        scored = [[(patch, score[patch.changes[self.stage.change]]) for patch in own.patches] for own, score in pairs]
-        return sequence_quality(scored, self.stage.target)
+        raw = [[(patch, score[patch.changes[self.stage.change]]) for patch in own.patches] for own, score in pairs]
+        quality = sequence_quality([[(p, card.calibrated(x)) for p, x in own] for own in raw], self.stage.target)
+        if card.calibration is not None:
+            quality["uncalibrated"] = sequence_quality(raw, self.stage.target)["calibration"]
+        return quality
 
 
 class LineRewardRunner(_RewardModelRunner[LineRewardStage]):
@@ -76,7 +110,7 @@ class LineRewardRunner(_RewardModelRunner[LineRewardStage]):
             return [(s.text, s.effect) for patch in examples.patches for s in patch.spans if s.effect is not None]
         return _labelled_spans(examples)
 
-    def _quality(self, held_out: Sequence[TaskExamples]) -> dict[str, Any]:
+    def _quality(self, held_out: Sequence[TaskExamples], card: ModelCard) -> dict[str, Any]:
         pairs = zip(held_out, self._scores([self._ranking(own, _labelled_spans(own)) for own in held_out]), strict=True)
         scored = [[(p, [score[span.text] for span in p.spans]) for p in own.patches] for own, score in pairs]
         return line_quality(scored)

@@ -1,0 +1,54 @@
+"""Credit from which tests run each span of a patch. It needs coverage, and no further runs."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from repairgym.rewards.attempt import Attempt, Credit, Score
+from repairgym.rewards.placement import spread
+from repairgym.rewards.rules import CreditRule, credited_tests
+from repairgym.tasks import Span, Verdict
+
+
+def tests_of_spans(spans: Sequence[Span], verdict: Verdict) -> tuple[frozenset[str], ...] | None:
+    """The names of the tests that ran each span. None unless every test has its coverage."""
+    if not verdict.tests or any(test.covered is None for test in verdict.tests):
+        return None
+    return tuple(
+        frozenset(test.name for test in verdict.tests if set(span.lines) & set((test.covered or {}).get(span.path, ())))
+        for span in spans
+    )
+
+
+def credit_by_coverage(
+    attempts: Sequence[Attempt], scores: Sequence[float], partial_credit: float, credit_for: CreditRule
+) -> list[Score]:
+    """Takes out of each span's advantage the part that is due to the tests that ran only other spans.
+
+    A score is a sum over tests, so its advantage is too. An edit cannot change the result of a test that never runs
+    it, so to that edit such a test's term is only noise. A test that ran no span stays in every span's advantage,
+    since it may fail for want of an edit. Attempts whose score is no such sum, as when a patch does not apply, keep
+    their whole advantage, and are left out of the tests' means.
+    """
+    passes = [_passes(attempt, credit_for) for attempt in attempts]
+    known = [own for own in passes if own]
+
+    def credit(attempt: Attempt, score: float, own: dict[str, bool]) -> Score:
+        if not own or not attempt.span_tests:
+            return score
+        reached = frozenset[str]().union(*attempt.span_tests)
+        terms = {name: own[name] - fmean(each.get(name, False) for each in known) for name in own if name in reached}
+        elsewhere = [sum(term for name, term in terms.items() if name not in tests) for tests in attempt.span_tests]
+        bonuses = [-partial_credit * total / len(own) for total in elsewhere]
+        return [Credit(0, 0, score), *spread(attempt, bonuses, is_bonus=True)] if any(bonuses) else score
+
+    return [credit(*each) for each in zip(attempts, scores, passes, strict=True)]
+
+
+def _passes(attempt: Attempt, credit_for: CreditRule) -> dict[str, bool]:
+    """Whether each test that earns credit passed. Empty if the score is not the share of them that did."""
+    if attempt.span_tests is None or attempt.verdict.void_reason:
+        return {}
+    passes = {test.name: test.status == "passed" for test in attempt.verdict.tests}
+    wanted = credited_tests(attempt.task, credit_for) or passes.keys()
+    has_broken_another = not all(has_passed for name, has_passed in passes.items() if name not in wanted)
+    return {} if has_broken_another else {name: passes.get(name, False) for name in sorted(wanted)}
