@@ -26,8 +26,8 @@ def credit_by_coverage(
 
     A score is a sum over tests, so its advantage is too. An edit cannot change the result of a test that never runs
     it, so to that edit such a test's term is only noise. A test that ran no span stays in every span's advantage,
-    since it may fail for want of an edit. Attempts whose score is no such sum, as when a patch does not apply, keep
-    their whole advantage, and are left out of the tests' means.
+    since it may fail for want of an edit. A span that no test ran keeps its whole advantage, since it may have run on
+    import. So does an attempt whose score is no such sum, as when it does not apply, and the tests' means leave it out.
     """
     passes = [_passes(attempt, credit_for) for attempt in attempts]
     known = [own for own in passes if own]
@@ -38,7 +38,8 @@ def credit_by_coverage(
         reached = frozenset[str]().union(*attempt.span_tests)
         terms = {name: own[name] - fmean(each.get(name, False) for each in known) for name in own if name in reached}
         elsewhere = [sum(term for name, term in terms.items() if name not in tests) for tests in attempt.span_tests]
-        bonuses = [-partial_credit * total / len(own) for total in elsewhere]
+        each = zip(elsewhere, attempt.span_tests, strict=True)
+        bonuses = [-partial_credit * total / len(own) if tests else 0.0 for total, tests in each]
         return [Credit(0, 0, score), *spread(attempt, bonuses, is_bonus=True)] if any(bonuses) else score
 
     return [credit(*each) for each in zip(attempts, scores, passes, strict=True)]

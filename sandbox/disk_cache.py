@@ -40,6 +40,8 @@ class Contents:
     """If we pulled or built the image, the Docker engine that has it. No other image is ever removed."""
     token: str = ""
     """It differs each time that the entry is filled, and is empty until that has finished."""
+    image_id: str | None = None
+    """Tells our image from one that the user has since given the same name."""
 
 
 class Lease:
@@ -88,7 +90,8 @@ class DiskCache:
         """About how many tasks' environments fit in the budget at once, if there is one."""
         if self.budget_bytes is None:
             return None
-        entries = {folder: each for folder, each in _entries().items() if each.token}
+        if not (entries := {folder: each for folder, each in _entries().items() if each.token}):
+            return 2  # No size is known until the first has been prepared.
         own = _own_bytes(entries)
         each_task = sum(_largest(kind, entries) for kind in {each.kind for each in entries.values()})
         return max(int((self.budget_bytes - _total(entries) + sum(own.values())) / max(each_task, 1)), 1)

@@ -42,7 +42,7 @@ def lease_image(name: str, config: SandboxConfig, cache: DiskCache) -> Lease:
     def fill(_: Path) -> Contents:
         with engine() as client:
             image = _find(client, name) or _pull(client, name, config.mirrors, config.pull_seconds)
-            return Contents("image", _layers(image) if owner else {}, name, owner)
+            return Contents("image", _layers(image) if owner else {}, name, owner, image_id=image.id)
 
     return cache.acquire(identity, fill, Contents("image", image=name, engine=owner))
 
@@ -69,7 +69,7 @@ def lease_built(cache: DiskCache, *, dockerfile: Path | None = None, base: str =
             except BuildError as error:
                 output = "".join(str(each.get("stream", "")) for each in error.build_log)
                 raise InfrastructureError(f"the image cannot be built: {error.msg}\n{output[-1000:]}".strip()) from None
-            return Contents("built", _layers(image), name, _engine_name())
+            return Contents("built", _layers(image), name, _engine_name(), image_id=image.id)
 
     return cache.acquire(identity, fill, Contents("built", image=name, engine=_engine_name()))
 
@@ -79,7 +79,7 @@ def remove_image(contents: Contents) -> bool:
     if contents.engine != _engine_name():
         return False
     with contextlib.suppress(ContainerError), engine() as client:
-        if (image := _find(client, str(contents.image))) is not None:
+        if (image := _find(client, str(contents.image))) is not None and contents.image_id in (None, image.id):
             for each in client.api.containers(all=True, filters={"label": LABEL, "ancestor": str(image.id)}):
                 if each["ImageID"] == image.id and len(image.tags) <= 1:
                     with contextlib.suppress(APIError):  # It may be removing itself.
@@ -91,6 +91,7 @@ def remove_image(contents: Contents) -> bool:
 
 def _pull(client: docker.DockerClient, name: str, mirrors: Mapping[str, str], seconds: float) -> Image:
     source, pause, deadline = _mirrored(name, mirrors), 1.0, time.monotonic() + seconds
+    had_source = _find(client, source) is not None
     while problem := _try_to_pull(client, source):
         if not _RATE_LIMITED.search(problem):
             if _REFUSED.search(problem):
@@ -106,6 +107,7 @@ def _pull(client: docker.DockerClient, name: str, mirrors: Mapping[str, str], se
     image = client.images.get(source)
     if source != name:
         image.tag(*parse_repository_tag(name))
+    if source != name and not had_source:
         client.images.remove(source)
     return image
 

@@ -92,7 +92,8 @@ class Session:
         except PatchError as error:
             raise InputError(f"task {task.id}: {error}") from None
         self._shell = opened.stdout
-        self._known = dict(task.files) if task.repository is None and not self._spec.writable_folder else {}
+        is_plain = task.repository is None and not self._spec.writable_folder
+        self._known = {path: text for path, text in task.files.items() if path not in hidden} if is_plain else {}
         """The task's own files, until a command runs. So far they can be read and replaced without a process."""
 
     @property

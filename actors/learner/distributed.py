@@ -106,7 +106,7 @@ def apply_gradients(engine: Any) -> float | None:
         engine.step()
         return float(engine.get_global_grad_norm()) if engine.was_step_applied() else None
     if torch.distributed.get_world_size() > 1:
-        engine.allreduce_gradients()
+        engine.buffered_allreduce_fallback()  # Outside `step`, `allreduce_gradients` does nothing.
     norm = torch.nn.utils.get_total_norm([each.grad for each in engine.parameters() if each.grad is not None]).item()
     if not math.isfinite(norm):
         engine.zero_grad()

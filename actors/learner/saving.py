@@ -53,7 +53,8 @@ def save_adapter(policy: Any, base_model: str, folder: Path, is_writer: bool) ->
     own = {name: each for name, each in policy.named_parameters() if ".lora_" in name}
     tensors = {name: Weight(name, each, None).gather().to("cpu", copy=True) for name, each in own.items()}
     if is_writer:
-        replace(policy.peft_config[ADAPTER], base_model_name_or_path=base_model).save_pretrained(str(folder))
+        config = replace(policy.peft_config[ADAPTER], base_model_name_or_path=base_model, task_type="CAUSAL_LM")
+        config.save_pretrained(str(folder))
         named = {f"base_model.model.{name.replace(f'.{ADAPTER}', '')}": each for name, each in tensors.items()}
         save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
 

@@ -85,7 +85,10 @@ def _read_side(side: str, benchmark: str | None) -> list[Outcomes]:
     with open_sources([f"{location}/{seed}" for seed in seeds] or [location]) as sources:
         for source in sources:
             source.sync()
-        return [_read_outcomes(source, location, stage, benchmark) for source in sources]
+        outcomes = [_read_outcomes(source, location, stage, benchmark) for source in sources]
+    if len(names := dict.fromkeys(each.name for each in outcomes)) > 1:
+        raise InputError(f"the seeds have come to different stages ({', '.join(names)}); choose one with :STAGE")
+    return outcomes
 
 
 def _read_outcomes(source: Source, name: str, stage: str, benchmark: str | None) -> Outcomes:

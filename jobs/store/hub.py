@@ -38,7 +38,9 @@ def export(source: str, repository: str, *, public: bool = False, base_model: st
     try:
         with as_input_error(f"cannot name a repository {repository!r}", ValueError):
             url = hub.create_repo(repository, private=not public, exist_ok=True)
-        if not public and not hub.model_info(url.repo_id).private:
+        if (is_private := bool(hub.model_info(url.repo_id).private)) and public:
+            raise InputError(f"{url.repo_id} exists and is private; make it public on the Hub, or leave out --public")
+        if not is_private and not public:
             raise InputError(f"{url.repo_id} exists and is public; add --public to publish the model there")
         hub.create_commit(url.repo_id, additions, commit_message="Upload a model trained with RepairGym")
     except HfHubHTTPError as error:

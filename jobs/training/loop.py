@@ -134,7 +134,8 @@ class Loop:
     def _choose(self, number: int, seed: str, state: TrainState) -> list[Any]:
         batch = batch_at(self.items, self.stage.batch_tasks, number, seed)
         if isinstance(self.stage, RlStage) and self.stage.curriculum:
-            return follow_curriculum(batch, self.items, state.pass_rates, self.stage.curriculum, f"{seed}/{number}")
+            usable = [task for task in self.items if task.id not in state.left_out]
+            return follow_curriculum(batch, usable, state.pass_rates, self.stage.curriculum, f"{seed}/{number}")
         return batch
 
     def _refill(self, batch: Batch, state: TrainState) -> dict[str, float]:
@@ -145,6 +146,7 @@ class Loop:
         while count < stage.max_refills and len(batch.with_signal) < stage.batch_tasks:
             number, count = state.step * stage.max_refills + count, count + 1
             self._collect(self.source.launch(self._choose(number, seed, state), seed, number), batch)
+        state.num_refills += count
         metrics = {"tied_groups": 1 - len(batch.with_signal) / len(batch.sizes)}
         if stage.max_refills:
             kept = batch.with_signal[: stage.batch_tasks] or range(min(stage.batch_tasks, len(batch.sizes)))
@@ -198,7 +200,7 @@ class Loop:
         for task_id, cause in batch.dropped:
             say(f"Dropped task {task_id}: {cause}")
         state.num_dropped += len(batch.dropped)
-        num_groups = (state.step + 1) * self.stage.batch_tasks
+        num_groups = (state.step + 1 + state.num_refills) * self.stage.batch_tasks
         if batch.dropped and (not batch.experiences or state.num_dropped > self.source.max_dropped_share * num_groups):
             count = f"{state.num_dropped} of {num_groups}"
             raise InfrastructureError(f"{count} groups were dropped; the last because {batch.dropped[-1][1]}")

@@ -15,6 +15,8 @@ class TrainState:
 
     step: int = 0
     num_dropped: int = 0
+    num_refills: int = 0
+    """How many batches were sampled in place of tied groups."""
     left_out: dict[str, str] = field(default_factory=dict)
     """The cause for each task that could not be prepared, or whose prompt was too long."""
     train_seconds: float = 0.0

@@ -17,6 +17,8 @@ from repairgym.tasks.task import CommandTests, Limits, Repository, Task
 OTHER_TESTS = "the other relevant tests"
 FAILURES_FOLLOW = "== failing_tests"
 _LIMITS = Limits(cpu_seconds=1800, wall_seconds=1800, memory_mb=8192, output_mb=64, disk_mb=1024, processes=1024)
+# The checkout is made from the fixed revision, which git's and Subversion's own folders still hold.
+_FORGET_HISTORY = r"find /tmp/checkout \( -name .git -o -name .svn \) -prune -exec rm -rf {} +"
 _FILE_HEADER = re.compile(r"^(--- |\+\+\+ )(?!/dev/null)([^\t\r\n]+).*(?=\n(?:\+\+\+ |@@))", re.MULTILINE)
 
 
@@ -48,7 +50,7 @@ def _project_tasks(home: Path, folder: Path, bugs: list[str]) -> Iterator[Task]:
         traces = (folder / "trigger_tests" / bug).read_text(errors="replace")
         triggers = tuple(dict.fromkeys(re.findall(r"^--- (\S+)", traces, re.MULTILINE)))
         checkout = f"defects4j checkout -p {folder.name} -v {bug}b -w /tmp/checkout"
-        setup = f"{start}\n{checkout}\nrm -rf /tmp/checkout/.git\ncp -R /tmp/checkout/. ."
+        setup = f"{start}\n{checkout}\n{_FORGET_HISTORY}\ncp -R /tmp/checkout/. ."
         results = f"cat all_tests && echo '{FAILURES_FOLLOW}' && cat failing_tests"
         command = f"{start}\nrm -f all_tests failing_tests\ndefects4j test -r >&2 && {results}"
         yield Task(

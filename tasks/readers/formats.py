@@ -22,7 +22,6 @@ _REFUSED: list[tuple[Set[str], str, str]] = [
 _BY_OWN_COLUMNS: list[tuple[Set[str], type[PublishedRow]]] = [
     ({"install_config"}, SweRebenchRow),
     ({"test_cmds"}, SweBenchLiveRow),
-    ({"image_name", "patch"}, SweSmithRow),
     ({"parsed_commit_content"}, R2eGymRow),
     ({"expected_output_json"}, R2eGymRow),
     ({"plus_input"}, EvalPlusRow),
@@ -37,17 +36,21 @@ def task_from_fields(fields: dict[str, Any]) -> Task:
     """Reads a task in our format or a benchmark's. Raises ValueError, or Unusable."""
     given = {name: value for name, value in fields.items() if value is not None}  # Tables fill gaps with null.
     is_ours = "files" in given or "repository" in given
-    reader = None if is_ours else _reader_for(given.keys())
+    reader = None if is_ours else _reader_for(given)
     return reader.model_validate(given).task() if reader else Task.model_validate(given)
 
 
-def _reader_for(columns: Set[str]) -> type[PublishedRow] | None:
+def _reader_for(row: dict[str, Any]) -> type[PublishedRow] | None:
     """A few columns are enough to choose a format, so that a row that lacks another is told which."""
+    columns = row.keys()
     for own, name, reason in _REFUSED:
         if own <= columns:
             raise ValueError(f"this is a row of {name}, which is not supported: {reason}")
     if reader := next((reader for own, reader in _BY_OWN_COLUMNS if own <= columns), None):
         return reader
+    # Its `patch` is the bug. A row that adds tests is an issue, whose `patch` is the fix.
+    if {"image_name", "patch"} <= columns and not row.get("test_patch"):
+        return SweSmithRow
     if {"prompt", "canonical_solution", "entry_point"} <= columns and not {"declaration", "buggy_solution"} & columns:
         return EvalPlusHubRow
 

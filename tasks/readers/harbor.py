@@ -1,5 +1,6 @@
 """Reads Harbor's task folders, such as Terminal-Bench's."""
 
+import re
 import tomllib
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from repairgym.tasks.readers.row import Unusable
 from repairgym.tasks.task import HarborTests, Limits, Repository, Task
 
 SCRIPT, SOLUTION_FOLDER = "solve.sh", "/solution"
+_DOWNLOADS = re.compile(rb"^[^#\n]*\b((apt|apt-get|pip3?|npm) install|uvx|uv add)\b", re.MULTILINE)
 
 
 class _Phase(BaseModel):
@@ -36,9 +38,9 @@ class _Settings(BaseModel):
 
 
 def harbor_folders(root: Path) -> list[Path]:
-    """The task folders at or up to two levels below this one."""
-    found = (sorted(root.glob(f"{'*/' * depth}task.toml")) for depth in range(3))
-    return [path.parent.absolute() for path in next(filter(None, found), [])]
+    """The task folders at or up to two levels below this one, other than those inside a task."""
+    found = {path.parent.absolute() for depth in range(3) for path in root.glob(f"{'*/' * depth}task.toml")}
+    return sorted(folder for folder in found if found.isdisjoint(folder.parents))
 
 
 def harbor_task(folder: Path) -> Task:
@@ -60,6 +62,7 @@ def harbor_task(folder: Path) -> Task:
     seconds = min(max(settings.agent.timeout_sec, settings.verifier.timeout_sec), 7200)
     sizes = {"memory_mb": environment.memory_mb, "disk_mb": environment.storage_mb}
     built = None if environment.docker_image else str(dockerfile)
+    downloads = _DOWNLOADS.search((folder / "tests/test.sh").read_bytes())
     return Task(
         id=folder.resolve().name,
         language="bash",
@@ -67,6 +70,7 @@ def harbor_task(folder: Path) -> Task:
         files={SCRIPT: ""},
         context={SCRIPT: ""},
         reference=reference,
+        caveat="its verifier downloads packages" if downloads else None,
         image=environment.docker_image,
         repository=Repository(writable=True, folder=SOLUTION_FOLDER, dockerfile=built),
         tests=HarborTests(folder=str(folder / "tests"), env=settings.verifier.env),

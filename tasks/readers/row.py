@@ -9,12 +9,25 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 from repairgym.tasks.task import Task
 
 T = TypeVar("T")
-Encoded = Annotated[T, BeforeValidator(lambda cell: json.loads(cell or "null") if isinstance(cell, str) else cell)]
-"""A column that some editions hold as JSON in a string."""
 
 
 class Unusable(Exception):
     """A row is well formed, but lacks what a task needs. It is left out, and the message says why."""
+
+
+def _decode(cell: object) -> object:
+    return json.loads(cell or "null", parse_int=_integer) if isinstance(cell, str) else cell
+
+
+def _integer(digits: str) -> int:
+    try:
+        return int(digits)
+    except ValueError:
+        raise Unusable("their tests have integers that are too long for Python to read") from None
+
+
+Encoded = Annotated[T, BeforeValidator(_decode)]
+"""A column that some editions hold as JSON in a string."""
 
 
 class PublishedRow(BaseModel):

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import AliasChoices, Field, ValidationError, field_validator
 
 from repairgym.tasks.diffs import read_diff
 from repairgym.tasks.languages import main_language
-from repairgym.tasks.readers.row import Encoded, PublishedRow
+from repairgym.tasks.readers.row import Encoded, PublishedRow, Unusable
 from repairgym.tasks.task import CommandTests, Limits, PytestTests, Repository, Task
 
 ACTIVATE = "source /opt/miniconda3/bin/activate\nconda activate testbed"
@@ -23,6 +23,16 @@ _OUR_PART = re.compile(r"#|\{? ?set [-+]|git (config|status|show|-c|checkout|app
 """The lines that log, or that put the patches in place, which we do ourselves."""
 _INSTALLS_ITSELF = re.compile(r"python -m pip install (-\S+ )*\.(\[\w+\])?( -\S+)*$")
 _DOWNLOADS = re.compile(r"python -m pip install (-q )?'?[A-Za-z]|npm install$|composer (install|update)$")
+_SWE_BENCH_REPOSITORIES = {
+    *("astropy/astropy", "django/django", "matplotlib/matplotlib", "mwaskom/seaborn", "pallets/flask", "psf/requests"),
+    *("pydata/xarray", "pylint-dev/pylint", "pytest-dev/pytest", "scikit-learn/scikit-learn", "sphinx-doc/sphinx"),
+    *("sympy/sympy", "marshmallow-code/marshmallow", "pvlib/pvlib-python", "pydicom/pydicom", "pylint-dev/astroid"),
+    *("pyvista/pyvista", "sqlfluff/sqlfluff"),
+}
+_SWE_GYM_REPOSITORIES = {
+    *("bokeh/bokeh", "conan-io/conan", "dask/dask", "facebookresearch/hydra", "getmoto/moto", "iterative/dvc"),
+    *("modin-project/modin", "pandas-dev/pandas", "project-monai/monai", "pydantic/pydantic", "python/mypy"),
+}
 _NEEDS_NETWORK = {
     "its tests call httpbin.org": [f"psf__requests-{number}" for number in (1724, 1766, 1921, 2317)],
     "its tests check links to real sites": [f"sphinx-doc__sphinx-{number}" for number in (7985, 8269, 8475)],
@@ -104,7 +114,7 @@ class SweBenchRow(IssueRow):
 
     environment_setup_commit: str | None = None
     """SWE-Gym's rows have none."""
-    image: str | None = None
+    image: str | None = Field(default=None, validation_alias=AliasChoices("image", "image_name", "docker_image"))
     eval_script: str | None = None
     log_parser: str | None = None
     eval_type: str = "pass_and_fail"
@@ -126,6 +136,8 @@ class SweBenchRow(IssueRow):
         if self.eval_script is None and self.changed_language not in ("python", "text", "c", "cpp"):
             raise ValueError("image: this edition of SWE-bench Multilingual lacks it, and `eval_script`")
         is_swe_bench = self.environment_setup_commit or self.eval_script
+        if self.repo.lower() not in (_SWE_BENCH_REPOSITORIES if is_swe_bench else _SWE_GYM_REPOSITORIES):
+            raise Unusable("they name no `image`, and their repositories are not SWE-bench's or SWE-Gym's")
         owner, separator = ("swebench", "_1776_") if is_swe_bench else ("xingyaoww", "_s_")
         return f"{owner}/sweb.eval.x86_64.{self.instance_id.replace('__', separator)}:latest".lower()
 

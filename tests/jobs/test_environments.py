@@ -14,6 +14,7 @@ from images import CREDENTIALS, Registry, archive, system_files
 from network import network
 
 from repairgym.common import write_rows
+from repairgym.sandbox.disk_cache import Contents, DiskCache
 from repairgym.tasks import write_diff
 from support import COMMAND, ONE_THREAD, read_lines, run_command, wait_for
 
@@ -102,6 +103,25 @@ def test_prepare_backs_off_resumes_and_evicts_only_what_it_pulled(registry, tmp_
     result = run_command("grade", registry_rows, "--reference", "--slots", 1, "--out", "out.jsonl", env=budget)
     assert "8 passed" in result.stderr and "exceeded" not in result.stderr, result.stderr
     assert users in registry.held() and len(registry.held()) <= 4
+
+
+def test_an_image_that_the_user_has_since_given_the_same_name_is_not_evicted(registry, tmp_path):
+    first, *others = rows = publish(registry, 4)
+    write_rows(tmp_path / "rows.jsonl", [first])
+    assert run_command("tasks", "prepare", "rows.jsonl").returncode == 0
+    registry.client.images.remove(first["image"])
+    (own := registry.client.images.pull(rows[1]["image"])).tag(first["image"].removesuffix(":latest"))
+    write_rows(tmp_path / "rows.jsonl", others[1:])
+    assert run_command("tasks", "prepare", "rows.jsonl", "--disk-gb", gigabytes_for(1)).returncode == 0
+    assert registry.client.images.get(first["image"]).id == own.id
+
+
+def test_an_empty_cache_prepares_few_tasks_until_it_knows_their_size(tmp_path, monkeypatch):
+    monkeypatch.setenv("REPAIRGYM_CACHE", str(tmp_path))
+    cache = DiskCache(1000, lambda _: True)
+    assert cache.capacity() == 2
+    cache.acquire("first", lambda _: Contents(parts={"first": 100}))
+    assert cache.capacity() == 10
 
 
 def test_a_mirror_stands_in_for_a_registry_and_gets_dockers_credentials(registry, tmp_path):

@@ -57,6 +57,13 @@ def test_a_merged_pull_request_is_one_change_and_its_tests_point_to_the_code(min
     assert (hides_the_repair(own), hides_the_repair(by_words)) == (False, True)
 
 
+def test_the_commit_that_makes_a_projects_folder_is_dropped_for_good(tmp_path):
+    top = git_repository(tmp_path / "mono", {"other.py": ""})
+    git_repository(top, {"a/shop.py": "def price(old):\n    return old + 1\n", "a/test_shop.py": TEST})
+    result = run_command("tasks", "mine", top / "a", "--out", tmp_path / "tasks.jsonl")
+    assert result.returncode != 3 and "the project's first commit" in result.stdout + result.stderr
+
+
 def test_a_leak_is_flagged_and_descriptions_by_tests_or_a_model_say_who_wrote_them(mined, tmp_path, tiny_model):
     class Writer(BaseHTTPRequestHandler):
         def do_POST(self):

@@ -63,7 +63,9 @@ def test_what_cannot_be_compared_is_named(tmp_path):
     run = stored_run(tmp_path / "run", ppo=())
     other = stored_run(tmp_path / "other", load_tasks("builtin:micro:40:1"), ppo=())
     cases = {"different tasks with the id": other, "did you mean 'ppo'": f"{run}:pp", "no folder": f"{run}-none"}
-    for message, second in cases.items():
+    stored_run(tmp_path / "sweep/seed=0", sft=(), ppo=())
+    stored_run(tmp_path / "sweep/seed=1", sft=())
+    for message, second in (cases | {"different stages": str(tmp_path / "sweep")}).items():
         with pytest.raises(InputError, match=message):
             compare(run, second)
     with pytest.raises(InputError, match="no benchmark 'more'"):
@@ -136,7 +138,10 @@ def test_a_runs_model_is_pushed_privately_and_nothing_else_of_the_run(hub, tmp_p
 def test_an_adapter_needs_a_base_on_the_hub_and_a_public_repository_needs_the_flag(hub, tmp_path):
     (tmp_path / "adapter").mkdir()
     (tmp_path / "adapter/adapter_config.json").write_text('{"base_model_name_or_path": "/runs/sft/model"}')
-    hub.is_private, arguments = False, (tmp_path / "adapter", "--base-model", "team/base")
+    arguments = (tmp_path / "adapter", "--base-model", "team/base")
+    hub.is_private = True
+    assert "exists and is private" in hub.export(*arguments, "--public").stderr
+    hub.is_private = False
     assert "--base-model" in hub.export(arguments[0]).stderr
     assert "add --public" in hub.export(*arguments).stderr and not hub.files
     assert hub.export(*arguments, "--public").returncode == 0

@@ -64,6 +64,12 @@ def test_every_edit_answers_for_a_bug_that_was_left_and_a_patch_that_did_not_app
     assert (score.value, other) == (1, pytest.approx(2 / 3))
 
 
+def test_a_span_that_no_test_ran_keeps_its_advantage(run):
+    better, worse = run(edits(f="f", g="g"), edits(f="f", g="wrong"))
+    assert bonuses([better, worse])[0]["f"] == pytest.approx(-1 / 6)
+    assert bonuses([replace(better, span_tests=(frozenset(), frozenset("01"))), worse])[0] == {}
+
+
 def test_without_coverage_the_score_stays_on_the_last_token(run):
     attempts = [replace(each, span_tests=None) for each in run(edits(f="f", g="wrong"), edits(f="wrong", g="g"))]
     assert make_reward(ExecutionReward(by_coverage=True))(attempts) == pytest.approx([1 / 3, 1 / 3])

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import closing
 
 import psutil
 import pytest
@@ -47,6 +48,14 @@ def test_reading_and_writing_agree_with_what_commands_see_before_and_after_the_f
     assert session.read("main.py") == "x = 3\n"
     session.write("main.py", "x = 4\n")
     assert session.read("real.py") == "x = 4\n"
+
+
+def test_a_held_back_test_among_the_tasks_own_files_cannot_be_read(grader):
+    files = {"main.py": "x = 1\n", "test_held.py": "def test_a():\n    pass\n"}
+    listed = ["test_held.py::test_a"]
+    task = Task(id="t", files=files, tests={"kind": "pytest", "fail_to_pass": listed, "held_back": listed})
+    with closing(grader.open_session(task)) as session, pytest.raises(OSError, match="No such file"):
+        session.read("test_held.py")
 
 
 def test_the_next_session_finds_nothing_of_the_last(open_session):

@@ -89,6 +89,30 @@ def test_swe_smiths_patch_makes_the_bug(load, rows):
     assert row["FAIL_TO_PASS"][0] in bare.description
 
 
+def test_a_companys_issue_keeps_its_fix_and_its_own_image_and_gets_no_other(load, caplog):
+    fix, test = write_diff({"a.py": "bug\n"}, {"a.py": "fix\n"}), write_diff({}, {"test_a.py": "pass\n"})
+    row = {"repo": "acme/app", "problem_statement": "", "patch": fix, "test_patch": test}
+    row |= {"FAIL_TO_PASS": ["test_a.py::test"], "PASS_TO_PASS": []}
+    columns = ["image", "image_name", "docker_image", "other"]
+    tasks = load(*(row | {"instance_id": column, column: "acme/app:1"} for column in columns))
+    assert [(task.image, task.reference_patch, task.repository.patch) for task in tasks] == [
+        ("acme/app:1", fix, None)
+    ] * 3
+    assert "1 tasks are left out, because they name no `image`" in caplog.text
+
+
+def test_harbor_tasks_are_found_at_every_depth_and_one_that_downloads_says_so(tmp_path):
+    for name, verifier in {"a": "# pip install x", "a/inner": "", "group/b": "apt-get install -y curl"}.items():
+        (tmp_path / name / "tests").mkdir(parents=True)
+        files = {"task.toml": "environment.docker_image = 'i'", "instruction.md": "", "tests/test.sh": verifier}
+        for path, text in files.items():
+            (tmp_path / name / path).write_text(text)
+    assert {task.id: task.caveat for task in load_tasks(tmp_path)} == {
+        "a": None,
+        "b": "its verifier downloads packages",
+    }
+
+
 def test_a_known_format_that_is_not_supported_is_refused_by_its_name(load, rows):
     known = {"Multi-SWE-bench": rows("formats/multi-swe-bench.jsonl")[0], "SWE-bench Pro": {"dockerhub_tag": "a"}}
     for name, row in (known | {"LiveCodeBench": {"private_test_cases": ""}}).items():
@@ -140,7 +164,8 @@ def test_apps_and_taco_as_rows_and_folders(load, grader, tmp_path):
         {"question": code, "input_output": json.dumps(tests), "solutions": json.dumps(["print 'old'", code])}
         for tests, code in zip((printed, called), codes, strict=True)
     ]
-    tasks = load(given[0] | {"problem_id": 7}, given[1], given[0] | {"input_output": ""}, given[0] | {"solutions": ""})
+    unusable = [{"input_output": ""}, {"solutions": ""}, {"input_output": f'{{"inputs": [{"9" * 5000}]}}'}]
+    tasks = load(given[0] | {"problem_id": 7}, given[1], *(given[0] | each for each in unusable))
     assert [task.id[:5] for task in tasks] == ["apps/", "taco/"]
     bugs = inject_bugs(tasks, grader, 1).tasks
     assert [(grade(grader, t).status, grade(grader, t, reference_of(t)).status) for t in bugs] == [

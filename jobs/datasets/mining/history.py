@@ -55,6 +55,8 @@ def _candidate(project: Project, commit: Commit, max_lines: int, seen: set[str])
         return no_source
     if not any(project.is_test_module(path) and path in after for path in paths):
         return "no change to a test module"
+    if not before:
+        return "the project's first commit"
     old, fix = _changes(before, after, sources)
     old_tests, tests = _changes(before, after, [path for path in paths if project.belongs_to_tests(path)])
     if not all(map(is_text, [*old.values(), *fix.values()])):

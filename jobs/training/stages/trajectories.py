@@ -65,7 +65,10 @@ class TrajectoriesRunner(StageRunner[DemonstrationsStage]):
         if agent is None or "shell" not in agent.tools:
             raise InputError(f"{self.name}: mini-swe-agent's trajectories need `shell` among env.agent.tools")
         files, offered = data_files(path.expanduser()) if path.expanduser().is_dir() else [path.expanduser()], []
-        for file, row in ((f, row) for f in files if f.name != "preds.json" for row in read_rows(f)):
+        files = [file for file in files if file.name != "preds.json"]
+        if empty := next((file for file in files if not any(read_rows(file))), None):
+            raise InputError(f"{empty} is empty, so it is not a trajectory of mini-swe-agent 2")
+        for file, row in ((f, row) for f in files for row in read_rows(f)):
             name = str(row.fields.get("instance_id") or file.name.partition(".traj")[0])
             if name not in self.data.by_id:
                 raise InputError(f"{row.place}: there is no task {name!r}")
