@@ -22,7 +22,7 @@ stages:
     weight_decay: 0.5
     checkpoint_every: 500
   - kind: ppo
-    steps: 320
+    steps: 240
     batch_tasks: 16
     group_size: 8
     skip_tied_groups: true

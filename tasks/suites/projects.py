@@ -8,11 +8,12 @@ from repairgym.tasks.suites.micro import LIMITS, STEPS, results_of
 from repairgym.tasks.task import AssertTests, Task
 
 _MODULES = "area bonus cost depth fare gain load mass price rate score size speed tax toll width".split()  # noqa: SIM905
+_ENDINGS = (("", ""), (" + {n}", ", then add {n}"), (" - {n}", ", then subtract {n}"))
 _NUM_HELD_BACK_CALLS = 4
 
 
 def project_tasks(size: int, seed: int = 0) -> list[Task]:
-    """Each module has one function with a comment on each step, a visible test, and one that is held back."""
+    """Each module has one function, a comment that says what it returns, a visible test and one that is held back."""
     rng = random.Random(seed)
     return list(islice(filter(None, (_project(rng, number) for number in count())), size))
 
@@ -43,15 +44,9 @@ def _project(rng: random.Random, number: int) -> Task | None:
 
 
 def _module(rng: random.Random) -> str:
-    """A function of one step or, as often, of two, the second of which uses the first."""
-    lines, arguments = ["def f(a, b):"], rng.sample("ab", 2)
-    for start, operands in rng.choice(
-        [[("return", arguments)], [("p =", arguments), ("return", ["p", rng.choice("ab")])]]
-    ):
-        expression, phrases = rng.choice([step for step in STEPS if "{s}" not in step[0]])
-        slots = dict(zip("xy", operands, strict=True)) | {"k": str(rng.randint(2, 8))}
-        lines += [
-            f"    # {rng.choice(phrases.split('; ')).format(**slots)}",
-            f"    {start} {expression.format(**slots)}",
-        ]
-    return "\n".join(lines) + "\n"
+    """A function of one step. Most then add or subtract a constant."""
+    expression, phrases = rng.choice([step for step in STEPS if "{s}" not in step[0]])
+    slots = dict(zip("xy", rng.sample("ab", 2), strict=True)) | {key: str(rng.randint(2, 8)) for key in "kn"}
+    code, words = rng.choice(_ENDINGS) if " if " not in expression else ("", "")
+    comment = (rng.choice(phrases.split("; ")) + words).format(**slots)
+    return f"def f(a, b):\n    # {comment}\n    return {(expression + code).format(**slots)}\n"

@@ -99,7 +99,8 @@ def test_the_run_finishes_with_exact_tokens_and_no_failure_becomes_a_reward(tmp_
     steps = read_lines(metrics)
     assert [(row["pass_rate"], row["dropped"], row["turns"]) for row in steps] == [(1, 0, 2)] * 9
     assert any(row["carried_over"] for row in steps)
-    assert steps[0]["logprob_gap"] < 1e-3 and all(row["probe_gap"] < 1e-3 for row in steps)
+    probed = [row["probe_gap"] for row in steps if "probe_gap" in row]  # While its worker is down, a step logs none.
+    assert len(probed) >= 6 and max(steps[0]["logprob_gap"], *probed) < 1e-3
     ages = [row["step"] - 1 - row["policy_version"] for row in read_lines(tmp_path / "run/samples.jsonl")]
     assert len(ages) == 36 and 1 <= max(ages) <= 3
     assert json.loads((tmp_path / "run/summary.json").read_text())["stages"][-1]["pass_at_1"] == 1
