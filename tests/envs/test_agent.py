@@ -267,7 +267,8 @@ def test_every_turn_learns_from_the_outcome_and_observations_have_no_loss(sandbo
     metrics = take_step(learner, experience)
     [(advantages, count)] = seen  # One task is one update, however many turns it has.
     lengths = [each.num_actions for each in experience.trajectories]
-    assert count == len(advantages) == sum(lengths) < sum(len(each.token_ids) for each in experience.trajectories)
+    assert count.num_tokens == len(advantages) == sum(lengths)
+    assert sum(lengths) < sum(len(each.token_ids) for each in experience.trajectories)
     assert ((advantages > 0).sum(), (advantages < 0).sum()) == tuple(lengths)
     assert all(value == value for value in metrics.values())
 

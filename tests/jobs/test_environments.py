@@ -38,7 +38,7 @@ def registry(tmp_path, monkeypatch):
         contextlib.closing(docker.from_env()) as client,
     ):
         started.held = lambda: {
-            tag for image in client.api.images() for tag in image["RepoTags"] or () if "sweb" in tag
+            tag for image in client.api.images() for tag in image["RepoTags"] or () if "owner_1776_lib-" in tag
         }
         started.client = client
         yield started

@@ -27,6 +27,7 @@ PPO = {"kind": "ppo", **RL, "critic": "shared", "center": "group", "gae_lambda":
 GRPO = {"kind": "grpo", **RL}
 PRESET_STAGES = [GRPO | {"name": name, "preset": name} for name in PRESETS]
 RUINOUS = {"start_from": "grpo", "temperature": 1.3, "rewards": [{"kind": "execution", "weight": -1}], "lr": 3e-3}
+RUINOUS["warmup_steps"] = 10  # The first step must leave something to lose.
 CONTROLLED = [
     GRPO | RUINOUS | {"name": "ruined", "steps": 40, "validation": {"every": 1, "patience": 7}},
     GRPO | {"name": "hopeless", "steps": 6, "temperature": 20, "curriculum": {}, "mask_cut_off": True},

@@ -124,11 +124,12 @@ def test_a_swe_gym_row_runs_in_an_image_of_the_official_layout(grader_with, repo
         files.add(activate, "opt/miniconda3/bin/activate")
     container = client.containers.create(os.environ["REPAIRGYM_TEST_IMAGE"], ["true"])
     container.put_archive("/", archive.getvalue())
-    image = container.commit("xingyaoww/sweb.eval.x86_64.owner_s_lib-1")
+    image = container.commit("xingyaoww/sweb.eval.x86_64.project-monai_s_monai-0")
     container.remove()
-    row = {"instance_id": "Owner__lib-1", "repo": "", "patch": FIX, "test_patch": NEW_TEST, "problem_statement": ""}
-    task = SweBenchRow.model_validate(row | {name.upper(): ids for name, ids in LISTS.items()}).task()
+    row = {"instance_id": "Project-MONAI__MONAI-0", "repo": "Project-MONAI/MONAI", "problem_statement": ""}
+    row |= {"patch": FIX, "test_patch": NEW_TEST, **{name.upper(): ids for name, ids in LISTS.items()}}
     try:
+        task = SweBenchRow.model_validate(row).task()
         with grader_with() as grader:
             assert statuses(grade(grader, task)) == ["failed", "passed"]
             assert grade(grader, task, reference_of(task)).status == "passed"
