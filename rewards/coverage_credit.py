@@ -1,10 +1,11 @@
-"""Credit from which tests run each span of a patch. It needs coverage, and no further runs."""
+"""Credit from which tests run each span or line of a patch. It needs coverage, and no further runs."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
 from repairgym.rewards.attempt import Attempt, Credit, Score
-from repairgym.rewards.placement import spread
+from repairgym.rewards.placement import Extent, credit_at, line_extents, span_extents
 from repairgym.rewards.rules import CreditRule, credited_tests
 from repairgym.tasks import Span, Verdict
 
@@ -33,16 +34,32 @@ def credit_by_coverage(
     known = [own for own in passes if own]
 
     def credit(attempt: Attempt, score: float, own: dict[str, bool]) -> Score:
-        if not own or not attempt.span_tests:
-            return score
-        reached = frozenset[str]().union(*attempt.span_tests)
+        parts = _parts(attempt) if own else []
+        reached = frozenset[str]().union(*(tests for _, tests in parts))
         terms = {name: own[name] - fmean(each.get(name, False) for each in known) for name in own if name in reached}
-        elsewhere = [sum(term for name, term in terms.items() if name not in tests) for tests in attempt.span_tests]
-        each = zip(elsewhere, attempt.span_tests, strict=True)
-        bonuses = [-partial_credit * total / len(own) if tests else 0.0 for total, tests in each]
-        return [Credit(0, 0, score), *spread(attempt, bonuses, is_bonus=True)] if any(bonuses) else score
+        bonuses = []
+        for extents, tests in parts:
+            elsewhere = sum(term for name, term in terms.items() if name not in tests) if tests else 0.0
+            bonuses.append(credit_at(extents, -partial_credit * elsewhere / len(own), is_bonus=True))
+        return [Credit(0, 0, score), *bonuses] if any(bonus.value for bonus in bonuses) else score
 
     return [credit(*each) for each in zip(attempts, scores, passes, strict=True)]
+
+
+def _parts(attempt: Attempt) -> list[tuple[list[Extent], frozenset[str]]]:
+    """The places in the reply that are judged apart, each with the tests that ran it.
+
+    They are the spans or, in a reply of whole files, all the lines that ran. There, to copy a line is also a choice,
+    and judging it by other tests than an edit of that line would bias the policy for or against editing.
+    """
+    if attempt.reply.format != "whole":
+        return list(zip(span_extents(attempt), attempt.span_tests or (), strict=False))
+    ran = defaultdict(set)
+    for test in attempt.verdict.tests:
+        for path, lines in (test.covered or {}).items():
+            for line in lines:
+                ran[path, line].add(test.name)
+    return [([extent], frozenset(ran[line])) for line, extent in line_extents(attempt).items() if line in ran]
 
 
 def _passes(attempt: Attempt, credit_for: CreditRule) -> dict[str, bool]:

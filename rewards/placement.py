@@ -14,6 +14,22 @@ Extent = tuple[int, int]
 def span_extents(attempt: Attempt) -> list[list[Extent]]:
     """Finds each span's edited lines in the reply. Removed lines have no place in a reply of whole files."""
     reply_format = attempt.reply.format or "whole"
+    return [
+        list(_joined([rows[row] for row in _rows_of(run, hunk, reply_format)])) if rows else []
+        for _, hunk, rows in _written_hunks(attempt)
+        for run in changed_runs(hunk)
+    ]
+
+
+def line_extents(attempt: Attempt) -> dict[tuple[str, int], Extent]:
+    """Finds every line of a reply of whole files, edited or not, by its path and its number in the patched file."""
+    hunks = _written_hunks(attempt)
+    return {(path, number): extent for path, _, rows in hunks for number, extent in enumerate(rows, 1)}
+
+
+def _written_hunks(attempt: Attempt) -> Iterator[tuple[str, Hunk, list[Extent]]]:
+    """Each hunk's path, the hunk, and the lines of the reply that wrote it, which are none if they cannot be found."""
+    reply_format = attempt.reply.format or "whole"
     lines = split_lines(attempt.text[(answer := answer_start(attempt.text) or 0) :])
     # Lines are compared without their indentation, which a list, a normalised diff or a reindented edit changes.
     rows = [
@@ -22,28 +38,26 @@ def span_extents(attempt: Attempt) -> list[list[Extent]]:
         if not (reply_format == "diff" and line.lstrip().startswith("\\ No newline"))
     ]
     texts, cursor = [text for text, _ in rows], 0
-    extents: list[list[Extent]] = []
     for edit in edits_with_spans(attempt.reply.patch, attempt.task.shown):
         for hunk in hunks_of(edit, attempt.task.shown.get(path_of(edit), "")):
             wanted = [line.strip() for line in _as_written(hunk, reply_format)]
             starts = [at for at in range(cursor, len(texts)) if texts[at : at + len(wanted)] == wanted]
             if not starts:
-                extents += [[] for _ in changed_runs(hunk)]
+                yield path_of(edit), hunk, []
                 continue
             # If the reply has several copies of a whole file, the parser takes the last.
             start = starts[-1 if reply_format == "whole" else 0]
             cursor = 0 if reply_format == "whole" else start + len(wanted)
-            for run in changed_runs(hunk):
-                extents.append(list(_joined([rows[start + row][1] for row in _rows_of(run, hunk, reply_format)])))
-    return extents
+            yield path_of(edit), hunk, [extent for _, extent in rows[start : start + len(wanted)]]
 
 
 def spread(attempt: Attempt, values: Sequence[float], *, is_bonus: bool = False) -> list[Credit]:
     """Gives each span's value to its edited lines."""
-    return [
-        Credit(*(extents[0] if extents else (0, 0)), value, tuple(extents[1:]), is_bonus)
-        for extents, value in zip(span_extents(attempt), values, strict=True)
-    ]
+    return [credit_at(*each, is_bonus=is_bonus) for each in zip(span_extents(attempt), values, strict=True)]
+
+
+def credit_at(extents: Sequence[Extent], value: float, *, is_bonus: bool = False) -> Credit:
+    return Credit(*(extents[0] if extents else (0, 0)), value, tuple(extents[1:]), is_bonus)
 
 
 def _as_written(hunk: Hunk, reply_format: ReplyFormat) -> list[str]:

@@ -5,13 +5,15 @@ import os
 import sys
 import time
 from contextlib import contextmanager
-from types import FrameType
+from functools import lru_cache
+from types import CodeType, FrameType
 from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 ROOT = "/testbed/"
 REPORT_FD, SECRET_FD = 3, 4
 MAX_MESSAGE = 2000
 MAX_FRAMES = 32
+_IS_FUNCTION = 1  # CO_OPTIMIZED, which would otherwise cost every run the import of `inspect`.
 _ENCODER = json.JSONEncoder()
 
 
@@ -49,9 +51,20 @@ class Tracer:
         path = frame.f_code.co_filename
         if not path.startswith(ROOT):
             return None
-        if event == "line":
-            self._lines.setdefault(path, set()).add(frame.f_lineno)
+        code, line = frame.f_code, frame.f_lineno
+        if event == "line" and (code.co_flags & _IS_FUNCTION or line not in _one_line_functions(code)):
+            self._lines.setdefault(path, set()).add(line)
         return self._trace
+
+
+@lru_cache(maxsize=8)
+def _one_line_functions(code: CodeType) -> Set[int]:
+    """The lines of a module or class that hold a whole function. They count when it is called, not when defined."""
+    import dis
+
+    inner = [each for each in code.co_consts if isinstance(each, CodeType) and not each.co_name.startswith("<")]
+    lines = [{each.co_firstlineno, *(line for _, line in dis.findlinestarts(each) if line)} for each in inner]
+    return {min(own) for own in lines if len(own) == 1}
 
 
 class Reporter:

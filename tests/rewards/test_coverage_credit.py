@@ -26,8 +26,8 @@ def edits(**results):
 
 @pytest.fixture(scope="module")
 def run():
-    def run(*texts):
-        attempts = [Attempt(TASK, text, read_reply(text, TASK.files)) for text in texts]
+    def run(*texts, task=TASK):
+        attempts = [Attempt(task, text, read_reply(text, task.files)) for text in texts]
         group = group_of(attempts, [(0,)] * len(texts), [(len(text),) for text in texts])
         return executor.execute(group, coverage=True).attempts
 
@@ -79,3 +79,25 @@ def test_without_coverage_the_score_stays_on_the_last_token(run):
 def test_settings_that_leave_nothing_to_share_are_refused(setting, cause):
     with pytest.raises(ValidationError, match=cause):
         ExecutionReward(by_coverage=True, **setting)
+
+
+def test_in_a_whole_file_a_line_that_was_copied_is_judged_by_the_same_tests_as_one_that_was_edited(run):
+    def whole(**results):
+        code = "".join(f"def {name}():\n    return '{results.get(name, name + '?')}'\n\n" for name in NAMES)
+        return f"```\n{code}```"
+
+    attempts = run(whole(f="f", g="g"), whole(), whole(h="h"), whole(f="f", h="h"))
+    scores = make_reward(ExecutionReward(by_coverage=True))(attempts)
+    mean, advantages = sum(score.value for score, *_ in scores) / len(scores), []
+    for attempt, (score, *credits) in zip(attempts, scores, strict=True):
+        own = [each for each in credits if "return" in attempt.text[each.start : each.end]]
+        advantages.append([len(NAMES) * (score.value - mean + each.value) for each in own])
+    passes = [[1, 1, 0], [0, 0, 0], [0, 0, 1], [1, 0, 1]]
+    assert advantages == [pytest.approx([f - 1 / 2, g - 1 / 4, h - 1 / 2]) for f, g, h in passes]
+
+
+def test_a_function_of_one_line_is_run_only_by_the_tests_that_call_it(run):
+    code = "def f(): return 0\n\nclass C:\n    def g(self): return 0\n\nLIMIT = 0\n"
+    task = asserts_task(code, "assert f() == 1", "assert C().g() == 1")
+    [attempt] = run(f"```\n{code.replace('0', '1')}```", task=task)
+    assert attempt.span_tests == ({"0"}, {"1"}, {"0", "1"})
