@@ -12,8 +12,8 @@ from repairgym.jobs.report.sources import Source, open_sources
 from repairgym.jobs.store import read_json
 from repairgym.tasks import Task, load_tasks
 
-SEED_PREFIX = "seed="
-"""A sweep names the folder of each seed's run so."""
+SEED_PREFIXES = ("seed=", "seed-")
+"""A sweep, or a benchmark, names the folder of each seed's run so."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _read_side(side: str, benchmark: str | None) -> list[Outcomes]:
     names = (
         Bucket(location).listing() if is_remote(location) else (p.name for p in Path(location).expanduser().glob("*"))
     )
-    seeds = sorted({name.partition("/")[0] for name in names if name.startswith(SEED_PREFIX)})
+    seeds = sorted({name.partition("/")[0] for name in names if name.startswith(SEED_PREFIXES)})
     with open_sources([f"{location}/{seed}" for seed in seeds] or [location]) as sources:
         for source in sources:
             source.sync()

@@ -64,7 +64,7 @@ def test_what_cannot_be_compared_is_named(tmp_path):
     other = stored_run(tmp_path / "other", load_tasks("builtin:micro:40:1"), ppo=())
     cases = {"different tasks with the id": other, "did you mean 'ppo'": f"{run}:pp", "no folder": f"{run}-none"}
     stored_run(tmp_path / "sweep/seed=0", sft=(), ppo=())
-    stored_run(tmp_path / "sweep/seed=1", sft=())
+    stored_run(tmp_path / "sweep/seed-1", sft=())
     for message, second in (cases | {"different stages": str(tmp_path / "sweep")}).items():
         with pytest.raises(InputError, match=message):
             compare(run, second)
