@@ -116,18 +116,23 @@ def _stored_task(row: Row, folder: Path) -> Task:
 
 def _builtin(source: str) -> list[Task]:
     from repairgym.tasks.suites.micro import feedback_tasks, micro_tasks, spaced
+    from repairgym.tasks.suites.modules import module_tasks
     from repairgym.tasks.suites.programs import program_tasks
     from repairgym.tasks.suites.projects import project_tasks
 
+    generators: dict[str, Callable[..., list[Task]]] = {
+        "micro": micro_tasks,
+        "micro-spaced": lambda *numbers: list(map(spaced, micro_tasks(*numbers))),
+        "micro-feedback": feedback_tasks,
+        "micro-module": module_tasks,
+        "micro-project": project_tasks,
+    }
     match source.split(":")[1:]:
         case ["programs"]:
             return program_tasks()
-        case ["micro" | "micro-spaced" | "micro-feedback" | "micro-project" as name, *numbers]:
-            if len(numbers) <= 2 and all(map(str.isdecimal, numbers)):
-                make = {"micro-feedback": feedback_tasks, "micro-project": project_tasks}.get(name, micro_tasks)
-                tasks = make(*[int(number) for number in numbers] or [_MICRO_SIZE])
-                return [spaced(task) for task in tasks] if name == "micro-spaced" else tasks
-    known = "builtin:programs or builtin:micro[-spaced|-feedback|-project][:SIZE[:SEED]]"
+        case [name, *numbers] if name in generators and len(numbers) <= 2 and all(map(str.isdecimal, numbers)):
+            return generators[name](*[int(number) for number in numbers] or [_MICRO_SIZE])
+    known = "builtin:programs or builtin:micro[-spaced|-feedback|-module|-project][:SIZE[:SEED]]"
     raise InputError(f"there is no {source}; choose {known}")
 
 

@@ -67,3 +67,17 @@ def test_the_micro_suite_is_sound_repeatable_and_has_no_program_twice():
     assert {sum(old != new for old, new in lines) for lines in pairs} == {1, 2, 3}
     assert statuses(tasks[:100], lambda task: Patch()) == {"failed"}
     assert statuses(tasks[:100], lambda task: Patch.from_files(task.reference)) == {"passed"}
+
+
+def test_each_bug_of_a_generated_module_fails_one_test_of_its_own():
+    tasks = load_tasks("builtin:micro-module:60")
+    assert tasks[:9] == load_tasks("builtin:micro-module:9") != load_tasks("builtin:micro-module:9:1")
+    assert statuses(tasks, lambda task: Patch.from_files(task.reference)) == {"passed"}
+    functions = [
+        zip(t.files["main.py"].split("\n\n"), t.reference["main.py"].split("\n\n"), strict=True) for t in tasks
+    ]
+    bugs = [[old != new for old, new in pairs] for pairs in functions]
+    assert set(map(sum, bugs)) == {1, 2, 3, 4, 5, 6}
+    with LocalGrader() as grader:
+        verdicts = grader.grade(Submission(task, Patch()) for task in tasks)
+        assert [[test.status != "passed" for test in verdict.tests] for verdict in verdicts] == bugs
