@@ -47,16 +47,24 @@ def paired_gain(before: Sequence[float], after: Sequence[float], families: Seque
 
 
 def gain_over_seeds(
-    before: Sequence[Sequence[float]], after: Sequence[Sequence[float]], families: Sequence[str]
+    before: Sequence[Sequence[float]],
+    after: Sequence[Sequence[float]],
+    families: Sequence[str],
+    *,
+    same_seeds: bool = False,
 ) -> Estimate:
-    """The paired gain between two sets of runs, whose interval also allows for how much the runs of each differ."""
+    """The paired gain between two sets of runs, whose interval also allows for how much the runs of each differ.
+
+    With `same_seeds` the runs are paired too, so that what a seed does to both sides is not counted as noise.
+    """
     old, new = ([fmean(scores) for scores in zip(*runs, strict=True)] for runs in (before, after))
     changes = [second - first for first, second in zip(old, new, strict=True)]
     squares = _Z**2 * _variance_of_mean(changes, families)
-    for runs in (runs for runs in (before, after) if len(runs) > 1):
-        squares += (
-            _STUDENT_T[min(len(runs), len(_STUDENT_T) + 1) - 2] ** 2 * statistics.variance(map(fmean, runs)) / len(runs)
-        )
+    rates = [list(map(fmean, runs)) for runs in (before, after)]
+    samples = [[second - first for first, second in zip(*rates, strict=True)]] if same_seeds else rates
+    for sample in (each for each in samples if len(each) > 1):
+        quantile = _STUDENT_T[min(len(sample), len(_STUDENT_T) + 1) - 2]
+        squares += quantile**2 * statistics.variance(sample) / len(sample)
     gain, margin = fmean(changes), math.sqrt(squares)
     return Estimate(gain, max(gain - margin, -1), min(gain + margin, 1))
 

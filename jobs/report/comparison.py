@@ -45,7 +45,7 @@ class Comparison:
 
 def compare(first: str, second: str, benchmark: str | None = None) -> Comparison:
     """Each side is an evaluation, a run, or a folder with a run for each seed. The last two may end in `:STAGE`."""
-    sides = [_read_side(side, benchmark) for side in (first, second)]
+    seeds, sides = zip(*(_read_side(side, benchmark) for side in (first, second)), strict=True)
     everyone = [*sides[0], *sides[1]]
     shared = [name for name in everyone[0].passes if all(name in each.passes for each in everyone)]
     if not shared:
@@ -62,7 +62,7 @@ def compare(first: str, second: str, benchmark: str | None = None) -> Comparison
     return Comparison(
         (sides[0][0].name, sides[1][0].name),
         (list(map(fmean, before)), list(map(fmean, after))),
-        gain_over_seeds(before, after, families),
+        gain_over_seeds(before, after, families, same_seeds=seeds[0] == seeds[1]),
         len(shared),
         len({name for each in everyone for name in each.passes}) - len(shared),
         sum(change > 0 for change in changes),
@@ -74,7 +74,8 @@ def _by_task(by_seed: Sequence[Sequence[float]]) -> list[tuple[float, ...]]:
     return list(zip(*by_seed, strict=True))
 
 
-def _read_side(side: str, benchmark: str | None) -> list[Outcomes]:
+def _read_side(side: str, benchmark: str | None) -> tuple[list[str], list[Outcomes]]:
+    """The names of the seeds' folders, if it has any, and the outcomes of each run."""
     location, colon, stage = side.rpartition(":")
     if not colon or "/" in stage or Path(side).expanduser().exists():
         location, stage = side, ""
@@ -88,7 +89,7 @@ def _read_side(side: str, benchmark: str | None) -> list[Outcomes]:
         outcomes = [_read_outcomes(source, location, stage, benchmark) for source in sources]
     if len(names := dict.fromkeys(each.name for each in outcomes)) > 1:
         raise InputError(f"the seeds have come to different stages ({', '.join(names)}); choose one with :STAGE")
-    return outcomes
+    return seeds, outcomes
 
 
 def _read_outcomes(source: Source, name: str, stage: str, benchmark: str | None) -> Outcomes:

@@ -51,6 +51,15 @@ def test_seeds_that_disagree_widen_the_interval(tmp_path):
     assert steady.winner is not None and erratic.winner is None
 
 
+def test_what_a_seed_does_to_both_sides_does_not_hide_a_steady_gain(tmp_path):
+    for seed, count in enumerate((2, 15, 28)):
+        stored_run(tmp_path / f"same/seed={seed}", sft=range(count), ppo=range(count + 10))
+        stored_run(tmp_path / f"other/seed={seed + 3}", ppo=range(count + 10))
+    paired, unpaired = (compare(f"{tmp_path}/same:sft", f"{tmp_path}/{name}") for name in ("same", "other"))
+    assert [paired.gain.value, unpaired.gain.value] == pytest.approx([0.25, 0.25])
+    assert paired.winner is not None and unpaired.winner is None
+
+
 def test_an_evaluation_counts_its_greedy_replies_on_the_shared_tasks(tmp_path):
     rows = zip(results(range(5), TASKS[:30]), results(range(30), TASKS[:30]), strict=True)
     write_rows(tmp_path / "eval/results.jsonl", (row for pair in rows for row in pair))
