@@ -13,7 +13,7 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from support import COMMAND, read_lines, run_command, wait_for
+from support import COMMAND, ONE_THREAD, read_lines, run_command, wait_for
 
 pytestmark = pytest.mark.slow
 REWARDS = [{"kind": "execution"}, {"kind": "function", "function": "rewards:length"}]
@@ -24,7 +24,9 @@ RECIPE = {
     "tasks": {"train": "builtin:micro:16", "held_out": 4},  # An epoch is three steps.
     "env": {"reply_format": "whole", "max_prompt_tokens": 200, "max_reply_tokens": 56},
     "base": {"formats": ["whole"]},
-    "rollout": {"backend": "transformers"},
+    # With several threads on a busy machine, a resumed step has been seen to round differently.
+    "rollout": {"backend": "transformers", **ONE_THREAD},
+    "learner": ONE_THREAD,
     "stages": [
         {"kind": "sft", "steps": 90, "batch_tasks": 6, "lr": 5e-3},
         {"kind": "ppo", "epochs": 2, "minibatches": 2, **RL},
