@@ -204,9 +204,9 @@ def test_ppo_and_grpo_through_vllm_docker_and_two_deepspeed_ranks(project):
     result = train(
         project,
         "run_dir=whole",
-        "rollout.backend=vllm",
+        "rollout={backend: vllm, cpus: null}",
         f"executor={{backend: docker, image: {os.environ['REPAIRGYM_TEST_IMAGE']}}}",
-        "learner={ranks: 2, zero_stage: 2}",
+        "learner={ranks: 2, zero_stage: 2, cpus: null}",
         f"stages={json.dumps([*RECIPE['stages'], {'kind': 'grpo', **RL, 'steps': 2}])}",
     )
     assert "vLLM" in result.stderr
