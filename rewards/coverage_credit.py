@@ -53,7 +53,7 @@ def _parts(attempt: Attempt) -> list[tuple[list[Extent], frozenset[str]]]:
     and judging it by other tests than an edit of that line would bias the policy for or against editing.
     """
     if attempt.reply.format != "whole":
-        return list(zip(span_extents(attempt), attempt.span_tests or (), strict=False))
+        return list(zip(span_extents(attempt), attempt.span_tests, strict=True)) if attempt.span_tests else []
     ran = defaultdict(set)
     for test in attempt.verdict.tests:
         for path, lines in (test.covered or {}).items():
