@@ -13,6 +13,8 @@ _NUM_CALLS = 4
 
 
 class _Function(NamedTuple):
+    """One function of a module: its right and buggy source, its line of the description, and its test."""
+
     right: str
     buggy: str
     description: str
