@@ -42,8 +42,19 @@ def inject_bugs(programs: Sequence[Task], grader: Grader, per_program: int, seed
             skipped["programs that fail their own tests"] += 1
         else:
             sound.append(task)
-    untried = [_mutants(task, seed) for task in sound]
-    kept: list[list[Task]] = [[] for _ in sound]
+    kept, useless = failing_mutants(sound, grader, per_program, seed)
+    skipped += useless
+    skipped["programs with no useful mutant"] += sum(not own for own in kept)
+    return Injection([task for own in kept for task in own], +skipped)
+
+
+def failing_mutants(
+    programs: Sequence[Task], grader: Grader, per_program: int, seed: int = 0
+) -> tuple[list[list[Task]], Counter[str]]:
+    """For each task, mutants of its Python files on which a test fails. It also counts why others were no use."""
+    skipped: Counter[str] = Counter()
+    untried = [_mutants(task, seed) for task in programs]
+    kept: list[list[Task]] = [[] for _ in programs]
     for _ in range(NUM_ROUNDS):
         trials = [
             (own, mutant)
@@ -57,8 +68,7 @@ def inject_bugs(programs: Sequence[Task], grader: Grader, per_program: int, seed
             else:
                 reason = "mutants that no test catches" if verdict.status == "passed" else "mutants that hit a limit"
                 skipped[reason] += 1
-    skipped["programs with no useful mutant"] += sum(not own for own in kept)
-    return Injection([task for own in kept for task in own], +skipped)
+    return kept, skipped
 
 
 def _repaired(task: Task) -> Task:

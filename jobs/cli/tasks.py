@@ -65,6 +65,7 @@ def inject(
     out: options.TasksOut,
     per_program: Annotated[int, Option(min=1, help="The most tasks from one program or function.")] = 4,
     edits: Annotated[int, Option(min=1, help="How many of a repository's functions have a bug in each task.")] = 1,
+    join: Annotated[int, Option(min=1, help="Join this many programs into each task, with a bug in some of them.")] = 1,
     seed: options.Seed = 0,
     revision: Annotated[str | None, Option(help="The repository's commit. By default HEAD.")] = None,
     limit: Limit = None,
@@ -83,10 +84,13 @@ def inject(
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.tasks import load_tasks, save_tasks
     from repairgym.tasks.inject import inject_bugs
+    from repairgym.tasks.joining import join_bugs
 
     options.refuse_to_overwrite(out, programs)
     config = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=1)
     if is_project(folder := Path(programs).expanduser()):
+        if join > 1:
+            raise InputError("--join is for separate programs; in a repository, --edits gives a task several bugs")
         project = _project(folder, setup, venv, pytest_args)
         Mining(project, revision or "HEAD", out, limit, config, address).inject(per_program, seed, edits)
         return
@@ -98,6 +102,8 @@ def inject(
     correct = load_tasks(programs)
     with open_grader(config, correct, address) as grader:
         injection = inject_bugs(correct, grader, per_program, seed)
+        if join > 1:
+            injection = join_bugs(injection, grader, join, per_program, seed)
     if not injection.tasks:
         raise InputError(f"made {injection.describe()}")
     save_tasks(out, injection.tasks)
@@ -172,8 +178,11 @@ def add_tests(
 
 @app.command()
 def add_feedback(
-    data: Folder,
+    data: Annotated[str, Argument(help="The folder that `tasks pairs` wrote or, with --out, tasks with references.")],
     model: Annotated[str, Option(help=options.SERVED_MODEL)],
+    out: Annotated[Path | None, Option(help="Where to write the tasks, if they are not from `tasks pairs`.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="With --out, only this many tasks get feedback.")] = None,
+    brief: Annotated[bool, Option("--brief", help="Ask for one sentence that names the change.")] = False,
     endpoint: options.Endpoint = None,
     concurrency: options.Concurrency = 8,
     max_prompt_tokens: options.PromptTokens = 4096,
@@ -183,15 +192,32 @@ def add_feedback(
     slots: options.Slots = None,
     address: options.Address = None,
 ) -> None:
-    """Add feedback to the output of `tasks pairs`. A model writes correct and wrong explanations of each bug."""
+    """Add feedback to tasks. A model writes a correct and a wrong explanation of each bug."""
     from repairgym.envs import EnvConfig
+    from repairgym.jobs.console import say
+    from repairgym.jobs.datasets.feedback import Annotator, with_feedback
     from repairgym.jobs.datasets.histories import assembly, feedback
     from repairgym.jobs.evaluation.cached_policy import open_cached
+    from repairgym.jobs.evaluation.graders import open_grader
+    from repairgym.tasks import load_tasks, save_tasks
 
     env = EnvConfig(max_prompt_tokens=max_prompt_tokens, max_reply_tokens=max_reply_tokens)
     sandbox = options.sandbox_config(backend=backend, image=image, slots=slots)
-    with assembly.updating(data, sandbox, address) as (folder, _):
-        feedback.add_feedback(folder, open_cached(model, endpoint, concurrency, env, folder.path))
+    if out is None:
+        if limit is not None or Path(data).expanduser().is_file():
+            raise InputError("a file of tasks, and --limit, need --out, the file to which the tasks are written")
+        with assembly.updating(Path(data), sandbox, address) as (folder, _):
+            annotator = Annotator(open_cached(model, endpoint, concurrency, env, folder.path), brief)
+            feedback.add_feedback(folder, annotator)
+            say(annotator.summary())
+        return
+    options.refuse_to_overwrite(out, data)
+    tasks = load_tasks(data)
+    annotator = Annotator(open_cached(model, endpoint, concurrency, env, out.with_name(f".{out.name}.work")), brief)
+    with open_grader(sandbox.model_copy(update={"max_timeouts": 1}), tasks[:limit], address) as grader:
+        tasks[:limit] = with_feedback(tasks[:limit], annotator, grader)
+    save_tasks(out, tasks)
+    say(f"{annotator.summary()}\nWrote {out}: {len(tasks)} tasks")
 
 
 def _project(folder: Path, setup: str | None, venv: Path | None, pytest_args: str | None) -> "Project":

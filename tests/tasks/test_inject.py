@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from repairgym.sandbox.grader import LocalGrader
 from repairgym.tasks.inject import inject_bugs
+from repairgym.tasks.joining import join_bugs
 from repairgym.tasks.mutations import mutate, mutations
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.sources import load_tasks
@@ -81,3 +82,35 @@ def test_each_bug_of_a_generated_module_fails_one_test_of_its_own():
     with LocalGrader() as grader:
         verdicts = grader.grade(Submission(task, Patch()) for task in tasks)
         assert [[test.status != "passed" for test in verdict.tests] for verdict in verdicts] == bugs
+
+
+def program(name, code, case):
+    return asserts_task(code, case).model_copy(update={"id": name, "description": f"{name} works."})
+
+
+def test_joined_programs_have_independent_bugs_and_share_no_name():
+    programs = [
+        program(f"{n}{k}", f"def {n}(a):\n    return a + {k}", f"assert {n}(1) == {k + 1}")
+        for n in "fg"
+        for k in (2, 3)
+    ]
+    with LocalGrader() as grader:
+        joined = join_bugs(inject_bugs(programs, grader, 4), grader, size=2, per_module=12)
+        verdicts = list(grader.grade(Submission(task, Patch()) for task in joined.tasks))
+    modules = {task.family for task in joined.tasks}
+    assert sorted(name for module in modules for name in module.split("+")) == ["f2", "f3", "g2", "g3"]
+    assert all("f" in module and "g" in module for module in modules)
+    bugs = [["/bug-" in part for part in task.id.split("+")] for task in joined.tasks]
+    assert [[test.status != "passed" for test in verdict.tests] for verdict in verdicts] == bugs
+    assert set(map(sum, bugs)) == {1, 2}
+    assert statuses(joined.tasks, lambda task: Patch.from_files(task.reference)) == {"passed"}
+
+
+def test_programs_that_disturb_each_other_or_fill_no_module_are_counted():
+    first = program("f", "from math import floor as cut\ndef f(a):\n    return cut(a + 1)\n", "assert f(0.5) == 1")
+    second = program("g", "from math import ceil as cut\ndef g(a):\n    return cut(a + 1)\n", "assert g(0.5) == 2")
+    with LocalGrader() as grader:
+        injection = inject_bugs([first, second], grader, 1)
+        pair, triple = (join_bugs(injection, grader, size, 1) for size in (2, 3))
+    assert not pair.tasks and pair.skipped["modules whose programs disturb each other"] == 1
+    assert not triple.tasks and triple.skipped["programs that fill no module"] == 2
