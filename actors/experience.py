@@ -43,6 +43,8 @@ class Trajectory:
     rewards: RunLengths
     bonuses: RunLengths
     """They are added to the advantages, in the units of the rewards."""
+    teacher_prompt_ids: NDArray[np.int32] | None = None
+    """For self-distillation, a prompt that also tells the policy how this episode fared."""
 
     @classmethod
     def of(cls, turns: Sequence[Turn], rewards: ArrayLike = (), bonuses: ArrayLike = ()) -> Self:
@@ -73,7 +75,7 @@ class GroupSize:
 
     num_tokens: int
     is_tied: bool = False
-    """Whether its episodes all have one reward and no bonus, so that it prefers none of them."""
+    """Whether its episodes all have one reward, no bonus and no teacher, so that it prefers none of them."""
     is_empty: bool = False
     """Whether all its episodes are masked."""
 
@@ -92,6 +94,9 @@ class Experience:
     @property
     def size(self) -> GroupSize:
         has_bonus = any(any(each.bonuses.values) for each in self.trajectories)
-        is_tied = not has_bonus and len({round(each.rewards.sum(), 9) for each in self.trajectories}) == 1
+        has_teacher = any(each.teacher_prompt_ids is not None for each in self.trajectories)
+        is_tied = (
+            not (has_bonus or has_teacher) and len({round(each.rewards.sum(), 9) for each in self.trajectories}) == 1
+        )
         num_tokens = len(self.prompt_ids) + sum(len(each.token_ids) for each in self.trajectories)
         return GroupSize(num_tokens, is_tied, not self.trajectories)

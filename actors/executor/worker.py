@@ -71,8 +71,11 @@ class Executor:
 
     def label(self, group: Group, measure: bool) -> TaskExamples:
         """Runs the group, and turns it into the reward models' data."""
-        judged = self.execute(group, measure, coverage=group.task.language == "python")
-        return TaskExamples(task_id=group.task.id, patches=tuple(map(self._example, judged.attempts)))
+        return self.examples(self.execute(group, measure, coverage=group.task.language == "python"))
+
+    def examples(self, judged: Group) -> TaskExamples:
+        """Turns a group that has been run into the reward models' data."""
+        return TaskExamples(task_id=judged.task.id, patches=tuple(map(self._example, judged.attempts)))
 
     def close(self) -> None:
         self._grader.close()

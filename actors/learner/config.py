@@ -134,6 +134,8 @@ class PolicyGradient(Optimization):
     """The cap on each token's importance weight, which corrects for the gap between sampler and learner."""
     correction: Literal["truncate", "mask"] = "truncate"
     """With `mask`, a token has no loss if its importance weight is above `max_correction` or below its inverse."""
+    self_distillation: float = Field(default=0.0, ge=0)
+    """A failed reply's advantages gain this times the change in each token's log-probability, given test feedback."""
     max_logprob_gap: float = Field(default=0.1, gt=0)
     """The run stops if sampler and learner, at the same weights, differ by more than this on average."""
 
@@ -181,6 +183,8 @@ class RankingConfig(Optimization):
     """The weight of the squared error, beside the ranking loss."""
     head_lr: float | None = Field(default=None, gt=0)
     """By default `lr`."""
+    keep_head: bool = False
+    """Goes on training the head of the reward model that the stage starts from. Otherwise a new head starts at 0."""
     pooling: Literal["last", "mean"] = "last"
     """The score is the head's output after the last token, or its mean over the tokens."""
     likelihood: float = Field(default=0.0, ge=0)

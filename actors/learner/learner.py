@@ -17,7 +17,7 @@ import torch
 import torch.distributed
 import transformers
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -79,6 +79,9 @@ class Learner:
             self._sharded_loading = HfDeepSpeedConfig(settings)  # While it lives, ZeRO-3 models are loaded in shards.
             torch.manual_seed(seed)
             self._networks = Networks(self._model, config, self._objective.needs, kernels)
+            if getattr(objective, "keep_head", False):
+                assert self._networks.value_head is not None
+                self._networks.value_head.load_state_dict(load_file(Path(self._model, HEAD_FILE)))
         self._optimizer = _make_optimizer(self._networks, objective)
         self._peak_lrs = [group["lr"] for group in self._optimizer.param_groups]
         self._engine = distributed.start_engine(self._networks, self._optimizer, settings)
@@ -100,7 +103,8 @@ class Learner:
             self.version += 1
             return {"groups_trained": 0}
         evaluate = partial(whole.evaluate, keep_last=is_one_update)
-        step = Step(by_group, whole.size.num_tokens, self.version, is_one_update, evaluate, distributed.sum_over_ranks)
+        collective = (evaluate, distributed.sum_over_ranks, self._logprobs_of)
+        step = Step(by_group, whole.size.num_tokens, self.version, is_one_update, *collective)
         targets = objective.prepare(step)
         share = lr_share(self.version, plan.steps, plan.warmup_steps, plan.final_lr_share)
         for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
@@ -131,6 +135,9 @@ class Learner:
         for rows, outputs in self._passes(by_group).evaluate(OUTPUTS, keep_last=False):
             split_rows(rows, outputs)
         return concat_rows(list(chain(*by_group)), lambda row: row.columns)
+
+    def _logprobs_of(self, rows: Sequence[Row]) -> Iterator[tuple[list[Row], Columns]]:
+        return self._passes([list(rows)]).evaluate(["logprobs"], keep_last=False)
 
     def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:
         """The policy's log-probability of each token after the first, at a temperature of 1."""

@@ -25,7 +25,7 @@ ColumnsOfRow = Callable[[Row], Mapping[str, NDArray[Any]]]
 
 @dataclass(frozen=True)
 class Step:
-    """One rank's view of a training step. `evaluate` and `all_sum` are collective calls."""
+    """One rank's view of a training step. Its functions are collective calls."""
 
     groups: Sequence[Sequence[Row]]
     num_tokens: int
@@ -37,6 +37,8 @@ class Step:
     """Runs the networks on all of the rank's rows, a few at a time."""
     all_sum: Callable[[Mapping[str, float]], dict[str, float]]
     """Sums named numbers over all ranks."""
+    evaluate_other: Callable[[Sequence[Row]], Iterable[tuple[list[Row], Columns]]]
+    """Gives the policy's log-probabilities for rows that are not trained on."""
 
     @property
     def rows(self) -> list[Row]:

@@ -26,6 +26,9 @@ from repairgym.actors.learner.objective import (
 from repairgym.actors.learner.packing import Row
 from repairgym.common import InfrastructureError
 
+_MAX_TEACHER_LOG_RATIO = 5.0
+"""Keeps one token, which the teacher rules out, from outweighing the rest of the step."""
+
 
 class _PolicyGradient(Objective):
     """The policy loss that PPO and GRPO share, with importance weights for stale samples."""
@@ -39,6 +42,7 @@ class _PolicyGradient(Objective):
 
     def losses(self, outputs: Columns, targets: Columns, size: UpdateSize) -> dict[str, Tensor]:
         config, logprobs, advantages = self._config, outputs["logprobs"], targets["advantages"]
+        advantages = advantages + config.self_distillation * targets.get("teacher_log_ratios", 0)
         old, high = targets.get("logprobs", logprobs.detach()), config.clip_high or config.clip
         sampled, mask = targets["sampler_logprobs"], config.correction == "mask"
         weights, is_capped = losses.importance_weights(old, sampled, config.max_correction, mask=mask)
@@ -58,6 +62,25 @@ class _PolicyGradient(Objective):
         if self._config.loss_average == "token":
             return each.sum() / size.num_tokens
         return (each / targets["lengths"] if self._config.loss_average == "sequence" else each).sum() / size.num_rows
+
+    def _ask_teacher(self, step: Step) -> dict[str, float]:
+        """For self-distillation, gives each row the log of its tokens' probability with feedback over that without."""
+        if not self._config.self_distillation:
+            return {}
+        students = {
+            Row(prompt, row.trajectory): row
+            for row in step.rows
+            if (prompt := row.trajectory.teacher_prompt_ids) is not None
+        }
+        for rows, outputs in step.evaluate_other(list(students)):
+            split_rows(rows, outputs)
+        for row in step.rows:
+            row.columns["teacher_log_ratios"] = np.zeros(row.trajectory.num_actions, np.float32)
+        for teacher, row in students.items():
+            log_ratios = teacher.columns["logprobs"] - row.trajectory.logprobs
+            row.columns["teacher_log_ratios"] = log_ratios.clip(-_MAX_TEACHER_LOG_RATIO, _MAX_TEACHER_LOG_RATIO)
+        counts = step.all_sum({"distilled": len(students), "rows": len(step.rows)})
+        return {"distilled": counts["distilled"] / counts["rows"]}
 
     def _sampled(self, row: Row, step: Step) -> dict[str, NDArray[Any]]:
         """The columns that follow from how a row was sampled."""
@@ -94,6 +117,7 @@ class Ppo(_PolicyGradient):
 
     def prepare(self, step: Step) -> Targets:
         config, coefficient = self._config, self.state.setdefault("kl_coefficient", self._config.kl_coefficient)
+        teaching = self._ask_teacher(step)
         # Advantages are whitened over the whole step, so the values must come first. On policy, the sampler has already
         # given the log-probabilities that the KL penalty needs.
         num_stale = sum(set(row.trajectory.policy_versions.values) != {step.policy_version} for row in step.rows)
@@ -124,7 +148,7 @@ class Ppo(_PolicyGradient):
             lambda row: (
                 row.columns | self._sampled(row, step) | {"advantages": (_with_bonus(row) - means[row]) / scale}
             ),
-            {"kl_coefficient": coefficient, "value": totals["values"] / step.num_tokens},
+            {"kl_coefficient": coefficient, "value": totals["values"] / step.num_tokens, **teaching},
             totals,
         )
 
@@ -152,6 +176,7 @@ class Grpo(_PolicyGradient):
 
     def prepare(self, step: Step) -> Targets:
         advantages, bonus_scales, sums = dict[Row, float](), dict[Row, float](), new_sums()
+        teaching = self._ask_teacher(step)
         for group in step.groups:
             scores = torch.tensor([row.trajectory.rewards.sum() for row in group], dtype=torch.float64)
             bonuses = concat_rows(group, lambda row: {"bonuses": row.trajectory.bonuses.decode()})["bonuses"]
@@ -165,11 +190,11 @@ class Grpo(_PolicyGradient):
             return {**row.columns, **self._sampled(row, step), "advantages": own}
 
         if step.is_one_update:
-            return Targets(of_row, reads=OUTPUTS)
+            return Targets(of_row, teaching, reads=OUTPUTS)
         for rows, old in step.evaluate(OUTPUTS):
             split_rows(rows, old)
             sums.update({name: value.item() for name, value in self.statistics(concat_rows(rows, of_row)).items()})
-        return Targets(of_row, statistics=step.all_sum(sums))
+        return Targets(of_row, teaching, statistics=step.all_sum(sums))
 
     def losses(self, outputs: Columns, targets: Columns, size: UpdateSize) -> dict[str, Tensor]:
         reference = (outputs | targets).get("reference_logprobs", outputs["logprobs"].detach())

@@ -9,6 +9,7 @@ import numpy as np
 
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.group import Group, GroupSummary, SampleReport
+from repairgym.actors.scorer.teacher import SelfTeacher
 from repairgym.common import InputError, as_input_error
 from repairgym.envs import Chat, Env, Episode, Messages, Turn
 from repairgym.envs.agent import AGENT_ENDINGS
@@ -50,7 +51,12 @@ class Scorer:
                 self._rewards[config] = make_reward(config, self._device)
 
     def score(
-        self, group: Group, configs: Sequence[RewardConfig], mask_unfinished: bool = False, mask_cut_off: bool = False
+        self,
+        group: Group,
+        configs: Sequence[RewardConfig],
+        mask_unfinished: bool = False,
+        mask_cut_off: bool = False,
+        teacher: SelfTeacher | None = None,
     ) -> Scored:
         """Computes a graded group's rewards. An episode that is masked is reported, but not trained on."""
         self.prepare(configs)
@@ -62,6 +68,10 @@ class Scorer:
             for number, episode in enumerate(group.episodes)
         ]
         trajectories, reports = zip(*scored, strict=True)
+        if teacher is not None:
+            prompts = (None if ids is None else np.array(ids, np.int32) for ids in teacher.prompts(group))
+            pairs = zip(trajectories, prompts, strict=True)
+            trajectories = tuple(replace(each, teacher_prompt_ids=ids) for each, ids in pairs)
         is_kept = (
             not (mask_unfinished and each.ending != "done") and not (mask_cut_off and each.attempt.was_cut_off)
             for each in group.episodes

@@ -18,6 +18,8 @@ class AuditConfig(Record):
     """How far the gain in pass rate may fall short of what the reward predicts, beyond two standard errors."""
     action: Literal["warn", "stop"] = "warn"
     """Whether to warn, or to save a checkpoint and stop, when the reward and the tests have diverged."""
+    keep_samples: bool = False
+    """Stores the tested samples in `audit.jsonl`, so that a later stage can train a reward model on them."""
 
 
 class ValidationConfig(Record):

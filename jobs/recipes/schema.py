@@ -263,12 +263,20 @@ class Recipe(Record):
         """The stage that makes this one's training data."""
         return self.named_stages[name].data_stage(self._before(name))
 
+    def judged_on(self, name: str) -> str | None:
+        """The stage that makes the held-out patches on which this one's reward model is judged."""
+        return self.named_stages[name].held_out_stage(self._before(name))
+
     def inputs_of(self, name: str) -> list[str]:
         """The stages that must finish before this one. The first gives its model."""
         if (stage := self.named_stages.get(name)) is None:
             return [self.editor_stage] if self.editor_stage else []
         editor = None if stage.output == "editor" else self.editor_stage
-        others = [self.data_of(name), *(model for _, model in stage.reward_models), editor]
+        others = [
+            *dict.fromkeys([self.data_of(name), self.judged_on(name)]),
+            *(model for _, model in stage.reward_models),
+            editor,
+        ]
         return [self.parent_of(name), *(other for other in others if other and other in self.named_stages)]
 
     def _before(self, name: str) -> dict[str, Stage]:
@@ -305,15 +313,25 @@ class Recipe(Record):
         """With an `editor` the policy writes feedback, and without one it writes patches."""
         if self.editor is None and (misfits := features & {"editor", "correct_wrong", "leak"}):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for feedback, and needs the recipe's `editor`")
-        for_patches = {"demonstrations", "samples", "learned", "measured", "by_coverage"}
+        for_patches = {
+            "demonstrations",
+            "samples",
+            "learned",
+            "measured",
+            "by_coverage",
+            "keep_samples",
+            "self_distillation",
+        }
         if self.editor is not None and (misfits := features & for_patches):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for patches, but with an `editor` there is feedback")
-        if self.env.agent is not None and (misfits := features & {"candidates", "dpo", "rllib"}):
+        if self.env.agent is not None and (misfits := features & {"candidates", "dpo", "rllib", "self_distillation"}):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for single replies, so it cannot go with env.agent")
         if self.editor is not None and self.has_agent and (misfits := features & {"editor", "rllib"}):
             raise ValueError(f"stages.{name}: `{min(misfits)}` is for single replies, but the editor is an agent")
         if self.env.agent is not None and self.env.agent.external and features & {"sft", "demonstrations"}:
             raise ValueError(f"stages.{name}: an external agent is trained by RL only; run SFT in a recipe without it")
+        if "self_distillation" in features and "feedback" not in (self.env.template or "feedback"):
+            raise ValueError(f"stages.{name}.self_distillation: env.template must show {{{{ feedback }}}}")
         if self.env.entry_point is not None and "rllib" in features:
             raise ValueError(f"stages.{name}: RLlib's episodes have one turn, so it takes no env.entry_point")
 

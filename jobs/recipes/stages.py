@@ -51,6 +51,10 @@ class _Stage(Record):
         """The stage that makes its training data."""
         return None
 
+    def held_out_stage(self, earlier: Earlier) -> str | None:
+        """The `samples` stage on whose held-out patches its reward model is judged."""
+        return None
+
     def check(self, earlier: Earlier) -> None:
         """Raises ValueError, naming the setting at fault, unless the earlier stages give what it needs."""
 
@@ -157,7 +161,11 @@ class _Supervised(_Trains):
             raise ValueError("data: this stage learns from the tasks' own feedback")
         source = earlier.get(self.data_stage(earlier) or "")
         is_needed = self.data or self.objective_type is not SftConfig  # SFT can learn from the tasks' references.
-        if self.data_kinds and is_needed and (source is None or source.kind not in self.data_kinds):
+        if self.data_kinds and is_needed:
+            self._check_data(source)
+
+    def _check_data(self, source: "Stage | None") -> None:
+        if source is None or source.kind not in self.data_kinds:
             problem = f"{self.data!r} is not" if self.data else "it needs"
             raise ValueError(f"data: {problem} an earlier {' stage or '.join(self.data_kinds)} stage")
 
@@ -254,6 +262,27 @@ class _RewardModelStage(_HasOwnModel, RankingConfig):  # type: ignore[misc]
     def data_kinds(self) -> tuple[str, ...]:
         return ("samples",)
 
+    def held_out_stage(self, earlier: Earlier) -> str | None:
+        samples = [name for name, stage in earlier.items() if stage.kind == "samples"]
+        return self.data if self.data in samples else next(reversed(samples), None)
+
+    def check(self, earlier: Earlier) -> None:
+        super().check(earlier)
+        if self.held_out_stage(earlier) is None:
+            raise ValueError("data: it also needs an earlier samples stage, on whose held-out patches it is judged")
+        if (
+            self.keep_head
+            and not self.model
+            and getattr(earlier.get(self.parent(earlier)), "kind", "") != vars(self)["kind"]
+        ):
+            raise ValueError(f"keep_head: `start_from` must name an earlier {vars(self)['kind']} stage")
+
+    def _check_data(self, source: "Stage | None") -> None:
+        if not isinstance(source, _RlStage):
+            super()._check_data(source)
+        elif not source.audit.keep_samples:
+            raise ValueError(f"data: to learn from its audit, set stages.{source.label}.audit.keep_samples=true")
+
 
 class SequenceRewardStage(_RewardModelStage):
     """Trains R_seq, the reward model that scores a whole patch."""
@@ -262,7 +291,9 @@ class SequenceRewardStage(_RewardModelStage):
     target: Target = Target()
     """The score that the reward model learns to give each patch."""
     calibration_share: float = Field(default=0, ge=0, lt=1)
-    """The share of its tasks that is not trained on, but used to calibrate its scores by Platt scaling."""
+    """The share of its tasks on which its scores are calibrated, by Platt scaling."""
+    calibrate_in_sample: bool = False
+    """Trains on those tasks too. No data is lost, but a model that has overfitted them is then too sure of itself."""
 
 
 class LineRewardStage(_RewardModelStage):
@@ -276,8 +307,11 @@ class LineRewardStage(_RewardModelStage):
 
     def check(self, earlier: Earlier) -> None:
         super().check(earlier)
-        if self.labels == "measured" and vars(earlier[source := str(self.data_stage(earlier))])["measure"] != "all":
-            raise ValueError(f"labels: `measured` needs stages.{source}.measure=all")
+        source = earlier[str(self.data_stage(earlier))]
+        if self.labels == "measured" and isinstance(source, SamplesStage) and source.measure != "all":
+            raise ValueError(f"labels: `measured` needs stages.{source.label}.measure=all")
+        if self.labels == "measured" and isinstance(source, _RlStage) and "measured" not in source.features:
+            raise ValueError(f"labels: `measured` needs a reward of {source.label} with `measured: true`")
 
 
 class _Scored(_UsesModel):
@@ -336,6 +370,11 @@ class _RlStage(_TrainsPolicy, _Scored):
     """The run stops when infrastructure failures have dropped more than this share of the groups."""
     max_void_share: float = Field(default=1, ge=0, le=1)
     """The run stops before an update if more than this share of the step's test runs are void (not to be trusted)."""
+
+    @property
+    def features(self) -> set[str]:
+        used = {"keep_samples": self.audit.keep_samples, "self_distillation": vars(self)["self_distillation"]}
+        return super().features | {name for name, is_used in used.items() if is_used}
 
     @model_validator(mode="after")
     def _has_room_to_carry_over(self) -> Self:

@@ -49,6 +49,7 @@ class RunFolder:
         self.recipe = self.path / "recipe.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
+        self.audit = self.path / "audit.jsonl"
         self.summary = self.path / "summary.json"
         self.training_tasks = self.path / "tasks.jsonl"
         self.validation_tasks = self.path / "validation.jsonl"

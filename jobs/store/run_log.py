@@ -15,6 +15,7 @@ from repairgym.common import FORMAT_VERSION, InputError, as_input_error, is_remo
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.store.results import verdict_row
 from repairgym.jobs.store.run_folder import RunFolder
+from repairgym.rewards import TaskExamples
 
 _SHOWN = ("loss", "pass_rate", "reward", "kl")
 _EXPORTED = ("step", "loss", "pass_rate", "void", "reward", "kl", "logprob_gap", "step_seconds", "samples_per_second")
@@ -41,7 +42,7 @@ class RunLog:
 
     def begin(self, stage: str, step: int) -> None:
         """Starts a stage's log, and discards what it had logged after the step that it starts from."""
-        for path in (self._folder.metrics, self._folder.samples):
+        for path in (self._folder.metrics, self._folder.samples, self._folder.audit):
             if path.exists():
                 write_whole(path, _lines_until(path, stage, step))
         if self._config.tensorboard:
@@ -83,6 +84,10 @@ class RunLog:
 
     def dropped(self, stage: str, step: int, task_id: str, cause: str) -> None:
         _append(self._folder.samples, stage, step, [{"task_id": task_id, "dropped": cause}])
+
+    def audited(self, stage: str, step: int, examples: Sequence[TaskExamples]) -> None:
+        if examples:
+            _append(self._folder.audit, stage, step, [each.model_dump() for each in examples])
 
     def close(self) -> None:
         if self._board is not None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from repairgym.actors import Demonstration, Experience, GroupRequest, GroupSize, GroupSummary, Scorer
+from repairgym.actors.scorer.teacher import SelfTeacher
 from repairgym.cluster.calls import Call, Ref, Shared
 from repairgym.cluster.pool import Pool
 from repairgym.common import InfrastructureError
@@ -66,16 +67,24 @@ class EpisodeSource(BatchSource):
         self._stage, self._data, self._env, self._workers = stage, data, data.env.fresh(lenient=True), workers
         self.lookahead, self.max_dropped_share = stage.max_staleness, stage.max_dropped_share
         self.carries_over = stage.carry_over
+        self._teacher = SelfTeacher(self._env, Shared(data.chat)) if stage.self_distillation else None
 
     def launch(self, items: list[Task], seed: str, step: int) -> list[ScoredGroup]:
         stage, preparer = self._stage, self._data.preparer
         ready = {task.id: task for task in preparer.ready(items) if task.id not in preparer.too_long}
         numbered = [(number, ready[task.id]) for number, task in enumerate(items) if task.id in ready]
         requests = [GroupRequest(t, sample_seeds(seed, step, n, t, stage.group_size)) for n, t in numbered]
-        share = 1 if any(reward.needs_verdict for reward in stage.rewards) else stage.audit.share
+        share = 1 if self._teacher or any(reward.needs_verdict for reward in stage.rewards) else stage.audit.share
         num_executed = math.ceil(share * len(requests))
         scoring = (stage.rewards, num_executed, stage.mask_cut_off)
-        groups = self._workers.sample_and_score(requests, self._env, stage.temperature, *scoring)
+        groups = self._workers.sample_and_score(
+            requests,
+            self._env,
+            stage.temperature,
+            *scoring,
+            teacher=self._teacher,
+            keep_examples=stage.audit.keep_samples,
+        )
         causes = (preparer.left_out.get(task.id, "its prompt is longer than env.max_prompt_tokens") for task in items)
         pairs = zip(items, causes, strict=True)
         launched = [next(groups) if task.id in ready else ScoredGroup.left_out(task.id, why) for task, why in pairs]

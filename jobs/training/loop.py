@@ -27,7 +27,8 @@ from repairgym.jobs.training.curriculum import follow_curriculum
 from repairgym.jobs.training.interrupts import deferred_interrupt
 from repairgym.jobs.training.schedule import CarryOverSchedule, PendingGroup, Place, Schedule, batch_at
 from repairgym.jobs.training.state import TrainState
-from repairgym.jobs.training.workers import LeftOut, WorkerGroups
+from repairgym.jobs.training.workers import LeftOut, ScoredGroup, WorkerGroups
+from repairgym.rewards import TaskExamples
 
 _MAX_SKIPPED_STEPS = 3
 _MAX_LEFT_OUT_IN_A_ROW = 50
@@ -45,6 +46,8 @@ class Batch:
     sizes: list[GroupSize] = field(default_factory=list)
     summaries: list[GroupSummary] = field(default_factory=list)
     logged: list[tuple[str, SampleReport]] = field(default_factory=list)
+    examples: list[TaskExamples] = field(default_factory=list)
+    """The tested groups, if they are kept for reward models to learn from."""
     dropped: list[tuple[str, str]] = field(default_factory=list)
     """The task and the cause of each group that an infrastructure failure dropped. It is never scored."""
     left_out: list[tuple[str, str]] = field(default_factory=list)
@@ -102,6 +105,7 @@ class Loop:
                     more["validation_pass_rate"] = rate = self.validate()
                     state.validations.append((state.step, rate))
                 advance(self.log.step(name, state.step, metrics | more, batch.summaries, batch.logged))
+                self.log.audited(name, state.step, batch.examples)
                 self._watch(batch, state)
 
                 must_stop = interrupted() or alarm is not None
@@ -180,10 +184,13 @@ class Loop:
         batch = batch or Batch()
         for group in groups:
             try:
-                batch.experiences.append(group.experience.result())
+                experience = group.experience.result()
+                if isinstance(group, ScoredGroup) and group.examples is not None:
+                    batch.examples.append(fetch(group.examples.result()))
             except (WorkDropped, LeftOut) as error:
                 (batch.left_out if isinstance(error, LeftOut) else batch.dropped).append((group.task_id, str(error)))
                 continue
+            batch.experiences.append(experience)
             if isinstance(group, EncodedGroup):
                 batch.sizes.append(group.size)
                 continue

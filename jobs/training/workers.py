@@ -13,6 +13,7 @@ from repairgym.actors.executor.actor import ExecutorPool, affinity
 from repairgym.actors.group import Group, GroupSummary, SampleReport
 from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.rollout.actor import RolloutPool
+from repairgym.actors.scorer.teacher import SelfTeacher
 from repairgym.actors.weight_sync import WeightSync
 from repairgym.cluster.calls import Call, Ref, when_ready
 from repairgym.cluster.plan import Allocation
@@ -20,7 +21,7 @@ from repairgym.cluster.pool import Pool
 from repairgym.envs import Env, FeedbackEnv
 from repairgym.jobs.training.agents import AgentPool
 from repairgym.jobs.training.editors import Editors
-from repairgym.rewards import RewardConfig
+from repairgym.rewards import RewardConfig, TaskExamples
 from repairgym.tasks import Task
 
 _BATCHES_AHEAD = 3
@@ -39,6 +40,8 @@ class ScoredGroup:
     experience: Future[Ref[Experience]]
     summary: Future[Ref[GroupSummary]]
     reports: Future[Ref[tuple[SampleReport, ...]]]
+    examples: Future[Ref[TaskExamples]] | None = None
+    """The group as data for reward models, if it was tested and that was asked for."""
 
     @classmethod
     def left_out(cls, task_id: str, cause: str) -> "ScoredGroup":
@@ -68,15 +71,23 @@ class WorkerGroups:
         rewards: Sequence[RewardConfig] = (),
         num_executed: int | None = None,
         mask_cut_off: bool = False,
+        *,
+        teacher: SelfTeacher | None = None,
+        keep_examples: bool = False,
     ) -> Iterator[ScoredGroup]:
         """Sends groups from rollout to executor to scorer. Those after the first `num_executed` are not tested."""
-        extras = any(reward.needs_effects for reward in rewards), any(reward.needs_coverage for reward in rewards)
+        measure, coverage = any(each.needs_effects for each in rewards), any(each.needs_coverage for each in rewards)
         masks = env.config.agent is not None and env.config.agent.unfinished == "mask", mask_cut_off
         for number, (task, group) in enumerate(self.sample(requests, env, temperature)):
+            examples = None
             if num_executed is None or number < num_executed:
+                extras = measure, coverage or (keep_examples and task.language == "python")
                 group = self.executor.submit(Call(Executor.execute, when_ready(group), *extras), affinity(task))
-            parts: list[Any] = self.scorer.scatter(Call(Scorer.score, when_ready(group), rewards, *masks), 3)
-            yield ScoredGroup(task.id, *parts)
+                if keep_examples:
+                    examples = self.executor.submit(Call(Executor.examples, when_ready(group)), affinity(task))
+            parts: list[Any] = self.scorer.scatter(Call(Scorer.score, when_ready(group), rewards, *masks, teacher), 3)
+            experience, summary, reports = parts
+            yield ScoredGroup(task.id, experience, summary, reports, examples)
 
     def sample(
         self, requests: Sequence[GroupRequest], env: Env, temperature: float

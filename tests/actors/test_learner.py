@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
 from repairgym.actors.experience import Experience, Trajectory
@@ -14,8 +15,17 @@ from repairgym.actors.scorer.worker import Scorer
 from repairgym.common.errors import InfrastructureError
 from repairgym.envs.policy import Turn
 from repairgym.rewards.examples import Ranking
-from repairgym.rewards.model_card import CARD_FILE, ModelCard
-from support import Replies, exported, outputs_of, plain_logprobs, take_step, tensors_of, uneven_groups
+from repairgym.rewards.model_card import CARD_FILE, HEAD_FILE, ModelCard
+from support import (
+    Replies,
+    exported,
+    outputs_of,
+    plain_logprobs,
+    random_reward_model,
+    take_step,
+    tensors_of,
+    uneven_groups,
+)
 
 SGD = {"steps": 9, "lr": 0.5, "optimizer": "sgd", "max_grad_norm": 0}
 ARCHITECTURES = {
@@ -293,3 +303,12 @@ def test_the_metrics_say_how_stale_capped_and_clipped_the_tokens_were(new_learne
     stale = take_step(learner, *groups)
     assert (stale["staleness"], stale["capped"]) == pytest.approx((2, capped)) and capped > 0
     assert 0 < stale["clipped"] < 0.5  # Nothing is clipped in the first of the two epochs.
+
+
+def test_a_reward_model_goes_on_from_its_head_only_if_asked(new_learner, tiny_model, tmp_path):
+    folder, group = random_reward_model(tiny_model, tmp_path, "sequence_reward"), uneven_groups(tiny_model)[0]
+    kept = new_learner(folder, RankingConfig(steps=1, keep_head=True))
+    assert outputs_of(kept, group)["values"].abs().min() > 0
+    kept.save_head(str(tmp_path / "saved"))
+    torch.testing.assert_close(load_file(tmp_path / "saved" / HEAD_FILE), load_file(tmp_path / HEAD_FILE))
+    assert not outputs_of(new_learner(folder, RankingConfig(steps=1)), group)["values"].any()

@@ -162,3 +162,25 @@ def test_the_audit_stops_a_policy_that_games_its_reward_model(finished, tmp_path
     assert latest == last["step"] and f"The last good policy, of step {good}, is in {stage}/last-good" in stderr
     assert rows(tmp_path, "gaming")[good - 1].get("audit_gap", 0) <= 0.2
     assert (stage / "last-good/model.safetensors").exists()
+
+
+def test_reward_models_go_on_learning_from_the_audits_samples_and_a_policy_from_its_own_feedback(finished, tmp_path):
+    folder, stages, *_ = finished
+    shutil.copytree(folder / "run", tmp_path / "run")
+    keeping = {**PPO, "name": "keeping", "rewards": [LEARNED], "audit": {"share": 0.5, "keep_samples": True}}
+    again = {**RANKING, "data": "keeping", "keep_head": True}
+    sequence = {**again, "kind": "sequence_reward", "name": "sequence-2", "start_from": "sequence_reward"}
+    line = {**again, "kind": "line_reward", "name": "line-2", "start_from": "line_reward"}
+    taught = {**PPO, "name": "taught", "self_distillation": 0.1, "temperature": 1.5}
+    taught |= {"rewards": [{"kind": "learned", "sequence": "sequence-2", "line": "line-2"}]}
+    keeping |= {"temperature": 1.5, "group_size": 8}
+    train(tmp_path, [*stages, keeping], "--stage", "keeping")
+    train(tmp_path, [*stages, keeping], "--stage", "keeping", "--rerun")
+    train(tmp_path, [*stages, keeping, sequence, line, taught])
+    kept, logged = rows(tmp_path, "keeping", "audit.jsonl"), rows(tmp_path, "keeping", "samples.jsonl")
+    assert [row["step"] for row in kept] == [1, 1, 2, 2]
+    tested = [(row["completion"], row["verdict"]["status"]) for row in logged if row["verdict"]["status"] != "not_run"]
+    assert [(patch["completion"], patch["status"]) for row in kept for patch in row["patches"]] == tested
+    result = summary(tmp_path)["reward_models"]["sequence-2"]
+    assert (result["training_tasks"], result["held_out"]["calibration"]["count"]) == (4, 4 * 8)
+    assert all(row["executed"] == 12 and "distilled" in row for row in rows(tmp_path, "taught"))

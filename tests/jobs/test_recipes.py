@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -113,3 +114,27 @@ def test_stages_that_cannot_work_together_are_refused(override, message):
 def test_feedback_stages_that_cannot_work_together_are_refused(override, message):
     with pytest.raises(InputError, match=message):
         load_recipe("coffee-micro", [override])
+
+
+KEEPING = "{kind: grpo, steps: 1, audit: {keep_samples: true}}"
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        (
+            "{kind: samples}, {kind: grpo, steps: 1}, {kind: line_reward, steps: 1, data: grpo}",
+            "grpo.audit.keep_samples",
+        ),
+        (f"{KEEPING}, {{kind: sequence_reward, steps: 1, data: grpo}}", "also needs an earlier samples stage"),
+        (
+            f"{{kind: samples}}, {KEEPING}, {{kind: line_reward, steps: 1, data: grpo, labels: measured}}",
+            "measured: true",
+        ),
+        ("{kind: samples}, {kind: sequence_reward, steps: 1, keep_head: true}", "an earlier sequence_reward stage"),
+        ("{kind: grpo, steps: 1, self_distillation: 1}", "env.template must show {{ feedback }}"),
+    ],
+)
+def test_learning_from_test_results_says_what_it_lacks(stages, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_recipe("credit-micro", [f"stages=[{stages}]"])

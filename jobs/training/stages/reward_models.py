@@ -11,7 +11,7 @@ from repairgym.jobs.console import tracked
 from repairgym.jobs.recipes.stages import LineRewardStage, RewardModelStage, SequenceRewardStage
 from repairgym.jobs.training.batches import RankingSource
 from repairgym.jobs.training.stages.runner import StageRunner
-from repairgym.jobs.training.stages.samples import Part, read_examples
+from repairgym.jobs.training.stages.samples import Part, read_audited, read_examples
 from repairgym.rewards import (
     CARD_FILE,
     Calibration,
@@ -30,11 +30,11 @@ Stage = TypeVar("Stage", bound=RewardModelStage)
 
 
 class _RewardModelRunner(StageRunner[Stage]):
-    """Trains a reward model on a `samples` stage's examples."""
+    """Trains a reward model on a `samples` stage's examples, or on those that an RL stage's audit kept."""
 
     def run(self) -> dict[str, Any]:
         stage, source = self.stage, str(self.recipe.data_of(self.name))
-        examples, set_aside = self._split(self._read(source, "train"))
+        examples, to_calibrate = self._split(self._read(source, "train"))
         rankings = [self._ranking(own, self._targets(own)) for own in examples]
         # Ranking alone learns nothing from a task whose targets are all equal.
         if not (useful := [each for each in rankings if len(set(each.targets)) > (0 if stage.regression else 1)]):
@@ -43,9 +43,9 @@ class _RewardModelRunner(StageRunner[Stage]):
         self.workers.learner.ranks.save_head(self.model_of(self.name))
         card = ModelCard.model_validate(stage.model_dump(include=set(ModelCard.model_fields)))
         self._write_card(card)
-        if set_aside:
-            self._write_card(card := card.model_copy(update={"calibration": self._calibrate(set_aside)}))
-        quality = self._quality(self._read(source, "held_out"), card)
+        if to_calibrate:
+            self._write_card(card := card.model_copy(update={"calibration": self._calibrate(to_calibrate)}))
+        quality = self._quality(self._read(str(self.recipe.judged_on(self.name)), "held_out"), card)
         return {"reads": stage.reads, "training_tasks": len(useful), **training, "held_out": quality}
 
     @abstractmethod
@@ -56,12 +56,13 @@ class _RewardModelRunner(StageRunner[Stage]):
     def _quality(self, held_out: Sequence[TaskExamples], card: ModelCard) -> dict[str, Any]: ...
 
     def _split(self, examples: list[TaskExamples]) -> tuple[list[TaskExamples], list[TaskExamples]]:
-        """The examples to train on, and those of other programs to calibrate on."""
+        """The examples to train on, and those to calibrate on."""
         if not (share := getattr(self.stage, "calibration_share", 0)):
             return examples, []
-        _, set_aside = split_tasks([self.data.by_id[own.task_id] for own in examples], share)
-        ids = {task.id for task in set_aside}
-        return [own for own in examples if own.task_id not in ids], [own for own in examples if own.task_id in ids]
+        _, chosen = split_tasks([self.data.by_id[own.task_id] for own in examples], share)
+        ids = {task.id for task in chosen}
+        trained = [own for own in examples if own.task_id not in ids or vars(self.stage)["calibrate_in_sample"]]
+        return trained, [own for own in examples if own.task_id in ids]
 
     def _calibrate(self, examples: Sequence[TaskExamples]) -> Calibration:
         each = list(map(self._targets, examples))
@@ -75,7 +76,8 @@ class _RewardModelRunner(StageRunner[Stage]):
         self.folder.push()
 
     def _read(self, source: str, part: Part) -> list[TaskExamples]:
-        return read_examples(self.folder, source, part)
+        is_audit = self.recipe.named_stages[source].kind != "samples"
+        return read_audited(self.folder, source) if is_audit else read_examples(self.folder, source, part)
 
     def _ranking(self, examples: TaskExamples, targets: list[tuple[str, float]]) -> Ranking:
         return Ranking.of(examples.task_id, preamble_of(self.data.by_id[examples.task_id], self.stage.reads), targets)

@@ -9,7 +9,7 @@ from repairgym.actors import Executor, GroupRequest
 from repairgym.actors.executor.actor import affinity
 from repairgym.cluster.calls import Call, fetch, when_ready
 from repairgym.cluster.errors import WorkDropped
-from repairgym.common import InfrastructureError
+from repairgym.common import InfrastructureError, read_rows
 from repairgym.envs import sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.stages import SamplesStage
@@ -54,6 +54,12 @@ class SamplesRunner(StageRunner[SamplesStage]):
 
 def read_examples(folder: RunFolder, stage: str, part: Part) -> list[TaskExamples]:
     return list(map(TaskExamples.model_validate, _store(folder, stage, part).rows.values()))
+
+
+def read_audited(folder: RunFolder, stage: str) -> list[TaskExamples]:
+    """The groups that an RL stage's audit tested and kept."""
+    rows = (row.fields for row in read_rows(folder.audit)) if folder.audit.exists() else ()
+    return [TaskExamples(task_id=row["task_id"], patches=row["patches"]) for row in rows if row["stage"] == stage]
 
 
 def _store(folder: RunFolder, stage: str, part: Part) -> JsonlStore:
