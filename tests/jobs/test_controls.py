@@ -46,12 +46,13 @@ def test_a_curriculum_that_rules_out_every_task_keeps_the_batch():
         ({"tied_groups": 0.9, "entropy": 0.02, "cut_off": 0.4}, [], ""),
         ({"tied_groups": 1, "pass_rate": 0}, ["no_signal"], "easier tasks"),
         ({"tied_groups": 1, "pass_rate": 1}, ["no_signal"], "harder tasks"),
+        ({"well_formed": 0.45}, ["format_drift"], "from 70% to 45%"),
         ({"cut_off": 0.8}, ["cut_off"], "80% of the replies"),
         ({"entropy": 0.001}, ["entropy_collapse"], "from 0.4 to 0.001"),
     ],
 )
 def test_a_problem_is_named_once_it_has_lasted(late, problems, words):
-    usual, history = {"tied_groups": 0.5, "entropy": 0.4, "cut_off": 0, "pass_rate": 0.3}, {}
+    usual, history = {"tied_groups": 0.5, "entropy": 0.4, "cut_off": 0, "pass_rate": 0.3, "well_formed": 0.7}, {}
     for metrics in [usual] * 20 + [usual | late]:
         health.record(history, metrics)
     assert not list(health.find_problems(history))
