@@ -16,7 +16,6 @@ from repairgym.rewards.rules import (
     execution_reward,
     leak_of,
     length_penalty,
-    unchanged_penalty,
     void_penalty,
 )
 from repairgym.rewards.span_credit import share_scores
@@ -40,7 +39,7 @@ class _Weighted(Record):
 
     @property
     def needs_verdict(self) -> bool:
-        return self.kind in ("execution", "function", "leak", "void", "unchanged") or self.needs_effects
+        return self.kind in ("execution", "function", "leak", "void") or self.needs_effects
 
     @property
     def needs_effects(self) -> bool:
@@ -117,12 +116,6 @@ class CutOffReward(_Weighted):
     """DAPO's soft penalty: it grows from 0 to -1 over this many tokens before the limit."""
 
 
-class UnchangedReward(_Weighted):
-    """-1 for a failed patch that leaves the code as it was: it does not apply, or changes only whitespace."""
-
-    kind: Literal["unchanged"] = "unchanged"
-
-
 class VoidReward(_Weighted):
     """-1 for a repair whose run is void, because it took a shortcut."""
 
@@ -169,7 +162,7 @@ class LearnedReward(_Shared):
         return {"sequence": self.sequence} | ({} if self.line is None else {"line": self.line})
 
 
-_RuleReward = ExecutionReward | FormatReward | CutOffReward | UnchangedReward | VoidReward | LeakReward
+_RuleReward = ExecutionReward | FormatReward | CutOffReward | VoidReward | LeakReward
 RewardConfig = Annotated[_RuleReward | ModelReward | FunctionReward | LearnedReward, Field(discriminator="kind")]
 
 
@@ -177,8 +170,6 @@ def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
     match config:
         case ExecutionReward():
             return partial(_execution_scores, config)
-        case UnchangedReward():
-            return lambda attempts: [unchanged_penalty(attempt) for attempt in attempts]
         case VoidReward():
             return lambda attempts: [void_penalty(attempt) for attempt in attempts]
         case FormatReward():

@@ -60,23 +60,6 @@ def length_penalty(attempt: Attempt, ramp_tokens: int) -> float:
     return min(attempt.tokens_left / ramp_tokens - 1, 0.0) if ramp_tokens and attempt.tokens_left is not None else 0.0
 
 
-def unchanged_penalty(attempt: Attempt) -> float:
-    """-1 for a patch that does not apply, or that changes only whitespace and does not pass."""
-    if attempt.edits:
-        return fmean(map(unchanged_penalty, attempt.edits))
-    if attempt.verdict.status in ("passed", "patch_error"):
-        return -1.0 if attempt.verdict.status == "patch_error" else 0.0
-    before = attempt.task.shown
-    try:
-        changes = attempt.reply.patch.apply(before)
-    except PatchError:  # It has applied, so it changes code that the prompt does not show.
-        return 0.0
-    is_same = all(
-        "".join((text or "").split()) == "".join(before.get(path, "").split()) for path, text in changes.items()
-    )
-    return -1.0 if is_same else 0.0
-
-
 def void_penalty(attempt: Attempt) -> float:
     """-1 for a run that is void because the repair took a shortcut. Feedback gets the mean over its edits."""
     return -fmean(each.verdict.void_reason is not None for each in attempt.edits or [attempt]) or 0.0

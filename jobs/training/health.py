@@ -36,7 +36,7 @@ def find_problems(history: History) -> Iterator[tuple[str, str]]:
         problem = f"the share of well-formed replies has fallen from {was:.0%} to {latest['well_formed']:.0%}"
         yield (
             "format_drift",
-            f"{problem}, and evaluation refuses slips that training corrects; add or raise the `format` reward",
+            f"{problem}, and evaluation refuses slips that training corrects; set `strict: true`, or add the `format` reward",
         )
     first = fmean(history["entropy"][:WINDOW]) if "entropy" in latest else 0
     if first and latest["entropy"] < min(_COLLAPSED_SHARE * first, _COLLAPSED_NATS):

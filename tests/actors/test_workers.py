@@ -12,7 +12,7 @@ from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.repair import RepairEnv
-from repairgym.rewards.registry import CutOffReward, ExecutionReward, FormatReward, FunctionReward, UnchangedReward
+from repairgym.rewards.registry import CutOffReward, ExecutionReward, FormatReward, FunctionReward
 from repairgym.sandbox.config import SandboxConfig
 from support import asserts_task
 
@@ -64,14 +64,6 @@ def test_only_a_reply_that_reaches_the_token_limit_pays_for_it(chat):
     ended, endless = chat.reply_ids("No idea."), chat.encode("No idea.")
     *_, reports = Scorer().score(judged(chat, ended, endless), [CutOffReward(weight=0.5)])
     assert [sample.rewards for sample in reports] == [{"cut_off": 0}, {"cut_off": -0.5}]
-
-
-def test_only_a_failed_reply_that_leaves_the_code_as_it_was_is_unchanged(chat):
-    bodies = {"return 0": -1, "return   0\n": -1, "return 1": 0, "return n": 0}
-    replies = [chat.reply_ids(f"```\ndef f(n):\n    {body}\n```") for body in bodies]
-    misfit = chat.reply_ids("<<<<<<< SEARCH\n    return 5\n=======\n    return n\n>>>>>>> REPLACE")
-    *_, reports = Scorer().score(judged(chat, *replies, misfit), [UnchangedReward()])
-    assert [sample.rewards["unchanged"] for sample in reports] == [*bodies.values(), -1]
 
 
 def test_a_broken_sandbox_raises_rather_than_scores(chat):

@@ -48,3 +48,14 @@ def test_long_prompts_are_reported_left_out_of_training_and_failed_in_evaluation
     assert "1 of 2 training tasks are left out" in capsys.readouterr().err
     summary = evaluate("sft", [long], env, chat, None, data.preparer).summary()
     assert (summary["pass_at_1"], summary["num_tasks"], summary["prompts_too_long"]) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_strict_stage_does_not_correct_an_edits_indentation(strict):
+    source = EpisodeSource(PpoStage(steps=1, strict=strict), SimpleNamespace(env=RepairEnv(EnvConfig())), None)
+    task, text = (
+        asserts_task("def f():\n  return 0\n"),
+        "<<<<<<< SEARCH\n    return 0\n=======\n    return 1\n>>>>>>> REPLACE",
+    )
+    reply = source._env.read(task, text)
+    assert (reply.form, reply.patch.problem is not None) == ("recoverable", strict)
