@@ -29,15 +29,10 @@ def find_problems(history: History) -> Iterator[tuple[str, str]]:
     if latest.get("cut_off", 0) > 0.5:
         problem = f"{latest['cut_off']:.0%} of the replies are cut off at the token limit"
         yield "cut_off", f"{problem}; raise env.max_reply_tokens, or add the `cut_off` reward"
-    if (
-        "well_formed" in latest
-        and (was := fmean(history["well_formed"][:WINDOW])) - latest["well_formed"] > _MAX_FALL_IN_FORM
-    ):
-        problem = f"the share of well-formed replies has fallen from {was:.0%} to {latest['well_formed']:.0%}"
-        yield (
-            "format_drift",
-            f"{problem}, and evaluation refuses slips that training corrects; set `strict: true`, or add the `format` reward",
-        )
+    was_formed = fmean(history["well_formed"][:WINDOW]) if "well_formed" in latest else 0
+    if was_formed - latest.get("well_formed", 0) > _MAX_FALL_IN_FORM:
+        problem = f"the share of well-formed replies has fallen from {was_formed:.0%} to {latest['well_formed']:.0%}"
+        yield "format_drift", f"{problem}, and evaluation refuses the others; use `strict`, or the `format` reward"
     first = fmean(history["entropy"][:WINDOW]) if "entropy" in latest else 0
     if first and latest["entropy"] < min(_COLLAPSED_SHARE * first, _COLLAPSED_NATS):
         problem = f"entropy has collapsed from {first:.2g} to {latest['entropy']:.2g}, so the policy hardly explores"
