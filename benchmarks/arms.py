@@ -2,14 +2,20 @@
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean, median, stdev
+
+from repairgym.common import read_rows
 
 
-def parse_options(description: str, out: str) -> argparse.Namespace:
+def parse_options(description: str, out: str, **flags: str) -> argparse.Namespace:
+    """`flags` are the names of further options that take no value, each with its help."""
     parser = argparse.ArgumentParser(description=description)
+    for name, text in flags.items():
+        parser.add_argument(f"--{name}", action="store_true", help=text)
     parser.add_argument("--out", type=Path, default=Path(out), help="a folder for the runs")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the recipe")
@@ -29,6 +35,16 @@ def train_stages(
     repairgym("train", recipe, *overrides, f"run_dir={run_dir}", f"seed={seed}", f"stages={json.dumps(stages)}")
     summary = json.loads((run_dir / "summary.json").read_text())
     return {stage["name"]: 100 * stage["pass_at_1"] for stage in summary["stages"]}, summary
+
+
+def steps_in(run_dir: Path, stage: str, as_long_as: str) -> int:
+    """How many steps of a stage fit in the time that another trained for.
+
+    It takes the median step, so that a busy moment does not cost the stage any steps.
+    """
+    rows = [row.fields for row in read_rows(run_dir / "metrics.jsonl")]
+    seconds = json.loads((run_dir / "stages" / as_long_as / "result.json").read_text())["train_seconds"]
+    return math.ceil(seconds / median(row["step_seconds"] for row in rows if row["stage"] == stage))
 
 
 def print_table(titles: dict[str, str], seeds: list[int], results: list[dict[str, float]]) -> None:

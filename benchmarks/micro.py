@@ -2,14 +2,13 @@
 
 import argparse
 import json
-import math
 import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import median
 
-from repairgym.common.rows import read_rows
+from arms import steps_in
+
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.recipes.stages import GrpoStage
 
@@ -22,14 +21,10 @@ def train(run_dir: Path, seed: int, *overrides: str) -> dict[str, dict]:
 
 def compare(run_dir: Path, seed: int, with_grpo: bool) -> dict[str, float]:
     began = time.monotonic()
-    shipped = train(run_dir, seed)
+    train(run_dir, seed)
     seconds = time.monotonic() - began
     sft, ppo = (stage.model_dump(mode="json") for stage in load_recipe("ppo-micro").stages)
-    # The median, so that a busy moment during SFT does not cost its continuation any steps.
-    rows = [row.fields for row in read_rows(run_dir / "metrics.jsonl")]
-    sft_step_seconds = median(row["step_seconds"] for row in rows if row["stage"] == "sft")
-    steps = math.ceil(shipped["ppo"]["train_seconds"] / sft_step_seconds)
-    longer = sft | {"name": "sft-longer", "start_from": "sft", "steps": steps}
+    longer = sft | {"name": "sft-longer", "start_from": "sft", "steps": steps_in(run_dir, "sft", as_long_as="ppo")}
     grpo = {key: ppo[key] for key in GrpoStage.model_fields} | {"kind": "grpo", "start_from": "sft"}
     arms = [sft, ppo, longer, *([grpo] if with_grpo else [])]
     stages = train(run_dir, seed, f"stages={json.dumps(arms)}")
