@@ -74,10 +74,14 @@ def failing_mutants(
 def _repaired(task: Task) -> Task:
     if task.repository is not None:
         raise InputError(f"task {task.id} is in a repository; bugs can be injected only into a task's own files")
+    return task.model_copy(update={"files": repaired_files(task), "reference_patch": None})
+
+
+def repaired_files(task: Task) -> dict[str, str]:
+    """A task's own files, after its reference repair if it has one."""
     with as_input_error(f"the reference of task {task.id} does not apply", PatchError):
         files = {**task.files, **(reference_of(task) or Patch()).apply(task.files)}
-    kept = {path: text for path, text in files.items() if text is not None}
-    return task.model_copy(update={"files": kept, "reference_patch": None})
+    return {path: text for path, text in files.items() if text is not None}
 
 
 def _grade(grader: Grader, tasks: Sequence[Task]) -> Iterator[Verdict]:

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from repairgym.common import InputError, as_input_error
+from repairgym.common import InputError
 from repairgym.jobs.evaluation.cached_policy import CachedPolicy
-from repairgym.tasks import Feedback, Grader, PatchError, Task, answer_of, fence, reference_of, write_diff
-from repairgym.tasks.inject import failing_mutants
+from repairgym.tasks import Feedback, Grader, Task, answer_of, fence, reference_of, write_diff
+from repairgym.tasks.inject import failing_mutants, repaired_files
 
 # One request serves for both kinds, so that their tone does not tell them apart.
 _REQUEST = (
@@ -68,7 +68,7 @@ def with_feedback(tasks: Sequence[Task], annotator: Annotator, grader: Grader) -
 
     The correct kind describes the task's reference, and the wrong kind a mutation after which a test still fails.
     """
-    repairs = [_repaired_files(task) for task in tasks]
+    repairs = [_correct_change(task) for task in tasks]
     mutants, _ = failing_mutants(tasks, grader, 1)
     wanted = [
         (task.id, Change(task.description, task.language, task.files, after, is_correct))
@@ -82,14 +82,12 @@ def with_feedback(tasks: Sequence[Task], annotator: Annotator, grader: Grader) -
     return [task.model_copy(update={"feedback": tuple(written[task.id])}) for task in tasks]
 
 
-def _repaired_files(task: Task) -> dict[str, str]:
+def _correct_change(task: Task) -> dict[str, str]:
     if task.repository is not None:
         raise InputError(f"task {task.id} is in a repository; feedback can be written only for a task's own files")
-    if (reference := reference_of(task)) is None:
+    if reference_of(task) is None:
         raise InputError(f"task {task.id} has no reference repair, which is what correct feedback describes")
-    with as_input_error(f"the reference of task {task.id} does not apply", PatchError):
-        files = {path: text for path, text in {**task.files, **reference.apply(task.files)}.items() if text is not None}
-    if files == task.files:
+    if (files := repaired_files(task)) == task.files:
         raise InputError(f"task {task.id} is the same as its reference; `repairgym tasks inject` puts bugs in programs")
     return files
 

@@ -64,12 +64,8 @@ class EpisodeSource(BatchSource):
     """The policy's own episodes. Unless a reward needs verdicts, only the audit's share of them is tested."""
 
     def __init__(self, stage: RlStage, data: TrainingData, workers: WorkerGroups) -> None:
-        self._stage, self._data, self._env, self._workers = (
-            stage,
-            data,
-            data.env.fresh(lenient=not stage.strict),
-            workers,
-        )
+        self._stage, self._data, self._workers = stage, data, workers
+        self._env = data.env.fresh(lenient=not stage.strict)
         self.lookahead, self.max_dropped_share = stage.max_staleness, stage.max_dropped_share
         self.carries_over = stage.carry_over
         self._teacher = SelfTeacher(self._env, Shared(data.chat)) if stage.self_distillation else None
