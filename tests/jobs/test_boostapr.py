@@ -170,6 +170,7 @@ def test_reward_models_go_on_learning_from_the_audits_samples_and_a_policy_from_
     keeping = {**PPO, "name": "keeping", "rewards": [LEARNED], "audit": {"share": 0.5, "keep_samples": True}}
     again = {**RANKING, "data": "keeping", "keep_head": True}
     sequence = {**again, "kind": "sequence_reward", "name": "sequence-2", "start_from": "sequence_reward"}
+    sequence |= {"calibration_share": 0.25, "calibrate_in_sample": True}
     line = {**again, "kind": "line_reward", "name": "line-2", "start_from": "line_reward"}
     taught = {**PPO, "name": "taught", "self_distillation": 0.1, "temperature": 1.5}
     taught |= {"rewards": [{"kind": "learned", "sequence": "sequence-2", "line": "line-2"}]}
@@ -183,4 +184,5 @@ def test_reward_models_go_on_learning_from_the_audits_samples_and_a_policy_from_
     assert [(patch["completion"], patch["status"]) for row in kept for patch in row["patches"]] == tested
     result = summary(tmp_path)["reward_models"]["sequence-2"]
     assert (result["training_tasks"], result["held_out"]["calibration"]["count"]) == (4, 4 * 8)
+    assert result["held_out"]["uncalibrated"]["value"] != result["held_out"]["calibration"]["value"]
     assert all(row["executed"] == 12 and "distilled" in row for row in rows(tmp_path, "taught"))

@@ -57,12 +57,7 @@ class _RewardModelRunner(StageRunner[Stage]):
 
     def _split(self, examples: list[TaskExamples]) -> tuple[list[TaskExamples], list[TaskExamples]]:
         """The examples to train on, and those to calibrate on."""
-        if not (share := getattr(self.stage, "calibration_share", 0)):
-            return examples, []
-        _, chosen = split_tasks([self.data.by_id[own.task_id] for own in examples], share)
-        ids = {task.id for task in chosen}
-        trained = [own for own in examples if own.task_id not in ids or vars(self.stage)["calibrate_in_sample"]]
-        return trained, [own for own in examples if own.task_id in ids]
+        return examples, []
 
     def _calibrate(self, examples: Sequence[TaskExamples]) -> Calibration:
         each = list(map(self._targets, examples))
@@ -91,6 +86,14 @@ class _RewardModelRunner(StageRunner[Stage]):
 
 class SequenceRewardRunner(_RewardModelRunner[SequenceRewardStage]):
     """Trains R_seq, which scores a whole patch."""
+
+    def _split(self, examples: list[TaskExamples]) -> tuple[list[TaskExamples], list[TaskExamples]]:
+        if not self.stage.calibration_share:
+            return examples, []
+        _, chosen = split_tasks([self.data.by_id[own.task_id] for own in examples], self.stage.calibration_share)
+        ids = {task.id for task in chosen}
+        trained = [own for own in examples if own.task_id not in ids or self.stage.calibrate_in_sample]
+        return trained, [own for own in examples if own.task_id in ids]
 
     def _targets(self, examples: TaskExamples) -> list[tuple[str, float]]:
         return [(patch.changes[self.stage.change], self.stage.target.of(patch)) for patch in examples.patches]
