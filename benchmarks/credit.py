@@ -46,7 +46,7 @@ def run_arms(run_dir: Path, seed: int, overrides: list[str], with_all: bool) -> 
     longer = stages[1] | {"name": "equal-time", "steps": steps_in(run_dir, "no-credit", as_long_as="grpo")}
     samples, sequence, line = (stage.model_dump(mode="json") for stage in load_recipe("boostapr-micro").stages[2:5])
     samples |= {"start_from": "sft", "tasks": 800, "held_out_tasks": 150, "measure": "none"}
-    learned = [samples, sequence | {"start_from": "sft"}, line]
+    learned = [samples, sequence | {"start_from": "sft", "calibration_share": 0}, line]
     return train_stages(RECIPE, [*stages, longer, *learned, *arms(MORE_ARMS)], run_dir, seed, overrides)
 
 

@@ -28,6 +28,8 @@ stages:
     pooling: mean
     imitation: 20
     likelihood: 0.2
+    calibration_share: 0.05
+    calibrate_in_sample: true
     epochs: 1
     lr: 1.0e-3
     warmup_steps: 20

@@ -31,7 +31,7 @@ _FREE_TO_CHANGE: dict[str, Any] = {
     "audit": {"share", "tolerance", "action"},
     "teacher": {"endpoint", "concurrency", "rollout"},
 }
-_ADOPTED_LATER = ("critic_warmup_steps", "gae_horizon")
+_ADOPTED_LATER = ("critic_warmup_steps", "gae_horizon", "calibration_share", "calibrate_in_sample")
 """Settings that the shipped recipes have gained. A stage that began without them must still resume by that name."""
 _FREE_UNTIL_FINISHED = {"references": True, "file": True}  # A teacher's replies are not lost over these.
 _CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora"}
@@ -118,7 +118,7 @@ class RunFolder:
         self.push()
 
     def with_stored_rules(self, recipe: Recipe, discarded: list[str]) -> Recipe:
-        """A stage that has begun keeps its rule for partial credit, unless the recipe gives one, and its critic's."""
+        """A begun stage keeps its rule for partial credit, unless the recipe gives one, and takes no later setting."""
         if not self.recipe.exists():
             return recipe
         stored = load_recipe(self.recipe)

@@ -111,6 +111,17 @@ def test_a_stage_that_began_before_its_shipped_recipe_had_a_critic_warm_up_goes_
     assert folder.with_stored_rules(shipped, ["ppo"]).named_stages["ppo"].gae_horizon == 1
 
 
+def test_a_reward_model_that_began_before_its_shipped_recipe_was_calibrated_stays_uncalibrated(tmp_path):
+    folder, shipped, name = RunFolder(tmp_path), load_recipe("boostapr-micro"), "sequence_reward"
+    old = [f"stages.{name}.calibration_share=0", f"stages.{name}.calibrate_in_sample=false"]
+    folder.adopt(stored := load_recipe("boostapr-micro", old), [])
+    with folder.new_checkpoint(name, 1, {"step": 1}) as place:
+        Path(place).mkdir(parents=True)
+    folder.adopt(resumed := folder.with_stored_rules(shipped, []), [])
+    assert resumed.named_stages[name].model_dump() == stored.named_stages[name].model_dump()
+    assert folder.with_stored_rules(shipped, [name]).named_stages[name].calibration_share == 0.05
+
+
 def test_the_length_penalty_grows_over_its_ramp():
     attempts = [Attempt(TASKS[0], "", None, tokens_left=left, was_cut_off=left == 0) for left in (9, 4, 1, 0, None)]
     assert make_reward(CutOffReward(ramp_tokens=4))(attempts) == [0, 0, -0.75, -1, 0]
