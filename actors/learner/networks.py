@@ -10,6 +10,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 
 from repairgym.actors.attention.tree import AttentionSpec, hidden_states, use_tree_attention
+from repairgym.actors.cpu_matmul import prefers_onednn, use_onednn
 from repairgym.actors.learner.config import LearnerConfig
 from repairgym.actors.learner.distributed import device_of, dtype_of
 from repairgym.actors.learner.fused import use_fused_kernels
@@ -118,6 +119,8 @@ def _load(model: str, config: LearnerConfig, kernels: Kernels) -> Any:
     loaded = load_network(model, dtype_of(config)).train()
     if kernels.fused:
         use_fused_kernels(loaded)
+    if not config.gpus and prefers_onednn():
+        use_onednn(loaded)
     # Dropout would make the ratio to the sampler noisy.
     for module in loaded.modules():
         if isinstance(module, nn.Dropout):

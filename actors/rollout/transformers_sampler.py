@@ -14,6 +14,7 @@ from torch import Tensor
 
 from repairgym.actors.attention.tree import AttentionSpec, use_tree_attention
 from repairgym.actors.chunks import Adapter, Chunk, check_chunks
+from repairgym.actors.cpu_matmul import prefers_onednn, use_onednn
 from repairgym.actors.models import empty_network, load_network
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.decoding import RowDecoder, SharedDecoder, speed_up_small_batches
@@ -41,6 +42,8 @@ class TransformersSampler:
             self._decoder = SharedDecoder
         if not config.gpus:
             speed_up_small_batches(network)
+            if prefers_onednn():
+                use_onednn(network)
         self.version = 0
 
     @torch.no_grad()

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from repairgym.actors.learner import head, losses
+from repairgym.actors.learner import head, losses, networks
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
 from support import exported, plain_logprobs, take_step, tensors_of, uneven_groups
 
@@ -110,3 +110,22 @@ def test_in_bfloat16_shared_prompts_change_the_weights_as_plain_rows_do(zero_sta
         after = tensors_of(exported(learner))
         changes.append(torch.cat([(after[name] - tensor).float().flatten() for name, tensor in before.items()]))
     assert (changes[0] - changes[1]).norm() < 0.1 * changes[1].norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{}, {"zero_stage": 3}, {"zero_stage": 3, "lora": {"rank": 4}, "gradient_checkpointing": True}]
+)
+def test_onednn_changes_the_weights_as_the_default_library_does(settings, new_learner, on_gpu, tmp_path, monkeypatch):
+    if on_gpu:
+        pytest.skip("oneDNN is for CPUs")
+    random_model("qwen2", tmp_path, **SMALL | {"hidden_size": 512, "intermediate_size": 512, "initializer_range": 0.05})
+    groups, weights = uneven_groups(tmp_path, temperature=0.7), []
+    for in_onednn in (True, False):
+        monkeypatch.setattr(networks, "prefers_onednn", lambda answer=in_onednn: answer)
+        learner = new_learner(str(tmp_path), OBJECTIVES["ppo"], **settings)
+        with torch.profiler.profile() as profiler:
+            take_step(learner, *groups)
+        assert any(event.key == "aten::mkldnn_linear_backward" for event in profiler.key_averages()) == in_onednn
+        weights.append(tensors_of(exported(learner)))
+    torch.testing.assert_close(*weights, atol=2e-5, rtol=0)
