@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad, scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from repairgym.actors.attention.tree import TreeAttention, hidden_states
 from repairgym.actors.trees import grow_tree
 
 _PREFILL_TOKENS = 2048
 _MIN_GROWTH = 64
-_FEW_ROWS, _LARGE_MATRIX = 64, 1 << 16
 
 
 class RowDecoder:
@@ -137,17 +136,3 @@ class SharedDecoder:
     def _logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._network.lm_head(hidden)
         return logits
-
-
-def speed_up_small_batches(network: torch.nn.Module) -> None:
-    """Puts the large matrix first in products with a few rows, which a CPU computes up to twice as fast."""
-
-    def forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
-        if not 1 < inputs.shape[:-1].numel() <= _FEW_ROWS:
-            return linear(inputs, layer.weight, layer.bias)
-        product: Tensor = (layer.weight @ inputs.flatten(0, -2).T).T.contiguous().unflatten(0, inputs.shape[:-1])
-        return product if layer.bias is None else product + layer.bias
-
-    for layer in network.modules():
-        if type(layer) is torch.nn.Linear and layer.weight.numel() >= _LARGE_MATRIX:
-            layer.forward = partial(forward, layer)  # type: ignore[method-assign]

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from repairgym.actors.attention.tree import AttentionSpec, use_tree_attention
 from repairgym.actors.chunks import Adapter, Chunk, check_chunks
-from repairgym.actors.cpu_matmul import prefers_onednn, use_onednn
+from repairgym.actors.cpu_matmul import prefers_onednn, speed_up_small_batches, use_onednn
 from repairgym.actors.models import empty_network, load_network
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.decoding import RowDecoder, SharedDecoder, speed_up_small_batches
+from repairgym.actors.rollout.decoding import RowDecoder, SharedDecoder
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
 
 _SAMPLES_PER_BUFFER = 16
