@@ -1,6 +1,8 @@
 """Two ways to keep a batch's KV cache while it is sampled. A row is a text that some samples share so far."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
@@ -14,6 +16,8 @@ from repairgym.actors.trees import grow_tree
 
 _PREFILL_TOKENS = 2048
 _MIN_GROWTH = 64
+_CPU_CALL_COST = 800
+"""What one more attention call costs a CPU, in pairs of a row and a key."""
 
 
 class RowDecoder:
@@ -80,22 +84,26 @@ class SharedDecoder:
         buffers, rows = self._buffer_of_row, torch.arange(len(parents), device=self._device)
         slots = rows - torch.searchsorted(buffers, buffers)
         offsets = self._used[buffers] + slots
-        self._used += buffers.bincount(minlength=len(self._used))
+        self._used += (counts := buffers.bincount(minlength=len(self._used)))
         self._visible[rows, offsets] = True
         num_slots, length, config = int(slots.max()) + 1, int(self._used.max()), self._network.config
         # Heads that share their keys are stacked as more queries, so the keys are read once.
         group_size = config.num_attention_heads // config.num_key_value_heads
         mask = self._buffers[0].new_zeros(len(self._used), num_slots, group_size, length)
         mask[buffers, slots] = torch.where(self._visible[:, None, :length], 0, -torch.inf).to(mask.dtype)
+        batches = _batch_buffers(counts.tolist(), self._used.tolist(), math.inf if mask.is_cuda else _CPU_CALL_COST)
+        masks = [mask[each.buffers, : each.num_slots, :, : each.length].flatten(1, 2)[:, None] for each in batches]
 
         def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
             keys, values = self._buffers[layer.layer_idx]
             keys[buffers, :, offsets], values[buffers, :, offsets] = key, value
             queries = query.new_zeros(*keys.shape[:2], num_slots, group_size, query.shape[2])
             queries[buffers, :, slots] = query.unflatten(1, (-1, group_size))
-            stored = keys[:, :, :length], values[:, :, :length]
-            output = scaled_dot_product_attention(queries.flatten(2, 3), *stored, mask.flatten(1, 2)[:, None])
-            return torch.flatten(output.unflatten(2, (num_slots, group_size))[buffers, :, slots], 1)
+            for batch, own_mask in zip(batches, masks, strict=True):
+                own = queries[batch.buffers, :, : batch.num_slots].flatten(2, 3)
+                stored = keys[batch.buffers, :, : batch.length], values[batch.buffers, :, : batch.length]
+                own.copy_(scaled_dot_product_attention(own, *stored, own_mask))  # The output replaces the queries.
+            return queries[buffers, :, slots].flatten(1)
 
         return self._logits(hidden_states(self._network.base_model, tokens, positions, attend))
 
@@ -136,3 +144,34 @@ class SharedDecoder:
     def _logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._network.lm_head(hidden)
         return logits
+
+
+@dataclass(frozen=True)
+class _BufferBatch:
+    """Adjacent buffers whose attention is one call, padded to the most rows and the most tokens that any has."""
+
+    buffers: slice
+    num_slots: int
+    length: int
+
+    @property
+    def cost(self) -> int:
+        return int(self.buffers.stop - self.buffers.start) * self.num_slots * self.length
+
+
+def _batch_buffers(row_counts: list[int], lengths: list[int], call_cost: float) -> list[_BufferBatch]:
+    """Joins a buffer that has rows to the batch before it, unless the padding would cost more than a call."""
+    batches: list[_BufferBatch] = []
+    for number, (num_rows, length) in enumerate(zip(row_counts, lengths, strict=True)):
+        if not num_rows:
+            continue
+        own = _BufferBatch(slice(number, number + 1), num_rows, length)
+        if batches:
+            last = batches[-1]
+            buffers = slice(last.buffers.start, number + 1)
+            joined = _BufferBatch(buffers, max(last.num_slots, num_rows), max(last.length, length))
+            if joined.cost <= last.cost + own.cost + call_cost:
+                batches[-1] = joined
+                continue
+        batches.append(own)
+    return batches

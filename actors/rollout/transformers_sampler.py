@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.functional import pad
 
 from repairgym.actors.attention.tree import AttentionSpec, use_tree_attention
 from repairgym.actors.chunks import Adapter, Chunk, check_chunks
@@ -22,6 +23,7 @@ from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampli
 
 _SAMPLES_PER_BUFFER = 16
 """The most samples that share a KV buffer. Attention costs each of them the others' masked tokens too."""
+_BLOCK_TOKENS = 256
 
 
 class TransformersSampler:
@@ -117,9 +119,26 @@ def _choose(logits: Tensor, rows: Tensor, draws: Tensor, sampling: Sampling) -> 
         ranked, tokens = logprobs.exp().sort(descending=True)
         is_beyond = ranked.cumsum(-1) - ranked >= sampling.top_p
         logprobs = logprobs.masked_fill(is_beyond.scatter(-1, tokens, is_beyond), -torch.inf).log_softmax(-1)
-    if sampling.temperature == 0:
-        chosen = logprobs.argmax(-1)[rows]
-    else:
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)[rows]
-        chosen = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    chosen = logprobs.argmax(-1)[rows] if sampling.temperature == 0 else _invert(logprobs.exp(), rows, draws)
     return chosen, logprobs[rows, chosen]
+
+
+def _invert(weights: Tensor, rows: Tensor, draws: Tensor) -> Tensor:
+    """For each draw, the first token at which its row's cumulative weight exceeds that share of the whole.
+
+    It finds a block of tokens and then the token in it, so that no sample needs a cumulative sum of the vocabulary.
+    """
+    if missing := -weights.shape[1] % _BLOCK_TOKENS:
+        weights = pad(weights, (0, missing))
+    blocks = weights.unflatten(1, (-1, _BLOCK_TOKENS))
+    block, shares = _search(blocks.sum(2)[rows], draws)
+    return block * _BLOCK_TOKENS + _search(blocks[rows, block], shares)[0]
+
+
+def _search(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry in which each share of its row's total falls, and how far into that entry it falls."""
+    bounds = pad(weights.cumsum(1, dtype=torch.float64), (1, 0))
+    targets = shares.clamp(max=1 - 1e-12)[:, None] * bounds[:, -1:]
+    above = torch.searchsorted(bounds, targets, right=True)
+    low, high = bounds.gather(1, above - 1), bounds.gather(1, above)
+    return above[:, 0] - 1, ((targets - low) / (high - low))[:, 0]
