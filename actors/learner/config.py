@@ -172,8 +172,11 @@ class GrpoConfig(PolicyGradient):
     """GRPO, which compares each reward with the others of its group and needs no critic."""
 
     kind: Literal["grpo"] = "grpo"
-    advantage: Literal["standardized", "centered", "leave_one_out"] = "standardized"
-    """A reward less its group's mean, over the group's spread; not divided by it; or less the mean of the others."""
+    advantage: Literal["standardized", "centered", "leave_one_out", "mean_normalized"] = "standardized"
+    """A reward less its group's mean, over the group's spread; not divided by it; or less the mean of the others.
+
+    `mean_normalized` divides by the group's mean absolute reward, so a rare success counts as much as many common ones.
+    """
 
 
 class RankingConfig(Optimization):

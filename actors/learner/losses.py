@@ -91,10 +91,11 @@ def group_advantages(scores: Tensor, kind: str = "standardized") -> Tensor:
 
 def advantage_scale(scores: Tensor, kind: str, bonuses: Tensor | None = None) -> float:
     """What a group's centered scores are divided by. `bonuses` are divided by their own size if that is larger."""
-    if kind != "standardized":
+    if kind not in ("standardized", "mean_normalized"):
         return max(len(scores) - 1, 1) / len(scores) if kind == "leave_one_out" else 1.0
+    scale = scores.double().std(correction=0) if kind == "standardized" else scores.double().abs().mean()
     least = 0.0 if bonuses is None else bonuses.square().mean().sqrt().item()
-    return max(scores.double().std(correction=0).item(), least) + 1e-4
+    return max(scale.item(), least) + 1e-4
 
 
 def adapt_kl_coefficient(coefficient: float, kl: float, target: float, num_samples: int, horizon: int) -> float:

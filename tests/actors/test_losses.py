@@ -64,6 +64,20 @@ def test_centered_and_leave_one_out_advantages_match_a_worked_example():
     assert losses.group_advantages(scores, "leave_one_out").tolist() == pytest.approx([14 / 15, -0.4, -0.4, -2 / 15])
 
 
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [
+        ([1, 0, 0, 0], [3, -1, -1, -1]),
+        ([1, 1, 1, 0], [1 / 3, 1 / 3, 1 / 3, -1]),
+        ([0, 0, 0, 0], [0, 0, 0, 0]),
+        ([1, -1, 0, 0], [2, -2, 0, 0]),
+        ([0, -1, -1, -2], [1, 0, 0, -1]),
+    ],
+)
+def test_mean_normalized_advantages_match_a_worked_example(scores, expected):
+    assert losses.group_advantages(torch.tensor(scores), "mean_normalized").tolist() == pytest.approx(expected, 1e-3)
+
+
 def test_with_a_horizon_the_same_share_of_a_reward_reaches_the_start_of_any_long_reply():
     lengths = [5, 101, 2001]
     rewards = torch.cat([torch.arange(length) == length - 1 for length in lengths]).float()
