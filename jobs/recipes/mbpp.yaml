@@ -12,7 +12,7 @@ tasks:
   validation: 150
 env: {reply_format: edits, max_prompt_tokens: 640, max_reply_tokens: 96}
 base: {formats: [whole]}
-rollout: {batch_samples: 128}
+rollout: {batch_samples: 384}
 executor: {max_timeouts: 1}
 learner: {micro_batch_tokens: 1536}
 stages:
@@ -24,16 +24,18 @@ stages:
     final_lr_share: 0.1
   - kind: grpo
     name: rl
-    steps: 54
-    batch_tasks: 16
-    group_size: 8
+    advantage: mean_normalized
+    steps: 132
+    batch_tasks: 24
+    group_size: 16
+    temperature: 0.8
     skip_tied_groups: true
     strict: true
-    lr: 2.5e-5
-    warmup_steps: 2
-    final_lr_share: 0.2
+    lr: 3.5e-5
+    warmup_steps: 4
+    final_lr_share: 0.05
     kl_coefficient: 0
-    checkpoint_every: 6
-    validation: {every: 18}
+    checkpoint_every: 11
+    validation: {every: 44, final_model: last}
     rewards:
       - {kind: execution, partial_credit: 0}
