@@ -86,12 +86,13 @@ class SharedDecoder:
         offsets = self._used[buffers] + slots
         self._used += (counts := buffers.bincount(minlength=len(self._used)))
         self._visible[rows, offsets] = True
-        num_slots, length, config = int(slots.max()) + 1, int(self._used.max()), self._network.config
+        row_counts, lengths = counts.tolist(), self._used.tolist()
+        num_slots, length, config = max(row_counts), max(lengths), self._network.config
         # Heads that share their keys are stacked as more queries, so the keys are read once.
         group_size = config.num_attention_heads // config.num_key_value_heads
         mask = self._buffers[0].new_zeros(len(self._used), num_slots, group_size, length)
         mask[buffers, slots] = torch.where(self._visible[:, None, :length], 0, -torch.inf).to(mask.dtype)
-        batches = _batch_buffers(counts.tolist(), self._used.tolist(), math.inf if mask.is_cuda else _CPU_CALL_COST)
+        batches = _batch_buffers(row_counts, lengths, math.inf if mask.is_cuda else _CPU_CALL_COST)
         masks = [mask[each.buffers, : each.num_slots, :, : each.length].flatten(1, 2)[:, None] for each in batches]
 
         def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
