@@ -24,7 +24,11 @@ class LearnerConfig(Record):
     """The DeepSpeed ranks that train the model."""
 
     ranks: int = Field(default=1, ge=1)
-    """Data-parallel processes, each with at most one GPU."""
+    """The learner's processes, each with at most one GPU."""
+    sequence_parallel: int = Field(default=1, ge=1)
+    """How many ranks divide each micro-batch's tokens between them. It must divide `ranks` and the model's heads."""
+    expert_parallel: int = Field(default=1, ge=1)
+    """How many ranks divide each layer's experts between them. It must divide `ranks` and the number of experts."""
     cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each rank. By default the roles share the machine's."""
     gpus: float = Field(default=0, ge=0, le=1)
@@ -33,14 +37,20 @@ class LearnerConfig(Record):
     """`auto` is bfloat16 on GPUs and float32 on CPUs."""
     zero_stage: Literal[0, 1, 2, 3] = 0
     """DeepSpeed's ZeRO stage. In bfloat16, 0 is run as 1, which keeps the float32 copy of the weights."""
+    gather_ranks: int | None = Field(default=None, ge=2)
+    """Under ZeRO-3, each set of this many ranks, such as a node's, keeps a copy of the weights to gather from."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What is kept in CPU memory; `all` adds the parameters. They imply a `zero_stage` of 2 and of 3."""
     gradient_checkpointing: bool = False
     """Saves most of the memory for activations, at the cost of one more forward pass."""
+    offload_activations: bool = False
+    """Keeps each layer's input in host memory until the backward pass. It implies `gradient_checkpointing`."""
+    mlp_tile_tokens: int | None = Field(default=None, ge=1)
+    """Computes each MLP for this many tokens at a time, and again in the backward pass. By default all at once."""
     lora: LoraConfig | None = None
     """Trains an adapter, and leaves the weights frozen."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """The most tokens in one forward pass, beside one prompt. By default what fits, and on a CPU at most 4,096."""
+    """A rank's most tokens in one forward pass, beside one prompt. By default what fits, and on a CPU at most 4,096."""
     share_prefixes: bool = True
     """False gives each sample a row of its own, with the model's own attention and logits."""
     flash_attention: bool = True
@@ -60,9 +70,14 @@ class LearnerConfig(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _offload_implies_zero(cls, data: Any) -> Any:
-        stage = {"optimizer": 2, "all": 3}.get(str(data.get("offload"))) if isinstance(data, dict) else None
-        return data if stage is None else {"zero_stage": stage, **data}
+    def _add_implied_settings(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if stage := {"optimizer": 2, "all": 3}.get(str(data.get("offload"))):
+            data = {"zero_stage": stage, **data}
+        if data.get("offload_activations") is True:
+            data = {"gradient_checkpointing": True, **data}
+        return data
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -73,6 +88,19 @@ class LearnerConfig(Record):
             raise ValueError(f"offload: {self.offload} needs a zero_stage of at least {lowest}")
         if self.zero_stage == 3 and self.lora is not None and self.lora.quantization != "none":
             raise ValueError("lora.quantization: 4-bit weights cannot be sharded, so it needs a zero_stage below 3")
+        return self
+
+    @model_validator(mode="after")
+    def _divides_its_work(self) -> Self:
+        for name in ("sequence_parallel", "expert_parallel", "gather_ranks"):
+            if self.ranks % (size := getattr(self, name) or 1):
+                raise ValueError(f"{name}: {size} does not divide `ranks`, which is {self.ranks}")
+        if self.sequence_parallel > 1 and not self.share_prefixes:
+            raise ValueError("sequence_parallel: it divides a prefix tree, so it needs `share_prefixes`")
+        if self.gather_ranks is not None and self.zero_stage != 3:
+            raise ValueError("gather_ranks: only ZeRO-3 gathers weights, so it needs a zero_stage of 3")
+        if self.offload_activations and not self.gradient_checkpointing:
+            raise ValueError("offload_activations: it needs `gradient_checkpointing`")
         return self
 
 

@@ -54,6 +54,8 @@ class ModelSource:
     """The adapter that the learner trains, if any."""
     transfer: Backend | None = None
     """How weights will come from device to device, if they will."""
+    num_stages: int = 1
+    """The most stages that train the policy one after another. Under LoRA, each adds an adapter to those before."""
 
 
 class Sampler(Protocol):

@@ -79,7 +79,8 @@ def start_run(
         # An agent's turns do not pass through the pool, which could not hold them back during a transfer between GPUs.
         overlaps = recipe.has_agent and any(stage.max_staleness for stage in recipe.rl_stages)
         transfer = None if overlaps else choose_transfer(recipe.rollout, plan["rollout"], plan["learner"])
-        source = ModelSource(model, max_tokens, has_weights=False, lora=recipe.learner.lora, transfer=transfer)
+        lora, num_stages = recipe.learner.lora, recipe.num_policy_stages
+        source = ModelSource(model, max_tokens, has_weights=False, lora=lora, transfer=transfer, num_stages=num_stages)
         return stack.enter_context(closing(RolloutPool(recipe.rollout, plan["rollout"], config, source, chat)))
 
     rollout = start_rollout(recipe.model) if recipe.model else None  # A new model's tokenizer must wait for the tasks.
