@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from repairgym.common import InfrastructureError
+from repairgym.rewards.low_rank import merge
 
 Array = NDArray[Any]
 Adapter = Mapping[str, tuple[Array, Array]]
@@ -52,11 +53,6 @@ def check_chunks(chunks: Iterable[Chunk], network: torch.nn.Module) -> Iterator[
         yield chunk
     if missing:
         raise InfrastructureError(f"the weights sent to the sampler lack {', '.join(sorted(missing)[:5])}")
-
-
-def merge(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    add_product = torch.addmm if weight.ndim == 2 else torch.baddbmm  # Stacked experts have three dimensions.
-    return add_product(weight.float(), left.float(), right.float()).to(weight.dtype)
 
 
 def array_of(tensor: Tensor) -> Array:

@@ -16,13 +16,17 @@ _PROBE_TOKENS = 64
 
 
 def choose_transfer(config: RolloutConfig, rollout: Allocation, learner: Allocation) -> Backend | None:
-    """Chooses a backend, or None for the object store. NCCL needs separate GPUs, and IPC needs a shared one."""
+    """Chooses a backend, or None for the object store.
+
+    IPC needs each worker on a GPU of the learner's. NCCL refuses two members on one GPU, be they workers or a rank.
+    """
     if config.weight_transfer != "auto" or not (config.uses_vllm and rollout.gpus and learner.gpus):
         return None
     ours, theirs = set(rollout.bundle_indices), set(learner.bundle_indices)
     if ours and ours <= theirs:
         return "ipc"
-    return "nccl" if rollout.gpus >= 1 or learner.gpus == 1 else None
+    has_own_gpus = len(ours) == len(rollout.bundle_indices) and not ours & theirs
+    return "nccl" if has_own_gpus and (rollout.gpus >= 1 or learner.gpus == 1) else None
 
 
 class WeightSync:
@@ -41,9 +45,10 @@ class WeightSync:
         with pool.paused() if transfer else contextlib.nullcontext():  # Nothing may be sampled in mid-transfer.
             pool.set_catch_up(self.catch_up)
             if transfer and not self._has_frozen_weights and (receivers := tuple(pool.living_actors())):
-                self._has_frozen_weights = any(pool.gather(Call(RolloutActor.takes_adapter)))
+                takes_adapter = any(pool.gather(Call(RolloutActor.takes_adapter)))
+                self._has_frozen_weights = takes_adapter and pool.source.lora is not None
                 route = Route(transfer, receivers, max(int(pool.config.gpus), 1))
-                self._learner.send_between_gpus(route, merged=not self._has_frozen_weights)
+                self._learner.send_between_gpus(route, merged=not takes_adapter)
             weights = self._learner.export(self._probe if verify else None, with_chunks=not transfer)
             gaps = pool.gather(Call(RolloutActor.load_weights, weights))
         return max((gap for gap in gaps if gap is not None), default=None)
@@ -58,7 +63,10 @@ class WeightSync:
 
     @contextlib.contextmanager
     def sleep_for_training(self) -> Iterator[None]:
-        """Puts workers that share GPUs with the learner to sleep, so that it has their memory for a step."""
+        """Puts workers that share GPUs with the learner to sleep, so that it has their memory for a step.
+
+        They may drop their weights, so `sync_weights` must come before they sample again.
+        """
         if self._rollout.config.sleep:
             self._rollout.broadcast(Call(RolloutActor.sleep))
         yield

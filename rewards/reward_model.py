@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from repairgym.common import local_copy
+from repairgym.rewards.low_rank import separate_adapters
 from repairgym.rewards.model_card import HEAD_FILE, ModelCard
 from repairgym.rewards.tokenizer import load_tokenizer
 
@@ -38,6 +39,13 @@ def pooled_score(values: Tensor, logprobs: Tensor, pooling: Literal["last", "mea
     return (values[-1] if pooling == "last" else values.mean()) + likelihood * logprobs.sum()
 
 
+def load_language_model(folder: str, dtype: torch.dtype) -> Any:
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    if dtype != torch.float32:
+        separate_adapters(network, folder)
+    return network
+
+
 class RewardModel:
     """Loads a saved reward model, and scores texts that follow a shared preamble."""
 
@@ -47,7 +55,7 @@ class RewardModel:
         folder = local_copy(folder)
         self.card, self._encode = ModelCard.read(Path(folder)), Encoder(folder)
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
+        self._model = load_language_model(folder, dtype).to(device).eval()
         self._head = {name: part.float() for name, part in load_file(Path(folder, HEAD_FILE), device).items()}
 
     def score(self, preamble: str, texts: Sequence[str]) -> list[float]:

@@ -12,23 +12,32 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from repairgym.actors.learner.quantization import MERGED_ADAPTERS_FILE, QuantizedLinear
 from repairgym.actors.learner.weights import Weight, policy_weights
-from repairgym.actors.models import ADAPTER, checkpoint_tensors, save_config
+from repairgym.actors.models import ADAPTER, checkpoint_tensors, config_json
+from repairgym.rewards.low_rank import Factors, merge, write_factors
 
 SHARD_BYTES = 2 << 30
 """A shard ends with the layer that takes it past this."""
 
 
 def save_policy(policy: Any, folder: Path, is_writer: bool) -> None:
-    """Saves the policy with any adapter merged in. Every rank takes part in gathering the weights, and one writes."""
+    """Saves the policy with its adapters merged in, in float32, and their factors beside it.
+
+    Every rank takes part in gathering the weights, and one writes.
+    """
     weights = policy_weights(policy)
     shards = list(_plan_shards(weights))
     files: dict[str, str] = {}
+    factors: dict[str, Factors] = {}
     for number, shard in enumerate(shards, 1):
         tensors: dict[str, Tensor] = {}
         for weight in shard:
-            whole = weight.gather()
+            whole = weight.gather(merged=False)
+            if weight.adapter is not None:
+                left, right = weight.factors()
+                whole = merge(whole.float(), left, right) if is_writer else whole
+                if is_writer and weight.adapter.is_separate:
+                    factors[weight.name] = left.cpu(), right.cpu()
             if is_writer:
                 tensors[weight.name] = whole.to("cpu", copy=True)
         if is_writer:
@@ -40,11 +49,12 @@ def save_policy(policy: Any, folder: Path, is_writer: bool) -> None:
     if not is_writer:
         return
     if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(weight.num_bytes for weight in weights)}, "weight_map": files}
+        index = {"metadata": {"total_size": sum(map(_saved_bytes, weights))}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    _save_merged_adapters(weights, folder / MERGED_ADAPTERS_FILE)
-    policy.config.dtype = weights[0].source.dtype
-    save_config(policy, folder)
+    if factors:
+        write_factors(factors, folder)
+    is_adapted = any(weight.adapter is not None for weight in weights)
+    (folder / "config.json").write_text(config_json(policy, torch.float32 if is_adapted else weights[0].source.dtype))
     policy.generation_config.save_pretrained(folder)
 
 
@@ -59,27 +69,16 @@ def save_adapter(policy: Any, base_model: str, folder: Path, is_writer: bool) ->
         save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
+def _saved_bytes(weight: Weight) -> int:
+    return weight.num_bytes if weight.adapter is None else torch.Size(weight.shape).numel() * torch.float32.itemsize
+
+
 def _plan_shards(weights: list[Weight]) -> Iterator[list[Weight]]:
     """Splits the weights between layers, never within one, as a checkpoint may hold several as one tensor."""
     shard: list[Weight] = []
     for _, layer in groupby(weights, key=lambda weight: re.sub(r"(\.\d+\.).*", r"\1", weight.name)):
-        if sum(weight.num_bytes for weight in shard) >= SHARD_BYTES:
+        if sum(map(_saved_bytes, shard)) >= SHARD_BYTES:
             yield shard
             shard = []
         shard += layer
     yield shard
-
-
-def _save_merged_adapters(weights: list[Weight], path: Path) -> None:
-    """For each 4-bit layer, saves the factors of every adapter that has been merged into its saved weights."""
-    tensors: dict[str, Tensor] = {}
-    for weight in weights:
-        if isinstance(weight.source, QuantizedLinear):
-            own = None if weight.adapter is None else weight.factors()
-            if pairs := [pair for pair in (weight.source.earlier, own) if pair is not None]:
-                lefts, rights = zip(*pairs, strict=True)
-                name = weight.name.removesuffix(".weight")
-                tensors |= {f"{name}.left": torch.cat(lefts, 1).cpu(), f"{name}.right": torch.cat(rights).cpu()}
-    if tensors:
-        path.parent.mkdir(exist_ok=True)
-        save_file(tensors, path)

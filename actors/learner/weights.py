@@ -7,14 +7,28 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 
-from repairgym.actors.chunks import merge
 from repairgym.actors.learner.quantization import QuantizedLinear
 from repairgym.actors.models import ADAPTER
+from repairgym.rewards.low_rank import Factors, factors_of, merge
 
 CHUNK_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """What LoRA adds to one weight."""
+
+    earlier: Factors | None
+    """The frozen adapters of earlier stages."""
+    trained: LoraLayer | None
+
+    @property
+    def is_separate(self) -> bool:
+        """Whether the learner computes it apart from the weight, as it does for all but routers and stacked experts."""
+        return not isinstance(self.trained, ParamWrapper)
 
 
 @dataclass(frozen=True)
@@ -23,7 +37,7 @@ class Weight:
 
     name: str
     source: nn.Parameter | QuantizedLinear
-    adapter: LoraLayer | None
+    adapter: Adapters | None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,9 +52,16 @@ class Weight:
         whole = self.source.dequantize() if isinstance(self.source, QuantizedLinear) else _whole(self.source)
         return merge(whole, *self.factors()) if merged and self.adapter is not None else whole
 
-    def factors(self) -> tuple[Tensor, Tensor]:
-        """The two matrices whose product the adapter adds. Stacked experts have a pair each."""
-        layer: Any = self.adapter
+    def factors(self) -> Factors:
+        """The two matrices whose product all its adapters add. Stacked experts have a pair each."""
+        assert self.adapter is not None
+        pairs = [] if self.adapter.earlier is None else [self.adapter.earlier]
+        if self.adapter.trained is not None:
+            pairs.append(self._trained_factors(self.adapter.trained))
+        lefts, rights = zip(*pairs, strict=True)
+        return torch.cat(lefts, -1), torch.cat(rights, -2)
+
+    def _trained_factors(self, layer: Any) -> Factors:
         if is_embedding := ADAPTER in layer.lora_embedding_A:
             down, up = layer.lora_embedding_A[ADAPTER], layer.lora_embedding_B[ADAPTER]
         elif len(self.shape) == 3:
@@ -54,16 +75,20 @@ class Weight:
 
 def policy_weights(policy: nn.Module) -> list[Weight]:
     """Lists the weights in the model's own order. A tied output head is not listed again."""
-    adapters: dict[str, LoraLayer] = {}
+    trained: dict[str, LoraLayer] = {}
+    earlier: dict[str, Factors] = {}
     sources: dict[int, tuple[str, Any]] = {}
     for path, module in policy.named_modules():
         own: list[tuple[str, Any]] = list(module.named_parameters(path, recurse=False))
         if isinstance(module, LoraLayer):
-            adapters[_unwrapped(f"{path}.{getattr(module, 'parameter_name', 'weight')}")] = module
+            trained[_unwrapped(f"{path}.{getattr(module, 'parameter_name', 'weight')}")] = module
         elif isinstance(module, QuantizedLinear):
             own.insert(0, (f"{path}.weight", module))
+        if (factors := factors_of(module)) is not None:
+            earlier[_unwrapped(f"{path}.weight")] = factors
         for name, source in own if ".lora_" not in path else ():
             sources.setdefault(id(source), (_unwrapped(name), source))
+    adapters = {name: Adapters(earlier.get(name), trained.get(name)) for name in (*earlier, *trained)}
     return [Weight(name, source, adapters.get(name)) for name, source in sources.values()]
 
 

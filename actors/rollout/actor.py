@@ -51,7 +51,8 @@ class RolloutActor(RolloutWorker):
 
         sampler, adapter, chunks = self.sampler, ray.get(weights.adapter), map(ray.get, weights.chunks)
         if sampler.takes_adapter:
-            if weights.chunks and weights.frozen_since != self._frozen_since:
+            has_them = weights.frozen_since is not None and weights.frozen_since == self._frozen_since
+            if weights.chunks and not has_them:
                 sampler.load_weights(weights.version, chunks)
             sampler.load_adapter(weights.version, adapter)
         elif weights.chunks:
@@ -78,6 +79,10 @@ class RolloutPool(Pool):
     def __init__(
         self, config: RolloutConfig, allocation: Allocation, model_config: str, source: ModelSource, chat: Chat
     ) -> None:
+        if config.uses_vllm:
+            from repairgym.actors.rollout.vllm_adapter import with_merged_ranks
+
+            source = with_merged_ranks(source)
         self.config, self.source, self.chat = config, source, chat
         arguments, deadline = (config, model_config, source, chat), config.deadline_seconds
         calls = _VLLM_CONCURRENCY if config.uses_vllm else 1

@@ -29,10 +29,14 @@ class RolloutConfig(Record):
     """The share of each GPU's memory for vLLM's weights and cache. A smaller `gpus` lowers the default to that."""
     sleep: bool = False
     """Whether a worker leaves its GPU's memory to the learner while that steps. It needs `max_staleness: 0`."""
+    sleep_level: Literal[1, 2] = 2
+    """At 2, a sleeping vLLM drops weights that will be sent again. At 1, or under an adapter, the host keeps them."""
     weight_transfer: Literal["auto", "object_store"] = "auto"
     """`auto` sends weights from device to device, if vLLM and the learner are both on GPUs."""
     merge_adapter: bool = False
     """Merges a LoRA adapter into vLLM's bfloat16 weights. That samples faster, but rounds small updates away."""
+    draft_tokens: int = Field(default=0, ge=0)
+    """How many tokens vLLM guesses at a time from the text so far. The policy's distribution stays the same."""
     deadline_seconds: float = Field(default=3600, gt=0)
     """A worker whose call takes longer is replaced."""
 
@@ -72,6 +76,8 @@ class RolloutConfig(Record):
             raise ValueError(f"gpu_memory_share: a worker with {self.gpus:g} of a GPU may use more only with `sleep`")
         if self.gpus > 1 and self.backend != "vllm":
             raise ValueError("more than one GPU a worker needs `backend: vllm`")
+        if self.draft_tokens and self.backend == "transformers":
+            raise ValueError("draft_tokens: only vLLM makes drafts, and `backend` is transformers")
         return self
 
 

@@ -1,7 +1,7 @@
 """What a sampler does, whichever engine is behind it: token ids in, token ids out."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from repairgym.actors.learner.config import LoraConfig
@@ -56,6 +56,10 @@ class ModelSource:
     """How weights will come from device to device, if they will."""
     num_stages: int = 1
     """The most stages that train the policy one after another. Under LoRA, each adds an adapter to those before."""
+    context_tokens: int | None = None
+    """If it is more than the model takes, its context is extended to this by YaRN."""
+    merged_ranks: Mapping[str, int] = field(default_factory=dict)
+    """Where the folder has no weights, the rank of the adapters that are merged into each of the model's own."""
 
 
 class Sampler(Protocol):
@@ -63,7 +67,7 @@ class Sampler(Protocol):
 
     version: int
     takes_adapter: bool
-    """Whether it is given a LoRA adapter by `load_adapter`. Otherwise the adapter is merged into its weights."""
+    """Whether it is given a LoRA adapter by `load_adapter`. Otherwise the adapter comes with the weights."""
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]: ...
 
@@ -76,14 +80,18 @@ class Sampler(Protocol):
         """The log-probability of each token after the first, at a temperature of 1."""
 
     def sleep(self) -> None:
-        """Frees the GPU's memory for other roles, until the next call."""
+        """Frees the GPU's memory for other roles, until the next call. Weights that were sent must be sent again."""
 
 
 def make_sampler(config: RolloutConfig, model: ModelSource) -> Sampler:
+    """If vLLM would round a saved model's adapters away, transformers runs it or, if vLLM is required, float32."""
     if config.uses_vllm:
-        from repairgym.actors.rollout.vllm_sampler import VllmSampler
+        from repairgym.actors.rollout.vllm_sampler import VllmSampler, would_round_adapters
 
-        return VllmSampler(config, model)
+        if not would_round_adapters(config, model):
+            return VllmSampler(config, model)
+        if config.backend == "vllm":
+            return VllmSampler(config.model_copy(update={"precision": "float32"}), model)
     from repairgym.actors.rollout.transformers_sampler import TransformersSampler
 
     return TransformersSampler(config, model)

@@ -5,6 +5,7 @@ where samples part ways, and a finished sample costs nothing more.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from repairgym.actors.attention.tree import AttentionSpec, use_tree_attention
-from repairgym.actors.chunks import Adapter, Chunk, check_chunks
+from repairgym.actors.chunks import Adapter, Chunk, check_chunks, tensor_of
 from repairgym.actors.cpu_matmul import prefers_onednn, speed_up_small_batches, use_onednn
 from repairgym.actors.models import empty_network, load_network
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.decoding import RowDecoder, SharedDecoder
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
+from repairgym.rewards.low_rank import can_hold_factors, set_factors
 
 _SAMPLES_PER_BUFFER = 16
 """The most samples that share a KV buffer. Attention costs each of them the others' masked tokens too."""
@@ -36,7 +38,11 @@ class TransformersSampler:
         transformers.logging.disable_progress_bar()
         self._device = torch.device("cuda" if config.gpus else "cpu")
         dtype = getattr(torch, config.dtype)
-        network = load_network(model.path, dtype) if model.has_weights else empty_network(model.path, dtype, "cpu")
+        self._merges = dtype == torch.float32  # In bfloat16, merging an adapter would round much of it away.
+        if model.has_weights:
+            network = load_network(model.path, dtype, context_tokens=model.context_tokens, merged=self._merges)
+        else:
+            network = empty_network(model.path, dtype, "cpu", context_tokens=model.context_tokens)
         self._network = network.to(self._device).eval()
         self._decoder: type[RowDecoder | SharedDecoder] = RowDecoder
         if AttentionSpec.of(network.config) == AttentionSpec():  # Its every layer is plain causal attention.
@@ -50,14 +56,20 @@ class TransformersSampler:
 
     @torch.no_grad()
     def load_weights(self, version: int, chunks: Iterable[Chunk]) -> None:
-        parameters = dict(self._awake().named_parameters())
-        for chunk in check_chunks(chunks, self._network):
-            for name, tensor in chunk.tensors(self._device):
-                parameters[name].copy_(tensor)
+        network = self._awake()
+        for chunk in check_chunks(chunks, network):
+            to_merge = dict(chunk.adapter)
+            for name in chunk.arrays:
+                path, _, kind = name.rpartition(".")
+                if not self._merges and kind == "weight" and can_hold_factors(layer := network.get_submodule(path)):
+                    own = [tensor_of(each).to(layer.weight, copy=True) for each in to_merge.pop(name, ())]
+                    set_factors(layer, (own[0], own[1]) if own else None)
+            for name, tensor in replace(chunk, adapter=to_merge).tensors(self._device):
+                network.get_parameter(name).copy_(tensor)
         self.version = version
 
     def load_adapter(self, version: int, adapter: Adapter) -> None:
-        raise TypeError("this sampler takes an adapter only merged into its weights")
+        raise TypeError("this sampler takes an adapter only together with its weights")
 
     @torch.inference_mode()
     def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:

@@ -1,20 +1,24 @@
 """Sampling with vLLM."""
 
+import hashlib
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from transformers import AutoConfig
 
-from repairgym.actors.chunks import Adapter, Chunk, check_chunks
-from repairgym.actors.models import empty_network, save_config
+from repairgym.actors.chunks import Adapter, Chunk, array_of, check_chunks
+from repairgym.actors.models import config_json, empty_network
 from repairgym.actors.rollout.batcher import Batcher
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
-from repairgym.actors.rollout.vllm_adapter import AdapterSlot, lora_settings
-from repairgym.common import InfrastructureError, InputError
+from repairgym.actors.rollout.vllm_adapter import AdapterSlot, lora_settings, with_merged_ranks
+from repairgym.actors.rollout.vllm_memory import cache_bytes
+from repairgym.common import InfrastructureError, InputError, cache_folder, write_whole
+from repairgym.rewards.low_rank import read_factors, subtract_factors
+from repairgym.rewards.weight_files import read_weights
 
 _DEFAULTS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -23,6 +27,8 @@ _DEFAULTS = {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
+_DRAFT_MATCH = {"prompt_lookup_min": 3, "prompt_lookup_max": 5}
+"""A draft is what followed an earlier occurrence of the last three to five tokens."""
 
 
 class VllmSampler:
@@ -37,20 +43,37 @@ class VllmSampler:
         if not config.has_vllm_build:
             device = "GPUs" if config.gpus else "CPUs"
             raise InputError(f"rollout.gpus is {config.gpus}, and vLLM for {device} is not installed")
-        settings, path = _engine_settings(config, model), model.path
-        if not model.has_weights:
-            self._skeleton = skeleton = empty_network(path)
-            # The learner has only the language model, so the engine is built without any multimodal wrapper.
-            self._config_folder = tempfile.TemporaryDirectory(prefix="repairgym-config-")
-            save_config(skeleton, path := self._config_folder.name)
-            if model.lora is not None and config.dtype == "bfloat16" and not config.merge_adapter:
-                settings |= lora_settings(skeleton, model.lora)
+        self._skeleton = skeleton = empty_network(model.path, context_tokens=model.context_tokens)
+        if model.has_weights:
+            model = with_merged_ranks(model)
+        lora = lora_settings(skeleton, model) if _keeps_adapters(config) else {}
+        settings, path = _engine_settings(config, model) | lora, model.path
+        if 0 < config.gpus < 1:
+            gpu_bytes, rank = torch.cuda.get_device_properties(0).total_memory, lora.get("max_lora_rank", 0)
+            settings["kv_cache_memory_bytes"] = cache_bytes(config, model, skeleton, rank, gpu_bytes)
+        reads_folder = model.has_weights and not lora and model.context_tokens is None
+        if not reads_folder:
+            # It is sent only the language model, so the engine is built without any multimodal wrapper.
+            settings["load_format"], path = "dummy", _config_folder(skeleton)
         elif hasattr(AutoConfig.from_pretrained(path), "vision_config"):
             settings["language_model_only"] = True
         self._batcher = Batcher(partial(self._build_engine, path, settings))
-        self.takes_adapter = "enable_lora" in settings
+        self.takes_adapter = bool(lora)
         self._adapter = AdapterSlot(self._engine.llm_engine)
+        # Level 2 drops the weights. Those under an adapter are sent only once a stage, and a folder's never.
+        self._sleep_level = 1 if lora or model.has_weights else config.sleep_level
+        self._has_dropped_weights = False
         self.version = 0
+        if model.has_weights and not reads_folder:
+            self._load_folder(model.path, getattr(torch, config.dtype))
+
+    def _load_folder(self, model: str, dtype: torch.dtype) -> None:
+        """Gives the engine a saved model's weights and, apart from them if it takes one, their adapters as one."""
+        factors = read_factors(model) if self.takes_adapter else {}
+        names = {name for name, _ in self._skeleton.named_parameters()}
+        weights = subtract_factors(read_weights(self._skeleton, model, names.__contains__), factors)
+        self.load_weights(0, (Chunk({name: array_of(weight.to(dtype))}) for name, weight in weights))
+        self.load_adapter(0, {name: (array_of(left), array_of(right)) for name, (left, right) in factors.items()})
 
     def _build_engine(self, path: str, settings: dict[str, Any]) -> Any:
         import vllm
@@ -70,6 +93,7 @@ class VllmSampler:
             for chunk in check_chunks(chunks, self._skeleton):
                 self._engine.collective_rpc("load_chunk", args=(chunk,))
             self._engine.collective_rpc("finish_loading")
+            self._has_dropped_weights = False
             self._set_version(version)
 
         self._batcher.run_when_idle(load)
@@ -83,7 +107,12 @@ class VllmSampler:
         self._batcher.run_when_idle(load)
 
     def sleep(self) -> None:
-        self._batcher.run_when_idle(lambda: self._engine.llm_engine.is_sleeping() or self._engine.sleep(level=1))
+        def sleep() -> None:
+            if not self._engine.llm_engine.is_sleeping():
+                self._has_dropped_weights = self._sleep_level == 2
+                self._engine.sleep(level=self._sleep_level)
+
+        self._batcher.run_when_idle(sleep)
 
     def close(self) -> None:
         """Frees the engine, so that this process can build another."""
@@ -98,6 +127,7 @@ class VllmSampler:
             self._engine.collective_rpc(method, args=arguments)
             if method == "finish_weight_update":
                 self._engine.collective_rpc("repack_for_cpu")
+                self._has_dropped_weights = False
 
         self._batcher.run_when_idle(call)
 
@@ -131,6 +161,8 @@ class VllmSampler:
         inputs = [({"type": "token", "prompt_token_ids": list(ids)}, settings(**own)) for ids, own in requests]
 
         def begin() -> tuple[int, dict[str, Any]]:
+            if self._has_dropped_weights:
+                raise InfrastructureError("vLLM was asked to sample after a sleep, before it had been sent new weights")
             self._wake()
             return self.version, {"lora_request": self._adapter.request}
 
@@ -141,10 +173,31 @@ class VllmSampler:
             self._engine.wake_up()
 
 
+def would_round_adapters(config: RolloutConfig, model: ModelSource) -> bool:
+    """Whether this is a saved model with adapters that vLLM would have to merge into bfloat16 weights."""
+    if not model.has_weights or not _keeps_adapters(config):
+        return False
+    model = with_merged_ranks(model)
+    return bool(model.merged_ranks) and not lora_settings(empty_network(model.path), model)
+
+
+def _keeps_adapters(config: RolloutConfig) -> bool:
+    return config.dtype == "bfloat16" and not config.merge_adapter
+
+
+def _config_folder(skeleton: Any) -> str:
+    """A folder with the model's configuration. It is named by that, as vLLM's compile cache is keyed by the path."""
+    text = config_json(skeleton, torch.float32)
+    folder = cache_folder() / "vllm" / hashlib.sha256(text.encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    write_whole(folder / "config.json", [text])
+    return str(folder)
+
+
 def _engine_settings(config: RolloutConfig, model: ModelSource) -> dict[str, Any]:
     on_gpus = {"gpu_memory_utilization": config.gpu_memory_share, "max_num_seqs": max(config.max_samples, 64)}
+    drafts = {"method": "ngram", "num_speculative_tokens": config.draft_tokens, **_DRAFT_MATCH}
     return {
-        "load_format": "auto" if model.has_weights else "dummy",
         "dtype": config.dtype,
         "max_model_len": model.max_tokens,
         "skip_tokenizer_init": True,
@@ -158,6 +211,7 @@ def _engine_settings(config: RolloutConfig, model: ModelSource) -> dict[str, Any
         "enable_sleep_mode": config.sleep and config.gpus > 0,
         "use_tqdm_on_load": False,
         **({"weight_transfer_config": {"backend": model.transfer}} if model.transfer else {}),
+        **({"speculative_config": drafts} if config.draft_tokens else {}),
         **(on_gpus if config.gpus else {}),
     }
 

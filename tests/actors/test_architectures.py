@@ -177,7 +177,7 @@ def test_a_model_is_saved_shard_by_shard_under_its_published_names(name, folder_
     gather, files_at_gather = saving.Weight.gather, []
     monkeypatch.setattr(saving, "SHARD_BYTES", 1)
     monkeypatch.setattr(
-        saving.Weight, "gather", lambda w: files_at_gather.append(len([*tmp_path.iterdir()])) or gather(w)
+        saving.Weight, "gather", lambda w, **how: files_at_gather.append(len([*tmp_path.iterdir()])) or gather(w, **how)
     )
     learner.save_model(str(tmp_path))
     monkeypatch.undo()
