@@ -78,6 +78,8 @@ class GroupSize:
     """Whether its episodes all have one reward, no bonus and no teacher, so that it prefers none of them."""
     is_empty: bool = False
     """Whether all its episodes are masked."""
+    episode_tokens: tuple[int, ...] = ()
+    """Each episode's tokens after the prompt, if they are known. They are part of `num_tokens`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,5 +100,5 @@ class Experience:
         is_tied = (
             not (has_bonus or has_teacher) and len({round(each.rewards.sum(), 9) for each in self.trajectories}) == 1
         )
-        num_tokens = len(self.prompt_ids) + sum(len(each.token_ids) for each in self.trajectories)
-        return GroupSize(num_tokens, is_tied, not self.trajectories)
+        episode_tokens = tuple(len(each.token_ids) for each in self.trajectories)
+        return GroupSize(len(self.prompt_ids) + sum(episode_tokens), is_tied, not self.trajectories, episode_tokens)

@@ -101,8 +101,8 @@ def copy_folder(uri: str, kind: str = "copies") -> Path:
     return cache_folder() / kind / hashlib.sha256(uri.rstrip("/").encode()).hexdigest()[:16]
 
 
-def local_copy(location: str, *, weights: bool = True) -> str:
-    """Fetches a folder from object storage, once for each machine. Any other name is returned as it is."""
+def local_copy(location: str, *, weights: bool = True, wanted: Callable[[str], bool] = lambda _: True) -> str:
+    """Fetches a folder's `wanted` files from object storage, once a machine. Any other name is returned as it is."""
     if not is_remote(location):
         return location
     bucket, folder = Bucket(location), copy_folder(location)
@@ -114,7 +114,7 @@ def local_copy(location: str, *, weights: bool = True) -> str:
         for path in list(folder.rglob("*")):
             if path.is_file() and str(path.relative_to(folder)) not in names:
                 path.unlink()
-        bucket.download(folder, lambda name: weights or not name.endswith(".safetensors"))
+        bucket.download(folder, lambda name: wanted(name) and (weights or not name.endswith(".safetensors")))
     return str(folder)
 
 

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu, softplus
+from torch.nn.functional import conv1d, pad, silu, softplus
 
+from repairgym.actors.attention.sequence_parallel import TokenSplit
 from repairgym.actors.trees import PrefixTree
 
 
@@ -73,22 +74,35 @@ class Recurrence:
         return torch.cat(outputs).index_select(0, self._outputs)
 
 
-def gated_delta_net(layer: Any, hidden: Tensor, recurrence: Recurrence) -> Tensor:
-    """The output of one of transformers' `GatedDeltaNet` layers, for the tree's tokens."""
-    mixed = silu(recurrence.convolve(layer.conv1d, layer.in_proj_qkv(hidden)))
-    query, key, value = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], 1)
+def gated_delta_net(layer: Any, hidden: Tensor, recurrence: Recurrence, split: TokenSplit) -> Tensor:
+    """The output of one of transformers' `GatedDeltaNet` layers, for this rank's tokens of the tree."""
+    widths = [layer.key_dim, layer.key_dim, layer.value_dim]
+    head_widths = [layer.head_k_dim, layer.head_k_dim, layer.head_v_dim]
+    parts = zip(layer.in_proj_qkv(hidden).split(widths, 1), head_widths, strict=True)
+    channels = [split.by_head(part.unflatten(1, (-1, width))).flatten(1) for part, width in parts]
+    mixed = silu(recurrence.convolve(partial(layer.conv1d, widths=widths, split=split), torch.cat(channels, 1)))
+    query, key, value = mixed.split([each.shape[1] for each in channels], 1)
     query, key = (
         each.unflatten(1, (-1, layer.head_k_dim)).repeat_interleave(layer.num_v_heads // layer.num_k_heads, 1)
         for each in (query, key)
     )
-    log_decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
+    log_decay = split.by_head(-layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden).float() + layer.dt_bias))
     # Despite its name, this is flash-linear-attention's kernel where that package is installed.
     rule = sys.modules[type(layer).__module__].torch_chunk_gated_delta_rule
-    value, write_strength = value.unflatten(1, (-1, layer.head_v_dim)), layer.in_proj_b(hidden).sigmoid()
-    output = recurrence.scan(rule, query, key, value, log_decay, write_strength)
+    value, write_strength = value.unflatten(1, (-1, layer.head_v_dim)), split.by_head(layer.in_proj_b(hidden).sigmoid())
+    output = split.by_token(recurrence.scan(rule, query, key, value, log_decay, write_strength))
     gated = layer.norm(output.flatten(0, 1), layer.in_proj_z(hidden).reshape(-1, layer.head_v_dim))
     projected: Tensor = layer.out_proj(gated.reshape(len(hidden), -1))
     return projected
+
+
+def convolve_own_heads(conv: Any, inputs: Tensor, widths: list[int], split: TokenSplit) -> Tensor:
+    """The convolution of this rank's query, key and value heads.
+
+    It replaces the module's own `forward`, because ZeRO-3 gathers a weight only while its module runs.
+    """
+    weight = torch.cat([split.own_heads(part) for part in conv.weight.split(widths)])
+    return conv1d(inputs, weight, padding=conv.padding, groups=len(weight))
 
 
 def _batch_segments(tree: PrefixTree) -> list[list[tuple[range, int]]]:

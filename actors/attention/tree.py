@@ -11,7 +11,9 @@ from transformers import AttentionInterface
 
 from repairgym.actors.attention.blocks import BlockAttention
 from repairgym.actors.attention.flash import FlashAttention
-from repairgym.actors.attention.linear import Recurrence, gated_delta_net
+from repairgym.actors.attention.linear import Recurrence, convolve_own_heads, gated_delta_net
+from repairgym.actors.attention.sequence_parallel import TokenSplit
+from repairgym.actors.collectives import ALONE, RankSet
 from repairgym.actors.trees import PrefixTree
 
 _QWEN = ("qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text")
@@ -32,6 +34,8 @@ class AttentionSpec:
     conv_width: int | None = None
     """The width of the convolution in its linear-attention layers, if it has any."""
     uses_flash: bool = False
+    ranks: RankSet = ALONE
+    """The ranks that divide each tree's tokens between them."""
 
     @classmethod
     def of(cls, config: Any) -> "AttentionSpec | None":
@@ -50,9 +54,13 @@ class TreeAttention:
         plan = FlashAttention if spec.uses_flash else partial(BlockAttention, has_sinks=spec.has_sinks)
         self._by_window = {window: plan(tree, device, window) for window in {None, spec.window}}
         self.recurrence = None if spec.conv_width is None else Recurrence(tree, device, spec.conv_width)
+        self.split = TokenSplit(len(tree.tokens), spec.ranks)
 
     def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-        return self._by_window[window](query, key, value, getattr(layer, "sinks", None))
+        split, sinks = self.split, getattr(layer, "sinks", None)
+        query, key, value = map(split.by_head, (query, key, value))
+        output = self._by_window[window](query, key, value, None if sinks is None else split.own_heads(sinks))
+        return split.by_token(output)
 
 
 def use_tree_attention(network: Any) -> None:
@@ -64,13 +72,14 @@ def use_tree_attention(network: Any) -> None:
 
     def linear_forward(layer: Any, hidden_states: Tensor, attend: TreeAttention, **_: Any) -> Tensor:
         assert attend.recurrence is not None
-        return gated_delta_net(layer, hidden_states.squeeze(0), attend.recurrence)[None]
+        return gated_delta_net(layer, hidden_states.squeeze(0), attend.recurrence, attend.split)[None]
 
     AttentionInterface.register("repairgym", forward)
     network.set_attn_implementation("repairgym")
     for name, module in network.named_modules():
         if name.endswith(".linear_attn"):
             module.forward = partial(linear_forward, module)
+            module.conv1d.forward = partial(convolve_own_heads, module.conv1d)
 
 
 def hidden_states(trunk: Any, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:  # [tokens, width]

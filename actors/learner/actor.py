@@ -26,6 +26,11 @@ _NOTICE_SECONDS = 30
 """Ray may take this long to find that a node is gone."""
 
 
+def rank_among(nodes: Sequence[str], number: int) -> int:
+    """A node's ranks are consecutive, so that sets of consecutive ranks keep to one node. The first actor is rank 0."""
+    return sorted(range(len(nodes)), key=lambda each: nodes.index(nodes[each])).index(number)
+
+
 class LearnerActor:
     """The Ray actor of one rank. It imports torch only once it runs, so the driver does not have to."""
 
@@ -39,16 +44,23 @@ class LearnerActor:
         host, port = self._listener.getsockname()
         return host, port
 
-    def start(self, config: LearnerConfig, rank: int, address: tuple[str, int]) -> None:
+    def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    def start(
+        self, config: LearnerConfig, context_tokens: int | None, number: int, address: tuple[str, int], *nodes: str
+    ) -> int:
+        """Joins the others, and returns its rank. It is the actor of that `number`, and `nodes` has each one's."""
         from repairgym.actors.learner.learner import Learner
 
-        self._rank, self._deadline = rank, config.deadline_seconds
+        self._rank, self._deadline = rank_among(nodes, number), config.deadline_seconds
         self._sender: Any = None
-        self._learner = Learner(config, rank, address, self._listener if rank == 0 else None)
+        self._learner = Learner(config, self._rank, address, self._listener if number == 0 else None, context_tokens)
+        return self._rank
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: Any, **options: Any) -> Any:
         with translating_out_of_memory("learner", method):
-            return getattr(self._learner, method)(*arguments)
+            return getattr(self._learner, method)(*arguments, **options)
 
     def can_see(self, path: Path) -> bool:
         return path.exists()
@@ -87,7 +99,7 @@ class _Proxy:
 class LearnerGroup:
     """The driver's handle on the learner's ranks, which start in the background."""
 
-    def __init__(self, config: LearnerConfig, allocation: Allocation) -> None:
+    def __init__(self, config: LearnerConfig, allocation: Allocation, context_tokens: int | None = None) -> None:
         self._config = config
         self.ranks = cast("Learner", _Proxy(lambda method, *own: self._call_each(method, [own] * config.ranks)))
         """Calling a method of this runs it on every rank, and returns rank 0's result."""
@@ -99,8 +111,11 @@ class LearnerGroup:
         self._actors: list[Any] = [
             actor.options(**actor_options(allocation, rank)).remote(allocation.threads) for rank in range(config.ranks)
         ]
-        address = self._actors[0].listen.remote()
-        self._started = [actor.start.remote(config, rank, address) for rank, actor in enumerate(self._actors)]
+        address, nodes = self._actors[0].listen.remote(), [actor.node.remote() for actor in self._actors]
+        self._started = [
+            actor.start.remote(config, context_tokens, number, address, *nodes)
+            for number, actor in enumerate(self._actors)
+        ]
 
     def wait_until_ready(self, seconds: float) -> None:
         self._reservation.wait()
@@ -116,9 +131,16 @@ class LearnerGroup:
 
     def step(self, number: int, groups: Sequence[Ref[Experience]], sizes: Sequence[GroupSize]) -> dict[str, float]:
         """Takes the stage's step of that number, from 0. Each rank is sent only the groups that it trains on."""
-        shares = plan_shares(sizes, self._objective, f"{self._seed}/{number}", len(self._actors))
-        arguments = [(share.updates, *(groups[at] for at in share.groups)) for share in shares]
-        return dict(self._call_each("step", arguments))
+        config = self._config
+        by_set = plan_shares(sizes, self._objective, f"{self._seed}/{number}", config.replicas)
+        ranks = self._await(self._started, config.deadline_seconds, "the learner to start")
+        shares = [by_set[rank // config.sequence_parallel] for rank in ranks]
+        with self._lock:
+            refs = [
+                actor.call.remote("step", share.updates, *(groups[at] for at in share.groups), parts=share.parts)
+                for actor, share in zip(self._actors, shares, strict=True)
+            ]
+        return dict(self._await(refs, config.deadline_seconds, "the learner's step")[0])
 
     def export(self, probe: tuple[tuple[int, ...], float] | None = None, *, with_chunks: bool = True) -> Weights:
         """Puts the current weights in the object store, one chunk at a time. Those that LoRA freezes stay there.

@@ -28,7 +28,7 @@ class LearnerConfig(Record):
     sequence_parallel: int = Field(default=1, ge=1)
     """How many ranks divide each micro-batch's tokens between them. It must divide `ranks` and the model's heads."""
     expert_parallel: int = Field(default=1, ge=1)
-    """How many ranks divide each layer's experts between them. It must divide `ranks` and the number of experts."""
+    """How many ranks divide each layer's experts between them. It must divide `ranks`, and implies ZeRO-2."""
     cpus: float | None = Field(default=None, gt=0)
     """Cores reserved for each rank. By default the roles share the machine's."""
     gpus: float = Field(default=0, ge=0, le=1)
@@ -50,19 +50,24 @@ class LearnerConfig(Record):
     lora: LoraConfig | None = None
     """Trains an adapter, and leaves the weights frozen."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """A rank's most tokens in one forward pass, beside one prompt. By default what fits, and on a CPU at most 4,096."""
+    """A rank's most tokens in one pass, beside one prompt. By default what fits, and on a CPU at most 4,096."""
     share_prefixes: bool = True
     """False gives each sample a row of its own, with the model's own attention and logits."""
     flash_attention: bool = True
     """On a GPU in bfloat16, shared prompts use FlashAttention. False uses masked blocks, as on a CPU."""
     fused_kernels: bool = True
-    """On a GPU, Liger's kernels compute the norms, gates and rotary embeddings."""
+    """On a GPU, fused kernels compute the norms, gates, rotary embeddings and the output head's softmax."""
     deadline_seconds: float = Field(default=3600, gt=0)
     """The limit for any one call, such as a step or a save."""
 
     @property
     def dtype(self) -> str:
         return self.precision if self.precision != "auto" else "bfloat16" if self.gpus else "float32"
+
+    @property
+    def replicas(self) -> int:
+        """How many different micro-batches the ranks work on at a time."""
+        return self.ranks // self.sequence_parallel
 
     @property
     def token_budget(self) -> int:
@@ -75,6 +80,8 @@ class LearnerConfig(Record):
             return data
         if stage := {"optimizer": 2, "all": 3}.get(str(data.get("offload"))):
             data = {"zero_stage": stage, **data}
+        if data.get("expert_parallel", 1) != 1:
+            data = {"zero_stage": 2, **data}
         if data.get("offload_activations") is True:
             data = {"gradient_checkpointing": True, **data}
         return data
@@ -97,6 +104,10 @@ class LearnerConfig(Record):
                 raise ValueError(f"{name}: {size} does not divide `ranks`, which is {self.ranks}")
         if self.sequence_parallel > 1 and not self.share_prefixes:
             raise ValueError("sequence_parallel: it divides a prefix tree, so it needs `share_prefixes`")
+        if self.expert_parallel > 1 and self.zero_stage == 3:
+            raise ValueError("expert_parallel: it divides the weights in place of ZeRO-3, so use a zero_stage of 2")
+        if self.expert_parallel > 1 and self.lora is None and self.zero_stage != 2:
+            raise ValueError("expert_parallel: training the experts needs a zero_stage of 2")
         if self.gather_ranks is not None and self.zero_stage != 3:
             raise ValueError("gather_ranks: only ZeRO-3 gathers weights, so it needs a zero_stage of 3")
         if self.offload_activations and not self.gradient_checkpointing:

@@ -4,14 +4,16 @@ import logging
 import math
 import os
 import socket
-from collections.abc import Mapping
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed
 
+from repairgym.actors.collectives import ALONE, RankSet
 from repairgym.actors.learner.config import LearnerConfig, Optimization
+from repairgym.actors.learner.tiles import MLP
 
 T = TypeVar("T")
 
@@ -49,10 +51,15 @@ def from_all_ranks(own: T) -> list[T]:
     return gathered
 
 
-def sum_over_ranks(own: Mapping[str, Any]) -> dict[str, float]:
-    """Sums named numbers. A rank may lack some of the names."""
-    each = from_all_ranks({name: float(value) for name, value in own.items()})
-    return {name: sum(other.get(name, 0.0) for other in each) for numbers in each for name in numbers}
+def rank_set(size: int, config: LearnerConfig) -> RankSet:
+    """This rank's set, when all are divided into sets of `size` consecutive ones. Every rank must ask."""
+    return ALONE if size == 1 else _rank_set(size, config.deadline_seconds, torch.distributed.group.WORLD)
+
+
+@cache
+def _rank_set(size: int, seconds: float, world: object) -> RankSet:
+    group, _ = torch.distributed.new_subgroups(size, timeout=timedelta(seconds=seconds))
+    return RankSet(size, torch.distributed.get_rank(group), group)
 
 
 def device_of(config: LearnerConfig) -> torch.device:
@@ -67,10 +74,13 @@ def deepspeed_settings(config: LearnerConfig, optimization: Optimization) -> dic
     is_half = dtype_of(config) == torch.bfloat16
     # Without ZeRO, DeepSpeed keeps no float32 weights and gradients beside bfloat16 ones.
     zero: dict[str, Any] = {"stage": max(config.zero_stage, int(is_half))}
+    zero["overlap_comm"] = config.zero_stage >= 2  # Lower stages reduce gradients only once the backward pass is over.
     if not config.gpus:  # The default buckets take gigabytes.
-        zero |= {"reduce_bucket_size": 1 << 24, "allgather_bucket_size": 1 << 24, "overlap_comm": False}
-    elif config.zero_stage == 3:
-        zero["overlap_comm"] = False  # DeepSpeed allows it with caller-managed accumulation in stage 2 only.
+        zero |= {"reduce_bucket_size": 1 << 24, "allgather_bucket_size": 1 << 24}
+    if config.gather_ranks is not None:
+        zero["zero_hpz_partition_size"] = config.gather_ranks
+    if config.mlp_tile_tokens is not None:  # An MLP's weights are then gathered once, however many tiles a rank has.
+        zero["leaf_module"] = {"name_suffixes": [MLP]}
     if config.offload != "none":
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": bool(config.gpus)}
     if config.offload == "all":
@@ -88,13 +98,52 @@ def deepspeed_settings(config: LearnerConfig, optimization: Optimization) -> dic
     }
 
 
+def allow_sharded_loading() -> None:
+    """Must come before each model is loaded. With `gather_ranks`, DeepSpeed would refuse to load a second one."""
+    from deepspeed.utils import groups
+
+    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
+
+
+def expert_group_of(parameter: torch.nn.Parameter) -> dict[str, Any]:
+    """Tells DeepSpeed if a parameter is a slice of the experts, and returns what its optimizer group must say."""
+    if (ranks := getattr(parameter, "expert_ranks", None)) is None:
+        return {}
+    from deepspeed.utils import groups
+
+    groups._create_expert_and_data_parallel(ranks.size)
+    vars(parameter).update(allreduce=False, group_name=f"ep_size_{ranks.size}")
+    return {"moe": True, "name": f"ep_size_{ranks.size}"}
+
+
 def start_engine(networks: torch.nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> Any:
     import deepspeed
 
+    if any(group.get("moe") for group in optimizer.param_groups):
+        networks.add_module("expert_marker", _expert_marker())
     engine, *_ = deepspeed.initialize(model=networks, optimizer=optimizer, config=settings)
+    engine.has_moe_layers = False  # Its checkpoints of experts are for its own layers. ZeRO's shards hold ours.
     if not engine.zero_optimization():
         engine.enable_backward_allreduce = False  # `apply_gradients` does it, as it needs the sum before the step.
     return engine
+
+
+def _expert_marker() -> torch.nn.Module:
+    """An empty layer. ZeRO reduces an expert's gradient among only its copies if it finds a layer of this class."""
+    from deepspeed.moe.layer import MoE
+
+    marker: torch.nn.Module = MoE.__new__(MoE)
+    torch.nn.Module.__init__(marker)
+    vars(marker).update(num_experts=0, set_deepspeed_parallelism=lambda *_: None)
+    return marker
+
+
+def load_checkpoint(engine: Any, folder: str, tag: str) -> dict[str, Any] | None:
+    """Loads the weights and the optimizer. Returns our own part of the state, or None if there is no checkpoint."""
+    path, saved = engine.load_checkpoint(folder, tag, load_module_strict=False)
+    if path is not None and hasattr(engine.module, "expert_marker"):
+        engine.optimizer.update_lp_params()  # A rank's experts are only in ZeRO's float32 shards.
+    return None if path is None else dict(saved)
 
 
 def apply_gradients(engine: Any) -> float | None:

@@ -1,7 +1,7 @@
 """Puts Liger's fused kernels into a model: RMSNorm, SwiGLU and rotary embeddings.
 
-Liger's own patches change classes for the whole process and cannot be undone, so these change one network only. Its
-fused loss is not used, because `head.py` already avoids the logits and gives the per-token values that RL needs.
+Liger's own patches change classes for the whole process and cannot be undone, so these change one network only. The
+output head has fused kernels of its own, in `head.py`.
 """
 
 import sys

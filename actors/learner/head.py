@@ -1,6 +1,8 @@
 """Log-probabilities of chosen tokens, from one slice of the vocabulary at a time. The full logits never exist."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,32 +13,63 @@ _MIN_WIDTH = 512
 
 
 class ChunkedHead(nn.Module):
-    """An output head that shares the model's own weight. It is a module so that ZeRO-3 gathers that once a pass."""
+    """An output head that shares the model's own weight. It is a module so that ZeRO-3 gathers that once a pass.
 
-    def __init__(self, weight: nn.Parameter) -> None:
+    If it `is_fused`, torch's compiler joins the softmax's operations, which would each read and write the logits.
+    """
+
+    def __init__(self, weight: nn.Parameter, is_fused: bool = False) -> None:
         super().__init__()
         self.weight = weight
+        self._softmax = _fused_softmax() if is_fused else _Softmax(_log_sums, _logit_gradients)
 
     def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """For each target, its float32 log-probability after `hidden[row]`."""
-        logprobs: Tensor = _Logprobs.apply(hidden, self.weight, rows, targets, temperature)  # type: ignore[no-untyped-call]
+        logprobs: Tensor = _Logprobs.apply(hidden, self.weight, rows, targets, temperature, self._softmax)  # type: ignore[no-untyped-call]
         return logprobs
 
 
+@dataclass(frozen=True)
+class _Softmax:
+    """The work on a slice of the logits, forward and backward."""
+
+    log_sums: Callable[..., Tensor]
+    gradients: Callable[..., Tensor]
+
+
+@cache
+def _fused_softmax() -> _Softmax:
+    compiler = torch.compile(dynamic=True, options={"compile_threads": 1})
+    return _Softmax(compiler(_log_sums), compiler(_logit_gradients))
+
+
+def _log_sums(logits: Tensor, temperature: float) -> Tensor:
+    return (logits.float() / temperature).logsumexp(1)
+
+
+def _logit_gradients(
+    logits: Tensor, temperature: float, lse: Tensor, by_row: Tensor, indices: Tensor, by_target: Tensor
+) -> Tensor:
+    gradients = (logits.float() / temperature).sub_(lse[:, None]).exp_().mul_(-by_row[:, None])
+    gradients.view(-1).index_add_(0, indices, by_target)
+    return gradients.to(logits.dtype)
+
+
 class _Logprobs(torch.autograd.Function):
-    """A fused output head and log-softmax. The backward pass computes each slice of the logits again."""
+    """The output head and the log-softmax together. The backward pass computes each slice of the logits again."""
 
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
-        hidden, weight, rows, targets, context.temperature = arguments
-        chosen, lses = torch.zeros_like(targets, dtype=torch.float32), []
-        for part, logits in _slices(hidden, weight, context.temperature):
+        hidden, weight, rows, targets, context.temperature, context.softmax = arguments
+        chosen, lses = torch.zeros_like(targets, dtype=hidden.dtype), []
+        for part, logits in _slices(hidden, weight):
             indices, is_here = _locate(part, rows, targets)
             chosen = torch.where(is_here, logits.view(-1)[indices], chosen)
-            lses.append(logits.logsumexp(1))
+            lses.append(context.softmax.log_sums(logits, context.temperature))
         lse = torch.stack(lses).logsumexp(0)
         context.save_for_backward(hidden, weight, rows, targets, lse)
-        return chosen - lse[rows]
+        logprobs: Tensor = chosen.float() / context.temperature - lse[rows]
+        return logprobs
 
     @staticmethod
     def backward(context: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
@@ -45,22 +78,20 @@ class _Logprobs(torch.autograd.Function):
         by_row = torch.zeros_like(lse).index_add_(0, rows, by_target)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if context.needs_input_grad[1] else None
-        for part, logits in _slices(hidden, weight, context.temperature):
+        for part, logits in _slices(hidden, weight):
             indices, is_here = _locate(part, rows, targets)
-            grad_logits = logits.sub_(lse[:, None]).exp_().mul_(-by_row[:, None])
-            grad_logits.view(-1).index_add_(0, indices, by_target * is_here)
-            grad_logits = grad_logits.to(weight.dtype)
-            grad_hidden += grad_logits @ weight[part]
+            grads = context.softmax.gradients(logits, context.temperature, lse, by_row, indices, by_target * is_here)
+            grad_hidden += grads @ weight[part]
             if grad_weight is not None:
-                torch.mm(grad_logits.T, hidden, out=grad_weight[part])
-        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None
+                torch.mm(grads.T, hidden, out=grad_weight[part])
+        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None
 
 
-def _slices(hidden: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
+def _slices(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
     width = max((_GPU_ELEMENTS if hidden.is_cuda else _CPU_ELEMENTS) // len(hidden) // _MIN_WIDTH, 1) * _MIN_WIDTH
     for start in range(0, len(weight), width):
         part = slice(start, min(start + width, len(weight)))
-        yield part, (hidden @ weight[part].T).float().div_(temperature)
+        yield part, hidden @ weight[part].T
 
 
 def _locate(part: slice, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

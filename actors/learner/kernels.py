@@ -3,15 +3,19 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from importlib import import_module
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import activate_flash_attention_impl, current_flash_attention_impl, restore_flash_attention_impl
 
 from repairgym.actors.attention.tree import AttentionSpec, TreeAttention
 from repairgym.actors.learner.config import LearnerConfig
 from repairgym.actors.learner.fused import use_fused_kernels
+from repairgym.actors.learner.head import ChunkedHead
 from repairgym.actors.trees import grow_tree
 
 _TOLERANCE = 0.05
@@ -24,6 +28,8 @@ class Kernels:
 
     flash_attention: bool = False
     fused: bool = False
+    """Liger's norms, gates and rotary embeddings."""
+    fused_head: bool = False
     notes: tuple[str, ...] = ()
     """Messages that tell the user which kernel is not used, and why."""
 
@@ -46,14 +52,38 @@ def choose_kernels(config: LearnerConfig, model_config: Any, device: torch.devic
         notes.append(f"{name} failed its check, so {fallback}. The cause: {cause}")
         return False
 
-    wants_flash = config.flash_attention and config.share_prefixes and dtype == torch.bfloat16
-    flash = wants_flash and passes(
-        "FlashAttention", "attention runs in slower blocks", lambda: _flash_error(model_config, spec, device, dtype)
-    )
+    def flash_error() -> float:
+        return _flash_error(model_config, spec, device, dtype)
+
+    def flash_3_error() -> float:
+        activate_flash_attention_impl("FA3")
+        return flash_error()
+
+    flash = False
+    if config.flash_attention and config.share_prefixes and dtype == torch.bfloat16:
+        flash = has_flash_attention_3() and passes("FlashAttention 3", "version 2 is used", flash_3_error)
+        if not flash:
+            if current_flash_attention_impl() is not None:
+                restore_flash_attention_impl()
+            flash = passes("FlashAttention", "attention runs in slower blocks", flash_error)
     fused = config.fused_kernels and passes(
         "Liger", "the model's own slower layers are used", lambda: _fused_error(model_config, device, dtype)
     )
-    return Kernels(flash, fused, tuple(notes))
+    wants_fused_head = config.fused_kernels and config.share_prefixes
+    fused_head = wants_fused_head and passes("The fused head", "it runs unfused", lambda: _head_error(device, dtype))
+    if spec.conv_width is not None and device.type == "cuda":
+        passes("flash-linear-attention", "linear attention is many times slower", _find_linear_attention)
+    return Kernels(flash, fused, fused_head, tuple(notes))
+
+
+def has_flash_attention_3() -> bool:
+    return find_spec("flash_attn_interface") is not None
+
+
+def _find_linear_attention() -> float:
+    """Raises if transformers could not import the kernel, in which case it silently takes a plain version."""
+    import_module("fla.ops.gated_delta_rule")
+    return 0.0
 
 
 def _flash_error(config: Any, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> float:
@@ -92,6 +122,15 @@ def _fused_error(config: Any, device: torch.device, dtype: torch.dtype) -> float
     outputs = [network.base_model(tokens, use_cache=False).last_hidden_state for network in (fast, plain)]
     weights = [list(network.base_model.parameters()) for network in (fast, plain)]
     return _relative_error(outputs[0], weights[0], outputs[1], weights[1], together=True)
+
+
+def _head_error(device: torch.device, dtype: torch.dtype) -> float:
+    """The fused head's error on a small vocabulary, with several targets after some of the rows."""
+    hidden = torch.randn(24, 32, device=device, dtype=dtype, requires_grad=True)
+    weight = torch.nn.Parameter(torch.randn(300, 32, device=device, dtype=dtype) / 4)
+    rows, targets = torch.randint(24, (40,), device=device), torch.randint(300, (40,), device=device)
+    fast, plain = (ChunkedHead(weight, is_fused)(hidden, rows, targets, 0.7) for is_fused in (True, False))
+    return _relative_error(fast, [hidden, weight], plain, [hidden, weight])
 
 
 def _relative_error(

@@ -5,8 +5,9 @@ import gc
 import logging
 import math
 import shutil
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -24,9 +25,11 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from repairgym.actors.chunks import Adapter, Chunk, array_of
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.learner import distributed
+from repairgym.actors.learner.checkpoints import local_checkpoint
 from repairgym.actors.learner.comparisons import Dpo, Ranking
 from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig
 from repairgym.actors.learner.kernels import Kernels, choose_kernels
+from repairgym.actors.learner.layout import check_layout
 from repairgym.actors.learner.losses import lr_share
 from repairgym.actors.learner.networks import OUTPUTS, Networks
 from repairgym.actors.learner.objective import Columns, Objective, Step, concat_rows, split_rows
@@ -34,8 +37,9 @@ from repairgym.actors.learner.packing import Row, collate
 from repairgym.actors.learner.passes import Passes
 from repairgym.actors.learner.policy_gradient import Grpo, Ppo
 from repairgym.actors.learner.saving import save_adapter, save_policy
+from repairgym.actors.learner.shares import Part
 from repairgym.actors.learner.weights import Weight, plan_chunks, policy_weights
-from repairgym.common import cache_folder, copy_folder, is_remote, local_copy, writable
+from repairgym.common import cache_folder, is_remote, local_copy, writable
 from repairgym.common.errors import InfrastructureError, InputError, as_input_error
 from repairgym.envs import Turn
 from repairgym.rewards import HEAD_FILE
@@ -49,8 +53,15 @@ _NOT_SHARED = "This model cannot share a prompt between samples exactly, so each
 class Learner:
     """Trains a model. Every method is collective: all ranks call it, in the same order."""
 
-    def __init__(self, config: LearnerConfig, rank: int, address: tuple[str, int], listener: socket | None) -> None:
-        self._config, self._rank = config, rank
+    def __init__(
+        self,
+        config: LearnerConfig,
+        rank: int,
+        address: tuple[str, int],
+        listener: socket | None,
+        context_tokens: int | None = None,
+    ) -> None:
+        self._config, self._rank, self._context_tokens = config, rank, context_tokens
         self._engine: Any = None
         self._networks: Networks
         self._optimizer: torch.optim.Optimizer
@@ -61,6 +72,7 @@ class Learner:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of optional kernels.
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # That is so in the reference pass.
         distributed.join(config, rank, address, listener)
 
     def begin(self, model: str, objective: ObjectiveConfig, seed: int) -> list[str]:
@@ -75,10 +87,11 @@ class Learner:
         self._num_stages += 1
         config, settings = self._config, distributed.deepspeed_settings(self._config, objective)
         with as_input_error(f"cannot load the model {model}", OSError, ValueError):
+            check_layout(config, self._model_config())
             kernels = self._choose_kernels()
             self._sharded_loading = HfDeepSpeedConfig(settings)  # While it lives, ZeRO-3 models are loaded in shards.
             torch.manual_seed(seed)
-            self._networks = Networks(self._model, config, self._objective.needs, kernels)
+            self._networks = Networks(self._model, config, self._objective.needs, kernels, self._context_tokens)
             if getattr(objective, "keep_head", False):
                 assert self._networks.value_head is not None
                 self._networks.value_head.load_state_dict(load_file(Path(self._model, HEAD_FILE)))
@@ -92,24 +105,32 @@ class Learner:
         if not config.gpus:
             return Kernels()
         unset_hf_deepspeed_config()  # The check's own small model must not be sharded.
-        model_config = transformers.AutoConfig.from_pretrained(self._model).get_text_config()
-        return choose_kernels(config, model_config, distributed.device_of(config), distributed.dtype_of(config))
+        return choose_kernels(config, self._model_config(), distributed.device_of(config), distributed.dtype_of(config))
 
-    def step(self, updates: list[list[int]], *groups: Experience) -> dict[str, float]:
-        """Trains on this rank's groups, in the updates that `plan_shares` gave it. The metrics cover all ranks."""
-        objective, plan, by_group = self._objective, self._optimization, _rows(groups)
+    def _model_config(self) -> Any:
+        return transformers.AutoConfig.from_pretrained(self._model).get_text_config()
+
+    def step(
+        self, updates: list[list[int]], *groups: Experience, parts: Mapping[int, Part] | None = None
+    ) -> dict[str, float]:
+        """Trains on this rank's groups, as its `Share` says. The metrics cover all ranks."""
+        objective, plan, whole_groups, parts = self._objective, self._optimization, _rows(groups), parts or {}
+        by_group = [
+            [rows[n] for n in parts[at].episodes] if at in parts else rows for at, rows in enumerate(whole_groups)
+        ]
         whole, is_one_update = self._passes(by_group), len(updates) == 1
         if not whole.size.num_tokens:  # Every episode is masked.
             self.version += 1
             return {"groups_trained": 0}
         evaluate = partial(whole.evaluate, keep_last=is_one_update)
-        collective = (evaluate, distributed.sum_over_ranks, self._logprobs_of)
-        step = Step(by_group, whole.size.num_tokens, self.version, is_one_update, *collective)
+        collective = (evaluate, whole.all_sum, self._logprobs_of)
+        step = Step(by_group, whole_groups, parts, whole.size.num_tokens, self.version, is_one_update, *collective)
         targets = objective.prepare(step)
         share = lr_share(self.version, plan.steps, plan.warmup_steps, plan.final_lr_share)
         for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
             group["lr"] = share * peak * (self.version >= group.get("first_step", 0))
-        totals: dict[str, float] = defaultdict(float, step.all_sum({"groups_trained": len(groups)}))
+        num_groups = len(groups) - sum(0 not in part.episodes for part in parts.values())  # Each counts on one rank.
+        totals: dict[str, float] = defaultdict(float, step.all_sum({"groups_trained": num_groups}))
         is_split = any(distributed.from_all_ranks(len(updates[0]) < len(groups)))
         for number, chosen in enumerate(updates):
             passes = self._passes([by_group[at] for at in chosen]) if is_split else whole
@@ -183,13 +204,10 @@ class Learner:
             self._engine.save_checkpoint(str(folder), _TAG, state, save_latest=False, exclude_frozen_parameters=True)
 
     def load_checkpoint(self, location: str) -> None:
-        path, saved = self._engine.load_checkpoint(local_copy(location), _TAG, load_module_strict=False)
-        if path is None:
-            raise InputError(f"the checkpoint in {location} cannot be read")
+        with local_checkpoint(location, self._rank) as folder:
+            if (saved := distributed.load_checkpoint(self._engine, folder, _TAG)) is None:
+                raise InputError(f"the checkpoint in {location} cannot be read")
         self.version, self._objective.state = saved["repairgym"]["version"], saved["repairgym"]["objective"]
-        if is_remote(location):
-            torch.distributed.barrier()  # The ranks of a node share its copy.
-            shutil.rmtree(copy_folder(location), ignore_errors=True)
 
     def save_model(self, location: str) -> None:
         """Saves the policy in Hugging Face's format, with its tokenizer."""
@@ -237,16 +255,15 @@ def _rows(groups: Sequence[Experience]) -> list[list[Row]]:
 def _make_optimizer(networks: Networks, config: ObjectiveConfig) -> torch.optim.Optimizer:
     critic_lr = getattr(config, "critic_lr", None) or getattr(config, "head_lr", None) or config.lr
     warmup = getattr(config, "critic_warmup_steps", 0)
-    groups: dict[tuple[float, float, int], list[torch.Tensor]] = defaultdict(list)
+    groups: dict[tuple[tuple[str, Any], ...], list[torch.Tensor]] = defaultdict(list)
     for name, parameter in networks.named_parameters():
+        experts = distributed.expert_group_of(parameter)
         if parameter.requires_grad:
             is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
             lr, first_step = (config.lr, warmup) if name.startswith("policy.") else (critic_lr, 0)
-            groups[lr, config.weight_decay * is_matrix, first_step].append(parameter)
-    settings = [
-        {"params": members, "lr": lr, "weight_decay": decay, "first_step": first_step}
-        for (lr, decay, first_step), members in groups.items()
-    ]
+            own = {"lr": lr, "weight_decay": config.weight_decay * is_matrix, "first_step": first_step, **experts}
+            groups[tuple(own.items())].append(parameter)
+    settings = [{"params": members, **dict(own)} for own, members in groups.items()]
     if config.optimizer == "sgd":
         return torch.optim.SGD(settings)
     return torch.optim.AdamW(settings, betas=(0.9, 0.95), fused=True)

@@ -17,6 +17,7 @@ from torch import Tensor
 from repairgym.actors.learner import losses
 from repairgym.actors.learner.networks import Needs, Output
 from repairgym.actors.learner.packing import Row
+from repairgym.actors.learner.shares import Part
 
 Columns = dict[str, Tensor]
 """Named tensors with one value for each action token of some rows."""
@@ -28,6 +29,10 @@ class Step:
     """One rank's view of a training step. Its functions are collective calls."""
 
     groups: Sequence[Sequence[Row]]
+    """The rows of each group that this rank trains on."""
+    whole_groups: Sequence[Sequence[Row]]
+    """The same groups, with the rows that other ranks train on. Those have no columns here."""
+    parts: Mapping[int, Part]
     num_tokens: int
     """The action tokens of all ranks."""
     policy_version: int
@@ -43,6 +48,11 @@ class Step:
     @property
     def rows(self) -> list[Row]:
         return [row for group in self.groups for row in group]
+
+    def sum_by_group(self, own: Sequence[float]) -> list[float]:
+        """Given a sum over this rank's rows of each group, returns each whole group's."""
+        totals = self.all_sum({str(part.group): own[at] for at, part in self.parts.items()})
+        return [totals[str(self.parts[at].group)] if at in self.parts else each for at, each in enumerate(own)]
 
 
 @dataclass(frozen=True)

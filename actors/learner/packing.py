@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from repairgym.actors.attention.sequence_parallel import TokenSplit
 from repairgym.actors.attention.tree import AttentionSpec, TreeAttention
 from repairgym.actors.experience import Trajectory
 from repairgym.actors.trees import common_length, grow_tree
@@ -32,14 +33,25 @@ class Row:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The inputs of one forward pass, on the device."""
+    """This rank's inputs of one forward pass, on the device. Under sequence parallelism they are a part of a tree."""
 
     input_ids: Tensor  # [tokens] of a tree, or [rows, length]
     outputs: Tensor  # [outputs]: the flat positions that predict an action token
     output_of_token: Tensor  # [action tokens]: an index into `outputs`
     targets: Tensor  # [action tokens]
+    places: Tensor  # [action tokens]: where each is among those of the whole micro-batch
+    num_tokens: int
+    """The input tokens of the whole micro-batch."""
+    num_actions: int
+    """The action tokens of the whole micro-batch."""
     positions: Tensor | None = None  # [tokens] of a tree
     attend: TreeAttention | None = None
+
+    def of_all_actions(self, own: Tensor) -> Tensor:
+        """Given a value for each of this rank's action tokens, returns those of the whole micro-batch."""
+        if self.attend is None or self.attend.split.ranks.size == 1:
+            return own
+        return self.attend.split.ranks.add_up(own.new_zeros(self.num_actions).index_copy(0, self.places, own))
 
 
 def divide(rows: Sequence[Row], budget: int, as_trees: bool) -> list[list[Row]]:
@@ -58,22 +70,26 @@ def divide(rows: Sequence[Row], budget: int, as_trees: bool) -> list[list[Row]]:
 def collate(rows: Sequence[Row], attention: AttentionSpec | None, device: torch.device) -> MicroBatch:
     """Builds one prefix tree or, without `attention`, padded rows. With no rows it has one token and no target."""
     sequences = [(*row.prompt_ids.tolist(), *row.trajectory.token_ids[:-1].tolist()) for row in rows] or [(0,)]
+    tensor = partial(torch.tensor, dtype=torch.long, device=device)
     positions = attend = None
     if attention is not None:
         tree = grow_tree(sequences)
-        input_ids, paths = tree.tokens, tree.paths
-        positions, attend = torch.tensor(tree.positions, device=device), TreeAttention(tree, device, attention)
+        attend = TreeAttention(tree, device, attention)
+        split, paths = attend.split, tree.paths
+        input_ids, positions = split.own_tokens(tree.tokens), tensor(split.own_tokens(tree.positions))
     else:
         length = max(map(len, sequences))
         input_ids = np.array([ids + (0,) * (length - len(ids)) for ids in sequences])
+        split = TokenSplit(input_ids.size)
         paths = [number * length + np.arange(len(ids)) for number, ids in enumerate(sequences)]
+    nothing = [np.empty(0, np.int64)]
     nodes = [path[len(row.prompt_ids) - 1 :][row.trajectory.is_action] for row, path in zip(rows, paths, strict=False)]
-    outputs, output_of_token = np.unique(np.concatenate(nodes or paths), return_inverse=True)
-    actions = [row.trajectory.token_ids[row.trajectory.is_action] for row in rows]
-    targets = np.concatenate(actions or [np.empty(0, np.int32)])
-    tensor = partial(torch.tensor, dtype=torch.long, device=device)
-    predictions = tensor(outputs), tensor(output_of_token[: len(targets)]), tensor(targets)
-    return MicroBatch(tensor(input_ids), *predictions, positions, attend)
+    targets = np.concatenate([row.trajectory.token_ids[row.trajectory.is_action] for row in rows] or nothing)
+    places, own_nodes = split.find(np.concatenate(nodes or nothing))
+    outputs, output_of_token = np.unique(own_nodes, return_inverse=True)
+    # A rank that predicts nothing still runs the head on one token, so that all ranks' passes are alike.
+    own = tensor(outputs if len(outputs) else [0]), tensor(output_of_token), tensor(targets[places]), tensor(places)
+    return MicroBatch(tensor(input_ids), *own, split.num_tokens, len(targets), positions, attend)
 
 
 @dataclass

@@ -5,14 +5,14 @@ because nothing is copied to or from the host within such a window.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
 
 from repairgym.actors.attention.tree import AttentionSpec
-from repairgym.actors.learner.distributed import from_all_ranks, sum_over_ranks
+from repairgym.actors.learner.distributed import from_all_ranks
 from repairgym.actors.learner.networks import Output
 from repairgym.actors.learner.objective import Columns, Objective, Targets, UpdateSize, concat_rows
 from repairgym.actors.learner.packing import MicroBatch, Row, collate, divide
@@ -27,9 +27,10 @@ class Passes:
         self, engine: Any, objective: Objective, rows: Sequence[Row], budget: int, attention: AttentionSpec | None
     ) -> None:
         self._engine, self._objective, self._attention = engine, objective, attention
-        batches = divide(rows, budget, attention is not None)
+        self._set_size = 1 if attention is None else attention.ranks.size
+        batches = divide(rows, budget * self._set_size, attention is not None)
         own = len(batches), len(rows), sum(row.trajectory.num_actions for row in rows)
-        batch_counts, row_counts, token_counts = zip(*from_all_ranks(own), strict=True)
+        batch_counts, row_counts, token_counts = zip(*from_all_ranks(own)[:: self._set_size], strict=True)
         batches = [[] for _ in range(max(batch_counts) - len(batches))] + batches
         self._windows = [batches[start : start + _WINDOW] for start in range(0, len(batches), _WINDOW)]
         self.size = UpdateSize(sum(row_counts), sum(token_counts))
@@ -55,7 +56,7 @@ class Passes:
         statistics: dict[str, Any] = defaultdict(float)
         for window in reversed(self._windows):
             batches, columns = self._collate(window), concat_rows(list(chain(*window)), targets.of_row)
-            sizes = [len(batch.targets) for batch in batches]
+            sizes = [batch.num_actions for batch in batches]
             split = {name: values.to(self._engine.device).split(sizes) for name, values in columns.items()}
             for number, batch in reversed(list(enumerate(batches))):
                 outputs, self._kept = self._kept or self._forward(batch, targets.reads), None
@@ -65,11 +66,16 @@ class Passes:
                 own = {name: parts[number] for name, parts in split.items()}
                 self._backward(terms := self._objective.losses(outputs, own, self.size))
                 measured = self._objective.statistics(outputs | own) if measure else {}
-                statistics["learner_tokens"] += batch.input_ids.numel()
+                statistics["learner_tokens"] += batch.num_tokens
                 for totals, new in ((losses, terms), (statistics, measured)):
                     for name, value in new.items():
                         totals[name] += value.detach()
-        return sum_over_ranks(losses), sum_over_ranks(statistics)
+        return self.all_sum(losses), self.all_sum(statistics)
+
+    def all_sum(self, own: Mapping[str, Any]) -> dict[str, float]:
+        """Sums named numbers over the ranks, which may lack some names. Ranks that share their rows count once."""
+        each = from_all_ranks({name: float(value) for name, value in own.items()})[:: self._set_size]
+        return {name: sum(other.get(name, 0.0) for other in each) for numbers in each for name in numbers}
 
     def _collate(self, window: list[list[Row]]) -> list[MicroBatch]:
         if self._collated[0] is not window:

@@ -163,7 +163,7 @@ class Ppo(_PolicyGradient):
         sums = [sum(_with_bonus(row).sum() for row in group) for group in step.groups]
         overall = step.all_sum({"sum": sum(sums)})["sum"] / step.num_tokens
         means: dict[Row, float] = {}
-        for group, own in zip(step.groups, sums, strict=True):
+        for group, own in zip(step.whole_groups, step.sum_by_group(sums), strict=True):
             means |= dict.fromkeys(group, own / sum(lengths_of(group)) if self._config.center == "group" else overall)
         squares = step.all_sum({"sum": sum(np.square(_with_bonus(row) - means[row]).sum() for row in step.rows)})["sum"]
         return means, math.sqrt(squares / step.num_tokens) + 1e-6
@@ -177,7 +177,7 @@ class Grpo(_PolicyGradient):
     def prepare(self, step: Step) -> Targets:
         advantages, bonus_scales, sums = dict[Row, float](), dict[Row, float](), new_sums()
         teaching = self._ask_teacher(step)
-        for group in step.groups:
+        for group in step.whole_groups:
             scores = torch.tensor([row.trajectory.rewards.sum() for row in group], dtype=torch.float64)
             bonuses = concat_rows(group, lambda row: {"bonuses": row.trajectory.bonuses.decode()})["bonuses"]
             advantages |= dict(

@@ -143,6 +143,8 @@ class Recipe(Record):
     """The model to train, as a Hugging Face name or a folder. Give this or `scratch`."""
     scratch: ScratchModel | None = None
     """The shape of a small model with random weights, which is trained in place of `model`."""
+    context_tokens: int | None = Field(default=None, ge=1)
+    """Extends the model's context to this many tokens by YaRN, if it is shorter. The trained model keeps that."""
     tasks: TasksConfig
     """The tasks to train and evaluate on."""
     env: EnvConfig = EnvConfig()

@@ -1,5 +1,7 @@
 """Both ways to attend over a prefix tree, against one dense mask."""
 
+import contextlib
+import sys
 from types import SimpleNamespace
 
 import flash_on_cpu
@@ -7,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention import _registry
 from transformers import AutoConfig
 
 from repairgym.actors.attention import flash
@@ -126,3 +129,39 @@ def test_a_flash_kernel_that_is_missing_or_aligns_its_mask_otherwise_is_left_out
         assert not kernels.flash_attention
         assert note.startswith("FlashAttention failed its check, so attention runs in slower blocks")
         assert cause in note
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_flash_attention_3_is_used_where_it_is_installed_and_right(is_right, monkeypatch):
+    def register():  # It stands in for torch's own, which needs a Hopper GPU.
+        active.append("FA3")
+        return SimpleNamespace(remove=active.clear)
+
+    def scores(query, *rest):
+        used.append(bool(active))
+        return right(query if is_right or not active else -query, *rest)
+
+    active, used, right = [], [], flash_on_cpu._scores
+    monkeypatch.setitem(_registry._FLASH_ATTENTION_IMPLS, "FA3", register)
+    monkeypatch.setattr(_registry, "_FLASH_ATTENTION_ACTIVE", None)
+    monkeypatch.setattr("repairgym.actors.learner.kernels.has_flash_attention_3", lambda: True)
+    monkeypatch.setattr(flash_on_cpu, "_scores", scores)
+    with flash_on_cpu.flash_on_cpu():
+        kernels = kernels_for("qwen3")
+    assert kernels.flash_attention
+    assert (used[0], used[-1], bool(active)) == (True, is_right, is_right)
+    assert [note.partition(",")[0] for note in kernels.notes] == (
+        [] if is_right else ["FlashAttention 3 failed its check"]
+    )
+
+
+def test_on_a_gpu_linear_attention_without_its_kernel_is_noted(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)
+    monkeypatch.setattr(torch.random, "fork_rng", contextlib.nullcontext)
+    config = LearnerConfig(flash_attention=False, fused_kernels=False)
+    notes = {
+        kind: choose_kernels(config, AutoConfig.for_model(kind), torch.device("cuda"), torch.bfloat16).notes
+        for kind in ("qwen3", "qwen3_5_text")
+    }
+    assert not notes["qwen3"]
+    assert notes["qwen3_5_text"][0].startswith("flash-linear-attention failed its check")

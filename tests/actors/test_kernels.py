@@ -11,6 +11,7 @@ from liger_on_cpu import fused_kernels_for, use_interpreter
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from repairgym.actors.learner import head
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig, SftConfig
 from repairgym.actors.learner.kernels import Kernels
 from repairgym.actors.learner.learner import Learner
@@ -57,12 +58,33 @@ def test_the_host_never_waits_between_the_micro_batches_of_a_window(objective, n
     assert counts[0] == counts[1] > 0
 
 
-def test_without_liger_the_models_own_layers_are_used_with_a_note(new_learner, tmp_path, monkeypatch):
+def test_without_liger_or_a_compiler_the_models_own_layers_are_used_with_a_note(new_learner, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "liger_kernel.transformers.functional", None)
+    monkeypatch.setattr(torch, "compile", lambda **_: 1 / 0)
+    monkeypatch.setattr(head, "_fused_softmax", head._fused_softmax.__wrapped__)
     kernels = fused_kernels_for("qwen3", tmp_path)
+    assert not kernels.fused_head
+    assert kernels.notes[1].startswith("The fused head failed its check")
     assert not kernels.fused
     assert kernels.notes[0].startswith("Liger failed its check, so the model's own slower layers are used")
     assert take_step(new_learner(str(tmp_path), SftConfig(steps=1)), *uneven_groups(tmp_path))["loss"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_fused_head_equals_a_plain_log_softmax(dtype, monkeypatch):
+    monkeypatch.setattr(head, "_CPU_ELEMENTS", 1)  # The vocabulary is then three slices.
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.randn(1300, 16, dtype=dtype) / 2)
+    for num_rows, temperature in [(30, 0.7), (11, 1.3)]:
+        hidden = torch.randn(num_rows, 16, dtype=dtype, requires_grad=True)
+        rows, targets = torch.randint(num_rows, (50,)), torch.randint(1300, (50,))
+        fused = head.ChunkedHead(weight, is_fused=True)(hidden, rows, targets, temperature)
+        plain = (hidden.double() @ weight.double().T / temperature).log_softmax(1)[rows, targets].float()
+        scales = torch.randn(50)
+        results = [(each, *torch.autograd.grad(each, (hidden, weight), scales)) for each in (fused, plain)]
+        for ours, theirs in zip(*results, strict=True):
+            assert (ours - theirs).norm() < (1e-5 if dtype == torch.float32 else 2e-2) * theirs.norm()
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +96,7 @@ def interpreted():
 @pytest.mark.vllm  # Triton and Liger are in vLLM's environment.
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3_moe", "qwen3_5", "gpt_oss"])
 def test_ligers_kernels_pass_the_check_at_start_up(architecture, interpreted, tmp_path):
-    assert interpreted(architecture, tmp_path) == Kernels(fused=True)
+    assert interpreted(architecture, tmp_path) == Kernels(fused=True, fused_head=True)
 
 
 @pytest.mark.vllm

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from repairgym.actors.attention.tree import AttentionSpec
 from repairgym.actors.experience import Experience, GroupSize, RunLengths, Trajectory
-from repairgym.actors.learner.config import GrpoConfig
+from repairgym.actors.learner.config import GrpoConfig, SftConfig
 from repairgym.actors.learner.packing import Row, collate, divide
 from repairgym.actors.learner.shares import plan_shares
 from repairgym.envs.policy import Turn
@@ -93,3 +93,40 @@ def test_ranks_get_like_shares_of_every_update(epochs, minibatches, slack):
     for update in range(epochs * minibatches):
         loads = [sum(sizes[share.groups[at]].num_tokens for at in share.updates[update]) for share in shares]
         assert max(loads) < slack * sum(loads) / 4
+
+
+def group_size(prompt_tokens, episode_tokens):
+    return GroupSize(prompt_tokens + sum(episode_tokens), episode_tokens=tuple(episode_tokens))
+
+
+def episodes_of(share, sizes):
+    for at, group in enumerate(share.groups):
+        own = share.parts[at].episodes if at in share.parts else range(len(sizes[group].episode_tokens))
+        yield from ((group, episode) for episode in own)
+
+
+def work_of(share, sizes):
+    prompts = sum(sizes[group].num_tokens - sum(sizes[group].episode_tokens) for group in share.groups)
+    return prompts + sum(sizes[group].episode_tokens[episode] for group, episode in episodes_of(share, sizes))
+
+
+group_sizes = st.builds(group_size, st.integers(1, 99), st.lists(st.integers(1, 999), min_size=1, max_size=8))
+
+
+@given(st.lists(group_sizes, min_size=1, max_size=9), st.integers(1, 8))
+def test_every_episode_goes_to_one_rank_and_dividing_groups_never_slows_the_step(sizes, num_ranks):
+    shares, whole = (
+        plan_shares(sizes, config, "seed", num_ranks) for config in (GrpoConfig(steps=1), SftConfig(steps=1))
+    )
+    everything = [(group, episode) for group, size in enumerate(sizes) for episode in range(len(size.episode_tokens))]
+    assert sorted(each for share in shares for each in episodes_of(share, sizes)) == everything
+    assert all(part.episodes for share in shares for part in share.parts.values())
+    assert not any(share.parts for share in whole)
+    assert max(work_of(share, sizes) for share in shares) <= max(work_of(share, sizes) for share in whole)
+
+
+@pytest.mark.parametrize("num_groups", [1, 2, 3, 9])
+def test_few_groups_of_long_episodes_keep_every_rank_busy(num_groups):
+    sizes = [group_size(1000, [60_000] * 8)] * num_groups
+    work = [work_of(share, sizes) for share in plan_shares(sizes, GrpoConfig(steps=1), "seed", 8)]
+    assert max(work) < 1.05 * min(work)

@@ -71,7 +71,10 @@ def test_two_ranks_with_a_share_each_equal_one_rank(stage, objective, configure,
         groups = [Replies(group.prompt_ids, group.samples[:2]) for group in groups if len(group.samples) > 1]
     one, two = new_learner(tiny_model, objective), configure(zero_stage=stage)
     two.begin(tiny_model, objective, 0)
-    assert take_step(two, *groups) == pytest.approx(take_step(one, *groups), abs=1e-4)
+    ours, theirs = take_step(two, *groups), take_step(one, *groups)
+    again = ours.pop("learner_tokens") - theirs.pop("learner_tokens")  # Both compute a divided group's prompt.
+    assert 0 <= again <= getattr(objective, "epochs", 1) * sum(len(group.prompt_ids) for group in groups)
+    assert ours == pytest.approx(theirs, abs=1e-4)
     torch.testing.assert_close(outputs_of(two, *groups), outputs_of(one, *groups), atol=5e-4, rtol=0)
 
 
