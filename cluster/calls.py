@@ -10,6 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import ray
 from ray.exceptions import ObjectLostError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from repairgym.cluster.errors import ActorLost, WorkLost
 
@@ -115,3 +116,11 @@ def fetch(ref: Ref[T]) -> T:
 
 
 _fetch_once = lru_cache(maxsize=2)(fetch)
+
+
+def ask_gpu_nodes(function: Callable[[], T], purpose: str) -> list[T]:
+    """Runs the function once on each node that has GPUs. It takes none of them."""
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
+    ask = ray.remote(num_cpus=0)(function)
+    refs = [ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote() for node in nodes]
+    return await_all(refs, 180, purpose)

@@ -17,12 +17,12 @@ from pathlib import Path
 import psutil
 
 from repairgym.cluster.errors import ClusterError, Refused
+from repairgym.cluster.limits import node_cores
 from repairgym.cluster.plan import SANDBOX
+from repairgym.cluster.processes import MARK, last_words, marked_processes, stop_processes
 from repairgym.cluster.session import check_reachable, node_variables
 
 _START_SECONDS, _STOP_SECONDS = 180, 20
-_MARK = "REPAIRGYM_NODE"
-"""Every process of a node inherits this variable, so they are found even if their parent was killed."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,7 @@ class Node:
     """The dashboard's URL, if this node is the head."""
 
     def processes(self) -> list[psutil.Process]:
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get(_MARK) == self.mark:
-                    found += [process, *process.children(recursive=True)]
-        return list(dict.fromkeys(found))
+        return marked_processes(self.mark)
 
 
 def started_nodes(records: Path) -> list[Node]:
@@ -66,7 +61,7 @@ def started_nodes(records: Path) -> list[Node]:
 def start_node(config: NodeConfig, records: Path) -> Node:
     """Starts a node that outlives this process. Without `host`, a head is on loopback, and no node can join it."""
     host, mark = config.host or "127.0.0.1", uuid.uuid4().hex
-    variables = {"RAY_USAGE_STATS_ENABLED": "0", **os.environ, **node_variables(), _MARK: mark}
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", **os.environ, **node_variables(), MARK: mark}
     variables.pop("RAY_ADDRESS", None)
     if config.storage is not None:
         variables["REPAIRGYM_STORAGE"] = config.storage
@@ -86,8 +81,10 @@ def start_node(config: NodeConfig, records: Path) -> Node:
             process = subprocess.Popen(_command(config, host), env=variables, start_new_session=True, **streams)  # type: ignore[call-overload]
         deadline = time.monotonic() + _START_SECONDS
         while "Ray runtime started" not in (logged := log.read_text(errors="replace")):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise ClusterError("Ray did not start. Its last words:\n" + "\n".join(logged.splitlines()[-8:]))
+            if process.poll() is not None:
+                raise ClusterError(f"Ray did not start. Its last words:\n{last_words(log.read_text(errors='replace'))}")
+            if time.monotonic() > deadline:
+                raise ClusterError(f"Ray did not start within {_START_SECONDS} s. It said:\n{last_words(logged)}")
             time.sleep(0.2)
     except BaseException:
         stop_node(node, records)
@@ -96,27 +93,13 @@ def start_node(config: NodeConfig, records: Path) -> Node:
 
 
 def stop_node(node: Node, records: Path) -> None:
-    processes = node.processes()
-    for stop, seconds in ((psutil.Process.terminate, _STOP_SECONDS), (psutil.Process.kill, 5)):
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                stop(process)
-        deadline = time.monotonic() + seconds
-        while (processes := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
-            time.sleep(0.1)
+    stop_processes(node.mark, _STOP_SECONDS)
     for path in records.glob(f"{node.mark}.*"):
         path.unlink()
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    return False
-
-
 def _command(config: NodeConfig, host: str) -> list[str]:
-    if (cpus := config.cpus) is None and config.sandbox:
-        cpus = max(len(os.sched_getaffinity(0)) - config.sandbox, 0)
+    cpus = max(node_cores() - config.sandbox, 0) if config.cpus is None else config.cpus
     options = {"node-ip-address": config.host, "num-cpus": cpus, "num-gpus": config.gpus}
     options["resources"] = json.dumps({SANDBOX: config.sandbox}) if config.sandbox else None
     if config.join is None:

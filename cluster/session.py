@@ -10,12 +10,14 @@ import socket
 import subprocess
 import sys
 import threading
+import uuid
 from collections.abc import Iterator
+from typing import Any
 from urllib.parse import urlsplit
 
 from repairgym.cluster.errors import ClusterError
+from repairgym.cluster.limits import node_cores, object_store_bytes
 
-_OBJECT_STORE_SHARE = 0.2
 # Ray asks the cloud metadata addresses which provider it is on, even with usage statistics off. A proxy with no
 # host makes those requests fail before they open a socket. Jobs and actors get the user's own settings back.
 _NO_PROBES = {"http_proxy": "http://", "no_proxy": "localhost,127.0.0.1", "grpc_proxy": ""}
@@ -52,8 +54,6 @@ def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bo
     # outward address in the place of 127.0.0.1, where a head on loopback never answers.
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    from unittest.mock import patch  # It brings in asyncio, which would slow every command's start.
-
     import ray
 
     if ray.is_initialized():
@@ -61,22 +61,52 @@ def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bo
         return
     options, on_terminate = {"logging_level": logging.ERROR, "log_to_driver": echo}, signal.getsignal(signal.SIGTERM)
     try:
-        if address is None:
-            store_bytes = int(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * _OBJECT_STORE_SHARE)
-            with patch.dict(os.environ, node_variables()), _outside_our_process_group():
-                context = ray.init("local", include_dashboard=dashboard, object_store_memory=store_bytes, **options)
-        else:
-            check_reachable(address)
-            with patch.dict(os.environ, _ONE_ATTEMPT | dict(os.environ)):
-                context = ray.init(address, **options)
-    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise ClusterError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from None
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_terminate)  # Ray's own prints a stack, and exits with 15.
+        context = _start(dashboard, options) if address is None else _join(address, options)
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray's own prints a stack, and exits with 15.
     try:
         yield context.dashboard_url and f"http://{context.dashboard_url}"
     finally:
         ray.shutdown(wait_for_processes=True)
+
+
+def _start(dashboard: bool, options: dict[str, Any]) -> Any:
+    """Starts Ray. If that fails or is interrupted, Ray leaves running what it had started, so we stop it."""
+    from unittest.mock import patch  # It brings in asyncio, which would slow every command's start.
+
+    import ray
+
+    from repairgym.cluster.processes import MARK, last_words, stop_processes
+
+    mark = uuid.uuid4().hex
+    try:
+        sizes = {"num_cpus": node_cores(), "object_store_memory": object_store_bytes()}
+        with patch.dict(os.environ, {**node_variables(), MARK: mark}), _outside_our_process_group():
+            return ray.init("local", include_dashboard=dashboard, **sizes, **options)
+    except BaseException as error:
+        stop_processes(mark, grace_seconds=0)
+        ray.shutdown()
+        if not isinstance(error, Exception):  # For a timeout, Ray raises a plain Exception.
+            raise
+        logs = os.path.join(ray._common.utils.get_default_ray_temp_dir(), "session_latest", "logs")
+        advice = f"Check that the machine has cores, memory and disk to spare. Ray's logs, if any, are in {logs}"
+        raise ClusterError(f"cannot start Ray: {last_words(str(error)) or repr(error)}\n{advice}") from None
+
+
+def _join(address: str, options: dict[str, Any]) -> Any:
+    from unittest.mock import patch
+
+    import ray
+
+    from repairgym.cluster.processes import last_words
+
+    try:
+        check_reachable(address)
+        with patch.dict(os.environ, _ONE_ATTEMPT | dict(os.environ)):
+            return ray.init(address, **options)
+    except Exception as error:
+        raise ClusterError(f"cannot join Ray at {address}: {last_words(str(error)) or repr(error)}") from None
 
 
 def _outside_our_process_group() -> contextlib.AbstractContextManager[object]:

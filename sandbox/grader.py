@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,6 +12,7 @@ from functools import lru_cache, partial
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from repairgym.common import InfrastructureError, InputError, as_input_error
+from repairgym.common.limits import usable_cores
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import ContainerError, ContainerSpec
@@ -57,7 +57,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
 
     def __init__(self, config: SandboxConfig | None = None) -> None:
         self._config = config or SandboxConfig()
-        num_slots = self._config.slots or len(os.sched_getaffinity(0))
+        num_slots = self._config.slots or usable_cores()
         self._slots = [Slot(self._config) for _ in range(num_slots)]
         self._free = list(self._slots)
         self._threads = ThreadPoolExecutor(num_slots, "slot")

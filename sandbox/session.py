@@ -1,7 +1,6 @@
 """Sessions: working copies that keep their files from one command to the next, for agents to work in."""
 
 import contextlib
-import os
 import posixpath
 import re
 import shlex
@@ -13,6 +12,7 @@ from dataclasses import dataclass, replace
 from pydantic import Field
 
 from repairgym.common import InputError
+from repairgym.common.limits import usable_cores
 from repairgym.common.schema import Record
 from repairgym.sandbox.command import ROOT, Command, Outcome
 from repairgym.sandbox.config import SandboxConfig
@@ -223,7 +223,7 @@ class Sessions:
 
     def __init__(self, config: SandboxConfig, environments: Environments, grader: Grader) -> None:
         self.environments, self.grader, self._config = environments, grader, config
-        num_cores = config.slots or len(os.sched_getaffinity(0))
+        num_cores = config.slots or usable_cores()
         self.cores = threading.Semaphore(num_cores)
         self._starters = ThreadPoolExecutor(num_cores, "session")  # bubblewrap ends with the thread that started it.
         self._lock, self._is_closed = threading.Lock(), False

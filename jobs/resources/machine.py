@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import dataclass, replace
 from importlib import metadata
 
-import psutil
+from repairgym.common.limits import usable_memory
 
 GIB = 1 << 30
 _USUAL_GPU_GIB = 80
@@ -64,23 +64,20 @@ def this_machine() -> Machine:
     count = len(installed_gpus())
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         count = min(count, sum(name not in ("", "-1") for name in visible.split(",")))
-    return Machine((count,), _usable_gpu() if count else None, psutil.virtual_memory().total)
+    return Machine((count,), _usable_gpu() if count else None, usable_memory())
 
 
 def ray_cluster() -> Machine:
     """Describes the cluster. Ray counts GPUs but does not know their memory, so each GPU node is asked."""
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from repairgym.cluster.calls import await_all
+    from repairgym.cluster.calls import ask_gpu_nodes
 
     nodes = [node for node in ray.nodes() if node["Alive"]]
     counts = {node["NodeID"]: int(count) for node in nodes if (count := node["Resources"].get("GPU"))}
-    ask = ray.remote(num_cpus=0)(_usable_gpu)
-    refs = [ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote() for node in counts]
-    gpus: list[Gpu] = list(filter(None, await_all(refs, 180, "the nodes to describe their GPUs")))
+    gpus: list[Gpu] = list(filter(None, ask_gpu_nodes(_usable_gpu, "the nodes to describe their GPUs")))
     smallest = min(gpus, key=lambda gpu: gpu.memory, default=None)
-    return Machine(tuple(counts.values()), smallest, psutil.virtual_memory().total if len(nodes) == 1 else None)
+    return Machine(tuple(counts.values()), smallest, usable_memory() if len(nodes) == 1 else None)
 
 
 def _usable_gpu() -> Gpu | None:
