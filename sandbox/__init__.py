@@ -6,5 +6,6 @@ from repairgym.sandbox.coverage import Coverage, CoveredTest, measure_coverage
 from repairgym.sandbox.environments import Environments, Prepared, environment_key
 from repairgym.sandbox.grader import LOOK_AHEAD, LocalGrader, Sandbox
 from repairgym.sandbox.program import Program, ProgramRun
+from repairgym.sandbox.rate_limits import RateLimited
 from repairgym.sandbox.requirements import Requirements
 from repairgym.sandbox.session import CommandResult, Session, SessionLimits, clipped

@@ -44,7 +44,7 @@ def bwrap_command(environment: ContainerSpec) -> list[str]:
         for setting in Path("/etc").glob(pattern):
             command += _read_only(setting)
     prefix = Path(sys.base_prefix).resolve()
-    for part in {PYTHON.parent, prefix / "lib"}:
+    for part in dict.fromkeys([PYTHON.parent, *python_folders(prefix)]):
         if not part.is_relative_to("/usr"):
             command += _read_only(part)
     # The host's Python packages are hidden, so that a verdict does not depend on what happens to be installed.
@@ -59,6 +59,14 @@ def bwrap_command(environment: ContainerSpec) -> list[str]:
     for mount in environment.mounts:
         command += _read_only(mount.source, mount.target)
     return [*command, "--remount-ro", "/var/tmp"]  # Last, because a mount may be inside it.
+
+
+def python_folders(prefix: Path) -> list[Path]:
+    """What a Python that is installed there needs to run and to build C extensions, but for its own program.
+
+    The prefix itself may be a home folder. conda's Python tells the compiler to use the linker in `compiler_compat`.
+    """
+    return [prefix / name for name in ("lib", "lib64", "include", "compiler_compat") if (prefix / name).is_dir()]
 
 
 def _read_only(source: Path, target: str | None = None) -> list[str]:

@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 from repairgym.common import InfrastructureError, InputError, as_input_error, cache_folder
 from repairgym.sandbox import preparation
+from repairgym.sandbox.bubblewrap import python_folders
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import PRISTINE, ContainerSpec, Mount
@@ -22,6 +23,7 @@ from repairgym.sandbox.disk_cache import Contents, DiskCache, Lease, folder_cont
 from repairgym.sandbox.log_parsers import parser_for
 from repairgym.sandbox.masking import revealing_files
 from repairgym.sandbox.preparation import ENV
+from repairgym.sandbox.rate_limits import RateLimited, RateLimits
 from repairgym.sandbox.tree import ChangedTree, Tree
 from repairgym.tasks import Changes, CommandTests, Git, HarborTests, PatchError, Repository, Task, read_whole_diff
 from repairgym.tasks.task import host_path
@@ -62,6 +64,7 @@ class Environments:
         self._in_use: WeakValueDictionary[Hashable, Prepared] = WeakValueDictionary()
         self._recent: deque[Prepared] = deque(maxlen=0 if config.disk_bytes else _NUM_RECENT)
         self._failures: dict[Hashable, list[str]] = {}
+        self._limits = RateLimits()
         self._locks: dict[Hashable, threading.Lock] = {}
         self._commit_of = lru_cache(maxsize=None)(resolve_commit)  # A branch may move while a run goes on.
 
@@ -95,6 +98,8 @@ class Environments:
                     prepared = self._in_use[key] = self._prepare(task)
                     self._recent.append(prepared)
                     failures.clear()
+                except RateLimited:
+                    raise
                 except (InputError, InfrastructureError, OSError) as error:
                     failures += [str(error)] * (_NUM_ATTEMPTS if isinstance(error, InputError) else 1)
         if prepared is None:
@@ -128,11 +133,12 @@ class Environments:
         from repairgym.sandbox.images import lease_built, lease_image
 
         if repository.dockerfile is not None:
-            leases = [lease_built(self.cache, dockerfile=host_path(repository.dockerfile))]
+            leases = [lease_built(self.cache, self._limits, dockerfile=host_path(repository.dockerfile))]
         else:
-            leases = [lease_image(str(task.image), self._config, self.cache)]
+            leases = [lease_image(str(task.image), self._config, self.cache, self._limits)]
         if repository.image_setup:
-            leases.append(lease_built(self.cache, base=str(leases[0].contents.image), script=repository.image_setup))
+            base = str(leases[0].contents.image)
+            leases.append(lease_built(self.cache, self._limits, base=base, script=repository.image_setup))
         return leases
 
     def _folders(self, repository: Repository, spec: ContainerSpec) -> tuple[Lease, Lease]:
@@ -239,7 +245,7 @@ def host_mounts(environment: ContainerSpec, repository: Repository) -> Container
         while python.is_symlink():
             python = python.parent / python.readlink()
             if not python.is_relative_to(venv) and not python.resolve().is_relative_to("/usr"):
-                paths += [part for part in (python.parent, python.parent.parent / "lib") if part.exists()]
+                paths += [python.parent, *python_folders(python.parent.parent)]
         environment = replace(environment, bin_folders=(str(venv / "bin"),))
     if missing := [path for path in paths if not path.exists()]:
         raise InputError(f"cannot mount {missing[0]}: there is no such file or folder")

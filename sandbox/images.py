@@ -23,14 +23,17 @@ from repairgym.sandbox.container import ContainerError
 from repairgym.sandbox.disk_cache import Contents, DiskCache, Lease, remove_folder
 from repairgym.sandbox.docker_engine import LABEL, engine
 from repairgym.sandbox.preparation import identify
+from repairgym.sandbox.rate_limits import RateLimits
 
 _RATE_LIMITED = re.compile(r"toomanyrequests|too many requests|status:? 429", re.IGNORECASE)
+_QUOTA_SPENT = re.compile(r"pull rate limit|data limit exceeded", re.IGNORECASE)
+"""How Docker Hub and Amazon's public registry refuse for hours or more, and not only during a burst."""
 _MISSING = re.compile(r"not found|manifest unknown|name unknown|does not exist|invalid reference", re.IGNORECASE)
 _REFUSED = re.compile(r"unauthorized|denied|no basic auth|authentication required", re.IGNORECASE)
 _LONGEST_PAUSE_SECONDS = 60
 
 
-def lease_image(name: str, config: SandboxConfig, cache: DiskCache) -> Lease:
+def lease_image(name: str, config: SandboxConfig, cache: DiskCache, limits: RateLimits) -> Lease:
     """Pulls the image unless the engine has it. One that was there already is the user's, and is never evicted."""
     identity = ("image", _engine_name(), name)
     with engine() as client:
@@ -41,13 +44,15 @@ def lease_image(name: str, config: SandboxConfig, cache: DiskCache) -> Lease:
 
     def fill(_: Path) -> Contents:
         with engine() as client:
-            image = _find(client, name) or _pull(client, name, config.mirrors, config.pull_seconds)
+            image = _find(client, name) or _pull(client, name, config, limits)
             return Contents("image", _layers(image) if owner else {}, name, owner, image_id=image.id)
 
     return cache.acquire(identity, fill, Contents("image", image=name, engine=owner))
 
 
-def lease_built(cache: DiskCache, *, dockerfile: Path | None = None, base: str = "", script: str = "") -> Lease:
+def lease_built(
+    cache: DiskCache, limits: RateLimits, *, dockerfile: Path | None = None, base: str = "", script: str = ""
+) -> Lease:
     """Builds an image from a Dockerfile, or else by running a script in the image `base`."""
     if dockerfile is None:
         text = f"FROM {base}\nUSER root\nRUN {json.dumps(['bash', '-ec', script])}\n"
@@ -67,6 +72,8 @@ def lease_built(cache: DiskCache, *, dockerfile: Path | None = None, base: str =
             try:
                 image = client.images.build(tag=name, rm=True, forcerm=True, **source)[0]  # type: ignore[arg-type]
             except BuildError as error:
+                if "toomanyrequests" in error.msg:
+                    raise limits.reached("a base image's registry", error.msg) from None
                 output = "".join(str(each.get("stream", "")) for each in error.build_log)
                 raise InfrastructureError(f"the image cannot be built: {error.msg}\n{output[-1000:]}".strip()) from None
             return Contents("built", _layers(image), name, _engine_name(), image_id=image.id)
@@ -89,9 +96,10 @@ def remove_image(contents: Contents) -> bool:
     return False
 
 
-def _pull(client: docker.DockerClient, name: str, mirrors: Mapping[str, str], seconds: float) -> Image:
-    source, pause, deadline = _mirrored(name, mirrors), 1.0, time.monotonic() + seconds
-    had_source = _find(client, source) is not None
+def _pull(client: docker.DockerClient, name: str, config: SandboxConfig, limits: RateLimits) -> Image:
+    source, pause, deadline = _mirrored(name, config.mirrors), 1.0, time.monotonic() + config.pull_seconds
+    registry, had_source = resolve_repository_name(source)[0], _find(client, source) is not None
+    limits.check(registry)
     while problem := _try_to_pull(client, source):
         if not _RATE_LIMITED.search(problem):
             if _REFUSED.search(problem):
@@ -99,10 +107,10 @@ def _pull(client: docker.DockerClient, name: str, mirrors: Mapping[str, str], se
             if _MISSING.search(problem):
                 raise InputError(f"there is no Docker image {source}: {problem}")
             raise InfrastructureError(f"cannot pull {source}: {problem}")
-        if time.monotonic() + pause > deadline:
-            remedy = "use `docker login` or a mirror"
-            raise InputError(f"the registry has refused {source} for {seconds:g} s, as too many requests; {remedy}")
+        if _QUOTA_SPENT.search(problem) or time.monotonic() + pause > deadline:
+            raise limits.reached(registry, problem)
         time.sleep(pause * random.uniform(0.5, 1))
+        limits.check(registry)
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
     image = client.images.get(source)
     if source != name:

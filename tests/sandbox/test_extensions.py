@@ -1,0 +1,36 @@
+"""C extensions build in the sandbox, wherever its Python is installed."""
+
+import pytest
+
+from repairgym.sandbox import preparation
+from repairgym.sandbox.command import ROOT
+from repairgym.sandbox.container import ContainerSpec
+from repairgym.sandbox.environments import host_mounts
+from repairgym.tasks import Repository
+
+MODULE = """#include <Python.h>
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "fast"};
+PyMODINIT_FUNC PyInit_fast(void) { return PyModule_Create(&module); }
+"""
+BUILD = """include=$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')
+gcc -shared -fPIC -I "$include" fast.c -o fast.so
+python3 -c 'import fast; open("built", "w").write(fast.__name__)'
+"""
+
+
+def test_an_extension_builds_against_our_python(tmp_path):
+    (tmp_path / "fast.c").write_text(MODULE)
+    preparation.run(BUILD, None, ContainerSpec(), {ROOT: tmp_path})
+    assert (tmp_path / "built").read_text() == "fast"
+
+
+@pytest.mark.parametrize("folder", ["include", "lib", "compiler_compat"])
+def test_a_virtual_environment_brings_what_its_python_builds_with_and_nothing_else_beside_it(tmp_path, folder):
+    for name in ("bin", folder, "private"):
+        (tmp_path / "prefix" / name).mkdir(parents=True)
+    (tmp_path / "prefix/bin/python").touch()
+    (tmp_path / "venv/bin").mkdir(parents=True)
+    (tmp_path / "venv/bin/python").symlink_to(tmp_path / "prefix/bin/python")
+    spec = host_mounts(ContainerSpec(), Repository(venv=str(tmp_path / "venv")))
+    preparation.run(f"ls {tmp_path}/prefix > seen", None, spec, {ROOT: tmp_path})
+    assert set((tmp_path / "seen").read_text().split()) == {"bin", folder}
