@@ -70,6 +70,9 @@ class Registry:
 
     def __init__(self, folder):
         self.refusals, self.private, self.pulls = Counter(), set(), Counter()
+        self.quota, self.refused, self.on_request = None, set(), lambda name: None
+        """`quota` is how many images it gives in all, before it refuses as Docker Hub does."""
+        self.given, self._counting = set(), threading.Lock()
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._inner = f"127.0.0.1:{free.getsockname()[1]}"
         settings = {"storage": {"filesystem": {"rootdirectory": str(folder)}}, "http": {"addr": self._inner}}
@@ -105,6 +108,14 @@ class Registry:
         self._process.terminate()
         self._process.wait()
 
+    def _is_within_quota(self, name):
+        with self._counting:
+            if self.quota is not None and name not in self.given and len(self.given) >= self.quota:
+                self.refused.add(name)
+                return False
+            self.given.add(name)
+            return True
+
     def _is_up(self):
         with contextlib.suppress(requests.ConnectionError):
             return self._http.get(f"http://{self._inner}/v2/").ok
@@ -126,6 +137,10 @@ class Registry:
                 if registry.refusals[name] > 0:
                     registry.refusals[name] -= 1
                     return self.refuse(429, "TOOMANYREQUESTS", {})
+                if "/manifests/" in self.path:
+                    registry.on_request(name)
+                    if not registry._is_within_quota(name):
+                        return self.refuse(429, "TOOMANYREQUESTS", {}, "You have reached your pull rate limit.")
                 registry.pulls[name] += self.command == "GET"
                 headers = {"Accept": ", ".join(self.headers.get_all("Accept") or ())}
                 answer = registry._http.request(self.command, f"http://{registry._inner}{self.path}", headers=headers)
@@ -133,8 +148,8 @@ class Registry:
 
             do_HEAD = do_GET
 
-            def refuse(self, status, code, headers):
-                body = json.dumps({"errors": [{"code": code, "message": code.lower()}]}).encode()
+            def refuse(self, status, code, headers, message=None):
+                body = json.dumps({"errors": [{"code": code, "message": message or code.lower()}]}).encode()
                 self.answer(status, {"Content-Type": "application/json", "Content-Length": len(body), **headers}, body)
 
             def answer(self, status, headers, body):

@@ -1,6 +1,9 @@
 """Gets tasks ready as they are needed: their environments on the nodes that test, and the code for their prompts."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from repairgym.cluster.errors import WorkDropped
@@ -9,24 +12,42 @@ from repairgym.envs import CountTokens, Env, EnvConfig, hides_the_repair
 from repairgym.envs.context import Retrieved, retrieve
 from repairgym.envs.suspects import locate
 from repairgym.jobs.console import progress, say
-from repairgym.sandbox import LocalGrader, Sandbox, environment_key
+from repairgym.sandbox import LocalGrader, RateLimited, Sandbox, environment_key
 from repairgym.tasks import Task
 
 _MAX_CHARS_PER_TOKEN = 12
 """No more code than this could fit in a prompt, so no more is sent to the driver."""
 _MAX_AHEAD = 128
+_LEAST_EVIDENCE, _NUM_LATEST = 50, 100
+"""A set is judged on no fewer tasks than the first, unless it is smaller. Training is judged on its latest tasks."""
+_NUM_CAUSES = 3
+
+
+@dataclass(frozen=True)
+class NeededSet:
+    """A set of tasks that a run cannot do without most of."""
+
+    name: str
+    size: int
 
 
 class Preparer:
     """Prepares one set of tasks. A task that cannot be prepared is reported once, and is then left out."""
 
-    def __init__(self, sandbox: Sandbox, env: Env | None = None, count_tokens: CountTokens | None = None) -> None:
-        """Without an `env`, only the environments are prepared."""
-        self._sandbox, self._env = sandbox, env
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        env: Env | None = None,
+        count_tokens: CountTokens | None = None,
+        needed: NeededSet | None = None,
+    ) -> None:
+        """Without an `env`, only the environments are prepared. It raises if most of a `needed` set is left out."""
+        self.sandbox, self._env, self._needed = sandbox, env, needed
+        self._latest: deque[str] = deque(maxlen=_NUM_LATEST)
         self._fits: Callable[[Task], bool] = (
             partial(env.fits, count_tokens=count_tokens) if env and count_tokens else bool
         )
-        self._started: dict[str, Callable[[], Retrieved | str | None]] = {}
+        self._started: dict[str, Callable[[], Retrieved | RateLimited | str | None]] = {}
         self.shown: dict[str, Task] = {}
         """The tasks whose code has been chosen, by id."""
         self.left_out: dict[str, str] = {}
@@ -37,6 +58,9 @@ class Preparer:
     def needs_code(self, task: Task) -> bool:
         return bool(self._env and self._env.shows_code) and task.repository is not None and task.context is None
 
+    def lacking_code(self, tasks: Sequence[Task]) -> list[Task]:
+        return [task for task in tasks if self.needs_code(self.shown.get(task.id, task))]
+
     def prefetch(self, tasks: Sequence[Task], num_in_use: int = 0) -> None:
         """Starts on as many of these tasks as the disk has room for, beside those that are in use."""
         for task in tasks[: self._count_fitting(tasks, lambda capacity: capacity - num_in_use)][:_MAX_AHEAD]:
@@ -44,7 +68,27 @@ class Preparer:
 
     def ready(self, tasks: Sequence[Task]) -> list[Task]:
         """Prepares tasks side by side, and returns those for which that succeeded."""
-        return list(filter(None, self._each(tasks)))
+        ready = list(filter(None, self._each(tasks)))
+        self._latest.extend(task.id for task in tasks)
+        self._raise_if_most_are_missing(self._latest)
+        return ready
+
+    def fill_disk(self, tasks: Sequence[Task], title: str, held: set[Hashable]) -> bool:
+        """Prepares the first of the tasks, until one more might evict an environment. Returns whether all had room.
+
+        `held` has the keys of the environments that are to stay, and those of these tasks are added to it.
+        """
+        rest = [task for task in tasks if task.has_environment]
+        with progress(f"{title}, preparing", len(rest)) as advance:
+            while size := self._count_fitting(rest, lambda capacity: capacity, held):
+                window, rest = rest[:size], rest[size:]
+                for task in self._each(window):
+                    if task is not None:
+                        held.add(environment_key(task))
+                    advance(self._note)
+        untried = {task.id for task in rest}
+        self._raise_if_most_are_missing([task.id for task in tasks if task.id not in untried])
+        return not rest
 
     def windows(self, tasks: Sequence[Task], title: str) -> Iterator[list[Task]]:
         """Yields the tasks in order and ready, as many at a time as fill half the disk, while the next are prepared."""
@@ -56,13 +100,14 @@ class Preparer:
                 with progress(f"{title}, preparing", len(tasks), len(tasks) - len(rest) - size) as advance:
                     for task in self._each(window):
                         ready.append(task)
-                        advance(f"{len(self.left_out)} left out" * bool(self.left_out))
+                        advance(self._note)
                 self.prefetch(rest[:size], size)
             yield list(filter(None, ready or window))
+        self._raise_if_most_are_missing([task.id for task in tasks])
 
     def with_code(self, tasks: Sequence[Task], title: str) -> list[Task]:
         """The tasks with their prompts' code. One that needs none is not prepared."""
-        for _ in self.windows([task for task in tasks if self.needs_code(self.shown.get(task.id, task))], title):
+        for _ in self.windows(self.lacking_code(tasks), title):
             pass
         return [self.shown.get(task.id, task) for task in tasks if task.id not in self.left_out]
 
@@ -80,11 +125,29 @@ class Preparer:
             task_id, cause = next(iter(self.left_out.items()))
             raise InfrastructureError(f"none of the tasks could be prepared; for {task_id}, {cause}")
 
-    def _count_fitting(self, tasks: Sequence[Task], room: Callable[[int], int]) -> int:
-        """How many of the first tasks have environments that fit in this part of the capacity."""
-        if not any(task.has_environment for task in tasks) or (capacity := self._sandbox.capacity()) is None:
+    @property
+    def _note(self) -> str:
+        return f"{len(self.left_out)} left out" if self.left_out else ""
+
+    def _raise_if_most_are_missing(self, task_ids: Collection[str], out_of: int | None = None) -> None:
+        """Judges these tasks, or else the `out_of` that they are among."""
+        if self._needed is None:
+            return
+        missing = {task_id: self.left_out[task_id] for task_id in task_ids if task_id in self.left_out}
+        total = out_of or len(set(task_ids))
+        if 2 * len(missing) > max(total, min(self._needed.size, _LEAST_EVIDENCE)):
+            raise InfrastructureError(
+                f"{len(missing)} of {total} {self._needed.name} tasks could not be prepared, which is too many to go "
+                f"on without:\n{_describe_causes(missing)}\nMend that and run the same command again: it keeps what is "
+                "prepared, and tries the rest once more. Or write the tasks that work to a file with `repairgym tasks "
+                "prepare TASKS --out FILE`, and start a new run on those"
+            )
+
+    def _count_fitting(self, tasks: Sequence[Task], room: Callable[[int], int], held: Collection[Hashable] = ()) -> int:
+        """How many of the first tasks have environments that fit in this part of the capacity, beside those `held`."""
+        if not any(task.has_environment for task in tasks) or (capacity := self.sandbox.capacity()) is None:
             return len(tasks)
-        keys = set()
+        keys = set(held)
         for number, task in enumerate(tasks):
             keys |= {environment_key(task)} if task.has_environment else set()
             if len(keys) > room(capacity):
@@ -102,7 +165,7 @@ class Preparer:
     def _start(self, task: Task) -> None:
         if task.has_environment and task.id not in self._started and task.id not in self.left_out:
             config = self._env.config if self._env and self.needs_code(self.shown.get(task.id, task)) else None
-            self._started[task.id] = self._sandbox.inspect(_prepare, task, config)
+            self._started[task.id] = self.sandbox.inspect(_prepare, task, config)
 
     def _finish(self, task: Task) -> Task | None:
         if (wait := self._started.pop(task.id, None)) is not None:
@@ -110,16 +173,28 @@ class Preparer:
                 found = wait()
             except WorkDropped as error:
                 found = str(error)
+            if isinstance(found, RateLimited):
+                raise found
             if isinstance(found, str):
                 self.left_out[task.id] = found
                 say(f"Left out task {task.id}: {found}")
+                self._raise_if_most_are_missing(self.left_out, self._needed and self._needed.size)
             elif found is not None:
                 self.shown[task.id] = found.fill(self._fits)
                 self.too_long.update([task.id] * (not self._fits(self.shown[task.id])))
         return None if task.id in self.left_out else self.shown.get(task.id, task)
 
 
-def _prepare(sandbox: LocalGrader, task: Task, config: EnvConfig | None) -> Retrieved | str | None:
+def _describe_causes(causes: dict[str, str]) -> str:
+    """The commonest kinds of cause, each with an example. Those of one kind differ only in names and numbers."""
+    kinds = defaultdict(list)
+    for task_id, cause in causes.items():
+        kinds[re.sub(r"\S*[\d/]\S*", "", cause)].append(task_id)
+    commonest = sorted(kinds.values(), key=len, reverse=True)[:_NUM_CAUSES]
+    return "\n".join(f"  {len(ids)} like {ids[0]}: {' '.join(causes[ids[0]].split())[:400]}" for ids in commonest)
+
+
+def _prepare(sandbox: LocalGrader, task: Task, config: EnvConfig | None) -> Retrieved | RateLimited | str | None:
     """Runs where the tests do. Returns the code for a prompt if a `config` asks for it, or else what went wrong."""
     try:
         tree = sandbox.tree_of(task)
@@ -128,5 +203,7 @@ def _prepare(sandbox: LocalGrader, task: Task, config: EnvConfig | None) -> Retr
         if config.retrieval == "tests" and not task.suspects:
             task = task.model_copy(update={"suspects": locate(sandbox, task)})
         return retrieve(task, tree, config.retrieval, max_chars=_MAX_CHARS_PER_TOKEN * config.max_prompt_tokens)
+    except RateLimited as error:
+        return error  # A pool would try again a call that raised it.
     except (InfrastructureError, InputError) as error:
         return str(error)

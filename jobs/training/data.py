@@ -10,7 +10,7 @@ from typing import TypeVar
 from repairgym.common import InputError
 from repairgym.envs import Chat, Env
 from repairgym.jobs.console import say
-from repairgym.jobs.evaluation.preparation import Preparer
+from repairgym.jobs.evaluation.preparation import NeededSet, Preparer
 from repairgym.jobs.store import RunFolder
 from repairgym.jobs.training.task_sets import TaskSets
 from repairgym.sandbox import Sandbox
@@ -26,10 +26,14 @@ class TrainingData:
 
     def __init__(self, sets: TaskSets, env: Env, chat: Chat, seed: int, sandbox: Sandbox, folder: RunFolder) -> None:
         self.sets, self.env, self.chat, self.seed, self._folder = sets, env, chat, seed, folder
-        self.preparer = Preparer(sandbox, env, chat.count_tokens)
-        self.preparers = {name: Preparer(sandbox, env, chat.count_tokens) for name in sets.evaluated}
+
+        def preparer(name: str, tasks: Sequence[Task]) -> Preparer:
+            return Preparer(sandbox, env, chat.count_tokens, NeededSet(name, len(tasks)))
+
+        self.preparer = preparer("training", sets.train)
+        self.preparers = {name: preparer(name or "held-out", tasks) for name, tasks in sets.evaluated.items()}
         """One for each set that is evaluated. `preparer` is that of the training tasks."""
-        self.validation_preparer = Preparer(sandbox, env, chat.count_tokens)
+        self.validation_preparer = preparer("validation", sets.validation)
         self._num_stored: dict[object, int] = {}
         self._next_store = 0.0
 
@@ -48,6 +52,11 @@ class TrainingData:
     def by_id(self) -> Mapping[str, Task]:
         given = {task.id: task for task in [*self.sets.held_out, *self.sets.train]}
         return ChainMap(self.preparer.shown, self.preparers[None].shown, given)
+
+    def use(self, sandbox: Sandbox) -> None:
+        """Goes on with other executors. What is known of each task is kept."""
+        for preparer in (self.preparer, self.validation_preparer, *self.preparers.values()):
+            preparer.sandbox = sandbox
 
     def fits(self, task: Task) -> bool:
         return self.env.fits(task, self.chat.count_tokens)

@@ -1,6 +1,7 @@
 """Starts the workers of a run side by side, and prepares its tasks and stages."""
 
 from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from repairgym.envs import AgentEnv, Chat, Env, EnvConfig, FeedbackEnv, RepairEn
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE
+from repairgym.jobs.resources.drivers import check_cluster_drivers
 from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store import PROMPTING_FILE, RunFolder, read_json
 from repairgym.jobs.store.run_log import RunLog
@@ -30,6 +32,7 @@ from repairgym.jobs.training.stages import candidates, demonstrations, editor, p
 from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.training.stages.trajectories import TrajectoriesRunner
 from repairgym.jobs.training.task_sets import TaskSets, complete_task_sets, store_task_sets
+from repairgym.jobs.training.upcoming import prepare_ahead
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.sandbox import Requirements
 from repairgym.tasks.check import BY_EXIT_STATUS, is_judged_by_exit_status
@@ -63,19 +66,53 @@ def start_run(
     log: RunLog,
     stack: ExitStack,
 ) -> list[StageRunner[Any]]:
-    """Returns a runner for each pending stage, after checking what could fail in it. The workers end with `stack`."""
-    reservation = stack.enter_context(closing(Reservation(plan)))
-    reservation.wait()
-    plan, env = reservation.plan, repair_env(recipe.env) if recipe.editor is None else FeedbackEnv(recipe.env)
-    needs = Requirements.of(sets.all, with_repositories=False)
+    """Returns a runner for each pending stage, after checking what could fail in it. The workers end with `stack`.
+
+    Pulling images may take hours, so a run with GPUs prepares its environments before it reserves them.
+    """
+    env = repair_env(recipe.env) if recipe.editor is None else FeedbackEnv(recipe.env)
+    needs, data = Requirements.of(sets.all, with_repositories=False), None
+    max_tokens = recipe.env.max_prompt_tokens + recipe.env.max_reply_tokens
+    has_gpus = any(share.gpus for share in plan.values())
+
+    @cache
+    def chat_of(model: str) -> Chat:
+        chat = Chat(model, recipe.env)
+        chat.check_template_kwargs()
+        return chat
+
+    def settle_tasks(executor: ExecutorPool) -> TrainingData:
+        complete = _complete_and_describe(sets, recipe, executor)
+        chat = chat_of(recipe.model or _scratch_model(recipe, env, complete, folder))
+        store_task_sets(complete, folder)
+        return TrainingData(complete, env, chat, recipe.seed, executor, folder)
+
+    if has_gpus:
+        check_cluster_drivers()
+    with ExitStack() as early:
+        if has_gpus and any(task.has_environment for task in sets.all):
+            executor = early.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"], needs)))
+            if recipe.model:
+                check_model(recipe.model, max_tokens, is_trained=True)
+            executor.wait_until_ready(1)
+            data = settle_tasks(executor)
+            early.callback(data.store)
+            prepare_ahead(pending, recipe, data, folder)
+            # These executors may hold cores that the GPU roles need. On nodes of their own they stay while we wait,
+            # so that an autoscaler does not take those nodes away, with their images.
+            if not plan["executor"].dedicated:
+                early.close()
+        reservation = stack.enter_context(closing(Reservation(plan)))
+        reservation.wait()
+    if has_gpus and recipe.cluster.wait_seconds:  # Its nodes may only now have come.
+        check_cluster_drivers()
+    plan = reservation.plan
     executor = stack.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"], needs)))
     scorer = stack.enter_context(closing(scorer_pool(recipe.scorer, plan["scorer"])))
     learner = stack.enter_context(closing(LearnerGroup(recipe.learner, plan["learner"])))
-    max_tokens = recipe.env.max_prompt_tokens + recipe.env.max_reply_tokens
 
     def start_rollout(model: str) -> RolloutPool:
-        chat, config = Chat(model, recipe.env), check_model(model, max_tokens, is_trained=True)
-        chat.check_template_kwargs()
+        chat, config = chat_of(model), check_model(model, max_tokens, is_trained=True)
         # An agent's turns do not pass through the pool, which could not hold them back during a transfer between GPUs.
         overlaps = recipe.has_agent and any(stage.max_staleness for stage in recipe.rl_stages)
         transfer = None if overlaps else choose_transfer(recipe.rollout, plan["rollout"], plan["learner"])
@@ -92,13 +129,10 @@ def start_run(
     if recipe.editor is not None and recipe.editor.endpoint is None and recipe.editor_stage is None:
         _check_editor(resolve_model_path(recipe.editor.model), recipe.editor.env)
 
-    sets = complete_task_sets(sets, recipe.tasks, executor)
-    validation = f", {len(sets.validation)} for validation" * bool(sets.validation)
-    say(f"Tasks: {len(sets.train)} to train on, {len(sets.held_out)} held out{validation}")
-    if num_weak := sum(map(is_judged_by_exit_status, sets.train)):
-        say(f"Warning: a policy can pass {num_weak} training tasks by exiting early. For each, {BY_EXIT_STATUS}")
-    rollout = rollout or start_rollout(_scratch_model(recipe, env, sets, folder))
-    store_task_sets(sets, folder)
+    data = data or settle_tasks(executor)
+    data.use(executor)
+    stack.callback(data.store)
+    rollout = rollout or start_rollout(folder.where(folder.model_of(BASE)))
     editors = stack.enter_context(closing(Editors(recipe.editor, plan["editor"]))) if recipe.editor else None
     weights = WeightSync(learner, rollout, max((s.max_logprob_gap for s in recipe.rl_stages), default=_GROSS_GAP))
     agents, runners_by_kind = None, _RUNNERS
@@ -107,8 +141,7 @@ def start_run(
         agents = stack.enter_context(closing(AgentPool(recipe.executor, plan["agent"], calls, executor.locality)))
         runners_by_kind = _RUNNERS | {"demonstrations": TrajectoriesRunner}
     workers = WorkerGroups(rollout, executor, scorer, learner, weights, editors, plan, agents)
-    data, runners = TrainingData(sets, env, rollout.chat, recipe.seed, executor, folder), []
-    stack.callback(data.store)
+    runners = []
     for name in pending:
         stage = recipe.named_stages.get(name)
         runners.append(runners_by_kind[stage.kind if stage else BASE](name, stage, recipe, data, workers, folder, log))
@@ -118,6 +151,15 @@ def start_run(
         raise InputError(f"the learner's nodes cannot see {folder.path}; run_dir needs a shared disk or object storage")
     rollout.wait_until_ready()
     return runners
+
+
+def _complete_and_describe(sets: TaskSets, recipe: Recipe, executor: ExecutorPool) -> TaskSets:
+    sets = complete_task_sets(sets, recipe.tasks, executor)
+    validation = f", {len(sets.validation)} for validation" if sets.validation else ""
+    say(f"Tasks: {len(sets.train)} to train on, {len(sets.held_out)} held out{validation}")
+    if num_weak := sum(map(is_judged_by_exit_status, sets.train)):
+        say(f"Warning: a policy can pass {num_weak} training tasks by exiting early. For each, {BY_EXIT_STATUS}")
+    return sets
 
 
 def _check_editor(model: str, env: EnvConfig) -> None:

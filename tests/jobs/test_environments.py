@@ -4,8 +4,11 @@ import contextlib
 import json
 import os
 import random
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 import docker
 import pytest
@@ -13,9 +16,11 @@ import yaml
 from images import CREDENTIALS, Registry, archive, system_files
 from network import network
 
-from repairgym.common import write_rows
+from repairgym.common import InfrastructureError, write_rows
+from repairgym.jobs.evaluation.preparation import NeededSet, Preparer
+from repairgym.sandbox import LocalGrader, RateLimited, SandboxConfig
 from repairgym.sandbox.disk_cache import Contents, DiskCache
-from repairgym.tasks import write_diff
+from repairgym.tasks import load_tasks, write_diff
 from support import COMMAND, ONE_THREAD, read_lines, run_command, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.docker]
@@ -134,6 +139,124 @@ def test_a_mirror_stands_in_for_a_registry_and_gets_dockers_credentials(registry
     (tmp_path / "config.json").write_text(json.dumps({"auths": {registry.address: {"auth": CREDENTIALS}}}))
     assert run_command("tasks", "prepare", "rows.jsonl", env=env).returncode == 0
     assert registry.held() == {row["image"]}
+
+
+def test_a_registry_that_keeps_answering_429_stops_the_preparing_and_no_task_is_left_out_for_it(registry, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", publish(registry, 7)[::-1])
+    registry.refusals["swebench/sweb.eval.x86_64.owner_1776_lib-6"] = 1000
+    with LocalGrader(SandboxConfig(pull_seconds=1, parallel_pulls=1)) as grader:
+        preparer = Preparer(grader)
+        with pytest.raises(RateLimited, match=f"the rate limit of {registry.address} has been reached"):
+            preparer.ready(load_tasks(tmp_path / "rows.jsonl"))
+    assert not preparer.left_out and not registry.given
+
+
+def test_training_stops_once_most_of_its_latest_tasks_are_missing_though_most_of_the_set_is_there(registry, tmp_path):
+    rows = publish(registry, 10)
+    chosen = [rows[0]] * 200 + [rows[9]] * 60
+    write_rows(tmp_path / "rows.jsonl", [row | {"instance_id": f"t{n}"} for n, row in enumerate(chosen)])
+    tasks = load_tasks(tmp_path / "rows.jsonl")
+    with LocalGrader() as grader:
+        preparer = Preparer(grader, needed=NeededSet("training", len(tasks)))
+        assert sum(len(preparer.ready(tasks[start : start + 10])) for start in range(0, 250, 10)) == 200
+        with pytest.raises(
+            InfrastructureError, match=r"60 of 100 training tasks .*\n  60 like t200: .*no Docker image"
+        ):
+            preparer.ready(tasks[250:])
+
+
+HEAD = """import sys
+from repairgym.cluster.session import ray_session
+
+with ray_session():
+    import ray
+
+    print("address", ray.get_runtime_context().gcs_address, flush=True)
+    for _ in sys.stdin:
+        print(len(ray.util.placement_group_table()), flush=True)
+"""
+
+
+@pytest.fixture
+def train_on_a_gpu(registry, tiny_model, tmp_path):
+    """Trains on a Ray with a fake GPU, which the scorer reserves and never uses.
+
+    Returns the result, and the numbers of the images that were asked for before and after the run's first reservation.
+    """
+    pipes, env = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}'}
+    with subprocess.Popen([sys.executable, "-c", HEAD], env=os.environ | env, text=True, **pipes) as head:
+        address, asking = next(line for line in head.stdout if line.startswith("address")).split()[1], threading.Lock()
+
+        def count_reservations():
+            with asking:
+                print(file=head.stdin, flush=True)
+                return int(next(line for line in head.stdout if line.strip().isdecimal()))
+
+        def train(*overrides):
+            earlier, asked = count_reservations(), ([], [])
+            registry.on_request = lambda name: asked[count_reservations() > earlier].append(name.rpartition("-")[2])
+            result = run_command("train", "recipe.yaml", *overrides)
+            assert "Traceback" not in result.stderr, result.stderr
+            result.has_reserved = count_reservations() > earlier
+            return result, *(set(map(int, names)) for names in asked)
+
+        recipe = {
+            "model": tiny_model,
+            "run_dir": "run",
+            "cluster": {"address": address},
+            "tasks": {"train": "train.jsonl", "held_out": "held_out.jsonl"},
+            "env": {"max_reply_tokens": 4, "template": "{{ description }}", "chat": False, "reply_prefix": REPAIR},
+            "rollout": {"backend": "transformers", **ONE_THREAD},
+            "scorer": {"gpus": 1},
+            "learner": ONE_THREAD,
+            "stages": [{"kind": "grpo", "steps": 3, "batch_tasks": 2, "group_size": 2}],
+        }
+        (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+        yield train
+
+
+def publish_sets(registry, count):
+    """All the images exist. The first two tasks are held out."""
+    rows = [row for number, row in enumerate(publish(registry, count)) if number % 10 != 9]
+    registry.refusals.clear()
+    write_rows(Path("held_out.jsonl"), rows[:2])
+    write_rows(Path("train.jsonl"), rows[2:])
+
+
+def trained_on():
+    return {int(row["task_id"].removeprefix("lib-")) for row in read_lines("run/samples.jsonl")}
+
+
+def test_a_run_prepares_before_it_reserves_gpus_stops_at_a_rate_limit_and_goes_on_later(registry, train_on_a_gpu):
+    publish_sets(registry, 16)
+    registry.quota = 3
+    result, before, _ = train_on_a_gpu("executor.parallel_pulls=1")
+    assert result.returncode == 3 and f"the rate limit of {registry.address} has been reached" in result.stderr
+    assert not result.has_reserved and "Left out" not in result.stderr
+    assert (len(before), len(registry.refused), len(registry.held())) == (4, 1, 3)
+
+    arrived, registry.quota = {int(name.rpartition("-")[2]) for name in registry.given}, None
+    result, before, after = train_on_a_gpu("executor.parallel_pulls=1")
+    assert result.returncode == 0 and result.has_reserved, result.stderr
+    assert (before, after) == (({0, 1} | trained_on()) - arrived, set())
+    assert len(trained_on()) == 6
+
+
+def test_a_run_stops_if_most_tasks_are_missing_and_later_prepares_only_what_the_disk_holds(registry, train_on_a_gpu):
+    rows = publish(registry, 2)
+    write_rows(Path("held_out.jsonl"), rows)
+    names = {number: rows[0]["image"].replace("lib-0", f"lib-{number}") for number in range(2, 8)}
+    write_rows(Path("train.jsonl"), [rows[0] | {"instance_id": f"lib-{n}", "image": name} for n, name in names.items()])
+    budget = f"executor.disk_gb={gigabytes_for(5)}"
+    result, *_ = train_on_a_gpu(budget)
+    assert result.returncode == 3 and not result.has_reserved
+    assert "4 of 6 training tasks could not be prepared" in result.stderr and "  4 like lib-" in result.stderr
+
+    publish_sets(registry, 8)
+    result, before, after = train_on_a_gpu(budget)
+    assert result.returncode == 0 and "Prepared 5 environments, which fill the disk budget" in result.stderr
+    assert len(before) == 3 and not before & after and before | after >= set(names)
+    assert trained_on() == set(names)
 
 
 @pytest.fixture

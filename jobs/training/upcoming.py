@@ -1,0 +1,85 @@
+"""Prepares the environments that a run's pending stages will use, before it reserves its GPUs."""
+
+import random
+from collections.abc import Hashable, Iterator, Sequence
+
+from repairgym.jobs.console import say
+from repairgym.jobs.evaluation.preparation import Preparer
+from repairgym.jobs.recipes import stages
+from repairgym.jobs.recipes.schema import Recipe
+from repairgym.jobs.store import RunFolder
+from repairgym.jobs.training.data import TrainingData
+from repairgym.jobs.training.schedule import batch_at, weighted
+from repairgym.tasks import Task, reference_of
+
+Use = tuple[Preparer, Sequence[Task]]
+"""Some tasks of one set, with that set's preparer."""
+
+
+def prepare_ahead(pending: Sequence[str], recipe: Recipe, data: TrainingData, folder: RunFolder) -> None:
+    """Goes in the order of use, and stops where the disk is full: more would evict what is needed first."""
+    held: set[Hashable] = set()
+    seen: set[tuple[Preparer, str]] = set()
+    for name in pending:
+        for preparer, tasks in _upcoming_tasks(name, recipe, data, folder):
+            new = [task for task in tasks if (preparer, task.id) not in seen]
+            seen.update((preparer, task.id) for task in new)
+            if new and not preparer.fill_disk(new, name, held):
+                say(f"Prepared {len(held)} environments, which fill the disk budget. The others follow during the run")
+                return
+    say(f"Prepared {len(held)} environments")
+
+
+def _upcoming_tasks(name: str, recipe: Recipe, data: TrainingData, folder: RunFolder) -> Iterator[Use]:
+    """The tasks whose environments the stage has yet to use, in the order in which it first does."""
+    stage, held_out = recipe.named_stages.get(name), data.preparers[None]
+    match stage:
+        case None:
+            yield data.preparer, _trial(recipe, data)
+        case stages.DemonstrationsStage():
+            yield data.preparer, data.trainable if stage.file else data.choose(data.trainable, stage.tasks)
+        case stages.SamplesStage():
+            yield held_out, data.sets.held_out
+            yield data.preparer, data.choose_unseen(stage.tasks)
+        case stages.CandidatesStage():
+            yield data.preparer, data.choose_unseen(stage.tasks)
+        case stages.EditorStage():
+            yield data.preparer, data.preparer.lacking_code(data.sets.train)
+            yield held_out, data.sets.held_out
+        case stages.SftStage() if recipe.data_of(name) is None:
+            chosen = data.choose([task for task in data.trainable if reference_of(task)], stage.demonstrations)
+            chosen = data.trainable if recipe.editor else chosen
+            yield data.preparer, chosen if recipe.env.agent else data.preparer.lacking_code(chosen)
+        case stages.DpoStage() if recipe.data_of(name) is None:
+            yield data.preparer, data.preparer.lacking_code(data.trainable)
+        case stages.PpoStage() | stages.GrpoStage():
+            yield data.preparer, _remaining_steps(stage, f"{recipe.seed}/{name}", data, folder)
+        case stages.RllibStage():
+            yield data.preparer, data.trainable
+    if isinstance(stage, stages.SftStage | stages.DpoStage | stages.RlStage) and stage.validation is not None:
+        yield data.validation_preparer, data.sets.validation
+    if stage is None or isinstance(stage, stages.SftStage | stages.DpoStage | stages.RlStage | stages.RllibStage):
+        yield from ((data.preparers[benchmark], tasks) for benchmark, tasks in data.sets.evaluated.items())
+
+
+def _trial(recipe: Recipe, data: TrainingData) -> list[Task]:
+    """The tasks on which the untrained model's reply format is chosen."""
+    env, base = recipe.env, recipe.base
+    if recipe.editor or env.template is not None or env.entry_point or env.agent or len(base.formats) == 1:
+        return []
+    return random.Random(0).sample(data.trainable, min(base.trial_tasks, len(data.trainable)))
+
+
+def _remaining_steps(stage: stages.RlStage, seed: str, data: TrainingData, folder: RunFolder) -> list[Task]:
+    """The tasks of the steps after the latest checkpoint. A curriculum or a refill may then draw any other."""
+    items = weighted(data.trainable, [task.weight for task in data.trainable])
+    checkpoint, num_steps = folder.checkpoint(stage.label), stage.count_steps(len(items))
+    first = checkpoint[1]["step"] if checkpoint else 0
+    found: dict[str, Task] = {}
+    for step in range(first, num_steps):
+        found |= {task.id: task for task in batch_at(items, stage.batch_tasks, step, seed)}
+        if len(found) == len(data.trainable):
+            break
+    if first < num_steps and (stage.curriculum or stage.max_refills):
+        found |= {task.id: task for task in data.trainable}
+    return list(found.values())
