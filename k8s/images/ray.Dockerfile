@@ -5,8 +5,10 @@ FROM python:3.11-slim-bookworm
 ARG EXTRAS=vllm,swebench
 ARG TORCH=
 # bubblewrap's sandbox sees /usr, so the languages go there. KubeRay's probes use wget.
+# NCCL loads the verbs libraries where a pod has RDMA, and without them it falls back to TCP.
 RUN apt-get update && apt-get install -y --no-install-recommends \
       bubblewrap git gcc g++ default-jdk-headless junit4 nodejs libnuma1 wget \
+      libibverbs1 ibverbs-providers ibverbs-utils librdmacm1 \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=target=/source \
     cp -r /source /tmp/source && pip install --no-cache-dir uv \

@@ -83,6 +83,23 @@ def test_components_combine(create, kind, tmp_path):
     assert executors["template"]["spec"]["initContainers"][0]["name"] == "docker"
 
 
+def test_rdma_goes_to_the_eight_gpu_pods_alone_also_in_a_job(create, tmp_path):
+    root = os.path.relpath(K8S, tmp_path)
+    overlay = {"resources": [f"{root}/overlays/rdma"], "components": [f"{root}/components/job"]}
+    (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(overlay))
+    manifests = built(tmp_path)
+    create(manifests)
+    *others, group = cluster_of(manifests)["workerGroupSpecs"]
+    assert others == cluster_of(built(K8S / "job"))["workerGroupSpecs"][:2]
+    pod = group["template"]["spec"]
+    [container] = pod["containers"]
+    assert {"nvidia.com/gpu", "rdma/rdma_shared_device_a"} <= container["resources"]["limits"].keys()
+    assert container["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
+    assert {"HF_HOME", "NCCL_IB_HCA"} <= {each["name"] for each in container["env"]}
+    [name] = [mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == "/dev/shm"]
+    assert [volume["emptyDir"]["medium"] for volume in pod["volumes"] if volume["name"] == name] == ["Memory"]
+
+
 def test_a_misspelt_field_is_refused(create):
     manifests = built(K8S / "job")
     cluster_of(manifests)["workerGroupSpecs"][1]["maxReplica"] = 3
