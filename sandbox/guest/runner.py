@@ -18,7 +18,7 @@ from . import evidence, interpreter, supervisor, tester, working_copy, workspace
 if TYPE_CHECKING:
     from subprocess import Popen
 
-_PR_SET_DUMPABLE = 4
+_PR_SET_DUMPABLE, _MFD_CLOEXEC = 4, 1
 _libc = ctypes.CDLL(None)
 _prctl = _libc.prctl
 
@@ -107,9 +107,17 @@ def _read_exactly(size: int) -> bytearray:
     return data
 
 
+def _memory_file(name: bytes) -> int:
+    """A Python that was built for old systems, as conda's is, has no `os.memfd_create`."""
+    descriptor: int = _libc.memfd_create(name, _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError("cannot create a file in memory")
+    return descriptor
+
+
 def _receive_secret() -> int:
     """Reads the secret into an in-memory file. No copy is left in this process, whose memory every fork inherits."""
-    data, descriptor = _receive(), os.memfd_create("secret")
+    data, descriptor = _receive(), _memory_file(b"secret")
     os.pwrite(descriptor, data, 0)
     data[:] = bytes(len(data))
     return descriptor
@@ -138,7 +146,7 @@ def _drop_privileges(user: int | None) -> None:
 
 
 def _run(request: dict[str, Any], secret: int, user: int | None, child_exits: int) -> dict[str, Any]:
-    stdin = os.memfd_create("stdin")
+    stdin = _memory_file(b"stdin")
     if request["stdin"]:
         with open(stdin, "wb", closefd=False) as file:
             file.write(request["stdin"].encode("utf-8", "surrogateescape"))

@@ -1,12 +1,13 @@
-"""C extensions build in the sandbox, wherever its Python is installed."""
+"""The sandbox runs, and builds C extensions, with a Python from pyenv, uv or conda."""
 
 import pytest
 
-from repairgym.sandbox import preparation
+from repairgym.sandbox import LocalGrader, bubblewrap, preparation
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.container import ContainerSpec
 from repairgym.sandbox.environments import host_mounts
 from repairgym.tasks import Repository
+from support import grade, stdio_task
 
 MODULE = """#include <Python.h>
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "fast"};
@@ -16,6 +17,15 @@ BUILD = """include=$(python3 -c 'import sysconfig; print(sysconfig.get_path("inc
 gcc -shared -fPIC -I "$include" fast.c -o fast.so
 python3 -c 'import fast; open("built", "w").write(fast.__name__)'
 """
+
+
+def test_tests_run_with_a_python_that_was_built_for_old_systems(monkeypatch):
+    source = bubblewrap.guest_source
+    monkeypatch.setattr(
+        bubblewrap, "guest_source", lambda name: f"import os\nvars(os).pop('memfd_create', 0)\n{source(name)}"
+    )
+    with LocalGrader() as grader:
+        assert grade(grader, stdio_task("print(input())", ("1", "1"))).status == "passed"
 
 
 def test_an_extension_builds_against_our_python(tmp_path):
