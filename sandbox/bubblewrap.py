@@ -77,7 +77,8 @@ def _read_only(source: Path, target: str | None = None) -> list[str]:
 def bwrap_variables(environment: ContainerSpec) -> dict[str, str]:
     """The container's environment variables. One with its own Python must bring its own pytest."""
     path = ":".join([*environment.bin_folders, str(PYTHON.parent), "/usr/local/bin:/usr/bin:/bin"])
-    return {**ENVIRONMENT, "PATH": path, **({} if environment.bin_folders else {"PYTHONPATH": _LIBRARIES})}
+    libraries = {} if environment.bin_folders else {"PYTHONPATH": _LIBRARIES}
+    return {**ENVIRONMENT, **dict(environment.variables), "PATH": path, **libraries}
 
 
 class BubblewrapContainer(RunnerContainer):

@@ -58,6 +58,8 @@ class ContainerSpec:
     starts_in_folder: bool = True
     tokens: tuple[str, ...] = ()
     """They change when a tree or an image is prepared again, so that no container keeps the evicted one."""
+    variables: tuple[tuple[str, str], ...] = ()
+    """Further environment variables, each with its value."""
 
 
 @cache

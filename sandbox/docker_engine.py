@@ -59,7 +59,7 @@ def find_image(client: docker.DockerClient, name: str) -> Image:
 def docker_variables(image: Image, environment: ContainerSpec) -> dict[str, str]:
     image_variables = dict(entry.split("=", 1) for entry in (image.attrs.get("Config") or {}).get("Env") or ())
     path = [*environment.bin_folders, image_variables.get("PATH", "/usr/local/bin:/usr/bin:/bin")]
-    return {**ENVIRONMENT, "PATH": ":".join(path)}
+    return {**ENVIRONMENT, **dict(environment.variables), "PATH": ":".join(path)}
 
 
 class DockerContainer(RunnerContainer):

@@ -117,6 +117,8 @@ class Environments:
         spec = host_mounts(spec, repository)
         tree, env = self._folders(repository, spec)
         leases += [tree, env]
+        if repository.install:  # A repair of compiled code builds the project again.
+            spec = replace(spec, variables=self._version_variables(repository))
         if repository.writable:
             spec = replace(spec, writable_folder=repository.folder or ROOT)
         else:
@@ -158,9 +160,8 @@ class Environments:
                 preparation.copy_from_image(str(image), folder, tree, only_sources=repository.writable)
 
         def run(script: str, folders: dict[str, Path], *mounts: Mount) -> None:
-            version = _git(repository).version(commit) if commit else "0"
-            start = "".join(f"export {name}={shlex.quote(version)}\n" for name in _VERSION_VARIABLES)
-            preparation.run(start + script, image, replace(spec, mounts=(*spec.mounts, *mounts)), folders)
+            own = replace(spec, mounts=(*spec.mounts, *mounts), variables=self._version_variables(repository))
+            preparation.run(script, image, own, folders)
 
         def fill_shared(tree: Path, env: Path) -> None:
             if repository.requirements:  # pip does not see the repository, so all commits can share what it installs.
@@ -187,6 +188,10 @@ class Environments:
         extras = (repository.folder, repository.writable, sharing if repository.install or setup else None)
         tree = self._acquire((*identity, *extras) if any(extras) else identity, "tree", fill)
         return tree, shared or tree
+
+    def _version_variables(self, repository: Repository) -> tuple[tuple[str, str], ...]:
+        version = _git(repository).version(self._commit_of(repository)) if repository.path else "0"
+        return tuple((name, version) for name in _VERSION_VARIABLES)
 
     def _acquire(self, identity: object, kind: str, fill: Callable[[Path, Path], None]) -> Lease:
         def fill_entry(folder: Path) -> Contents:

@@ -178,7 +178,8 @@ class Preparer:
             if isinstance(found, str):
                 self.left_out[task.id] = found
                 say(f"Left out task {task.id}: {found}")
-                self._raise_if_most_are_missing(self.left_out, self._needed and self._needed.size)
+                if self._needed is not None:
+                    self._raise_if_most_are_missing(self.left_out, out_of=self._needed.size)
             elif found is not None:
                 self.shown[task.id] = found.fill(self._fits)
                 self.too_long.update([task.id] * (not self._fits(self.shown[task.id])))
