@@ -3,15 +3,20 @@
 import json
 import shutil
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import yaml
 
+from repairgym.actors import Executor
 from repairgym.common.rows import write_rows
+from repairgym.envs import EnvConfig, RepairEnv
+from repairgym.rewards import Attempt
+from repairgym.sandbox import SandboxConfig
 from repairgym.tasks.replies import write_reply
 from repairgym.tasks.sources import load_tasks
-from support import ONE_THREAD, read_lines, run_command
+from support import ONE_THREAD, group_of, read_lines, run_command
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 SOURCE = "builtin:micro-spaced:16"
@@ -164,6 +169,16 @@ def test_the_audit_stops_a_policy_that_games_its_reward_model(finished, tmp_path
     assert (stage / "last-good/model.safetensors").exists()
 
 
+def with_a_right_and_a_wrong_repair(row):
+    """An audited group that has changes to rank. All of a tiny model's own samples may fail in the same way."""
+    env, task = RepairEnv(EnvConfig(reply_format="whole")), next(task for task in TASKS if task.id == row["task_id"])
+    texts = [env.write(task, files) for files in (task.reference, {"main.py": "def f(*_):\n    return None\n"})]
+    attempts = [Attempt(task, text, env.read(task, text)) for text in texts]
+    with closing(Executor(SandboxConfig(slots=1))) as executor:
+        examples = executor.label(group_of(attempts, [(5,)] * 2, [(len(text),) for text in texts]), False)
+    return row | {"patches": [*row["patches"], *examples.model_dump()["patches"]]}
+
+
 def test_reward_models_go_on_learning_from_the_audits_samples_and_a_policy_from_its_own_feedback(finished, tmp_path):
     folder, stages, *_ = finished
     shutil.copytree(folder / "run", tmp_path / "run")
@@ -177,11 +192,15 @@ def test_reward_models_go_on_learning_from_the_audits_samples_and_a_policy_from_
     keeping |= {"temperature": 1.5, "group_size": 8}
     train(tmp_path, [*stages, keeping], "--stage", "keeping")
     train(tmp_path, [*stages, keeping], "--stage", "keeping", "--rerun")
-    train(tmp_path, [*stages, keeping, sequence, line, taught])
     kept, logged = rows(tmp_path, "keeping", "audit.jsonl"), rows(tmp_path, "keeping", "samples.jsonl")
     assert [row["step"] for row in kept] == [1, 1, 2, 2]
     tested = [(row["completion"], row["verdict"]["status"]) for row in logged if row["verdict"]["status"] != "not_run"]
     assert [(patch["completion"], patch["status"]) for row in kept for patch in row["patches"]] == tested
+    assert all(patch["spans"] for row in kept for patch in row["patches"] if patch["changed_lines"])
+
+    write_rows(tmp_path / "run/audit.jsonl", map(with_a_right_and_a_wrong_repair, kept))
+    train(tmp_path, [*stages, keeping, sequence, line, taught])
+    assert summary(tmp_path)["reward_models"]["line-2"]["training_tasks"] == 4
     result = summary(tmp_path)["reward_models"]["sequence-2"]
     assert (result["training_tasks"], result["held_out"]["calibration"]["count"]) == (4, 4 * 8)
     assert result["held_out"]["uncalibrated"]["value"] != result["held_out"]["calibration"]["value"]
