@@ -25,11 +25,14 @@ class Chunk:
     arrays: Mapping[str, Array]
     adapter: Adapter = field(default_factory=dict)
 
-    def tensors(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-        """Yields each tensor with its adapter merged in. It may share the object store's memory, so only read it."""
+    def tensors(self, device: torch.device, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Yields each tensor, with any adapter merged in at that precision.
+
+        It may share the object store's memory, so only read it.
+        """
         for name, array in self.arrays.items():
             factors = [tensor_of(factor).to(device) for factor in self.adapter.get(name, ())]
-            yield name, merge(tensor_of(array).to(device), *factors) if factors else tensor_of(array)
+            yield name, merge(tensor_of(array).to(device, dtype), *factors) if factors else tensor_of(array)
 
 
 def with_adapter(chunks: Iterable[Chunk], adapter: Adapter) -> Iterator[Chunk]:

@@ -1,6 +1,7 @@
 """Loads a model one tensor at a time, so that a rank never holds more than its own part of it and that tensor."""
 
 import contextlib
+import ctypes
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,6 +46,7 @@ def load_by_tensor(model: str, config: Any, dtype: torch.dtype, experts: tuple[i
             buffers[name].copy_(tensor)
         elif parameters[name].is_meta:
             place(name, tensor)
+        _return_freed_memory()
     for name in [name for name, parameter in network.named_parameters() if parameter.is_meta]:
         if name != OPTIONAL_WEIGHT:
             raise ValueError(f"its weights lack {name}")
@@ -57,6 +59,12 @@ def load_by_tensor(model: str, config: Any, dtype: torch.dtype, experts: tuple[i
     return network.eval()
 
 
+def _return_freed_memory() -> None:
+    """glibc would keep the space of each whole tensor, between the shards that stay."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def _without_weights(config: Any, dtype: torch.dtype) -> Any:
     """The network with its parameters on the `meta` device. Its buffers, such as rotary frequencies, are real."""
 
@@ -64,7 +72,8 @@ def _without_weights(config: Any, dtype: torch.dtype) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     vars(config).pop("quantization_config", None)
-    with set_zero3_state(), register_module_parameter_registration_hook(to_meta):  # transformers then shards nothing.
+    # transformers shards nothing in this state. torch's annotation omits that the hook may return a replacement.
+    with set_zero3_state(), register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 

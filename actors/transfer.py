@@ -17,6 +17,8 @@ class Route:
     receivers: tuple[Any, ...]
     """The rollout actors."""
     gpus_each: int
+    in_float32: bool = False
+    """Whether the receivers run in float32, so that an adapter can be merged for them without rounding."""
 
     @property
     def num_gpus(self) -> int:

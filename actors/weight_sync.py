@@ -47,7 +47,7 @@ class WeightSync:
             if transfer and not self._has_frozen_weights and (receivers := tuple(pool.living_actors())):
                 takes_adapter = any(pool.gather(Call(RolloutActor.takes_adapter)))
                 self._has_frozen_weights = takes_adapter and pool.source.lora is not None
-                route = Route(transfer, receivers, max(int(pool.config.gpus), 1))
+                route = Route(transfer, receivers, max(int(pool.config.gpus), 1), pool.config.dtype == "float32")
                 self._learner.send_between_gpus(route, merged=not takes_adapter)
             weights = self._learner.export(self._probe if verify else None, with_chunks=not transfer)
             gaps = pool.gather(Call(RolloutActor.load_weights, weights))

@@ -75,8 +75,8 @@ class LanguageModule(TorchRLModule, ValueFunctionAPI):  # type: ignore[misc]
 
     def setup(self) -> None:
         self.action_dist_cls = _WholeReply
-        model = self.model_config["model"]
-        self.network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        model, config = self.model_config["model"], self.model_config.get("config")  # By default the model's own.
+        self.network = transformers.AutoModelForCausalLM.from_pretrained(model, config=config, dtype=torch.float32)
         self.network.generation_config = transformers.GenerationConfig()  # The model's own would reshape the sampling.
         self.value_head = torch.nn.Linear(self.network.config.hidden_size, 1)
         torch.nn.init.zeros_(self.value_head.weight)

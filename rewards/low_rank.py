@@ -35,7 +35,7 @@ def merge(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 def read_factors(model: str) -> dict[str, Factors]:
     """The factors beside a model in a folder, in object storage or on the Hub, by the name of their weight."""
-    tensors = next(filter(None, (_read_file(model, name) for name in _FACTORS_FILES)), {})
+    tensors: dict[str, Tensor] = next(filter(None, (_read_file(model, name) for name in _FACTORS_FILES)), {})
     layers = [key.removesuffix(".left") for key in tensors if key.endswith(".left")]
     return {f"{layer}.weight": (tensors[f"{layer}.left"], tensors[f"{layer}.right"]) for layer in layers}
 

@@ -17,6 +17,7 @@ from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, NC
 from repairgym.actors.learner.weights import Weight
 from repairgym.actors.models import reloadable_tensors
 from repairgym.actors.transfer import Route
+from repairgym.rewards.low_rank import merge
 
 CallWorkers = Callable[[str, Sequence[tuple[Any, ...]]], None]
 """Calls a method of vLLM's workers in every rollout actor, each with its own arguments, and waits."""
@@ -27,7 +28,7 @@ class GpuSender:
     """Sends the weights, and holds none between updates. Every rank has one, since under ZeRO-3 all must gather."""
 
     def __init__(self, route: Route, rank: int, host: str, call_workers: CallWorkers) -> None:
-        self.route, self._source = route, _Source()
+        self.route, self._source = route, _Source(route.in_float32)
         client = _Client(route, call_workers)
         # vLLM moves a thread to a new CUDA stream when it first needs one, unless the thread has chosen its own.
         torch.cuda.set_stream(torch.cuda.current_stream())
@@ -44,7 +45,8 @@ class GpuSender:
     def send(self, network: Any, weights: list[Weight], merged: bool) -> None:
         """Sends one update. `merged` says whether the adapter is added to the weights."""
         self._source.network, self._source.weights, self._source.merged = network, weights, merged
-        self._engine.packed_buffer_size_bytes = max(_LEAST_BUFFER_BYTES, *(weight.num_bytes for weight in weights))
+        empty = self._source.empty_tensors()
+        self._engine.packed_buffer_size_bytes = max(_LEAST_BUFFER_BYTES, *(each.nbytes for _, each in empty))
         try:
             torch.cuda.synchronize()  # DeepSpeed may still be writing the step's weights, on streams of its own.
             self._engine.send_weights()
@@ -62,12 +64,23 @@ class _Source(WeightSource):  # type: ignore[misc]
     weights: Sequence[Weight] = ()
     merged = True
 
+    def __init__(self, in_float32: bool) -> None:
+        self._dtype = torch.float32 if in_float32 else None
+
+    def empty_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return (
+            (w.name, torch.empty(w.shape, dtype=self._dtype or w.source.dtype, device="meta")) for w in self.weights
+        )
+
     def metadata(self) -> list[ParamMeta]:
-        empty = ((w.name, torch.empty(w.shape, dtype=w.source.dtype, device="meta")) for w in self.weights)
-        return [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in self._converted(empty)]
+        return [ParamMeta(name, each.dtype, tuple(each.shape)) for name, each in self._converted(self.empty_tensors())]
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        return self._converted((weight.name, weight.gather(merged=self.merged)) for weight in self.weights)
+        return self._converted((weight.name, self._gather(weight)) for weight in self.weights)
+
+    def _gather(self, weight: Weight) -> Tensor:
+        whole = weight.gather(merged=False).to(dtype=self._dtype)
+        return merge(whole, *weight.factors()) if self.merged and weight.adapter is not None else whole
 
     def _converted(self, tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:

@@ -64,7 +64,7 @@ class TransformersSampler:
                 if not self._merges and kind == "weight" and can_hold_factors(layer := network.get_submodule(path)):
                     own = [tensor_of(each).to(layer.weight, copy=True) for each in to_merge.pop(name, ())]
                     set_factors(layer, (own[0], own[1]) if own else None)
-            for name, tensor in replace(chunk, adapter=to_merge).tensors(self._device):
+            for name, tensor in replace(chunk, adapter=to_merge).tensors(self._device, network.dtype):
                 network.get_parameter(name).copy_(tensor)
         self.version = version
 

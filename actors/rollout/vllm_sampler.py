@@ -43,20 +43,21 @@ class VllmSampler:
         if not config.has_vllm_build:
             device = "GPUs" if config.gpus else "CPUs"
             raise InputError(f"rollout.gpus is {config.gpus}, and vLLM for {device} is not installed")
-        self._skeleton = skeleton = empty_network(model.path, context_tokens=model.context_tokens)
         if model.has_weights:
             model = with_merged_ranks(model)
-        lora = lora_settings(skeleton, model) if _keeps_adapters(config) else {}
-        settings, path = _engine_settings(config, model) | lora, model.path
-        if 0 < config.gpus < 1:
-            gpu_bytes, rank = torch.cuda.get_device_properties(0).total_memory, lora.get("max_lora_rank", 0)
-            settings["kv_cache_memory_bytes"] = cache_bytes(config, model, skeleton, rank, gpu_bytes)
-        reads_folder = model.has_weights and not lora and model.context_tokens is None
+        keeps_apart = _keeps_adapters(config) and bool(model.lora or model.merged_ranks)
+        reads_folder = model.has_weights and not keeps_apart and model.context_tokens is None
+        settings, path, lora = _engine_settings(config, model), model.path, {}
         if not reads_folder:
             # It is sent only the language model, so the engine is built without any multimodal wrapper.
-            settings["load_format"], path = "dummy", _config_folder(skeleton)
+            self._skeleton = empty_network(model.path, context_tokens=model.context_tokens)
+            path, lora = _config_folder(self._skeleton), lora_settings(self._skeleton, model) if keeps_apart else {}
+            settings |= {"load_format": "dummy", **lora}
         elif hasattr(AutoConfig.from_pretrained(path), "vision_config"):
             settings["language_model_only"] = True
+        if 0 < config.gpus < 1:
+            gpu_bytes = torch.cuda.get_device_properties(0).total_memory
+            settings["kv_cache_memory_bytes"] = cache_bytes(config, model, lora.get("max_lora_rank", 0), gpu_bytes)
         self._batcher = Batcher(partial(self._build_engine, path, settings))
         self.takes_adapter = bool(lora)
         self._adapter = AdapterSlot(self._engine.llm_engine)

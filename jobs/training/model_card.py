@@ -13,6 +13,14 @@ from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE
 
 CARD_FILE = "README.md"
+_PRECISION = """\
+## Run it without rounding
+
+It was trained with LoRA, and the adapters are merged in, in float32. Rounding those weights to 16 bits or fewer loses
+much of what was learnt. `from_pretrained` keeps float32 unless you give it another `dtype`, but vLLM needs
+`--dtype float32`. `repairgym eval`, `fix` and `serve` run it in bfloat16 with the adapters apart, which they read
+from `lora/`.
+"""
 
 
 def model_card(recipe: Recipe, stage: str, result: Mapping[str, Any]) -> str:
@@ -40,6 +48,8 @@ def model_card(recipe: Recipe, stage: str, result: Mapping[str, Any]) -> str:
         "Test every repair before you rely on it.\n",
         "`repairgym.json` holds the prompt settings that it was trained with. `repairgym eval` and `fix` read them.\n",
     ]
+    if recipe.learner.lora is not None:
+        lines.append(_PRECISION)
     return "\n".join(lines)
 
 

@@ -69,6 +69,13 @@ def test_a_sample_depends_on_its_seed_and_not_on_the_batch(sampler):
     assert len({sample.token_ids for samples in together for sample in samples}) == 6
 
 
+def test_a_prompt_that_is_computed_in_two_passes_has_the_same_sample(sampler):
+    """vLLM splits a prompt where a pass reaches 4,096 tokens."""
+    prompts, sampling = [Prompt((n, *LONG.token_ids), (n,)) for n in range(16)], Sampling(4, 1.0, (0,))
+    together = [sample.token_ids for [sample] in sampler.sample(prompts, sampling)]
+    assert together == [sampler.sample([prompt], sampling)[0][0].token_ids for prompt in prompts]
+
+
 def test_tokens_are_drawn_from_the_distribution(sampler, network):
     probabilities = (network(torch.tensor([SHORT.token_ids])).logits[0, -1] / 0.3).softmax(-1)
     [samples] = sampler.sample([Prompt(SHORT.token_ids, tuple(range(600)))], Sampling(1, 0.3, (0,)))
@@ -132,8 +139,9 @@ def test_long_replies_that_end_at_all_lengths_have_plain_log_probabilities(kind,
     assert gap(network, prompts, groups, 0.5) < 1e-5
 
 
-def test_a_sampler_wakes_with_the_weights_that_it_slept_with(sampler, network):
+def test_a_sampler_wakes_when_it_is_sent_weights(sampler, network):
     sampler.sleep()
+    sampler.load_weights(0, [chunk_of(dict(network.named_parameters()))])
     assert gap(network, [SHORT], sampler.sample([SHORT], Sampling(4, 1.0, (0,)))) < 1e-4
 
 

@@ -12,6 +12,7 @@ import transformers
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
+from repairgym.actors.models import extend_context
 from repairgym.common import local_copy
 from repairgym.envs import Editing
 from repairgym.envs.gym import BatchedEnv, TextVectorEnv
@@ -36,7 +37,9 @@ def train_with_rllib(runner: StageRunner[RllibStage]) -> dict[str, Any]:
     credit: dict[str, Any] = {"partial_credit": stage.partial_credit, "credit_for": stage.credit_for}
     env = BatchedEnv(data.ready(data.trainable, runner.name), data.env, runner.workers.executor, *editing, **credit)
     gymnasium.register(env_id, vector_entry_point=lambda **size: TokenVectorEnv(TextVectorEnv(env, **size), data.chat))
-    algorithm, began = _configure(stage, data, env_id, model).build_algo(), time.monotonic()
+    config = transformers.AutoConfig.from_pretrained(model)
+    extend_context(config, runner.recipe.context_tokens)
+    algorithm, began = _configure(stage, data, env_id, model, config).build_algo(), time.monotonic()
     try:
         runner.log.begin(name, 0)
         with progress(name, stage.steps) as advance:
@@ -59,8 +62,8 @@ def train_with_rllib(runner: StageRunner[RllibStage]) -> dict[str, Any]:
     return {"step": stage.steps, "train_seconds": time.monotonic() - began}
 
 
-def _configure(stage: RllibStage, data: TrainingData, env_id: str, model: str) -> Any:
-    module = {"model": model, "temperature": stage.temperature, "stop_ids": data.chat.stop_ids}
+def _configure(stage: RllibStage, data: TrainingData, env_id: str, model: str, config: Any) -> Any:
+    module = {"model": model, "config": config, "temperature": stage.temperature, "stop_ids": data.chat.stop_ids}
     size = stage.batch_tasks
     return (
         PPOConfig()
