@@ -23,6 +23,7 @@ stages:
     group_size: 4
     critic_warmup_steps: 10
     gae_horizon: 1.0
+    max_staleness: 2
     rewards:
       - {kind: learned, sequence: sequence_reward, line: line_reward}
       - {kind: format}

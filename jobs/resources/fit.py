@@ -1,8 +1,10 @@
 """Says whether a recipe fits a machine's memory, and which setting would help if it does not."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,17 +13,21 @@ from repairgym.cluster.placement import pack
 from repairgym.cluster.plan import Allocation
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.resources import memory
+from repairgym.jobs.resources.footprint import CUDA_CONTEXT, Footprint
 from repairgym.jobs.resources.machine import GIB, Machine
-from repairgym.jobs.resources.memory import Footprint
+from repairgym.jobs.resources.savings import further_savings
+from repairgym.jobs.resources.workload import sampling_loads
 
 USABLE_SHARE = 0.96
 """The share of a GPU's memory that a plan may use. The driver keeps some, and the estimate is not exact."""
+USUAL_HOST_MEMORY = 96 * GIB
+"""What a node that is not there is taken to have for each of its GPUs."""
 _USABLE_HOST_SHARE = 0.85
 
 
 @dataclass(frozen=True)
 class Shortfall:
-    """Roles that need more memory, in bytes, than a GPU or the host has."""
+    """Roles that need more memory, in bytes, than a GPU or a node has."""
 
     place: str
     roles: tuple[str, ...]
@@ -33,45 +39,75 @@ class Shortfall:
         return f"The {' and the '.join(self.roles)} would need {amounts}."
 
 
-def footprints(recipe: Recipe) -> dict[str, Footprint]:
-    samplers = {role: load.footprint() for role, load in memory.sampling_loads(recipe).items()}
-    return {**samplers, "scorer": memory.scorer_footprint(recipe), "learner": memory.learner_footprint(recipe)}
-
-
 def shortfalls(recipe: Recipe, machine: Machine) -> list[Shortfall]:
-    """Checks each role's own share of a GPU, each set of roles on one GPU, and the host."""
-    needs, demands = footprints(recipe), {demand.role: demand for demand in recipe.demands}
-    found = []
-    if machine.gpu is not None:
-        taken = {role: need.peak for role, need in needs.items()}
-        for role, load in memory.sampling_loads(recipe).items():
-            if load.config.gpus and load.config.uses_vllm:  # It takes its whole share, and fills the rest with cache.
-                taken[role] = load.config.gpu_memory_share * machine.gpu.memory
-                found.append(Shortfall("its gpu_memory_share of a GPU", (role,), needs[role].peak, taken[role]))
-        for roles in _roles_by_gpu(recipe):
-            need = sum(taken.get(role, 0) for role in roles)
-            if recipe.rollout.sleep and {"rollout", "learner"} <= set(roles):  # They take turns.
-                activations = needs["learner"].peak - needs["learner"].resting
-                need -= min(taken["rollout"] - 2 * memory.CUDA_CONTEXT, activations)
-            found.append(Shortfall("a GPU", tuple(dict.fromkeys(roles)), need, USABLE_SHARE * machine.gpu.memory))
-    if machine.host_memory is not None:
-        on_cpu = tuple(role for role, need in needs.items() if need.parts and not demands[role].gpus)
-        supply = _USABLE_HOST_SHARE * machine.host_memory
-        found.append(Shortfall("this machine", on_cpu or ("run",), host_memory(recipe), supply))
+    return [*gpu_shortfalls(recipe, machine), *host_shortfalls(recipe, machine)]
+
+
+def gpu_shortfalls(recipe: Recipe, machine: Machine) -> list[Shortfall]:
+    """Checks each role's own share of a GPU, and each set of roles on one GPU."""
+    if machine.gpu is None:
+        return []
+    needs, found = memory.footprints(recipe), []
+    taken = {role: need.peak for role, need in needs.items()}
+    for role, load in sampling_loads(recipe).items():
+        if load.config.gpus and load.config.uses_vllm:  # It takes its whole share, and fills the rest with cache.
+            taken[role] = load.config.gpu_memory_share * machine.gpu.memory
+            found.append(Shortfall("its gpu_memory_share of a GPU", (role,), needs[role].peak, taken[role]))
+    for roles in roles_by_gpu(recipe):
+        need = sum(taken.get(role, 0) for role in roles)
+        if recipe.rollout.sleep and {"rollout", "learner"} <= set(roles):  # They take turns.
+            need -= min(taken["rollout"] - 2 * CUDA_CONTEXT, needs["learner"].peak - needs["learner"].resting)
+        found.append(Shortfall("a GPU", tuple(dict.fromkeys(roles)), need, USABLE_SHARE * machine.gpu.memory))
     return [each for each in found if each.need > each.supply]
 
 
-def host_memory(recipe: Recipe) -> float:
-    """The host memory that all the run's processes need together."""
-    needs = footprints(recipe)
-    workers = [(demand, needs[demand.role]) for demand in recipe.demands if demand.role in needs]
-    own = sum(demand.workers * (need.host + (0 if demand.gpus else need.peak)) for demand, need in workers)
-    return own + sum(memory.shared_host_memory(recipe).values())
+def host_shortfalls(recipe: Recipe, machine: Machine) -> list[Shortfall]:
+    """Checks the host memory of the node that lacks most."""
+    if machine.gpu is None and machine.host_memory is None:
+        return []
+    found, place = [], "a node" if len(machine.gpus_by_node) > 1 or machine.host_memory is None else "this machine"
+    for num_gpus, by_role in zip(machine.gpus_by_node or (0,), host_memory(recipe, machine), strict=True):
+        need = sum(by_role.values())
+        roles = tuple(role for role, own in by_role.items() if own > need / 10)
+        found.append(Shortfall(f"the host memory of {place}", roles, need, usable_host_memory(machine, num_gpus)))
+    worst = max(found, key=lambda each: each.need - each.supply)
+    return [worst] if worst.need > worst.supply else []
+
+
+def usable_host_memory(machine: Machine, num_gpus: int) -> float:
+    """What a plan may use on a node with this many GPUs."""
+    return _USABLE_HOST_SHARE * (machine.host_memory or USUAL_HOST_MEMORY * num_gpus)
+
+
+def host_memory(recipe: Recipe, machine: Machine) -> list[dict[str, float]]:
+    """The host memory that each role takes on each node. GPUs fill the nodes in order, and the first has the rest."""
+    needs, nodes = memory.footprints(recipe), [defaultdict[str, float](float) for _ in machine.gpus_by_node or (0,)]
+    bundles, indices = pack(_gpu_plan(recipe))
+    node_of_gpu = [node for node, count in enumerate(machine.gpus_by_node) for _ in range(count)] or [0]
+    first_gpus = [0, *accumulate(max(int(bundle["GPU"]), 1) for bundle in bundles)]
+    for demand in recipe.demands:
+        need = needs.get(demand.role, Footprint({}, 0))
+        if not demand.gpus:
+            nodes[0][demand.role] += demand.workers * (need.host + need.peak)
+        for index in indices.get(demand.role, ()):
+            nodes[node_of_gpu[first_gpus[index] % len(node_of_gpu)]][demand.role] += need.host
+    nodes[0]["rest of the run"] = sum(memory.shared_host_memory(recipe).values())
+    return [dict(node) for node in nodes]
 
 
 def count_gpus(recipe: Recipe) -> int:
     """How many GPUs the recipe's roles occupy, wholly or in part."""
     return sum(max(int(bundle["GPU"]), 1) for bundle in pack(_gpu_plan(recipe))[0])
+
+
+def roles_by_gpu(recipe: Recipe) -> list[tuple[str, ...]]:
+    """Each different set of workers that are on one GPU."""
+    bundles, indices = pack(_gpu_plan(recipe))
+    members: list[list[str]] = [[] for _ in bundles]
+    for role, own in indices.items():
+        for index in own:
+            members[index].append(role)
+    return list(dict.fromkeys(map(tuple, members)))
 
 
 def remedies(recipe: Recipe, machine: Machine, shortfall: Shortfall) -> list[str]:
@@ -82,9 +118,8 @@ def remedies(recipe: Recipe, machine: Machine, shortfall: Shortfall) -> list[str
 
     now, gaps = missing(recipe), {}
     for changes in _possible_changes(recipe, shortfall.roles):
-        label = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
         with suppress(ValidationError):
-            gaps[label] = missing(recipe.with_settings(changes))
+            gaps[as_overrides(changes)] = missing(recipe.with_settings(changes))
     if enough := [label for label, gap in gaps.items() if gap == 0]:
         return [f"It would fit with {label}" for label in enough[:3]]
     nearer = sorted((gap, label) for label, gap in gaps.items() if gap < 0.95 * now)
@@ -92,10 +127,14 @@ def remedies(recipe: Recipe, machine: Machine, shortfall: Shortfall) -> list[str
     return [*advice, "No one setting is enough: combine several, or use a smaller model or more GPUs"]
 
 
+def as_overrides(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())
+
+
 def _possible_changes(recipe: Recipe, roles: tuple[str, ...]) -> Iterator[Mapping[str, Any]]:
     """Yields settings that could save memory. Those that change the results least come first."""
     learner = recipe.learner
-    for role, load in memory.sampling_loads(recipe).items():
+    for role, load in sampling_loads(recipe).items():
         if role in roles:
             key, share = recipe.rollout_keys(role)[0], load.config.gpu_memory_share
             yield {f"{key}.batch_samples": max(load.config.max_samples // 4, 1)}
@@ -103,7 +142,8 @@ def _possible_changes(recipe: Recipe, roles: tuple[str, ...]) -> Iterator[Mappin
                 yield {f"{key}.gpu_memory_share": round(other, 2)}
             yield {f"{key}.gpus": 2 * int(load.config.gpus), f"{key}.backend": "vllm"} if load.config.gpus >= 1 else {}
     if "learner" in roles:
-        yield {"learner.gradient_checkpointing": True}
+        for changes in further_savings(learner, memory.learner_loads(recipe)):
+            yield {f"learner.{name}": value for name, value in changes.items()}
         yield {"learner.micro_batch_tokens": max(learner.token_budget // 4, 1)}
         yield {"rollout.sleep": True}
         yield {"learner.zero_stage": 3}
@@ -116,10 +156,3 @@ def _possible_changes(recipe: Recipe, roles: tuple[str, ...]) -> Iterator[Mappin
 
 def _gpu_plan(recipe: Recipe) -> dict[str, Allocation]:
     return {each.role: Allocation(each.role, each.workers, 1, each.gpus, 1) for each in recipe.demands if each.gpus}
-
-
-def _roles_by_gpu(recipe: Recipe) -> list[tuple[str, ...]]:
-    """Each different set of workers that are on one GPU."""
-    bundles, indices = pack(_gpu_plan(recipe))
-    members = (tuple(role for role, own in indices.items() for n in own if n == index) for index in range(len(bundles)))
-    return list(dict.fromkeys(members))

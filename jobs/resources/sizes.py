@@ -1,5 +1,6 @@
-"""The dimensions of a model that its memory depends on. They come from its configuration, without its weights."""
+"""The dimensions of a model that its memory and speed depend on. They come from its configuration alone."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,31 +11,79 @@ from repairgym.jobs.recipes.schema import ScratchModel
 
 
 @dataclass(frozen=True)
+class Experts:
+    """The routed experts of a mixture."""
+
+    count: int
+    """In each layer."""
+    active: int
+    """How many of them each token goes to."""
+    mlp_width: int
+    parameters: int
+    """Of all of them, in all layers."""
+
+
+@dataclass(frozen=True, eq=False)
 class ModelSize:
     """The dimensions of a model. Every figure counts numbers, not bytes."""
 
+    config: Any
+    """The language model's configuration."""
     parameters: int
+    trunk_parameters: int
+    """Those of the layers, without the embeddings and the output head."""
     linear_layers: tuple[tuple[str, int, int], ...]
     """The name, input width and output width of each linear layer, except the output head."""
     num_layers: int
-    num_heads: int
     width: int
     vocabulary: int
-    layer_activations: int
-    """What one layer keeps of one token for the backward pass."""
-    token_cache: int
-    """A token's keys and values, in all layers."""
+    num_heads: int
+    num_key_heads: int
+    head_width: int
+    normalizes_heads: bool
+    """Whether its queries and keys have norms of their own."""
+    windows: tuple[int | None, ...]
+    """How many tokens each attention layer sees, or None for all. Linear-attention layers are not listed."""
+    linear_attention_width: int
     sequence_state: int
     """What the linear-attention layers keep of a sequence."""
+    mlp_width: int
+    """The inner width of the MLP that every token goes through. In a mixture, that is the shared expert, if any."""
+    experts: Experts | None
     shares_prefixes: bool
+
+    @property
+    def query_width(self) -> int:
+        return self.num_heads * self.head_width
+
+    @property
+    def key_width(self) -> int:
+        return self.num_key_heads * self.head_width
+
+    @property
+    def token_cache(self) -> int:
+        """A token's keys and values, in all layers."""
+        return 2 * self.key_width * len(self.windows)
+
+    @property
+    def expert_parameters(self) -> int:
+        return self.experts.parameters if self.experts else 0
+
+    @property
+    def active_parameters(self) -> float:
+        """The layers' parameters that one token is multiplied by."""
+        unused = 1 - self.experts.active / self.experts.count if self.experts else 0
+        return self.trunk_parameters - unused * self.expert_parameters
 
     @property
     def linear_parameters(self) -> int:
         return sum(inputs * outputs for _, inputs, outputs in self.linear_layers)
 
-    def adapter_parameters(self, lora: LoraConfig) -> int:
-        chosen = (layer for layer in self.linear_layers if not lora.modules or layer[0].endswith(lora.modules))
-        return lora.rank * sum(inputs + outputs for _, inputs, outputs in chosen)
+
+@cache
+def adapter_parameters(size: ModelSize, lora: LoraConfig) -> int:
+    chosen = (layer for layer in size.linear_layers if not lora.modules or layer[0].endswith(lora.modules))
+    return lora.rank * sum(inputs + outputs for _, inputs, outputs in chosen)
 
 
 def read_config(model: str) -> Any:
@@ -59,32 +108,43 @@ def size_of(model: str | ScratchModel) -> ModelSize:
         return int(getattr(config, name, None) or default)
 
     width, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
-    head_width = get("head_dim", width // heads)
-    keys = get("num_key_value_heads", heads) * head_width
-    mlp = get("intermediate_size", 4 * width)
-    if active := get("num_experts_per_tok"):  # Each active expert also keeps its own copy of its input and output.
-        mlp = active * (get("moe_intermediate_size", mlp) + width) + get("shared_expert_intermediate_size")
-    num_linear = list(getattr(config, "layer_types", None) or ()).count("linear_attention")
+    counts = {name: parameter.numel() for name, parameter in trunk.named_parameters()}
+    mlp_width, experts = get("intermediate_size", 4 * width), None
+    if active := get("num_experts_per_tok"):
+        routed = sum(count for name, count in counts.items() if ".experts." in name)
+        count = get("num_experts") or get("num_local_experts") or get("n_routed_experts", active)
+        experts = Experts(count, active, get("moe_intermediate_size", mlp_width), routed)
+        mlp_width = get("shared_expert_intermediate_size")
+    window = get("sliding_window") or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
+    windows = tuple(window if kind == "sliding_attention" else None for kind in kinds if kind != "linear_attention")
     linear_width = get("linear_num_value_heads") * get("linear_value_head_dim")
     head = 0 if getattr(config, "tie_word_embeddings", True) else config.vocab_size * width
     linear = ((name, layer) for name, layer in trunk.named_modules() if isinstance(layer, torch.nn.Linear))
     return ModelSize(
-        parameters=sum(parameter.numel() for parameter in trunk.parameters()) + head,
+        config=config,
+        parameters=sum(counts.values()) + head,
+        trunk_parameters=sum(counts.values()) - trunk.get_input_embeddings().weight.numel(),
         linear_layers=tuple((name, layer.in_features, layer.out_features) for name, layer in linear),
         num_layers=layers,
-        num_heads=heads,
         width=width,
         vocabulary=config.vocab_size,
-        layer_activations=6 * width + max(3 * heads * head_width + 2 * keys, 32 * linear_width) + 4 * mlp,
-        token_cache=2 * keys * (layers - num_linear),
-        sequence_state=2 * num_linear * linear_width * get("linear_key_head_dim"),
+        num_heads=heads,
+        num_key_heads=get("num_key_value_heads", heads),
+        head_width=get("head_dim", width // heads),
+        normalizes_heads=any(".q_norm." in name for name in counts),
+        windows=windows,
+        linear_attention_width=linear_width,
+        sequence_state=2 * (layers - len(windows)) * linear_width * get("linear_key_head_dim"),
+        mlp_width=mlp_width,
+        experts=experts,
         shares_prefixes=AttentionSpec.of(config) is not None,
     )
 
 
-def check_model(model: str, max_tokens: int, *, is_trained: bool = False) -> str:
-    """Raises unless the model can serve, and returns its configuration as JSON."""
-    from repairgym.actors.models import quantization_of
+def check_model(model: str, max_tokens: int, *, is_trained: bool = False, context_tokens: int | None = None) -> str:
+    """Raises unless the model can serve, and returns its own configuration as JSON."""
+    from repairgym.actors.models import extend_context, quantization_of
 
     config = read_config(model)
     if is_trained and (method := quantization_of(config)) not in (None, "mxfp4"):
@@ -92,6 +152,13 @@ def check_model(model: str, max_tokens: int, *, is_trained: bool = False) -> str
             f"{model} is quantised by {method}, and cannot be trained. Use the model that it was made from; "
             "learner.lora.quantization=nf4 holds that in 4 bits"
         )
-    if max_tokens > (context := getattr(config.get_text_config(), "max_position_embeddings", max_tokens)):
-        raise InputError(f"max_prompt_tokens and max_reply_tokens add up to {max_tokens}; {model} takes {context}")
+    extended = deepcopy(config)
+    with as_input_error(f"context_tokens, for {model}", ValueError):
+        extend_context(extended, context_tokens)
+    context = getattr(extended.get_text_config(), "max_position_embeddings", max_tokens)
+    if max_tokens > context:
+        remedy = f". Lower them, or extend its context with context_tokens={max_tokens}" if is_trained else ""
+        raise InputError(
+            f"max_prompt_tokens and max_reply_tokens add up to {max_tokens}; {model} takes {context}{remedy}"
+        )
     return str(config.to_json_string(use_diff=False))

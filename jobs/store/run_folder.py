@@ -31,10 +31,10 @@ _FREE_TO_CHANGE: dict[str, Any] = {
     "audit": {"share", "tolerance", "action"},
     "teacher": {"endpoint", "concurrency", "rollout"},
 }
-_ADOPTED_LATER = ("critic_warmup_steps", "gae_horizon", "calibration_share", "calibrate_in_sample")
+_ADOPTED_LATER = ("critic_warmup_steps", "gae_horizon", "calibration_share", "calibrate_in_sample", "max_staleness")
 """Settings that the shipped recipes have gained. A stage that began without them must still resume by that name."""
 _FREE_UNTIL_FINISHED = {"references": True, "file": True}  # A teacher's replies are not lost over these.
-_CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora"}
+_CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora", "expert_parallel"}
 
 
 class RunFolder:
@@ -127,7 +127,7 @@ class RunFolder:
             old, new = (getattr(each.named_stages.get(name), setting, None) for each in (stored, recipe))
             if new and not old and hasattr(stored.named_stages[name], setting):
                 say(f"{name} began without {setting}, and keeps to that; `--stage {name} --rerun` would use it")
-                recipe = recipe.with_settings({f"stages.{name}.{setting}": old})
+                recipe = recipe.with_settings({f"stages.{name}.{setting}": old}, validate=False)
         return _inherit_credit_rules(recipe, stored, begun)
 
     def with_checkpoint_layout(self, recipe: Recipe, discarded: list[str]) -> Recipe:

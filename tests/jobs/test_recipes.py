@@ -84,7 +84,7 @@ def test_the_command_line_starts_without_heavy_imports():
         ("stages.ppo.rewards.learned.sequence=line_reward", "not an earlier sequence_reward stage"),
         ("stages.ppo.rewards.learned.measured=true", "`line` or `measured`, not both"),
         ("stages.sequence_reward.data=sft", "'sft' is not an earlier samples stage"),
-        ("stages.ppo.carry_over=true", "needs a max_staleness of at least 2"),
+        ("stages.ppo={kind: ppo, steps: 1, carry_over: true}", "needs a max_staleness of at least 2"),
         ("stages.sft.data=samples", "not an earlier demonstrations stage"),
         ("stages.sft.epochs=null", "give `steps` or `epochs`"),
         ("stages.line_reward.labels=measured", "needs stages.samples.measure=all"),

@@ -52,3 +52,13 @@ def test_a_teachers_replies_bind_its_model_but_not_its_address_or_the_fallback(t
     folder.adopt(load_recipe("boostapr", free), [])
     with pytest.raises(InputError, match="--stage demonstrations --rerun"):
         folder.adopt(load_recipe("boostapr", [f"{teacher}.model=another"]), [])
+
+
+def test_a_stage_that_began_without_overlap_resumes_without_it(tmp_path):
+    folder, shipped = RunFolder(tmp_path), load_recipe("boostapr-8gpu")
+    folder.adopt(shipped.with_settings({"stages.ppo.max_staleness": 0}), [])
+    assert folder.with_stored_rules(shipped, []).stages[-1].max_staleness == 2
+    with folder.new_checkpoint("ppo", 1, {"step": 1}) as checkpoint:
+        Path(checkpoint).mkdir(parents=True)
+    folder.adopt(resumed := folder.with_stored_rules(shipped, []), [])
+    assert resumed.stages[-1].max_staleness == 0

@@ -1,0 +1,225 @@
+"""Estimates an RL step: each role's share of it, how long each GPU waits, and the cores that the tests need.
+
+A GPU waits whenever no role on it has work. That includes the time of tests, of an agent's tools, of roles on other
+GPUs, and of sending the weights.
+"""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+from repairgym.common import read_rows
+from repairgym.jobs.recipes.schema import Recipe
+from repairgym.jobs.recipes.stages import RewardModelStage, RlStage
+from repairgym.jobs.resources import memory, speed
+from repairgym.jobs.resources.fit import count_gpus, roles_by_gpu
+from repairgym.jobs.resources.footprint import BYTES
+from repairgym.jobs.resources.machine import Machine
+from repairgym.jobs.resources.sizes import adapter_parameters, size_of
+from repairgym.jobs.resources.workload import (
+    SamplingLoad,
+    model_of,
+    reward_models_of,
+    sampling_loads,
+    training_loads,
+)
+
+REPOSITORY_TEST_SECONDS, PROGRAM_TEST_SECONDS = 60.0, 0.1
+"""How long one core takes to test a repair: of a repository, or of a single program."""
+TESTING_TURNS = 0.1
+"""The share of an agent's turns that run the tests."""
+_COMMAND_SECONDS = 0.1
+_CORES_PER_GPU = 8
+_CALLS_PER_SAMPLER = 8
+_REPOSITORY_SOURCES = re.compile(r"swe|r2e|defects4j|harbor", re.IGNORECASE)
+_REPOSITORY_FIELDS = {"repository", "repo", "repo_name"}
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a role does for one step, in seconds."""
+
+    busy: float
+    """How long its average worker computes."""
+    longest: float
+    """How long the worker with the most work computes."""
+    stalled: float = 0
+    """How much longer the step then waits for the role, because it waits for tools."""
+    period: float = 0
+    """With tools, how often it can finish a step's work if later steps are under way too."""
+
+
+@dataclass(frozen=True)
+class StepEstimate:
+    """The times of one step, in seconds."""
+
+    seconds: float
+    work: dict[str, float]
+    """How long the step has each role at work, and the `tools` and the sending of the `weights`. These may overlap."""
+    waiting: dict[tuple[str, ...], float]
+    """For each set of roles that share a GPU, the share of the step in which none of them has work."""
+    executor_cores: int
+    cores_needed: int
+    """With this many, the GPUs would not wait for a free core."""
+    test_seconds: float
+    evicted_share: float
+    """The share of the policy's turns that find some of their context gone from the cache."""
+
+    def waits_for(self, roles: tuple[str, ...]) -> str:
+        """The longest part of the step that is not these roles' own."""
+        return max((name for name in self.work if name not in roles), key=self.work.__getitem__)
+
+
+def estimate_step(recipe: Recipe, stage: RlStage, machine: Machine) -> StepEstimate:
+    """The recipe's devices and batch sizes must have been decided."""
+    assert machine.gpu is not None
+    cores, test_seconds = executor_cores(recipe), seconds_per_test(recipe)
+    loads = _sampling_loads(recipe, stage)
+    groups = {"rollout": stage.batch_tasks, "editor": stage.batch_tasks * stage.group_size}
+    work = {role: _sampling(recipe, stage, load, groups[role], machine.gpu.memory) for role, load in loads.items()}
+    work |= {"scorer": _scoring(recipe, stage), "learner": _learning(recipe, stage, machine)}
+
+    runs = _test_runs(recipe, stage)
+    tool_runs = sum(groups[role] * load.episodes.group_size * _testing_turns(load) for role, load in loads.items())
+    sampling = sum(work[role].longest for role in loads)
+    tools = max(sum(work[role].stalled for role in loads), tool_runs * test_seconds / cores - sampling)
+    parts = {role: own.longest for role, own in work.items()}
+    parts |= {"tools": tools, "executor": math.ceil(runs / cores) * test_seconds}
+    weights, core_seconds = _sending_seconds(recipe), (runs + tool_runs) * test_seconds
+
+    # A step's parts follow one another. With `max_staleness`, that many more steps are under way meanwhile.
+    gpus = roles_by_gpu(recipe)
+    busiest = max(sum(work[role].longest for role in set(roles) & set(work)) for roles in [*gpus, *zip(work)])
+    pace = max(busiest, *(own.period for own in work.values())) + weights
+    seconds = max((sum(parts.values()) + weights) / (stage.max_staleness + 1), pace, core_seconds / cores)
+    if stage.max_staleness:
+        needed = core_seconds / pace
+    else:  # The tools keep pace with the samplers, and the final tests take one round, or else a tenth of the step.
+        needed = max(tool_runs * test_seconds / sampling, min(runs, runs * test_seconds / (0.1 * busiest)))
+    policy = loads["rollout"]
+    evicted = speed.evictions(policy, _under_way(recipe, stage, policy, stage.batch_tasks), machine.gpu.memory)
+    return StepEstimate(
+        seconds,
+        {name: each for name, each in (parts | {"weights": weights}).items() if each > 0},
+        {roles: 1 - sum(work[role].busy for role in set(roles) & set(work)) / seconds for roles in gpus},
+        cores,
+        math.ceil(needed),
+        test_seconds,
+        len(evicted) / policy.episodes.turns,
+    )
+
+
+def executor_cores(recipe: Recipe) -> int:
+    """The tests that can run at once. Executors that reserve no cores are taken to find 8 for each GPU."""
+    executor = recipe.executor
+    if (each := executor.cpus or executor.slots) is None:
+        return _CORES_PER_GPU * count_gpus(recipe)
+    return (executor.max_workers or executor.workers) * max(int(min(each, executor.slots or each)), 1)
+
+
+def seconds_per_test(recipe: Recipe) -> float:
+    """It tells repositories from programs by a source's name, or by a file's first task, as no task is loaded yet."""
+    train = recipe.tasks.train
+    sources = [train] if isinstance(train, str) else [each.source for each in train]
+    return REPOSITORY_TEST_SECONDS if any(map(_has_repositories, sources)) else PROGRAM_TEST_SECONDS
+
+
+@cache
+def _has_repositories(source: str) -> bool:
+    if not (path := Path(source).expanduser()).is_file():
+        return _REPOSITORY_SOURCES.search(source) is not None
+    return any(row.fields.get(name) for row in islice(read_rows(path), 1) for name in _REPOSITORY_FIELDS)
+
+
+def _sampling_loads(recipe: Recipe, stage: RlStage) -> dict[str, SamplingLoad]:
+    loads = {role: load for role, load in sampling_loads(recipe).items() if role != "teacher"}
+    policy = loads["rollout"]
+    return loads | {"rollout": replace(policy, episodes=replace(policy.episodes, group_size=stage.group_size))}
+
+
+def _testing_turns(load: SamplingLoad) -> float:
+    return TESTING_TURNS * load.episodes.turns if load.episodes.turns > 1 else 0
+
+
+def _agent_calls(recipe: Recipe, load: SamplingLoad) -> tuple[int, int]:
+    """As in `AgentPool`: how many calls can run at once, and the groups of each. A call's episodes advance together."""
+    executor = recipe.executor
+    calls = max(_CALLS_PER_SAMPLER * recipe.rollout.workers // executor.workers, 2)
+    return calls * executor.workers, max(executor.sessions // calls // load.episodes.group_size, 1)
+
+
+def _under_way(recipe: Recipe, stage: RlStage, load: SamplingLoad, groups: int) -> int:
+    """The episodes that a sampler has open at a time, if a step has this many groups."""
+    open_groups = groups * (stage.max_staleness + 1)
+    if recipe.has_agent:
+        open_groups = min(open_groups, math.prod(_agent_calls(recipe, load)))
+    return math.ceil(open_groups / load.config.workers) * load.episodes.group_size
+
+
+def _sampling(recipe: Recipe, stage: RlStage, load: SamplingLoad, groups: int, gpu_memory: float) -> Work:
+    episodes, workers = load.episodes, load.config.workers
+    call_groups = min(_agent_calls(recipe, load)[1], groups) if recipe.has_agent else 1
+    num_calls = math.ceil(math.ceil(groups / call_groups) / workers)
+    own_groups = min(num_calls * call_groups, groups)
+    under_way = _under_way(recipe, stage, load, groups)
+    longest = speed.sampling_seconds(load, own_groups * episodes.group_size, under_way, gpu_memory)
+    busy = longest * groups / workers / own_groups
+    if episodes.turns == 1:
+        return Work(busy, longest)
+    any_tests = 1 - (1 - TESTING_TURNS) ** (call_groups * episodes.group_size)
+    in_tools = episodes.turns * (_COMMAND_SECONDS + any_tests * seconds_per_test(recipe))
+    open_calls = max(under_way // episodes.group_size // call_groups, 1)
+    alone, overlapped = (
+        num_calls / count * _cycle_seconds(count, longest / num_calls, in_tools)
+        for count in (min(num_calls, open_calls), open_calls)
+    )
+    return Work(busy, longest, alone - longest, overlapped)
+
+
+def _cycle_seconds(num_calls: int, on_sampler: float, in_tools: float) -> float:
+    """How long a call takes, if that many queue for one sampler between their tools. This is mean value analysis."""
+    queue, response = 0.0, on_sampler
+    for count in range(1, num_calls + 1):
+        response = on_sampler * (1 + queue)
+        queue = count * response / (response + in_tools)
+    return response + in_tools
+
+
+def _test_runs(recipe: Recipe, stage: RlStage) -> int:
+    tests_all = stage.self_distillation or any(reward.needs_verdict for reward in stage.rewards)
+    groups = stage.batch_tasks if tests_all else math.ceil(stage.audit.share * stage.batch_tasks)
+    return groups * stage.group_size * (recipe.editor.edits if recipe.editor else 1)
+
+
+def _scoring(recipe: Recipe, stage: RlStage) -> Work:
+    """Each reward model reads every reply, and the prompt too unless it was trained to read the diff alone."""
+    flops = 0.0
+    for name in reward_models_of(stage):
+        size, trained_by = size_of(model_of(recipe, name)), recipe.named_stages.get(name)
+        reads_diff = isinstance(trained_by, RewardModelStage) and trained_by.reads == "diff"
+        prompt = 0 if reads_diff else recipe.env.max_prompt_tokens
+        flops += speed.forward_flops(size, 0, prompt)
+        flops += stage.group_size * speed.forward_flops(size, prompt, recipe.env.max_reply_tokens)
+    group_seconds, groups = flops / speed.device_of(recipe.scorer.gpus).flops, stage.batch_tasks / recipe.scorer.workers
+    return Work(groups * group_seconds, math.ceil(groups) * group_seconds)
+
+
+def _learning(recipe: Recipe, stage: RlStage, machine: Machine) -> Work:
+    load, config = training_loads(recipe)[stage.label], recipe.learner
+    longest = speed.learning_seconds(load, config, max(machine.gpus_by_node))
+    mean_episodes = stage.batch_tasks * stage.group_size / config.replicas
+    return Work(longest * mean_episodes / load.episodes_of_replica(config), longest)
+
+
+def _sending_seconds(recipe: Recipe) -> float:
+    """The time to send the samplers new weights, and for them to sleep and wake."""
+    size, lora, each = sampling_loads(recipe)["rollout"].size, recipe.learner.lora, BYTES[recipe.learner.dtype]
+    if lora is not None and not recipe.rollout.merge_adapter:
+        seconds = each * adapter_parameters(size, lora) / speed.OBJECT_STORE
+    else:
+        rate = speed.BETWEEN_NODES if memory.sends_weights_directly(recipe) else speed.OBJECT_STORE
+        seconds = each * size.parameters / rate
+    return seconds + (2 * each * size.parameters / speed.TO_HOST if recipe.rollout.sleep else 0)

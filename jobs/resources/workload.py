@@ -1,0 +1,165 @@
+"""The work that a recipe gives each role: its models, and the shape of its episodes.
+
+Every prompt and reply is taken to reach its limit, so the estimates are high where most are much shorter.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from repairgym.actors import LearnerConfig, RolloutConfig
+from repairgym.actors.learner.config import PolicyGradient
+from repairgym.envs import EnvConfig
+from repairgym.jobs.recipes.schema import Recipe, ScratchModel
+from repairgym.jobs.recipes.stages import (
+    BASE,
+    DpoStage,
+    EditorStage,
+    PpoStage,
+    RewardModelStage,
+    RlStage,
+    SamplesStage,
+    ScoredStage,
+    Stage,
+    TrainedStage,
+)
+from repairgym.jobs.resources.sizes import ModelSize, size_of
+from repairgym.rewards import ModelReward
+
+SAMPLED_SHARE = 0.25
+"""The share of a conversation that the policy is taken to write, for the time estimate. Tools print the rest."""
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """The tokens of a group's episodes."""
+
+    group_size: int
+    shared: int
+    """The prompt that they have in common."""
+    own: int
+    """What each has after that."""
+    most_sampled: int
+    """How many of those the policy can have written."""
+    turns: int
+
+    @classmethod
+    def of(cls, env: EnvConfig, group_size: int) -> Self:
+        """With several turns, the limit is on the whole conversation, of which the first prompt is a small part."""
+        if env.max_turns == 1 or (env.agent is None and env.entry_point is None):
+            return cls(group_size, env.max_prompt_tokens, env.max_reply_tokens, env.max_reply_tokens, 1)
+        length = env.max_prompt_tokens + env.max_reply_tokens
+        return cls(group_size, 0, length, min(env.max_turns * env.max_reply_tokens, length), env.max_turns)
+
+    @property
+    def length(self) -> int:
+        return self.shared + self.own
+
+    @property
+    def sampled(self) -> float:
+        """The tokens that the policy is taken to write in each."""
+        return self.own if self.turns == 1 else min(self.most_sampled, SAMPLED_SHARE * self.own)
+
+    def tokens(self, count: int) -> int:
+        """The distinct tokens of this many episodes, in as few groups as possible."""
+        return math.ceil(count / self.group_size) * self.shared + count * self.own
+
+
+@dataclass(frozen=True)
+class SamplingLoad:
+    """The model, settings and episodes of a pool of samplers."""
+
+    config: RolloutConfig
+    size: ModelSize
+    episodes: Episodes
+
+
+@dataclass(frozen=True)
+class TrainingLoad:
+    """The model, networks and batch of a stage that trains."""
+
+    size: ModelSize
+    episodes: Episodes
+    groups: int
+    """In each step."""
+    can_divide_groups: bool = False
+    num_trained: int = 1
+    """The policy, and any separate critic."""
+    has_reference: bool = False
+    epochs: int = 1
+    early_passes: int = 0
+    """The forward passes for old log-probabilities and values, before any gradient is taken."""
+
+    def episodes_of_replica(self, config: LearnerConfig) -> int:
+        """The most episodes that a rank, or a set of sequence-parallel ranks, is given in a step."""
+        if self.can_divide_groups:
+            return math.ceil(self.groups * self.episodes.group_size / config.replicas)
+        return math.ceil(self.groups / config.replicas) * self.episodes.group_size
+
+    def step_tokens(self, config: LearnerConfig) -> int:
+        """The tokens of those episodes."""
+        count = self.episodes_of_replica(config)
+        return self.episodes.tokens(count) if config.share_prefixes else count * self.episodes.length
+
+    def micro_batch_tokens(self, config: LearnerConfig) -> int:
+        """The largest micro-batch. An episode is never split, and a prompt comes on top of the budget."""
+        episodes, budget = self.episodes, config.token_budget * config.sequence_parallel
+        own = max(min(episodes.group_size * episodes.own, budget), episodes.own)
+        return min(max(budget, episodes.shared + own), self.step_tokens(config))
+
+
+def sampling_loads(recipe: Recipe) -> dict[str, SamplingLoad]:
+    """The load of each role that samples from a model of its own."""
+    episodes = Episodes.of(recipe.env, min((stage.group_size for stage in recipe.rl_stages), default=1))
+    loads = {"rollout": SamplingLoad(recipe.rollout, size_of(model_of(recipe, BASE)), episodes)}
+    if (editor := recipe.editor) is not None and editor.endpoint is None:
+        size = size_of(model_of(recipe, editor.model))
+        loads["editor"] = SamplingLoad(editor.rollout, size, Episodes.of(editor.env, editor.edits))
+    if teachers := recipe.local_teachers:
+        largest = max((size_of(teacher.model) for teacher in teachers), key=lambda size: size.parameters)
+        loads["teacher"] = SamplingLoad(teachers[0].rollout, largest, Episodes.of(recipe.env, 1))
+    return loads
+
+
+def training_loads(recipe: Recipe) -> dict[str, TrainingLoad]:
+    """The load of each stage that trains, by its name."""
+    return {stage.label: _training_load(recipe, stage) for stage in recipe.stages if isinstance(stage, TrainedStage)}
+
+
+def model_of(recipe: Recipe, name: str) -> str | ScratchModel:
+    """The model that a stage descends from. Any other name is taken for a model's own."""
+    if name == BASE:
+        return recipe.model or recipe.scratch or ""
+    if (stage := recipe.named_stages.get(name)) is None:
+        return name
+    own = stage.model if isinstance(stage, EditorStage | RewardModelStage) else None
+    return own or model_of(recipe, recipe.parent_of(name))
+
+
+def reward_models_of(stage: Stage) -> set[str]:
+    """The names of the stages, or of the models, with which the scorer scores this stage's episodes."""
+    rewards = stage.rewards if isinstance(stage, ScoredStage) else ()
+    classifiers = {reward.model for reward in rewards if isinstance(reward, ModelReward)}
+    return classifiers | {model for _, model in stage.reward_models}
+
+
+def _training_load(recipe: Recipe, stage: TrainedStage) -> TrainingLoad:
+    size = size_of(model_of(recipe, stage.label))
+    env = recipe.editor.env if recipe.editor and stage.output == "editor" else recipe.env
+    if not isinstance(stage, PolicyGradient):
+        is_dpo = isinstance(stage, DpoStage)
+        source = recipe.named_stages[str(recipe.data_of(stage.label))] if stage.output == "reward model" else None
+        group_size = source.group_size if isinstance(source, SamplesStage | RlStage) else 1 + is_dpo
+        return TrainingLoad(size, Episodes.of(env, group_size), stage.batch_tasks, has_reference=is_dpo)
+    critic = stage.critic if isinstance(stage, PpoStage) else None
+    needs_old_policy = stage.epochs * stage.minibatches > 1 or (critic is not None and stage.max_staleness > 0)
+    return TrainingLoad(
+        size,
+        Episodes.of(env, stage.group_size),
+        stage.batch_tasks,
+        can_divide_groups=True,
+        num_trained=2 if critic == "separate" else 1,
+        has_reference=stage.kl_coefficient > 0,
+        epochs=stage.epochs,
+        early_passes=int(needs_old_policy or critic == "shared") + int(critic == "separate"),
+    )
