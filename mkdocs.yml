@@ -25,6 +25,7 @@ nav:
       - coffee.md
       - models.md
       - gpus.md
+      - scaling.md
       - report.md
   - Evaluate and use:
       - evaluation.md

@@ -31,7 +31,7 @@ def load_network(
 
     The adapters of earlier stages become frozen low-rank parts of their layers, unless they are to stay `merged`.
     `experts` is an index and a count of shares. With several, each stacked parameter holds only that consecutive
-    share of its experts, has the pair as its `expert_share`, and is not sharded by ZeRO-3.
+    share of its experts.
     MXFP4 weights, which is how gpt-oss is published, are expanded to `dtype`.
     """
     config = transformers.AutoConfig.from_pretrained(model)

@@ -36,9 +36,7 @@ def load_by_tensor(model: str, config: Any, dtype: torch.dtype, experts: tuple[i
             raise ValueError(f"its {name} has the shape {tuple(tensor.shape)}, not {tuple(parameter.shape)}")
         loaded = nn.Parameter(tensor.to(device, parameter.dtype).contiguous(), parameter.requires_grad)
         torch.utils.swap_tensors(parameter, loaded)  # A tied weight stays one object.
-        if name in own_experts:
-            vars(parameter)["expert_share"] = experts
-        elif sharder is not None:
+        if sharder is not None:
             sharder.shard(parameter)
 
     for name, tensor in subtract_factors(read_weights(network, model, experts=own_experts), factors):

@@ -33,17 +33,21 @@ class Form:
     other_shapes: tuple[Shape, ...]
     """Short prompts, long prompts and long replies."""
     arms: tuple[str, ...]
-    """Of the learner, beside that with every fast path."""
+    """Of the learner, beside that with every fast path. They run on the other shapes."""
+    step_arms: tuple[str, ...]
+    """Those that run on the usual shape."""
     parity_tests: tuple[str, ...]
     trl_settings: tuple[dict, ...]
     """TRL is credited with the fastest that runs."""
 
 
+ON_BOTH = ("lora", "lora-in-reference", "checkpointing", "mlp-tiles")
 ON_GPU = Form(
     "1.5b",
     Shape(16, 2048, 8, 256),
     (Shape(4, 256, 8, 256), Shape(1, 8192, 8, 256), Shape(1, 512, 4, 4096)),
     ("no-flash-attention", "no-fused-kernels", "plain"),
+    ("no-flash-attention-3", "no-fused-head", *ON_BOTH, "offloaded-activations"),
     ("-m", "gpu", "-k", "qwen3 or (bfloat16 and 2)"),
     ({"micro_batch": 4, "liger": True}, {"micro_batch": 2, "liger": False}),
 )
@@ -52,13 +56,16 @@ ON_CPU = Form(
     Shape(2, 256, 4, 8),
     (Shape(2, 16, 4, 8), Shape(1, 512, 2, 8), Shape(1, 16, 2, 128)),
     ("plain",),
+    ("fused-head", *ON_BOTH),
     ("-k", "qwen3 and grpo"),
     ({"micro_batch": 4},),
 )
 # These run the recipe `gpu-check`, whose sampler and learner must agree after the learner has moved far.
+_ONE_EACH = "rollout={backend: vllm, workers: 2, gpus: 0.3}"
 ON_TWO_GPUS = {
     "nccl": ["rollout.backend=vllm"],
-    "zero_3": ["rollout={backend: vllm, workers: 2, gpus: 0.3}", "learner={ranks: 2, gpus: 0.7, zero_stage: 3}"],
+    "zero_3": [_ONE_EACH, "learner={ranks: 2, gpus: 0.7, zero_stage: 3}"],
+    "sequence_parallelism": [_ONE_EACH, "learner={ranks: 2, gpus: 0.7, sequence_parallel: 2}"],
     "tensor_parallelism": ["rollout={backend: vllm, gpus: 2, gpu_memory_share: 0.3}", "learner.gpus=0"],
 }
 
@@ -99,6 +106,9 @@ def parts(form: Form, num_gpus: int, folder: Path) -> Iterator[tuple[str, Part]]
     yield "parity", partial(run, parity, HERE.parent)
     yield "step_sleeping", ours("rollout.sleep=true")
     yield "fast_paths", learner(form.other_shapes, ("shared", *form.arms))
+    yield "more_paths", learner((form.usual,), ("shared", *form.step_arms))
+    yield "step_sleeping_level_1", ours("rollout.sleep=true", "rollout.sleep_level=1")
+    yield "step_drafts", ours("rollout.sleep=false", "rollout.draft_tokens=4")
     for name, overrides in ON_TWO_GPUS.items() if num_gpus > 1 else ():
         yield name, partial(run, ["-m", "repairgym.jobs.cli.main", "doctor", "--gpu", *overrides], folder)
     for number, part in enumerate(others, 2):
@@ -120,11 +130,14 @@ def summarise(device: str, results: dict, failed: list[str]) -> dict:
     }
 
 
-def main(time_limit: float, folder: Path) -> int:
+def main(time_limit: float, chosen: list[str], folder: Path) -> int:
     deadline, machine = time.monotonic() + time_limit, this_machine()
     num_gpus, results, failed = machine.num_gpus if machine.gpu else 0, {}, []
-    for name, part in parts(ON_GPU if num_gpus else ON_CPU, num_gpus, folder):
-        began = time.monotonic()
+    available = dict(parts(ON_GPU if num_gpus else ON_CPU, num_gpus, folder))
+    if unknown := set(chosen) - set(available):
+        sys.exit(f"this machine has no part {min(unknown)}; it has {', '.join(available)}")
+    for name in chosen or available:
+        part, began = available[name], time.monotonic()
         try:
             if began > deadline:
                 raise TimeoutError("no time was left for it; raise --time-limit")
@@ -140,7 +153,8 @@ def main(time_limit: float, folder: Path) -> int:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--time-limit", type=float, default=570, help="in seconds; one part may take a third of it")
-    limit = parser.parse_args().time_limit
+    parser.add_argument("parts", nargs="*", help="those to run; by default all")
+    parser.add_argument("--time-limit", type=float, default=1200, help="in seconds; one part may take a third of it")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="repairgym-report-") as scratch:
-        sys.exit(main(limit, Path(scratch)))
+        sys.exit(main(options.time_limit, options.parts, Path(scratch)))

@@ -8,13 +8,14 @@ import transformers
 from repairgym.common import InputError, as_input_error
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.tokenizer import load_tokenizer
+from repairgym.rewards.transformers_setup import set_up_transformers
 
 
 class ClassifierReward:
     """Scores a reply with the model's one output, or with the probability of `label` if it has several."""
 
     def __init__(self, model: str, label: str | None, batch_size: int, device: str) -> None:
-        transformers.logging.disable_progress_bar()
+        set_up_transformers(on_gpu=device != "cpu")
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         with as_input_error(f"cannot load the reward model {model}", OSError, ValueError):
             self._tokenizer = load_tokenizer(model, padding_side="right")

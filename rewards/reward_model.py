@@ -14,6 +14,7 @@ from repairgym.common import local_copy
 from repairgym.rewards.low_rank import separate_adapters
 from repairgym.rewards.model_card import HEAD_FILE, ModelCard
 from repairgym.rewards.tokenizer import load_tokenizer
+from repairgym.rewards.transformers_setup import set_up_transformers
 
 BATCH_TOKENS = 4096
 _MIN_SAVED_TOKENS = 128  # The preamble gets a forward pass of its own only if that saves this many tokens.
@@ -50,8 +51,7 @@ class RewardModel:
     """Loads a saved reward model, and scores texts that follow a shared preamble."""
 
     def __init__(self, folder: str, device: str = "cpu") -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        set_up_transformers(on_gpu=device != "cpu")
         folder = local_copy(folder)
         self.card, self._encode = ModelCard.read(Path(folder)), Encoder(folder)
         dtype = torch.float32 if device == "cpu" else torch.bfloat16

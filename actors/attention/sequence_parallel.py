@@ -34,16 +34,14 @@ class TokenSplit:
 
     def own_heads(self, weights: Tensor) -> Tensor:
         """This rank's part of weights whose first dimension runs over the heads."""
-        return weights.chunk(self.ranks.size)[self.ranks.index]
+        return self._padded(weights, 0).chunk(self.ranks.size)[self.ranks.index]
 
     def by_head(self, own: Tensor) -> Tensor:
-        """From [own tokens, heads, ...] to [tokens, own heads, ...]. Too few key or value heads are repeated."""
-        size, num_heads = self.ranks.size, own.shape[1]
+        """From [own tokens, heads, ...] to [tokens, own heads, ...]. Heads of zeros make the ranks' shares equal."""
+        size = self.ranks.size
         if size == 1:
             return own
-        if num_heads % size:
-            own = own.repeat_interleave(math.lcm(num_heads, size) // num_heads, 1)
-        from_each = self.ranks.all_to_all(own.unflatten(1, (size, -1)).transpose(0, 1))
+        from_each = self.ranks.all_to_all(self._padded(own, 1).unflatten(1, (size, -1)).transpose(0, 1))
         return from_each.transpose(0, 1).flatten(0, 1)[: self.num_tokens]
 
     def by_token(self, whole: Tensor) -> Tensor:
@@ -51,7 +49,21 @@ class TokenSplit:
         size = self.ranks.size
         if size == 1:
             return whole
-        if missing := -self.num_tokens % size:
-            whole = torch.cat([whole, whole.new_zeros(missing, *whole.shape[1:])])
-        from_each = self.ranks.all_to_all(whole.unflatten(0, (-1, size)).transpose(0, 1))
+        from_each = self.ranks.all_to_all(self._padded(whole, 0).unflatten(0, (-1, size)).transpose(0, 1))
         return from_each.transpose(0, 1).flatten(1, 2)
+
+    def with_repeated_heads(self, keys: Tensor, num_query_heads: int) -> Tensor:
+        """Repeats key or value heads until every rank gets those that its query heads attend to."""
+        repeats = key_heads_to_divide(num_query_heads, keys.shape[1], self.ranks.size) // keys.shape[1]
+        return keys if repeats == 1 else keys.repeat_interleave(repeats, 1)
+
+    def _padded(self, tensor: Tensor, dimension: int) -> Tensor:
+        """Adds zeros until the ranks can divide this dimension."""
+        shape = list(tensor.shape)
+        shape[dimension] = -shape[dimension] % self.ranks.size
+        return torch.cat([tensor, tensor.new_zeros(shape)], dimension) if shape[dimension] else tensor
+
+
+def key_heads_to_divide(num_query_heads: int, num_key_heads: int, num_ranks: int) -> int:
+    """The key heads that are needed. If the ranks cannot divide the query heads, each of those needs its own."""
+    return num_query_heads if num_query_heads % num_ranks else math.lcm(num_key_heads, num_ranks)

@@ -58,9 +58,12 @@ class TreeAttention:
 
     def __call__(self, layer: Any, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
         split, sinks = self.split, getattr(layer, "sinks", None)
-        query, key, value = map(split.by_head, (query, key, value))
+        num_heads = query.shape[1]
+        key, value = (split.by_head(split.with_repeated_heads(each, num_heads)) for each in (key, value))
+        query = split.by_head(query)
         output = self._by_window[window](query, key, value, None if sinks is None else split.own_heads(sinks))
-        return split.by_token(output)
+        output = split.by_token(output)
+        return output if output.shape[1] == num_heads else output[:, :num_heads]
 
 
 def use_tree_attention(network: Any) -> None:

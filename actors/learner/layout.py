@@ -15,11 +15,9 @@ def check_layout(config: LearnerConfig, model: Any) -> None:
     for name, used in (is_used | {"mlp_tile_tokens": config.mlp_tile_tokens is not None}).items():
         if used and model.model_type not in SHARED_ARCHITECTURES:
             raise ValueError(f"learner.{name} does not support models of the type {model.model_type}")
-    if is_used["sequence_parallel"]:
-        _check_divides("sequence_parallel", config.sequence_parallel, model.num_attention_heads, "attention heads")
-        if "linear_attention" in (getattr(model, "layer_types", None) or ()):
-            heads = model.linear_num_key_heads
-            _check_divides("sequence_parallel", config.sequence_parallel, heads, "key heads of linear attention")
+    if is_used["sequence_parallel"] and "linear_attention" in (getattr(model, "layer_types", None) or ()):
+        heads = model.linear_num_key_heads
+        _check_divides("sequence_parallel", config.sequence_parallel, heads, "key heads of linear attention")
     if is_used["expert_parallel"]:
         if not (count := getattr(model, "num_experts", None) or getattr(model, "num_local_experts", None)):
             raise ValueError("learner.expert_parallel is for a mixture of experts, and this model has none")

@@ -44,6 +44,7 @@ from repairgym.common.errors import InfrastructureError, InputError, as_input_er
 from repairgym.envs import Turn
 from repairgym.rewards import HEAD_FILE
 from repairgym.rewards.tokenizer import load_tokenizer
+from repairgym.rewards.transformers_setup import set_up_transformers
 
 _TAG = "state"
 _OBJECTIVES: dict[str, type[Objective]] = {"sft": Objective, "dpo": Dpo, "ppo": Ppo, "grpo": Grpo}
@@ -69,8 +70,7 @@ class Learner:
         self._num_stages = 0
         self.version = 0
         """The number of steps taken in this stage."""
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        set_up_transformers(on_gpu=config.gpus > 0)
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of optional kernels.
         warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # That is so in the reference pass.
         distributed.join(config, rank, address, listener)

@@ -22,6 +22,7 @@ from repairgym.actors.learner.packing import MicroBatch
 from repairgym.actors.learner.quantization import QuantizedLinear, quantize
 from repairgym.actors.learner.tiles import tile_mlps
 from repairgym.actors.models import ADAPTER, add_adapter, linear_layers, load_network
+from repairgym.rewards.low_rank import factors_of
 
 Output = Literal["logprobs", "values", "reference_logprobs"]
 OUTPUTS: tuple[Output, ...] = get_args(Output)
@@ -59,7 +60,8 @@ class Networks(nn.Module):
             self.reference = _load(model, config, context_tokens).requires_grad_(False)
         for network in filter(None, (self.policy, self.critic, self.reference)):
             _prepare(network, config, kernels)
-        has_plain_head = not isinstance(self.policy.get_output_embeddings(), LoraLayer)
+        head = self.policy.get_output_embeddings()
+        has_plain_head = not isinstance(head, LoraLayer) and factors_of(head) is None
         spec = AttentionSpec.of(self.policy.config) if config.share_prefixes and has_plain_head else None
         ranks = rank_set(config.sequence_parallel, config)
         if spec is None and ranks.size > 1:
@@ -153,7 +155,7 @@ def _trainable(model: str, config: LearnerConfig, context_tokens: int | None) ->
         if config.zero_stage == 3 and any(isinstance(module, ParamWrapper) for module in network.modules()):
             raise ValueError("learner.lora.modules names its experts or routers, which needs a zero_stage below 3")
         if config.lora.quantization == "nf4":
-            quantize(network, frozen, model, device_of(config))
+            quantize(network, frozen, device_of(config))
     return network
 
 

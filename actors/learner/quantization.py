@@ -34,7 +34,7 @@ class QuantizedLinear(nn.Module):
         return weight
 
 
-def quantize(network: Any, layers: Mapping[str, nn.Linear], _model: str, device: torch.device) -> None:
+def quantize(network: Any, layers: Mapping[str, nn.Linear], device: torch.device) -> None:
     """Replaces these layers, one at a time, so that the device never holds the whole model at full precision."""
     places = {id(module): name for name, module in network.named_modules()}
     for layer in layers.values():

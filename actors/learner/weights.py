@@ -1,6 +1,6 @@
 """The policy's weights under their names in transformers, gathered from the ranks.
 
-Under ZeRO-3 every rank must gather the same ones, in the same order.
+Under ZeRO-3 or expert parallelism, every rank must gather the same ones, in the same order.
 """
 
 from dataclasses import dataclass
@@ -41,6 +41,8 @@ class Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if (ranks := getattr(self.source, "expert_ranks", None)) is not None:
+            return ranks.size * self.source.shape[0], *self.source.shape[1:]
         return tuple(getattr(self.source, "ds_shape", self.source.shape))
 
     @property
@@ -112,6 +114,9 @@ def _unwrapped(name: str) -> str:
 def _whole(parameter: nn.Parameter) -> Tensor:
     from deepspeed import zero
 
+    if hasattr(parameter, "expert_ranks"):
+        experts: Tensor = parameter.expert_ranks.concatenate(parameter)
+        return experts
     if not hasattr(parameter, "ds_shape"):
         return parameter.detach()
     with zero.GatheredParameters([parameter]):

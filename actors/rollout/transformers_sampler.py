@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -22,6 +21,7 @@ from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.decoding import RowDecoder, SharedDecoder
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
 from repairgym.rewards.low_rank import can_hold_factors, set_factors
+from repairgym.rewards.transformers_setup import set_up_transformers
 
 _SAMPLES_PER_BUFFER = 16
 """The most samples that share a KV buffer. Attention costs each of them the others' masked tokens too."""
@@ -34,8 +34,7 @@ class TransformersSampler:
     takes_adapter = False
 
     def __init__(self, config: RolloutConfig, model: ModelSource) -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        set_up_transformers(on_gpu=config.gpus > 0)
         self._device = torch.device("cuda" if config.gpus else "cpu")
         dtype = getattr(torch, config.dtype)
         self._merges = dtype == torch.float32  # In bfloat16, merging an adapter would round much of it away.

@@ -6,6 +6,7 @@ The formulas follow the tensors that the step allocates, and `benchmarks/tracing
 import math
 
 from repairgym.actors import LearnerConfig
+from repairgym.actors.attention.sequence_parallel import key_heads_to_divide
 from repairgym.jobs.resources.footprint import BYTES, CUDA_CONTEXT, TORCH_PROCESS, Footprint
 from repairgym.jobs.resources.sizes import ModelSize, adapter_parameters
 from repairgym.jobs.resources.workload import TrainingLoad
@@ -122,7 +123,7 @@ def _norm_kept(width: int, config: LearnerConfig) -> float:
 
 def _key_width(size: ModelSize, config: LearnerConfig) -> int:
     """Under sequence parallelism, key and value heads are repeated until the ranks can divide them."""
-    return math.lcm(size.num_key_heads, config.sequence_parallel) * size.head_width
+    return key_heads_to_divide(size.num_heads, size.num_key_heads, config.sequence_parallel) * size.head_width
 
 
 def _attention_kept(size: ModelSize, config: LearnerConfig) -> float:

@@ -96,7 +96,7 @@ def _layouts(chooser: Chooser, ranks: int) -> Iterator[LearnerConfig]:
         "offload": ("none", "optimizer") if chooser.config.lora is None else ("none",),
         "gather_ranks": (None, chooser.node_gpus) if ranks > chooser.node_gpus else (None,),
         "expert_parallel": divisors if has_experts else (1,),
-        "sequence_parallel": divisors,
+        "sequence_parallel": _sequence_parallel_sizes(ranks, chooser.loads),
         "gradient_checkpointing": (False, True),
         "offload_activations": (False, True),
         "mlp_tile_tokens": (None, _TILE_TOKENS),
@@ -106,6 +106,12 @@ def _layouts(chooser: Chooser, ranks: int) -> Iterator[LearnerConfig]:
         changes = dict(zip(options, values, strict=True)) | {"ranks": ranks, "gpus": 1}
         if config := changed(chooser.config, changes, chooser.loads):
             yield config
+
+
+def _sequence_parallel_sizes(ranks: int, loads: Sequence[TrainingLoad]) -> list[int]:
+    """Those that divide the attention heads too. Any other would spend some of its time on padding."""
+    most = math.gcd(ranks, *(load.size.num_heads for load in loads))
+    return [size for size in range(1, most + 1) if most % size == 0]
 
 
 def changed(config: LearnerConfig, changes: dict[str, Any], loads: Sequence[TrainingLoad]) -> LearnerConfig | None:
@@ -126,7 +132,7 @@ def most_step_tokens(loads: Sequence[TrainingLoad], config: LearnerConfig) -> in
 
 def further_savings(config: LearnerConfig, loads: Sequence[TrainingLoad]) -> Iterator[dict[str, Any]]:
     """The changes that would clearly cut the activations, the cheapest first. None of them affects a checkpoint."""
-    wider = (size for size in range(config.sequence_parallel + 1, config.ranks + 1) if config.ranks % size == 0)
+    wider = (size for size in _sequence_parallel_sizes(config.ranks, loads) if size > config.sequence_parallel)
     candidates: list[dict[str, Any]] = [
         {"micro_batch_tokens": max(config.token_budget // 2, _LEAST_BUDGET)},
         {"gradient_checkpointing": True},

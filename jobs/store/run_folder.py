@@ -197,7 +197,8 @@ class RunFolder:
         """The settings, by dotted key, that cannot change because these stages' stored work depends on them."""
         if not stages:
             return {}
-        settings = recipe.model_dump(mode="json", include={"seed", "model", "scratch", "tasks", "env", "base"})
+        locked = {"seed", "model", "scratch", "context_tokens", "tasks", "env", "base"}
+        settings = recipe.model_dump(mode="json", include=locked)
         editor = recipe.editor and recipe.editor.model_dump(mode="json", exclude=_FREE_TO_CHANGE["teacher"])
         settings["editor"] = editor or {"model": None}
         for name, stage in recipe.named_stages.items():

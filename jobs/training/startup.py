@@ -1,7 +1,7 @@
 """Starts the workers of a run side by side, and prepares its tasks and stages."""
 
 from contextlib import ExitStack, closing
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,7 @@ def start_run(
     env = repair_env(recipe.env) if recipe.editor is None else FeedbackEnv(recipe.env)
     needs, data = Requirements.of(sets.all, with_repositories=False), None
     max_tokens = recipe.env.max_prompt_tokens + recipe.env.max_reply_tokens
+    check_policy = partial(check_model, max_tokens=max_tokens, is_trained=True, context_tokens=recipe.context_tokens)
     has_gpus = any(share.gpus for share in plan.values())
 
     @cache
@@ -93,7 +94,7 @@ def start_run(
         if has_gpus and any(task.has_environment for task in sets.all):
             executor = early.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"], needs)))
             if recipe.model:
-                check_model(recipe.model, max_tokens, is_trained=True)
+                check_policy(recipe.model)
             executor.wait_until_ready(1)
             data = settle_tasks(executor)
             early.callback(data.store)
@@ -109,15 +110,22 @@ def start_run(
     plan = reservation.plan
     executor = stack.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"], needs)))
     scorer = stack.enter_context(closing(scorer_pool(recipe.scorer, plan["scorer"])))
-    learner = stack.enter_context(closing(LearnerGroup(recipe.learner, plan["learner"])))
+    learner = stack.enter_context(closing(LearnerGroup(recipe.learner, plan["learner"], recipe.context_tokens)))
 
     def start_rollout(model: str) -> RolloutPool:
-        chat, config = chat_of(model), check_model(model, max_tokens, is_trained=True)
+        chat, config = chat_of(model), check_policy(model)
         # An agent's turns do not pass through the pool, which could not hold them back during a transfer between GPUs.
         overlaps = recipe.has_agent and any(stage.max_staleness for stage in recipe.rl_stages)
         transfer = None if overlaps else choose_transfer(recipe.rollout, plan["rollout"], plan["learner"])
-        lora, num_stages = recipe.learner.lora, recipe.num_policy_stages
-        source = ModelSource(model, max_tokens, has_weights=False, lora=lora, transfer=transfer, num_stages=num_stages)
+        source = ModelSource(
+            model,
+            max_tokens,
+            has_weights=False,
+            lora=recipe.learner.lora,
+            transfer=transfer,
+            num_stages=recipe.num_policy_stages,
+            context_tokens=recipe.context_tokens,
+        )
         return stack.enter_context(closing(RolloutPool(recipe.rollout, plan["rollout"], config, source, chat)))
 
     rollout = start_rollout(recipe.model) if recipe.model else None  # A new model's tokenizer must wait for the tasks.

@@ -1,12 +1,14 @@
 """Both ways to attend over a prefix tree, against one dense mask."""
 
 import contextlib
+import subprocess
 import sys
 from types import SimpleNamespace
 
 import flash_on_cpu
 import pytest
 import torch
+from architectures import save_tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention import _registry
@@ -153,6 +155,20 @@ def test_flash_attention_3_is_used_where_it_is_installed_and_right(is_right, mon
     assert [note.partition(",")[0] for note in kernels.notes] == (
         [] if is_right else ["FlashAttention 3 failed its check"]
     )
+
+
+@pytest.mark.slow
+def test_a_cpu_does_without_the_kernel_of_linear_attention_where_that_is_installed(tmp_path):
+    (tmp_path / "fla/ops").mkdir(parents=True)
+    (tmp_path / "fla/ops/gated_delta_rule.py").write_text("def chunk_gated_delta_rule(*_): raise SystemExit('no GPU')")
+    program = """
+import sys
+from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.rollout.sampler import ModelSource, make_sampler
+print(len(make_sampler(RolloutConfig(backend="transformers"), ModelSource(sys.argv[1], 64)).score((1, 2, 3))))
+"""
+    command = [sys.executable, "-c", program, save_tiny_model("qwen3_5", tmp_path / "model")]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "2\n"
 
 
 def test_on_a_gpu_linear_attention_without_its_kernel_is_noted(monkeypatch):

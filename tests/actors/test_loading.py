@@ -55,22 +55,16 @@ def test_each_tensor_is_sharded_before_the_next_is_read(under_zero_3, tmp_path, 
     assert held == [0] * len(list(network.parameters()))
 
 
-@pytest.mark.parametrize("is_sharded", [False, True])
 @pytest.mark.parametrize("name", MIXTURES)
-def test_a_rank_loads_only_its_share_of_the_experts(name, is_sharded, under_zero_3, tmp_path):
+def test_a_rank_loads_only_its_share_of_the_experts(name, tmp_path):
     plain = whole(AutoModelForCausalLM.from_pretrained(model := save_tiny_model(name, tmp_path)))
-    if is_sharded:
-        under_zero_3()
     for index in range(2):
         network = load_network(model, torch.float32, experts=(index, 2))
         expected = {key: each.chunk(2)[index] if ".experts." in key else each for key, each in plain.items()}
         torch.testing.assert_close(whole(network), expected, atol=0, rtol=0)
         for key, parameter in network.named_parameters():
             if ".experts." in key:
-                assert parameter.expert_share == (index, 2) and not hasattr(parameter, "ds_shape")
                 assert parameter.untyped_storage().nbytes() == parameter.nbytes
-            else:
-                assert hasattr(parameter, "ds_shape") == is_sharded and not hasattr(parameter, "expert_share")
 
 
 @pytest.mark.parametrize(("name", "message"), [("mixtral", "4 experts cannot be divided"), ("llama", "no stacked")])

@@ -89,6 +89,12 @@ def test_sequence_parallelism_repeats_a_lone_key_and_value_head(compare):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "heads", "key_heads"), [("qwen3", 9, 3), ("gpt_oss", 3, 1)])
+def test_sequence_parallelism_pads_heads_that_the_ranks_cannot_divide(architecture, heads, key_heads, compare):
+    compare(architecture, GRPO, {"sequence_parallel": 2}, num_attention_heads=heads, num_key_value_heads=key_heads)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "objective", "settings"),
     [
@@ -199,7 +205,6 @@ def test_tiles_change_no_gradient(architecture, share_prefixes, new_learner, tmp
 @pytest.mark.parametrize(
     ("model", "settings", "complaint"),
     [
-        (("qwen2", {"num_attention_heads": 14}), {"sequence_parallel": 4}, "does not divide the model's 14 attention"),
         (("qwen3_5_text", {"linear_num_key_heads": 2}), {"sequence_parallel": 4}, "2 key heads of linear attention"),
         (("gemma2", {}), {"sequence_parallel": 2}, "sequence_parallel does not support models of the type gemma2"),
         (("gpt2", {}), {"mlp_tile_tokens": 64}, "mlp_tile_tokens does not support models of the type gpt2"),

@@ -210,6 +210,17 @@ def test_other_layers_and_architectures_keep_their_adapters_too(name, modules, n
     assert (scores[0] - scores[1]).abs().mean() < 0.03
 
 
+def test_a_later_stage_computes_an_earlier_adapter_on_the_output_head(new_learner, tiny_model, tmp_path):
+    base = in_bfloat16(save_tiny_model("mistral", tmp_path / "float32", tiny_model), tmp_path / "base")
+    first = new_learner(base, SftConfig(steps=9, lr=0.1), lora={"modules": ["lm_head"]}, **HALF)
+    untrained = first.score(TEXT)
+    take_step(first, *uneven_groups(base))
+    first.save_model(model := str(tmp_path / "model"))
+    trained = first.score(TEXT)
+    assert trained != pytest.approx(untrained, abs=0.1)
+    assert new_learner(model, SFT, **HALF).score(TEXT) == pytest.approx(trained, abs=1e-5)
+
+
 def test_gpt_2_s_transposed_layers_keep_their_adapters(new_learner, tiny_model, tmp_path):
     config = AutoConfig.for_model("gpt2", vocab_size=320, n_embd=64, n_layer=1, n_head=2)
     shutil.copytree(tiny_model, base := tmp_path / "base")

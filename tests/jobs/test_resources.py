@@ -288,7 +288,6 @@ def test_full_training_of_the_agents_fits_but_not_on_a_quarter_of_the_gpus(name)
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("learner={ranks: 6, sequence_parallel: 3}", "sequence_parallel is 3, which does not divide the model's 32"),
         ("learner={ranks: 2, expert_parallel: 2}", "this model has none"),
         ("context_tokens=null", "takes 40960.*context_tokens=131072"),
         ("context_tokens=65536", "takes 65536.*context_tokens=131072"),

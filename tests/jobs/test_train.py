@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -226,3 +227,26 @@ def test_ppo_and_grpo_through_vllm_docker_and_two_deepspeed_ranks(project):
     files = [run / "again/completions.jsonl", run / "eval/grpo.jsonl"]
     loaded, sent = ({row["task_id"]: row["completion"] for row in read_lines(file)} for file in files)
     assert loaded == sent
+
+
+@pytest.mark.vllm
+def test_a_longer_context_reaches_vllm_with_drafts_two_sequence_parallel_ranks_and_the_saved_model(
+    project, tiny_model, tmp_path
+):
+    shutil.copytree(tiny_model, model := tmp_path / "short")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 64}))
+    settings = [
+        f"run_dir={tmp_path / 'run'}",
+        "scratch=null",
+        f"model={model}",
+        "env.max_prompt_tokens=328",
+        "rollout={backend: vllm, cpus: null, draft_tokens: 4}",
+        "learner={ranks: 2, sequence_parallel: 2, cpus: null}",
+        f"stages={json.dumps([RECIPE['stages'][0] | {'steps': 40}, {'kind': 'grpo', **RL, 'steps': 2}])}",
+    ]
+    train(project, *settings, "context_tokens=384")
+    assert [row["logprob_gap"] < 1e-3 for row in rows(tmp_path / "run", "grpo")] == [True, True]
+    saved = json.loads((tmp_path / "run/model/config.json").read_text())
+    assert (saved["max_position_embeddings"], saved["rope_parameters"]["factor"]) == (384, 6)
+    assert "context_tokens" in train(project, *settings, "context_tokens=512", status=2).stderr

@@ -1,46 +1,16 @@
 """`repairgym report` on a run that is kept in a real S3 server, on loopback."""
 
-import contextlib
-import os
-import socket
-import subprocess
-
 import pytest
-import requests
 from playwright.sync_api import expect
 
 from browsers import launch, visit, watching  # noqa: F401
 from repairgym.common import Bucket
 from repairgym.jobs.report.sources import open_sources
 from report_cases import evaluate, numbered_tasks, recipe_of, running, take_steps
-from support import run_command, wait_for
+from support import run_command
 
 pytestmark = [pytest.mark.service, pytest.mark.slow]
 RUN = "s3://bucket/team/trial"
-
-
-@pytest.fixture
-def storage(tmp_path, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    keys = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "a-secret", "AWS_DEFAULT_REGION": "us-east-1"}
-    places = {"AWS_ENDPOINT_URL": f"http://{address}", "REPAIRGYM_CACHE": str(tmp_path / "cache")}
-    for name, value in (keys | places | {"AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "127.0.0.1"}).items():
-        monkeypatch.setenv(name, value)
-    (tmp_path / "s3/bucket").mkdir(parents=True)
-    owner = {"MINIO_ROOT_USER": "key", "MINIO_ROOT_PASSWORD": "a-secret", "CI": "true", "HOME": str(tmp_path)}
-    env = os.environ | owner | {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
-
-    def is_ready():
-        with contextlib.suppress(requests.ConnectionError):
-            return requests.get(f"http://{address}/minio/health/cluster", timeout=10).ok
-
-    with subprocess.Popen(["minio", "server", "--quiet", f"--address={address}", tmp_path / "s3"], env=env) as server:
-        try:
-            wait_for(is_ready, 60)
-            yield
-        finally:
-            server.kill()
 
 
 def test_a_run_in_object_storage_is_watched_and_reported_without_its_weights(storage, visit, tmp_path):

@@ -47,7 +47,7 @@ class StageRunner(ABC, Generic[Stage]):
     def check_settings(stage: Any, recipe: Recipe, scorer: Pool) -> None:
         """Raises for a mistake in the stage's settings. It is called before the tasks are prepared, which is slow."""
         if (model := getattr(stage, "model", None)) is not None:
-            check_model(model, recipe.env.max_reply_tokens, is_trained=True)
+            check_model(model, recipe.env.max_reply_tokens, is_trained=True, context_tokens=recipe.context_tokens)
 
     def check(self) -> None:
         """Raises, before any stage has run, if the tasks lack what this stage needs."""
