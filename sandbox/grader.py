@@ -25,7 +25,9 @@ from repairgym.sandbox.reports import printable
 from repairgym.sandbox.requirements import Requirements, check_requirements
 from repairgym.sandbox.session import Session, SessionLimits, Sessions
 from repairgym.sandbox.slot import Slot
+from repairgym.sandbox.suites import Suites
 from repairgym.tasks import Grader, HarborTests, Patch, PatchError, Submission, Task, Verdict
+from repairgym.tasks.whole_suite import earns_credit
 
 NUM_ATTEMPTS = 3
 _MAX_BASELINES = 16384
@@ -67,6 +69,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         self.max_sessions = self._config.sessions
         self._cache: OrderedDict[bytes, Future[Verdict]] = OrderedDict()
         self._baselines: Callable[[bytes], dict[object, Any]] = lru_cache(_MAX_BASELINES)(lambda key: {})
+        self._suites = Suites(self._judge_listed)
         self._lock = threading.Lock()
 
     def __exit__(self, *exception: object) -> None:
@@ -136,6 +139,15 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         return future
 
     def _judge(self, submission: Submission) -> Verdict:
+        task, verdict = submission.task, self._judge_listed(submission)
+        if not (task.needs_whole_suite and earns_credit(task, verdict)):
+            return verdict
+        try:
+            return self._suites.check(task, submission.patch, verdict, self.tree_of(task))
+        except (InfrastructureError, InputError) as error:
+            return replace(unrun(task, "executor_error", str(error)), is_input_error=isinstance(error, InputError))
+
+    def _judge_listed(self, submission: Submission) -> Verdict:
         task = submission.task
         try:
             prepared = self.environments.prepare(task)

@@ -1,6 +1,7 @@
 """A repair task: buggy code, and the tests that judge a repair."""
 
 import ast
+import re
 from collections import ChainMap
 from collections.abc import Mapping
 from datetime import date as Date
@@ -32,6 +33,7 @@ Line = Annotated[str, Field(min_length=1, pattern=r"^[^\x00\t\r\n]*$")]
 MAIN_FILES = {"python": "main.py", "java": "Main.java", "c": "main.c", "cpp": "main.cpp", "javascript": "main.js"}
 IN_JOB = "job:"
 """It begins a path in the working directory of a Ray job, which is in another place on each node."""
+_MADE_ID = re.compile(r".+-[0-9a-f]{10}(/.+/bug-\d+)?")
 _ALIASES = {"c++": "cpp", "js": "javascript", "ts": "typescript", "python3": "python", "py": "python", "c#": "csharp"}
 
 
@@ -115,6 +117,11 @@ class SuiteTests(_Tests):
     env: dict[Annotated[str, Field(pattern=r"^\w+$")], Line] = Field(default_factory=dict)
     build: str = _added("")
     """Bash that runs on each repair, before `pytest` or `command` tests. The tests run even if it fails."""
+    whole_suite: bool | None = _added(None)
+    """Whether a repair must also break no other test of the repository that passes reliably with the reference.
+
+    By default it is true of the tasks that `tasks mine` and `tasks inject` made, which are known by their ids.
+    """
 
     @property
     def listed(self) -> tuple[str, ...]:
@@ -298,6 +305,15 @@ class Task(Record):
         return self.program or self.id
 
     @property
+    def needs_whole_suite(self) -> bool:
+        tests = self.tests
+        if not (isinstance(tests, PytestTests | CommandTests) and tests.listed and self.repository):
+            return False
+        if tests.whole_suite is not None:
+            return tests.whole_suite
+        return self.repository.path is not None and _MADE_ID.fullmatch(self.id) is not None
+
+    @property
     def entry_path(self) -> str:
         if self.entry is not None:
             return self.entry
@@ -338,6 +354,8 @@ class Task(Record):
     def _check_suite(self, tests: SuiteTests) -> None:
         if isinstance(tests, HarborTests) and not (self.repository and self.repository.writable):
             raise ValueError("tests.kind: harbor tests need a `writable` repository")
+        if tests.whole_suite and not self.needs_whole_suite:
+            raise ValueError("tests.whole_suite: it needs a repository, and listed `pytest` or `command` tests")
         needed = {PytestTests: "python", JunitTests: "java"}.get(type(tests))
         if needed not in (None, self.language):
             raise ValueError(f"language: {self.tests.kind} tests need {needed}")

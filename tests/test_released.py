@@ -83,7 +83,8 @@ def test_half_done_mining_repeats_no_trial(folder):
     finally:
         shutil.rmtree(repository)
     assert len(read_lines(folder / ".mined.jsonl.work/trials.jsonl")) == 3
-    rows = [
-        {k: v for k, v in row.items() if k not in ("date", "suspects")} for row in read_lines(folder / "mined.jsonl")
-    ]
+    rows = read_lines(folder / "mined.jsonl")
+    for row in rows:
+        assert row.pop("date") and row["tests"].pop("whole_suite")
+        row.pop("suspects", None)
     assert rows == list(map(json.loads, stored(folder, "expected")["texts"]["mined.jsonl"].splitlines()))

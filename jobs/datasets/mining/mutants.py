@@ -12,7 +12,7 @@ from typing import Any
 
 from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.datasets.mining import trials
-from repairgym.jobs.datasets.mining.project import Project, is_source, is_test_module, is_text
+from repairgym.jobs.datasets.mining.project import Project, is_source, is_text
 from repairgym.jobs.datasets.mining.trials import MinedTasks, TrialResult, TrialRunner
 from repairgym.sandbox import measure_coverage
 from repairgym.tasks import (
@@ -129,7 +129,8 @@ class Injector:
             return TrialResult(reason="tests that hit a limit")
         if not trials.failures(buggy):
             return TrialResult(reason="no test fails")
-        if self.num_edits > 1 and not _needs_every_edit(grader, task.model_copy(update={"limits": limits})):
+        alone = {"limits": limits, "tests": task.tests.model_copy(update={"whole_suite": False})}
+        if self.num_edits > 1 and not _needs_every_edit(grader, task.model_copy(update=alone)):
             return TrialResult(reason="an edit that no test needs")
         return trials.confirm(grader, task, trials.failures(buggy), trials.passes(buggy), num_runs=1)
 
@@ -183,7 +184,7 @@ def measure_tests(project: Project, repository: Repository, grader: Grader, runn
     modules = [
         Task(id=path, repository=repository, tests=PytestTests(files={path: text}, options=project.pytest_options))
         for path in files
-        if is_test_module(path) and is_text(text := files[path])
+        if project.is_test_module(path) and is_text(text := files[path])
     ]
     if not modules:
         raise InputError(f"commit {repository.commit[:10]} of {project.git.path} has no test_*.py or *_test.py")

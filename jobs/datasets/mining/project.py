@@ -14,11 +14,10 @@ from repairgym.tasks import CommandTests, Git, Limits, PytestTests, Repository
 from repairgym.tasks.dependencies import build_requirements, declared_requirements, has_extensions
 from repairgym.tasks.languages import is_test_path, main_language
 from repairgym.tasks.readers.trees import tree_tasks
+from repairgym.tasks.runners import command_variables, is_command_module, is_pytest_module
 
-_TEST_MODULE = re.compile(r"test_.*\.py|.*_test\.py|tests?\.py")
 _NOT_SOURCE = ("doc", "docs", "example", "examples", "benchmarks", "setup.py", "noxfile.py")
 _COMPILED = (".c", ".h", ".cc", ".cpp", ".hpp", ".pyx", ".pxd")
-_HELPERS = re.compile(r"/(fixtures?|support|helpers?|resources|__mocks__)/")
 _GENERATED = re.compile(r"^(dist|bench|build)/|(^|/)\.|\.min\.js$")
 _REBUILD = "test -f setup.py || echo 'import setuptools; setuptools.setup()' >setup.py; python3 setup.py build_ext -if"
 _BUILD_LIMITS = Limits(cpu_seconds=300, memory_mb=4096, disk_mb=1024, processes=1024)
@@ -68,17 +67,13 @@ class Project:
                 "tests": PytestTests(**changes, options=self.pytest_options, build=_REBUILD),
                 "limits": _BUILD_LIMITS,
             }
-        names = ",".join(PurePosixPath(path).stem for path in modules)
-        env = {"TEST_FILES": " ".join(modules), "TEST_NAMES": names}
         return {
-            "tests": CommandTests(**changes, command=self.command, report=self.report, env=env),
+            "tests": CommandTests(**changes, command=self.command, report=self.report, env=command_variables(modules)),
             "limits": _BUILD_LIMITS,
         }
 
     def is_test_module(self, path: str) -> bool:
-        if self.command is None:
-            return is_test_module(path)
-        return self.belongs_to_tests(path) and main_language([path]) is not None and not _HELPERS.search(path)
+        return is_pytest_module(path) if self.command is None else is_command_module(path)
 
     def belongs_to_tests(self, path: str) -> bool:
         return belongs_to_tests(path) or (self.command is not None and is_test_path(path) and path.isprintable())
@@ -101,7 +96,7 @@ def is_project(folder: Path) -> bool:
     """Whether the folder is a Python project, rather than a folder of tasks or a benchmark's checkout."""
     if (folder / "HEAD").is_file() and (folder / "objects").is_dir():
         return True
-    if not folder.is_dir() or not any(_TEST_MODULE.fullmatch(path.name) for path in folder.rglob("*.py")):
+    if not folder.is_dir() or not any(is_pytest_module(path.name) for path in folder.rglob("*.py")):
         return False
     try:
         return ((folder / ".git").exists() or not data_files(folder)) and not tree_tasks(folder)
@@ -109,14 +104,10 @@ def is_project(folder: Path) -> bool:
         return False
 
 
-def is_test_module(path: str) -> bool:
-    return _TEST_MODULE.fullmatch(PurePosixPath(path).name) is not None and path.isprintable()
-
-
 def belongs_to_tests(path: str) -> bool:
     *folders, name = PurePosixPath(path).parts
     is_nearby = name == "conftest.py" or any(folder in TEST_FOLDERS for folder in folders)
-    return is_test_module(path) or (is_nearby and path.isprintable())
+    return is_pytest_module(name) or (is_nearby and path.isprintable())
 
 
 def is_source(path: str) -> bool:

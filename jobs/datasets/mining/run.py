@@ -1,13 +1,13 @@
 """Runs `tasks mine` and `tasks inject` on a repository, from starting the sandbox to the report."""
 
 import contextlib
-import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from repairgym.common import FORMAT_VERSION, InfrastructureError, InputError, write_rows
+from repairgym.common.limits import usable_cores
 from repairgym.jobs.console import say
 from repairgym.jobs.datasets.mining.history import mine_commits
 from repairgym.jobs.datasets.mining.mutants import Injector, measure_tests
@@ -66,7 +66,7 @@ class Mining:
         if self.out.exists() and not self.out.is_file():
             raise InputError(f"--out {self.out} is not a file")
         config = self.sandbox.model_copy(update={"cache_size": 0, "max_timeouts": max_timeouts})
-        num_threads = _THREADS_FOR_A_CLUSTER if self.address else config.slots or len(os.sched_getaffinity(0))
+        num_threads = _THREADS_FOR_A_CLUSTER if self.address else config.slots or usable_cores()
         environment = [config.backend == "docker" and config.image, self.project.installed()]
         tests = CommandTests(command="true") if self.project.command else PytestTests(files={"test_example.py": ""})
         example = Task(id="example", repository=repository, tests=tests)

@@ -55,8 +55,10 @@ def run_tests(grader: Grader, task: Task, *, repaired: bool = False) -> Results:
     return {test.name: test for test in verdict.or_raise(task).tests}
 
 
-def with_test_lists(task: Task, fail_to_pass: Iterable[str], pass_to_pass: Iterable[str]) -> Task:
-    lists = {"fail_to_pass": tuple(fail_to_pass), "pass_to_pass": tuple(pass_to_pass)}
+def with_test_lists(
+    task: Task, fail_to_pass: Iterable[str], pass_to_pass: Iterable[str], *, whole_suite: bool = False
+) -> Task:
+    lists = {"fail_to_pass": tuple(fail_to_pass), "pass_to_pass": tuple(pass_to_pass), "whole_suite": whole_suite}
     return task.model_copy(update={"tests": task.tests.model_copy(update=lists)})
 
 
@@ -169,7 +171,8 @@ class TrialRunner:
                 elif (found := TrialResult(**value)).reason:
                     mined.dropped.append(Dropped(task.id, found.reason, found.detail))
                 else:
-                    mined.tasks.append(finish(with_test_lists(task, found.fail_to_pass, found.pass_to_pass), found))
+                    made = with_test_lists(task, found.fail_to_pass, found.pass_to_pass, whole_suite=True)
+                    mined.tasks.append(finish(made, found))
                     kept[task.family] += 1
             batch.clear()
             return not gave_up and len(mined.tasks) != limit

@@ -1,0 +1,67 @@
+"""Runs the rest of a repository's tests on repairs, and remembers which of them pass with each reference."""
+
+import hashlib
+import re
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from repairgym.sandbox.protection import test_changes
+from repairgym.sandbox.tree import ChangedTree
+from repairgym.tasks import Changes, CommandTests, Patch, PatchError, Submission, Task, Verdict, reference_of
+from repairgym.tasks.runners import is_command_module, is_pytest_module
+from repairgym.tasks.whole_suite import Batch, WholeSuite
+
+_MAX_REMEMBERED = 256
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+
+
+@dataclass
+class _Measurement:
+    """What passes with one reference. The lock lets one thread measure it while the others wait."""
+
+    batches: list[Batch] | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Suites:
+    """The whole suites of one grader's tasks. Threads may share it."""
+
+    def __init__(self, judge: Callable[[Submission], Verdict]) -> None:
+        self._judge, self._lock = judge, threading.Lock()
+        self._measurement: Callable[[bytes], _Measurement] = lru_cache(_MAX_REMEMBERED)(lambda key: _Measurement())
+
+    def check(self, task: Task, patch: Patch, verdict: Verdict, tree: Mapping[str, str]) -> Verdict:
+        """Completes the verdict on the listed tests. Raises InfrastructureError."""
+        reference = reference_of(task) or Patch()
+        repaired = _differences(task, reference, tree)
+        if _differences(task, patch, tree) in (repaired, _differences(task, Patch(), tree)) and repaired is not None:
+            return verdict
+        files = ChangedTree(task.sources(tree), test_changes(task, tree))
+        is_module = is_command_module if isinstance(task.tests, CommandTests) else is_pytest_module
+        texts = {path: files[path] for path in sorted(set(filter(is_module, files)) - reference.paths)}
+        suite = WholeSuite(
+            task, {p: text for p, text in texts.items() if not _UNDECODED_BYTE.search(text)}, self._judge
+        )
+        with self._lock:
+            measurement = self._measurement(_key(task, repaired))
+        with measurement.lock:
+            if measurement.batches is None:
+                measurement.batches = suite.measure()
+        return suite.check(patch, verdict, measurement.batches)
+
+
+def _differences(task: Task, patch: Patch, tree: Mapping[str, str]) -> Changes | None:
+    """How the patched code differs from the repository. None if the patch applies only without its edits to tests."""
+    try:
+        files = {**task.files, **patch.apply(task.sources(tree))}
+    except PatchError:
+        return None
+    return {path: files[path] for path in sorted(files) if files[path] != tree.get(path)}
+
+
+def _key(task: Task, repaired: Changes | None) -> bytes:
+    """All the bugs that are injected in one commit have the same repaired code, and so share a key."""
+    tests = vars(task.tests) | dict.fromkeys(["fail_to_pass", "pass_to_pass", "held_back", "whole_suite"])
+    return hashlib.sha256(ascii([task.image, vars(task.repository), task.limits, tests, repaired]).encode()).digest()

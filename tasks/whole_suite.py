@@ -1,0 +1,132 @@
+"""Finds the tests outside a task's lists that a repair breaks.
+
+A task does not name them, since a suite can be far larger than its bug. They are those that pass with the reference.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from repairgym.tasks.diffs import reference_of
+from repairgym.tasks.patch import Patch
+from repairgym.tasks.runners import command_variables
+from repairgym.tasks.task import CommandTests, PytestTests, SuiteTests, Task
+from repairgym.tasks.verdict import Submission, TestResult, Verdict
+
+_NUM_CONFIRMATIONS = 4
+"""A test that fails at random then costs a correct repair at most 1 time in 500."""
+_MAX_MODULES = 500
+"""A command gets their names in one variable, whose size Linux limits."""
+_NUM_SUSPECTS = 3
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Test modules that run together, and those of their tests that passed with the reference."""
+
+    modules: tuple[str, ...]
+    passing: tuple[str, ...]
+
+
+def earns_credit(task: Task, verdict: Verdict) -> bool:
+    """Whether some of the bug's tests pass, and no other listed test fails."""
+    assert isinstance(task.tests, SuiteTests)
+    failing = {test.name for test in verdict.tests if test.status != "passed"}
+    return verdict.status == "passed" or set() < failing < set(task.tests.fail_to_pass)
+
+
+@dataclass(frozen=True)
+class WholeSuite:
+    """All the tests of a task's repository."""
+
+    task: Task
+    modules: Mapping[str, str]
+    """The text of each test module."""
+    judge: Callable[[Submission], Verdict]
+
+    def measure(self) -> list[Batch]:
+        """Runs every module with the reference."""
+        paths = list(self.modules)
+        starts = range(0, len(paths), _MAX_MODULES)
+        return [batch for start in starts for batch in self._batches(paths[start : start + _MAX_MODULES])]
+
+    def check(self, patch: Patch, verdict: Verdict, batches: Sequence[Batch]) -> Verdict:
+        """The verdict on the listed tests, or a failure if the repair breaks others.
+
+        A partial repair leaves some of the bug, so it answers only for the tests that pass with the bug too.
+        """
+        controls = [self._reference] if verdict.status == "passed" else [self._reference, Patch()]
+        for batch in batches:
+            if broken := self._broken(patch, batch, controls):
+                note = f"it breaks tests that pass with the reference, such as {broken[0].name}"
+                message = "\n".join(filter(None, [verdict.message, note]))
+                return replace(verdict, status="failed", tests=(*verdict.tests, *broken), message=message)
+        return verdict
+
+    @property
+    def _tests(self) -> SuiteTests:
+        assert isinstance(self.task.tests, SuiteTests)
+        return self.task.tests
+
+    @property
+    def _reference(self) -> Patch:
+        return reference_of(self.task) or Patch()
+
+    def _batches(self, modules: Sequence[str]) -> Iterator[Batch]:
+        """One module that cannot be loaded may end a whole run, so a run in which nothing passes is halved."""
+        if passing := self._passing(self._reference, modules):
+            yield Batch(tuple(modules), passing)
+            if isinstance(self._tests, PytestTests):  # It loads only one of several modules that have the same name.
+                heard = {name.partition("::")[0] for name in passing}
+                silent = [path for path in modules if path not in heard]
+                if 0 < len(silent) < len(modules) and (more := self._passing(self._reference, silent)):
+                    yield Batch(tuple(silent), more)
+        elif half := len(modules) // 2:
+            yield from self._batches(modules[:half])
+            yield from self._batches(modules[half:])
+
+    def _broken(self, patch: Patch, batch: Batch, controls: Sequence[Patch]) -> list[TestResult]:
+        listed = set(self._tests.listed)
+        if listed.issuperset(batch.passing):
+            return []
+        results = self._run(patch, batch.modules, batch.passing)
+        failed = [test for test in results if test.status != "passed" and test.name not in listed]
+        if failed and isinstance(self._tests, PytestTests):
+            # A few tests alone are quick. Only one that depends on those before it needs the whole batch again.
+            few = failed[:_NUM_SUSPECTS]
+            if broken := self._confirmed(few, patch, controls, replace(batch, passing=tuple(t.name for t in few))):
+                return broken
+        return self._confirmed(failed, patch, controls, batch)
+
+    def _confirmed(
+        self, failed: list[TestResult], patch: Patch, controls: Sequence[Patch], batch: Batch
+    ) -> list[TestResult]:
+        """Those of the tests that fail every time with the repair, and never with a control."""
+        for _ in range(_NUM_CONFIRMATIONS):
+            for control in controls:
+                if failed:
+                    passing = set(self._passing(control, batch.modules, batch.passing))
+                    failed = [test for test in failed if test.name in passing]
+            if failed:
+                passing = set(self._passing(patch, batch.modules, batch.passing, despite_timeouts=False))
+                failed = [test for test in failed if test.name not in passing]
+        return failed
+
+    def _passing(
+        self, patch: Patch, modules: Sequence[str], names: Sequence[str] = (), *, despite_timeouts: bool = True
+    ) -> tuple[str, ...]:
+        results = self._run(patch, modules, names)
+        passing = [test.name for test in results if test.status == "passed"]
+        while despite_timeouts and any(test.status == "timeout" for test in results):
+            unrun = [test.name for test in results if test.status == "not_run"]
+            results = self._run(patch, modules, unrun) if unrun else ()
+            passing += [test.name for test in results if test.status == "passed"]
+        return tuple(passing)
+
+    def _run(self, patch: Patch, modules: Sequence[str], names: Sequence[str]) -> tuple[TestResult, ...]:
+        """Runs the named tests of these modules, or all. As the task's own files, the modules cannot be edited."""
+        files = {path: self.modules[path] for path in modules} | self._tests.files
+        fields = {"files": files, "fail_to_pass": tuple(names), "pass_to_pass": (), "held_back": ()}
+        if isinstance(self._tests, CommandTests):
+            fields["env"] = self._tests.env | command_variables(modules)
+        task = self.task.model_copy(update={"tests": self._tests.model_copy(update=fields | {"whole_suite": False})})
+        return self.judge(Submission(task, patch)).or_raise(task).tests
