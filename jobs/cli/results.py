@@ -16,6 +16,7 @@ def compare(
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Say whether one run or stage beats another. It pairs their greedy attempts at the tasks that they share."""
+    from repairgym.jobs.evaluation.statistics import FEWEST_PROGRAMS
     from repairgym.jobs.report import comparison
 
     found = comparison.compare(first, second, benchmark)
@@ -30,6 +31,8 @@ def compare(
     print(f"It does better on {found.num_better} tasks and worse on {found.num_worse}.")
     if found.num_unshared:
         print(f"{found.num_unshared} more tasks are left out, because not every run attempted them.")
+    if found.num_programs < FEWEST_PROGRAMS:
+        print(f"A winner takes at least {FEWEST_PROGRAMS} programs, and these tasks come from {found.num_programs}.")
     print(f"{found.winner} is better." if found.winner else "The difference could be chance.")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 
@@ -33,6 +34,7 @@ class Comparison:
     rates: tuple[list[float], list[float]]
     gain: Estimate
     num_tasks: int
+    num_programs: int
     num_unshared: int
     num_better: int
     num_worse: int
@@ -52,10 +54,10 @@ def compare(first: str, second: str, benchmark: str | None = None) -> Comparison
         raise InputError(f"{first} and {second} have no task in common")
     known = [each.tasks for each in everyone if each.tasks]
     for name in shared:
-        if len({repr((own[name].description, own[name].tests)) for own in known if name in own}) > 1:
-            raise InputError(
-                f"{first} and {second} have different tasks with the id {name!r}, so they cannot be paired"
-            )
+        for one, other in combinations([own[name] for own in known if name in own], 2):
+            if part := _difference(one, other):
+                problem = f"{first} and {second} have different tasks with the id {name!r}, so they cannot be paired"
+                raise InputError(f"{problem}: the {part} is not the same")
     families = [known[0][name].family if known and name in known[0] else name for name in shared]
     before, after = ([[float(each.passes[name]) for name in shared] for each in side] for side in sides)
     changes = [fmean(new) - fmean(old) for old, new in zip(_by_task(before), _by_task(after), strict=True)]
@@ -64,10 +66,38 @@ def compare(first: str, second: str, benchmark: str | None = None) -> Comparison
         (list(map(fmean, before)), list(map(fmean, after))),
         gain_over_seeds(before, after, families, same_seeds=seeds[0] == seeds[1]),
         len(shared),
+        len(set(families)),
         len({name for each in everyone for name in each.passes}) - len(shared),
         sum(change > 0 for change in changes),
         sum(change < 0 for change in changes),
     )
+
+
+def _difference(one: Task, other: Task) -> str | None:
+    """What makes these two different problems, if anything does."""
+    if one.description != other.description:
+        return "description"
+    if repr(one.tests) != repr(other.tests):  # This leaves out fields that an earlier release did not store.
+        return "set of tests"
+    if _origin(one) != _origin(other) or _files(one, beside=other) != _files(other, beside=one):
+        return "code"
+    return None
+
+
+def _origin(task: Task) -> object:
+    """Where a repository task's code comes from. A repository's path differs between machines, so it is left out."""
+    if (repository := task.repository) is None:
+        return None
+    return repository.commit, repository.folder, repository.patch, None if repository.path else task.image
+
+
+def _files(task: Task, beside: Task) -> dict[str, str]:
+    """The task's files, less those that it took from its repository for a prompt while the other task did not."""
+    if task.repository is None or task.context is None or beside.context is not None:
+        return task.files
+    return {
+        path: text for path, text in task.files.items() if path in beside.files or path not in (task.reference or ())
+    }
 
 
 def _by_task(by_seed: Sequence[Sequence[float]]) -> list[tuple[float, ...]]:
@@ -106,10 +136,11 @@ def _read_outcomes(source: Source, name: str, stage: str, benchmark: str | None)
         name, results = f"{name}:{stage}", source.folder / "eval" / (benchmark or "") / f"{stage}.jsonl"
     elif stage:
         raise InputError(f"{source.location} is an evaluation, so it has no stage {stage!r}")
-    passes: dict[str, bool] = {}
+    statuses: dict[str, str] = {}
     for row in read_rows(results):  # A task's first row is its greedy one. With feedback, its last round counts.
         with as_input_error(f"{row.place} is not a result, as it lacks a field", KeyError):
-            if "round" in row.fields or row.fields["task_id"] not in passes:
-                passes[row.fields["task_id"]] = row.fields["status"] == "passed"
+            if "round" in row.fields or row.fields["task_id"] not in statuses:
+                statuses[row.fields["task_id"]] = row.fields["status"]
+    passes = {task_id: status == "passed" for task_id, status in statuses.items() if status != "executor_error"}
     tasks = results.with_name("tasks.jsonl")
     return Outcomes(name, passes, {task.id: task for task in load_tasks(tasks)} if tasks.exists() else {})

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import threading
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -12,7 +13,7 @@ from repairgym import InputError
 from repairgym.common import write_rows
 from repairgym.jobs.report.comparison import compare
 from repairgym.jobs.store import MARKER, write_json
-from repairgym.tasks import load_tasks, save_tasks
+from repairgym.tasks import Task, load_tasks, save_tasks
 from support import run_command
 
 TASKS = load_tasks("builtin:micro:40")
@@ -35,8 +36,8 @@ def stored_run(folder, tasks=TASKS, **stages):
 def test_a_stage_that_fixes_eight_tasks_and_breaks_one_is_better(tmp_path):
     run = stored_run(tmp_path, sft=range(20), ppo=range(1, 28))
     found = compare(f"{run}:sft", run)
-    # The changes are 8 times +1, once -1 and 31 times 0: a mean of 0.175, with a standard error of 0.0697.
-    assert (found.gain.low, found.gain.value, found.gain.high) == pytest.approx((0.0384, 0.175, 0.3116), abs=1e-4)
+    # The changes are 8 times +1, once -1 and 31 times 0: a mean of 0.175, and p = 0.039 in the exact sign test.
+    assert (found.gain.low, found.gain.value, found.gain.high) == pytest.approx((0.02, 0.175, 0.316), abs=1e-2)
     assert (found.num_better, found.num_worse, found.winner) == (8, 1, f"{run}:ppo")
     assert run_command("compare", run, f"{run}:sft").stdout.endswith(f"{run}:ppo is better.\n")
 
@@ -79,6 +80,35 @@ def test_what_cannot_be_compared_is_named(tmp_path):
             compare(run, second)
     with pytest.raises(InputError, match="no benchmark 'more'"):
         compare(run, run, "more")
+
+
+def test_two_tasks_give_no_winner(tmp_path):
+    run = stored_run(tmp_path, TASKS[:2], sft=(), ppo=range(2))
+    said = run_command("compare", f"{run}:sft", run).stdout
+    assert "-100.0 to +100.0" in said and "at least 6 programs" in said and said.endswith("could be chance.\n")
+
+
+IN_REPOSITORY = {"repository": {"path": "/a", "commit": "1"}, "tests": {"kind": "command", "command": "true"}}
+SHOWN = {"context": {}, "files": {"a.py": "bug", "b.py": "as committed"}, "reference": {"a.py": "", "b.py": ""}}
+
+
+@pytest.mark.parametrize(
+    ("change", "is_same"),
+    [
+        ({"files": {"a.py": "another bug"}}, False),
+        ({"files": {"b.py": "bug"}}, False),
+        ({"repository": {"path": "/a", "commit": "2"}}, False),
+        ({"repository": {"path": "/a", "commit": "1", "patch": "a diff"}}, False),
+        ({"repository": None}, False),
+        ({"repository": {"path": "/elsewhere", "commit": "1"}}, True),
+        (SHOWN, True),
+    ],
+)
+def test_tasks_are_paired_only_if_their_code_is_the_same(tmp_path, change, is_same):
+    fields = {"id": "t", "files": {"a.py": "bug"}, **IN_REPOSITORY}
+    runs = [stored_run(tmp_path / str(n), [Task(**own)], ppo=()) for n, own in enumerate([fields, fields | change])]
+    with nullcontext() if is_same else pytest.raises(InputError, match="the code is not the same"):
+        assert compare(*runs).num_tasks == 1
 
 
 class Hub(BaseHTTPRequestHandler):

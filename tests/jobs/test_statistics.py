@@ -1,4 +1,5 @@
-from itertools import combinations
+from collections import Counter
+from itertools import combinations, product
 from statistics import fmean
 
 import pytest
@@ -28,9 +29,36 @@ def test_the_interval_holds_the_rate(outcomes):
     assert estimate.low < estimate.high
 
 
-def test_a_paired_gain_is_uncertain_only_where_outcomes_changed():
+def test_two_programs_that_happen_to_agree_do_not_narrow_the_interval():
+    estimate = pass_rate([1] * 25 + [0] * 25 + [1] * 26 + [0] * 24, "a" * 50 + "b" * 50)
+    assert estimate.high - estimate.low > 0.7
+
+
+def test_a_paired_gain_is_uncertain_mostly_where_outcomes_changed():
     gain = paired_gain([1] * 50 + [0] * 50, [1] * 60 + [0] * 40, range(100))
-    assert (gain.low, gain.value, gain.high) == pytest.approx((0.0412, 0.1, 0.1588), abs=1e-4)
+    assert (gain.low, gain.value, gain.high) == pytest.approx((0.034, 0.1, 0.162), abs=1e-3)
+
+
+@pytest.mark.parametrize("size", [1, 10])
+def test_no_change_still_has_an_interval_and_few_programs_never_show_a_gain(size):
+    same = paired_gain([1] * 100 * size, [1] * 100 * size, list(range(100)) * size)
+    assert (same.low, same.high) == pytest.approx((-0.027, 0.027), abs=1e-3)
+    gains = [paired_gain([0] * count * size, [1] * count * size, list(range(count)) * size) for count in range(1, 8)]
+    assert [gain.low > 0 for gain in gains] == [False] * 5 + [True] * 2
+
+
+@pytest.mark.parametrize("sizes", [[1] * 2, [1] * 4, [1] * 8, [5] * 6, [1, 1, 1, 2, 4, 9, 20], [1] * 5 + [3] * 5])
+@pytest.mark.parametrize("num_unchanged", [0, 90])
+def test_equal_policies_have_a_winner_at_most_5_percent_of_the_time(sizes, num_unchanged):
+    """Each of these programs is mended by exactly one side, so each way to deal them out is as likely as any other."""
+    families = [number for number, size in enumerate(sizes + [1] * num_unchanged) for _ in range(size)]
+    deals = Counter(tuple(sorted(zip(sizes, sides, strict=True))) for sides in product((0, 1), repeat=len(sizes)))
+    num_wrong = 0
+    for deal, count in deals.items():
+        first = [side for size, side in deal for _ in range(size)]
+        gain = paired_gain(first + [0] * num_unchanged, [1 - side for side in first] + [0] * num_unchanged, families)
+        num_wrong += count * (not gain.low <= 0 <= gain.high)
+    assert num_wrong <= 0.05 * deals.total()
 
 
 @given(st.integers(1, 20), st.integers(1, 30))
