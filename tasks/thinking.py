@@ -3,6 +3,7 @@
 import re
 
 from repairgym.tasks.edits import REPLACE, SEARCH
+from repairgym.tasks.fences import FENCE
 from repairgym.tasks.patch import split_lines
 
 TAGS = {
@@ -10,6 +11,11 @@ TAGS = {
     "<thinking>": "</thinking>",
     "[THINK]": "[/THINK]",
     "<|channel|>analysis": "<|channel|>final<|message|>",
+    "<|channel>thought": "<channel|>",
+    "<thought>": "</thought>",
+    "<seed:think>": "</seed:think>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "\u25c1think\u25b7": "\u25c1/think\u25b7",
 }
 """What opens thinking, and what closes it."""
 _CLOSING = re.compile(f"(?<![`'\"])(?:{'|'.join(map(re.escape, TAGS.values()))})")
@@ -34,13 +40,15 @@ def answer_of(text: str) -> str:
 
 
 def _after_lone_closing(text: str) -> int:
-    """Finds the end of thinking that a chat template opened. A tag in a code block or an edit does not count."""
-    offset, in_fence, in_edit = 0, False, False
+    """Finds the end of thinking that a chat template opened. A tag in a code block, an edit or a hunk is code."""
+    offset, ticks, in_edit, in_hunk = 0, "", False, False
     for line in split_lines(text):
-        if not (in_fence or in_edit) and (found := _CLOSING.search(line)):
+        in_hunk = line.startswith(("@@", "*** Add File:")) or (in_hunk and line.startswith(("+", "-", " ", "\\")))
+        if not (ticks or in_edit or in_hunk) and (found := _CLOSING.search(line)):
             return offset + found.end()
         bare = line.strip()
-        in_fence ^= bare.startswith("```") and "`" not in bare.lstrip("`")
+        if fence := FENCE.fullmatch(bare):
+            ticks = "" if ticks and fence[2].startswith(ticks) else ticks or fence[2]
         in_edit = bare == SEARCH or (in_edit and bare != REPLACE)
         offset += len(line)
     return 0

@@ -15,6 +15,8 @@ _DEFINITION = re.compile(
     r"|\b(?!(?:if|for|while|switch|catch|main)\b)(\w++)[ \t]*+\([^(){};]*+\)\s*+\{",  # C, C++ and Java.
     re.MULTILINE,
 )
+_ASSIGNMENT = re.compile(r"^[ \t]*+([\w \t,*()\[\]]++)(?::[^=\n]*+)?=(?!=)", re.MULTILINE)
+_WORD = re.compile(r"\b[^\W\d]\w*+")
 
 
 def read_whole(blocks: list[Block], files: Mapping[str, str]) -> Patch:
@@ -39,10 +41,20 @@ def _answer(blocks: list[Block], before: str) -> str:
     if len(blocks) == 1:
         return blocks[0].text
     names, buggy = _defined(before), before.strip()
+    variables, words = _assigned(before), set(_WORD.findall(before))
+
+    def is_example(code: str) -> bool:
+        """Whether it only uses what the file sets, as `print(x)` does, or has nothing in common with the file."""
+        if variables & _assigned(code) or names & _defined(code):
+            return False
+        used = set(_WORD.findall(code))
+        return bool(used & variables) or (bool(words) and used.isdisjoint(words))
+
     preferences: list[Callable[[Block], int]] = [
         lambda block: block.text.strip() != buggy,
         lambda block: block.language not in _NOT_CODE,
         lambda block: len(names & _defined(block.text)),
+        lambda block: block is blocks[0] or not is_example(block.text),
         lambda block: bool(_ANSWER.search(block.label)) or not _ASIDE.search(block.label),
     ]
     for preference in preferences:
@@ -51,6 +63,12 @@ def _answer(blocks: list[Block], before: str) -> str:
         blocks = [block for block, score in zip(blocks, scores, strict=True) if score == best]
     longest = max(len(block.text) for block in blocks)
     return [block.text for block in blocks if 2 * len(block.text) >= longest][-1]
+
+
+def _assigned(code: str) -> set[str]:
+    """The words to the left of each assignment. A call's keyword argument is none."""
+    targets = (left for left in _ASSIGNMENT.findall(code) if left.count("(") == left.count(")"))
+    return {word for left in targets for word in _WORD.findall(left)}
 
 
 def _defined(code: str) -> set[str]:

@@ -34,6 +34,7 @@ def credited(text):
 
 THOUGHTS = ["<think>\n{}\n</think>\n", "{}\n</think>\n\n", "\n[THINK]{}\nSo.[/THINK]", "<thinking>{}\n</thinking>"]
 THOUGHTS += ["<|channel|>analysis<|message|>{}\nassistant<|channel|>final<|message|>"]
+THOUGHTS += ["<|channel>thought\n{}\n<channel|>", "{}\n<channel|>", "<seed:think>{}\n</seed:think>"]
 
 
 @pytest.mark.parametrize("thought", THOUGHTS)
@@ -59,6 +60,39 @@ def test_a_closing_tag_in_the_code_is_code(reply_format):
     code = FIXED + 'END = """\n</think>\n"""\n'
     text = f"The tag `</think>` was missing.\n{written(code, reply_format)}"
     assert read_reply(text, FILES).patch.apply(FILES) == {"main.py": code}
+
+
+def test_a_closing_tag_in_a_bare_diff_or_a_nested_block_is_code():
+    bare = "--- a/a.md\n+++ b/a.md\n@@ -1 +1,2 @@\n one\n+</think>\n"
+    nested = "````\none\n```\n</think>\n```\n````"
+    assert read_reply(bare, {"a.md": "one\n"}).patch.apply({"a.md": "one\n"}) == {"a.md": "one\n</think>\n"}
+    assert read_reply(nested, {"a.md": "one\n"}).patch.apply({}) == {"a.md": "one\n```\n</think>\n```\n"}
+
+
+@pytest.mark.parametrize(
+    ("buggy", "fixed", "example"),
+    [
+        ("x = 2", "x = 3", "print(x)"),
+        ("x = 2", "x: int = 3", "from main import x\ny = x + 1\nprint(x, y, sep=', ')"),
+        ("x = 3\nx = 4", "x = 3", "assert x == 3"),
+        ("a, b = 1, 1", "a, b = 1, 2", "print(f'The sum is {a + b}')"),
+        ("const limit = 2;", "const limit = 3;", "console.log(limit);"),
+        ("f = lambda n: n", "f = abs", "print(f(-1), f(1))"),
+        ("print(1 - 2)", "print(1 + 2)", "$ python3 main.py\n3"),
+    ],
+)
+@pytest.mark.parametrize("label", ["", "With this fix:"])
+def test_a_short_answer_is_not_displaced_by_a_longer_example(buggy, fixed, example, label):
+    files, text = {"main.py": f"{buggy}\n"}, f"The result:\n```\n{fixed}\n```\n{label}\n```\n{example}\n```"
+    for reply in (text, f"It was:\n```\n{buggy}\n```\n{text}"):
+        assert read_reply(reply, files).patch.apply(files) == {"main.py": f"{fixed}\n"}
+
+
+def test_a_later_answer_still_replaces_an_earlier_one():
+    files = {"main.py": "x = 2\n"}
+    assert read_reply("```\nx = 4\n```\nNo, rather\n```\nx = 3\n```", files).patch.apply(files) == {
+        "main.py": "x = 3\n"
+    }
 
 
 @pytest.mark.parametrize(
