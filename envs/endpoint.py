@@ -6,7 +6,9 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from repairgym.common import InfrastructureError, InputError
@@ -17,6 +19,8 @@ from repairgym.envs.tools import native_tools, split_tools
 
 _PAUSES = (0.5, 1, 2, 4)
 """The seconds to wait before each retry."""
+_MAX_ASKED_SECONDS = 1200
+"""How long one request may wait in all because the server asks it to, by `Retry-After`."""
 _REPLY_SECONDS, _NOTICE_SECONDS = 1200, 60
 _TOO_LONG_SIGNS = ("context_length_exceeded", "context length", "context window", "context size", "prompt is too long")
 _log = logging.getLogger(__name__)
@@ -24,6 +28,10 @@ _log = logging.getLogger(__name__)
 
 class _TryAgain(Exception):
     """The server failed, which says nothing about the model."""
+
+    def __init__(self, problem: object, asked_seconds: float = 0) -> None:
+        super().__init__(problem)
+        self.asked_seconds = asked_seconds
 
 
 class EndpointPolicy:
@@ -39,6 +47,8 @@ class EndpointPolicy:
         self._url, self._model, self._env, self._concurrency = url, model, env, concurrency
         self._refused: set[str] = set()
         """The parameters of ours that the model has refused."""
+        self._quiet_until = 0.0
+        """No request is sent before this time, because the server has asked for that."""
 
     def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
         """Yields replies as they arrive. After a failure, those already under way are still delivered."""
@@ -79,13 +89,25 @@ class EndpointPolicy:
                 _log.warning("%s has answered nothing for %.0f s; Ctrl-C stops", self._url, time.monotonic() - began)
 
     def _request_with_retries(self, request: GenerationRequest) -> Turn:
-        for pause in (0, *_PAUSES):
-            time.sleep(pause)
+        """A wait that the server asks for holds back every request, and does not count as one of the tries."""
+        pauses, patience = list(_PAUSES), float(_MAX_ASKED_SECONDS)
+        while True:
+            while (seconds := self._quiet_until - time.monotonic()) > 0:
+                time.sleep(seconds)
             try:
                 return self._request(request)
             except _TryAgain as error:
-                failure = error
-        raise InfrastructureError(f"{self._url} failed {len(_PAUSES) + 1} times: {failure}")
+                if error.asked_seconds:
+                    asked = max(error.asked_seconds, _PAUSES[0])
+                    patience -= asked
+                    if patience < 0:
+                        problem = f"asks us to wait {asked:.0f} s, and a request waits {_MAX_ASKED_SECONDS} s in all"
+                        raise InfrastructureError(f"{self._url} {problem}; try again later: {error}") from None
+                    self._quiet_until = max(self._quiet_until, time.monotonic() + asked)
+                elif pauses:
+                    time.sleep(pauses.pop(0))
+                else:
+                    raise InfrastructureError(f"{self._url} failed {len(_PAUSES) + 1} times: {error}") from None
 
     def _request(self, request: GenerationRequest) -> Turn:
         import openai
@@ -98,7 +120,8 @@ class EndpointPolicy:
             raise InfrastructureError(f"{self._url} gave no reply within {_REPLY_SECONDS} s") from None
         except openai.APIError as error:
             if (status := getattr(error, "status_code", 500)) >= 500 or status in (408, 409, 429):
-                raise _TryAgain(error) from None
+                headers = error.response.headers if isinstance(error, openai.APIStatusError) else {}
+                raise _TryAgain(error, _asked_seconds(headers)) from None
             if status in (400, 413, 422) and any(sign in str(error).lower() for sign in _TOO_LONG_SIGNS):
                 return TOO_LONG
             if status in (400, 422) and self._drop_refused_parameter(body, str(error)):
@@ -129,6 +152,19 @@ class EndpointPolicy:
             _log.warning("%s takes no %s, so the server's own is used", self._model, name)
         self._refused.add(name)
         return True
+
+
+def _asked_seconds(headers: Mapping[str, str]) -> float:
+    """How long a response asks us to wait, as a number or until a date. It is 0 if that cannot be read."""
+    after = headers.get("retry-after", "")
+    with suppress(ValueError):
+        return max(0, float(headers.get("retry-after-ms", "")) / 1000)
+    with suppress(ValueError):
+        return max(0, float(after))
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(after):
+            return max(0, mktime_tz(date) - time.time())
+    return 0
 
 
 def _parse_reply(body: str, is_raw: bool) -> Turn:

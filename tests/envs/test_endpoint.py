@@ -1,10 +1,14 @@
 """The OpenAI-compatible client, against a loopback server that answers as it is told to."""
 
 import json
+import math
 import signal
 import subprocess
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 
 import pytest
 
@@ -27,8 +31,10 @@ def refusal(message):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.requests.append(request := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        status, body = self.server.answer(request)
+        status, body, *headers = self.server.answer(request)
         self.send_response(status)
+        for header in headers:
+            self.send_header(*header)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(body.encode())
@@ -93,6 +99,24 @@ def test_a_servers_failure_is_retried_and_never_a_reply(server, failure):
     assert ask(server, failure, choice("yes")) == [Turn("yes")]
     with pytest.raises(InfrastructureError, match="failed 3 times"):
         ask(server, failure)
+
+
+@pytest.mark.parametrize("header", [("Retry-After", "0.2"), ("Retry-After-Ms", "200"), ("Retry-After", "a date")])
+def test_a_wait_that_the_server_asks_for_is_made_and_is_not_one_of_the_tries(server, header):
+    times, date = [], math.ceil(time.time()) + 1
+    refusals = [(429, "{}", header)] * 3
+    if header[1] == "a date":
+        refusals = [(503, "{}", ("Retry-After", formatdate(date, usegmt=True)))]
+    server.answer = lambda _: times.append(time.time()) or (refusals.pop() if refusals else choice("yes"))
+    assert ask(server) == [Turn("yes")]
+    assert all(later - earlier >= 0.2 for earlier, later in pairwise(times))
+    assert header[1] != "a date" or times[-1] >= date
+
+
+@pytest.mark.parametrize(("value", "message"), [("86400", "asks us to wait 86400 s"), ("soon", "failed 3 times")])
+def test_a_wait_that_is_too_long_or_unreadable_is_not_made(server, value, message):
+    with pytest.raises(InfrastructureError, match=message):
+        ask(server, (429, "{}", ("Retry-After", value)))
 
 
 def test_a_hung_server_is_reported(server, monkeypatch, caplog):
