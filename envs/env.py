@@ -27,7 +27,7 @@ class Env(ABC):
     """An instance runs one episode, which by default ends after one reply.
 
     The episode loop sets `task` before it calls `reset`, and `reply` before each `step`. A `lenient` environment also
-    accepts a patch that parses only after its format has been corrected. Training is lenient, and evaluation is not.
+    accepts a patch that parses only after its format has been corrected. Evaluation is never lenient.
     """
 
     task: Task

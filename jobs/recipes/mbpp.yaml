@@ -30,7 +30,6 @@ stages:
     group_size: 16
     temperature: 0.8
     skip_tied_groups: true
-    strict: true
     lr: 3.5e-5
     warmup_steps: 4
     final_lr_share: 0.05

@@ -362,8 +362,8 @@ class _RlStage(_TrainsPolicy, _Scored):
     """DAPO's dynamic sampling: up to this many more batches are sampled, to replace a step's tied groups."""
     mask_cut_off: bool = False
     """Leaves an episode out of its group if its last reply reached the token limit."""
-    strict: bool = False
-    """Tests a patch exactly as written, as evaluation does. Otherwise slips in its format are first corrected."""
+    strict: bool = True
+    """Tests a patch exactly as written, as evaluation does. With `false`, slips in its format are first corrected."""
     max_staleness: int = Field(default=0, ge=0)
     """How many steps sampling may run ahead of learning."""
     carry_over: bool = False

@@ -33,6 +33,8 @@ _FREE_TO_CHANGE: dict[str, Any] = {
 }
 _ADOPTED_LATER = ("critic_warmup_steps", "gae_horizon", "calibration_share", "calibrate_in_sample", "max_staleness")
 """Settings that the shipped recipes have gained. A stage that began without them must still resume by that name."""
+_FIRST_RULES = {"credit_for": "all", "strict": False}
+"""Settings whose defaults have changed, each with the rule of a run that was stored before the setting existed."""
 _FREE_UNTIL_FINISHED = {"references": True, "file": True}  # A teacher's replies are not lost over these.
 _CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora", "expert_parallel"}
 
@@ -94,7 +96,7 @@ class RunFolder:
         """Stores the recipe, unless it contradicts work that is here and is not about to be `discarded`."""
         if self.recipe.exists():
             stored = load_recipe(self.recipe)
-            stored = _inherit_credit_rules(stored, stored, stored.named_stages)
+            stored = _inherit_rules(stored, stored, stored.named_stages)
             kept = [name for name in (BASE, *stored.named_stages) if name not in discarded and self._has_work(name)]
             old, new = (self._locked_settings(each, kept) for each in (stored, recipe))
             if changed := next((key for key in old if old[key] != new.get(key)), None):
@@ -118,7 +120,7 @@ class RunFolder:
         self.push()
 
     def with_stored_rules(self, recipe: Recipe, discarded: list[str]) -> Recipe:
-        """A begun stage keeps its rule for partial credit, unless the recipe gives one, and takes no later setting."""
+        """A begun stage keeps its rules for grading, unless the recipe gives them, and takes no later setting."""
         if not self.recipe.exists():
             return recipe
         stored = load_recipe(self.recipe)
@@ -128,7 +130,7 @@ class RunFolder:
             if new and not old and hasattr(stored.named_stages[name], setting):
                 say(f"{name} began without {setting}, and keeps to that; `--stage {name} --rerun` would use it")
                 recipe = recipe.with_settings({f"stages.{name}.{setting}": old}, validate=False)
-        return _inherit_credit_rules(recipe, stored, begun)
+        return _inherit_rules(recipe, stored, begun)
 
     def with_checkpoint_layout(self, recipe: Recipe, discarded: list[str]) -> Recipe:
         """Stops `gpus` from changing the learner's layout while a stage has a checkpoint that needs the old one."""
@@ -237,21 +239,22 @@ def trained_env(model: str | None, usual_format: str = "whole", **settings: obje
         raise InputError(f"{model}/{PROMPTING_FILE}: " * bool(trained) + explain(error)) from None
 
 
-def _inherit_credit_rules(recipe: Recipe, stored: Recipe, stages: Container[str]) -> Recipe:
-    """Gives these stages their stored `credit_for`, wherever the recipe does not set one."""
+def _inherit_rules(recipe: Recipe, stored: Recipe, stages: Container[str]) -> Recipe:
+    """Gives these stages their stored rules for grading, wherever the recipe does not set one."""
     begun = {name: stage for name, stage in stored.named_stages.items() if name in stages}
     return recipe.model_copy(update={"stages": tuple(_inherit(each, begun.get(each.label)) for each in recipe.stages)})
 
 
 def _inherit(part: Any, stored: Any) -> Any:
-    """Fills in a stage or a reward. A stored one lacks the rule only if it is from when all tests were credited."""
+    """Fills in a stage or a reward."""
+    kept: dict[str, Any] = {}
     if hasattr(part, "rewards") and hasattr(stored, "rewards"):
         by_label = {each.label: each for each in stored.rewards}
-        return part.model_copy(update={"rewards": tuple(_inherit(r, by_label.get(r.label)) for r in part.rewards)})
-    if not (hasattr(part, "credit_for") and hasattr(stored, "credit_for")) or "credit_for" in part.model_fields_set:
-        return part
-    rule = stored.credit_for if "credit_for" in stored.model_fields_set else "all"
-    return part.model_copy(update={"credit_for": rule})
+        kept["rewards"] = tuple(_inherit(reward, by_label.get(reward.label)) for reward in part.rewards)
+    for name, first in _FIRST_RULES.items():
+        if hasattr(part, name) and hasattr(stored, name) and name not in part.model_fields_set:
+            kept[name] = getattr(stored, name) if name in stored.model_fields_set else first
+    return part.model_copy(update=kept)
 
 
 def _link_or_copy(source: str, target: str) -> None:

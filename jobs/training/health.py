@@ -32,7 +32,10 @@ def find_problems(history: History) -> Iterator[tuple[str, str]]:
     was_formed = fmean(history["well_formed"][:WINDOW]) if "well_formed" in latest else 0
     if was_formed - latest.get("well_formed", 0) > _MAX_FALL_IN_FORM:
         problem = f"the share of well-formed replies has fallen from {was_formed:.0%} to {latest['well_formed']:.0%}"
-        yield "format_drift", f"{problem}, and evaluation refuses the others; use `strict`, or the `format` reward"
+        yield (
+            "format_drift",
+            f"{problem}, and evaluation refuses the others; add the `format` reward, and leave `strict` on",
+        )
     first = fmean(history["entropy"][:WINDOW]) if "entropy" in latest else 0
     if first and latest["entropy"] < min(_COLLAPSED_SHARE * first, _COLLAPSED_NATS):
         problem = f"entropy has collapsed from {first:.2g} to {latest['entropy']:.2g}, so the policy hardly explores"

@@ -62,3 +62,14 @@ def test_a_stage_that_began_without_overlap_resumes_without_it(tmp_path):
         Path(checkpoint).mkdir(parents=True)
     folder.adopt(resumed := folder.with_stored_rules(shipped, []), [])
     assert resumed.stages[-1].max_staleness == 0
+
+
+@pytest.mark.parametrize("stored_line", ["  strict: false\n", ""])
+def test_a_stage_that_began_by_correcting_slips_resumes_so_until_it_is_run_again(tmp_path, stored_line):
+    folder, recipe = RunFolder(tmp_path), load_recipe("demo")
+    folder.adopt(recipe, [])
+    folder.recipe.write_text(folder.recipe.read_text().replace("  strict: true\n", stored_line))
+    with folder.new_checkpoint("ppo", 1, {"step": 1}) as checkpoint:
+        Path(checkpoint).mkdir(parents=True)
+    folder.adopt(resumed := folder.with_stored_rules(recipe, []), [])
+    assert not resumed.stages[-1].strict and folder.with_stored_rules(recipe, ["ppo"]).stages[-1].strict
