@@ -30,7 +30,12 @@ _QUOTA_SPENT = re.compile(r"pull rate limit|data limit exceeded", re.IGNORECASE)
 """How Docker Hub and Amazon's public registry refuse for hours or more, and not only during a burst."""
 _MISSING = re.compile(r"not found|manifest unknown|name unknown|does not exist|invalid reference", re.IGNORECASE)
 _REFUSED = re.compile(r"unauthorized|denied|no basic auth|authentication required", re.IGNORECASE)
-_LONGEST_PAUSE_SECONDS = 60
+_PASSING_FAULT = re.compile(
+    r"(status|code)\D{0,30}\b(408|5\d\d)\b|service unavailable|bad gateway|internal server error|timeout|timed out"
+    r"|deadline exceeded|connection (reset|refused)|\bEOF\b|temporary failure|server misbehaving",
+    re.IGNORECASE,
+)
+_LONGEST_PAUSE_SECONDS, _FAULT_SECONDS = 60, 40
 
 
 def lease_image(name: str, config: SandboxConfig, cache: DiskCache, limits: RateLimits) -> Lease:
@@ -98,17 +103,21 @@ def remove_image(contents: Contents) -> bool:
 
 def _pull(client: docker.DockerClient, name: str, config: SandboxConfig, limits: RateLimits) -> Image:
     source, pause, deadline = _mirrored(name, config.mirrors), 1.0, time.monotonic() + config.pull_seconds
+    fault_seconds = min(_FAULT_SECONDS, config.pull_seconds)
     registry, had_source = resolve_repository_name(source)[0], _find(client, source) is not None
     limits.check(registry)
     while problem := _try_to_pull(client, source):
-        if not _RATE_LIMITED.search(problem):
-            if _REFUSED.search(problem):
-                raise InputError(f"the Docker image {source} is missing, or needs `docker login`: {problem}")
-            if _MISSING.search(problem):
-                raise InputError(f"there is no Docker image {source}: {problem}")
+        if _RATE_LIMITED.search(problem):
+            if _QUOTA_SPENT.search(problem) or time.monotonic() + pause > deadline:
+                raise limits.reached(registry, problem)
+        elif _REFUSED.search(problem):
+            raise InputError(f"the Docker image {source} is missing, or needs `docker login`: {problem}")
+        elif _MISSING.search(problem):
+            raise InputError(f"there is no Docker image {source}: {problem}")
+        elif _PASSING_FAULT.search(problem) and pause <= fault_seconds:
+            fault_seconds -= pause
+        else:
             raise InfrastructureError(f"cannot pull {source}: {problem}")
-        if _QUOTA_SPENT.search(problem) or time.monotonic() + pause > deadline:
-            raise limits.reached(registry, problem)
         time.sleep(pause * random.uniform(0.5, 1))
         limits.check(registry)
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

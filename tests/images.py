@@ -70,6 +70,7 @@ class Registry:
 
     def __init__(self, folder):
         self.refusals, self.private, self.pulls = Counter(), set(), Counter()
+        self.refusal = (429, "TOOMANYREQUESTS")
         self.quota, self.refused, self.on_request = None, set(), lambda name: None
         """`quota` is how many images it gives in all, before it refuses as Docker Hub does."""
         self.given, self._counting = set(), threading.Lock()
@@ -136,7 +137,7 @@ class Registry:
                     return self.refuse(401, "UNAUTHORIZED", {"WWW-Authenticate": 'Basic realm="test"'})
                 if registry.refusals[name] > 0:
                     registry.refusals[name] -= 1
-                    return self.refuse(429, "TOOMANYREQUESTS", {})
+                    return self.refuse(*registry.refusal, {})
                 if "/manifests/" in self.path:
                     registry.on_request(name)
                     if not registry._is_within_quota(name):

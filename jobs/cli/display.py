@@ -25,26 +25,32 @@ def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
     if not stages:
         return
     output.print(_pass_rate_table("Held-out", stages, stages))
+    _show_how_code_was_chosen(stages[-1])
     for benchmark in dict.fromkeys(name for stage in stages for name in stage["benchmarks"]):
         scored = [stage for stage in stages if benchmark in stage["benchmarks"]]
         output.print(_pass_rate_table(benchmark, scored, [stage["benchmarks"][benchmark] for stage in scored]))
+        _show_how_code_was_chosen(scored[-1]["benchmarks"][benchmark])
+    for note in summary.get("split", {}).get("notes", []):
+        output.print(note, soft_wrap=True)
     if len(stages) > 1:
         _show_repair(folder, stages[-1]["name"])
         output.print(f"The model is in {folder.location}/model", soft_wrap=True)
 
 
 def show_evaluation(summary: dict[str, Any], out: Path) -> None:
-    retrieval = summary["retrieval"]
-    title = f"{summary['num_tasks']} tasks" + (f", {retrieval} retrieval" if retrieval else "")
+    title = _describe_tasks(summary, summary["retrieval"])
     table = Table("Measure", "Rate", "95% interval", title=title)
     rows = {"greedy pass@1": {"value": summary["pass_at_1"], "interval": summary["interval"]}}
     rows |= {f"sampled {name.replace('_at_', '@')}": row for name, row in summary["sampled"].items()}
     for name, row in rows.items():
         table.add_row(name, f"{row['value']:.1%}", _interval(row))
     output.print(table)
+    _show_how_code_was_chosen(summary)
     output.print(f"Greedy replies: {describe(Counter(summary['statuses']))}", soft_wrap=True)
     if left_out := summary["left_out"]:
-        output.print(f"{len(left_out)} more tasks could not be prepared, and are left out; summary.json says why")
+        output.print(
+            f"{len(left_out)} of the tasks could not be prepared, and count as not passed; summary.json says why"
+        )
     if caveats := summary["expected_to_fail"]:
         output.print(f"These count, though the sandbox is expected to fail them: {', '.join(caveats)}", soft_wrap=True)
     if "endings" in summary:
@@ -73,20 +79,34 @@ def show_reward_accuracy(summary: dict[str, Any], out: Path) -> None:
     output.print(f"The figures are in {out / 'summary.json'}", soft_wrap=True)
 
 
+def _describe_tasks(score: dict[str, Any], retrieval: str | None) -> str:
+    tasks, num_located = f"{score['num_tasks']} tasks", score.get("located_by_tests")
+    if retrieval is None:
+        return tasks
+    if retrieval == "tests" or num_located == score["num_tasks"]:
+        return f"{tasks}, tests retrieval"
+    return f"{tasks}, {retrieval} retrieval" + (f", tests for {num_located}" if num_located else "")
+
+
+def _show_how_code_was_chosen(score: dict[str, Any]) -> None:
+    if count := score.get("located_by_tests"):
+        caveat = "so the score does not measure finding the bug unaided"
+        output.print(f"For {count} tasks, the failing tests chose the code in the prompt, {caveat}", soft_wrap=True)
+
+
 def _interval(row: dict[str, Any]) -> str:
     return "{:.1%} to {:.1%}".format(*row["interval"])
 
 
 def _pass_rate_table(title: str, stages: list[dict[str, Any]], scores: list[dict[str, Any]]) -> Table:
-    title = f"{title} pass@1, greedy, on {scores[0]['num_tasks']} tasks"
-    title += f", {stages[0]['retrieval']} retrieval" if stages[0]["retrieval"] else ""
+    title = f"{title} pass@1, greedy, on {_describe_tasks(scores[-1], stages[0]['retrieval'])}"
     table = Table("Stage", "Format", "pass@1", "95% interval", "Gain in points (95% interval)", title=title)
     for stage, score in zip(stages, scores, strict=True):
         change = ""
         if gain := score.get("gain"):
             low, high = (100 * bound for bound in gain["interval"])
             change = f"{100 * gain['value']:+.1f} ({low:+.1f} to {high:+.1f}) over {gain['over']}"
-        name = stage["name"] + (f" ({len(own)} left out)" if (own := score.get("left_out")) else "")
+        name = stage["name"] + (f" ({len(own)} not prepared)" if (own := score.get("left_out")) else "")
         table.add_row(name, stage["reply_format"], f"{score['pass_at_1']:.1%}", _interval(score), change)
     return table
 

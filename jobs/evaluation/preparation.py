@@ -32,7 +32,7 @@ class NeededSet:
 
 
 class Preparer:
-    """Prepares one set of tasks. A task that cannot be prepared is reported once, and is then left out."""
+    """Prepares one set of tasks. A task that cannot be prepared is reported once, and tried again at each use."""
 
     def __init__(
         self,
@@ -40,9 +40,13 @@ class Preparer:
         env: Env | None = None,
         count_tokens: CountTokens | None = None,
         needed: NeededSet | None = None,
+        screen: Callable[[Retrieved], Retrieved] = lambda found: found,
     ) -> None:
-        """Without an `env`, only the environments are prepared. It raises if most of a `needed` set is left out."""
-        self.sandbox, self._env, self._needed = sandbox, env, needed
+        """Without an `env`, only the environments are prepared. It raises if most of a `needed` set is left out.
+
+        `screen` takes from a prompt's code what the prompt must not show.
+        """
+        self.sandbox, self._env, self._needed, self._screen = sandbox, env, needed, screen
         self._latest: deque[str] = deque(maxlen=_NUM_LATEST)
         self._fits: Callable[[Task], bool] = (
             partial(env.fits, count_tokens=count_tokens) if env and count_tokens else bool
@@ -51,7 +55,7 @@ class Preparer:
         self.shown: dict[str, Task] = {}
         """The tasks whose code has been chosen, by id."""
         self.left_out: dict[str, str] = {}
-        """The cause for each task that could not be prepared."""
+        """The cause for each task that could not be prepared when it was last tried."""
         self.too_long: set[str] = set()
         """Those of `shown` whose prompts do not fit, even with the least code."""
 
@@ -111,6 +115,13 @@ class Preparer:
             pass
         return [self.shown.get(task.id, task) for task in tasks if task.id not in self.left_out]
 
+    def leave_out(self, task: Task, cause: str) -> None:
+        if task.id not in self.left_out:
+            say(f"Left out task {task.id}: {cause}")
+        self.left_out[task.id] = cause
+        if self._needed is not None:
+            self._raise_if_most_are_missing(self.left_out, out_of=self._needed.size)
+
     def report_hidden_repairs(self) -> None:
         if self._env and (count := sum(map(hides_the_repair, self.shown.values()))):
             remedy = "a higher `max_prompt_tokens`" + " or `oracle` retrieval" * (
@@ -163,7 +174,7 @@ class Preparer:
             yield self._finish(task)
 
     def _start(self, task: Task) -> None:
-        if task.has_environment and task.id not in self._started and task.id not in self.left_out:
+        if task.has_environment and task.id not in self._started:
             config = self._env.config if self._env and self.needs_code(self.shown.get(task.id, task)) else None
             self._started[task.id] = self.sandbox.inspect(_prepare, task, config)
 
@@ -176,14 +187,20 @@ class Preparer:
             if isinstance(found, RateLimited):
                 raise found
             if isinstance(found, str):
-                self.left_out[task.id] = found
-                say(f"Left out task {task.id}: {found}")
-                if self._needed is not None:
-                    self._raise_if_most_are_missing(self.left_out, out_of=self._needed.size)
-            elif found is not None:
-                self.shown[task.id] = found.fill(self._fits)
+                self.leave_out(task, found)
+            elif self.left_out.pop(task.id, None) is not None:
+                say(f"Task {task.id} has now been prepared")
+            if isinstance(found, Retrieved):
+                self.shown[task.id] = self._screen(found).fill(self._fits)
                 self.too_long.update([task.id] * (not self._fits(self.shown[task.id])))
         return None if task.id in self.left_out else self.shown.get(task.id, task)
+
+
+def count_located_by_tests(tasks: Sequence[Task], env: Env) -> int:
+    """For how many of the tasks the failing tests, which a policy cannot see, chose the code in the prompt."""
+    if not env.shows_code or env.config.retrieval == "oracle":
+        return 0
+    return sum(bool(task.repository and task.suspects) for task in tasks)
 
 
 def _describe_causes(causes: dict[str, str]) -> str:

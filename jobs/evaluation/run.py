@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,8 +17,8 @@ from repairgym.envs.episodes import NO_REPLY, Adviser, Episode, EpisodeRequest, 
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.cached_policy import version_of
 from repairgym.jobs.evaluation.grade import graded_rows
-from repairgym.jobs.evaluation.preparation import Preparer
-from repairgym.jobs.evaluation.statistics import pass_at_k, pass_rate
+from repairgym.jobs.evaluation.preparation import NeededSet, Preparer, count_located_by_tests
+from repairgym.jobs.evaluation.statistics import Estimate, pass_at_k, pass_rate
 from repairgym.jobs.store import JsonlStore, Row, exclusive_folder, read_json, write_json
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader, Sandbox
@@ -54,7 +54,7 @@ def evaluate_model(
     """Goes through the tasks a window at a time, so that each environment is used up before it is evicted."""
     env = repair_env(config.env)
     env = env.in_sandbox(grader) if isinstance(grader, LocalGrader) else env
-    preparer, tally = Preparer(grader, env, policy.count_tokens), _Tally()
+    preparer, tally = Preparer(grader, env, policy.count_tokens, NeededSet("evaluation", len(tasks))), _Tally()
 
     def results(window: list[Task]) -> Iterator[Row]:
         fitting = [task for task in window if env.fits(task, policy.count_tokens)]
@@ -90,7 +90,6 @@ def evaluate_model(
         write_rows(out / "results.jsonl", (row for each in preparer.windows(tasks, "tasks") for row in results(each)))
         if preparer.shown:  # A repository task now has the code that its prompt showed.
             save_tasks(out / "tasks.jsonl", (preparer.shown.get(task.id, task) for task in tasks))
-        preparer.raise_unless_any(tally.tasks)
         preparer.report_hidden_repairs()
         tally.report()
         if num_failed := sum(own.count("executor_error") for own in tally.statuses.values()):
@@ -100,9 +99,10 @@ def evaluate_model(
             {"instance_id": task.id, "model_name_or_path": config.model, "model_patch": diff} for task, diff in pairs
         )
         write_rows(out / "predictions.jsonl", rows)
-        summary = _summarise(config, tally.tasks, list(tally.statuses.values()))
+        summary = _summarise(config, tasks, tally.statuses)
         summary["prompts_too_long"] = tally.num_over_our_limit + tally.num_over_server_limit
         summary |= {"replies_out_of_tokens": tally.num_cut_off, "left_out": preparer.left_out}
+        summary["located_by_tests"] = count_located_by_tests(tally.tasks, env)
         summary["expected_to_fail"] = {task.id: task.caveat for task in tally.tasks if task.caveat}
         if config.env.agent is not None:
             summary["endings"] = dict(tally.endings)
@@ -160,18 +160,22 @@ def _diff(sandbox: LocalGrader | None, task: Task, patch: Patch) -> str:
         return ""
 
 
-def _summarise(config: EvalConfig, tasks: Sequence[Task], statuses: list[list[str]]) -> dict[str, Any]:
-    families = [task.family for task in tasks]
+def _summarise(config: EvalConfig, tasks: Sequence[Task], statuses: Mapping[str, list[str]]) -> dict[str, Any]:
+    """Scores all the tasks. Those that could not be prepared have no `statuses`."""
+
+    def rate(samples: slice, k: int) -> Estimate:
+        tried = {task_id: own[samples] for task_id, own in statuses.items()}
+        scores = {task_id: pass_at_k(len(own), own.count("passed"), k) for task_id, own in tried.items()}
+        return pass_rate([scores.get(task.id) for task in tasks], [task.family for task in tasks])
+
     ks = [k for k in sorted({*_USUAL_KS, config.samples}) if 0 < k <= config.samples]
-    num_passed = [own[1:].count("passed") for own in statuses]
-    scores = {k: [pass_at_k(config.samples, count, k) for count in num_passed] for k in ks}
     return {
         "model": config.model,
         "num_tasks": len(tasks),
-        **pass_rate([own[0] == "passed" for own in statuses], families).as_json("pass_at_1"),
-        "statuses": dict(Counter(own[0] for own in statuses)),
-        "sampled": {f"pass_at_{k}": pass_rate(scores[k], families).as_json() for k in ks},
-        "sampled_statuses": dict(Counter(status for own in statuses for status in own[1:])),
+        **rate(slice(1), 1).as_json("pass_at_1"),
+        "statuses": dict(Counter(own[0] for own in statuses.values())),
+        "sampled": {f"pass_at_{k}": rate(slice(1, None), k).as_json() for k in ks},
+        "sampled_statuses": dict(Counter(status for own in statuses.values() for status in own[1:])),
         "retrieval": config.env.retrieval if not config.env.agent and any(task.repository for task in tasks) else None,
     }
 

@@ -31,16 +31,23 @@ class Evaluation:
     samples: Sequence[SampleReport]
     left_out: Mapping[str, str]
     """The cause for each task that could not be prepared. Such a task is not among `tasks`."""
+    unattempted: Sequence[Task] = ()
+    """Those tasks. A score counts them as not passed, so that it never rests on the others alone."""
 
     @property
     def passes(self) -> list[bool]:
         return [sample.verdict.status == "passed" for sample in self.samples]
 
+    @property
+    def passes_by_id(self) -> dict[str, bool]:
+        return {task.id: passed for task, passed in zip(self.tasks, self.passes, strict=True)}
+
     def summary(self) -> dict[str, Any]:
         leaks = [sample.leak for sample in self.samples if sample.leak is not None]
+        scores = [*self.passes, *(None for _ in self.unattempted)]
         return {
-            **pass_rate(self.passes, [task.family for task in self.tasks]).as_json("pass_at_1"),
-            "num_tasks": len(self.tasks),
+            **pass_rate(scores, [task.family for task in (*self.tasks, *self.unattempted)]).as_json("pass_at_1"),
+            "num_tasks": len(scores),
             "left_out": dict(self.left_out),
             "well_formed": fmean(sample.form == "valid" for sample in self.samples),
             "prompts_too_long": sum(sample.stop_reason == TOO_LONG for sample in self.samples),
@@ -63,7 +70,7 @@ def evaluate(
     title: str, tasks: Sequence[Task], env: Env, chat: Chat, workers: WorkerGroups, preparer: Preparer
 ) -> Evaluation:
     """Samples and tests one greedy attempt at each task. A task whose prompt is too long counts as failed."""
-    ready, samples, lost = list[Task](), dict[str, SampleReport](), dict[str, str]()
+    ready, samples = list[Task](), dict[str, SampleReport]()
     for window in preparer.windows(tasks, title):
         ready += window
         fitting = [task for task in window if env.fits(task, chat.count_tokens)]
@@ -78,17 +85,19 @@ def evaluate(
                 except WorkDropped as error:  # Its environment may have been evicted, and then not come back.
                     if not task.has_environment:
                         raise
-                    lost[task.id] = str(error)
-                    say(f"Left out task {task.id}: {error}")
+                    preparer.leave_out(task, str(error))
                     continue
                 samples[task.id] = replace(sample, completion=env.config.reply_prefix + sample.completion)
                 num_passed += sample.verdict.status == "passed"
                 advance(f"{num_passed} passed")
-    ready = [task for task in ready if task.id not in lost]
+    ready = [task for task in ready if task.id not in preparer.left_out]
     if len(samples) < len(ready):
         say(f"{title}: {len(ready) - len(samples)} prompts are longer than env.max_prompt_tokens, and count as failed")
-    left_out = {task.id: preparer.left_out[task.id] for task in tasks if task.id in preparer.left_out} | lost
-    return Evaluation(ready, [samples.get(task.id) or _too_long(task) for task in ready], left_out)
+    left_out = {task.id: preparer.left_out[task.id] for task in tasks if task.id in preparer.left_out}
+    if left_out:
+        say(f"{title}: {len(left_out)} of {len(tasks)} tasks could not be prepared, and count as not passed")
+    attempts = [samples.get(task.id) or _too_long(task) for task in ready]
+    return Evaluation(ready, attempts, left_out, [task for task in tasks if task.id in left_out])
 
 
 def _too_long(task: Task) -> SampleReport:

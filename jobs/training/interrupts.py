@@ -6,6 +6,8 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
+from repairgym.common import InfrastructureError
+
 
 @contextlib.contextmanager
 def deferred_interrupt() -> Iterator[Callable[[], bool]]:
@@ -26,9 +28,14 @@ def deferred_interrupt() -> Iterator[Callable[[], bool]]:
     previous = {number: signal.signal(number, handle) for number in signals}
     try:
         yield asked.is_set
-    except Exception:
-        if not asked.is_set():  # Otherwise the signal went to our Ray too, and that is why the step failed.
+    except Exception as error:
+        if not asked.is_set():
             raise
+        # The signal may have ended Ray's processes too. The run is to stop, so it must not take that for a lost actor.
+        raise InfrastructureError(
+            f"the run stopped before its checkpoint was saved: {str(error) or repr(error)}\n"
+            "The steps since the previous checkpoint are lost, and the same command takes them again"
+        ) from error
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -24,6 +24,7 @@ from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training import health
 from repairgym.jobs.training.batches import BatchSource, EncodedGroup
 from repairgym.jobs.training.curriculum import follow_curriculum
+from repairgym.jobs.training.held_out import Evaluation
 from repairgym.jobs.training.interrupts import deferred_interrupt
 from repairgym.jobs.training.schedule import CarryOverSchedule, PendingGroup, Place, Schedule, batch_at
 from repairgym.jobs.training.state import TrainState
@@ -70,13 +71,13 @@ class Loop:
     workers: WorkerGroups
     folder: RunFolder
     log: RunLog
-    validate: Callable[[], float] | None = None
-    """Gives the pass rate of the learner's weights on the validation tasks."""
+    validate: Callable[[], Evaluation] | None = None
+    """Evaluates the learner's weights on the validation tasks."""
 
     def run(self, state: TrainState, num_steps: int) -> None:
         """Advances `state`, whose weights the learner must already hold."""
         name, workers, num_skipped, schedule = self.stage.label, self.workers, 0, None
-        num_empty, validation = 0, getattr(self.stage, "validation", None)
+        num_empty, alarm, validation = 0, None, getattr(self.stage, "validation", None)
         with progress(name, num_steps, state.step) as advance, deferred_interrupt() as interrupted:
             while state.step < num_steps and not state.is_out_of_patience(validation and validation.patience):
                 began, busy = time.monotonic(), workers.busy_seconds()
@@ -102,8 +103,9 @@ class Loop:
                 num_skipped = self._count_skipped(state.step, num_skipped) if metrics.get("skipped_updates") else 0
                 more, alarm = self.source.after_step(batch.summaries, state)
                 if self.validate and validation and (state.step % validation.every == 0 or state.step == num_steps):
-                    more["validation_pass_rate"] = rate = self.validate()
-                    state.validations.append((state.step, rate))
+                    evaluation = self.validate()
+                    more["validation_pass_rate"] = rate = evaluation.summary()["pass_at_1"]
+                    state.add_validation(rate, evaluation.passes_by_id)
                 advance(self.log.step(name, state.step, metrics | more, batch.summaries, batch.logged))
                 self.log.audited(name, state.step, batch.examples)
                 self._watch(batch, state)
@@ -120,7 +122,9 @@ class Loop:
                     with self.folder.new_checkpoint(name, state.step, asdict(state), kept) as checkpoint:
                         workers.learner.ranks.save_checkpoint(checkpoint)
                 if must_stop:
-                    raise KeyboardInterrupt if alarm is None else AuditStop(alarm)
+                    break
+        if alarm is not None:
+            raise AuditStop(alarm)
 
     def _schedule(self, state: TrainState, num_steps: int) -> Schedule:
         steps, source = range(state.step, num_steps), self.source
@@ -203,6 +207,8 @@ class Loop:
     def _count_dropped(self, batch: Batch, state: TrainState) -> None:
         for task_id, cause in [*batch.left_out, *batch.dropped]:
             self.log.dropped(self.stage.label, state.step + 1, task_id, cause)
+        for summary in batch.summaries:
+            state.left_out.pop(summary.task_id, None)
         state.left_out |= batch.left_out
         for task_id, cause in batch.dropped:
             say(f"Dropped task {task_id}: {cause}")

@@ -56,7 +56,10 @@ def model_card(recipe: Recipe, stage: str, result: Mapping[str, Any]) -> str:
 def _score_rows(result: Mapping[str, Any]) -> Iterator[str]:
     for name, score in [("held-out", result), *result["benchmarks"].items()]:
         low, high = score["interval"]
-        yield f"| {_text(name)} | {score['num_tasks']} | {score['pass_at_1']:.1%} | {low:.1%} to {high:.1%} |"
+        count = str(score["num_tasks"])
+        if left_out := score.get("left_out"):
+            count += f", of which {len(left_out)} could not be prepared"
+        yield f"| {_text(name)} | {count} | {score['pass_at_1']:.1%} | {low:.1%} to {high:.1%} |"
 
 
 def _text(name: str) -> str:

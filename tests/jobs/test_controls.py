@@ -62,10 +62,33 @@ def test_a_problem_is_named_once_it_has_lasted(late, problems, words):
     assert list(found) == problems and words in "".join(found.values())
 
 
-def test_the_earliest_of_the_best_steps_counts_and_patience_runs_from_it():
-    state = TrainState(validations=[[2, 0.3], [4, 0.5], [6, 0.5], [8, 0.4]])
-    assert state.best_step == 4
+def validated(*outcomes):
+    """Each text has a letter for each task: passed, failed, or a dash if it could not be prepared."""
+    state = TrainState()
+    for state.step, text in enumerate(outcomes, 1):
+        passes = {str(number): letter == "p" for number, letter in enumerate(text) if letter != "-"}
+        state.add_validation(text.count("p") / len(text), passes)
+    return state
+
+
+def test_a_tie_goes_to_the_later_step_but_patience_runs_from_the_first():
+    state = validated("pff", "ppf", "fpp", "pff")
+    assert state.best_step == 3
     assert [state.is_out_of_patience(patience) for patience in (2, 3, None)] == [True, False, False]
+
+
+def test_checkpoints_are_compared_on_the_tasks_that_both_attempted():
+    assert validated("pppf", "p---").is_out_of_patience(1)
+    assert validated("pp--", "pfpp").best_step == 1
+    assert validated("pfpp", "pp--").best_step == 2
+
+
+def test_a_released_manifest_keeps_the_best_checkpoint_that_it_has():
+    state = TrainState.from_manifest({"step": 6, "validations": [[2, 0.5], [4, 0.5], [6, 0.4]]})
+    assert state.best_step == 2 and state.is_out_of_patience(2)
+    state.step = 8
+    state.add_validation(0.5, {"a": True, "b": False})
+    assert TrainState.from_manifest(vars(state)).best_step == 8
 
 
 def test_the_three_splits_share_no_task_and_are_stored(tmp_path):

@@ -151,6 +151,14 @@ def test_a_registry_that_keeps_answering_429_stops_the_preparing_and_no_task_is_
     assert not preparer.left_out and not registry.given
 
 
+def test_a_registry_that_is_briefly_down_costs_no_task(registry, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", publish(registry, 1))
+    registry.refusal, registry.refusals["swebench/sweb.eval.x86_64.owner_1776_lib-0"] = (503, "UNAVAILABLE"), 7
+    with LocalGrader() as grader:
+        assert len(Preparer(grader).ready(load_tasks(tmp_path / "rows.jsonl"))) == 1
+    assert not registry.refusals.total()
+
+
 def test_training_stops_once_most_of_its_latest_tasks_are_missing_though_most_of_the_set_is_there(registry, tmp_path):
     rows = publish(registry, 10)
     chosen = [rows[0]] * 200 + [rows[9]] * 60
@@ -305,7 +313,7 @@ def test_a_job_whose_driver_has_no_docker_trains_an_epoch_within_the_budget(regi
             print(f"The job ended after {time.time() - began:.0f} s, with at most {max(counts)} of {room} images held")
     assert max(counts) <= room and not (head.home / "cache/environments").exists()
     base, trained = json.loads((run / "summary.json").read_text())["stages"]
-    assert (base["num_tasks"], base["pass_at_1"], list(base["left_out"])) == (3, 1, ["lib-209"])
+    assert (base["num_tasks"], base["pass_at_1"], list(base["left_out"])) == (4, 0.75, ["lib-209"])
     assert set(trained["training_tasks_left_out"]) == {f"lib-{number}" for number in range(9, 200, 10)}
     assert sum(row["executed"] * row["pass_rate"] for row in read_lines(run / "metrics.jsonl")) == pytest.approx(360)
     assert sum("context" in row for row in read_lines(run / "tasks.jsonl")) == 180

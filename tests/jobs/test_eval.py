@@ -85,6 +85,27 @@ def test_a_repository_task_gets_retrieved_code_and_a_prediction_that_git_applies
     assert (repository / "pkg/deep.py").read_text() == "answer = 42\n"
 
 
+def test_the_score_says_when_the_failing_tests_chose_the_code(evaluate, tmp_path):
+    git_repository(tmp_path / "repository", {"main.py": "answer = 0\n"})
+    task = {"repository": {"path": "repository"}, "tests": {"kind": "command", "command": "grep -q 42 main.py"}}
+    write_rows(tmp_path / "tasks.jsonl", [task | {"id": "a"}, task | {"id": "b", "suspects": [["main.py", 1, 1]]}])
+    assert "For 1 tasks, the failing tests chose the code" in evaluate().stdout
+    assert json.loads((tmp_path / "out/summary.json").read_text())["located_by_tests"] == 1
+
+
+def test_a_score_never_rests_only_on_the_tasks_that_could_be_prepared(evaluate, tmp_path):
+    task = {"description": "easy", "files": {"main.py": "answer = 0\n"}}
+    task["tests"] = {"kind": "command", "command": "grep -q 42 main.py"}
+    lost = [{**task, "id": f"lost-{number}", "repository": {"path": "nowhere"}} for number in range(2)]
+    write_rows(tmp_path / "tasks.jsonl", [{**task, "id": "there"}, *lost])
+    refused = evaluate()
+    assert refused.returncode == 3 and "2 of 3 evaluation tasks could not be prepared" in refused.stderr
+    write_rows(tmp_path / "tasks.jsonl", [{**task, "id": "there"}, lost[0]])
+    assert "1 of the tasks could not be prepared" in evaluate("--samples", 1).stdout
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert (summary["num_tasks"], summary["pass_at_1"], summary["sampled"]["pass_at_1"]["value"]) == (2, 0.5, 0.5)
+
+
 def test_a_local_model(tiny_model, tmp_path):
     write_tasks(tmp_path)
     result = run_command(

@@ -104,10 +104,10 @@ def test_dapo_samples_again_for_its_tied_groups_and_trains_on_one_batch_at_most(
 def test_a_stage_that_gets_worse_stops_early_and_ends_with_its_best_checkpoint(project, rows):
     result = result_of(project, "ruined")
     scores, best = [row["validation_pass_rate"] for row in rows if row["stage"] == "ruined"], result["best_step"]
-    assert result["step"] == len(scores) == best + 7
-    assert result["pass_at_1"] == scores[best - 1] == max(scores) > scores[-1]
+    assert result["step"] == len(scores) == scores.index(max(scores)) + 1 + 7
+    assert result["pass_at_1"] == scores[best - 1] == max(scores) > max(scores[best:])
     kept = sorted(path.name for path in (project / "plain/stages/ruined/checkpoints").iterdir())
-    assert kept == [f"step-{step:08}" for step in (best, best + 7)]
+    assert kept == [f"step-{step:08}" for step in (best, len(scores))]
 
 
 def test_a_stage_with_no_signal_says_so(project, rows):

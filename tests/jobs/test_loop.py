@@ -2,15 +2,18 @@
 
 from concurrent.futures import Future
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
+from repairgym.actors import SampleReport
 from repairgym.actors.experience import GroupSize
 from repairgym.cluster.errors import WorkDropped
 from repairgym.common.errors import InfrastructureError
 from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.repair import RepairEnv
+from repairgym.jobs.evaluation.preparation import Preparer
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.recipes.stages import PpoStage
 from repairgym.jobs.store.run_folder import RunFolder
@@ -18,9 +21,10 @@ from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import EncodedGroup, EpisodeSource
 from repairgym.jobs.training.data import TrainingData
 from repairgym.jobs.training.held_out import evaluate
-from repairgym.jobs.training.loop import Loop
+from repairgym.jobs.training.loop import Batch, Loop
 from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.task_sets import TaskSets
+from repairgym.tasks import Verdict
 from support import asserts_task, read_lines
 
 
@@ -40,6 +44,39 @@ def test_dropped_groups_are_recorded_and_too_many_stop_the_run(tmp_path):
         loop._count_dropped(batch, state)
 
 
+def test_a_task_that_is_trained_on_later_is_no_longer_listed_as_left_out():
+    state = TrainState(left_out={"late": "no image", "never": "no image"})
+    loop = Loop(PpoStage(steps=9), [], "seed", None, None, None, None)
+    loop._count_dropped(Batch(summaries=[SimpleNamespace(task_id="late")]), state)
+    assert list(state.as_result()["left_out"]) == ["never"]
+
+
+class Unsteady:
+    """A sandbox that cannot prepare the tasks that are `down`."""
+
+    def __init__(self, *down):
+        self.down, self.capacity = set(down), lambda: None
+
+    def inspect(self, function, task, *arguments):
+        return lambda: "the registry is down" if task.id in self.down else None
+
+
+def test_a_task_that_cannot_be_prepared_counts_against_the_score_and_is_tried_again_at_its_next_use():
+    tasks = [asserts_task("x = 1").model_copy(update={"id": f"t{n}", "image": "image"}) for n in range(10)]
+    sample = SampleReport("", "valid", Verdict("passed", (), 0), {}, 1, "stop", 0)
+    group = SimpleNamespace(reports=SimpleNamespace(result=lambda: [sample]))
+    workers = SimpleNamespace(sample_and_score=lambda requests, *_, **__: [group] * len(requests))
+    env, chat = RepairEnv(EnvConfig()), SimpleNamespace(count_tokens=len)
+    preparer = Preparer(sandbox := Unsteady(*(task.id for task in tasks[1:])))
+    with patch("repairgym.jobs.training.held_out.fetch", lambda value: value):
+        during = evaluate("base", tasks, env, chat, workers, preparer).summary()
+        sandbox.down.clear()
+        after = evaluate("sft", tasks, env, chat, workers, preparer).summary()
+    assert (during["pass_at_1"], during["num_tasks"], len(during["left_out"])) == (0.1, 10, 9)
+    assert during["interval"] == pytest.approx([0.018, 1], abs=1e-3)
+    assert (after["pass_at_1"], after["left_out"]) == (1, {})
+
+
 def test_long_prompts_are_reported_left_out_of_training_and_failed_in_evaluation(tiny_model, capsys):
     short, long, chat = asserts_task("x = 1"), asserts_task("x = 1\n" * 500), Chat(tiny_model)
     env = RepairEnv(EnvConfig(max_prompt_tokens=256))
@@ -50,9 +87,9 @@ def test_long_prompts_are_reported_left_out_of_training_and_failed_in_evaluation
     assert (summary["pass_at_1"], summary["num_tasks"], summary["prompts_too_long"]) == (0, 1, 1)
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_strict_stage_does_not_correct_an_edits_indentation(strict):
-    source = EpisodeSource(PpoStage(steps=1, strict=strict), SimpleNamespace(env=RepairEnv(EnvConfig())), None)
+@pytest.mark.parametrize(("settings", "strict"), [({}, True), ({"strict": False}, False)])
+def test_by_default_training_refuses_the_slips_that_evaluation_does(settings, strict):
+    source = EpisodeSource(PpoStage(steps=1, **settings), SimpleNamespace(env=RepairEnv(EnvConfig())), None)
     task, text = (
         asserts_task("def f():\n  return 0\n"),
         "<<<<<<< SEARCH\n    return 0\n=======\n    return 1\n>>>>>>> REPLACE",

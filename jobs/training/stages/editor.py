@@ -38,18 +38,22 @@ class EditorRunner(StageRunner[EditorStage]):
 
     def _judge(self) -> dict[str, Any]:
         """Greedy pass@1 under each kind of feedback, on held-out tasks that have both kinds, and with none on all."""
-        held_out = self.data.preparers[None].with_code(self.data.sets.held_out, self.name)
+        preparer = self.data.preparers[None]
+        held_out = preparer.with_code(self.data.sets.held_out, self.name)
+        held_out += [task for task in self.data.sets.held_out if task.id in preparer.left_out]
         editor, rates = self.start_editor(self.name), {}
         assert editor is not None
         paired = [task for task in held_out if len({each.correct for each in task.feedback}) == 2]
-        for kind, tasks in (("correct", paired), ("wrong", paired), ("none", held_out)):
+        for kind, scored in (("correct", paired), ("wrong", paired), ("none", held_out)):
+            tasks = [task for task in scored if task.id not in preparer.left_out]
             given = [None if kind == "none" else feedback_of(task, correct=kind == "correct") for task in tasks]
             requests = [EditRequest(task, own.text if own else None) for task, own in zip(tasks, given, strict=True)]
             patches = [Submission(edit.task, edit.reply.patch) for [edit] in editor.edit(requests, GREEDY)]
             verdicts = grade_all(patches, self.workers.executor, f"{self.name}, feedback: {kind}")
-            if tasks:
-                rate = pass_rate([verdict.status == "passed" for verdict in verdicts], [task.family for task in tasks])
-                rates[kind] = {**rate.as_json("pass_at_1"), "num_tasks": len(tasks)}
+            passes = {task.id: verdict.status == "passed" for task, verdict in zip(tasks, verdicts, strict=True)}
+            if scored:
+                rate = pass_rate([passes.get(task.id) for task in scored], [task.family for task in scored])
+                rates[kind] = {**rate.as_json("pass_at_1"), "num_tasks": len(scored)}
         shown = ", ".join(f"{kind} {rate['pass_at_1']:.1%}" for kind, rate in rates.items())
         say(f"{self.name}: held-out pass@1 by feedback: {shown}")
         return rates

@@ -11,6 +11,7 @@ from repairgym.actors import Demonstration, SftConfig
 from repairgym.common import InfrastructureError, InputError, read_rows, write_whole
 from repairgym.envs import Env, RepairEnv, feedback_of
 from repairgym.jobs.console import say
+from repairgym.jobs.evaluation.preparation import count_located_by_tests
 from repairgym.jobs.evaluation.statistics import paired_gain
 from repairgym.jobs.recipes.stages import BASE, DpoStage, RllibStage, RlStage, SftStage
 from repairgym.jobs.store import PROMPTING_FILE, write_json
@@ -47,6 +48,7 @@ class _Evaluating(StageRunner[Stage]):
                 preparer.report_hidden_repairs()
             evaluation.save((folder := self.folder.eval_folder(benchmark)) / f"{self.name}.jsonl")
             summaries[benchmark] = evaluation.summary()
+            summaries[benchmark]["located_by_tests"] = count_located_by_tests(evaluation.tasks, env)
             if parent is not None and (gain := _gain(evaluation, folder / f"{parent}.jsonl")):
                 summaries[benchmark]["gain"] = {"over": parent, **gain}
         say(f"{self.name}: held-out pass@1 is {summaries[None]['pass_at_1']:.1%}")

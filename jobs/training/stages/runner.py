@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Generic, TypeVar
 
 from repairgym.actors import FrozenModel, Scorer, resolve_model_path
@@ -20,7 +19,7 @@ from repairgym.jobs.store import PROMPTING_FILE, RunFolder, write_json
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import BatchSource
 from repairgym.jobs.training.data import TrainingData
-from repairgym.jobs.training.held_out import evaluate
+from repairgym.jobs.training.held_out import Evaluation, evaluate
 from repairgym.jobs.training.loop import AuditStop, Loop
 from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.workers import WorkerGroups
@@ -92,7 +91,7 @@ class StageRunner(ABC, Generic[Stage]):
             say(note)
         if checkpoint := self.folder.checkpoint(self.name):
             ranks.load_checkpoint(self.folder.where(checkpoint[0]))
-            state = TrainState(**checkpoint[1])
+            state = TrainState.from_manifest(checkpoint[1])
             say(f"{self.name}: resuming after step {state.step}")
         self.log.begin(self.name, state.step)
         loop = Loop(stage, items, self.seed, source, self.workers, self.folder, self.log, self._validate)
@@ -103,12 +102,12 @@ class StageRunner(ABC, Generic[Stage]):
         self._save_final_model(stage, state, objective.steps)
         return state.as_result()
 
-    def _validate(self) -> float:
+    def _validate(self) -> Evaluation:
         data, title = self.data, f"{self.name}, validation"
         self.workers.weights.sync_weights()
         evaluation = evaluate(title, data.sets.validation, data.env, data.chat, self.workers, data.validation_preparer)
         data.validation_preparer.raise_unless_any(evaluation.tasks)
-        return fmean(evaluation.passes)
+        return evaluation
 
     def _save_final_model(self, stage: TrainedStage, state: TrainState, num_steps: int) -> None:
         """Saves the weights that the stage ends with, and leaves them in the learner."""
@@ -116,9 +115,7 @@ class StageRunner(ABC, Generic[Stage]):
         if validation is not None and (best := state.best_step) is not None:
             final = best if validation.final_model == "best" else final
             early = f"stopped early at step {state.step}; " * (state.step < num_steps)
-            say(
-                f"{self.name}: {early}validation pass@1 was highest at step {best}: {dict(state.validations)[best]:.1%}"
-            )
+            say(f"{self.name}: {early}validation pass@1 was best at step {best}: {dict(state.validations)[best]:.1%}")
         if state.parted_at_step is not None:
             say(self._save_last_good(state))
             held = state.last_good_step or held
