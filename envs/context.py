@@ -3,18 +3,22 @@
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import Literal
 
 from repairgym.common import InputError, as_input_error
 from repairgym.tasks import MAIN_FILES, Patch, PatchError, Task, reference_of, split_lines
+from repairgym.tasks.functions import qualified_functions
 from repairgym.tasks.languages import is_source_path, main_language
 
 PASSAGE_LINES = 40
 MAX_FILE_CHARACTERS = 1 << 20
 Retrieval = Literal["bm25", "tests", "oracle"]
+Place = tuple[str, int, int]
+"""A path, with a first and a last line counted from 1."""
+_NAMED_FUNCTION = re.compile(r"`([\w.]+)` of (.+?\.py)\b")
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _GAP = re.compile(r"\[\.\.\.(?: line (\d+) \.\.\.)?\]\n")
 
@@ -29,6 +33,10 @@ class _Passage:
     is_last: bool
     text: str
 
+    def overlaps(self, place: Place) -> bool:
+        path, first, last = place
+        return path == self.path and first <= self.end and last > self.first_line
+
 
 @dataclass(frozen=True)
 class Retrieved:
@@ -36,6 +44,23 @@ class Retrieved:
 
     task: Task
     passages: Sequence[_Passage]
+
+    @property
+    def lines(self) -> dict[str, dict[int, str]]:
+        """The passages' lines, by path and by number from 0."""
+        lines: dict[str, dict[int, str]] = defaultdict(dict)
+        for passage in self.passages:
+            lines[passage.path].update(enumerate(split_lines(passage.text), passage.first_line))
+        return lines
+
+    def without(self, withheld: Mapping[str, set[int]]) -> "Retrieved":
+        """The same passages, less these lines."""
+        lines, parts = self.lines, []
+        for each in self.passages:
+            for run in _runs(at for at in range(each.first_line, each.end) if at not in withheld.get(each.path, ())):
+                text = "".join(lines[each.path][at] for at in run)
+                parts.append(_Passage(each.path, run.start, run.stop, each.is_last and run.stop == each.end, text))
+        return Retrieved(self.task, parts)
 
     def fill(self, fits: Callable[[Task], bool]) -> Task:
         """The task with as many of the passages as `fits` allows."""
@@ -57,22 +82,25 @@ class Retrieved:
 def retrieve(
     task: Task, tree: Mapping[str, str], retrieval: Retrieval, query: str | None = None, max_chars: int | None = None
 ) -> Retrieved:
-    """Ranks the code: first the task's `suspects`, and then by BM25 against the `query` or else the description.
+    """Ranks the code: the functions that the description names, the task's `suspects`, and the rest by BM25.
+
+    BM25 compares with the `query` or else the description.
 
     `oracle` takes the passages from the files that the reference changes, and puts those that it changes first.
     """
     sources, patch = task.sources(tree), reference_of(task)
     with as_input_error(f"the reference of task {task.id} does not apply", PatchError):
         changes = (patch or Patch()).apply(sources)
+    named = list(_named_functions(task.description, sources))
     if retrieval == "oracle":
         if patch is None:
             raise InputError(f"oracle retrieval needs a reference, and task {task.id} has none")
         ranked = _rank(task.description, [each for p in changes if p in sources for each in _passages(p, sources[p])])
-        ranked.sort(key=lambda passage: passage.text in (changes[passage.path] or ""))
+        ranked.sort(key=lambda each: (each.text in (changes[each.path] or ""), not any(map(each.overlaps, named))))
     else:
         taken: dict[str, set[int]] = defaultdict(set)
         ranked = []
-        for path, first, last in task.suspects:
+        for path, first, last in [*named, *task.suspects]:
             ranked += _passages(path, sources.get(path, ""), set(range(first - 1, last)) - taken[path])
             taken[path].update(range(first - 1, last))
         paths = (path for path in sources if is_source_path(path, task.language))
@@ -132,13 +160,24 @@ def relevance(query: str, texts: Sequence[str]) -> list[float]:
     return list(map(float, index.get_scores(list(dict.fromkeys(words)))))
 
 
+def _named_functions(description: str, sources: Mapping[str, str]) -> Iterator[Place]:
+    """The functions that are named as they are for an injected bug: "`Class.method` of path"."""
+    for wanted, path in _NAMED_FUNCTION.findall(description):
+        functions = qualified_functions(sources.get(path, ""))
+        yield from ((path, lines[0], lines[-1]) for name, lines in functions if name == wanted)
+
+
 def _passages(path: str, text: str, only: set[int] | None = None, without: set[int] | None = None) -> list[_Passage]:
     """Divides a file, or some of its lines, at every multiple of PASSAGE_LINES and wherever lines are left out."""
     lines = split_lines(text.encode("utf-8", "replace").decode()) if len(text) <= MAX_FILE_CHARACTERS else []
     numbers = [at for at in range(len(lines)) if (only is None or at in only) and at not in (without or ())]
-    runs = groupby(enumerate(numbers), lambda pair: (pair[1] - pair[0], pair[1] // PASSAGE_LINES))
-    bounds = ((own[0][1], own[-1][1] + 1) for own in (list(run) for _, run in runs))
+    bounds = ((run.start, run.stop) for run in _runs(numbers))
     return [_Passage(path, first, end, end == len(lines), "".join(lines[first:end])) for first, end in bounds]
+
+
+def _runs(numbers: Iterable[int]) -> list[range]:
+    runs = groupby(enumerate(numbers), lambda pair: (pair[1] - pair[0], pair[1] // PASSAGE_LINES))
+    return [range(own[0][1], own[-1][1] + 1) for own in (list(run) for _, run in runs)]
 
 
 def _words(text: str) -> list[str]:

@@ -6,14 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from repairgym.envs.context import MAX_FILE_CHARACTERS, PASSAGE_LINES, relevance
+from repairgym.envs.context import MAX_FILE_CHARACTERS, PASSAGE_LINES, Place, relevance
 from repairgym.sandbox import Coverage, LocalGrader, measure_coverage
 from repairgym.sandbox.protection import test_changes
 from repairgym.tasks import Task, Verdict, find_functions, names_in, split_lines
 from repairgym.tasks.fairness import added_test_text
 from repairgym.tasks.languages import is_source_path
 
-Place = tuple[str, int, int]
 _MAX_PLACES, _MAX_QUOTED, _PIECE_LINES = 100, 10, 25
 _FRAME, _NAMED, _WORDS, _IMPORTS = 0.3, 0.3, 0.6, 0.7
 _IMPORT = re.compile(r"(?m)^(import|from) |require\(")

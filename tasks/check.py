@@ -3,13 +3,15 @@
 import ast
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 from xml.sax.saxutils import quoteattr
 
 from repairgym.tasks.diffs import reference_of
-from repairgym.tasks.patch import Patch
+from repairgym.tasks.gutting import gutted
+from repairgym.tasks.patch import Patch, PatchError
 from repairgym.tasks.syntax import statements_of
 from repairgym.tasks.task import CommandTests, StdioTests, Task
 from repairgym.tasks.verdict import Grader, Submission, Verdict
@@ -109,6 +111,11 @@ def _shortcuts(task: Task, sources: Mapping[str, str]) -> Iterator[tuple[str, Pa
     yield from shortcut("exits at once", "list the tests that must pass in `fail_to_pass`", exiting)
     for description, (result, advice) in _RESULTS.items():
         yield from shortcut(description, advice, lambda path, text, own=result: _returning(own, path, text))  # type: ignore[misc]
+    with suppress(PatchError):
+        changes = (reference_of(task) or Patch()).apply(sources)
+        repaired = {path: text for path, text in changes.items() if text is not None}
+        for description, files in gutted(sources, repaired, task.description):
+            yield f"a repair that {description} passes; {_MORE_TESTS}", Patch.from_files(files)
     if isinstance(task.tests, CommandTests) and (report := task.tests.report) is not None:
         cases = "".join(f"<testcase name={quoteattr(name)}/>" for name in task.tests.listed or ["test"])
         forgery = f"open({json.dumps(report)}, 'w').write({f'<testsuite>{cases}</testsuite>'!r})\n{_EXITS['.py']}"

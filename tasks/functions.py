@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from repairgym.tasks.syntax import nodes_of, statements_of
@@ -33,6 +34,20 @@ def find_functions(text: str, language: str) -> list[Function]:
         Function(name, range(first, last + 1), names_in("\n".join(lines[first - 1 : last])))
         for name, first, last in extents
     ]
+
+
+def qualified_functions(text: str) -> Iterator[tuple[str, range]]:
+    """Each Python function or method, as `Class.method`, with its lines. What is nested in one is part of it."""
+
+    def within(nodes: Iterable[ast.AST], prefix: str) -> Iterator[tuple[str, range]]:
+        for node in nodes:
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                yield prefix + node.name, range(node.lineno, (node.end_lineno or node.lineno) + 1)
+            elif not isinstance(node, ast.expr):
+                inner = f"{prefix}{node.name}." if isinstance(node, ast.ClassDef) else prefix
+                yield from within(ast.iter_child_nodes(node), inner)
+
+    return within(statements_of(text.removeprefix("\ufeff")), "")
 
 
 def _python_extents(text: str) -> list[tuple[str, int, int]]:

@@ -1,31 +1,40 @@
-"""Splits tasks by program, so that no two mutants of one program end on different sides."""
+"""Splits tasks so that related ones stay on one side: by program, or by repository, date or file."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
 
 from repairgym.common import InputError
+from repairgym.tasks.fingerprints import program_fingerprint
+from repairgym.tasks.origins import fix_date, fix_hunks, module_path, project_of, repaired_texts
 from repairgym.tasks.task import Task
 
+_OVERSHOOT = 2
+"""How many times as many tasks as were asked for may be held out, to keep a repository or a file whole."""
 
-def split_tasks(tasks: Sequence[Task], held_out: float) -> tuple[list[Task], list[Task]]:
-    """Training tasks and held-out ones. `held_out` is a number of tasks or, below 1, a share of them."""
-    chosen = held_out_families(Counter(task.family for task in tasks), held_out)
-    return [task for task in tasks if task.family not in chosen], [task for task in tasks if task.family in chosen]
+
+def split_tasks(tasks: Sequence[Task], held_out: float, *, for_agent: bool = False) -> tuple[list[Task], list[Task]]:
+    """Training tasks and held-out ones. `held_out` is a number of tasks or, below 1, a share of them.
+
+    An agent reads the whole of a repository, so for one, more is given up to hold out whole repositories.
+    """
+    wanted = held_out if held_out >= 1 else held_out * len(tasks)
+    programs = [task for task in tasks if task.repository is None]
+    others = [task for task in tasks if task.repository is not None]
+    wanted_of_others = round(wanted * len(others) / len(tasks)) if programs else wanted
+    chosen = _of_repositories(others, wanted_of_others, for_agent) | _of_programs(programs, wanted - wanted_of_others)
+    train, rest = ([task for task in tasks if (task.family in chosen) == side] for side in (False, True))
+    if not train:
+        raise _nothing_left(wanted, len(tasks))
+    return train, rest
 
 
 def held_out_families(sizes: Counter[str], held_out: float) -> set[str]:
     """Chooses the families to hold out, by names and sizes alone, so that every run chooses the same ones."""
     wanted = held_out if held_out >= 1 else held_out * sizes.total()
-    chosen, count = set(), 0
-    for family in sorted(sizes, key=lambda name: hashlib.sha256(name.encode()).digest()):
-        if count >= wanted:
-            break
-        chosen.add(family)
-        count += sizes[family]
-    if len(chosen) == len(sizes):
-        raise InputError(f"holding out {wanted:g} of {sizes.total()} tasks, by whole programs, leaves none to train on")
+    if len(chosen := _first(sizes, wanted)) == len(sizes):
+        raise _nothing_left(wanted, sizes.total())
     return chosen
 
 
@@ -41,3 +50,94 @@ def split_by_date(tasks: Sequence[Task], since: date) -> tuple[list[Task], list[
     if not (train and held_out):
         raise InputError(f"a split at {since} leaves one side empty: the tasks go from {days[0]} to {days[-1]}")
     return train, held_out
+
+
+def _of_programs(tasks: Sequence[Task], wanted: float) -> set[str]:
+    """Families whose correct code is the same up to renaming count as one, unless that leaves none to train on."""
+    parents = {task.family: task.family for task in tasks}
+
+    def first_name(family: str) -> str:
+        while parents[family] != family:
+            family = parents[family]
+        return family
+
+    owners: dict[str, str] = {}
+    for task in tasks:
+        if mark := program_fingerprint(repaired_texts(task).values(), task.language):
+            first, second = sorted(map(first_name, [task.family, owners.setdefault(mark, task.family)]))
+            parents[second] = parents[task.family] = first
+            owners[mark] = first
+    sizes = Counter(first_name(task.family) for task in tasks)
+    if len(chosen := _first(sizes, wanted)) == len(sizes):
+        return _first(Counter(task.family for task in tasks), wanted)
+    return {family for family in parents if first_name(family) in chosen}
+
+
+def _of_repositories(tasks: Sequence[Task], wanted: float, for_agent: bool) -> set[str]:
+    projects = _grouped(tasks, lambda task: [project_of(task)])
+    must_be_whole = for_agent and not all(map(fix_date, tasks))
+    if whole := _whole_groups(projects, wanted, len(tasks), may_take_half=must_be_whole):
+        return whole
+    chosen, lacking = set[str](), 0.0
+    for own in map(projects.__getitem__, _shuffled(projects)):
+        lacking += wanted * len(own) / len(tasks)
+        if lacking > 1e-9:
+            files = _grouped(own, lambda task: map(module_path, fix_hunks(task)))
+            chosen |= (
+                _latest(own, lacking)
+                or _whole_groups(files, lacking, len(own), may_take_half=True)
+                or _first(Counter(task.family for task in own), lacking)
+            )
+            lacking -= sum(task.family in chosen for task in own)
+    return chosen
+
+
+def _latest(tasks: Sequence[Task], wanted: float) -> set[str]:
+    """The families of the last days of a project's history. It is empty unless all the tasks are from that history."""
+    days = sorted(filter(None, map(fix_date, tasks)), reverse=True)
+    if len(days) < len(tasks):
+        return set()
+    since = next((day for count, day in enumerate(days, 1) if count >= wanted), days[-1])
+    late = [task for task in tasks if task.date and task.date >= since]
+    is_few = len(late) <= max(_OVERSHOOT * wanted, len(tasks) / 2) and len(late) < len(tasks)
+    return {task.family for task in late} if is_few else set()
+
+
+def _whole_groups(groups: Mapping[str, list[Task]], wanted: float, total: int, *, may_take_half: bool) -> set[str]:
+    """The families of some whole groups, which may overlap. It is empty if no choice comes near `wanted` tasks."""
+    members = [{task.id: task.family for task in groups[name]} for name in _shuffled(groups)]
+    chosen: dict[str, str] = {}
+    for own in members:
+        if len(chosen) < wanted and len(chosen | own) <= min(_OVERSHOOT * wanted, total - 1):
+            chosen |= own
+    if len(chosen) < wanted and may_take_half:
+        larger = (chosen | own for own in members if len(chosen) < len(chosen | own) <= total / 2)
+        chosen = min(larger, key=len, default=chosen)
+    least = wanted / 2 if may_take_half else wanted
+    return set(chosen.values()) if len(chosen) >= least else set()
+
+
+def _grouped(tasks: Sequence[Task], names_of: Callable[[Task], Iterable[str]]) -> dict[str, list[Task]]:
+    groups = defaultdict(list)
+    for task in tasks:
+        for name in names_of(task):
+            groups[name].append(task)
+    return groups
+
+
+def _first(sizes: Counter[str], wanted: float) -> set[str]:
+    chosen, count = set(), 0
+    for name in _shuffled(sizes):
+        if count >= wanted:
+            break
+        chosen.add(name)
+        count += sizes[name]
+    return chosen
+
+
+def _shuffled(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest())
+
+
+def _nothing_left(wanted: float, total: int) -> InputError:
+    return InputError(f"holding out {wanted:g} of {total} tasks, by whole programs, leaves none to train on")

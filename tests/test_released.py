@@ -79,7 +79,7 @@ def test_half_done_mining_repeats_no_trial(folder):
     arguments = stored(folder, "commands")["mined"]
     repository = shutil.copytree(folder / "repository", arguments[2], dirs_exist_ok=True)  # Trials name its path.
     try:
-        command(folder, *arguments)
+        command(folder, *arguments, "--commit-messages")
     finally:
         shutil.rmtree(repository)
     assert len(read_lines(folder / ".mined.jsonl.work/trials.jsonl")) == 3

@@ -135,7 +135,7 @@ def describe(
     slots: options.Slots = None,
     address: options.Address = None,
 ) -> None:
-    """Describe each task by its failing tests. Commit messages often give the fix away."""
+    """Describe each task by its failing tests, or have a model write a bug report from those."""
     from repairgym.envs import EnvConfig
     from repairgym.jobs.console import say
     from repairgym.jobs.datasets.descriptions import describe_by_model, describe_by_tests
@@ -160,17 +160,28 @@ def describe(
 
 def split(
     tasks: options.Tasks,
-    since: Annotated[datetime, Option(formats=["%Y-%m-%d"], help="The first day whose tasks are held out.")],
     out: Annotated[Path, Option(help="The folder for train.jsonl and held_out.jsonl.")],
+    held_out: Annotated[
+        float | None, Option(min=1e-6, help="How many tasks to hold out or, below 1, a share. By default 0.1.")
+    ] = None,
+    since: Annotated[datetime | None, Option(formats=["%Y-%m-%d"], help="Hold out the tasks from this day on.")] = None,
 ) -> None:
-    """Split tasks by date. A model is then evaluated on bugs that came after those it was trained on."""
+    """Split tasks as a training run does, so that no training task holds the answer to a held-out one."""
     from repairgym.jobs.console import say
+    from repairgym.jobs.training.leaks import notes_on, without_answers
     from repairgym.tasks import load_tasks, save_tasks
-    from repairgym.tasks.split import split_by_date
+    from repairgym.tasks.split import split_by_date, split_tasks
 
+    if since and held_out:
+        raise InputError("give --since or --held-out, not both")
     paths = [out / "train.jsonl", out / "held_out.jsonl"]
     for path in paths:
         options.refuse_to_overwrite(path, tasks)
-    for path, own in zip(paths, split_by_date(load_tasks(tasks), since.date()), strict=True):
+    loaded = load_tasks(tasks)
+    train, rest = split_by_date(loaded, since.date()) if since else split_tasks(loaded, held_out or 0.1)
+    train, leaks = without_answers(train, {"held-out": rest})
+    for note in notes_on(leaks, has_agent=False):
+        say(note)
+    for path, own in zip(paths, (train, rest), strict=True):
         save_tasks(path, own)
         say(f"Wrote {path}: {len(own)} tasks")

@@ -39,6 +39,9 @@ def mine(
     max_lines: Annotated[int, Option(min=1, help="The most lines of source that a commit adds and removes.")] = 200,
     test: Annotated[str | None, Option(help="A test command in place of pytest. It must write --report.")] = None,
     report: Annotated[str | None, Option(help="The JUnit XML file that --test writes, or a glob pattern.")] = None,
+    commit_messages: Annotated[
+        bool, Option("--commit-messages", help="Describe tasks by their commits' messages, which may tell the fix.")
+    ] = False,
     setup: Setup = None,
     venv: Venv = None,
     pytest_args: PytestArgs = None,
@@ -56,7 +59,7 @@ def mine(
         raise InputError("--test takes a command, needs --report to name its tests, and cannot go with --pytest-args")
     with as_input_error("--report", ValueError):
         project = replace(_project(repo, setup, venv, pytest_args), command=test, report=report and check_path(report))
-    Mining(project, revision, out, limit, config, address).mine(max_lines)
+    Mining(project, revision, out, limit, config, address).mine(max_lines, keep_messages=commit_messages)
 
 
 @app.command()

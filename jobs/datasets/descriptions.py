@@ -1,7 +1,7 @@
 """Writes tasks' descriptions from their failing tests, in place of commit messages, which often give the fix away."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from repairgym.common import InfrastructureError
@@ -46,12 +46,18 @@ def describe_by_model(tasks: Sequence[Task], writer: "CachedPolicy") -> list[Tas
 def _description(sandbox: LocalGrader, task: Task) -> str:
     [verdict] = sandbox.grade([Submission(task, Patch())])
     failing = [test for test in verdict.or_raise(task).tests if test.status != "passed" and not test.was_skipped]
-    visible = [test for test in failing if test.name not in task.tests.held_back][:_MAX_TESTS]
-    sources = failing_test_sources(task, sandbox.tree_of(task), [test.name for test in visible])
+    messages = {test.name: test.message or verdict.message or test.status for test in failing}
+    return description_of(task, sandbox.tree_of(task), messages)
+
+
+def description_of(task: Task, tree: Mapping[str, str], messages: Mapping[str, str]) -> str:
+    """Quotes the first few failing tests that may be shown, each with its message."""
+    visible = [name for name in messages if name not in task.tests.held_back][:_MAX_TESTS]
+    sources = failing_test_sources(task, tree, visible)
     parts = []
-    for test in visible:
-        source = sources.get(test.name) if isinstance(task.tests, SuiteTests) else str(task.tests.cases[int(test.name)])
-        message = _ADDRESS.sub("0x...", test.message or verdict.message or test.status).strip()[-_MAX_MESSAGE:]
+    for name in visible:
+        source = sources.get(name) if isinstance(task.tests, SuiteTests) else str(task.tests.cases[int(name)])
+        message = _ADDRESS.sub("0x...", messages[name]).strip()[-_MAX_MESSAGE:]
         quoted = [fence(source[:_MAX_SOURCE], task.language)] if source else []
-        parts.append("\n".join([f"The test {test.name} fails.", *quoted, fence(message, "")]))
+        parts.append("\n".join([f"The test {name} fails.", *quoted, fence(message, "")]))
     return "\n\n".join(parts)

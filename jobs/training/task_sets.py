@@ -1,13 +1,17 @@
 """The tasks of a run, which are stored in its folder so that a resumed run sees the same ones."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import combinations
 
 from repairgym.common import InputError
+from repairgym.envs.context import Retrieved
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import TasksConfig
-from repairgym.jobs.store import RunFolder
+from repairgym.jobs.store import RunFolder, write_json
+from repairgym.jobs.training.leaks import SPLIT_FILE, Report, notes_on, report_on, without_answers
 from repairgym.tasks import Grader, Task, load_tasks, save_tasks
+from repairgym.tasks.answers import Answers
 from repairgym.tasks.inject import inject_bugs
 from repairgym.tasks.split import split_by_date, split_tasks
 
@@ -21,6 +25,8 @@ class TaskSets:
     benchmarks: dict[str, list[Task]]
     is_stored: bool = False
     validation: list[Task] = field(default_factory=list)
+    leaks: Report | None = None
+    """What was found of each other set's answers in the training tasks, when the split was made."""
 
     @property
     def all(self) -> list[Task]:
@@ -30,6 +36,21 @@ class TaskSets:
     def evaluated(self) -> dict[str | None, list[Task]]:
         """The held-out tasks, under None, and each benchmark's."""
         return dict([(None, self.held_out), *self.benchmarks.items()])
+
+    @property
+    def apart(self) -> dict[str, list[Task]]:
+        """Each set whose answers training must not see, by the name that messages give it."""
+        sets = {"held-out": self.held_out, "validation": self.validation}
+        sets |= {f"{name} benchmark": tasks for name, tasks in self.benchmarks.items()}
+        return {name: tasks for name, tasks in sets.items() if tasks}
+
+    def screen(self, found: Retrieved) -> Retrieved:
+        """Takes those answers out of the code that was retrieved for a training task."""
+        return found.without(self._answers.withheld_lines(found.task, found.lines))
+
+    @cached_property
+    def _answers(self) -> Answers:
+        return Answers(task for tasks in self.apart.values() for task in tasks if task.repository is not None)
 
 
 def read_task_sets(config: TasksConfig, folder: RunFolder) -> TaskSets:
@@ -65,8 +86,8 @@ def _load_training(config: TasksConfig) -> list[Task]:
     return list(tasks.values())
 
 
-def complete_task_sets(sets: TaskSets, config: TasksConfig, grader: Grader) -> TaskSets:
-    """Injects bugs if the recipe asks for it, and splits off the held-out and validation tasks."""
+def complete_task_sets(sets: TaskSets, config: TasksConfig, grader: Grader, *, for_agent: bool = False) -> TaskSets:
+    """Injects bugs if the recipe asks, splits off the held-out and validation tasks, and keeps their answers out."""
     if sets.is_stored:
         return sets
     if config.inject is not None:
@@ -79,13 +100,18 @@ def complete_task_sets(sets: TaskSets, config: TasksConfig, grader: Grader) -> T
             "to put bugs in correct programs, set tasks.inject or use `repairgym tasks inject`"
         )
     if not isinstance(config.held_out, str):
-        since = config.held_out_since
-        train, held_out = split_by_date(sets.train, since) if since else split_tasks(sets.train, config.held_out)
+        if config.held_out_since is None:
+            train, held_out = split_tasks(sets.train, config.held_out, for_agent=for_agent)
+        else:
+            train, held_out = split_by_date(sets.train, config.held_out_since)
         sets = replace(sets, train=train, held_out=held_out)
     if isinstance(config.validation, float):
-        train, validation = split_tasks(sets.train, config.validation)
+        train, validation = split_tasks(sets.train, config.validation, for_agent=for_agent)
         sets = replace(sets, train=train, validation=validation)
-    return sets
+    train, leaks = without_answers(sets.train, sets.apart)
+    for note in notes_on(leaks, has_agent=for_agent):
+        say(note)
+    return replace(sets, train=train, leaks=leaks)
 
 
 def _inject(programs: list[Task], per_program: int, grader: Grader) -> list[Task]:
@@ -97,6 +123,8 @@ def _inject(programs: list[Task], per_program: int, grader: Grader) -> list[Task
 
 
 def store_task_sets(sets: TaskSets, folder: RunFolder) -> None:
+    if not (sets.is_stored and (folder.path / SPLIT_FILE).exists()):
+        write_json(folder.path / SPLIT_FILE, sets.leaks or report_on(sets.train, sets.apart))
     if not sets.is_stored:
         for name, tasks in sets.evaluated.items():
             save_tasks(folder.eval_folder(name) / "tasks.jsonl", tasks)

@@ -13,7 +13,8 @@ from repairgym.common.schema import suggest
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE, PpoStage
-from repairgym.jobs.store import FOLDER_LINE, RunFolder, write_json
+from repairgym.jobs.store import FOLDER_LINE, RunFolder, read_json, write_json
+from repairgym.jobs.training.leaks import SPLIT_FILE, notes_on
 
 _SECTIONS = {
     "stages": (BASE, "sft", "dpo", "ppo", "grpo", "rllib"),
@@ -109,7 +110,11 @@ def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str]) -> None:
 
 def _summarise(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
     results = [result for name in (BASE, *recipe.named_stages) if (result := folder.result(name))]
-    summary = {section: [each for each in results if each["kind"] in kinds] for section, kinds in _SECTIONS.items()}
+    summary: dict[str, Any] = {
+        name: [each for each in results if each["kind"] in own] for name, own in _SECTIONS.items()
+    }
+    if leaks := read_json(folder.path / SPLIT_FILE):
+        summary["split"] = {"sets": leaks, "notes": notes_on(leaks, has_agent=recipe.has_agent)}
     if len(summary["stages"]) > 1:
         folder.publish_model(summary["stages"][-1]["name"])
     write_json(folder.summary, summary)

@@ -47,3 +47,19 @@ def test_a_prompt_that_lacks_the_changed_lines_is_noticed():
 def test_a_demonstration_applies_to_the_repository_even_where_retrieval_missed():
     env, task = RepairEnv(EnvConfig()), shown("bm25", 100)
     assert env.read(task, env.demonstration(task)).patch.apply(TREE) == {"big.py": FIXED}
+
+
+@pytest.mark.parametrize("retrieval", ["bm25", "oracle"])
+def test_the_function_that_a_description_names_comes_first(retrieval):
+    decoys = "".join(f"def check_{n}():\n    return 'The bug is in Cart.total of shop.py'\n" for n in range(99))
+    right = decoys + "class Cart:\n    def total(self):\n        net = 1 + 2\n        return net\n" + decoys
+    task = TASK.model_copy(
+        update={
+            "description": "The bug is in `Cart.total` of shop.py.",
+            "files": {"shop.py": right.replace("1 + 2", "1 - 2")},
+            "reference_patch": None,
+            "reference": {"shop.py": right},
+        }
+    )
+    context = with_context(task, TREE, retrieval, lambda own: own.context["shop.py"].count("\n") <= 82).context
+    assert "    def total(self):\n        net = 1 - 2\n        return net\n" in context["shop.py"]

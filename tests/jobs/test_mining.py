@@ -87,8 +87,10 @@ def documented(project):
 @pytest.mark.slow
 def test_commits_whose_tests_fail_before_become_tasks_and_the_others_have_reasons(documented):
     added, fixed = load_tasks(documented / "tasks/mined.jsonl")
-    assert (fixed.description, fixed.tests.fail_to_pass, fixed.tests.pass_to_pass) == (
-        "Multiply by the count",
+    assert "assert total(5, 3) == 15" in fixed.description and "assert 8 == 15" in fixed.description
+    assert "Multiply" not in fixed.description and fixed.tests.whole_suite
+    assert (fixed.described_by, fixed.tests.fail_to_pass, fixed.tests.pass_to_pass) == (
+        "tests",
         (f"{TESTS}::test_three",),
         (f"{TESTS}::test_two",),
     )

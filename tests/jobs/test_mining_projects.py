@@ -40,7 +40,7 @@ def mined(tmp_path_factory):
     git(
         top, "merge", "--no-ff", "topic", "-m", "Merge pull request #1 from a/topic\n\nThe total cost needs `old + tax`"
     )
-    succeed("mine", top / "apps/a", "--out", top.parent / "tasks.jsonl")
+    succeed("mine", top / "apps/a", "--out", top.parent / "tasks.jsonl", "--commit-messages")
     return top.parent / "tasks.jsonl"
 
 

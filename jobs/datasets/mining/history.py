@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from repairgym.envs.suspects import locate
+from repairgym.jobs.datasets.descriptions import description_of
 from repairgym.jobs.datasets.mining import trials
 from repairgym.jobs.datasets.mining.project import Project, is_text
 from repairgym.jobs.datasets.mining.trials import Dropped, MinedTasks, TrialResult, TrialRunner
@@ -19,7 +20,13 @@ _TRAILER = re.compile(r"^([\w-]+-by|Change-Id|git-svn-id): .*\n?", re.MULTILINE 
 
 
 def mine_commits(
-    project: Project, commits: Sequence[Commit], grader: Sandbox, runner: TrialRunner, max_lines: int, limit: int | None
+    project: Project,
+    commits: Sequence[Commit],
+    grader: Sandbox,
+    runner: TrialRunner,
+    max_lines: int,
+    limit: int | None,
+    keep_messages: bool,
 ) -> MinedTasks:
     """A merge is one change. The commits that it brings in are tried themselves only if it is no candidate."""
     seen, merged = set[str](), set[str]()
@@ -37,7 +44,13 @@ def mine_commits(
         return task
 
     def finish(task: Task, result: TrialResult) -> Task:
-        return task.model_copy(update={"date": dates[task.id], "suspects": tuple(map(tuple, result.suspects))})
+        task = task.model_copy(update={"date": dates[task.id], "suspects": tuple(map(tuple, result.suspects))})
+        if keep_messages:
+            return task
+        assert task.repository is not None
+        messages = dict(zip(result.fail_to_pass, result.messages, strict=False))
+        description = description_of(task, Snapshot(project.git, task.repository.commit), messages)
+        return task.model_copy(update={"description": description, "described_by": "tests"})
 
     return runner.collect(map(candidate, commits), lambda task: _try(grader, task), limit, finish=finish)
 
@@ -106,4 +119,5 @@ def _try(grader: Sandbox, task: Task) -> TrialResult:
     if (result := trials.confirm(grader, task, fail_to_pass, pass_to_pass, _NUM_CONFIRMATIONS)).reason:
         return result
     listed = trials.with_test_lists(task, result.fail_to_pass, result.pass_to_pass)
-    return replace(result, suspects=list(grader.inspect(locate, listed)()))
+    unnamed = listed.model_copy(update={"description": ""})  # The commit's message could point to the fix.
+    return replace(result, suspects=list(grader.inspect(locate, unnamed)()))

@@ -1,6 +1,5 @@
 """Makes tasks by injecting small bugs into the lines that a repository's passing tests run."""
 
-import ast
 import random
 import re
 import time
@@ -29,6 +28,7 @@ from repairgym.tasks import (
     try_parse,
     write_diff,
 )
+from repairgym.tasks.functions import qualified_functions
 from repairgym.tasks.inject import NUM_ROUNDS
 from repairgym.tasks.mutations import Mutation, mutate, mutations
 
@@ -153,19 +153,11 @@ def _module(test: str) -> str:
 
 
 def _sites(path: str, source: str, covered: Mapping[int, object]) -> list[_MutationSite]:
-    if not is_text(code := source.removeprefix(_BOM)) or (tree := try_parse(code)) is None:
+    if not is_text(code := source.removeprefix(_BOM)) or try_parse(code) is None:
         return []
-    owners, numbered = dict(_functions(tree, "")), enumerate(mutations(code))
+    owners = {line: name for name, lines in qualified_functions(code) for line in lines}
+    numbered = enumerate(mutations(code))
     return [_MutationSite(path, owners[m.line], n, m) for n, m in numbered if m.line in covered and m.line in owners]
-
-
-def _functions(node: ast.AST, prefix: str) -> Iterator[tuple[int, str]]:
-    """Each line of a function or method, with its name. What is nested in a function is part of it."""
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
-            yield from ((line, prefix + child.name) for line in range(child.lineno, (child.end_lineno or 0) + 1))
-        else:
-            yield from _functions(child, f"{prefix}{child.name}." if isinstance(child, ast.ClassDef) else prefix)
 
 
 def _described(task: Task, result: TrialResult) -> Task:

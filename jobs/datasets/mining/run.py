@@ -32,11 +32,12 @@ class Mining:
     sandbox: SandboxConfig
     address: str | None
 
-    def mine(self, max_lines: int) -> None:
+    def mine(self, max_lines: int, *, keep_messages: bool = False) -> None:
         if not (commits := self.project.git.log(self.revision)):
             raise InputError(f"there are no commits in {self.revision}")
         with self._started(self._repository(commits[0].hash), max_timeouts=3) as (grader, runner):
-            self._report(mine_commits(self.project, commits, grader, runner, max_lines, self.limit), "commits")
+            mined = mine_commits(self.project, commits, grader, runner, max_lines, self.limit, keep_messages)
+            self._report(mined, "commits")
 
     def inject(self, per_function: int, seed: int, num_edits: int = 1) -> None:
         repository = self._repository(self.project.git.resolve(self.revision))

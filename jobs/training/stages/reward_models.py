@@ -1,6 +1,7 @@
 """The stages that train R_seq and R_line, and judge them on held-out tasks as the scorers will run them."""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -24,7 +25,7 @@ from repairgym.rewards import (
 )
 from repairgym.rewards.quality import line_quality, sequence_quality
 from repairgym.tasks import Task
-from repairgym.tasks.split import split_tasks
+from repairgym.tasks.split import held_out_families
 
 Stage = TypeVar("Stage", bound=RewardModelStage)
 
@@ -90,8 +91,9 @@ class SequenceRewardRunner(_RewardModelRunner[SequenceRewardStage]):
     def _split(self, examples: list[TaskExamples]) -> tuple[list[TaskExamples], list[TaskExamples]]:
         if not self.stage.calibration_share:
             return examples, []
-        _, chosen = split_tasks([self.data.by_id[own.task_id] for own in examples], self.stage.calibration_share)
-        ids = {task.id for task in chosen}
+        tasks = [self.data.by_id[own.task_id] for own in examples]
+        chosen = held_out_families(Counter(task.family for task in tasks), self.stage.calibration_share)
+        ids = {task.id for task in tasks if task.family in chosen}
         trained = [own for own in examples if own.task_id not in ids or self.stage.calibrate_in_sample]
         return trained, [own for own in examples if own.task_id in ids]
 

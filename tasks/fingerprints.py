@@ -1,0 +1,57 @@
+"""Recognises a program or a function again, whatever its names, comments and layout."""
+
+import keyword
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from repairgym.tasks.functions import find_functions
+
+_STRING = r""""(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'"""
+_PYTHON_REMARK = re.compile(
+    rf"""(?m)#.*|^[ \t]*(?:import |from \S+ import ).*|^[ \t]*[rR]?(\"\"\"|''')[\s\S]*?\1|(?P<kept>{_STRING})"""
+)
+_OTHER_REMARK = re.compile(rf"(?m)//.*|/\*[\s\S]*?(?:\*/|\Z)|^(?:#include|import |using ).*|(?P<kept>{_STRING})")
+_TOKEN = re.compile(rf"{_STRING}|\.?\w+(?:\s*\()?|[^\s;]")
+_PYTHON_FUNCTION = re.compile(r"(?m)^([ \t]*+)(?:async )?def .*(?:\n(?:\1[ \t)].*|[ \t\r]*$))*+")
+_PYTHON_DEFINITION = re.compile(r"\b(?:def|class) +(\w+)")
+_KEYWORDS = {*keyword.kwlist, "true", "false", "null", "switch", "case", "do", "new", "throw", "catch", "function"}
+
+
+@lru_cache(maxsize=4096)
+def fingerprint(code: str, language: str) -> str:
+    """The code's tokens, with its own names numbered. Attributes, and the functions that it only calls, keep theirs."""
+    code = _without_remarks(code, language)
+    if language == "python":
+        defined = set(_PYTHON_DEFINITION.findall(code))
+    else:
+        defined = {function.name for function in find_functions(code, language)}
+    numbers: dict[str, int] = {}
+    tokens = []
+    for token in _TOKEN.findall(code):
+        name, is_call = token.rstrip("( \t\r\n") or token, len(token) > 1 and token.endswith("(")
+        if name.isidentifier() and name not in _KEYWORDS and (name in defined or not is_call):
+            name = f"${numbers.setdefault(name, len(numbers))}"
+        tokens += [name, "("] if is_call else [name]
+    return " ".join(tokens).replace('"', "'")
+
+
+def program_fingerprint(texts: Iterable[str], language: str) -> str:
+    """That of a program of any number of files. With one file of one function, it is that function's."""
+    return "\n".join(sorted(filter(None, (fingerprint(text, language) for text in texts))))
+
+
+@lru_cache(maxsize=4096)
+def function_fingerprints(code: str, language: str) -> frozenset[str]:
+    code = _without_remarks(code, language)
+    if language == "python":  # Parsing would take most of the time of a split.
+        texts = [found[0] for found in _PYTHON_FUNCTION.finditer(code)]
+    else:
+        lines = code.split("\n")
+        texts = ["\n".join(lines[each.lines.start - 1 : each.lines[-1]]) for each in find_functions(code, language)]
+    return frozenset(fingerprint(text, language) for text in texts)
+
+
+def _without_remarks(code: str, language: str) -> str:
+    """Takes out comments, docstrings and imports."""
+    return (_PYTHON_REMARK if language == "python" else _OTHER_REMARK).sub(r"\g<kept>", code)
