@@ -4,7 +4,6 @@ import contextlib
 import ipaddress
 import json
 import os
-import secrets
 import socket
 import subprocess
 import sys
@@ -19,10 +18,13 @@ import psutil
 from repairgym.cluster.errors import ClusterError, Refused
 from repairgym.cluster.limits import node_cores
 from repairgym.cluster.plan import SANDBOX
-from repairgym.cluster.processes import MARK, last_words, marked_processes, stop_processes
+from repairgym.cluster.processes import MARK, last_words, marked_processes, running_names, stop_processes
 from repairgym.cluster.session import check_reachable, node_variables
+from repairgym.cluster.tokens import check_recipient, ensure_token, ray_at, read_token
 
 _START_SECONDS, _STOP_SECONDS = 180, 20
+_SETTLE_SECONDS = 5
+"""Ray says that it has started before it has looked at its processes, which it then does once a second."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class Node:
 
     def processes(self) -> list[psutil.Process]:
         return marked_processes(self.mark)
+
+    def holds_its_dashboard(self) -> bool:
+        """Whether its own dashboard is what listens at that address. After it has died, another program may."""
+        return self.dashboard is not None and ray_at(self.dashboard) in self.processes()
 
 
 def started_nodes(records: Path) -> list[Node]:
@@ -86,10 +92,32 @@ def start_node(config: NodeConfig, records: Path) -> Node:
             if time.monotonic() > deadline:
                 raise ClusterError(f"Ray did not start within {_START_SECONDS} s. It said:\n{last_words(logged)}")
             time.sleep(0.2)
+        if problem := _watch(node, process, config):
+            raise ClusterError(f"Ray started, but {problem}. Its last words:\n{last_words_of(node, records)}")
     except BaseException:
         stop_node(node, records)
         raise
     return node
+
+
+def last_words_of(node: Node, records: Path) -> str:
+    log = records / f"{node.mark}.log"
+    return last_words(log.read_text(errors="replace")) if log.exists() else ""
+
+
+def _watch(node: Node, process: subprocess.Popen[bytes], config: NodeConfig) -> str | None:
+    """Waits for a node that has just started to fail, and says how it did, if it did."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return f"it ended at once, with status {process.wait(_SETTLE_SECONDS)}"
+    names = running_names(node.processes())
+    if missing := next((n for n in (("raylet",) if config.join else ("raylet", "gcs_server")) if n not in names), None):
+        return f"its {missing} has ended"
+    is_as_recorded = not any(
+        each.startswith(("--include-dashboard", "--dashboard-port")) for each in config.ray_options
+    )
+    if node.dashboard and is_as_recorded and not node.holds_its_dashboard():
+        return f"its dashboard does not listen at {node.dashboard}"
+    return None
 
 
 def stop_node(node: Node, records: Path) -> None:
@@ -101,6 +129,7 @@ def stop_node(node: Node, records: Path) -> None:
 def _command(config: NodeConfig, host: str) -> list[str]:
     cpus = max(node_cores() - config.sandbox, 0) if config.cpus is None else config.cpus
     options = {"node-ip-address": config.host, "num-cpus": cpus, "num-gpus": config.gpus}
+    options["dashboard-agent-listen-port"] = 0  # If another Ray had the usual one, no job could be submitted.
     options["resources"] = json.dumps({SANDBOX: config.sandbox}) if config.sandbox else None
     if config.join is None:
         options |= {"port": config.port, "dashboard-host": host, "dashboard-port": config.dashboard_port}
@@ -112,10 +141,7 @@ def _command(config: NodeConfig, host: str) -> list[str]:
 def _prepare_head(host: str, config: NodeConfig) -> None:
     for option, port in (("--port", config.port), ("--dashboard-port", config.dashboard_port)):
         check_listenable(host, port, option)
-    if not _has_token():
-        _token_file().parent.mkdir(parents=True, exist_ok=True)
-        _token_file().touch(mode=0o600)
-        _token_file().write_text(secrets.token_hex(32))
+    ensure_token()
 
 
 def _prepare_to_join(address: str) -> None:
@@ -124,8 +150,9 @@ def _prepare_to_join(address: str) -> None:
         raise Refused(f"--join takes the head's HOST:PORT, such as 10.0.0.1:6379, not {address}")
     if host in ("127.0.0.1", "localhost"):
         raise Refused("no node can join a head on 127.0.0.1; start the head with --host ADDRESS")
-    if not _has_token():
+    if read_token() is None and os.environ.get("RAY_AUTH_MODE") != "disabled":
         raise Refused("set RAY_AUTH_TOKEN to the head's token, which is in ~/.ray/auth_token there")
+    check_recipient(address)
     try:
         check_reachable(address)
     except OSError as error:
@@ -143,12 +170,3 @@ def is_loopback(host: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
-
-
-def _token_file() -> Path:
-    return Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
-
-
-def _has_token() -> bool:
-    is_off = os.environ.get("RAY_AUTH_MODE") == "disabled"
-    return is_off or bool(os.environ.get("RAY_AUTH_TOKEN")) or _token_file().exists()

@@ -8,6 +8,7 @@ import psutil
 
 MARK = "REPAIRGYM_NODE"
 """Every process of a node inherits this variable, so they are found even if their parent was killed."""
+_COLOUR = re.compile(r"\x1b\[\d+m")
 _TRACEBACK = re.compile(r"^(.*Traceback \(most recent call last\):|During handling of .*|The above exception .*)$")
 
 
@@ -33,10 +34,18 @@ def stop_processes(mark: str, grace_seconds: float) -> None:
             time.sleep(0.1)
 
 
+def running_names(processes: list[psutil.Process]) -> set[str]:
+    names = set()
+    for process in filter(_is_alive, processes):
+        with contextlib.suppress(psutil.Error):
+            names.add(process.name())
+    return names
+
+
 def last_words(output: str) -> str:
     """The end of what Ray said, with the message of each traceback and none of its frames."""
     kept, is_in_traceback = [], False
-    for line in filter(str.strip, output.splitlines()):
+    for line in filter(str.strip, _COLOUR.sub("", output).splitlines()):
         is_in_traceback = bool(_TRACEBACK.match(line)) or (is_in_traceback and line.startswith(" "))
         if not is_in_traceback:
             kept.append(line)

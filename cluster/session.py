@@ -12,6 +12,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -78,9 +79,11 @@ def _start(dashboard: bool, options: dict[str, Any]) -> Any:
     import ray
 
     from repairgym.cluster.processes import MARK, last_words, stop_processes
+    from repairgym.cluster.tokens import ensure_token
 
     mark = uuid.uuid4().hex
     try:
+        ensure_token()
         sizes = {"num_cpus": node_cores(), "object_store_memory": object_store_bytes()}
         with patch.dict(os.environ, {**node_variables(), MARK: mark}), _outside_our_process_group():
             return ray.init("local", include_dashboard=dashboard, **sizes, **options)
@@ -102,11 +105,31 @@ def _join(address: str, options: dict[str, Any]) -> Any:
     from repairgym.cluster.processes import last_words
 
     try:
-        check_reachable(address)
+        head = _checked_head(address)
+        check_reachable(head)
         with patch.dict(os.environ, _ONE_ATTEMPT | dict(os.environ)):
-            return ray.init(address, **options)
+            return ray.init(head, **options)
     except Exception as error:
         raise ClusterError(f"cannot join Ray at {address}: {last_words(str(error)) or repr(error)}") from None
+
+
+def _checked_head(address: str) -> str:
+    """The head to join. Raises ClusterError if joining would give the token to a Ray that it does not belong to."""
+    from ray._private.services import find_gcs_addresses, get_ray_address_from_environment
+
+    from repairgym.cluster import tokens
+
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or address
+    if address == "auto":  # Ray would take one that anyone has started on this machine.
+        found = [get_ray_address_from_environment(address, None), *find_gcs_addresses()]
+        ours = [*filter(tokens.has_our_token, found), *filterfalse(tokens.is_on_this_machine, found)]
+        if not ours and tokens.read_token():
+            raise ClusterError(f"the Ray at {found[0]} has ended or has another token; name your head as HOST:PORT")
+        address = (ours or found)[0]
+    if address != "local":
+        tokens.check_recipient(address)
+    return address
 
 
 def _outside_our_process_group() -> contextlib.AbstractContextManager[object]:

@@ -62,7 +62,7 @@ def status(address: DashboardAddress = None) -> None:
     """List the cluster's nodes, and the jobs that are running."""
     from repairgym.jobs.remote.client import connect, show_jobs, show_nodes
 
-    dashboard = connect(address)
+    dashboard = connect(address, to_any_run=True)
     print(f"Ray dashboard: {dashboard.address}")
     show_nodes(dashboard.nodes())
     show_jobs([job for job in dashboard.jobs() if not job.status.is_terminal()], "No job is running")
@@ -81,7 +81,7 @@ def scale(
 
     if most is not None and most < count:
         raise InputError(f"--max {most} is below {count}")
-    load = client.scale(client.connect(address), job, count, most or count, wait)
+    load = client.scale(client.connect(address, to_any_run=True), job, count, most or count, wait)
     notes = {"starting": "starting, or waiting for a node", "draining": "finishing their tests"}
     changing = [f"{load[state]} more {note}" for state, note in notes.items() if load[state]]
     print(f"{load['run']} has {load['ready']} {role}", *changing, sep="; ")

@@ -10,13 +10,15 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from rich.table import Column, Table
 
 from repairgym.cluster.dashboard import Dashboard
 from repairgym.cluster.errors import ClusterError
-from repairgym.cluster.nodes import started_nodes
+from repairgym.cluster.nodes import last_words_of, started_nodes
 from repairgym.cluster.plan import SANDBOX
+from repairgym.cluster.tokens import check_recipient, has_our_token, is_on_this_machine, is_same_address
 from repairgym.common import InputError, cache_folder
 from repairgym.jobs.console import output
 from repairgym.jobs.recipes.schema import Recipe
@@ -25,16 +27,52 @@ from repairgym.jobs.remote.packaging import RECIPE_FILE, pack
 from repairgym.jobs.store import FOLDER_LINE
 
 _PACK_SECONDS = 3600
+_USUAL_DASHBOARD = "http://127.0.0.1:8265"
 
 
-def connect(address: str | None) -> Dashboard:
-    """Connects to `address`, or else to the dashboard in Ray's variables, or to a head that `cluster up` started."""
-    named = [os.environ.get("RAY_API_SERVER_ADDRESS"), os.environ.get("RAY_ADDRESS", "")]
-    ours = [node.dashboard for node in started_nodes(cache_folder() / "nodes") if node.dashboard and node.processes()]
-    usual = next((each for each in [*named, *ours] if each and each.startswith("http")), "http://127.0.0.1:8265")
-    for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"):  # Ray would let them win over the address that it is given.
-        os.environ.pop(name, None)
-    return Dashboard(address or usual)
+def connect(address: str | None, *, to_any_run: bool = False) -> Dashboard:
+    """Connects to `address`, or else to the dashboard in Ray's variables, or to a head that `cluster up` started.
+
+    With `to_any_run`, the last resort is the Ray that `train` or `serve` has started for itself.
+    """
+    # Ray would let these win over the address that it is given.
+    named = [os.environ.pop(name, "") for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")]
+    address = address or next((each for each in named if each.startswith("http")), None)
+    records = cache_folder() / "nodes"
+    heads = {node: node.dashboard for node in started_nodes(records) if node.dashboard}
+    heads = {node: own for node, own in heads.items() if address is None or is_same_address(own, address)}
+    running = [own for node, own in heads.items() if node.holds_its_dashboard()]
+    if not running and to_any_run and address is None and has_our_token(_USUAL_DASHBOARD):
+        running = [_USUAL_DASHBOARD]
+    # A machine that shares this home folder has records of its own here.
+    ended = [node for node, own in heads.items() if is_on_this_machine(own)]
+    if ended and not running:
+        raise ClusterError(
+            f"the cluster that `cluster up` started at {ended[0].dashboard} is not running, so nothing was sent there. "
+            f"`repairgym cluster down` clears what is left. Its last words:\n{last_words_of(ended[0], records)}"
+        )
+    if address is None:
+        address = _only_dashboard(running)
+    check_recipient(address)
+    if is_on_this_machine(address):
+        _bypass_proxies(address)
+    return Dashboard(address)
+
+
+def _only_dashboard(running: Sequence[str]) -> str:
+    if not running:
+        raise ClusterError("no cluster was named, and none was started here; use --address, or `repairgym cluster up`")
+    ours = list(filter(has_our_token, running))
+    if len(ours) != 1:
+        problem = "several clusters are running" if ours else "this machine's cluster has another token"
+        raise InputError(f"{problem} ({', '.join(running)}); choose one with --address, and give its RAY_AUTH_TOKEN")
+    return ours[0]
+
+
+def _bypass_proxies(address: str) -> None:
+    """A proxy would be given the token, and would pass it on to its own machine's loopback."""
+    host = urlsplit(address if "://" in address else f"//{address}").hostname
+    os.environ["no_proxy"] = f"{host},{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
 
 
 def submit(
