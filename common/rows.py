@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,7 +17,13 @@ from repairgym.common.errors import InputError, as_input_error
 
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 64 << 20
-_SPACE = re.compile(r"\s*")
+_LINE_BYTES = 32
+"""The least that a blank line counts for."""
+_NOT_SPACE = re.compile(r"\S")
+
+
+class TooLarge(ValueError):
+    """A file is beyond the limit for its kind."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,28 @@ class Row:
     def non_null(self) -> dict[str, Any]:
         """The fields that have a value. Tables fill a column that a record lacks with null."""
         return {name: value for name, value in self.fields.items() if value is not None}
+
+
+class Padding:
+    """Bounds the blank lines of a file, of which a small gzip can hold billions. Each record allows a few more."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._left = path, MAX_RECORD_BYTES
+
+    def add(self, size: int, *, is_blank: bool) -> None:
+        self._left += -max(size, _LINE_BYTES) if is_blank else max(size, 8 * _LINE_BYTES)
+        if self._left < 0:
+            limit = f"{MAX_RECORD_BYTES // _LINE_BYTES:,} blank lines or {MAX_RECORD_BYTES >> 20} MB of white space"
+            raise InputError(f"{self._path} has more than {limit}")
+
+
+def read_text(path: Path, max_bytes: int, errors: str = "strict") -> str:
+    """A whole file of UTF-8. Raises OSError, UnicodeError, or TooLarge."""
+    if path.exists() and not path.is_file():  # A pipe or a device may never end.
+        raise OSError(f"{path.name} is not a regular file")
+    if path.stat().st_size > max_bytes:
+        raise TooLarge(f"{path.name} is larger than {max_bytes / (1 << 20):g} MB")
+    return path.read_text("utf-8-sig", errors)
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -91,22 +118,17 @@ def write_whole(path: Path, parts: Iterable[str]) -> None:
 
 
 def _parquet_rows(path: Path, stream: IO[bytes]) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
+    from repairgym.common.parquet import parquet_records
 
-    with as_input_error(f"cannot read {path} as Parquet", pyarrow.ArrowException):
-        table = pyarrow.parquet.ParquetFile(stream if path.is_file() else io.BytesIO(stream.read()))
-        groups = map(table.metadata.row_group, range(table.num_row_groups))
-        if any(group.total_byte_size > MAX_RECORD_BYTES * max(group.num_rows, 1) for group in groups):
-            raise InputError(f"{path} has a record larger than {MAX_RECORD_BYTES >> 20} MB")
-        for number, fields in enumerate(chain.from_iterable(b.to_pylist() for b in table.iter_batches(64)), 1):
-            yield Row(f"{path}, row {number}", fields)
+    for number, fields in enumerate(parquet_records(path, stream, MAX_RECORD_BYTES), 1):
+        yield Row(f"{path}, row {number}", fields)
 
 
 def _json_rows(path: Path, text: IO[str]) -> Iterator[Row]:
-    is_first = True
+    is_first, padding = True, Padding(path)
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_BYTES + 1), ""), 1):
         bare = line.strip().removeprefix("\ufeff")
+        padding.add(len(line), is_blank=not bare)
         if not bare:
             continue
         if is_first and bare[0] == "[":
@@ -126,7 +148,7 @@ def _json_rows(path: Path, text: IO[str]) -> Iterator[Row]:
 
 def _array_items(path: Path, stream: IO[str], text: str, line: int) -> Iterator[Any]:
     """Streams the JSON array that begins in `text`, on that line. Only about one record is in memory at a time."""
-    at = text.index("[") + 1
+    at, padding = text.index("[") + 1, Padding(path)
 
     def read_more() -> bool:
         nonlocal text, at, line
@@ -140,9 +162,13 @@ def _array_items(path: Path, stream: IO[str], text: str, line: int) -> Iterator[
     def peek() -> str:
         """Skips white space and returns the next character, or "" at the end of the file."""
         nonlocal at
-        while (at := _SPACE.match(text, at).end()) == len(text) and read_more():  # type: ignore[union-attr]
-            continue
-        return text[at : at + 1]
+        while (found := _NOT_SPACE.search(text, at)) is None:
+            padding.add(len(text) - at, is_blank=True)
+            at = len(text)
+            if not read_more():
+                return ""
+        at = found.start()
+        return text[at]
 
     is_open = peek() != "]"
     while is_open:
@@ -164,6 +190,7 @@ def _array_items(path: Path, stream: IO[str], text: str, line: int) -> Iterator[
         except (RecursionError, ValueError) as error:
             raise error_at(at, f"not valid JSON: {error}") from None
         yield value
+        padding.add(end - at, is_blank=False)
         at = end
         if peek() not in (",", "]"):
             raise error_at(at, "not valid JSON: Expecting ',' or ']'")

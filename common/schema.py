@@ -38,11 +38,13 @@ def suggest(word: str, known: list[str]) -> str:
 
 @contextmanager
 def validating(place: str | Path) -> Iterator[None]:
-    """Turns a ValidationError in the block into an InputError that names `place`."""
+    """Turns a ValidationError in the block, or data that is too deep, into an InputError that names `place`."""
     try:
         yield
     except ValidationError as error:
         raise InputError(f"{place}: {explain(error)}") from None
+    except RecursionError:
+        raise InputError(f"{place}: it is nested too deeply") from None
 
 
 def explain(error: ValidationError) -> str:

@@ -113,7 +113,7 @@ def _groups(own: object, extras: object) -> Groups:
 def _document(files: Mapping[str, str], path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(_text(files, path))
-    except tomllib.TOMLDecodeError:
+    except (tomllib.TOMLDecodeError, RecursionError):
         return {}
 
 

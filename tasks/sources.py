@@ -10,7 +10,7 @@ from pathlib import Path
 
 from repairgym.common import InputError, Row, as_input_error, data_files, read_rows, write_rows
 from repairgym.common.schema import validating
-from repairgym.tasks.readers.contests import apps_folders
+from repairgym.tasks.readers.contests import apps_folders, apps_task
 from repairgym.tasks.readers.defects4j import defects4j_tasks
 from repairgym.tasks.readers.formats import task_from_fields
 from repairgym.tasks.readers.harbor import harbor_folders, harbor_task
@@ -73,10 +73,10 @@ def _entries(source: str) -> Iterator[tuple[str, Callable[[], Task]]]:
     if root.is_dir() and (folders := harbor_folders(root)):
         yield from ((str(folder), partial(harbor_task, folder)) for folder in folders)
         return
-    with as_input_error(source, OSError, UnicodeError):
-        problems = list(apps_folders(root)) if root.is_dir() else []
-    yield from ((str(folder), partial(task_from_fields, row)) for folder, row in problems)
-    generated, files = ([], []) if problems else _locate(source)
+    if root.is_dir() and (folders := apps_folders(root)):
+        yield from ((str(folder), partial(apps_task, folder)) for folder in folders)
+        return
+    generated, files = _locate(source)
     yield from ((source, partial(lambda task: task, task)) for task in generated)
     yield from ((row.place, partial(_stored_task, row, file.parent)) for file in files for row in read_rows(file))
 

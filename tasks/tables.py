@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from repairgym.common import MAX_RECORD_BYTES, InputError, Row, encoding_of, open_data, read_rows
+from repairgym.common import MAX_RECORD_BYTES, InputError, Padding, Row, encoding_of, open_data, read_rows
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
@@ -40,7 +40,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_BYTES + 1), ""), 1):
             if len(line) > MAX_RECORD_BYTES:
                 raise InputError(f"{path}, line {number}: the line is longer than {MAX_RECORD_BYTES >> 20} MB")
-            if re.search("[\udc80-\udcff]", line):
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):
                 raise InputError(f"{path}, line {number}: the text is not UTF-8; save the file as UTF-8")
             yield line
 
@@ -60,10 +60,14 @@ def _csv_rows(path: Path, rest: Iterator[str], known: Collection[str]) -> Iterat
             raise InputError(f"{path}, line {line}: two columns are called {twice}")
         num_named = max(at for at, name in enumerate(header) if name) + 1
         line = skipped + reader.line_num + 1
+        padding = Padding(path)
         for cells in reader:
-            place, line = f"{path}, line {line}", skipped + reader.line_num + 1
-            if not "".join(cells).strip() or list(map(column_key, cells)) == keys:
+            number, line, text = line, skipped + reader.line_num + 1, "".join(cells)
+            is_blank = not text.strip() or (len(cells) == len(keys) and list(map(column_key, cells)) == keys)
+            padding.add(len(text) + len(cells), is_blank=is_blank)
+            if is_blank:
                 continue
+            place = f"{path}, line {number}"
             if len(cells) < num_named or "".join(cells[len(header) :]).strip():
                 raise InputError(f"{place}: {len(cells)} cells, where the header has {num_named}")
             yield Row(place, {name: cell for name, cell in zip(header, cells, strict=False) if name})

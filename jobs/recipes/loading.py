@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from repairgym.common import InputError
 from repairgym.common.schema import Record, suggest, validating
-from repairgym.common.yaml_text import parse_yaml
+from repairgym.common.yaml_text import MAX_BYTES, parse_yaml
 from repairgym.jobs.recipes.schema import Recipe
 
 SHIPPED = Path(__file__).parent
@@ -24,7 +24,8 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         if str(source) not in shipped_recipes():
             raise InputError(f"there is no recipe or file {source}; {suggest(str(source), shipped_recipes())}")
         path = SHIPPED / f"{source}.yaml"
-    data = parse_yaml(path.read_bytes(), str(source))
+    with path.open("rb") as file:
+        data = parse_yaml(file.read(MAX_BYTES + 1), str(source))
     if not isinstance(data, dict):
         raise InputError(f"{source}: expected keys and values, such as `model: NAME`")
     data.setdefault("run_dir", f"runs/{path.stem}")

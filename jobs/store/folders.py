@@ -37,7 +37,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_json(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
-    with as_input_error(f"{path} is damaged", ValueError):
+    with as_input_error(f"{path} is damaged", ValueError, RecursionError):
         content: dict[str, Any] = json.loads(path.read_text())
     if (version := content.pop("version", None)) != FORMAT_VERSION:
         raise InputError(f"{path} has format version {version}; this release reads version {FORMAT_VERSION}")

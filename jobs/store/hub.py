@@ -26,7 +26,7 @@ def export(source: str, repository: str, *, public: bool = False, base_model: st
     paths = {path.relative_to(folder): path for path in sorted(folder.rglob("*")) if path.is_file()}
     files: dict[str, Path | bytes] = {str(name): path for name, path in paths.items() if name.parts[0][0] != "."}
     if (config := folder / _ADAPTER_CONFIG).exists():
-        with as_input_error(f"{config} is not an adapter's configuration", ValueError, LookupError):
+        with as_input_error(f"{config} is not an adapter's configuration", ValueError, LookupError, RecursionError):
             adapter = json.loads(config.read_bytes())
             base = base_model or adapter["base_model_name_or_path"]
         if is_remote(base) or Path(base).is_absolute():

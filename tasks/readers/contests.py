@@ -4,13 +4,13 @@ import difflib
 import hashlib
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from repairgym.common import MAX_RECORD_BYTES, TooLarge, read_text
 from repairgym.tasks.readers.row import Encoded, PublishedRow, Unusable
 from repairgym.tasks.syntax import try_parse
 from repairgym.tasks.task import MAIN_FILES, AssertTests, Limits, StdioCase, StdioTests, Task
@@ -74,14 +74,20 @@ class AppsRow(PublishedRow):
         return Task.model_validate({**fields, "tests": tests, "limits": Limits(cpu_seconds=4)})
 
 
-def apps_folders(root: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Yields the rows of APPS in its original form, a folder for each problem."""
-    for question in sorted([*root.glob("question.txt"), *root.glob("[0-9]*/question.txt")]):
-        row: dict[str, Any] = {"problem_id": question.parent.name, "input_output": ""}
-        for name in ("question.txt", "input_output.json", "solutions.json"):
+def apps_folders(root: Path) -> list[Path]:
+    """The problems of APPS in its original form, a folder for each."""
+    return sorted(path.parent for path in [*root.glob("question.txt"), *root.glob("[0-9]*/question.txt")])
+
+
+def apps_task(folder: Path) -> Task:
+    row = {"problem_id": folder.name, "input_output": ""}
+    for name in ("question.txt", "input_output.json", "solutions.json"):
+        try:
             with suppress(FileNotFoundError):
-                row[name.partition(".")[0]] = question.with_name(name).read_text(encoding="utf-8-sig")
-        yield question.parent, row
+                row[name.partition(".")[0]] = read_text(folder / name, MAX_RECORD_BYTES)
+        except TooLarge as error:
+            raise Unusable(f"their {error}") from None
+    return AppsRow.model_validate(row).task()
 
 
 class _Cases(BaseModel):

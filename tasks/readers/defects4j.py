@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from repairgym.common import InputError, as_input_error
+from repairgym.common import MAX_RECORD_BYTES, InputError, TooLarge, as_input_error, read_text
 from repairgym.common.schema import suggest
 from repairgym.tasks.diffs import reverse_diff
 from repairgym.tasks.patch import PatchError
@@ -34,20 +34,21 @@ def defects4j_tasks(project: str, bugs: list[str]) -> Iterator[Task]:
     if project not in ("all", *projects):
         raise InputError(f"Defects4J has no project {project}; {suggest(project, projects)}")
     for name in projects if project == "all" else [project]:
-        with as_input_error(f"cannot read Defects4J's {name}", OSError, KeyError):
+        with as_input_error(f"cannot read Defects4J's {name}", OSError, KeyError, TooLarge, csv.Error):
             yield from _project_tasks(framework.parent, framework / "projects" / name, bugs)
 
 
 def _project_tasks(home: Path, folder: Path, bugs: list[str]) -> Iterator[Task]:
-    rows = csv.DictReader((folder / "active-bugs.csv").read_text().splitlines())
+    rows = csv.DictReader(read_text(folder / "active-bugs.csv", MAX_RECORD_BYTES).splitlines())
     revisions = {row["bug.id"]: row["revision.id.fixed"] for row in rows}
-    source_folders = {row[0]: row[1] for row in csv.reader((folder / "dir-layout.csv").read_text().splitlines()) if row}
+    layouts = csv.reader(read_text(folder / "dir-layout.csv", MAX_RECORD_BYTES).splitlines())
+    source_folders = {row[0]: row[1] for row in layouts if row}
     tools, start = _tools(home)
     mounts = tuple(map(str, [*_without_answers(home, folder), *tools]))
     for bug in bugs or revisions:
         if bug not in revisions:
             raise InputError(f"Defects4J has no active bug {folder.name}-{bug}")
-        traces = (folder / "trigger_tests" / bug).read_text(errors="replace")
+        traces = read_text(folder / "trigger_tests" / bug, MAX_RECORD_BYTES, errors="replace")
         triggers = tuple(dict.fromkeys(re.findall(r"^--- (\S+)", traces, re.MULTILINE)))
         checkout = f"defects4j checkout -p {folder.name} -v {bug}b -w /tmp/checkout"
         setup = f"{start}\n{checkout}\n{_FORGET_HISTORY}\ncp -R /tmp/checkout/. ."
@@ -75,7 +76,7 @@ def _reference(path: Path, source_folder: str) -> str | None:
         return f"{found[1]}{side}/{name[start:] if start >= 0 else re.sub('^[ab]/', '', name)}"
 
     try:
-        text = re.sub(r"(?m)^(diff |[Ii]ndex|====).*\n", "", path.read_text(encoding="utf-8"))
+        text = re.sub(r"(?m)^(diff |[Ii]ndex|====).*\n", "", read_text(path, MAX_RECORD_BYTES))
         return reverse_diff(_FILE_HEADER.sub(header, text))
     except (UnicodeError, PatchError):
         return None

@@ -4,13 +4,18 @@ import re
 import tomllib
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from repairgym.common import read_text
+from repairgym.tasks.patch import MAX_PATCH_BYTES
 from repairgym.tasks.readers.row import Unusable
 from repairgym.tasks.task import HarborTests, Limits, Repository, Task
 
 SCRIPT, SOLUTION_FOLDER = "solve.sh", "/solution"
-_DOWNLOADS = re.compile(rb"^[^#\n]*\b((apt|apt-get|pip3?|npm) install|uvx|uv add)\b", re.MULTILINE)
+_MAX_SETTINGS_BYTES, _MAX_DOTS = 256 << 10, 200
+_MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024, "T": 1024**2}
+_SIZE = r"(?i)^\s*(\d{1,9}(?:\.\d+)?)\s*([KMGT])i?B?\s*$"
+_DOWNLOADS = re.compile(r"^[^#\n]*\b((apt|apt-get|pip3?|npm) install|uvx|uv add)\b", re.MULTILINE)
 
 
 class _Phase(BaseModel):
@@ -26,7 +31,12 @@ class _Environment(BaseModel):
     docker_image: str | None = None
     memory_mb: int = 2048
     storage_mb: int = 10240
+    memory: str | None = Field(default=None, pattern=_SIZE)
+    """The older form of `memory_mb`, such as `8G`."""
+    storage: str | None = Field(default=None, pattern=_SIZE)
     gpus: int = 0
+    workdir: str | None = None
+    env: dict[str, object] = {}
 
 
 class _Settings(BaseModel):
@@ -35,6 +45,7 @@ class _Settings(BaseModel):
     agent: _Phase = _Phase()
     verifier: _Phase = _Phase()
     environment: _Environment = _Environment()
+    steps: list[object] = []
 
 
 def harbor_folders(root: Path) -> list[Path]:
@@ -45,32 +56,34 @@ def harbor_folders(root: Path) -> list[Path]:
 
 def harbor_task(folder: Path) -> Task:
     """Raises ValueError or OSError for a folder that is damaged, and Unusable for one that cannot run here."""
-    settings = _Settings.model_validate(tomllib.loads(_read(folder / "task.toml")))
+    settings = _read_settings(folder / "task.toml")
     environment, dockerfile = settings.environment, folder / "environment/Dockerfile"
     if environment.gpus or any((folder / "environment").glob("*compose.y*ml")):
         raise Unusable("they need a GPU or several containers")
+    if settings.steps:
+        raise Unusable("they have several steps")
     if any("${" in value for value in settings.verifier.env.values()):
         raise Unusable("their verifiers want the host's environment variables")
     for needed in [folder / "tests/test.sh", *[dockerfile] * (environment.docker_image is None)]:
         if not needed.is_file():
             raise ValueError(f"it has no {needed.relative_to(folder)}")
-    solution = {str(p.relative_to(folder / "solution")): p for p in (folder / "solution").rglob("*") if p.is_file()}
-    try:
-        reference = {name: _read(path) for name, path in sorted(solution.items())} if SCRIPT in solution else None
-    except UnicodeError:  # A repair is text, so this solution cannot be one.
-        reference = None
     seconds = min(max(settings.agent.timeout_sec, settings.verifier.timeout_sec), 7200)
-    sizes = {"memory_mb": environment.memory_mb, "disk_mb": environment.storage_mb}
+    sizes = {"memory_mb": _megabytes(environment.memory) or environment.memory_mb}
+    sizes["disk_mb"] = _megabytes(environment.storage) or environment.storage_mb
     built = None if environment.docker_image else str(dockerfile)
-    downloads = _DOWNLOADS.search((folder / "tests/test.sh").read_bytes())
+    caveat = None
+    if _DOWNLOADS.search(read_text(folder / "tests/test.sh", MAX_PATCH_BYTES, errors="replace")):
+        caveat = "its verifier downloads packages"
+    elif environment.workdir or environment.env:
+        caveat = "its task.toml sets the container's workdir or env, which only its Dockerfile can here"
     return Task(
         id=folder.resolve().name,
         language="bash",
-        description=_read(folder / "instruction.md"),
+        description=read_text(folder / "instruction.md", MAX_PATCH_BYTES),
         files={SCRIPT: ""},
         context={SCRIPT: ""},
-        reference=reference,
-        caveat="its verifier downloads packages" if downloads else None,
+        reference=_reference(folder / "solution"),
+        caveat=caveat,
         image=environment.docker_image,
         repository=Repository(writable=True, folder=SOLUTION_FOLDER, dockerfile=built),
         tests=HarborTests(folder=str(folder / "tests"), env=settings.verifier.env),
@@ -78,5 +91,24 @@ def harbor_task(folder: Path) -> Task:
     )
 
 
-def _read(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig")
+def _read_settings(path: Path) -> _Settings:
+    text = read_text(path, _MAX_SETTINGS_BYTES)
+    if any(line.count(".") > _MAX_DOTS for line in text.split("\n")):  # A dotted key costs its length squared.
+        raise ValueError(f"task.toml is nested too deeply: a line has more than {_MAX_DOTS} dots")
+    return _Settings.model_validate(tomllib.loads(text))
+
+
+def _reference(folder: Path) -> dict[str, str] | None:
+    """A repair is text of a limited size, so not every solution can be one."""
+    paths = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+    if SCRIPT not in paths or sum(path.stat().st_size for path in paths.values()) > MAX_PATCH_BYTES:
+        return None
+    try:
+        return {name: read_text(path, MAX_PATCH_BYTES) for name, path in sorted(paths.items())}
+    except UnicodeError:
+        return None
+
+
+def _megabytes(size: str | None) -> int | None:
+    found = re.match(_SIZE, size or "")
+    return round(float(found[1]) * _MEGABYTES[found[2].upper()]) if found else None

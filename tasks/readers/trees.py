@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from repairgym.common import read_text
+from repairgym.tasks.patch import MAX_PATCH_BYTES
 from repairgym.tasks.task import JunitTests, PytestTests, Task
 
 _RUNNING_TEST = re.compile(r"(@[\w.]*Ignore\b[^@]*)?@[\w.]*Test\b[^{]*?(@[\w.]*Ignore\b[^{]*?)?void\s+(\w+)")
@@ -20,7 +22,7 @@ def tree_tasks(root: Path) -> list[Task]:
 
 
 def _texts(root: Path, *paths: str) -> dict[str, str]:
-    return {path: (root / path).read_text(encoding="utf-8") for path in paths}
+    return {path: read_text(root / path, MAX_PATCH_BYTES) for path in paths}
 
 
 def _quixbugs_python(root: Path) -> Iterator[Task]:
@@ -34,7 +36,7 @@ def _quixbugs_python(root: Path) -> Iterator[Task]:
         yield Task(
             id=f"quixbugs/python/{name}",
             files=_texts(root, path),
-            reference={path: (root / f"correct_{path}").read_text(encoding="utf-8")},
+            reference={path: read_text(root / f"correct_{path}", MAX_PATCH_BYTES)},
             tests=PytestTests(files=_texts(root, test_path, *support), options=options),
         )
 
@@ -43,11 +45,15 @@ def _quixbugs_java(root: Path) -> Iterator[Task]:
     for test in sorted(root.glob("java_testcases/junit/*_TEST.java")):
         name = test.stem.removesuffix("_TEST")
         path = f"java_programs/{name}.java"
-        correct = (root / f"correct_{path}").read_text(encoding="utf-8")
+        correct = read_text(root / f"correct_{path}", MAX_PATCH_BYTES)
         support = ["java_programs/Node.java", "java_programs/WeightedEdge.java"]
         files = _texts(root, str(test.relative_to(root)), "java_testcases/junit/QuixFixOracleHelper.java", *support)
         # Naming the tests leaves out the one that QuixBugs ignores.
-        methods = [match[3] for match in _RUNNING_TEST.finditer(test.read_text()) if not (match[1] or match[2])]
+        methods = [
+            match[3]
+            for match in _RUNNING_TEST.finditer(files[str(test.relative_to(root))])
+            if not (match[1] or match[2])
+        ]
         listed = tuple(f"java_testcases.junit.{test.stem}::{method}" for method in methods)
         yield Task(
             id=f"quixbugs/java/{name}",
@@ -61,7 +67,7 @@ def _quixbugs_java(root: Path) -> Iterator[Task]:
 def _humaneval_java(root: Path) -> Iterator[Task]:
     for buggy in sorted(root.glob("src/main/java/humaneval/buggy/*.java")):
         path = str(buggy.relative_to(root))
-        correct = (buggy.parent.parent / "correct" / buggy.name).read_text(encoding="utf-8")
+        correct = read_text(buggy.parent.parent / "correct" / buggy.name, MAX_PATCH_BYTES)
         yield Task(
             id=f"humaneval-java/{buggy.stem}",
             language="java",

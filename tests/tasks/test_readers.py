@@ -113,6 +113,18 @@ def test_harbor_tasks_are_found_at_every_depth_and_one_that_downloads_says_so(tm
     }
 
 
+def test_no_setting_of_a_harbor_task_is_dropped_without_a_word(tmp_path, caplog):
+    settings = {"sized": "memory = '1.5G'\nstorage = '512M'", "placed": "workdir = '/srv'", "staged": "[[steps]]"}
+    for name, more in settings.items():
+        (tmp_path / name / "tests").mkdir(parents=True)
+        files = {"task.toml": f"[environment]\ndocker_image = 'i'\n{more}", "instruction.md": "", "tests/test.sh": ""}
+        for path, text in files.items():
+            (tmp_path / name / path).write_text(text)
+    placed, sized = load_tasks(tmp_path)
+    assert (sized.limits.memory_mb, sized.limits.disk_mb, sized.caveat) == (1536, 512, None)
+    assert "workdir" in placed.caveat and "they have several steps" in caplog.text
+
+
 def test_a_known_format_that_is_not_supported_is_refused_by_its_name(load, rows):
     known = {"Multi-SWE-bench": rows("formats/multi-swe-bench.jsonl")[0], "SWE-bench Pro": {"dockerhub_tag": "a"}}
     for name, row in (known | {"LiveCodeBench": {"private_test_cases": ""}}).items():
