@@ -14,14 +14,15 @@ from repairgym.envs.tools import ToolError, call_tool, load_tools
 from repairgym.envs.visible_tests import FailedTests, describe_failure
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader, Session, clipped
-from repairgym.tasks import HarborTests, Patch, Reply, Task, answer_of, fence, read_reply, split_lines
+from repairgym.sandbox.changes import Work
+from repairgym.tasks import HarborTests, Patch, Reply, Task, answer_of, fence, read_fenced_diff, split_lines
 from repairgym.tasks.verdict import TestResult, Verdict
 
 AGENT_ENDINGS = ("done", "max_turns", "prompt_too_long", "max_seconds", "disk_mb", "gave_up", "history_rewritten")
 _INSTRUCTION = "Fix the bug in the project. Look at its files and change them with your tools, and then submit."
 _OPEN_INSTRUCTION = "Do the task below with your tools, and then submit."
 _NO_CALL = "Your reply has no tool call."
-_NO_CHANGE = Reply(None, "missing", Patch(problem="the agent changed no file"))
+_NO_CHANGE = "the agent changed no file"
 _Line = tuple[str, str]
 """A changed line of a diff, with its sign, and before that the header that names its file."""
 
@@ -37,7 +38,7 @@ class AgentEnv(Env):
         self.settings = config.agent
         self._sandbox: LocalGrader | None = None
         self._session: Session | None = None
-        self._num_turns, self._diff = 0, ""
+        self._num_turns, self._work = 0, Work()
         self._authors: dict[_Line, int] = {}
         self._uses = Counter(dict.fromkeys([*load_tools(config.agent.tools), "invalid"], 0))
 
@@ -60,8 +61,10 @@ class AgentEnv(Env):
         return self.config.messages(task, "\n\n".join(filter(None, [*parts, task.description.strip(), *hint])))
 
     def read(self, task: Task, text: str) -> Reply:
-        """Reads the diff that `result` gave."""
-        return read_reply(text, task.shown) if text else _NO_CHANGE
+        """Reads the diff and the notes that `result` gave."""
+        if (patch := read_fenced_diff(text)) is None:
+            return Reply(None, "missing", Patch(problem="\n".join(filter(None, [_NO_CHANGE, text]))))
+        return Reply("diff", "malformed" if patch.problem else "valid", patch)
 
     def demonstration(self, task: Task) -> None:
         """An agent's demonstration has several turns, which `script` gives."""
@@ -113,9 +116,9 @@ class AgentEnv(Env):
             if has_submitted or session.spent:
                 break
         if any(call.name not in ("view", "search", "submit") for call in calls):
-            self._note_changes(session.diff())
+            self._note_changes()
         self._num_turns += 1
-        self.draft = Draft(self.task, session.sources, self._diff, failure, self._num_turns) if failure else None
+        self.draft = Draft(self.task, session.sources, self._work.diff, failure, self._num_turns) if failure else None
         if has_submitted or session.spent:
             self.ending = "done" if has_submitted else str(session.spent)
             return None
@@ -124,7 +127,8 @@ class AgentEnv(Env):
         return [{"role": "tool", "content": result} for result in results]
 
     def result(self) -> Attempt:
-        text = fence(self._diff, "diff") if self._diff else ""
+        diff = [fence(self._work.diff, "diff")] if self._work.diff else []
+        text = "\n".join([*diff, *self._work.notes])
         lines = split_lines(text)
         spans = zip(_changed_lines(lines), accumulate(map(len, lines), initial=0), lines, strict=False)
         authors = tuple((at, at + len(line), self._authors[key]) for key, at, line in spans if key in self._authors)
@@ -139,10 +143,11 @@ class AgentEnv(Env):
         assert self._session is not None
         return self._session
 
-    def _note_changes(self, diff: str) -> None:
+    def _note_changes(self) -> None:
         """Each changed line belongs to the turn since which it has been in the diff."""
-        keys = filter(None, _changed_lines(split_lines(diff)))
-        self._diff, self._authors = diff, {key: self._authors.get(key, self._num_turns) for key in keys}
+        self._work = self.session.work()
+        keys = filter(None, _changed_lines(split_lines(self._work.diff)))
+        self._authors = {key: self._authors.get(key, self._num_turns) for key in keys}
 
 
 def _changed_lines(lines: list[str]) -> Iterator[_Line | None]:

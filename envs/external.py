@@ -75,7 +75,7 @@ class ExternalAgentEnv(AgentEnv):
         content = text_before_calls(answer, self.settings.tool_format, parameters) if calls else answer
         self._running[0].answer(content, calls)
         request = self._next_request()
-        self._note_changes(self.session.diff())
+        self._note_changes()
         self._num_turns += 1
         if self.session.spent or not isinstance(request, ChatRequest):
             self.ending = self.session.spent or ("gave_up" if request is False else "done")

@@ -5,6 +5,7 @@ The policy is shown a tool's name, parameters and docstring, so those are writte
 
 import inspect
 import json
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -63,14 +64,23 @@ def edit(session: Session, path: str, old: str = "", *, new: str) -> str:
             session.write(path, new if new.endswith("\n") else f"{new}\n")
             return "Done."
         before = session.read(path)
-        if old not in before and "\r\n" in before:
-            old, new = old.replace("\n", "\r\n"), new.replace("\n", "\r\n")
-        if (count := before.count(old)) != 1:
-            raise ToolError(f"`old` occurs {count} times in {path}")
-        session.write(path, before.replace(old, new))
+        session.write(path, _replaced(before, old, new, path))
     except OSError as error:
         raise ToolError(str(error)) from None
     return "Done."
+
+
+def _replaced(text: str, old: str, new: str, path: str) -> str:
+    """New lines end as those around them do, unless the call itself spells out a carriage return."""
+    is_literal = "\r" in old or "\r" not in text
+    pattern = re.escape(old) if is_literal else r"\r?\n".join(map(re.escape, old.split("\n")))
+    if len(found := list(re.finditer(pattern, text))) != 1:
+        raise ToolError(f"`old` occurs {len(found)} times in {path}")
+    start, end = found[0].span()
+    line_end = after if (after := text.find("\n", start)) >= 0 else text.rfind("\n")
+    if not is_literal and "\r" not in new and text[:line_end].endswith("\r"):
+        new = new.replace("\n", "\r\n")
+    return text[:start] + new + text[end:]
 
 
 def test(session: Session) -> str:

@@ -1,8 +1,8 @@
 """The request that a container is sent for each run, and the outcome that it returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from repairgym.tasks import Limits, TestStatus
 
@@ -25,8 +25,10 @@ class Command:
     """A job for a fork of the warm interpreter, in place of `argv`."""
     ask: str | None = None
     """A line for the long-lived helper that `argv` starts, in place of a run."""
-    session: Literal["open", "run", "diff", "close"] | None = None
+    session: Literal["open", "run", "diff", "read", "close"] | None = None
     """A step of a session, whose files stay until it is closed. Only `run` runs anything."""
+    frames: Callable[[], Iterable[bytes]] | None = None
+    """For a session's `open`, gives the repository to write."""
     files: Mapping[str, str | None] = field(default_factory=dict)
     blobs: Mapping[str, bytes] = field(default_factory=dict)
     pristine: bool = False
@@ -43,7 +45,7 @@ class Command:
     keep_stdout: bool = False
     """Whether to keep all of standard output. Otherwise only its tail is kept, mixed into standard error."""
     collect: tuple[str, ...] = ()
-    """Glob patterns of files to bring back."""
+    """Glob patterns of files to bring back or, for a session's `read`, their paths."""
     limits: Limits = field(default_factory=Limits)
     runtime_mb: int = 0
     """Memory for the language's runtime, on top of the limit."""
@@ -55,6 +57,25 @@ class Command:
     """Processes of our own, on top of the limit."""
     num_tests: int = 0
     """How many tests may start in this run. The limits are renewed for each."""
+
+
+class FileStatus(NamedTuple):
+    """What a listing of a working copy says of a file or an empty folder."""
+
+    mode: int
+    size: int
+    stamp: str
+    """It changes whenever the file does."""
+    target: str
+    """Where it points, if it is a link."""
+
+
+class Entry(NamedTuple):
+    """A path of a working copy, with its status when the session was opened and now."""
+
+    path: str
+    before: FileStatus | None
+    now: FileStatus | None
 
 
 @dataclass(frozen=True)
@@ -72,8 +93,8 @@ class Outcome:
     stderr: str = ""
     reports: list[dict[str, Any]] = field(default_factory=list)
     collected: Mapping[str, bytes] = field(default_factory=dict)
-    deleted: Sequence[str] = ()
-    """For a session's `diff`, the files that are gone. The changed ones are `collected`."""
+    entries: Sequence[Entry] = ()
+    """For a session's `diff`, the paths that may have changed, and each `.gitignore`."""
     bytes_added: int = 0
     """How much a session's files have grown since it was opened."""
 

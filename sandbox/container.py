@@ -7,15 +7,17 @@ import secrets
 import select
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from repairgym.common import InfrastructureError, reraise
-from repairgym.sandbox.command import Command, Outcome
-from repairgym.tasks import PatchError
+from repairgym.sandbox.command import Command, Entry, FileStatus, Outcome
+from repairgym.tasks import PatchError, mode_of
 
 PRISTINE = "/pristine"
 """Where a repository's files are mounted, read-only. Each run works on a copy."""
@@ -30,6 +32,7 @@ ENVIRONMENT = {
 _GUEST_MODULES = """evidence integrity plain interpreter callee tester clean_copy workspace working_copy
     supervisor runner""".split()  # noqa: SIM905
 _GRACE_SECONDS = 60
+_PIECE_BYTES = 1 << 18
 _LONGEST_RUN_SECONDS = 36000
 
 
@@ -100,39 +103,56 @@ class RunnerContainer(Container):
         timeout = min(request["limits"]["wall"] * (command.num_tests + 1), _LONGEST_RUN_SECONDS) + _GRACE_SECONDS
         secret = "" if command.secret is None else f"{request['key']}\n{command.secret}"
         parts = (secret.encode(errors="replace"), json.dumps(request).encode())
-        answer = self._exchange(b"".join(len(part).to_bytes(8) + part for part in parts), timeout, "finish a run")
+        frames = chain(parts, command.frames(), [b""]) if command.frames else parts
+        answer = self._exchange(_framed(frames), timeout, "finish a run")
         self.is_clean, self.kept_bytes = answer.pop("is_clean"), answer.pop("kept_bytes")
         for report in answer.get("reports", ())[:1]:
             if "cannot_start" in report:
                 raise ContainerError(f"the sandbox cannot start {report['cannot_start']}; see `repairgym doctor`")
         if "layout_error" in answer:
-            if answer["errno"] in (None, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG):
+            if answer["errno"] in (None, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
                 raise PatchError(f"the files cannot be written: {answer['layout_error']}")
             raise ContainerError(f"the task's files cannot be written in the sandbox: {answer['layout_error']}")
         collected = {path: base64.b64decode(data) for path, data in answer.pop("collected", {}).items()}
-        return Outcome(**answer, collected=collected)
+        entries = [
+            Entry(path, before and FileStatus(*before), now and FileStatus(*now))
+            for path, before, now in answer.pop("entries", ())
+        ]
+        return Outcome(**answer, collected=collected, entries=entries)
 
     def _bootstrap(self, seconds: float) -> None:
         try:
             modules = [(name, guest_source(f"{name}.py")) for name in _GUEST_MODULES]
-            self._exchange(json.dumps(modules).encode() + b"\n", seconds, "become ready")
+            self._exchange([json.dumps(modules).encode() + b"\n"], seconds, "become ready")
         except BaseException:
             self.close()
             raise
 
-    def _exchange(self, message: bytes, seconds: float, purpose: str) -> dict[str, Any]:
+    def _exchange(self, message: Iterable[bytes], seconds: float, purpose: str) -> dict[str, Any]:
         deadline = time.monotonic() + seconds
         received = bytearray()
         with reraise(ContainerError, f"the sandbox ended before it could {purpose}", OSError, EOFError, ValueError):
             poller = select.poll()
             poller.register(self._output, select.POLLIN)
-            self._send(message)
+            for piece in message:
+                self._send(piece)
             while not received.endswith(b"\n"):
                 if time.monotonic() > deadline:
                     raise ContainerError(f"the sandbox did not {purpose} within {seconds:.0f} s")
                 if poller.poll(250):
                     received += self._receive()
             return dict(json.loads(received))
+
+
+def _framed(frames: Iterable[bytes]) -> Iterator[bytes]:
+    """Puts each frame after its length, and joins short ones."""
+    pending = bytearray()
+    for frame in frames:
+        pending += len(frame).to_bytes(8) + frame
+        if len(pending) > _PIECE_BYTES:
+            yield bytes(pending)
+            pending.clear()
+    yield bytes(pending)
 
 
 def _request(command: Command) -> dict[str, Any]:
@@ -143,7 +163,9 @@ def _request(command: Command) -> dict[str, Any]:
         "python": command.python,
         "ask": command.ask,
         "session": command.session,
+        "has_frames": command.frames is not None,
         "files": command.files,
+        "modes": {path: mode for path, text in command.files.items() if (mode := mode_of(text))},
         "blobs": {path: base64.b64encode(data).decode() for path, data in command.blobs.items()},
         "pristine": command.pristine,
         "env": command.env,

@@ -26,6 +26,7 @@ from repairgym.sandbox.preparation import ENV
 from repairgym.sandbox.rate_limits import RateLimited, RateLimits
 from repairgym.sandbox.tree import ChangedTree, Tree
 from repairgym.tasks import Changes, CommandTests, Git, HarborTests, PatchError, Repository, Task, read_whole_diff
+from repairgym.tasks.patch import EXECUTABLE, mode_of
 from repairgym.tasks.task import host_path
 
 _NUM_ATTEMPTS = 3
@@ -48,6 +49,8 @@ class Prepared:
     """What the repository's `patch` changes. `tree` has these changes, and a container's copy must be given them."""
     holder: object = None
     """Whatever must stay alive for the environment not to be evicted."""
+    base: Tree | None = None
+    """The repository's files without its `patch`."""
 
 
 def environment_key(task: Task) -> Hashable:
@@ -85,9 +88,10 @@ class Environments:
         spec, tree = shared.environment, _Leased(shared, files)
         if spec.writable_folder is None:
             changed = task.model_copy(update={"files": {path: text or "" for path, text in files.items()} | task.files})
-            masks = tuple(Mount(_empty_file(), path) for path in revealing_files(changed, shared.tree, spec.mounts))
+            paths = revealing_files(changed, shared.tree, spec.mounts)
+            masks = tuple(Mount(_empty_file(shared.tree.get(p.removeprefix(f"{PRISTINE}/"))), p) for p in paths)
             spec = replace(spec, mounts=spec.mounts + masks)
-        return Prepared(spec, tree, files, shared)
+        return Prepared(spec, tree, files, shared, shared.base)
 
     def _shared(self, task: Task) -> Prepared:
         key = environment_key(task)
@@ -125,7 +129,8 @@ class Environments:
             bins = [f"{ENV}/bin"] * (env.folder / "env/bin").is_dir()
             mounts = (*spec.mounts, Mount(tree.folder / "tree", PRISTINE), Mount(env.folder / "env", ENV))
             spec = replace(spec, mounts=mounts, bin_folders=(*bins, *spec.bin_folders))
-        return Prepared(replace(spec, tokens=_tokens(leases)), Tree(tree.folder / "tree"), holder=leases)
+        base = Tree(tree.folder / "tree")
+        return Prepared(replace(spec, tokens=_tokens(leases)), base, holder=leases, base=base)
 
     def _images(self, task: Task) -> list[Lease]:
         """The images that the task needs. It runs in the last."""
@@ -155,9 +160,11 @@ class Environments:
         def check_out(tree: Path) -> None:
             if commit:
                 _git(repository).check_out(commit, tree)
+                Tree(tree).record_tracked(_git(repository).paths(commit))
             elif not repository.setup_mounts:
                 folder = repository.folder or ROOT
-                preparation.copy_from_image(str(image), folder, tree, only_sources=repository.writable)
+                if tracked := preparation.copy_from_image(str(image), folder, tree, only_sources=repository.writable):
+                    Tree(tree).record_tracked(tracked)
 
         def run(script: str, folders: dict[str, Path], *mounts: Mount) -> None:
             own = replace(spec, mounts=(*spec.mounts, *mounts), variables=self._version_variables(repository))
@@ -222,11 +229,12 @@ def _remove_image(contents: Contents) -> bool:
     return remove_image(contents)
 
 
-def _empty_file() -> Path:
-    """It is executable, because a task's file keeps the mode of the one that it replaces."""
-    if not (path := cache_folder() / "environments" / "empty").exists():
+def _empty_file(like: str | None) -> Path:
+    """It has the mode of the file that it hides, which a task's own file then keeps."""
+    is_executable = mode_of(like) == EXECUTABLE
+    if not (path := cache_folder() / "environments" / ("empty" if is_executable else "empty.txt")).exists():
         path.touch()
-        path.chmod(0o755)
+        path.chmod(0o755 if is_executable else 0o644)
     return path
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -158,7 +157,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
                 candidate = Candidate(
                     task, files, prepared.tree, slot, prepared.environment, *options, cache, prepared.files
                 )
-                return _noting_binary_files(_judge_with_retries(candidate), submission.patch)
+                return _with_notes(_judge_with_retries(candidate), submission.patch)
         except PatchError as error:
             return unrun(task, "patch_error", str(error))
         except (InfrastructureError, InputError) as error:
@@ -191,11 +190,10 @@ def _judge_with_retries(candidate: Candidate) -> Verdict:
     return judge(candidate)
 
 
-def _noting_binary_files(verdict: Verdict, patch: Patch) -> Verdict:
-    if not patch.binary_files:
+def _with_notes(verdict: Verdict, patch: Patch) -> Verdict:
+    if not patch.notes:
         return verdict
-    note = printable(f"binary files were left out: {', '.join(patch.binary_files)}")
-    return replace(verdict, message="\n".join(filter(None, [verdict.message, note])))
+    return replace(verdict, message="\n".join(filter(None, [verdict.message, *map(printable, patch.notes)])))
 
 
 def _content_key(submission: Submission) -> bytes:
@@ -203,10 +201,10 @@ def _content_key(submission: Submission) -> bytes:
     task, change = submission.task, repr(submission.patch)
     if task.repository is None:
         with contextlib.suppress(PatchError):
-            change = json.dumps({**task.files, **submission.patch.apply(task.files)})
+            change = repr({**task.files, **submission.patch.apply(task.files)})
     content = vars(task) | dict.fromkeys(_NOT_GRADED)
     content |= {"tests": vars(task.tests), "repository": task.repository and vars(task.repository)}  # Reprs omit some.
-    options = (submission.patch.binary_files, submission.coverage, submission.keep_output, submission.max_tests)
+    options = (submission.patch.notes, submission.coverage, submission.keep_output, submission.max_tests)
     return hashlib.sha256(ascii([content, change, *options]).encode()).digest()
 
 

@@ -1,9 +1,11 @@
 """Runs the containers that prepare an environment. Unlike a test's, they have the network and write to the cache."""
 
+import contextlib
 import io
 import os
 import subprocess
 import tarfile
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from subprocess import DEVNULL, PIPE, STDOUT
@@ -13,7 +15,7 @@ from repairgym.common import InfrastructureError, InputError
 from repairgym.sandbox.bubblewrap import PYTHON, bwrap_command, bwrap_variables
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.container import ContainerSpec
-from repairgym.tasks import MAX_PATCH_BYTES
+from repairgym.tasks import MAX_PATCH_BYTES, run_git
 
 ENV = "/opt/env"
 SETUP_SECONDS = 3600
@@ -52,20 +54,24 @@ def run(script: str, image: str | None, environment: ContainerSpec, folders: dic
         raise InfrastructureError(f"the set-up command exited with status {status}: {output[-1500:].strip()}")
 
 
-def copy_from_image(image: str, folder: str, tree: Path, *, only_sources: bool) -> None:
+def copy_from_image(image: str, folder: str, tree: Path, *, only_sources: bool) -> list[str] | None:
     """Copies a folder of the image, without `.git`, into `tree`. The container is never started.
 
     `only_sources` is for a tree that is only read, and never run. It leaves out large files and installed packages.
+    Returns the paths that git tracks there, if the folder is a checkout.
     """
     from docker.errors import NotFound
 
     from repairgym.sandbox.docker_engine import LABEL, engine, owner_label
 
+    tracked: set[str] = set()
+
     def inside_root(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | None:
         parts = PurePosixPath(member.name).parts[1:]
         if not parts or parts[0] == ".git" or member.isdev():
             return None
-        if only_sources and (member.size > MAX_PATCH_BYTES or member.islnk() or _INSTALLED.intersection(parts)):
+        is_installed = _INSTALLED.intersection(parts) and "/".join(parts) not in tracked
+        if only_sources and (member.size > MAX_PATCH_BYTES or member.islnk() or is_installed):
             return None
         link = member.linkname.partition("/")[2] if member.islnk() else member.linkname
         kept = tarfile.tar_filter(member.replace(name="/".join(parts), linkname=link), target)
@@ -74,14 +80,29 @@ def copy_from_image(image: str, folder: str, tree: Path, *, only_sources: bool) 
     with engine() as client:
         container = client.containers.create(image, entrypoint=["true"], labels={LABEL: owner_label()})
         try:
-            with tarfile.open(fileobj=io.BufferedReader(_Chunks(container.get_archive(folder)[0])), mode="r|") as files:
+            with contextlib.suppress(NotFound):
+                tracked.update(_indexed_paths(container.get_archive(f"{folder}/.git/index")[0]))
+            with tarfile.open(fileobj=as_file(container.get_archive(folder)[0]), mode="r|") as files:
                 files.extractall(tree, filter=inside_root)
+            return sorted(tracked) or None
         except NotFound:
             raise InputError(f"the image {image} has no folder {folder}") from None
         except tarfile.TarError as error:
             raise InfrastructureError(f"cannot copy {folder} from {image}: {error}") from None
         finally:
             container.remove(force=True, v=True)
+
+
+def _indexed_paths(archive: Iterable[bytes]) -> list[str]:
+    """The paths in git's index, which is the archive's one file."""
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=as_file(archive), mode="r|") as files:
+        run_git(Path(folder), ["init", "--quiet", "--template="])
+        files.extractall(Path(folder, ".git"), filter="data")
+        return os.fsdecode(run_git(Path(folder), ["ls-files", "-z"]).stdout).split("\0")[:-1]
+
+
+def as_file(chunks: Iterable[bytes]) -> io.BufferedReader:
+    return io.BufferedReader(_Chunks(chunks))
 
 
 class _Chunks(io.RawIOBase):

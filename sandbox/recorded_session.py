@@ -3,8 +3,9 @@
 import shlex
 from collections.abc import Mapping
 
+from repairgym.sandbox.changes import Work
 from repairgym.sandbox.session import CommandResult, Session, SessionLimits, Sessions
-from repairgym.tasks import Changes, Task
+from repairgym.tasks import Task, write_diff
 from repairgym.tasks.readers.harbor import SCRIPT
 
 
@@ -38,5 +39,6 @@ class RecordedSession(Session):
     def start_git(self) -> None:
         """There is no project to keep a history of."""
 
-    def changes(self) -> Changes:
-        return {SCRIPT: "".join(self._lines).encode(errors="replace").decode()} if self._lines else {}
+    def work(self) -> Work:
+        changes = {SCRIPT: "".join(self._lines).encode(errors="replace").decode()} if self._lines else {}
+        return Work({**changes}, write_diff(self.sources, changes))

@@ -1,6 +1,5 @@
 """Sessions: working copies that keep their files from one command to the next, for agents to work in."""
 
-import contextlib
 import posixpath
 import re
 import shlex
@@ -8,30 +7,32 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pydantic import Field
 
 from repairgym.common import InputError
 from repairgym.common.limits import usable_cores
 from repairgym.common.schema import Record
+from repairgym.sandbox.changes import ChangeTracker, Work
 from repairgym.sandbox.command import ROOT, Command, Outcome
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import Container, ContainerError, ContainerSpec
+from repairgym.sandbox.container import PRISTINE, Container, ContainerError, ContainerSpec
 from repairgym.sandbox.environments import Environments
+from repairgym.sandbox.ignoring import CACHES
+from repairgym.sandbox.session_files import repository_frames
 from repairgym.sandbox.slot import start_container
-from repairgym.tasks import Changes, PatchError, read_diff, write_diff
-from repairgym.tasks.task import HarborTests, Limits, SuiteTests, Task, check_path
+from repairgym.tasks import Changes, PatchError, read_diff
+from repairgym.tasks.task import HarborTests, Limits, SuiteTests, Task
 from repairgym.tasks.verdict import Grader, Submission, TestStatus, Verdict
 
 MAX_COMMAND_BYTES = 100_000
 """Linux refuses an argument above 128 kB."""
 _LIMITS = {"timeout": "out of time", "out_of_memory": "out of memory", "output_limit": "too much output or disk"}
-_MAX_FILE_BYTES = 1 << 20
-_MAX_IDLE_BYTES = 2 << 30
-"""The most memory that idle containers may hold in copies of repositories."""
 _STRAY_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 """The other surrogates stand for bytes that are not UTF-8."""
-_START_GIT = """git config --global safe.directory "$PWD" && git init -q && git add -A &&
+_START_GIT = f"""git config --global safe.directory "$PWD" && git init -q && mkdir -p .git/info &&
+printf '%s\\n' {" ".join(CACHES)} >>.git/info/exclude && git add -A &&
 git -c user.name=agent -c user.email=agent@localhost commit -qm start"""
 """The folder belongs to another user than the commands, which git refuses unless it is told that the folder is safe."""
 
@@ -75,17 +76,25 @@ class Session:
 
     def __init__(self, task: Task, limits: SessionLimits, sessions: "Sessions") -> None:
         self.task, self.limits, self._sessions = task, limits, sessions
-        self.sources = task.sources(sessions.environments.prepare(task).tree)
+        prepared = sessions.environments.prepare(task)
+        self.sources = task.sources(prepared.tree)
         self._seconds_used, self._bytes_added, self._lock = 0.0, 0, threading.RLock()
-        # A test that is held back may be in the repository's own files. Replacing those hides the mounted ones too.
+        # A test that is held back may be in the repository's own files.
         hidden = dict.fromkeys(path for name in task.tests.held_back if (path := name.split("::")[0]) in self.sources)
-        emptied = task.model_copy(update={"files": task.files | dict.fromkeys(hidden, "")})
-        prepared = sessions.environments.prepare(emptied)
-        self._spec, files = prepared.environment, {**prepared.files, **task.files, **hidden}
-        opening = Command(session="open", files=files, pristine=task.repository is not None)
+        self._spec, files, base = prepared.environment, {**prepared.files, **task.files, **hidden}, prepared.base
+
+        def is_tracked(path: str) -> bool:
+            return path in files or (base is not None and base.is_tracked(path))
+
+        self._tracker = ChangeTracker(self._send, self.sources, is_tracked, hidden)
+        opening = Command(session="open", files=files)
         if task.repository is not None and task.repository.writable:
             bounds = Limits(memory_mb=limits.memory_mb, processes=task.limits.processes)
             opening = replace(opening, argv=task.repository.hidden, limits=bounds)
+        elif base is not None:
+            mounts = tuple(each for each in self._spec.mounts if not f"{each.target}/".startswith(f"{PRISTINE}/"))
+            self._spec = replace(self._spec, mounts=mounts)
+            opening = Command(session="open", frames=partial(repository_frames, base.root, files, is_tracked, ()))
         self._container: Container | None
         try:
             self._container, opened = sessions.borrow(self._spec, opening)
@@ -150,41 +159,23 @@ class Session:
         """Writes a file, and makes its folder if need be. Raises OSError."""
         with self._lock:
             if path in self._known and len(text) < MAX_COMMAND_BYTES and text == _valid(text):
-                self._bytes_added = self._send(Command(session="diff", files={path: text})).bytes_added
+                self._bytes_added = self._send(Command(session="read", files={path: text})).bytes_added
                 self._known[path] = text
                 return
         folder = shlex.quote(posixpath.dirname(path) or ".")
         self._checked(self.run(f"mkdir -p -- {folder} && cat > {shlex.quote(path)}", stdin=text))
 
-    def changes(self) -> Changes:
-        """The text files that differ from the task's. Caches, links, binary files and those above 1 MB are left out.
+    def work(self) -> Work:
+        """How the working copy differs from the task's code, less what git ignores."""
+        with self._lock:
+            return self._tracker.work()
 
-        So are new files that are not UTF-8, and the largest new ones beyond 1 MB in all, such as the tests' reports.
-        """
-        outcome, changes = self._send(Command(session="diff")), Changes()
-        deleted = list(outcome.deleted)
-        if deleted and self._spec.writable_folder:  # Docker names only the top of a folder that is gone.
-            folders = tuple(f"{path}/" for path in deleted)
-            deleted += [path for each in self.sources if (path := f"{ROOT}/{each}").startswith(folders)]
-        for absolute, data in sorted({**dict.fromkeys(deleted), **outcome.collected}.items()):
-            if data is not None and (b"\0" in data or len(data) > _MAX_FILE_BYTES):
-                continue
-            with contextlib.suppress(ValueError):  # No patch can name such a path.
-                path = check_path(absolute.removeprefix(f"{ROOT}/"))
-                text = None if data is None else data.decode(errors="surrogateescape")
-                if text != (before := self.sources.get(path)) and "\0" not in (before or ""):
-                    changes[path] = text
-        room = _MAX_FILE_BYTES
-        for size, path in sorted((len(text or ""), path) for path, text in changes.items() if path not in self.sources):
-            if size > room or _valid(changes[path] or "") != changes[path]:
-                del changes[path]
-            else:
-                room -= size + len(path)
-        return changes
+    def changes(self) -> Changes:
+        return self.work().changes
 
     def diff(self) -> str:
         """The changes as a unified diff. It is all that is graded, and in another container."""
-        return write_diff(self.sources, self.changes())
+        return self.work().diff
 
     def grade(self, task: Task) -> Verdict:
         """Runs another task's tests on the diff, in a clean container. Its time counts as a command's."""
@@ -261,10 +252,7 @@ class Sessions:
             self._busy.discard(container)
             ending = [] if is_clean and container.is_clean and not self._is_closed else [container]
             self._idle += [(spec, container)] * (not ending)
-            while self._idle and (
-                len(self._idle) + len(self._busy) > self._config.sessions
-                or sum(each.kept_bytes for _, each in self._idle) > _MAX_IDLE_BYTES
-            ):
+            while self._idle and len(self._idle) + len(self._busy) > self._config.sessions:
                 ending.append(self._idle.pop(0)[1])
         for each in ending:
             each.close()

@@ -1,17 +1,22 @@
 """The files of a prepared repository, as mappings from path to text."""
 
 import os
-from collections.abc import Iterator, Mapping
+import stat
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from repairgym.tasks import MAX_PATCH_BYTES, Changes
+from repairgym.tasks import EXECUTABLE, MAX_CHANGED_BYTES, MAX_PATCH_BYTES, Blob, Changes
+
+_TRACKED = "tracked"
+"""A file beside a tree's folder."""
 
 
 class Tree(Mapping[str, str]):
     """A repository's files on the host, read on demand.
 
-    Links are never followed out of it. Bytes that are not UTF-8 survive being read and written back.
+    Links are never followed out of it. Bytes that are not UTF-8 survive being read and written back. Links and
+    files above 8 MB can be read, but are not listed.
     """
 
     def __init__(self, root: Path) -> None:
@@ -20,8 +25,13 @@ class Tree(Mapping[str, str]):
     def __getitem__(self, path: str) -> str:
         try:
             file = (self.root / path).resolve()
-            if file.is_relative_to(self.root) and file.is_file() and file.stat().st_size <= MAX_PATCH_BYTES:
-                return file.read_bytes().decode("utf-8", "surrogateescape")
+            if (
+                file.is_relative_to(self.root)
+                and file.is_file()
+                and (status := file.stat()).st_size <= MAX_CHANGED_BYTES
+            ):
+                text = file.read_bytes().decode("utf-8", "surrogateescape")
+                return Blob(text, EXECUTABLE) if status.st_mode & stat.S_IXUSR else text
         except (OSError, RuntimeError, ValueError):  # A loop of links, or a name that no file can have.
             pass
         raise KeyError(path)
@@ -31,6 +41,18 @@ class Tree(Mapping[str, str]):
 
     def __len__(self) -> int:
         return len(self._paths)
+
+    def is_tracked(self, path: str) -> bool:
+        """Whether git tracks the file, so that no `.gitignore` applies to it. Without a record, text files count."""
+        return "\0" not in self.get(path, "\0") if self._tracked is None else path in self._tracked
+
+    def record_tracked(self, paths: Iterable[str]) -> None:
+        (self.root.parent / _TRACKED).write_bytes(b"\0".join(map(os.fsencode, paths)))
+
+    @cached_property
+    def _tracked(self) -> frozenset[str] | None:
+        record = self.root.parent / _TRACKED
+        return frozenset(os.fsdecode(record.read_bytes()).split("\0")) if record.exists() else None
 
     @cached_property
     def _paths(self) -> list[str]:

@@ -6,6 +6,7 @@ Docker's own copy-on-write layer makes it clean.
 
 import contextlib
 import io
+import os
 import posixpath
 import shlex
 import tarfile
@@ -19,19 +20,20 @@ import docker
 from docker.errors import APIError, NotFound
 from docker.utils.socket import STDOUT, frames_iter
 
+from repairgym.sandbox import writable_files
 from repairgym.sandbox.command import HARNESS, ROOT, Command, Outcome
 from repairgym.sandbox.container import Container, ContainerError, ContainerSpec
 from repairgym.sandbox.docker_engine import LABEL, docker_errors, owner_label, remove_container
-from repairgym.tasks import Limits, PatchError, TestStatus
+from repairgym.tasks import MAX_CHANGED_BYTES, Limits, PatchError, TestStatus
 
 _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID")
 _FIRST_PROCESS = "exec 3<&0; until cat <&3 >/dev/null; do sleep 1; done"
 """It ends when our connection closes. Nothing in the container can kill it, and it reaps what is orphaned."""
-_IGNORED = {".git", "__pycache__", ".pytest_cache", "node_modules", "target", "build", ".gradle", ".tox"}
-_MODIFIED, _DELETED = 0, 2
-_MAX_CHANGED_FILES, _MAX_FILE_BYTES, _MAX_STDERR_BYTES = 200, 16 << 20, 16 << 10
+_MAX_FILE_BYTES, _MAX_STDERR_BYTES = 16 << 20, 16 << 10
+_MAX_FETCHED_ONE_BY_ONE = 3
 _DISK_SECONDS, _GRACE_SECONDS = 5, 20
 _KILLED = 137
+_OWN_LIMITS = Limits(wall_seconds=600, disk_mb=1 << 30).model_copy(update={"output_mb": 4 * MAX_CHANGED_BYTES >> 20})
 
 
 class WritableContainer(Container):
@@ -44,6 +46,7 @@ class WritableContainer(Container):
         self._api, self._id, self._is_closed = self._client.api, "", False
         self._attachment: Any = None
         self._bytes_added = self._bytes_at_start = 0
+        self._listing_at_start: writable_files.Listing = {}
 
     def run(self, command: Command) -> Outcome:
         self.is_clean = False
@@ -51,7 +54,9 @@ class WritableContainer(Container):
             if not self._id:
                 self._start(command.limits)
             if command.session == "diff":
-                return self._changes()
+                return Outcome(entries=writable_files.compared(self._listing_at_start, self._listing()))
+            if command.session == "read":
+                return Outcome(collected=self._read(command.collect))
             if command.files or command.blobs:
                 self._lay_out(command.files, command.blobs)
             if command.session == "open":
@@ -103,24 +108,11 @@ class WritableContainer(Container):
         found = self._shell(f"rm -rf -- {paths} && (command -v bash || echo sh)")
         if found.exit_code != 0:
             raise ContainerError(f"the session cannot be opened: {found.stderr}")
-        self._bytes_at_start = self._written_bytes()
+        self._bytes_at_start, self._listing_at_start = self._written_bytes(), self._listing()
         return Outcome(stdout=found.stdout.strip())
 
     def _lay_out(self, files: Mapping[str, str | None], blobs: Mapping[str, bytes]) -> None:
-        """The container's own shell copies the files into place, so that each keeps its mode and gets a new time."""
-        contents = {path: text.encode("utf-8", "surrogateescape") for path, text in files.items() if text is not None}
-        staged = dict(enumerate((contents | dict(blobs)).items()))
-        lines = [f"rm -f -- {self._quoted(path)}" for path, text in files.items() if text is None]
-        for number, (path, _) in staged.items():
-            target, folder = self._quoted(path), self._quoted(posixpath.dirname(path))
-            lines += [
-                f"mkdir -p -- {folder}",
-                f"test ! -L {target} || rm -- {target}",
-                f"cat {HARNESS}/{number} >{target}",
-            ]
-            lines += [f"chmod +x -- {target}"] * (path in blobs)
-        script = "\n".join([*lines, f"rm -r {HARNESS}"]).encode()
-        self._upload({"script": script, **{str(number): data for number, (_, data) in staged.items()}})
+        self._upload(writable_files.staged(self._folder, files, blobs))
         if (written := self._shell(f"sh -e {HARNESS}/script")).exit_code != 0:
             raise PatchError(f"the files cannot be written: {written.stderr or written.stdout}")
 
@@ -143,7 +135,7 @@ class WritableContainer(Container):
         return replace(outcome, stdout=stdout, stderr=stderr, collected=collected, bytes_added=self._bytes_added)
 
     def _shell(self, script: str) -> Outcome:
-        return self._stream(("sh", "-c", script), {}, Limits(wall_seconds=600, output_mb=64, disk_mb=1 << 30))
+        return self._stream(("sh", "-c", script), {}, _OWN_LIMITS)
 
     def _stream(self, argv: tuple[str, ...], env: Mapping[str, str], limits: Limits) -> Outcome:
         process = self._api.exec_create(self._id, list(argv), environment=dict(env))["Id"]
@@ -208,28 +200,35 @@ class WritableContainer(Container):
     def _collect(self, patterns: tuple[str, ...]) -> dict[str, bytes]:
         script = "".join(f'IFS=; p={shlex.quote(each)}; for f in $p; do echo "$f"; done; ' for each in patterns)
         found = self._shell(f"cd {self._quoted('')} && {script}").stdout.splitlines() if patterns else []
-        return self._download([posixpath.join(self._folder, path) for path in found])
+        paths = (posixpath.join(self._folder, path) for path in found)
+        contents = {self._renamed(path): self._download(path, _MAX_FILE_BYTES) for path in paths}
+        return {path: data for path, data in contents.items() if data is not None}
 
-    def _changes(self) -> Outcome:
-        kinds = {each["Path"]: each["Kind"] for each in self._api.diff(self._id) or ()}
-        folders, prefix = set(map(posixpath.dirname, kinds)), f"{self._folder}/"
-        own = [path for path in kinds if path.startswith(prefix) and path not in folders]
-        own = [path for path in own if kinds[path] == _DELETED or not _IGNORED & set(path[len(prefix) :].split("/"))]
-        changed = sorted((path for path in own if kinds[path] != _DELETED), key=lambda p: (kinds[p] != _MODIFIED, p))
-        deleted = [self._renamed(path) for path in own if kinds[path] == _DELETED]
-        return Outcome(collected=self._download(changed[:_MAX_CHANGED_FILES]), deleted=deleted)
+    def _listing(self) -> writable_files.Listing:
+        if (listed := self._shell(f"cd {self._quoted('')} && {writable_files.LIST}")).exit_code == 0:
+            return writable_files.read_listing(listed.stdout)
+        try:
+            return writable_files.list_archive(self._api.get_archive(self._id, self._folder)[0])
+        except NotFound:
+            return {}
 
-    def _download(self, paths: list[str]) -> dict[str, bytes]:
-        """The regular files among these, under the paths that they would have in any other container."""
+    def _read(self, paths: tuple[str, ...]) -> dict[str, bytes]:
+        """The regular files among these. Many are fetched at once, if the image has tar."""
         found = {}
-        for path in paths:
-            with contextlib.suppress(NotFound):
-                chunks, status = self._api.get_archive(self._id, path)
-                if status["mode"] >> 24 == 0 and status["size"] <= _MAX_FILE_BYTES:  # The high bits tell its type.
-                    with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as archive:
-                        if (member := archive.next()) and member.isfile() and (file := archive.extractfile(member)):
-                            found[self._renamed(path)] = file.read()
-        return found
+        if len(paths) > _MAX_FETCHED_ONE_BY_ONE:
+            self._upload({"names": b"".join(b"./%s\0" % os.fsencode(path) for path in paths)})
+            packed = self._shell(f"cd {self._quoted('')} && tar --null --no-recursion -T {HARNESS}/names -cf -")
+            found = writable_files.unpacked(packed.stdout.encode(errors="surrogateescape"))
+        rest = {p: self._download(f"{self._folder}/{p}", MAX_CHANGED_BYTES) for p in paths if p not in found}
+        return found | {path: data for path, data in rest.items() if data is not None}
+
+    def _download(self, path: str, max_bytes: int) -> bytes | None:
+        """The bytes of a regular file, or None if there is none or it is larger."""
+        with contextlib.suppress(NotFound):
+            chunks, status = self._api.get_archive(self._id, os.fsencode(path))  # type: ignore[arg-type]
+            if status["mode"] >> 24 == 0 and status["size"] <= max_bytes:  # The high bits tell its type.
+                return next(iter(writable_files.unpacked(b"".join(chunks)).values()), None)
+        return None
 
     def _upload(self, files: Mapping[str, bytes]) -> None:
         with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:

@@ -1,11 +1,12 @@
 """The records (task, patch, verdict) and their sources."""
 
-from repairgym.tasks.diffs import read_diff, read_whole_diff, reference_of, write_diff
+from repairgym.tasks.diffs import read_diff, read_fenced_diff, read_whole_diff, reference_of, write_diff
 from repairgym.tasks.edits import DIVIDER, REPLACE, SEARCH
 from repairgym.tasks.fences import fence
 from repairgym.tasks.functions import Function, find_functions, names_in
 from repairgym.tasks.git import Commit, Git, Snapshot, run_git
 from repairgym.tasks.patch import Changes, Hunk, MAX_PATCH_BYTES, Patch, PatchError, bare_lines, split_lines
+from repairgym.tasks.patch import Blob, EXECUTABLE, LINK, MAX_CHANGED_BYTES, REGULAR, mode_of
 from repairgym.tasks.predictions import Prediction, read_predictions
 from repairgym.tasks.replies import Form, Reply, ReplyFormat, code_blocks, read_reply, write_reply
 from repairgym.tasks.sources import load_tasks, save_tasks

@@ -19,12 +19,17 @@ _SET_BY_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIREC
 
 
 def run_git(
-    folder: Path, arguments: Sequence[str], *, stdin: bytes = b"", variables: Mapping[str, str] | None = None
+    folder: Path,
+    arguments: Sequence[str],
+    *,
+    stdin: bytes = b"",
+    variables: Mapping[str, str] | None = None,
+    seconds: float | None = None,
 ) -> subprocess.CompletedProcess[bytes]:
     inherited = {name: value for name, value in os.environ.items() if name not in _SET_BY_HOOKS}
     command, env = ["git", "-C", str(folder), *_SETTINGS, *arguments], {**inherited, **_VARIABLES, **(variables or {})}
     try:
-        return subprocess.run(command, env=env, input=stdin, capture_output=True)
+        return subprocess.run(command, env=env, input=stdin, capture_output=True, timeout=seconds)
     except FileNotFoundError:
         raise InfrastructureError("git is not installed") from None
 
@@ -82,6 +87,10 @@ class Git:
     def blobs(self, commit: str) -> dict[str, str]:
         """Maps each regular file's path to the id of its blob."""
         return {path: name for path, mode, name in self._entries(commit) if mode.startswith("100")}
+
+    def paths(self, commit: str) -> list[str]:
+        """The paths of all that a commit has, links too."""
+        return [path for path, _, _ in self._entries(commit)]
 
     def read(self, blob: str) -> str:
         return self._text("cat-file", "blob", blob)

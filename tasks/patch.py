@@ -3,15 +3,40 @@
 import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-
-from repairgym.tasks.task import check_path
+from itertools import accumulate
+from typing import Self
 
 MAX_PATCH_BYTES = 8 << 20
+MAX_CHANGED_BYTES = 128 << 20
+"""The most that the files which one patch changes may hold afterwards."""
+REGULAR, EXECUTABLE, LINK = 0o100644, 0o100755, 0o120000
+"""The modes that git tells apart."""
 _MAX_WORK = 1 << 30
 _WORK_PER_LINE = 50
 
 Changes = dict[str, str | None]
-"""The new text of each changed path, or None where it is deleted."""
+"""The new text of each changed path, or None where it is deleted. A file keeps its mode unless its text is a `Blob`.
+
+Bytes that are not UTF-8 are surrogate escapes, in texts and in paths.
+"""
+
+
+class Blob(str):
+    """A file's text together with its mode. The text of a link is its target. Comparisons ignore the mode."""
+
+    mode: int
+
+    def __new__(cls, text: str, mode: int = REGULAR) -> Self:
+        blob = super().__new__(cls, text)
+        blob.mode = mode
+        return blob
+
+    def __repr__(self) -> str:
+        return f"Blob({super().__repr__()}, {self.mode:#o})"
+
+
+def mode_of(text: str | None) -> int | None:
+    return text.mode if isinstance(text, Blob) else None
 
 
 class PatchError(Exception):
@@ -46,6 +71,8 @@ class Hunk:
     """The first character of each of those lines that ends its file without a newline."""
     anchors: tuple[str, ...] | None = None
     """If given, the match is the first that comes after the previous hunk and then after each of these lines."""
+    exact: tuple[str, str] | None = field(default=None, compare=False)
+    """The old and the new lines with their own ends, where the hunk was written as a diff."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +86,10 @@ class FileEdit:
     hunks: tuple[Hunk, ...] = ()
     text: str | None = None
     """The whole new text, in place of hunks."""
+    data: str | None = None
+    """The same for a binary file or a link, which has no lines. What the path held before is not looked at."""
+    mode: int | None = None
+    """The mode afterwards, where the patch sets it."""
 
     @property
     def paths(self) -> set[str]:
@@ -72,8 +103,10 @@ class Patch:
     edits: tuple[FileEdit, ...] = ()
     problem: str | None = None
     """Why the text of this patch could not be read. Such a patch never applies."""
-    binary_files: tuple[str, ...] = ()
-    """The binary files that the patch's text changes. Those changes are left out of `edits`."""
+    notes: tuple[str, ...] = ()
+    """A sentence for each part of the work that is left out of `edits`. The verdict repeats them."""
+    diff: str | None = field(default=None, compare=False, repr=False)
+    """Its text, if it was read from a reply that is only a diff, as an agent's answer is."""
 
     @classmethod
     def from_files(cls, files: Mapping[str, str]) -> "Patch":
@@ -93,22 +126,33 @@ class Patch:
         def current(path: str) -> str | None:
             return changes[path] if path in changes else files.get(path)
 
+        def is_taken(path: str) -> bool:
+            """A link to a folder may have been deleted, and what lay beyond it is then out of the way."""
+            folders = accumulate(path.split("/")[:-1], posixpath.join)
+            return current(path) is not None and not any(folder in changes for folder in folders)
+
         for edit in self.edits:
             source, target = _checked(edit.source), _checked(edit.target)
-            before = "" if source is None else current(source)
+            before = "" if source is None or edit.data is not None else current(source)
             if before is None:
                 raise PatchError(f"{source}: no such file")
-            if edit.text is None and target not in (None, source) and current(str(target)) is not None:
-                raise PatchError(f"{target}: the file already exists")
-            added = joined(line for hunk in edit.hunks for line in hunk.new)
-            budget.spend(before, added, times=len(edit.hunks))
-            after = edit.text if edit.text is not None else _apply_hunks(before, edit.hunks, str(source or target))
+            after = edit.text if edit.data is None else edit.data
+            if after is None:
+                if target not in (None, source) and is_taken(str(target)):
+                    raise PatchError(f"{target}: the file already exists")
+                budget.spend(before)
+                after = _apply_exactly(before, edit.hunks)
+            if after is None:
+                budget.spend(before, joined(line for hunk in edit.hunks for line in hunk.new), times=len(edit.hunks))
+                after = _apply_hunks(before, edit.hunks, str(source or target))
+            if mode := edit.mode or mode_of(before):
+                after = Blob(after, mode)
             if source is not None and source != target:
                 changes[source] = None
             if target is not None:
                 changes[target] = after
-        if sum(len(text or "") for text in changes.values()) > MAX_PATCH_BYTES:
-            raise PatchError(f"the changed files are larger than {MAX_PATCH_BYTES >> 20} MB")
+        if sum(len(text or "") for text in changes.values()) > MAX_CHANGED_BYTES:
+            raise PatchError(f"the changed files are larger than {MAX_CHANGED_BYTES >> 20} MB")
         return changes
 
 
@@ -128,10 +172,31 @@ def joined(lines: Iterable[str]) -> str:
 
 
 def _checked(path: str | None) -> str | None:
-    try:
-        return path if path is None else check_path(path)
-    except ValueError as error:
-        raise PatchError(str(error)) from None
+    """The path in normal form. It may have any character that a file's name can."""
+    if path is None:
+        return None
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if path.startswith("/") or ".." in parts or not parts or "\0" in path:
+        raise PatchError(f"the path {path!r} is not inside the task's folder")
+    if len(path) > 4000 or any(len(part.encode(errors="replace")) > 255 for part in parts):
+        raise PatchError(f"the path {path[:60]!r}... is too long")
+    return "/".join(parts)
+
+
+def _apply_exactly(text: str, hunks: tuple[Hunk, ...]) -> str | None:
+    """Applies hunks as git does, with the line ends that they give. Returns None unless each fits byte for byte."""
+    lines, bare = split_lines(text), bare_lines(text)
+    pieces, at = [], 0
+    for hunk in hunks:
+        if hunk.exact is None or hunk.line is None or not at <= hunk.line <= len(lines) or (lines and not hunk.old):
+            return None
+        (old, new), end = hunk.exact, hunk.line + len(hunk.old)
+        is_whole = end == len(lines) or not new or new.endswith("\n")
+        if not is_whole or "".join(lines[hunk.line : end]) != old or _is_applied(bare, hunk, hunk.line):
+            return None
+        pieces += [*lines[at : hunk.line], new]
+        at = end
+    return "".join([*pieces, *lines[at:]])
 
 
 def _apply_hunks(text: str, hunks: tuple[Hunk, ...], path: str) -> str:
@@ -165,7 +230,7 @@ def shift_after(hunk: Hunk, start: int, shift: int) -> int:
 
 def locate_hunk(lines: list[str], hunk: Hunk, shift: int, name: str) -> int:
     """The index in `lines` at which a hunk applies. Raises PatchError, which calls the hunk `name`."""
-    old, new = list(hunk.old), list(hunk.new)
+    old = list(hunk.old)
     expected = (hunk.line or 0) + shift
     if hunk.anchors is not None:
         start = _after_anchors(lines, hunk, expected)
@@ -178,15 +243,17 @@ def locate_hunk(lines: list[str], hunk: Hunk, shift: int, name: str) -> int:
         raise PatchError(f"{name} matches {max(count, 2)} places")
     if start is None:
         raise PatchError(f"{name} does not match the file")
-    if hunk.line is None:
-        return start
-    # Lines added at one end of a hunk leave its context intact, so it would match a second time.
-    end = start + len(old)
-    has_context_on_both_sides = bool(old and new) and old[0] == new[0] and old[-1] == new[-1]
-    may_repeat = len(new) > len(old) and not has_context_on_both_sides
-    if may_repeat and new in (lines[start : start + len(new)], lines[max(end - len(new), 0) : end]):
+    if hunk.line is not None and _is_applied(lines, hunk, start):
         raise PatchError(f"{name} is already applied")
     return start
+
+
+def _is_applied(lines: list[str], hunk: Hunk, start: int) -> bool:
+    """Lines added at one end of a hunk leave its context intact, so it would match a second time."""
+    old, new, end = hunk.old, list(hunk.new), start + len(hunk.old)
+    has_context_on_both_sides = bool(old and new) and old[0] == new[0] and old[-1] == new[-1]
+    may_repeat = len(new) > len(old) and not has_context_on_both_sides
+    return may_repeat and new in (lines[start : start + len(new)], lines[max(end - len(new), 0) : end])
 
 
 def _first(lines: list[str], wanted: list[str], start: int) -> int | None:

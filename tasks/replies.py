@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from repairgym.tasks.apply_patch import BEGIN, read_apply_patch
-from repairgym.tasks.diffs import normalize_diff, parse_diff, write_diff
+from repairgym.tasks.diffs import normalize_diff, parse_diff, read_fenced_diff, write_diff
 from repairgym.tasks.edits import SEARCH, read_edits, reindent_edits, write_edits
 from repairgym.tasks.fences import fence, find_blocks, named_path, prose_lines, unindent_blocks
 from repairgym.tasks.patch import MAX_PATCH_BYTES, Patch, PatchError, bare_lines
@@ -36,6 +36,8 @@ def read_reply(text: str, paths: Collection[str], *, lenient: bool = False) -> R
     """
     if len(text) > MAX_PATCH_BYTES:
         return Reply(None, "malformed", Patch(problem=f"the reply is larger than {MAX_PATCH_BYTES >> 20} MB"))
+    if (exact := read_fenced_diff(text)) is not None and exact.problem is None:
+        return Reply("diff", "valid", exact)
     if (start := answer_start(text)) is None:
         return Reply(None, "missing", Patch(problem="the reply ends inside its thinking, so it has no answer"))
     files = paths if isinstance(paths, Mapping) else dict.fromkeys(paths, "")

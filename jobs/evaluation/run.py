@@ -155,7 +155,9 @@ def _diff(sandbox: LocalGrader | None, task: Task, patch: Patch) -> str:
     """A repair as the SWE-bench harness reads it. One that does not apply is an empty diff."""
     sources = task.sources(sandbox.tree_of(task) if sandbox else {})
     try:
-        return write_diff(sources, patch.apply(sources))
+        changes = patch.apply(sources)
+        is_plain = all(edit.data is None and edit.mode is None for edit in patch.edits)
+        return write_diff(sources, changes) if is_plain or patch.diff is None else patch.diff
     except PatchError:
         return ""
 

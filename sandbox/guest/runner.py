@@ -47,16 +47,18 @@ def serve() -> None:
         try:
             with workspace.acting_as(user):
                 workspace.lay_out(request)
+                if request["has_frames"]:
+                    _receive_repository()
         except (OSError, UnicodeError) as error:
             answer: dict[str, Any] = {"layout_error": str(error), "errno": getattr(error, "errno", None)}
         else:
-            if request["session"] in ("open", "diff", "close"):
+            if request["session"] in ("open", "diff", "read", "close"):
                 answer = _manage_session(request, session, user)
             elif request["ask"]:
                 answer = _ask_helper(request, user, helpers)
             else:
                 answer = _run(request, secret, user, child_exits)
-            if request["collect"]:
+            if request["collect"] and request["session"] != "read":
                 with workspace.acting_as(user):
                     answer["collected"] = workspace.collect(request["collect"])
         if session:  # Its files stay.
@@ -67,6 +69,15 @@ def serve() -> None:
         os.close(secret)
         _answer(answer)
         del request, answer
+
+
+def _receive_repository() -> None:
+    frames = iter(_receive, bytearray())
+    try:
+        working_copy.receive(frames)
+    finally:
+        for _ in frames:  # The next request comes after them.
+            pass
 
 
 def _wipe(user: int | None) -> list[object] | None:
@@ -81,10 +92,12 @@ def _wipe(user: int | None) -> list[object] | None:
 def _manage_session(
     request: dict[str, Any], session: list[working_copy.WorkingCopy], user: int | None
 ) -> dict[str, Any]:
-    """Opens, compares or closes the working copy in `session`. Opening answers with the shell to use."""
+    """Opens, compares, reads or closes the working copy in `session`. Opening answers with the shell to use."""
     with workspace.acting_as(user):
         if request["session"] == "diff":
             return session[0].changes()
+        if request["session"] == "read":
+            return working_copy.read(request["collect"])
         session.clear()
         if request["session"] == "open":
             session.append(working_copy.WorkingCopy([path for path, text in request["files"].items() if text]))

@@ -18,6 +18,7 @@ ROOT = "/testbed"
 PRISTINE = "/pristine"
 SCRATCH = (ROOT, "/tmp", "/dev/shm")
 MAX_COLLECTED_BYTES = 64 << 20
+_LONG_AGO = 946_684_800
 kept: list[CleanCopy] = []
 """The copy of a large repository that is in the task's folder, if one stays between runs."""
 
@@ -53,25 +54,56 @@ def lay_out(request: dict[str, Any]) -> None:
     if request["pristine"] and not kept:
         copy = CleanCopy(PRISTINE, ROOT)
         kept.extend([copy] * copy.keep())
-    for path, text in request["files"].items():
-        _put(path, None if text is None else text.encode("utf-8", "surrogateescape"), 0o644)
+    files, modes = request["files"], request["modes"]
+    for path in files:
+        if files[path] is None:
+            _delete(os.path.join(ROOT, path))
+    # Links come last, so that nothing is written through one that a repair has made.
+    for path in sorted(files, key=lambda path: stat.S_ISLNK(modes.get(path, 0))):
+        if files[path] is not None:
+            _put(os.path.join(ROOT, path), files[path].encode("utf-8", "surrogateescape"), modes.get(path, 0))
+            if "\0" in files[path]:  # It may have been built from older sources, so `make` must not take it for new.
+                os.utime(os.path.join(ROOT, path), (_LONG_AGO, _LONG_AGO))
     for path, encoded in request["blobs"].items():
-        _put(path, base64.b64decode(encoded), 0o755)
+        _put(os.path.join(ROOT, path), base64.b64decode(encoded), 0o755)
 
 
-def _put(path: str, data: bytes | None, mode: int) -> None:
-    path = os.path.join(ROOT, path)
-    if os.path.islink(path) or (data is None and os.path.exists(path)):
+def _delete(path: str) -> None:
+    """Like git, it also removes the folders that this leaves empty."""
+    if os.path.lexists(path):
         os.unlink(path)
-    if data is not None:
-        if os.path.dirname(path) != ROOT:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
-        try:
-            while data:
-                data = data[os.write(descriptor, data) :]
-        finally:
-            os.close(descriptor)
+        folder = os.path.dirname(path)
+        while folder.startswith(ROOT + "/") and _remove_if_empty(folder):
+            folder = os.path.dirname(folder)
+
+
+def _remove_if_empty(folder: str) -> bool:
+    is_empty = not os.path.islink(folder) and set(os.listdir(folder)) <= {"__pycache__"}
+    if is_empty:
+        shutil.rmtree(folder)
+    return is_empty
+
+
+def _put(path: str, data: bytes, mode: int) -> None:
+    """With a mode of 0, a file that is there keeps its own."""
+    if os.path.lexists(path):
+        if os.path.isdir(path) and not os.path.islink(path):
+            _remove_if_empty(path)
+        elif mode or os.path.islink(path):
+            os.unlink(path)
+    elif os.path.dirname(path) != ROOT:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+    if stat.S_ISLNK(mode):
+        if not data or b"\0" in data:
+            raise OSError("a link has no valid target")
+        os.symlink(data, os.fsencode(path))
+        return
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, stat.S_IMODE(mode) or 0o644)
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+    finally:
+        os.close(descriptor)
 
 
 def collect(patterns: list[str]) -> dict[str, str]:

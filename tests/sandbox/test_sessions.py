@@ -73,8 +73,9 @@ def test_the_diff_has_new_changed_and_deleted_text_and_no_litter(open_session):
     session = open_session(Task(id="t", files=files, tests=TASK.tests))
     session.run(r"""printf 'x = 3\n' > main.py; touch -d @0 main.py; rm gone.py; touch same.py; sed -i s/b/c/ dos.txt
         mkdir -p 'new dir' __pycache__ .git; echo n > 'new dir/[a].py'; echo c > __pycache__/c; echo g > .git/g
-        printf 'a\0b' > binary; ln -s /etc/passwd link; mkfifo pipe; echo t > $'tab\tname'; seq 400000 > large""")
+        mkfifo pipe; echo t > $'tab\tname'""")
     expected = {"dos.txt": "a\r\nc\r\n", "gone.py": None, "main.py": "x = 3\n", "new dir/[a].py": "n\n"}
+    expected["tab\tname"] = "t\n"
     assert session.changes() == read_diff(session.diff()).apply(files) == expected
 
 

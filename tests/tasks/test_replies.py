@@ -161,15 +161,15 @@ def test_begin_patch_adds_deletes_moves_and_finds_a_change_by_its_anchor():
     "binary",
     [
         "diff --git a/x.db b/x.db\nnew file mode 100644\nindex 0..1\nBinary files /dev/null and b/x.db differ\n",
-        "diff --git a/x.db b/x.db\nindex 0..1 100644\nGIT binary patch\nliteral 3\nKcmZQzWC8#H2LJ>B\n\nliteral 0\n\n",
+        "diff --git a/x.db b/x.db\nindex 0..1 100644\nGIT binary patch\ndelta 3\nKcmZQzWC8#H2LJ>B\n\nliteral 0\n\n",
         "Binary files a/x.db and b/x.db differ\n",
     ],
 )
 def test_a_stray_binary_file_is_left_out(binary):
     diff = "diff --git a/main.py b/main.py\n" + written(FIXED, "diff").strip("`").removeprefix("diff\n")
     for patch in map(parse_diff, (binary + diff, diff + binary)):
-        assert (patch.apply(FILES), patch.binary_files) == ({"main.py": FIXED}, ("x.db",))
-    with pytest.raises(PatchError, match="binary patches are not supported"):
+        assert (patch.apply(FILES), patch.notes) == ({"main.py": FIXED}, ("binary files were left out: x.db",))
+    with pytest.raises(PatchError, match="does not hold this binary file whole"):
         parse_diff(binary)
 
 
@@ -181,7 +181,7 @@ def test_a_huge_number_is_a_patch_error(header):
 
 def test_the_work_of_one_patch_is_bounded():
     files = {"f": "".join(f"{number}\n" for number in range(100_000))}
-    hunks = "".join(f"@@ -{number + 1} +{number + 1} @@\n-{number}\n+x\n" for number in range(1000))
+    hunks = "".join(f"@@ -{number + 2} +{number + 2} @@\n-{number}\n+x\n" for number in range(1000))
     with pytest.raises(PatchError, match="too many changes for files of this size"):
         parse_diff(f"--- a/f\n+++ b/f\n{hunks}").apply(files)
 
