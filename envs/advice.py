@@ -10,6 +10,7 @@ from repairgym.envs.episodes import Episode, EpisodeRequest, run_episodes
 from repairgym.envs.feedback import FeedbackEnv
 from repairgym.envs.policy import Policy, in_order
 from repairgym.tasks import Task, read_diff
+from repairgym.tasks.patch import is_text
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class FeedbackModel:
         If the code is too long, the failure and the diff choose the passages to show. They are not shown themselves.
         """
         files = {**draft.task.files, **read_diff(draft.diff).apply(draft.sources)}
-        kept = {path: text for path, text in files.items() if text is not None}
+        kept = {path: text for path, text in files.items() if text is not None and is_text(path + text)}
         task = draft.task.model_copy(
             update={"files": kept, "context": None, "reference": None, "reference_patch": None}
         )

@@ -49,9 +49,9 @@ class SessionEnvironment:
         result = self.session.run(command, folder=cwd, env=self.config.env, seconds=seconds)
         has_submitted = result.exit_code == 0 and result.output.lstrip().partition("\n")[0].strip() == SUBMIT
         if has_submitted or self.session.spent:
-            ending, diff = Submitted if has_submitted else LimitsExceeded, self.session.diff()
-            extra = {"exit_status": ending.__name__, "submission": diff}
-            raise ending({"role": "exit", "content": diff, "extra": extra})
+            ending, work = Submitted if has_submitted else LimitsExceeded, self.session.work()
+            extra = {"exit_status": ending.__name__, "submission": work.diff, "notes": list(work.notes)}
+            raise ending({"role": "exit", "content": work.diff, "extra": extra})
         if result.exit_code is None:
             return {"output": result.output, "returncode": -1, "exception_info": f"It was stopped: {result.limit}"}
         return {"output": result.output, "returncode": result.exit_code, "exception_info": ""}

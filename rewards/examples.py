@@ -13,7 +13,7 @@ from repairgym.common.schema import Record
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.labels import Rule
 from repairgym.tasks import Status, Task, fence, find_spans, undo_spans, write_diff, write_reply
-from repairgym.tasks.patch import Changes, Patch, PatchError
+from repairgym.tasks.patch import Changes, Patch, PatchError, is_text
 
 Reads = Literal["diff", "description", "task"]
 """What a reward model sees beside the change: nothing, the task's description, or that and the buggy code."""
@@ -96,7 +96,7 @@ def change_of(attempt: Attempt, change: Change) -> str:
     """The patch as a reward model reads it: without the reasoning, and in one form whatever the reply's format."""
     patch, files = attempt.reply.patch, attempt.task.shown
     try:
-        after = patch.apply(files)
+        after = {path: text for path, text in patch.apply(files).items() if is_text(path + (text or ""))}
     except PatchError:
         return "\n".join(map(str, find_spans(patch, files))) or "(no patch)"
     return (write_diff(files, after) or "(no change)") if change == "diff" else _result(files, after)

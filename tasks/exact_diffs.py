@@ -12,13 +12,12 @@ from pathlib import Path
 from repairgym.tasks.diffs import NO_NEWLINE, parse_diff
 from repairgym.tasks.git import run_git
 from repairgym.tasks.git_headers import HEADER, quoted, write_binary
-from repairgym.tasks.patch import LINK, REGULAR, Blob, PatchError, split_lines
+from repairgym.tasks.patch import LINK, REGULAR, Blob, PatchError, is_text, split_lines
 
 _MAX_DIFFLIB_LINES = 3000
 """difflib can take quadratic time, so git compares longer files."""
 _MIN_HASTY_LINES = 200
 """From this length, difflib passes over frequent lines. If it then finds nothing in common, git is asked too."""
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def diff_file(path: str, before: Blob | None, after: Blob | None, *, as_binary: 
     mode = f" {before.mode:o}" if before is not None and after is not None and before.mode == after.mode else ""
     index = f"index {_blob_id(before)}..{_blob_id(after)}{mode}\n"
     modes = {each.mode for each in (before, after) if each is not None}
-    if not (as_binary or _NOT_TEXT.search(old) or _NOT_TEXT.search(new)):
+    if not as_binary and is_text(old) and is_text(new):
         body = f"--- {_side('a', path, before)}\n+++ {_side('b', path, after)}\n{_hunks(old, new)}"
         if LINK in modes:
             return [FileDiff(header + index, body, needs_header=True)]

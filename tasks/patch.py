@@ -1,6 +1,7 @@
 """Represents a change to code, whatever format it was written in, and applies it."""
 
 import posixpath
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -11,6 +12,7 @@ MAX_CHANGED_BYTES = 128 << 20
 """The most that the files which one patch changes may hold afterwards."""
 REGULAR, EXECUTABLE, LINK = 0o100644, 0o100755, 0o120000
 """The modes that git tells apart."""
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _MAX_WORK = 1 << 30
 _WORK_PER_LINE = 50
 
@@ -33,6 +35,11 @@ class Blob(str):
 
     def __repr__(self) -> str:
         return f"Blob({super().__repr__()}, {self.mode:#o})"
+
+
+def is_text(text: str) -> bool:
+    """Whether it is UTF-8 without a null byte, so that a diff or a prompt can quote it."""
+    return not _NOT_TEXT.search(text)
 
 
 def mode_of(text: str | None) -> int | None:

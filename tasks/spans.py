@@ -15,6 +15,7 @@ from repairgym.tasks.patch import (
     PatchError,
     WorkBudget,
     bare_lines,
+    is_text,
     locate_hunk,
     shift_after,
     split_lines,
@@ -97,7 +98,7 @@ def edits_with_spans(patch: Patch, sources: Mapping[str, str]) -> tuple[FileEdit
             budget.spend(sources.get(edit.source or "", ""), edit.text or "", times=len(edit.hunks) or 1)
     except PatchError:
         return ()
-    return patch.edits
+    return tuple(edit for edit in patch.edits if is_text(path_of(edit)))
 
 
 def path_of(edit: FileEdit) -> str:

@@ -22,8 +22,9 @@ class SessionHost:
         session = self._find(name)
         return None if session.spent else session.run(command, stdin=stdin, seconds=seconds), session.spent
 
-    def diff(self, name: str) -> str:
-        return self._find(name).diff()
+    def diff(self, name: str) -> dict[str, object]:
+        work = self._find(name).work()
+        return {"patch": work.diff, **({"notes": work.notes} if work.notes else {})}
 
     def end(self, name: str) -> None:
         if (session := self._sessions.pop(name, None)) is not None:

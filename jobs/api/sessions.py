@@ -122,7 +122,7 @@ def session_routes(backend: Backend) -> APIRouter:
     @router.get("/{session}/diff")
     async def diff(session: str) -> Json:
         """The changes so far, as a `patch` that /v1/grade takes."""
-        return {"patch": await table.call(session, Call(SessionHost.diff, session))}
+        return dict(await table.call(session, Call(SessionHost.diff, session)))
 
     @router.delete("/{session}")
     async def close_session(session: str) -> Json:

@@ -105,12 +105,15 @@ def test_a_script_searches_for_the_function_that_the_task_names_and_views_from_t
     assert shown.startswith("[lines 151 to 153 of 153]\ndef wanted")
 
 
-def test_neither_the_shells_noise_nor_the_tests_litter_enters_the_diff(sandbox):
+def test_the_shells_noise_stays_out_of_the_diff_and_litter_takes_only_the_room_that_is_left(sandbox):
     tests = {"kind": "pytest", "files": {"test_a.py": ""}, "activate": "echo On", "env": {"LC_ALL": "xx_XX.UTF-8"}}
     litter = "<shell>for n in $(seq 12); do seq 130000 > report$n; done; printf 'caf\\351' > log; echo 1 > c.py</shell>"
     episode = play(agent(sandbox), edit("a.py", "0", "1") + litter, task=Task(id="t", files=FILES, tests=tests))
     changes = episode.attempt.reply.patch.apply(FILES)
-    assert (changes["a.py"], sorted(changes)) == ("a = 1\n", ["a.py", "c.py", "report1"])
+    assert [changes[path] for path in ("a.py", "c.py", "log")] == ["a = 1\n", "1\n", "caf\udce9"]
+    assert episode.attempt.reply.patch.notes == (
+        "Left out, because a diff may have 8 MB: report6, report7, report8, report9",
+    )
 
 
 def test_git_shows_the_agents_changes_and_no_history(sandbox):

@@ -146,7 +146,7 @@ def test_no_command_finds_the_fix_or_a_hidden_test(grader_with, tmp_path, monkey
     task = Task(id="t", repository=repository, files={"pkg/core.py": "WORD = 'straw'\n"}, tests=tests)
     with grader_with() as grader:
         session = grader.open_session(task)
-        search = "grep -rl {} /pristine /testbed /opt/env /tmp; find / -name .git -not -path '/usr/*' 2>/dev/null"
+        search = "grep -rls {} /pristine /testbed /opt/env /tmp; find / -name .git -not -path '/usr/*' 2>/dev/null"
         assert session.run(search.format("straw")).output == "/testbed/pkg/core.py\n"
         assert session.run(search.format("needle")).output == ""
         assert session.diff() == ""
