@@ -1,5 +1,6 @@
 """Joins the ranks, and holds all our use of DeepSpeed's settings and internals."""
 
+import contextlib
 import logging
 import math
 import os
@@ -121,7 +122,8 @@ def start_engine(networks: torch.nn.Module, optimizer: torch.optim.Optimizer, se
 
     if any(group.get("moe") for group in optimizer.param_groups):
         networks.add_module("expert_marker", _expert_marker())
-    engine, *_ = deepspeed.initialize(model=networks, optimizer=optimizer, config=settings)
+    with contextlib.redirect_stdout(None):  # In bfloat16 it prints its memory, whatever the level of its log.
+        engine, *_ = deepspeed.initialize(model=networks, optimizer=optimizer, config=settings)
     engine.has_moe_layers = False  # Its checkpoints of experts are for its own layers. ZeRO's shards hold ours.
     if not engine.zero_optimization():
         engine.enable_backward_allreduce = False  # `apply_gradients` does it, as it needs the sum before the step.

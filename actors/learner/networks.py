@@ -178,7 +178,7 @@ def _prepare(network: Any, config: LearnerConfig, kernels: Kernels) -> None:
     if config.mlp_tile_tokens is not None:
         tile_mlps(network, config.mlp_tile_tokens, expert_ranks)
     if config.gradient_checkpointing and any(parameter.requires_grad for parameter in network.parameters()):
-        options = {"use_reentrant": config.zero_stage == 3}
+        options = {"use_reentrant": False}  # With True, ZeRO-3 keeps all frozen weights gathered to the pass's end.
         network.gradient_checkpointing_enable(options, offload=config.offload_activations and config.gpus > 0)
     # Dropout would make the ratio to the sampler noisy.
     for module in network.modules():

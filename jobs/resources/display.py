@@ -101,7 +101,7 @@ def _show_host_memory(recipe: Recipe, machine: Machine) -> None:
 
 def _show_step(recipe: Recipe, stage: RlStage, machine: Machine) -> None:
     step = estimate_step(recipe, stage, machine)
-    table = Table("Part", "Seconds", "Share", title=f"A step of {stage.label}: about {step.seconds:.3g} s")
+    table = Table("Part", "Seconds", "Share", title=f"A step of {stage.label}: {step.seconds:,.0f} s")
     for name, seconds in step.work.items():
         table.add_row(name, f"{seconds:.1f}", f"{seconds / step.seconds:.0%}")
     output.print(table)

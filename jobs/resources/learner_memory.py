@@ -76,7 +76,8 @@ def _buffers(load: TrainingLoad, config: LearnerConfig, activations: float) -> f
         return gradient
     if config.zero_stage == 2:
         return 2 * each * _BUCKET + gradient
-    in_passes = each * min(size.parameters, _LIVE_WEIGHTS + largest) + gradient
+    # Its limit on prefetching forgets the weights that the last pass left gathered, so twice the limit may be there.
+    in_passes = each * min(size.parameters, 2 * _LIVE_WEIGHTS + largest) + gradient
     in_update = 4 * min(shard, _UPDATE_SLICE + largest / config.ranks) if config.offload == "none" else 0
     return each * _BUCKET + max(in_passes, in_update - activations)
 
@@ -86,7 +87,7 @@ def _own_tokens(load: TrainingLoad, config: LearnerConfig) -> int:
 
 
 def _activations(load: TrainingLoad, config: LearnerConfig) -> float:
-    """What all layers keep for the backward pass, and the most that the head, an MLP or an attention adds to that."""
+    """What all layers keep for the backward pass, and the most that any one part adds to that while it runs."""
     size, tokens = load.size, _own_tokens(load, config)
     attention = _attention_kept(size, config)
     mlp_kept, mlp_in_use = _mlp(size, config)
@@ -102,7 +103,9 @@ def _activations(load: TrainingLoad, config: LearnerConfig) -> float:
     in_mlp = per_number * (before_mlp + mlp_in_use + 2 * size.width)
     in_attention = per_number * (attention + 3 * size.query_width + size.width + 4 * _key_width(size, config))
     in_attention += 6 * BYTES[config.dtype] * _gathered_keys(load, config) * _key_width(size, config)
-    peak = max(in_head, per_number * (num_layers - 1) * kept + max(in_mlp, in_attention))
+    # The backward pass of a plain norm has five float32 copies of its input.
+    in_norm = 0 if _is_fused(size, config) else per_number * before_mlp + 5 * 4 * tokens * size.width
+    peak = max(in_head, per_number * (num_layers - 1) * kept + max(in_mlp, in_attention, in_norm))
     if not kept:  # The embeddings' output stays on the GPU, though the first layer's copy of it has left.
         peak += per_number * size.width
     # The head's gradient waits for that of the embeddings, if they are one weight.

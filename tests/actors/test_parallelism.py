@@ -150,6 +150,12 @@ def test_under_zero_3_ranks_may_have_different_numbers_of_tiles(architecture, co
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["qwen3_5", "qwen3_moe", "gpt_oss"])
+def test_under_zero_3_checkpointing_computes_frozen_layers_again(architecture, compare):
+    compare(architecture, GRPO, {"zero_stage": 3, "gradient_checkpointing": True, **LORA})
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
