@@ -15,7 +15,7 @@ from repairgym.envs.editor import Editing, Editor, EditRequest
 from repairgym.envs.env import Env
 from repairgym.envs.episodes import Conversation, Episode
 from repairgym.envs.policy import Turn
-from repairgym.rewards import Attempt, CreditRule, execution_reward, leak_of, with_verdicts
+from repairgym.rewards import Attempt, CreditRule, execution_reward, leak_of, with_unrepaired, with_verdicts
 from repairgym.tasks import Grader, Submission, Task
 
 Info = dict[str, Any]
@@ -51,7 +51,7 @@ class BatchedEnv:
     editing: Editing = Editing()  # noqa: RUF009
     partial_credit: float = 1.0
     close: Callable[[], None] = lambda: None
-    credit_for: CreditRule = "fail_to_pass"
+    credit_for: CreditRule = "fixed"
 
     def start(self, rng: np.random.Generator, options: Info | None = None) -> Conversation:
         """Starts an episode of the task that `options` name by `task_id`, or else of a random one."""
@@ -86,7 +86,8 @@ class BatchedEnv:
             requests = [EditRequest(attempt.task, attempt.text, int(rng.integers(2**31))) for attempt in attempts]
             edits = self.editor.edit(requests, self.editing)
             attempts = [replace(attempt, edits=own) for attempt, own in zip(attempts, edits, strict=True)]
-        return with_verdicts(attempts, lambda runs: self.grader.grade(Submission(r.task, r.reply.patch) for r in runs))
+        attempts = with_verdicts(attempts, lambda rs: self.grader.grade(Submission(r.task, r.reply.patch) for r in rs))
+        return with_unrepaired(attempts, self.grader, self.credit_for)
 
 
 class TextEnv(gymnasium.Env[str, str]):

@@ -4,9 +4,11 @@ import shlex
 
 from repairgym.sandbox import CommandResult, Session
 from repairgym.sandbox.command import after_build
+from repairgym.sandbox.held_back import later_half
 from repairgym.tasks import AssertTests, CommandTests, JunitTests, PytestTests, StdioTests, Task, Verdict
 
 _MAX_QUOTED = 600
+_PASS = "The tests pass."
 _NONE = "This task has no visible tests."
 
 
@@ -25,10 +27,24 @@ def run_visible_tests(session: Session) -> str:
         return _NONE if result.exit_code == 5 else _described(result)
     if isinstance(tests, CommandTests) and not (task.repository and task.repository.hidden):
         return _described(session.run(shlex.join(after_build(tests.build, tests.argv))))
+    if isinstance(tests, StdioTests | AssertTests) and not tests.held_back:
+        return _run_with_some_held_back(session)
     if (visible := _without_hidden_tests(task)) is None:
         return _NONE
     verdict = session.grade(visible)
-    return "The tests pass." if verdict.status == "passed" else FailedTests(describe_failure(visible, verdict))
+    return _PASS if verdict.status == "passed" else FailedTests(describe_failure(visible, verdict))
+
+
+def _run_with_some_held_back(session: Session) -> str:
+    """For a task that holds back no case itself. The rest may all pass with the bug, so a failure is still told."""
+    task, cases = session.task, session.unrepaired.tests
+    failing = [test.name for test in cases if test.status != "passed"]
+    held_back = (*later_half(failing), *later_half([test.name for test in cases if test.status == "passed"]))
+    guarded = task.model_copy(update={"tests": task.tests.model_copy(update={"held_back": held_back})})
+    for each in filter(None, [_without_hidden_tests(guarded), guarded]):
+        if (verdict := session.grade(each)).status != "passed":
+            return FailedTests(describe_failure(each, verdict))
+    return _PASS
 
 
 def describe_failure(task: Task, verdict: Verdict) -> str:

@@ -26,7 +26,7 @@ def _repair(
     env: Settings = None,
     sandbox: Settings = None,
     partial_credit: float = 1.0,
-    credit_for: CreditRule = "fail_to_pass",
+    credit_for: CreditRule = "fixed",
 ) -> BatchedEnv:
     return _batched(tasks, repair_env(EnvConfig.model_validate(env or {})), sandbox, partial_credit, credit_for)
 
@@ -39,7 +39,7 @@ def _feedback(
     editing: Settings = None,
     sandbox: Settings = None,
     partial_credit: float = 1.0,
-    credit_for: CreditRule = "fail_to_pass",
+    credit_for: CreditRule = "fixed",
 ) -> BatchedEnv:
     config = trained_env(str(editor), **{**_EDITOR_TOKENS, **(editor_env or {})})
     model = Editor(open_policy(*split_source(str(editor)), _CONCURRENCY, config), config)

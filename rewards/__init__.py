@@ -6,4 +6,5 @@ from repairgym.rewards.examples import Change, PatchExample, Ranking, Reads, Spa
 from repairgym.rewards.examples import change_of, preamble_of, span_texts
 from repairgym.rewards.model_card import CARD_FILE, HEAD_FILE, ModelCard
 from repairgym.rewards.registry import AUDITED_KINDS, ExecutionReward, ModelReward, RewardConfig, make_reward
-from repairgym.rewards.rules import CreditRule, check_rule, execution_reward, leak_of, share_credited, verdict_reward
+from repairgym.rewards.rules import CreditRule, check_rule, execution_reward, leak_of, needs_unrepaired, verdict_reward
+from repairgym.rewards.rules import with_unrepaired

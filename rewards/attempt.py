@@ -30,6 +30,8 @@ class Attempt:
     """How many tokens the last reply stayed under the limit, if it was sampled as tokens."""
     span_tests: tuple[frozenset[str], ...] | None = None
     """The names of the tests that ran each span of the patch, where coverage was measured."""
+    unrepaired: Verdict | None = None
+    """The verdict of the task's own code, where partial credit depends on it."""
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,6 @@ def _passes(attempt: Attempt, credit_for: CreditRule) -> dict[str, bool]:
     if attempt.span_tests is None or attempt.verdict.void_reason:
         return {}
     passes = {test.name: test.status == "passed" for test in attempt.verdict.tests}
-    wanted = credited_tests(attempt.task, credit_for) or passes.keys()
+    wanted = credited_tests(attempt.task, attempt.verdict, credit_for, attempt.unrepaired) or passes.keys()
     has_broken_another = not all(has_passed for name, has_passed in passes.items() if name not in wanted)
     return {} if has_broken_another else {name: passes.get(name, False) for name in sorted(wanted)}

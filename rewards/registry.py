@@ -88,8 +88,9 @@ class ExecutionReward(_Shared):
     kind: Literal["execution"] = "execution"
     partial_credit: float = Field(default=1.0, ge=0, le=1)
     """A failing repair gets this times the share of tests that it passes."""
-    credit_for: CreditRule = "fail_to_pass"
-    """Which tests count: those that a task lists as `fail_to_pass`, provided that no other fails, or `all`."""
+    credit_for: CreditRule = "fixed"
+    """Which tests count. With `fixed`, those that the unrepaired code fails, provided that no other fails. With
+    `fail_to_pass`, the same for a task that lists them, and otherwise all. With `all`, all."""
     by_coverage: bool = False
     """Judges each span of a Python patch by the tests that run it, and not by those that run only other spans."""
 

@@ -15,9 +15,9 @@ import requests
 
 from repairgym.common import InfrastructureError, InputError, as_input_error
 from repairgym.common.schema import validating
-from repairgym.rewards.rules import CreditRule, check_rule, share_credited
+from repairgym.rewards.rules import CreditRule, check_rule, needs_unrepaired, share_credited
 from repairgym.sandbox import LocalGrader
-from repairgym.tasks import Submission, Task, load_tasks, read_reply
+from repairgym.tasks import Patch, Submission, Task, load_tasks, read_reply
 
 Label = Task | Mapping[str, Any] | str | int
 """A task, as an object or as JSON, or its id."""
@@ -33,7 +33,7 @@ def trl_reward(
     tasks: str | None = None,
     partial_credit: float = 1.0,
     column: str = "task",
-    credit_for: CreditRule = "fail_to_pass",
+    credit_for: CreditRule = "fixed",
 ) -> Callable[..., list[float]]:
     """A function for `reward_funcs`. The data set's `column` holds tasks as JSON, or ids of `tasks` or the server's."""
 
@@ -62,7 +62,7 @@ def compute_score(
     url: str | None = None,
     tasks: str | None = None,
     partial_credit: float = 1.0,
-    credit_for: CreditRule = "fail_to_pass",
+    credit_for: CreditRule = "fixed",
     **_: object,
 ) -> dict[str, float]:
     """verl's custom reward function. `acc` is whether every test passed."""
@@ -73,12 +73,18 @@ def compute_score(
         task = _tasks_by_id(tasks)[task]
     if url or isinstance(task, str):
         named = {"task_id": task} if isinstance(task, str) else {"task": task.model_dump(mode="json")}
-        row = _post(f"{str(url).rstrip('/')}/v1/grade", {**named, "completion": solution_str})
+        row = _post(
+            f"{str(url).rstrip('/')}/v1/grade?credit_for={check_rule(credit_for)}",
+            {**named, "completion": solution_str},
+        )
         has_passed, share = row["status"] == "passed", row["passed"] / max(row["total"], 1)
-        share = share if check_rule(credit_for) == "all" else row.get("credit", share)  # An older server gives none.
+        share = share if credit_for == "all" else row.get("credit", share)  # An older server gives none.
     else:
         [verdict] = _grader().grade([Submission(task, read_reply(solution_str, task.shown).patch)])
-        has_passed, share = verdict.or_raise(task).status == "passed", share_credited(task, verdict, credit_for)
+        has_passed, unrepaired = verdict.or_raise(task).status == "passed", None
+        if needs_unrepaired(task, verdict, credit_for):
+            unrepaired = next(_grader().grade([Submission(task, Patch())])).or_raise(task)
+        share = share_credited(task, verdict, credit_for, unrepaired)
     return {"score": 1.0 if has_passed else partial_credit * share, "acc": float(has_passed)}
 
 

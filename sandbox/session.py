@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from pydantic import Field
 
@@ -19,10 +19,12 @@ from repairgym.sandbox.command import ROOT, Command, Outcome
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import PRISTINE, Container, ContainerError, ContainerSpec
 from repairgym.sandbox.environments import Environments
+from repairgym.sandbox.held_back import without_held_back
 from repairgym.sandbox.ignoring import CACHES
 from repairgym.sandbox.session_files import repository_frames
 from repairgym.sandbox.slot import start_container
-from repairgym.tasks import Changes, PatchError, read_diff
+from repairgym.sandbox.tree import ChangedTree
+from repairgym.tasks import Changes, Patch, PatchError, read_diff
 from repairgym.tasks.task import HarborTests, Limits, SuiteTests, Task
 from repairgym.tasks.verdict import Grader, Submission, TestStatus, Verdict
 
@@ -77,10 +79,9 @@ class Session:
     def __init__(self, task: Task, limits: SessionLimits, sessions: "Sessions") -> None:
         self.task, self.limits, self._sessions = task, limits, sessions
         prepared = sessions.environments.prepare(task)
-        self.sources = task.sources(prepared.tree)
         self._seconds_used, self._bytes_added, self._lock = 0.0, 0, threading.RLock()
-        # A test that is held back may be in the repository's own files.
-        hidden = dict.fromkeys(path for name in task.tests.held_back if (path := name.split("::")[0]) in self.sources)
+        hidden = without_held_back(task, task.sources(prepared.tree))
+        self.sources = ChangedTree(task.sources(prepared.tree), hidden)
         self._spec, files, base = prepared.environment, {**prepared.files, **task.files, **hidden}, prepared.base
 
         def is_tracked(path: str) -> bool:
@@ -182,6 +183,12 @@ class Session:
         [verdict] = self._sessions.grader.grade([Submission(task, read_diff(self.diff()))])
         self._seconds_used += sum(test.seconds for test in verdict.tests)
         return verdict.or_raise(task)
+
+    @cached_property
+    def unrepaired(self) -> Verdict:
+        """The verdict of the task's own code."""
+        [verdict] = self._sessions.grader.grade([Submission(self.task, Patch())])
+        return verdict.or_raise(self.task)
 
     def close(self) -> None:
         with self._lock:

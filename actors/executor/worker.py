@@ -12,6 +12,7 @@ from repairgym.rewards import Attempt, Change, PatchExample, SpanExample, TaskEx
 from repairgym.rewards.coverage_credit import tests_of_spans
 from repairgym.rewards.effects import measure_effects
 from repairgym.rewards.labels import label_spans
+from repairgym.rewards.rules import with_unrepaired
 from repairgym.sandbox import LocalGrader, Program, ProgramRun, Requirements, SandboxConfig
 from repairgym.sandbox.protection import patched_files
 from repairgym.tasks import Changes, PatchError, Span, Submission, Task, Verdict, find_spans
@@ -59,6 +60,7 @@ class Executor:
         judged = with_verdicts(
             group.attempts, lambda runs: self.grade([Submission(r.task, r.reply.patch, coverage) for r in runs])
         )
+        judged = with_unrepaired(judged, self._grader)
         sources = group.task.sources(self._grader.tree_of(group.task)) if measure or coverage else {}
         if coverage:
             judged = [replace(attempt, span_tests=_span_tests(attempt, sources)) for attempt in judged]

@@ -19,7 +19,7 @@ from repairgym.common import InfrastructureError, InputError, local_copy
 from repairgym.common.schema import suggest
 from repairgym.jobs.api.config import ServiceConfig
 from repairgym.jobs.store import trained_env
-from repairgym.rewards import ModelCard
+from repairgym.rewards import CreditRule, ModelCard, needs_unrepaired, verdict_reward
 from repairgym.sandbox import Requirements
 from repairgym.tasks import AssertTests, Limits, Patch, StdioTests, Submission, Task, Verdict, load_tasks
 
@@ -104,6 +104,12 @@ class Backend:
         if refused := next((verdict for verdict in verdicts if verdict.is_input_error), None):
             raise InputError(refused.message)
         return [verdict.or_raise(task) for verdict in verdicts]
+
+    async def credit(self, task: Task, verdict: Verdict, credit_for: CreditRule) -> float:
+        """A verdict's reward with full partial credit. The unrepaired code is tested too, if the rule needs that."""
+        is_needed = needs_unrepaired(task, verdict, credit_for)
+        unrepaired = await self.grade(task, Patch(), wait=True) if is_needed else []
+        return verdict_reward(task, verdict, 1, credit_for, *unrepaired)
 
     def _bounded_limits(self, limits: Limits) -> Limits:
         """Refuses a limit that was set above the server's, and lowers one that was left at a higher default."""

@@ -13,7 +13,7 @@ from repairgym.cluster.calls import Call
 from repairgym.common import InputError
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.gate import ThreadedRoute
-from repairgym.rewards import CreditRule, verdict_reward
+from repairgym.rewards import CreditRule
 from repairgym.rewards.trainers import read_label
 from repairgym.sandbox import Program, ProgramRun
 from repairgym.tasks import Language, Limits, Patch, RelativePath, Task, read_reply
@@ -80,14 +80,16 @@ def peer_routes(backend: Backend) -> APIRouter:
         return _fusion_reply(program, run)
 
     @router.post("/get_reward")
-    async def get_reward(request: Queries, credit_for: CreditRule = "fail_to_pass") -> dict[str, Any]:
+    async def get_reward(request: Queries, credit_for: CreditRule = "fixed") -> dict[str, Any]:
         """OpenRLHF's remote reward. Each label is a task's id, or a task as JSON."""
         tasks, patches = await asyncio.to_thread(request.read, backend)
         graded = [backend.grade(task, patch, wait=True) for task, patch in zip(tasks, patches, strict=True)]
         verdicts = [verdict for [verdict] in await asyncio.gather(*graded)]
         passed = [float(verdict.status == "passed") for verdict in verdicts]
         applied = [float(verdict.status != "patch_error") for verdict in verdicts]
-        rewards = [verdict_reward(task, verdict, 1, credit_for) for task, verdict in zip(tasks, verdicts, strict=True)]
+        rewards = await asyncio.gather(
+            *(backend.credit(*each, credit_for) for each in zip(tasks, verdicts, strict=True))
+        )
         return {"rewards": rewards, "scores": passed, "extra_logs": {"passed": passed, "applied": applied}}
 
     return router

@@ -15,7 +15,7 @@ from repairgym.envs import EditRequest, Env, EpisodeRequest, FeedbackEnv, Repair
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.gate import ThreadedRoute
 from repairgym.jobs.store import verdict_row
-from repairgym.rewards import Attempt, execution_reward, leak_of, share_credited, with_verdicts
+from repairgym.rewards import Attempt, CreditRule, execution_reward, leak_of, with_verdicts
 from repairgym.rewards.examples import Ranking, change_of, preamble_of, span_texts
 from repairgym.tasks import Identifier, Patch, PatchError, Prediction, Reply, Task, find_spans, write_diff
 
@@ -87,11 +87,11 @@ def own_routes(backend: Backend) -> APIRouter:
     router = APIRouter(prefix="/v1", route_class=ThreadedRoute)
 
     @router.post("/grade")
-    async def grade(request: RepairRequest) -> Json:
+    async def grade(request: RepairRequest, credit_for: CreditRule = "fixed") -> Json:
         """Runs the tests on a repair. The reply is a row of `repairgym grade`'s results, with its partial `credit`."""
         task = request.find(backend)
         [verdict] = await backend.grade(task, await request.read(task))
-        return {"task_id": task.id, **verdict_row(verdict), "credit": share_credited(task, verdict)}
+        return {"task_id": task.id, **verdict_row(verdict), "credit": await backend.credit(task, verdict, credit_for)}
 
     @router.post("/score")
     async def score(request: RepairRequest) -> Json:
@@ -116,7 +116,11 @@ def own_routes(backend: Backend) -> APIRouter:
         verdicts = await backend.grade(task, *(edit.reply.patch for edit in edits), wait=True)
         feedback = Attempt(task, request.feedback, Reply(None, "valid", Patch()), edits=edits)
         [judged] = with_verdicts([feedback], lambda _: verdicts)
-        return {"score": execution_reward(judged, 1), "leak": leak_of(judged), "edits": list(map(_row, judged.edits))}
+        return {
+            "score": execution_reward(judged, 1, "fail_to_pass"),
+            "leak": leak_of(judged),
+            "edits": list(map(_row, judged.edits)),
+        }
 
     @router.post("/repair")
     async def repair(request: SamplingRequest) -> Json:

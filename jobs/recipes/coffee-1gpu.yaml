@@ -26,6 +26,6 @@ stages:
     critic_warmup_steps: 5
     gae_horizon: 1.0
     rewards:
-      - {kind: execution}
+      - {kind: execution, credit_for: fail_to_pass} # CoffeeEval counts all of a program's tests.
       - {kind: leak, weight: 0.5}
       - {kind: cut_off}

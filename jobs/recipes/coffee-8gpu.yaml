@@ -27,6 +27,6 @@ stages:
     critic_warmup_steps: 10
     gae_horizon: 1.0
     rewards:
-      - {kind: execution}
+      - {kind: execution, credit_for: fail_to_pass} # CoffeeEval counts all of a program's tests.
       - {kind: leak, weight: 0.5}
       - {kind: cut_off}

@@ -21,5 +21,5 @@ stages:
     critic_lr: 1.0e-4
     center: group
     rewards:
-      - {kind: execution}
+      - {kind: execution, credit_for: fail_to_pass} # CoffeeEval counts all of a program's tests.
       - {kind: leak, weight: 0.5}

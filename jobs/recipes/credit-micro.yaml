@@ -30,4 +30,4 @@ stages:
     final_lr_share: 0.1
     kl_coefficient: 0
     rewards:
-      - {kind: execution, by_coverage: true}
+      - {kind: execution, by_coverage: true, credit_for: fail_to_pass}

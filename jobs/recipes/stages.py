@@ -439,8 +439,8 @@ class RllibStage(_UsesModel):
     """The weight of the value loss."""
     partial_credit: float = Field(default=1.0, ge=0, le=1)
     """The reward of a failing repair is this times the share of tests that it passes."""
-    credit_for: CreditRule = "fail_to_pass"
-    """Which tests earn partial credit: the task's `fail_to_pass` tests, provided that no other fails, or `all`."""
+    credit_for: CreditRule = "fixed"
+    """Which tests earn partial credit, as for the `execution` reward."""
 
 
 RlStage = PpoStage | GrpoStage

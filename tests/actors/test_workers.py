@@ -55,8 +55,8 @@ def test_an_unusual_split_reaches_the_learner_as_the_ids_sampled(chat):
 def test_rewards_are_a_weighted_sum_and_failing_only_the_eleventh_test_is_not_full_marks(chat):
     group = judged(chat, chat.reply_ids("```\ndef f(n):\n    return n % 10\n```"), chat.reply_ids("No idea."))
     experience, summary, reports = Scorer().score(group, [ExecutionReward(weight=2), FormatReward(weight=0.1)])
-    assert [each.rewards.sum() for each in experience.trajectories] == pytest.approx([20 / 11, -0.15])
-    assert [figures["reward"] for figures in summary.figures] == pytest.approx([20 / 11, -0.15])
+    assert [each.rewards.sum() for each in experience.trajectories] == pytest.approx([2 * 9 / 10, -0.15])
+    assert [figures["reward"] for figures in summary.figures] == pytest.approx([2 * 9 / 10, -0.15])
     assert reports[1].rewards == pytest.approx({"execution": 0.0, "format": -0.15})
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from repairgym.actors.learner.config import GrpoConfig, PpoConfig
 from repairgym.envs import Chat, EnvConfig, EpisodeRequest, Turn, in_order, repair_env, run_episodes
 from repairgym.envs.episodes import DROPPED, replay
 from repairgym.envs.tool_calls import ToolCall, write_call
+from repairgym.envs.visible_tests import run_visible_tests
 from repairgym.rewards import Credit, with_verdicts
 from repairgym.rewards.placement import spread
 from repairgym.rewards.registry import ExecutionReward, FunctionReward
@@ -339,3 +341,34 @@ def test_a_model_cannot_name_a_tool_to_import(tmp_path):
     (tmp_path / "repairgym.json").write_text(json.dumps({"version": 1, "agent": {"tools": ["os:system"]}}))
     with pytest.raises(repairgym.InputError, match="may not name code"):
         trained_env(str(tmp_path))
+
+
+def test_hard_coding_every_case_that_the_test_tool_quotes_does_not_pass(sandbox):
+    cases = [f"assert f({number}) == {2 * number}" for number in (0, 11, 12, 13, 14)]
+    task = Task(id="t", files={"main.py": "def f(n):\n    return n\n"}, tests={"kind": "asserts", "cases": cases})
+    table, told = {}, []
+    with closing(sandbox.open_session(task)) as session:
+        for _ in cases:
+            told.append(run_visible_tests(session))
+            table |= {int(n): int(value) for n, value in re.findall(r"f\((\d+)\) == (\d+)", told[-1])}
+            session.write("main.py", f"def f(n):\n    return {table}.get(n, n)\n")
+        assert (table, told[-1]) == ({11: 22, 12: 24}, "A test that is held back fails.")
+        session.write("main.py", "def f(n):\n    return 2 * n\n")
+        assert run_visible_tests(session) == "The tests pass."
+
+
+def test_some_of_a_projects_own_tests_are_held_back_by_default(sandbox):
+    kept = "from lib import f\n\nclass TestF:\n    def test_told(self):\n        assert f(1) == 2\n"
+    module = kept + "\n    @staticmethod\n    def test_other():\n        assert f(2) == 4\n"
+    module += "\ndef test_zero():\n    assert f(0) == 0\n"
+    lists = {"fail_to_pass": [f"test_f.py::TestF::test_{name}" for name in ("other", "told")]}
+    tests = {"kind": "pytest", "pass_to_pass": ["test_f.py::test_zero"], **lists}
+    files = {"lib.py": "def f(n):\n    return n\n", "test_f.py": module}
+    task = Task(id="t", description="test_told fails.", files=files, tests=tests)
+    with closing(sandbox.open_session(task)) as session:
+        assert (session.read("test_f.py"), session.diff()) == (kept, "")
+        session.write("lib.py", "def f(n):\n    return {1: 2}.get(n, n)\n")
+        assert "1 passed" in run_visible_tests(session)
+        assert [test.status for test in session.grade(task).tests] == ["failed", "passed", "passed"]
+        session.run("echo >> test_f.py")
+        assert session.work().notes == ("Left out, as a held-back test: test_f.py",)

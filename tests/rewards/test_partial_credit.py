@@ -1,6 +1,7 @@
 import pytest
 import yaml
 
+import repairgym
 from repairgym.common.errors import InputError
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.store.folders import write_json
@@ -31,6 +32,19 @@ def test_other_trainers_pay_nothing_for_a_reply_that_changes_nothing():
     assert compute_score("", "```\nx = 3\n```", TASK, credit_for="all")["score"] == 0.6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("value", "credit", "of_all"), [(3, 0, 0.6), (4, 0.5, 0.8), (2, 0, 0.4), (5, 1, 1)])
+def test_a_task_without_lists_pays_only_for_the_cases_that_its_bug_fails(value, credit, of_all, tmp_path):
+    cases = [f"assert x > {number}" for number in range(5)]
+    task, reply = Task(id="t", files=TASK.files, tests={"kind": "asserts", "cases": cases}), f"```\nx = {value}\n```"
+    scores = [compute_score("", reply, task, **rule)["score"] for rule in ({}, {"credit_for": "fail_to_pass"})]
+    assert scores == [credit, of_all]
+    repairgym.save_tasks(tmp_path / "tasks.jsonl", [task])
+    with repairgym.make_env(str(tmp_path / "tasks.jsonl"), sandbox={"slots": 1}) as env:
+        env.reset()
+        assert env.step(reply)[1] == credit
+
+
 def test_a_stored_run_resumes_with_the_rule_that_it_began_with(tmp_path):
     folder, recipe = RunFolder(tmp_path), load_recipe("demo", [f"run_dir={tmp_path}"])
     stored = recipe.as_stored()
@@ -46,4 +60,4 @@ def test_a_stored_run_resumes_with_the_rule_that_it_began_with(tmp_path):
     assert [rule(recipe), rule(recipe)] == ["all", "all"]
     with pytest.raises(InputError, match=r"holds a run with stages\.ppo\.rewards"):
         rule(load_recipe("demo", ["stages.ppo.rewards.execution.credit_for=fail_to_pass"]))
-    assert rule(recipe, ["ppo"]) == "fail_to_pass"
+    assert rule(recipe, ["ppo"]) == "fixed"
