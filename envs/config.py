@@ -65,7 +65,7 @@ class EnvConfig(Record):
     max_prompt_tokens: int = Field(default=2048, ge=1)
     """Longer prompts are never cut: they are left out of training, fail in evaluation, and are reported."""
     retrieval: Literal["bm25", "tests", "oracle"] = "bm25"
-    """How a repository's code is chosen, after a task's `suspects`. `tests` finds those; `oracle` uses the fix."""
+    """How code is chosen after named functions and `suspects`. `tests` finds suspects; `oracle` uses the fix."""
     max_reply_tokens: int = Field(default=256, ge=1)
     """A reply is cut off here."""
     max_turns: int = Field(default=8, ge=1)

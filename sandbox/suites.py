@@ -1,7 +1,6 @@
 """Runs the rest of a repository's tests on repairs, and remembers which of them pass with each reference."""
 
 import hashlib
-import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,12 +8,14 @@ from functools import lru_cache
 
 from repairgym.sandbox.protection import test_changes
 from repairgym.sandbox.tree import ChangedTree
-from repairgym.tasks import Changes, CommandTests, Patch, PatchError, Submission, Task, Verdict, reference_of
+from repairgym.tasks import CommandTests, Patch, PatchError, Submission, Task, Verdict, reference_of
+from repairgym.tasks.patch import is_text, mode_of
 from repairgym.tasks.runners import is_command_module, is_pytest_module
 from repairgym.tasks.whole_suite import Batch, WholeSuite
 
 _MAX_REMEMBERED = 256
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+_Differences = dict[str, tuple[str | None, int | None]]
+"""The text and the mode of each path."""
 
 
 @dataclass
@@ -41,9 +42,7 @@ class Suites:
         files = ChangedTree(task.sources(tree), test_changes(task, tree))
         is_module = is_command_module if isinstance(task.tests, CommandTests) else is_pytest_module
         texts = {path: files[path] for path in sorted(set(filter(is_module, files)) - reference.paths)}
-        suite = WholeSuite(
-            task, {p: text for p, text in texts.items() if not _UNDECODED_BYTE.search(text)}, self._judge
-        )
+        suite = WholeSuite(task, {p: text for p, text in texts.items() if is_text(text)}, self._judge)
         with self._lock:
             measurement = self._measurement(_key(task, repaired))
         with measurement.lock:
@@ -52,16 +51,18 @@ class Suites:
         return suite.check(patch, verdict, measurement.batches)
 
 
-def _differences(task: Task, patch: Patch, tree: Mapping[str, str]) -> Changes | None:
+def _differences(task: Task, patch: Patch, tree: Mapping[str, str]) -> _Differences | None:
     """How the patched code differs from the repository. None if the patch applies only without its edits to tests."""
     try:
         files = {**task.files, **patch.apply(task.sources(tree))}
     except PatchError:
         return None
-    return {path: files[path] for path in sorted(files) if files[path] != tree.get(path)}
+    return {
+        path: (text, mode_of(text)) for path, text in sorted(files.items()) if text != tree.get(path) or mode_of(text)
+    }
 
 
-def _key(task: Task, repaired: Changes | None) -> bytes:
+def _key(task: Task, repaired: _Differences | None) -> bytes:
     """All the bugs that are injected in one commit have the same repaired code, and so share a key."""
     tests = vars(task.tests) | dict.fromkeys(["fail_to_pass", "pass_to_pass", "held_back", "whole_suite"])
     return hashlib.sha256(ascii([task.image, vars(task.repository), task.limits, tests, repaired]).encode()).digest()

@@ -11,7 +11,7 @@ from repairgym.tasks.origins import fix_date, fix_hunks, module_path, project_of
 from repairgym.tasks.patch import Hunk, bare_lines
 from repairgym.tasks.task import Task
 
-_MIN_FUNCTION_TOKENS, _MIN_PIECE_CHARS = 30, 16
+_MIN_FUNCTION_TOKENS, _MIN_PIECE_CHARS = 20, 16
 """Less code than this turns up by chance."""
 _COMMENT = re.compile(r"#|//|/\*|\*( |/|$)")
 _IMPORT = re.compile(r"\s*(import |from \S+ import )")

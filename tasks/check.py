@@ -15,6 +15,7 @@ from repairgym.tasks.patch import Patch, PatchError
 from repairgym.tasks.syntax import statements_of
 from repairgym.tasks.task import CommandTests, StdioTests, Task
 from repairgym.tasks.verdict import Grader, Submission, Verdict
+from repairgym.tasks.whole_suite import listed_only
 
 NUM_RUNS = 2
 BY_EXIT_STATUS = "it is judged by exit status alone; give it a `report` and `fail_to_pass`, or use the kind `pytest`"
@@ -79,9 +80,12 @@ def find_weak(tasks: Sequence[Task], grader: Grader, tree_of: Callable[[Task], M
     """Grades shortcuts, which are wrong repairs that know nothing of a task. A task that one passes is `weak`."""
     tried = [dict(_shortcuts(task, task.sources(tree_of(task)))) for task in tasks]
     pairs = list(zip(tasks, tried, strict=True))
-    verdicts = grader.grade(Submission(task, patch) for task, shortcuts in pairs for patch in shortcuts.values())
+    verdicts = grader.grade(Submission(listed_only(task), patch) for task, own in pairs for patch in own.values())
     for task, shortcuts in pairs:
         runs = {reason: next(verdicts) for reason in shortcuts}
+        if task.needs_whole_suite:  # That is slow, and matters only to a shortcut that has passed so far.
+            passed = [reason for reason, verdict in runs.items() if verdict.status == "passed"]
+            runs.update(zip(passed, grader.grade(Submission(task, shortcuts[each]) for each in passed), strict=True))
         if failure := next((verdict for verdict in runs.values() if verdict.status == "executor_error"), None):
             yield Check(task, "unchecked", failure.message)
         elif is_judged_by_exit_status(task):

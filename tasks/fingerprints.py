@@ -7,12 +7,16 @@ from functools import lru_cache
 
 from repairgym.tasks.functions import find_functions
 
-_STRING = r""""(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'"""
+_STRING = r""""(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?"""
+"""It may be unclosed, or a line of quotes would take quadratic time."""
 _PYTHON_REMARK = re.compile(
     rf"""(?m)#.*|^[ \t]*(?:import |from \S+ import ).*|^[ \t]*[rR]?(\"\"\"|''')[\s\S]*?\1|(?P<kept>{_STRING})"""
 )
 _OTHER_REMARK = re.compile(rf"(?m)//.*|/\*[\s\S]*?(?:\*/|\Z)|^(?:#include|import |using ).*|(?P<kept>{_STRING})")
 _TOKEN = re.compile(rf"{_STRING}|\.?\w+(?:\s*\()?|[^\s;]")
+_NEEDLESS_BRACKETS = re.compile(
+    r"(?m)(\b(?:return|if|elif|while)|=)[ \t]*+\(((?:[^()\n]|\((?:[^()\n]|\([^()\n]*+\))*+\))++)\)(?=[ \t\r:;]*+$)"
+)
 _PYTHON_FUNCTION = re.compile(r"(?m)^([ \t]*+)(?:async )?def .*(?:\n(?:\1[ \t)].*|[ \t\r]*$))*+")
 _PYTHON_DEFINITION = re.compile(r"\b(?:def|class) +(\w+)")
 _KEYWORDS = {*keyword.kwlist, "true", "false", "null", "switch", "case", "do", "new", "throw", "catch", "function"}
@@ -23,7 +27,7 @@ def fingerprint(code: str, language: str) -> str:
     """The code's tokens, with its own names numbered. Attributes, and the functions that it only calls, keep theirs."""
     code = _without_remarks(code, language)
     if language == "python":
-        defined = set(_PYTHON_DEFINITION.findall(code))
+        code, defined = _NEEDLESS_BRACKETS.sub(r"\1 \2", code), set(_PYTHON_DEFINITION.findall(code))
     else:
         defined = {function.name for function in find_functions(code, language)}
     numbers: dict[str, int] = {}

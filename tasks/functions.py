@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from repairgym.tasks.syntax import nodes_of, statements_of
 
-_COMMENT_OR_STRING = re.compile(r"""//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|`[^`]*`""")
+_COMMENT_OR_STRING = re.compile(
+    r"""//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n]){0,1000}+"|'(?:\\.|[^'\\\n]){0,1000}+'|`[^`]*`"""
+)
 _HEADER = re.compile(r"(\w+)\s*(?:=\s*(?:function\s*)?)?\((?:[^()]|\([^()]*\))*\)[\w\s,.=>]*$")
 _STATEMENTS = {"if", "for", "while", "switch", "catch", "try", "synchronized"}
 _MAX_HEADER = 400

@@ -11,9 +11,11 @@ from repairgym.tasks.patch import Hunk, Patch, PatchError
 from repairgym.tasks.task import Task
 
 _NAMED_IN_ID = re.compile(
-    r"[^/]*?__(.+?)(?:-\d+|\.[0-9a-f]{7,}\..*)|defects4j/(.+)-\d+|(.+?)-[0-9a-f]{10,12}(?:/.+/bug-\d+)?"
+    r"(?:[^/]*?__)?([^/]+?)-[0-9a-f]{10,12}(?:/.+/bug-\d+)?"
+    r"|[^/]*?__([^/]+?)(?:-\d+|\.[0-9a-f]{7,}\..*)"
+    r"|defects4j/(.+)-\d+"
 )
-"""The ids of SWE-bench and its kin, of Defects4J, and of tasks that are named after a commit."""
+"""The ids of tasks that are named after a commit, of SWE-bench and its kin, and of Defects4J."""
 
 
 def project_of(task: Task) -> str:

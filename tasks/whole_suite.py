@@ -27,6 +27,13 @@ class Batch:
     passing: tuple[str, ...]
 
 
+def listed_only(task: Task) -> Task:
+    """The task, judged without the rest of its suite."""
+    if not task.needs_whole_suite:
+        return task
+    return task.model_copy(update={"tests": task.tests.model_copy(update={"whole_suite": False})})
+
+
 def earns_credit(task: Task, verdict: Verdict) -> bool:
     """Whether some of the bug's tests pass, and no other listed test fails."""
     assert isinstance(task.tests, SuiteTests)

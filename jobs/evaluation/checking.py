@@ -18,7 +18,8 @@ def examine(tasks: Sequence[Task], sandbox: Sandbox, *, shortcuts: bool) -> list
         elif each.task.caveat:
             each = replace(each, reason=f"{each.task.caveat}; {each.reason}")
         checks.append(each)
-    return [waits[number]() if number in waits else each for number, each in enumerate(checks)]
+    finished = (waits[number]() if number in waits else each for number, each in enumerate(checks))
+    return list(tracked("trying shortcuts", finished, len(checks)) if shortcuts else finished)
 
 
 def _examine_sound(sandbox: LocalGrader, task: Task, shortcuts: bool) -> Check:

@@ -109,7 +109,14 @@ def test_whole_repositories_are_held_out_where_there_are_enough(num_projects, fo
 
 
 @pytest.mark.parametrize(
-    "name", ["a__py-yaml-12", "a__py-yaml.0123abcd.func_pm__x1", "py-yaml-0123456789ab", "defects4j/Py-Yaml-3"]
+    "name",
+    [
+        "a__py-yaml-12",
+        "a__py-yaml.0123abcd.func_pm__x1",
+        "py-yaml-0123456789ab",
+        "a__py-yaml-0123456789/b/__init__.py/bug-1",
+        "defects4j/Py-Yaml-3",
+    ],
 )
 def test_a_project_has_one_name_in_every_task_set(name):
     assert project_of(Task(id=name, image="i", repository={}, tests=TESTS)) == "py-yaml"
@@ -121,7 +128,7 @@ def program(name, right, buggy=None):
 
 
 def test_programs_that_differ_only_in_names_stay_on_one_side():
-    forms = ["def f(a):\n    return a * {}\n", 'import os\ndef g( sum ):\n\t"""Scales."""\n\treturn sum*{}  # Done.\n']
+    forms = ["def f(a):\n    return a * {}\n", 'import os\ndef g( sum ):\n\t"""Scales."""\n\treturn(sum*{})  # Done.\n']
     tasks = [program(f"{n}/{at}", form.format(n)) for n in range(20) for at, form in enumerate(forms)]
     sets = split(tasks, held_out=10)
     train, held_out = ({task.id.partition("/")[0] for task in own} for own in (sets.train, sets.held_out))

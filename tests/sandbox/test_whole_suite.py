@@ -7,7 +7,8 @@ from repairgym.rewards.rules import share_credited
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.tasks import Patch, Submission, Task, Verdict
 from repairgym.tasks import TestResult as Result
-from repairgym.tasks.whole_suite import Batch, WholeSuite
+from repairgym.tasks.check import find_weak
+from repairgym.tasks.whole_suite import Batch, WholeSuite, listed_only
 from support import git_repository, grade
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("module_cache")]
@@ -48,7 +49,7 @@ def task(tmp_path_factory):
 def broken_by(grader, task, files):
     verdict = grade(grader, task, Patch.from_files(files))
     broken = [test.name.rpartition("::")[2] for test in verdict.tests[len(task.tests.listed) :]]
-    return verdict.status, broken, share_credited(task, verdict)
+    return verdict.status, broken, share_credited(task, verdict, "fixed")
 
 
 def test_tests_that_fail_or_hang_with_the_reference_are_not_required(grader, task):
@@ -58,8 +59,14 @@ def test_tests_that_fail_or_hang_with_the_reference_are_not_required(grader, tas
 def test_a_gutted_function_fails_unless_the_task_says_otherwise(grader, task):
     gutted = {"sums.py": RIGHT.replace("n % 2 == 0", "False")}
     assert broken_by(grader, task, gutted) == ("failed", ["test_even"], 0)
-    own_lists = task.model_copy(update={"tests": task.tests.model_copy(update={"whole_suite": False})})
-    assert broken_by(grader, own_lists, gutted)[0] == "passed"
+    assert broken_by(grader, listed_only(task), gutted)[0] == "passed"
+
+
+def test_a_shortcut_that_only_the_rest_of_the_suite_catches_does_not_make_a_task_weak(grader, task):
+    tests = task.tests.model_copy(update={"fail_to_pass": task.tests.fail_to_pass[:1]})
+    one_bug = task.model_copy(update={"files": {"sums.py": RIGHT.replace("== 0", "== 1")}, "tests": tests})
+    checks = find_weak([listed_only(one_bug), one_bug], grader, grader.tree_of)
+    assert [check.finding for check in checks] == ["weak", "sound"]
 
 
 def test_damage_to_another_module_fails_even_if_its_test_is_edited(grader, task):

@@ -7,11 +7,12 @@ from dataclasses import replace
 from repairgym.envs.suspects import locate
 from repairgym.jobs.datasets.descriptions import description_of
 from repairgym.jobs.datasets.mining import trials
-from repairgym.jobs.datasets.mining.project import Project, is_text
+from repairgym.jobs.datasets.mining.project import Project
 from repairgym.jobs.datasets.mining.trials import Dropped, MinedTasks, TrialResult, TrialRunner
 from repairgym.sandbox import Sandbox
 from repairgym.tasks import MAX_PATCH_BYTES, Changes, Commit, Snapshot, Task, write_diff
 from repairgym.tasks.languages import main_language
+from repairgym.tasks.patch import is_text
 
 _NUM_CONFIRMATIONS = 2
 _MERGE_LINE = re.compile(r"\AMerge .*|^See merge request .*|^#? ?Conflicts:(\n#?\t.*)*", re.MULTILINE)
@@ -72,7 +73,7 @@ def _candidate(project: Project, commit: Commit, max_lines: int, seen: set[str])
         return "the project's first commit"
     old, fix = _changes(before, after, sources)
     old_tests, tests = _changes(before, after, [path for path in paths if project.belongs_to_tests(path)])
-    if not all(map(is_text, [*old.values(), *fix.values()])):
+    if not all(is_text(text or "") for text in [*old.values(), *fix.values()]):
         return "source that is not UTF-8"
     lines = [line for line in write_diff(old, fix, context=0).split("\n") if line.startswith(("+", "-"))]
     if not lines:
@@ -82,7 +83,9 @@ def _candidate(project: Project, commit: Commit, max_lines: int, seen: set[str])
     if (change := "\n".join(lines)) in seen:
         return "the same change as a later commit"
     seen.add(change)
-    tests = {path: text for path, text in tests.items() if is_text(text) and len(text or "") < MAX_PATCH_BYTES // 8}
+    tests = {
+        path: text for path, text in tests.items() if is_text(text or "") and len(text or "") < MAX_PATCH_BYTES // 8
+    }
     diffs = {path: trials.exact_diff(old_tests, {path: text}) for path, text in tests.items()}
     whole = {path: text for path, text in tests.items() if text is not None and not diffs[path]}
     if not (modules := [path for path, text in tests.items() if text and project.is_test_module(path)]):

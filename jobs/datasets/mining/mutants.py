@@ -11,7 +11,7 @@ from typing import Any
 
 from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.datasets.mining import trials
-from repairgym.jobs.datasets.mining.project import Project, is_source, is_text
+from repairgym.jobs.datasets.mining.project import Project, is_source
 from repairgym.jobs.datasets.mining.trials import MinedTasks, TrialResult, TrialRunner
 from repairgym.sandbox import measure_coverage
 from repairgym.tasks import (
@@ -31,6 +31,8 @@ from repairgym.tasks import (
 from repairgym.tasks.functions import qualified_functions
 from repairgym.tasks.inject import NUM_ROUNDS
 from repairgym.tasks.mutations import Mutation, mutate, mutations
+from repairgym.tasks.patch import is_text
+from repairgym.tasks.whole_suite import listed_only
 
 MAX_TESTS = 40
 MAX_MODULES = 2
@@ -124,13 +126,13 @@ class Injector:
         assert isinstance(task.tests, PytestTests)
         usual = sum(self.coverage.module_seconds.get(module, 0) for module in set(map(_module, task.tests.listed)))
         limits = Limits(cpu_seconds=min(1 + 2 * usual, task.limits.cpu_seconds))
-        buggy = trials.run_tests(grader, task.model_copy(update={"limits": limits}))
+        hurried = listed_only(task).model_copy(update={"limits": limits})
+        buggy = trials.run_tests(grader, hurried)
         if any(test.status not in ("passed", "failed") for test in buggy.values()):
             return TrialResult(reason="tests that hit a limit")
         if not trials.failures(buggy):
             return TrialResult(reason="no test fails")
-        alone = {"limits": limits, "tests": task.tests.model_copy(update={"whole_suite": False})}
-        if self.num_edits > 1 and not _needs_every_edit(grader, task.model_copy(update=alone)):
+        if self.num_edits > 1 and not _needs_every_edit(grader, hurried):
             return TrialResult(reason="an edit that no test needs")
         return trials.confirm(grader, task, trials.failures(buggy), trials.passes(buggy), num_runs=1)
 

@@ -37,7 +37,7 @@ def shared_setup(files: Mapping[str, str], command: str) -> dict[str, str]:
         name = min((p.rpartition("/")[2].removesuffix(".java") for p in files if p.endswith("Test.java")), default="*")
         script = _MAVEN.replace("{name}", shlex.quote(name)).replace("{command}", shlex.quote(command))
         return {"setup": script, "shared_as": f"maven-{digest(parts)[:12]}"}
-    with suppress(KeyError, ValueError, AttributeError):
+    with suppress(KeyError, ValueError, AttributeError, RecursionError):
         declared = json.loads(files["package.json"].removeprefix("\ufeff"))
         if any(tables := [declared.get(name) for name in _NPM_TABLES]):
             # A lock file also holds the project's own version, which does not change what is installed.

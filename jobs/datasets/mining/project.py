@@ -113,7 +113,3 @@ def belongs_to_tests(path: str) -> bool:
 def is_source(path: str) -> bool:
     is_python = path.endswith(".py") and path.isprintable()
     return is_python and not belongs_to_tests(path) and path.partition("/")[0] not in _NOT_SOURCE
-
-
-def is_text(content: str | None) -> bool:
-    return re.search("[\0\udc80-\udcff]", content or "") is None

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from repairgym.common import InfrastructureError
-from repairgym.jobs.datasets.mining.project import is_text
 from repairgym.jobs.store import JsonlCache, digest
 from repairgym.tasks import Grader, Patch, PatchError, Submission, Task, TestResult, read_diff, reference_of, write_diff
+from repairgym.tasks.patch import is_text
 
 UNRUN = "could not be run"
 _MAX_ROUNDS = 3
