@@ -162,7 +162,7 @@ def start_run(
 
 
 def _complete_and_describe(sets: TaskSets, recipe: Recipe, executor: ExecutorPool) -> TaskSets:
-    sets = complete_task_sets(sets, recipe.tasks, executor)
+    sets = complete_task_sets(sets, recipe.tasks, executor, for_agent=recipe.has_agent)
     validation = f", {len(sets.validation)} for validation" if sets.validation else ""
     say(f"Tasks: {len(sets.train)} to train on, {len(sets.held_out)} held out{validation}")
     if num_weak := sum(map(is_judged_by_exit_status, sets.train)):
