@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from itertools import pairwise
 
 from repairgym.tasks.fingerprints import function_fingerprints, program_fingerprint
 from repairgym.tasks.origins import fix_date, fix_hunks, module_path, project_of, repaired_texts
@@ -13,6 +14,7 @@ from repairgym.tasks.task import Task
 
 _MIN_FUNCTION_TOKENS, _MIN_PIECE_CHARS = 20, 16
 """Less code than this turns up by chance."""
+_MAX_GAP_LINES = 4
 _COMMENT = re.compile(r"#|//|/\*|\*( |/|$)")
 _IMPORT = re.compile(r"\s*(import |from \S+ import )")
 Piece = tuple[str, ...]
@@ -107,7 +109,10 @@ class Answers:
                     yield task_id, paths
 
     def _changes_in(self, task: Task, path: str, lines: Mapping[int, str]) -> dict[_Change, set[int]]:
-        """The changes of which these lines show at least half, each with the numbers of the lines that do."""
+        """The changes of which these lines show at least half, each with the numbers of the lines that do.
+
+        Where a change may have been made and then revised, one piece is enough, and lines between pieces count.
+        """
         numbered = [(number, code) for number in sorted(lines) if (code := _code(lines[number]))]
         codes, project, path = [code for _, code in numbered], project_of(task), module_path(path)
         places: dict[_Change, set[int]] = defaultdict(set)
@@ -119,7 +124,15 @@ class Answers:
                     places[change].update(number for number, _ in numbered[start:end])
                     seen.add((change, piece))
         counts = Counter(change for change, _ in seen)
-        return {change: own for change, own in places.items() if 2 * counts[change] >= len(change.pieces)}
+        made = self.readable_from(task) if places else set()
+        revised = {change for change in places if change.path == path and change.task_id in made}
+        shown = {change: own for change, own in places.items() if 2 * counts[change] >= len(change.pieces)}
+        return shown | {change: _without_gaps(places[change]) for change in revised}
+
+
+def _without_gaps(numbers: set[int]) -> set[int]:
+    gaps = (range(low, high) for low, high in pairwise(sorted(numbers)) if high - low <= _MAX_GAP_LINES)
+    return numbers.union(*gaps)
 
 
 def _functions(texts: Iterable[str], language: str) -> set[str]:

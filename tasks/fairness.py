@@ -37,7 +37,8 @@ def unfairness(task: Task, tree: Mapping[str, str]) -> Iterator[tuple[str, str]]
     added = "\n".join(line for line in lines if not line.lstrip().startswith(_COMMENT))
     tests, told = added_test_text(task), "\n".join([task.description, task.hint or ""])
     new_names, tested = names_in(added) - names_in(before), names_in(tests)
-    if leaked := next(_leaks(told, added, before, tests, new_names - tested), None):
+    written = (task.hint or "") if task.described_by == "tests" else told  # Failing tests know nothing of the fix.
+    if leaked := next(_leaks(written, added, before, tests, new_names - tested), None):
         yield "leak", f"the description has `{leaked}`, which the fix adds"
     needed = (set(_DEFINITION.findall(added)) & new_names & tested) - names_in(told)
     needed = {name for name in needed if not name.startswith("__")}

@@ -31,6 +31,7 @@ SUFFIXES = {
 }
 _TEST_PATH = re.compile(
     r"(^|/)(tests?/|__tests__/|spec/|test_|conftest\.py|test\.[cm]?[jt]s$)|[._](test|spec)\.\w+$|Test\.java$"
+    r"|^tests?\.py$"
 )
 _DEPENDENCY_PATH = re.compile(r"(^|/)(node_modules|site-packages|\.venv)/")
 

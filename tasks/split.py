@@ -54,23 +54,12 @@ def split_by_date(tasks: Sequence[Task], since: date) -> tuple[list[Task], list[
 
 def _of_programs(tasks: Sequence[Task], wanted: float) -> set[str]:
     """Families whose correct code is the same up to renaming count as one, unless that leaves none to train on."""
-    parents = {task.family: task.family for task in tasks}
-
-    def first_name(family: str) -> str:
-        while parents[family] != family:
-            family = parents[family]
-        return family
-
-    owners: dict[str, str] = {}
-    for task in tasks:
-        if mark := program_fingerprint(repaired_texts(task).values(), task.language):
-            first, second = sorted(map(first_name, [task.family, owners.setdefault(mark, task.family)]))
-            parents[second] = parents[task.family] = first
-            owners[mark] = first
-    sizes = Counter(first_name(task.family) for task in tasks)
-    if len(chosen := _first(sizes, wanted)) == len(sizes):
+    groups = _linked(
+        tasks, lambda task: filter(None, [program_fingerprint(repaired_texts(task).values(), task.language)])
+    )
+    if len(chosen := _first(Counter({name: len(own) for name, own in groups.items()}), wanted)) == len(groups):
         return _first(Counter(task.family for task in tasks), wanted)
-    return {family for family in parents if first_name(family) in chosen}
+    return {task.family for name in chosen for task in groups[name]}
 
 
 def _of_repositories(tasks: Sequence[Task], wanted: float, for_agent: bool) -> set[str]:
@@ -82,10 +71,10 @@ def _of_repositories(tasks: Sequence[Task], wanted: float, for_agent: bool) -> s
     for own in map(projects.__getitem__, _shuffled(projects)):
         lacking += wanted * len(own) / len(tasks)
         if lacking > 1e-9:
-            files = _grouped(own, lambda task: map(module_path, fix_hunks(task)))
             chosen |= (
                 _latest(own, lacking)
-                or _whole_groups(files, lacking, len(own), may_take_half=True)
+                or _whole_groups(_linked(own, _fixed_files), lacking, len(own), may_take_half=True)
+                or _whole_groups(_grouped(own, _fixed_files), lacking, len(own), may_take_half=True)
                 or _first(Counter(task.family for task in own), lacking)
             )
             lacking -= sum(task.family in chosen for task in own)
@@ -115,6 +104,28 @@ def _whole_groups(groups: Mapping[str, list[Task]], wanted: float, total: int, *
         chosen = min(larger, key=len, default=chosen)
     least = wanted / 2 if may_take_half else wanted
     return set(chosen.values()) if len(chosen) >= least else set()
+
+
+def _fixed_files(task: Task) -> Iterable[str]:
+    return map(module_path, fix_hunks(task))
+
+
+def _linked(tasks: Sequence[Task], marks_of: Callable[[Task], Iterable[str]]) -> dict[str, list[Task]]:
+    """Groups the families that share a mark, even through others. Each group has the first of its families' names."""
+    parents = {task.family: task.family for task in tasks}
+
+    def first_name(family: str) -> str:
+        while parents[family] != family:
+            parents[family] = parents[parents[family]]
+            family = parents[family]
+        return family
+
+    owners: dict[str, str] = {}
+    for task in tasks:
+        for mark in marks_of(task):
+            first, second = sorted(map(first_name, [task.family, owners.setdefault(mark, task.family)]))
+            parents[second] = first
+    return _grouped(tasks, lambda task: [first_name(task.family)])
 
 
 def _grouped(tasks: Sequence[Task], names_of: Callable[[Task], Iterable[str]]) -> dict[str, list[Task]]:

@@ -11,7 +11,7 @@ from repairgym.jobs.training.leaks import SPLIT_FILE, notes_on
 from repairgym.jobs.training.task_sets import TaskSets, complete_task_sets, read_task_sets, store_task_sets
 from repairgym.tasks import Task, load_tasks, save_tasks, write_diff
 from repairgym.tasks.fingerprints import fingerprint
-from repairgym.tasks.origins import project_of
+from repairgym.tasks.origins import fix_hunks, project_of
 from repairgym.tasks.split import split_tasks
 from support import run_command
 
@@ -83,6 +83,32 @@ def test_a_fix_is_withheld_from_a_file_that_had_another_name_and_other_quotes():
     older = tree | {"old.py": tree["m1.py"].replace(" + ", "+") + "OTHER = 1\n"}
     shown = prompts(TaskSets([train], [held_out], {}), older)
     assert "OTHER = 1" in shown and "f1x0_tax" not in shown
+
+
+def test_files_that_one_fix_changes_stay_together():
+    tasks = list(injected(tree_of(10, 1)))
+    patches = (
+        first.reference_patch + second.reference_patch for first, second in zip(tasks[:5], tasks[5:], strict=True)
+    )
+    tasks += [
+        tasks[0].model_copy(update={"id": f"shop-{n:010}", "program": None, "reference_patch": text})
+        for n, text in enumerate(patches)
+    ]
+    train, held_out = ({path for task in own for path in fix_hunks(task)} for own in split_tasks(tasks, 2))
+    assert (len(held_out), train & held_out) == (2, set())
+
+
+def test_a_fix_that_was_revised_later_is_withheld_too():
+    tree = tree_of(1, 3)
+    train, *_ = injected(tree)
+    fix = "    first = long_name_one()\n    limit = long_name_two(%s)\n    third = long_name_three()\n"
+    patch = write_diff(
+        {"m0.py": ""}, {"m0.py": fix % 1 + "    gone = removed_since()\n    also_gone = removed_since()\n"}
+    )
+    held_out = train.model_copy(update={"id": "shop-9876543210", "program": None, "reference_patch": patch})
+    train = train.model_copy(update={"files": {"m0.py": train.files["m0.py"] + "def later():\n" + fix % 2}})
+    shown = prompts(TaskSets([train], [held_out], {}), tree)
+    assert "def later" in shown and "long_name" not in shown
 
 
 def test_mined_tasks_are_split_by_date_and_an_agent_can_read_no_fix():

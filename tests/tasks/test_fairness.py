@@ -26,3 +26,11 @@ def test_what_is_flagged(description, fixed, case, found):
     tests = {"kind": "asserts", "cases": [case]}
     task = Task(id="t", description=description, files={"a.py": BUGGY}, reference={"a.py": fixed}, tests=tests)
     assert [flag for flag, _ in unfairness(task, {})] == found
+
+
+def test_an_error_that_the_bug_raises_is_no_leak():
+    fixed = "try:\n    mean([])\nexcept ZeroDivisionError:\n    pass\n"
+    fields = {"files": {"a.py": BUGGY}, "reference": {"a.py": fixed}, "tests": {"kind": "asserts", "cases": ["f()"]}}
+    task = Task(id="t", description="It fails with ZeroDivisionError.", **fields)
+    assert [flag for flag, _ in unfairness(task, {})] == ["leak"]
+    assert not list(unfairness(task.model_copy(update={"described_by": "tests"}), {}))
