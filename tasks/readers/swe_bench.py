@@ -33,6 +33,20 @@ _SWE_GYM_REPOSITORIES = {
     *("bokeh/bokeh", "conan-io/conan", "dask/dask", "facebookresearch/hydra", "getmoto/moto", "iterative/dvc"),
     *("modin-project/modin", "pandas-dev/pandas", "project-monai/monai", "pydantic/pydantic", "python/mypy"),
 }
+_COMPILED = {"astropy/astropy", "matplotlib/matplotlib", "scikit-learn/scikit-learn", "pandas-dev/pandas"}
+"""Those of the known repositories that have extension modules."""
+_TOOLS = "/opt/build-tools"
+_FETCH_TOOLS = f"""python -c 'from pip._vendor import tomli
+print(*tomli.loads(open("pyproject.toml").read())["build-system"]["requires"], sep="\\n")' >/tmp/build-tools &&
+python -m pip install --quiet --retries 1 --target {_TOOLS} -r /tmp/build-tools || true"""
+"""What pip would download for each isolated build. Only the build imports from there."""
+_REBUILD = f"""built=$(find . -name '*.so' -printf '%T@ %p\\n' | sort -n | tail -n 1 | cut -d ' ' -f 2-)
+sources='.*\\.(c|cc|cpp|cxx|h|hpp|f|f90|pyx|pxd|pxi)(\\.in|\\.tp|\\.templ)?'
+if [ -n "$built" ] && [ -n "$(find . -regextype egrep -regex "$sources" -newer "$built")" ]; then
+  version=$(find . -maxdepth 3 -name PKG-INFO -exec sed -n 's/^Version: //p' {{}} + | head -n 1)
+  SETUPTOOLS_SCM_PRETEND_VERSION=$version PYTHONPATH={_TOOLS} python setup.py build_ext --inplace
+fi"""
+"""The part of `pip install -e .` that compiles, if a source is newer than every module. It writes only to the code."""
 _NEEDS_NETWORK = {
     "its tests call httpbin.org": [f"psf__requests-{number}" for number in (1724, 1766, 1921, 2317)],
     "its tests check links to real sites": [f"sphinx-doc__sphinx-{number}" for number in (7985, 8269, 8475)],
@@ -98,10 +112,12 @@ class _Script:
     def activate(self) -> str:
         return "\n".join(dict.fromkeys(line for line in self.steps if line.startswith(_SETTING)))
 
-    @property
-    def downloads(self) -> str | None:
+    def downloads(self, *, with_build_tools: bool) -> str | None:
         """The steps that need the network, which a repair's run does not have."""
         lines = [line for line in self.steps if _DOWNLOADS.match(line)]
+        is_isolated = any(_INSTALLS_ITSELF.match(line) and "--no-build-isolation" not in line for line in self.steps)
+        if with_build_tools and is_isolated:
+            lines.append(_FETCH_TOOLS)
         return "\n".join([self.activate, "cd /testbed", *lines]) if lines else None
 
     @property
@@ -128,8 +144,15 @@ class SweBenchRow(IssueRow):
             if not all("::" in name and ".py" in name for name in self.fail_to_pass):
                 remedy = "use an edition that has this column, such as SWE-bench/SWE-bench_Verified"
                 raise ValueError(f"eval_script: these tests are not pytest's, so {remedy}")
-            return self.task_with(**fields, repository=Repository(), tests=PytestTests(**self.lists, activate=ACTIVATE))
+            tests = PytestTests(**self.lists, activate=ACTIVATE, build=self._rebuild)
+            return self.task_with(**fields, repository=Repository(), tests=tests)
         return self.task_with(**fields, **self._from_script(_Script.parse(self.eval_script)))
+
+    @property
+    def _rebuild(self) -> str:
+        """The build for a Python project that has extension modules, or may have."""
+        is_plain = self.repo.lower() in (_SWE_BENCH_REPOSITORIES | _SWE_GYM_REPOSITORIES) - _COMPILED
+        return "" if is_plain else _REBUILD
 
     def _official_image(self) -> str:
         """The name that the publishers' harnesses give the image of a row that has no `image` column."""
@@ -142,20 +165,23 @@ class SweBenchRow(IssueRow):
         return f"{owner}/sweb.eval.x86_64.{self.instance_id.replace('__', separator)}:latest".lower()
 
     def _from_script(self, script: _Script) -> dict[str, Any]:
-        """A Python project that only installs itself again needs no build, since our copy comes first on its path."""
+        """A Python project that only installs itself again needs at most to be compiled, since our copy is imported."""
         is_python = "conda activate" in script.activate or "parse_log_pytest" in (self.log_parser or "")
         is_compiled = any(path.endswith((".c", ".cpp", ".h", ".pyx")) for path in read_diff(self.patch).paths)
         has_steps = any(not (line.startswith(_SETTING) or _INSTALLS_ITSELF.match(line)) for line in script.build)
         writable = has_steps or is_compiled or not is_python
+        rebuild = self._rebuild if is_python and any(map(_INSTALLS_ITSELF.match, script.build)) else ""
+        downloads = script.downloads(with_build_tools=bool(rebuild) and (is_compiled or self.repo.lower() in _COMPILED))
         fields: dict[str, Any] = {
             "language": "python" if is_python else self.changed_language,
-            "repository": Repository(writable=writable, image_setup=script.downloads),
+            "repository": Repository(writable=writable, image_setup=downloads),
             "limits": LIMITS if is_python else BUILD_LIMITS,
         }
         if script.command.startswith("pytest ") and "\n" not in script.command and not writable:
-            return fields | {"tests": PytestTests(**self.lists, activate=script.activate)}
+            return fields | {"tests": PytestTests(**self.lists, activate=script.activate, build=rebuild)}
         # Maven's parser finds each test's name in the trace of its command.
         trace = "set -x\n" * (script.is_traced and not is_python)
         command = ("bash", "-c", f"exec 2>&1\n{script.activate}\ncd /testbed\n{trace}{script.command}")
-        build = "\n".join(["export PIP_NO_INDEX=1", *script.build]) if writable and script.build else ""
+        steps = ["export PIP_NO_INDEX=1", *script.build] if writable and script.build else []
+        build = "\n".join([*(steps or [script.activate]), rebuild] if rebuild else steps)
         return fields | {"tests": CommandTests(**self.lists, command=command, log_parser=self.log_parser, build=build)}

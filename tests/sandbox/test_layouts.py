@@ -88,6 +88,19 @@ def test_verifieds_downloads_shortened_paths_and_progress_mark(grader):
 
 
 @pytest.mark.docker
+def test_a_repair_to_compiled_code_is_built_though_the_reference_is_python(grader):
+    lib = {"lib.py": "import ctypes\ndef f():\n    return ctypes.CDLL('/testbed/one.so').one()\n"}
+    code = {"one.c": "int one() { return 1; }\n", "setup.py": "import os\nos.system('gcc -shared one.c -o one.so')\n"}
+    steps = "source /opt/miniconda3/bin/activate\nconda activate testbed\npython -m pip install -e ."
+    row = ROW | {"patch": write_diff(lib, FIXED), "eval_script": f"{steps}\n{START}\npytest -rA test_lib.py\n{END}"}
+    build = "ln -s python3 /usr/bin/python; cd /testbed; python setup.py"
+    with image_with(inside("testbed", lib | code | OLD) | CONDA, build) as image:
+        task = task_from_fields(row | {"image": image})
+        assert_sound(grader, task)
+        assert grade(grader, task, Patch.from_files({"one.c": "int one() { return 2; }\n"})).status == "passed"
+
+
+@pytest.mark.docker
 def test_swe_smith_hides_the_code_that_its_image_has_right(grader):
     with image_with(inside("testbed", FIXED | NEW) | CONDA) as image:
         row = {name: value for name, value in ROW.items() if name != "test_patch"}
