@@ -10,13 +10,14 @@ import subprocess
 import sys
 import tempfile
 import threading
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 from repairgym.common import InfrastructureError
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import ENVIRONMENT, ContainerSpec, RunnerContainer, guest_source
+from repairgym.sandbox.container import ENVIRONMENT, ContainerSpec, Mount, RunnerContainer, guest_source
 from repairgym.sandbox.seccomp import seccomp_program
 
 PYTHON = Path(sys.executable).resolve()
@@ -51,14 +52,26 @@ def bwrap_command(environment: ContainerSpec) -> list[str]:
     for packages in site.getsitepackages([str(prefix)]):
         if os.path.isdir(packages):
             command += ["--tmpfs", packages, "--remount-ro", packages]
+    for mount in (*_pytest_mounts(), *environment.mounts):
+        command += _read_only(mount.source, mount.target)
+    return [*command, "--remount-ro", "/var/tmp"]  # Last, because a mount may be inside it.
+
+
+def host_packages() -> tuple[Mount, ...]:
+    """The folders of the host's Python packages that a container sees: pytest's, and those of the system's Python."""
+    system = Path("/usr/lib/python3/dist-packages")
+    is_seen = system.is_dir() and str(system) not in site.getsitepackages([str(Path(sys.base_prefix).resolve())])
+    return (*_pytest_mounts(), Mount(system, str(system))) if is_seen else _pytest_mounts()
+
+
+@cache
+def _pytest_mounts() -> tuple[Mount, ...]:
+    paths: list[Path] = []
     for name in PYTEST_MODULES:
         if (spec := find_spec(name)) and spec.origin:
             path = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
-            for part in (path, *path.parent.glob(f"{name}-*.dist-info")):
-                command += _read_only(part, f"{_LIBRARIES}/{part.name}")
-    for mount in environment.mounts:
-        command += _read_only(mount.source, mount.target)
-    return [*command, "--remount-ro", "/var/tmp"]  # Last, because a mount may be inside it.
+            paths += [path, *path.parent.glob(f"{name}-*.dist-info")]
+    return tuple(Mount(path, f"{_LIBRARIES}/{path.name}") for path in paths)
 
 
 def python_folders(prefix: Path) -> list[Path]:

@@ -45,7 +45,7 @@ class Command:
     keep_stdout: bool = False
     """Whether to keep all of standard output. Otherwise only its tail is kept, mixed into standard error."""
     collect: tuple[str, ...] = ()
-    """Glob patterns of files to bring back or, for a session's `read`, their paths."""
+    """Glob patterns of files to bring back. For a session, the paths to `read`, or to date afresh at its `open`."""
     limits: Limits = field(default_factory=Limits)
     runtime_mb: int = 0
     """Memory for the language's runtime, on top of the limit."""

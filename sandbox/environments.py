@@ -21,7 +21,7 @@ from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import PRISTINE, ContainerSpec, Mount
 from repairgym.sandbox.disk_cache import Contents, DiskCache, Lease, folder_contents
 from repairgym.sandbox.log_parsers import parser_for
-from repairgym.sandbox.masking import revealing_files
+from repairgym.sandbox.masking import Concealment, concealment
 from repairgym.sandbox.preparation import ENV
 from repairgym.sandbox.rate_limits import RateLimited, RateLimits
 from repairgym.sandbox.tree import ChangedTree, Tree
@@ -51,6 +51,9 @@ class Prepared:
     """Whatever must stay alive for the environment not to be evicted."""
     base: Tree | None = None
     """The repository's files without its `patch`."""
+    session: ContainerSpec | None = None
+    """The container that a session needs, if it is another. It does not mount the repository."""
+    hidden: Concealment = field(default_factory=Concealment)
 
 
 def environment_key(task: Task) -> Hashable:
@@ -85,13 +88,20 @@ class Environments:
                 files = read_whole_diff(task.repository.patch or "").apply(shared.tree)
         except InputError as error:
             raise InfrastructureError(f"the task's environment cannot be prepared: {error}") from None
-        spec, tree = shared.environment, _Leased(shared, files)
-        if spec.writable_folder is None:
-            changed = task.model_copy(update={"files": {path: text or "" for path, text in files.items()} | task.files})
-            paths = revealing_files(changed, shared.tree, spec.mounts)
-            masks = tuple(Mount(_empty_file(shared.tree.get(p.removeprefix(f"{PRISTINE}/"))), p) for p in paths)
-            spec = replace(spec, mounts=spec.mounts + masks)
-        return Prepared(spec, tree, files, shared, shared.base)
+        spec, tree, base = shared.environment, _Leased(shared, files), shared.base
+        if base is None:
+            return Prepared(spec, tree, files, shared)
+        hidden = concealment(task, files | task.files, base, spec, self._image_of(spec))
+        masks = (Mount(_empty_file(base.get(path.removeprefix(f"{PRISTINE}/"))), path) for path in hidden.files)
+        for_grading = replace(spec, mounts=(*spec.mounts, *masks))
+        mounts = (*spec.mounts, *_session_masks(() if spec.writable_folder else hidden.parts))
+        session = replace(
+            spec, mounts=tuple(each for each in mounts if not f"{each.target}/".startswith(f"{PRISTINE}/"))
+        )
+        return Prepared(for_grading, tree, files | hidden.replacements, shared, base, session, hidden)
+
+    def _image_of(self, spec: ContainerSpec) -> str | None:
+        return spec.image or (self._config.image if self._config.backend == "docker" else None)
 
     def _shared(self, task: Task) -> Prepared:
         key = environment_key(task)
@@ -150,7 +160,7 @@ class Environments:
 
     def _folders(self, repository: Repository, spec: ContainerSpec) -> tuple[Lease, Lease]:
         """The entries that hold the tree and /opt/env, which may be one."""
-        image = spec.image or (self._config.image if self._config.backend == "docker" else None)
+        image = self._image_of(spec)
         commit, setup = repository.path and self._commit_of(repository), repository.setup
         runs_in = preparation.identify(image) if setup or repository.requirements or not commit else None
         if repository.setup_mounts:
@@ -227,6 +237,11 @@ def _remove_image(contents: Contents) -> bool:
     from repairgym.sandbox.images import remove_image
 
     return remove_image(contents)
+
+
+def _session_masks(parts: tuple[str, ...]) -> list[Mount]:
+    (folder := cache_folder() / "environments" / "empty.d").mkdir(0o755, exist_ok=True)
+    return [Mount(folder if path.endswith("/") else _empty_file(None), path.rstrip("/")) for path in parts]
 
 
 def _empty_file(like: str | None) -> Path:

@@ -1,53 +1,141 @@
-"""Finds the files in a repository task's container that would give its repair away.
+"""Finds the files in a repository task's containers that would give its repair or its hidden tests away.
 
-A task whose bug was injected lays a buggy file over a commit that has the correct one. And an environment may hold an
-installed copy of the project, at a version that has the fix. Each such file is mounted over with an empty one.
+A task whose bug was injected lays a buggy file over a commit that has the correct one. And an environment or an image
+may hold another copy of the project, at a version that has the fix.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+import os
+import posixpath
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
-from glob import escape
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from repairgym.sandbox.bubblewrap import PYTEST_MODULES
-from repairgym.sandbox.container import PRISTINE, Mount
-from repairgym.tasks import Patch, Task, reference_of
-
-_INSTALLED = ("lib/python*/site-packages", "lib/python*/site-packages/*.egg")
-_BUILT = ("build/lib*", ".venv/lib/python*/site-packages", "venv/lib/python*/site-packages")
-
-
-def revealing_files(task: Task, tree: Mapping[str, str], mounts: tuple[Mount, ...]) -> tuple[str, ...]:
-    """The paths, in the container, of the correct versions of the task's files and of their bytecode."""
-    replaced = frozenset(path for path, text in task.files.items() if tree.get(path, text) != text)
-    return _search(replaced, replaced | (reference_of(task) or Patch()).paths, mounts)
+from repairgym.sandbox import preparation
+from repairgym.sandbox.bubblewrap import PYTEST_MODULES, host_packages
+from repairgym.sandbox.command import ROOT
+from repairgym.sandbox.container import PRISTINE, ContainerSpec, Mount
+from repairgym.sandbox.copies import ARCHIVES, Copy, Listing, find_archives, find_copies
+from repairgym.sandbox.tree import Tree
+from repairgym.tasks import Changes, Patch, SuiteTests, Task, read_diff, reference_of
 
 
-@lru_cache(maxsize=4096)
-def _search(replaced: frozenset[str], secret: frozenset[str], mounts: tuple[Mount, ...]) -> tuple[str, ...]:
-    [repository] = (mount for mount in mounts if mount.target == PRISTINE)
-    found = list(_existing(repository, replaced))
-    names = [_import_path(path, repository.source) for path in secret if path.endswith(".py")]
-    # The test runner must keep working where the project is one of its own packages.
-    modules = [escape(str(each)) for each in names if each.parts[0].removesuffix(".py") not in PYTEST_MODULES]
-    for mount in mounts:
-        folders = _BUILT if mount is repository else _INSTALLED
-        copies = (copy for folder in folders for module in modules for copy in mount.source.glob(f"{folder}/{module}"))
-        found += _existing(mount, (str(copy.relative_to(mount.source)) for copy in copies))
-    return tuple(sorted(set(found)))
+@dataclass(frozen=True)
+class Concealment:
+    """What to hide of a task's container, by absolute paths there."""
+
+    files: tuple[str, ...] = ()
+    """The revealing files and their bytecode, which a repair's run finds empty."""
+    replacements: Changes = field(default_factory=dict)
+    """The same for a writable container, whose tests may import a copy: the task's own text, or no file."""
+    parts: tuple[str, ...] = ()
+    """What a session does not have. A folder's path ends with a slash. Single files would show where the bug is."""
+    touched: tuple[str, ...] = ()
+    """The files that a writable session dates afresh, so that the replaced ones do not stand out."""
 
 
-def _import_path(path: str, root: Path) -> PurePosixPath:
-    """Where a source file lies once it is installed: below its outermost package."""
-    pure = PurePosixPath(path)
-    packages = [folder for folder in pure.parents[:-1] if (root / folder / "__init__.py").exists()]
-    return pure.relative_to((packages[-1] if packages else pure).parent)
+def concealment(task: Task, files: Changes, tree: Tree, spec: ContainerSpec, image: str | None) -> Concealment:
+    """`files` are what the task lays over the tree, and `image` is what it runs in, unless that is bubblewrap."""
+    replaced = {path for path, text in files.items() if tree.get(path, text) != text}
+    if spec.writable_folder:  # There, even a file that is written again unchanged gets a time of its own.
+        replaced = set(files)
+    secrets = replaced | (reference_of(task) or Patch()).paths | _hidden_tests(task)
+    if not secrets:
+        return Concealment()
+    own = tuple((path, files[path] if path in files else tree.get(path)) for path in sorted(secrets))
+    return _search(own, frozenset(replaced), _Place(spec, image, tree))
 
 
-def _existing(mount: Mount, paths: Iterable[str]) -> Iterator[str]:
-    """Yields the container's path of each of these files in a mount, and of its bytecode. Links are followed."""
-    root = mount.source.resolve()
-    for file in (root / path for path in paths):
-        for each in map(Path.resolve, [file, *file.parent.glob(f"__pycache__/{escape(file.stem)}.*.pyc")]):
-            if each.is_file() and each.is_relative_to(root):
-                yield f"{mount.target}/{each.relative_to(root)}"
+@dataclass(frozen=True)
+class _Place:
+    """A task's environment. The spec's tokens identify its tree."""
+
+    spec: ContainerSpec
+    image: str | None
+    tree: Tree = field(compare=False)
+
+    @property
+    def mounts(self) -> tuple[Mount, ...]:
+        return self.spec.mounts + (host_packages() if self.image is None else ())
+
+    def read(self, paths: Collection[str]) -> dict[str, str]:
+        found = {}
+        for path in paths:
+            if mount := next((m for m in self.mounts if path.startswith(f"{m.target}/")), None):
+                found[path] = Path(f"{mount.source}{path.removeprefix(mount.target)}").read_bytes()
+        if self.image is not None and (rest := set(paths) - found.keys()):
+            found |= preparation.read_from_image(self.image, rest)
+        return {path: data.decode(errors="surrogateescape") for path, data in found.items()}
+
+
+def _hidden_tests(task: Task) -> set[str]:
+    if not isinstance(tests := task.tests, SuiteTests):
+        return set()
+    held_back = {name.partition("::")[0] for name in tests.held_back if "::" in name}
+    return {*tests.files, *read_diff(tests.patch or "").paths, *held_back}
+
+
+@lru_cache(maxsize=1024)
+def _search(own: tuple[tuple[str, str | None], ...], replaced: frozenset[str], place: _Place) -> Concealment:
+    """`own` has each secret path with the text that a session sees there."""
+    secrets, tree, home = dict(own), place.tree, place.spec.writable_folder or PRISTINE
+    suffixes = frozenset(posixpath.splitext(path)[1] for path in secrets) - {""}
+    listing = _listing(place, suffixes | {".py", ".pyc", *ARCHIVES})
+    project = {path for path in tree if not path.endswith(".pyc")} | secrets.keys()
+    copies = find_copies(listing, project, secrets, home)
+    stale = [path for secret in replaced for path in listing.bytecode_of(f"{home}/{secret}")]
+    revealing = _revealing(copies, secrets, listing, place)
+    archives = {p for p in find_archives(listing, project, secrets) if not tree.is_tracked(p.removeprefix(f"{home}/"))}
+    bytecode = [each for path in revealing for each in listing.bytecode_of(path)]
+    if place.spec.writable_folder is None:
+        originals = [f"{PRISTINE}/{real}" for path in replaced if (real := tree.resolve(path))]
+        # The test runner must keep working where the project is one of its own packages.
+        runner = tuple(f"{copy.folder}/{name}" for copy in copies for name in PYTEST_MODULES)
+        masked = [path for path in (*revealing, *bytecode) if not _is_within(path.removesuffix(".py"), runner)]
+        parts = archives.union(*(copy.parts(project, listing) for copy in copies))
+        return Concealment(tuple(sorted({*originals, *stale, *masked, *archives})), parts=_outermost(parts, listing))
+    altered = [copy for copy in copies if any(path.startswith(f"{copy.folder}/") for path in revealing)]
+    touched = {path for copy in altered for part in copy.parts(project, listing) for path in listing.below(part)}
+    if replaced:
+        touched |= {f"{home}/{path}" for path in project if tree.is_tracked(path)}
+    compiled = {each for path in touched for each in listing.bytecode_of(path)}
+    histories = {f"{copy.folder}/.git" for copy in copies if not copy.is_installed}
+    replacements: Changes = {**revealing, **dict.fromkeys([*stale, *bytecode, *archives])}
+    return Concealment((), replacements, tuple(sorted(compiled | histories)), tuple(sorted(touched)))
+
+
+def _revealing(copies: set[Copy], secrets: Mapping[str, str | None], listing: Listing, place: _Place) -> Changes:
+    """The copies of secret files that differ from what a session sees, each with that text."""
+    found = {own: text for copy in copies for path, text in secrets.items() if (own := copy.path_of(path))}
+    texts = place.read(found.keys() & listing.paths)
+    return {path: found[path] for path, text in texts.items() if text != found[path]}
+
+
+def _outermost(paths: set[str], listing: Listing) -> tuple[str, ...]:
+    folders = paths & listing.folders
+    kept = (path for path in paths if not _is_within(posixpath.dirname(path), folders))
+    return tuple(sorted(f"{path}/" if path in folders else path for path in kept))
+
+
+def _is_within(path: str, folders: Iterable[str]) -> bool:
+    return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
+
+
+@lru_cache(maxsize=8)
+def _listing(place: _Place, suffixes: frozenset[str]) -> Listing:
+    """The container's regular files with these suffixes, and the HEAD of each git repository."""
+    endings, paths = (*sorted(suffixes), "/.git/HEAD"), []
+    if place.image is not None:
+        covered = () if place.spec.writable_folder else (ROOT, "/tmp", *(mount.target for mount in place.mounts))
+        paths += [path for path in _list_image(place.image, endings) if not _is_within(path, covered)]
+    return Listing([*paths, *(path for mount in place.mounts for path in _list_mount(mount, endings))])
+
+
+_list_image = lru_cache(maxsize=4)(preparation.list_image)
+
+
+@lru_cache(maxsize=32)
+def _list_mount(mount: Mount, endings: tuple[str, ...]) -> list[str]:
+    files = (f"{folder}/{name}" for folder, _, names in os.walk(mount.source) for name in names)
+    wanted = (file for file in files if file.endswith(endings) and not os.path.islink(file))
+    return [mount.target + file.removeprefix(str(mount.source)) for file in wanted]

@@ -1,12 +1,13 @@
 """Runs the containers that prepare an environment. Unlike a test's, they have the network and write to the cache."""
 
 import contextlib
+import glob
 import io
 import os
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Any
@@ -62,8 +63,6 @@ def copy_from_image(image: str, folder: str, tree: Path, *, only_sources: bool) 
     """
     from docker.errors import NotFound
 
-    from repairgym.sandbox.docker_engine import LABEL, engine, owner_label
-
     tracked: set[str] = set()
 
     def inside_root(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | None:
@@ -77,8 +76,7 @@ def copy_from_image(image: str, folder: str, tree: Path, *, only_sources: bool) 
         kept = tarfile.tar_filter(member.replace(name="/".join(parts), linkname=link), target)
         return kept.replace(uid=os.getuid(), gid=os.getgid(), uname="", gname="")
 
-    with engine() as client:
-        container = client.containers.create(image, entrypoint=["true"], labels={LABEL: owner_label()})
+    with _container(image, ["true"]) as container:
         try:
             with contextlib.suppress(NotFound):
                 tracked.update(_indexed_paths(container.get_archive(f"{folder}/.git/index")[0]))
@@ -89,6 +87,44 @@ def copy_from_image(image: str, folder: str, tree: Path, *, only_sources: bool) 
             raise InputError(f"the image {image} has no folder {folder}") from None
         except tarfile.TarError as error:
             raise InfrastructureError(f"cannot copy {folder} from {image}: {error}") from None
+
+
+def list_image(image: str, endings: tuple[str, ...]) -> list[str]:
+    """The paths of the image's regular files that end so. Without `find`, the whole image is read for that."""
+    from docker.errors import APIError
+
+    tests = [word for ending in endings for word in ("-o", "-path", f"*{glob.escape(ending)}")][1:]
+    with _container(image, ["find", "/", "-xdev", "-type", "f", "(", *tests, ")", "-print0"]) as container:
+        with contextlib.suppress(APIError), contextlib.closing(container.attach(stderr=False, stream=True)) as output:
+            container.start()
+            if found := os.fsdecode(b"".join(output)).split("\0")[:-1]:
+                return found
+        with tarfile.open(fileobj=as_file(container.export()), mode="r|") as files:
+            return [
+                f"/{each.name}" for each in files if (each.isfile() or each.islnk()) and each.name.endswith(endings)
+            ]
+
+
+def read_from_image(image: str, paths: Iterable[str]) -> dict[str, bytes]:
+    found = {}
+    with _container(image, ["true"]) as container:
+        for path in paths:
+            with tarfile.open(fileobj=as_file(container.get_archive(os.fsencode(path))[0]), mode="r|") as files:
+                if (member := files.next()) and (file := files.extractfile(member)):
+                    found[path] = file.read()
+    return found
+
+
+@contextlib.contextmanager
+def _container(image: str, entrypoint: list[str]) -> Iterator[Any]:
+    """A container that has not been started, through which to read an image."""
+    from repairgym.sandbox.docker_engine import LABEL, engine, find_image, owner_label
+
+    with engine(600) as client:
+        settings = {"user": "0:0", "network_mode": "none", "read_only": True, "labels": {LABEL: owner_label()}}
+        container = client.containers.create(find_image(client, image), entrypoint=entrypoint, **settings)  # type: ignore[arg-type]
+        try:
+            yield container
         finally:
             container.remove(force=True, v=True)
 

@@ -82,7 +82,8 @@ class Session:
         self._seconds_used, self._bytes_added, self._lock = 0.0, 0, threading.RLock()
         hidden = without_held_back(task, task.sources(prepared.tree))
         self.sources = ChangedTree(task.sources(prepared.tree), hidden)
-        self._spec, files, base = prepared.environment, {**prepared.files, **task.files, **hidden}, prepared.base
+        self._spec = prepared.session or prepared.environment
+        files, base = {**prepared.files, **task.files, **hidden}, prepared.base
 
         def is_tracked(path: str) -> bool:
             return path in files or (base is not None and base.is_tracked(path))
@@ -91,11 +92,11 @@ class Session:
         opening = Command(session="open", files=files)
         if task.repository is not None and task.repository.writable:
             bounds = Limits(memory_mb=limits.memory_mb, processes=task.limits.processes)
-            opening = replace(opening, argv=task.repository.hidden, limits=bounds)
+            gone = (*task.repository.hidden, *prepared.hidden.parts)
+            opening = replace(opening, argv=gone, collect=prepared.hidden.touched, limits=bounds)
         elif base is not None:
-            mounts = tuple(each for each in self._spec.mounts if not f"{each.target}/".startswith(f"{PRISTINE}/"))
-            self._spec = replace(self._spec, mounts=mounts)
-            opening = Command(session="open", frames=partial(repository_frames, base.root, files, is_tracked, ()))
+            parts = {path.removeprefix(f"{PRISTINE}/").rstrip("/") for path in prepared.hidden.parts}
+            opening = Command(session="open", frames=partial(repository_frames, base.root, files, is_tracked, parts))
         self._container: Container | None
         try:
             self._container, opened = sessions.borrow(self._spec, opening)

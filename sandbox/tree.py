@@ -42,6 +42,11 @@ class Tree(Mapping[str, str]):
     def __len__(self) -> int:
         return len(self._paths)
 
+    def resolve(self, path: str) -> str | None:
+        """The path of the file that this one is or leads to, if it is in the tree."""
+        file = Path(os.path.realpath(self.root / path))
+        return str(file.relative_to(self.root)) if file.is_relative_to(self.root) and file.is_file() else None
+
     def is_tracked(self, path: str) -> bool:
         """Whether git tracks the file, so that no `.gitignore` applies to it. Without a record, text files count."""
         return "\0" not in self.get(path, "\0") if self._tracked is None else path in self._tracked

@@ -60,7 +60,7 @@ class WritableContainer(Container):
             if command.files or command.blobs:
                 self._lay_out(command.files, command.blobs)
             if command.session == "open":
-                return self._open(command.argv)
+                return self._open(command.argv, command.collect)
             outcome = self._execute(command)
         if self._is_closed and not outcome.limit:
             raise ContainerError("the sandbox was closed")
@@ -102,10 +102,10 @@ class WritableContainer(Container):
         self._attachment = self._api.attach_socket(self._id, {"stdin": 1, "stdout": 1, "stream": 1})
         self._api.start(self._id)
 
-    def _open(self, hidden: tuple[str, ...]) -> Outcome:
+    def _open(self, hidden: tuple[str, ...], touched: tuple[str, ...]) -> Outcome:
         """Removes what a session must not see: these paths, and the history, which may hold the fix."""
-        paths = shlex.join([f"{self._folder}/.git", *hidden])
-        found = self._shell(f"rm -rf -- {paths} && (command -v bash || echo sh)")
+        self._upload({"script": writable_files.opening((f"{self._folder}/.git", *hidden), touched)})
+        found = self._shell(f"sh -e {HARNESS}/script")
         if found.exit_code != 0:
             raise ContainerError(f"the session cannot be opened: {found.stderr}")
         self._bytes_at_start, self._listing_at_start = self._written_bytes(), self._listing()

@@ -11,7 +11,7 @@ import posixpath
 import shlex
 import stat
 import tarfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from repairgym.sandbox.command import HARNESS, Entry, FileStatus
 from repairgym.sandbox.preparation import as_file
@@ -20,6 +20,7 @@ from repairgym.tasks import EXECUTABLE, LINK, mode_of
 Listing = dict[str, FileStatus]
 LIST = r"find . -name .git -prune -o \( ! -type d -o -empty \) -printf '%P\0%y\0%m\0%s\0%T@ %C@ %i\0%l\0'"
 """It needs GNU's find."""
+_PATHS_PER_COMMAND = 200
 _KINDS = {"f": stat.S_IFREG, "l": stat.S_IFLNK, "d": stat.S_IFDIR}
 _EMPTY_FOLDER = FileStatus(stat.S_IFDIR, 0, "", "")
 _PRUNE = """prune() {
@@ -79,6 +80,17 @@ def unpacked(data: bytes) -> dict[str, bytes]:
             if (member.isfile() or member.islnk()) and (file := archive.extractfile(member)):
                 found[member.name.removeprefix("./")] = file.read()
     return found
+
+
+def opening(hidden: Sequence[str], touched: Sequence[str]) -> bytes:
+    """A script that removes some paths, gives others one time, and prints the shell to use."""
+    lines = [f"rm -rf -- {names}" for names in _in_batches(hidden)]
+    lines += [f"touch -c -r {HARNESS}/now -- {names} || :" for names in _in_batches(touched)]
+    return os.fsencode("\n".join([f": >{HARNESS}/now", *lines, f"rm -r {HARNESS}", "command -v bash || echo sh"]))
+
+
+def _in_batches(paths: Sequence[str]) -> list[str]:
+    return [shlex.join(paths[at : at + _PATHS_PER_COMMAND]) for at in range(0, len(paths), _PATHS_PER_COMMAND)]
 
 
 def staged(top: str, files: Mapping[str, str | None], blobs: Mapping[str, bytes]) -> dict[str, bytes]:
