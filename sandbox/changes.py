@@ -116,7 +116,7 @@ class ChangeTracker:
                 to_fetch -= size
                 batches.append(batch)
         self._compare([*deleted, *(entry for batch in batches for entry in batch)])
-        taken = {}
+        taken: dict[Entry, _Change] = {}
         for batch in batches:
             if (size := sum(self._known[entry].size for entry in batch)) > room:
                 left_out[_TOO_LARGE] += [entry.path for entry in batch]

@@ -240,7 +240,9 @@ def _remove_image(contents: Contents) -> bool:
 
 
 def _session_masks(parts: tuple[str, ...]) -> list[Mount]:
-    (folder := cache_folder() / "environments" / "empty.d").mkdir(0o755, exist_ok=True)
+    folder = cache_folder() / "environments" / "empty.d"
+    if parts:
+        folder.mkdir(0o755, exist_ok=True)
     return [Mount(folder if path.endswith("/") else _empty_file(None), path.rstrip("/")) for path in parts]
 
 

@@ -225,7 +225,7 @@ class WritableContainer(Container):
     def _download(self, path: str, max_bytes: int) -> bytes | None:
         """The bytes of a regular file, or None if there is none or it is larger."""
         with contextlib.suppress(NotFound):
-            chunks, status = self._api.get_archive(self._id, os.fsencode(path))  # type: ignore[arg-type]
+            chunks, status = self._api.get_archive(self._id, os.fsencode(path))
             if status["mode"] >> 24 == 0 and status["size"] <= max_bytes:  # The high bits tell its type.
                 return next(iter(writable_files.unpacked(b"".join(chunks)).values()), None)
         return None

@@ -59,10 +59,12 @@ def fix(
     from repairgym.jobs.console import say
     from repairgym.jobs.evaluation.advisers import open_adviser
     from repairgym.jobs.fixing.agent import repair_as_agent
+    from repairgym.jobs.fixing.applying import apply_repair, diff_of
     from repairgym.jobs.fixing.models import ModelsConfig, check_reward_model, is_trained_agent, open_repairer
-    from repairgym.jobs.fixing.project import ProjectConfig, apply_repair, open_project
+    from repairgym.jobs.fixing.project import ProjectConfig, open_project
     from repairgym.jobs.fixing.run import examine, explanations, find_repair
     from repairgym.jobs.fixing.trials import CommandRunner
+    from repairgym.tasks.git_headers import quoted
 
     if not test.strip():
         raise InputError("--test is empty; give the command that runs the tests")
@@ -104,12 +106,15 @@ def fix(
                 adviser = open_adviser(feedback, concurrency, repairer.env) if feedback else None
                 repair = repair_as_agent(*failing, repairer, description, transcript, adviser)
             else:
-                repair = find_repair(*failing, models)
+                found = find_repair(*failing, models)
+                repair = None if found is None else dict(project.files(found))
             if repair is None:
                 raise Exit(1)
-            sys.stdout.buffer.write(project.diff(repair))
+            sys.stdout.buffer.write(diff_of(project, repair))
             sys.stdout.flush()
             if apply:
                 apply_repair(project, repair)
-            outcome = f"Changed {', '.join(repair)}." if apply else "Nothing was changed; --apply writes it."
+            outcome = (
+                f"Changed {', '.join(map(quoted, repair))}." if apply else "Nothing was changed; --apply writes it."
+            )
             say(f"The tests pass with this diff. {outcome}")

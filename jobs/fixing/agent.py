@@ -1,7 +1,8 @@
 """`fix --agent`: the model reads, tests and edits a copy of the project, and what it submits is verified."""
 
+import os
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -12,15 +13,19 @@ from repairgym.envs.episodes import Adviser
 from repairgym.envs.tools import ToolError
 from repairgym.jobs.console import say
 from repairgym.jobs.fixing.models import Model
-from repairgym.jobs.fixing.project import Texts
-from repairgym.jobs.fixing.search import checked, trim
+from repairgym.jobs.fixing.scope import is_code, is_resource, is_test_path
+from repairgym.jobs.fixing.search import broken_rule
 from repairgym.jobs.fixing.source import Source
 from repairgym.jobs.fixing.trials import CommandRunner, Trial
 from repairgym.rewards import Attempt
-from repairgym.sandbox import clipped
-from repairgym.tasks import PatchError
+from repairgym.sandbox import clipped, measure_coverage
+from repairgym.sandbox.changes import Work
+from repairgym.sandbox.protection import patched_files
+from repairgym.tasks import Changes, Patch, mode_of
+from repairgym.tasks.git_headers import quoted
+from repairgym.tasks.patch import FileEdit
 
-_RULE = "Only your changes to existing source files are kept. Changes to tests, settings and new files are not."
+_RULE = "Your changes to tests, to their data and to settings are not kept."
 _SHOWN_CHARS = 400
 
 
@@ -30,27 +35,58 @@ class Verifier:
 
     runner: CommandRunner
     original: Trial
-    repair: Texts | None = None
-    last_changes: Mapping[str, str | None] = field(default_factory=dict)
+    repair: Changes | None = None
+    work: Work = field(default_factory=Work)
+    """What the agent has done, when it was last looked at."""
+    left_out: list[str] = field(default_factory=list)
 
-    def problem_with(self, changes: Mapping[str, str | None]) -> str | None:
-        """Returns why the changes are no repair, or None if they are one."""
-        project, texts = self.runner.project, {}
-        for path, text in changes.items():
-            if text and path in project.sources:
-                texts[path] = Source(text.encode(errors="surrogateescape"), project.sources[path].language).text
-        left_out = f" (left out: {', '.join(others)})" if (others := [p for p in changes if p not in texts]) else ""
-        try:
-            trial = self.runner.trace(changed := checked(project.sources, texts))
-        except (PatchError, UnicodeError) as error:
-            return f"{error}{left_out}"
+    def problem_with(self, work: Work) -> str | None:
+        """Returns why the work is no repair, or None if it is one."""
+        self.work, project, task = work, self.runner.project, self.runner.task
+        changes = {path: text for path, text in work.changes.items() if self._may_change(path)}
+        graded = patched_files(task, _patch_of(changes), project.tree)
+        changes = {path: text for path, text in changes.items() if path in graded}
+        ours = {path.name for path in self.runner.linked}
+        self.left_out = [quoted(path) for path in work.changes if path not in changes and path not in ours]
+        left_out = f" (left out: {', '.join(self.left_out)})" if self.left_out else ""
+        if problem := self._broken_rule(changes):
+            return f"{problem}{left_out}"
+        trial = Trial({}, measure_coverage(project.grader, task, patch := _patch_of(changes)))
         if not trial.fixes(self.original):
             return f"{trial.summary}{left_out}:\n{trial.failure}"
-        repair = trim(project.texts({}), changed, lambda fewer: self.runner.trace(fewer).fixes(self.original))
-        if self.runner.run(repair).status != "passed":
+        if self.runner.run_patch(patch).status != "passed":
             return "the tests passed once and then failed"
-        self.repair = repair
+        self.repair = changes
         return None
+
+    def _may_change(self, path: str) -> bool:
+        project = self.runner.project
+        if project.only or path in project.sources:
+            return path in project.sources
+        if is_test_path(path) or any(path == each.name for each in self.runner.linked):
+            return False
+        if not project.copy.is_tracked(path):  # What the set-up command has made is not the user's.
+            return not os.path.lexists(project.copy.root / path) or (project.copy.root / path).is_dir()
+        if (project.copy.root / path).is_symlink() or not project.tree.get(path):
+            return True
+        return not is_code(path) and is_resource(path, project.tree)
+
+    def _broken_rule(self, changes: Changes) -> str | None:
+        sources = self.runner.project.sources
+        for path in changes.keys() & sources.keys():
+            if (text := changes[path]) is not None:
+                after = Source(text.encode(errors="surrogateescape"), sources[path].language).text
+                if problem := broken_rule(path, sources[path], after):
+                    return problem
+        return None if changes else "it changes no source file"
+
+
+def _patch_of(changes: Changes) -> Patch:
+    edits = (
+        FileEdit(path, None, data="") if text is None else FileEdit(None, path, data=text, mode=mode_of(text))
+        for path, text in changes.items()
+    )
+    return Patch(tuple(edits))
 
 
 class ProjectEnv(AgentEnv):
@@ -64,14 +100,14 @@ class ProjectEnv(AgentEnv):
         return env
 
     def result(self) -> Attempt:
-        self.verifier.last_changes = self.session.changes()
+        self.verifier.work = self.session.work()
         return super().result()
 
     def prepare(self) -> None:
         self.session.run(self.verifier.runner.preamble)
 
     def check_submission(self) -> None:
-        if problem := self.verifier.problem_with(self.session.changes()):
+        if problem := self.verifier.problem_with(self.session.work()):
             raise ToolError(f"this is not a repair yet, because {problem}")
 
 
@@ -117,7 +153,7 @@ def repair_as_agent(
     issue: str,
     transcript: Path | None,
     adviser: Adviser | None = None,
-) -> Texts | None:
+) -> Changes | None:
     """Runs one greedy episode. If a limit ends it, the changes so far are tried."""
     project, verifier, policy = runner.project, Verifier(runner, original), NarratedPolicy(model.policy, transcript)
     allowed = f"Change only {', '.join(project.only)}." if project.only else _RULE
@@ -135,6 +171,10 @@ def repair_as_agent(
     if verifier.repair is None:
         limit = {"max_turns": "--max-turns", "prompt_too_long": "--max-prompt-tokens"}.get(episode.ending)
         say(f"The agent was stopped by {limit or f'the limit {episode.ending}'}")
-        if problem := verifier.problem_with(verifier.last_changes):
+        if problem := verifier.problem_with(verifier.work):
             say(f"Found no repair, and nothing was changed. The agent's work is not one, because {problem}")
+    if verifier.repair is not None:
+        protected = [f"Left out, as it may not change: {', '.join(verifier.left_out)}"] if verifier.left_out else []
+        for note in (*verifier.work.notes, *protected):
+            say(note)
     return verifier.repair

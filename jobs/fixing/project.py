@@ -1,4 +1,4 @@
-"""The user's project: copies it into the sandbox, reads its source there, and writes a repair back."""
+"""The user's project: copies it into the sandbox, and reads its source there."""
 
 import contextlib
 import os
@@ -17,7 +17,8 @@ from repairgym.jobs.fixing.scope import holds_tests, is_code, is_test_path
 from repairgym.jobs.fixing.source import Source
 from repairgym.sandbox import PRISTINE, Environments, LocalGrader, Prepared, Requirements, SandboxConfig
 from repairgym.sandbox.disk_cache import remove_folder
-from repairgym.tasks import CommandTests, Git, Repository, Snapshot, Task, write_diff
+from repairgym.sandbox.tree import Tree
+from repairgym.tasks import CommandTests, Git, Repository, Snapshot, Task
 from repairgym.tasks.dependencies import declared_requirements
 
 Texts = dict[str, str]
@@ -46,6 +47,8 @@ class Project:
     repository: Repository
     grader: LocalGrader
     tree: Mapping[str, str]
+    copy: Tree
+    """The same files, on this machine."""
     sources: Mapping[str, Source]
     """The files that a repair may change."""
     only: tuple[str, ...] = ()
@@ -58,9 +61,6 @@ class Project:
         """Encodes changed texts with each file's own encoding and line ends, in the form of `tree`."""
         encoded = {path: self.sources[path].encode(text) for path, text in changed.items()}
         return {path: data.decode(errors="surrogateescape") for path, data in encoded.items()}
-
-    def diff(self, changed: Texts) -> bytes:
-        return write_diff(self.tree, dict(sorted(self.files(changed).items()))).encode(errors="surrogateescape")
 
 
 @contextlib.contextmanager
@@ -77,7 +77,8 @@ def open_project(config: ProjectConfig) -> Iterator[Project]:
             if repository.requirements:
                 _prepare(config.sandbox, repository)
             sources = _sources(root, set(paths), copy.tree, config, only)
-            yield Project(root, config.command, repository, grader, copy.tree, sources, only)
+            assert copy.base is not None
+            yield Project(root, config.command, repository, grader, copy.tree, copy.base, sources, only)
 
 
 def _locate(paths: list[Path]) -> tuple[Path, tuple[str, ...]]:
@@ -159,33 +160,3 @@ def _sources(
         for path, source in sources.items()
         if only or not holds_tests(path, source, config.command if source.language else scripts)
     }
-
-
-def apply_repair(project: Project, repair: Texts) -> None:
-    """Writes a repair into the user's files. All are staged on disk and checked before the first is replaced."""
-    staged: dict[str, Path] = {}
-    with contextlib.ExitStack() as cleanup:
-        try:
-            for path, text in repair.items():
-                descriptor, name = tempfile.mkstemp(".partial", ".repairgym-", (project.root / path).parent)
-                staged[path] = Path(name)
-                cleanup.callback(staged[path].unlink, missing_ok=True)
-                _write_file(descriptor, project.sources[path].encode(text), like=project.root / path)
-            for path in repair:
-                if (project.root / path).read_bytes() != project.sources[path].data:
-                    raise InputError(f"{path} has changed since it was tested, so nothing was applied")
-        except OSError as error:
-            raise InputError(f"cannot write {path}, so nothing was applied: {error.strerror}") from None
-        for path, partial in staged.items():
-            partial.replace(project.root / path)
-
-
-def _write_file(descriptor: int, data: bytes, like: Path) -> None:
-    with open(descriptor, "wb") as file:
-        file.write(data)
-        file.flush()
-        status = like.stat()
-        with contextlib.suppress(PermissionError):
-            os.fchown(descriptor, status.st_uid, status.st_gid)
-        os.fchmod(descriptor, status.st_mode & 0o7777)
-        os.fsync(descriptor)

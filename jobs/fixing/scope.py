@@ -3,6 +3,7 @@
 import ast
 import re
 import warnings
+from collections.abc import Container
 from pathlib import PurePosixPath
 
 from pygments.lexers import find_lexer_class_for_filename
@@ -32,6 +33,7 @@ _FRAMEWORK = re.compile(
 )
 _NOT_CODE = ("configs", "data", "diff", "html", "make", "markup", "shell", "special", "textfmts")
 """Families of Pygments' lexers. Shell scripts are among them, because they mostly build the code or run its tests."""
+_EXPECTATIONS = re.compile("expect|golden|snapshot|answer|fixture|testdata", re.IGNORECASE)
 _ASSERTION = re.compile(r"^.*\b(assert|expect\(|>>> ).*$", re.MULTILINE)
 _TEST_FUNCTION = re.compile(r"^(def test_|class Test[A-Z]).*(\n([ \t].*)?)*?\n[ \t]+assert ", re.MULTILINE)
 _DOCTEST = re.compile(r"^\s*>>>.*(?:\n.*\S.*)*", re.MULTILINE)
@@ -46,6 +48,13 @@ def is_code(path: str) -> bool:
     may_be_source = PurePosixPath(path).suffix and not _OTHER_TEST_PATH.search(path)
     lexer = find_lexer_class_for_filename(path) if may_be_source else None
     return lexer is not None and lexer.__module__.rpartition(".")[2] not in _NOT_CODE
+
+
+def is_resource(path: str, files: Container[str]) -> bool:
+    """Whether a file that is no code is prose, or data among the code. Any other may be the tests' data."""
+    pure = PurePosixPath(path)
+    is_among_code = any(f"{folder}/__init__.py" in files or folder.name == "src" for folder in pure.parents[:-1])
+    return (pure.suffix in (".md", ".rst") or is_among_code) and not _EXPECTATIONS.search(path)
 
 
 def holds_tests(path: str, source: Source, command: str) -> bool:

@@ -104,15 +104,19 @@ def checked(sources: Mapping[str, Source], texts: Texts) -> Texts:
     """Returns the texts that differ. Raises PatchError or UnicodeError if they are not worth a run of the tests."""
     changed = {path: text for path, text in texts.items() if text != sources[path].text}
     for path, text in changed.items():
-        source = sources[path]
-        source.encode(text)
-        if source.language == "python" and not parse_python(text) and parse_python(source.text):
-            raise PatchError(f"it breaks the syntax of {path}")
-        if not keeps_checks(source, text):
-            raise PatchError(f"it changes an assertion or a test in {path}")
+        sources[path].encode(text)
+        if problem := broken_rule(path, sources[path], text):
+            raise PatchError(problem)
     if not changed:
         raise PatchError("it changes no source file")
     return changed
+
+
+def broken_rule(path: str, source: Source, text: str) -> str | None:
+    """Why a source may not get this text, if it may not."""
+    if source.language == "python" and not parse_python(text) and parse_python(source.text):
+        return f"it breaks the syntax of {path}"
+    return None if keeps_checks(source, text) else f"it changes an assertion or a test in {path}"
 
 
 def trim(sources: Mapping[str, str], repair: Texts, passes: Callable[[Texts], bool]) -> Texts:

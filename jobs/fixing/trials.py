@@ -81,8 +81,11 @@ class CommandRunner:
     seconds: float
 
     def run(self, changed: Texts) -> TestResult:
+        return self.run_patch(Patch.from_files(self.project.files(changed)))
+
+    def run_patch(self, patch: Patch) -> TestResult:
         """Runs the command as the user would, without tracing."""
-        [verdict] = self.project.grader.grade([Submission(self.task, Patch.from_files(self.project.files(changed)))])
+        [verdict] = self.project.grader.grade([Submission(self.task, patch)])
         if verdict.status in ("executor_error", "patch_error"):
             raise InfrastructureError(verdict.message)
         return verdict.tests[0]
@@ -94,10 +97,13 @@ class CommandRunner:
     @property
     def preamble(self) -> str:
         """Shell commands that provide Python, and link the project's dependencies into its copy."""
+        return _SCRIPT + "".join(f"{shlex.join(['ln', '-sfn', str(path), path.name])}\n" for path in self.linked)
+
+    @property
+    def linked(self) -> list[Path]:
         repository = self.project.repository
         mounted = map(Path, filter(None, [repository.venv, *repository.mounts]))
-        links = [["ln", "-sfn", str(path), path.name] for path in mounted if path.parent == self.project.root]
-        return _SCRIPT + "".join(f"{shlex.join(link)}\n" for link in links)
+        return [path for path in mounted if path.parent == self.project.root]
 
     @property
     def task(self) -> Task:

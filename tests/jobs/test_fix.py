@@ -328,7 +328,7 @@ def test_an_agent_is_told_why_a_submission_is_no_repair_and_mends_two_files(agen
     assert "Turn 5\n  <submit>" in result.stderr and "5 turns, with about" in result.stderr
     assert [row["role"] for row in read_lines(tmp_path / "t.jsonl")] == ["user", "assistant"] * 5
     git_apply(result)
-    mended = TWO_BUGS | {"a.py": "a = 1\r\n\r\nc = 0\r\n", "b.py": "b = 2\n"}
+    mended = TWO_BUGS | {"a.py": "a = 1\r\n\r\nc = 9\r\n", "b.py": "b = 2\n", "x": ""}
     assert contents() == {Path(path): text.encode() for path, text in mended.items()}
 
 
@@ -341,6 +341,31 @@ def test_an_agent_repairs_any_language_but_not_the_tests_data_or_script(agent, f
     assert agent(*command, "--max-turns", 2, "--apply").returncode == 0
     assert "(left out: check.pl, two.txt)" in told[1]
     assert (Path("Sum.pm").read_text(), Path("two.txt").read_text()) == ("sub two { 2 }\n1;\n", "2")
+
+
+@pytest.mark.parametrize("apply", [False, True])
+def test_an_agents_whole_tree_is_handed_over(agent, server, apply):
+    files = {"pkg/__init__.py": "", "pkg/old.py": "a = 0\n", "pkg/rate.json": "0", "pkg/part.py": "p = 1\n"}
+    test = "import json, os, pkg.part.new\n"
+    test += "def test_a():\n    assert json.load(open('pkg/alias')) and not os.system('./go')"
+    write(files | {"test_a.py": test, ".gitignore": "*.log\n"})
+    work = r"""echo 1 > pkg/rate.json; mkdir pkg/part; touch pkg/part/__init__.py; mv pkg/old.py pkg/part/new.py
+        rm pkg/part.py; ln -s rate.json pkg/alias; echo : > go; chmod +x go; printf 'a\0' > blob
+        touch a.log conftest.py"""
+    says(server, f"<shell>{work}</shell>{SUBMIT}")
+    result = agent(".", "--test", "pytest", *(["--apply"] if apply else []))
+    if not apply:
+        git_apply(result)
+    assert "because git ignores it: a.log" in result.stderr and "may not change: conftest.py" in result.stderr
+    found = {str(path): data for path, data in contents().items() if path.name not in ("test_a.py", ".gitignore")}
+    assert found == {
+        **dict.fromkeys(["pkg/__init__.py", "pkg/part/__init__.py"], b""),
+        **dict.fromkeys(["pkg/rate.json", "pkg/alias"], b"1\n"),
+        "pkg/part/new.py": b"a = 0\n",
+        "go": b":\n",
+        "blob": b"a\0",
+    }
+    assert os.readlink("pkg/alias") == "rate.json" and os.access("go", os.X_OK)
 
 
 def test_a_feedback_model_advises_an_agent_after_a_failed_test(agent, server):
