@@ -4,6 +4,7 @@ import posixpath
 import re
 import shlex
 import threading
+import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -88,7 +89,8 @@ class Session:
         def is_tracked(path: str) -> bool:
             return path in files or (base is not None and base.is_tracked(path))
 
-        self._tracker = ChangeTracker(self._send, self.sources, is_tracked, hidden)
+        own = weakref.proxy(self)  # A cycle would keep the environment from being evicted.
+        self._tracker = ChangeTracker(lambda command: own._send(command), self.sources, is_tracked, hidden)
         opening = Command(session="open", files=files)
         if task.repository is not None and task.repository.writable:
             bounds = Limits(memory_mb=limits.memory_mb, processes=task.limits.processes)
