@@ -18,6 +18,8 @@ _MAX_EXPANSION = 1000
 _VALUE_BYTES = 16
 """What any value is taken to cost, beside its text."""
 _BATCH_ROWS, _MEASURED_ROWS = 64, 4096
+_SMALL_COLUMN_BYTES = 4 << 20
+"""A smaller column is measured as a dictionary. That would be slow for a larger one, which may fill a batch anyway."""
 _BY_PREFIX = "DELTA_BYTE_ARRAY"
 """This encoding stores what each text adds to the one before it, and can only be measured by expanding it."""
 
@@ -64,7 +66,10 @@ def _measure(source: IO[bytes], table: ParquetFile, number: int, budget: _Budget
     worst_row = sum(own.num_values * own.total_uncompressed_size for own in by_prefix.values()) // num_rows
     budget.check(more=worst_row, record=0)
     step = min(_MEASURED_ROWS, max(budget.record_bytes // max(worst_row, 1), 1))
-    unexpanded, largest = ParquetFile(source, metadata=table.metadata, read_dictionary=texts.keys() - by_prefix), 1
+    small = [at for at in texts.keys() - by_prefix if texts[at].total_compressed_size < _SMALL_COLUMN_BYTES]
+    if len(small) + len(by_prefix) < len(texts):
+        step = min(step, _BATCH_ROWS)
+    unexpanded, largest = ParquetFile(source, metadata=table.metadata, read_dictionary=small), 1
     for batch in unexpanded.iter_batches(step, row_groups=[number]):
         sizes = _sizes(batch.to_struct_array())
         largest = max(largest, int(sizes.max(initial=0)))
