@@ -6,6 +6,7 @@ This is the only step that may use the network, and no candidate's code is there
 import shlex
 import subprocess
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,8 @@ from repairgym.tasks.patch import EXECUTABLE, mode_of
 from repairgym.tasks.task import host_path
 
 _NUM_ATTEMPTS = 3
+_LEAST_REST_SECONDS, _REST_FACTOR = 60, 10
+"""An environment that failed is tried again after a minute, or after ten times as long as its attempts took."""
 _NUM_RECENT = 16
 _PIP = f"{ENV}/bin/pip install --quiet --no-cache-dir --disable-pip-version-check"
 _INSTALL = f"""{_PIP} --no-deps --no-build-isolation --use-pep517 --ignore-installed --prefix /tmp/prefix -e .
@@ -63,13 +66,14 @@ def environment_key(task: Task) -> Hashable:
 
 
 class Environments:
-    """Prepares each task's environment when it is asked for, giving up after a few failures. Threads may share it."""
+    """Prepares each task's environment when it is asked for, with a rest after a few failures. Threads may share it."""
 
     def __init__(self, config: SandboxConfig) -> None:
         self._config, self.cache = config, DiskCache(config.disk_bytes, _remove_image)
         self._in_use: WeakValueDictionary[Hashable, Prepared] = WeakValueDictionary()
         self._recent: deque[Prepared] = deque(maxlen=0 if config.disk_bytes else _NUM_RECENT)
-        self._failures: dict[Hashable, list[str]] = {}
+        self._failures: dict[Hashable, tuple[float, str]] = {}
+        """Until when each environment that failed is not tried again, and why it failed."""
         self._limits = RateLimits()
         self._locks: dict[Hashable, threading.Lock] = {}
         self._commit_of = lru_cache(maxsize=None)(resolve_commit)  # A branch may move while a run goes on.
@@ -106,19 +110,25 @@ class Environments:
     def _shared(self, task: Task) -> Prepared:
         key = environment_key(task)
         with self._locks.setdefault(key, threading.Lock()):
-            prepared, failures = self._in_use.get(key), self._failures.setdefault(key, [])
-            while prepared is None and len(failures) < _NUM_ATTEMPTS:
+            if (prepared := self._in_use.get(key)) is not None:
+                return prepared
+            began, (rests_until, cause) = time.monotonic(), self._failures.get(key, (0, ""))
+            if began < rests_until:
+                raise InputError(cause)
+            for _ in range(_NUM_ATTEMPTS):
                 try:
                     prepared = self._in_use[key] = self._prepare(task)
                     self._recent.append(prepared)
-                    failures.clear()
+                    return prepared
                 except RateLimited:
                     raise
                 except (InputError, InfrastructureError, OSError) as error:
-                    failures += [str(error)] * (_NUM_ATTEMPTS if isinstance(error, InputError) else 1)
-        if prepared is None:
-            raise InputError(failures[-1])
-        return prepared
+                    cause = str(error)
+                    if isinstance(error, InputError):
+                        break
+            now = time.monotonic()
+            self._failures[key] = (now + max(_LEAST_REST_SECONDS, _REST_FACTOR * (now - began)), cause)
+            raise InputError(cause)
 
     def _prepare(self, task: Task) -> Prepared:
         leases = self._images(task)

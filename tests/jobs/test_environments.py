@@ -159,6 +159,18 @@ def test_a_registry_that_is_briefly_down_costs_no_task(registry, tmp_path):
     assert not registry.refusals.total()
 
 
+def test_a_task_whose_image_could_not_be_pulled_comes_back_after_a_rest(registry, tmp_path, monkeypatch):
+    monkeypatch.setattr("repairgym.sandbox.environments._LEAST_REST_SECONDS", 2)
+    monkeypatch.setattr("repairgym.sandbox.environments._REST_FACTOR", 0)
+    write_rows(tmp_path / "rows.jsonl", publish(registry, 1))
+    registry.refusal, registry.refusals["swebench/sweb.eval.x86_64.owner_1776_lib-0"] = (503, "UNAVAILABLE"), 1000
+    with LocalGrader(SandboxConfig(pull_seconds=0.1)) as grader:
+        preparer, tasks = Preparer(grader), load_tasks(tmp_path / "rows.jsonl")
+        assert not preparer.ready(tasks) and "cannot pull" in preparer.left_out["lib-0"]
+        registry.refusals.clear()
+        assert wait_for(lambda: preparer.ready(tasks)) == tasks and not preparer.left_out
+
+
 def test_training_stops_once_most_of_its_latest_tasks_are_missing_though_most_of_the_set_is_there(registry, tmp_path):
     rows = publish(registry, 10)
     chosen = [rows[0]] * 200 + [rows[9]] * 60
