@@ -26,6 +26,9 @@ def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
         return
     output.print(_pass_rate_table("Held-out", stages, stages))
     _show_how_code_was_chosen(stages[-1])
+    if "leak" in stages[-1]:
+        shares = ", ".join(f"{stage['name']} {stage['leak']:.1%}" for stage in stages if "leak" in stage)
+        output.print(f"The share of the fix that the feedback gave away: {shares}", soft_wrap=True)
     for benchmark in dict.fromkeys(name for stage in stages for name in stage["benchmarks"]):
         scored = [stage for stage in stages if benchmark in stage["benchmarks"]]
         output.print(_pass_rate_table(benchmark, scored, [stage["benchmarks"][benchmark] for stage in scored]))

@@ -18,6 +18,7 @@ class Rate:
     interval: tuple[float, float]
     num_tasks: int | None
     gain: StoredEstimate | None = None
+    num_unprepared: int = 0
 
 
 @dataclass(frozen=True)

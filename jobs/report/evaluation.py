@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from repairgym.jobs.report import stored
@@ -79,7 +80,8 @@ def _with_results(completions: Path, results: Path) -> Iterator[StoredReply]:
 def _rates(summary: stored.EvaluationSummary) -> list[Rate]:
     greedy = {f"round {number}": score for number, score in enumerate(summary.rounds, 1)} or {"greedy": summary}
     sampled = {f"sampled {name.replace('_at_', '@')}": estimate for name, estimate in summary.sampled.items()}
+    rate = partial(Rate, _SOURCE, num_tasks=summary.num_tasks, num_unprepared=len(summary.left_out))
     return [
-        *(Rate(_SOURCE, name, s.pass_at_1, s.interval, summary.num_tasks) for name, s in greedy.items()),
-        *(Rate(_SOURCE, name, s.value, s.interval, summary.num_tasks) for name, s in sampled.items()),
+        *(rate(name, score.pass_at_1, score.interval) for name, score in greedy.items()),
+        *(rate(name, score.value, score.interval) for name, score in sampled.items()),
     ]

@@ -36,12 +36,15 @@ def read_tasks(path: Path, wanted: Container[str], *, with_digests: bool = False
 
 
 def _digest(task: StoredTask) -> str:
-    """Digests the buggy code and the tests. A repository task's `files` depend on how it was prepared."""
+    """Digests the tests with the repository, and after a dash the task's own files, if it has any.
+
+    A repository task may have none until its prompt is made, so that part counts only if both of two tasks have it.
+    """
     fields = task.model_extra or {}
     repository = fields.get("repository")
-    code = [repository.get("commit"), repository.get("patch")] if isinstance(repository, dict) else fields.get("files")
-    text = json.dumps([code, fields.get("tests")], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+    origin = [repository.get("commit"), repository.get("patch")] if isinstance(repository, dict) else None
+    parts = filter(None, [[origin, fields.get("tests")], fields.get("files")])
+    return "-".join(hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()[:12] for part in parts)
 
 
 def statements_of(

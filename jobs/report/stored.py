@@ -126,6 +126,7 @@ class StoredScore(_Stored):
     interval: tuple[float, float]
     num_tasks: int | None = None
     gain: StoredEstimate | None = None
+    left_out: dict[str, str] = {}
 
 
 class StoredResult(StoredScore):

@@ -142,4 +142,6 @@ def _rates(folder: Path) -> list[Rate]:
     for editor in summary.editors:
         for feedback, score in editor.held_out.items():
             scores.append(("editors, by the feedback given", f"{editor.name}: {feedback}", score))
-    return [Rate(tasks, stage, s.pass_at_1, s.interval, s.num_tasks, s.gain) for tasks, stage, s in scores]
+    return [
+        Rate(tasks, stage, s.pass_at_1, s.interval, s.num_tasks, s.gain, len(s.left_out)) for tasks, stage, s in scores
+    ]

@@ -13,6 +13,9 @@ function evaluationsOf(runs) {
   );
 }
 
+/** A digest that is only the start of another is of the same task, before it took files from its repository. */
+const areDifferent = (one, other) => !one.startsWith(other) && !other.startsWith(one);
+
 /** Pairs the outcomes of the tasks that both evaluations judged. Two tasks with one id must also have the same code and tests. */
 function compare(before, after) {
   const earlier = new Map(before.outcomes.map((outcome) => [outcome.task_id, outcome]));
@@ -23,7 +26,7 @@ function compare(before, after) {
     if (!then || UNJUDGED.includes(then.status) || UNJUDGED.includes(now.status)) continue;
     const [didPass, passes] = [then.status === "passed", now.status === "passed"];
     const change = didPass ? (passes ? "still passing" : "broken") : passes ? "fixed" : "still failing";
-    if (then.digest && now.digest && then.digest !== now.digest) numDifferent += 1;
+    if (then.digest && now.digest && areDifferent(then.digest, now.digest)) numDifferent += 1;
     else pairs.push({ id: now.task_id, change, outcomes: [then, now], evaluations: [before, after] });
   }
   return { pairs, numDifferent, numOf: (change) => pairs.filter((pair) => pair.change === change).length };

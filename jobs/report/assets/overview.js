@@ -44,7 +44,7 @@ function rateRow(rate, place, showsRun) {
     element("td.wide", {}, intervalBar(rate, run.lookOf(rate.stage).colour)),
     element("b", {}, percent(rate.value)),
     rate.interval.map(percent).join(" to "),
-    rate.num_tasks && count(rate.num_tasks),
+    rate.num_tasks && count(rate.num_tasks) + (rate.num_unprepared ? ` (${count(rate.num_unprepared)} not prepared)` : ""),
     gain && `${points(gain.value)} (${gain.interval.map(points).join(" to ")}) over ${gain.over}`,
     rate.changes,
   ];
