@@ -11,14 +11,20 @@ from repairgym.common import InputError
 from repairgym.envs import Chat, Env
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.preparation import NeededSet, Preparer
+from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.store import RunFolder
 from repairgym.jobs.training.task_sets import TaskSets
 from repairgym.sandbox import Sandbox
-from repairgym.tasks import Task, save_tasks
+from repairgym.tasks import Task, reference_of, save_tasks
 
 T = TypeVar("T")
 _STORING_SHARE = 0.02
 """During training, the share of the time that may go to storing the prompts' code."""
+
+
+def has_own_prompt(recipe: Recipe) -> bool:
+    """Whether the policy's prompt is not the built-in one, which asks for a reply format."""
+    return bool(recipe.editor or recipe.env.template is not None or recipe.env.entry_point or recipe.env.agent)
 
 
 class TrainingData:
@@ -30,7 +36,7 @@ class TrainingData:
         def preparer(name: str, tasks: Sequence[Task]) -> Preparer:
             return Preparer(sandbox, env, chat.count_tokens, NeededSet(name, len(tasks)))
 
-        self.preparer = preparer("training", sets.train)
+        self.preparer = Preparer(sandbox, env, chat.count_tokens, NeededSet("training", len(sets.train)), sets.screen)
         self.preparers = {name: preparer(name or "held-out", tasks) for name, tasks in sets.evaluated.items()}
         """One for each set that is evaluated. `preparer` is that of the training tasks."""
         self.validation_preparer = preparer("validation", sets.validation)
@@ -96,6 +102,16 @@ class TrainingData:
     def choose(self, items: Sequence[T], count: int | None) -> list[T]:
         """A seeded sample. A larger count keeps the items of a smaller one."""
         return random.Random(self.seed).sample(items, len(items))[:count]
+
+    def choose_with_references(self, count: int | None) -> list[Task]:
+        """The tasks whose reference repairs SFT learns."""
+        return self.choose([task for task in self.trainable if reference_of(task)], count)
+
+    def choose_for_formats(self, recipe: Recipe) -> list[Task]:
+        """The tasks on which the untrained model's reply format is chosen. There are none if there is no choice."""
+        if has_own_prompt(recipe) or len(recipe.base.formats) == 1:
+            return []
+        return random.Random(0).sample(self.trainable, min(recipe.base.trial_tasks, len(self.trainable)))
 
     def choose_unseen(self, count: int | None) -> list[Task]:
         """A sample that prefers the tasks that SFT did not train on, by starting from the other end."""

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from repairgym.jobs.training.batches import EncodedGroup
 from repairgym.jobs.training.workers import ScoredGroup
+from repairgym.tasks import Task
 
 T = TypeVar("T")
 PendingGroup = ScoredGroup | EncodedGroup
@@ -92,6 +93,11 @@ def batch_at(items: Sequence[Any], size: int, step: int, seed: str) -> list[Any]
 @lru_cache(maxsize=4)
 def _shuffled(count: int, seed: str) -> list[int]:
     return random.Random(seed).sample(range(count), count)
+
+
+def epoch_of(tasks: Sequence[Task]) -> Sequence[Task]:
+    """The tasks of one epoch of RL, each as often as its weight says."""
+    return weighted(tasks, [task.weight for task in tasks])
 
 
 def weighted(items: Sequence[T], weights: Sequence[float]) -> Sequence[T]:

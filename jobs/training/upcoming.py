@@ -1,6 +1,5 @@
 """Prepares the environments that a run's pending stages will use, before it reserves its GPUs."""
 
-import random
 from collections.abc import Hashable, Iterator, Sequence
 
 from repairgym.jobs.console import say
@@ -9,8 +8,8 @@ from repairgym.jobs.recipes import stages
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.store import RunFolder
 from repairgym.jobs.training.data import TrainingData
-from repairgym.jobs.training.schedule import batch_at, weighted
-from repairgym.tasks import Task, reference_of
+from repairgym.jobs.training.schedule import batch_at, epoch_of
+from repairgym.tasks import Task
 
 Use = tuple[Preparer, Sequence[Task]]
 """Some tasks of one set, with that set's preparer."""
@@ -35,7 +34,7 @@ def _upcoming_tasks(name: str, recipe: Recipe, data: TrainingData, folder: RunFo
     stage, held_out = recipe.named_stages.get(name), data.preparers[None]
     match stage:
         case None:
-            yield data.preparer, _trial(recipe, data)
+            yield data.preparer, data.choose_for_formats(recipe)
         case stages.DemonstrationsStage():
             yield data.preparer, data.trainable if stage.file else data.choose(data.trainable, stage.tasks)
         case stages.SamplesStage():
@@ -47,8 +46,7 @@ def _upcoming_tasks(name: str, recipe: Recipe, data: TrainingData, folder: RunFo
             yield data.preparer, data.preparer.lacking_code(data.sets.train)
             yield held_out, data.sets.held_out
         case stages.SftStage() if recipe.data_of(name) is None:
-            chosen = data.choose([task for task in data.trainable if reference_of(task)], stage.demonstrations)
-            chosen = data.trainable if recipe.editor else chosen
+            chosen = data.trainable if recipe.editor else data.choose_with_references(stage.demonstrations)
             yield data.preparer, chosen if recipe.env.agent else data.preparer.lacking_code(chosen)
         case stages.DpoStage() if recipe.data_of(name) is None:
             yield data.preparer, data.preparer.lacking_code(data.trainable)
@@ -62,17 +60,9 @@ def _upcoming_tasks(name: str, recipe: Recipe, data: TrainingData, folder: RunFo
         yield from ((data.preparers[benchmark], tasks) for benchmark, tasks in data.sets.evaluated.items())
 
 
-def _trial(recipe: Recipe, data: TrainingData) -> list[Task]:
-    """The tasks on which the untrained model's reply format is chosen."""
-    env, base = recipe.env, recipe.base
-    if recipe.editor or env.template is not None or env.entry_point or env.agent or len(base.formats) == 1:
-        return []
-    return random.Random(0).sample(data.trainable, min(base.trial_tasks, len(data.trainable)))
-
-
 def _remaining_steps(stage: stages.RlStage, seed: str, data: TrainingData, folder: RunFolder) -> list[Task]:
     """The tasks of the steps after the latest checkpoint. A curriculum or a refill may then draw any other."""
-    items = weighted(data.trainable, [task.weight for task in data.trainable])
+    items = epoch_of(data.trainable)
     checkpoint, num_steps = folder.checkpoint(stage.label), stage.count_steps(len(items))
     first = checkpoint[1]["step"] if checkpoint else 0
     found: dict[str, Task] = {}

@@ -1,6 +1,5 @@
 """The stages that end with a policy and its evaluation: base, SFT, DPO, PPO, GRPO and RLlib's."""
 
-import random
 from abc import abstractmethod
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,14 +15,15 @@ from repairgym.jobs.evaluation.statistics import paired_gain
 from repairgym.jobs.recipes.stages import BASE, DpoStage, RllibStage, RlStage, SftStage
 from repairgym.jobs.store import PROMPTING_FILE, write_json
 from repairgym.jobs.training.batches import DemonstrationSource, EpisodeSource
+from repairgym.jobs.training.data import has_own_prompt
 from repairgym.jobs.training.held_out import Evaluation, evaluate
 from repairgym.jobs.training.model_card import CARD_FILE, model_card
-from repairgym.jobs.training.schedule import weighted
+from repairgym.jobs.training.schedule import epoch_of, weighted
 from repairgym.jobs.training.stages.candidates import Candidates, read_candidates
 from repairgym.jobs.training.stages.demonstrations import read_demonstrations, references
 from repairgym.jobs.training.stages.runner import ScoredRunner, Stage, StageRunner
 from repairgym.jobs.training.stages.trajectories import rehearse
-from repairgym.tasks import Task, reference_of
+from repairgym.tasks import Task
 
 Supervised = TypeVar("Supervised", SftStage, DpoStage)
 
@@ -64,16 +64,16 @@ class BaselineRunner(_Evaluating[None]):
         self.start_editor()
         self.workers.sample_from(self.model_of(BASE))
         config, base, data = self.recipe.env, self.recipe.base, self.data
-        if self.recipe.editor or config.template is not None or config.entry_point or config.agent:
+        if has_own_prompt(self.recipe):
             return self.evaluate(data.env)
         envs = [RepairEnv(config.model_copy(update={"reply_format": each})) for each in base.formats]
-        trial = random.Random(0).sample(data.trainable, min(base.trial_tasks, len(data.trainable)))
+        trial = data.choose_for_formats(self.recipe)
 
         def pass_rate(env: RepairEnv) -> float:
             title = f"base, trying {env.config.reply_format}"
             return fmean(evaluate(title, trial, env, data.chat, self.workers, data.preparer).passes or [0])
 
-        return self.evaluate(max(envs, key=pass_rate) if len(envs) > 1 else envs[0])
+        return self.evaluate(max(envs, key=pass_rate) if trial else envs[0])
 
 
 class _PolicyRunner(_Evaluating[Stage]):
@@ -103,8 +103,7 @@ class RlRunner(_PolicyRunner[RlStage], ScoredRunner[RlStage]):
 
     def train_policy(self) -> dict[str, Any]:
         stage = self.stage.model_copy(update={"rewards": self.rewards})
-        tasks = weighted(self.data.trainable, [task.weight for task in self.data.trainable])
-        return self.train(stage, tasks, EpisodeSource(stage, self.data, self.workers))
+        return self.train(stage, epoch_of(self.data.trainable), EpisodeSource(stage, self.data, self.workers))
 
 
 class _SupervisedRunner(_PolicyRunner[Supervised]):
@@ -131,7 +130,7 @@ class SftRunner(_SupervisedRunner[SftStage]):
     def _examples(self, source: str | None) -> list[Demonstration]:
         data, count, least = self.data, self.stage.demonstrations, self.stage.min_reward
         if source is None and self.recipe.env.agent is not None:
-            tasks = data.ready(data.choose([task for task in data.trainable if reference_of(task)], count), self.name)
+            tasks = data.ready(data.choose_with_references(count), self.name)
             if not (shown := rehearse(self, f"{self.name}, scripting", [(task, None) for task in tasks])[0]):
                 raise InputError(f"{self.name}: no task's `reference` gave a trajectory that passes within the limits")
             return shown
@@ -139,7 +138,7 @@ class SftRunner(_SupervisedRunner[SftStage]):
             tasks = data.trainable
             if any(task.repository for task in tasks) and not self.recipe.editor:
                 # Their references are whole files only once their code has been chosen.
-                chosen = {task.id for task in data.choose([task for task in tasks if reference_of(task)], count)}
+                chosen = {task.id for task in data.choose_with_references(count)}
                 tasks = [task for task in tasks if task.id in chosen]
             if not (shown := references(data.env, data.with_code(tasks, self.name))):
                 wanted = "correct `feedback`" if self.recipe.editor else "a `reference`"
