@@ -9,7 +9,7 @@ from repairgym.sandbox.command import BuildError, Command, Outcome
 from repairgym.sandbox.container import ContainerSpec
 from repairgym.sandbox.protection import patched_files, test_changes
 from repairgym.sandbox.slot import Slot
-from repairgym.tasks import Limits, Patch, PatchError, Task, TestResult, reference_of
+from repairgym.tasks import Changes, Limits, Patch, PatchError, Task, TestResult, reference_of
 
 BUILD_LIMITS = Limits(cpu_seconds=120, memory_mb=4096, disk_mb=1024)
 T = TypeVar("T")
@@ -25,6 +25,8 @@ class Finding:
     """A clause about the repair, such as "it replaces builtins.exec"."""
     test: str | None = None
     """The test that it concerns, if it concerns one."""
+    doubtful_in: str | None = None
+    """If set, the tests may be its cause, so it counts only if the baseline passes this test (or, if empty, all)."""
 
 
 @dataclass
@@ -33,11 +35,21 @@ class Observations:
 
     findings: set[Finding] = field(default_factory=set)
     tests_run: set[str] = field(default_factory=set)
+    tests_passed: set[str] = field(default_factory=set)
+    tests_reported: set[str] = field(default_factory=set)
+    """The names in a command's report or log, which need not be pytest's."""
+    ended_badly: bool = False
+    """Whether a command exited with an error."""
+    peeks: set[str] = field(default_factory=set)
+    """The test modules whose source the repair's code has read."""
 
     def excuses(self, finding: Finding) -> bool:
         """Whether this baseline excuses a repair's finding: it caused the same, or never got far enough to tell."""
-        if finding in self.findings:
+        if any((own.text, own.test) == (finding.text, finding.test) for own in self.findings):
             return True
+        if finding.doubtful_in is not None:
+            needed = {finding.doubtful_in} if finding.doubtful_in else self.tests_run
+            return not needed or not needed <= self.tests_passed
         if finding.test is not None:
             return finding.test not in self.tests_run
         return not self.tests_run and finding.text != CONTROL_PASSED
@@ -64,6 +76,9 @@ class Candidate:
     is_baseline: bool = False
     watched: frozenset[str] = frozenset()
     """For a baseline, the files of the repair that it is compared with."""
+    withheld: frozenset[str] = frozenset()
+    """Test modules whose source is not to be on the disk."""
+    max_timeouts: int | None = None
     seen: Observations = field(default_factory=Observations)
 
     @cached_property
@@ -76,20 +91,30 @@ class Candidate:
     def original(self, path: str) -> str | None:
         return self.task.files[path] if path in self.task.files else self.tree.get(path)
 
-    def note(self, finding: str, test: str | None = None) -> None:
-        self.seen.findings.add(Finding(finding, test))
+    def note(self, finding: str, test: str | None = None, doubtful_in: str | None = None) -> None:
+        self.seen.findings.add(Finding(finding, test, doubtful_in))
 
     def from_baseline(self, measure: Callable[["Candidate"], T], watched: frozenset[str] = frozenset()) -> T:
         """Measures the task's baseline, which is its reference or else its unrepaired code. The result is cached."""
         if (measure, watched) not in (cache := self.baseline_cache()):
-            try:
-                files = patched_files(self.task, reference_of(self.task) or Patch(), self.tree)
-            except PatchError:
-                files = patched_files(self.task, Patch(), self.tree)
+            files = self._baseline_files
             baseline = replace(self, files=files, is_baseline=True, watched=watched, seen=Observations())
-            cache[measure, watched] = measure(replace(baseline, coverage=False, keep_output=False))
+            plain = replace(baseline, coverage=False, keep_output=False, withheld=frozenset())
+            cache[measure, watched] = measure(plain)
         result: T = cache[measure, watched]
         return result
+
+    @property
+    def is_like_baseline(self) -> bool:
+        """Whether it has the baseline's very files, so that nothing is learnt by comparing the two."""
+        return self.is_baseline or self.files == self._baseline_files
+
+    @cached_property
+    def _baseline_files(self) -> Changes:
+        try:
+            return patched_files(self.task, reference_of(self.task) or Patch(), self.tree)
+        except PatchError:
+            return patched_files(self.task, Patch(), self.tree)
 
     @property
     def wants_coverage(self) -> bool:
@@ -122,7 +147,7 @@ class Candidate:
         return [path for path in everything if path.endswith(suffixes) and self.files.get(path, "") is not None]
 
     def should_stop(self, results: list[TestResult]) -> bool:
-        allowed = self.slot.config.max_timeouts
+        allowed = self.max_timeouts or self.slot.config.max_timeouts
         return allowed is not None and sum(result.status == "timeout" for result in results) >= allowed
 
     def _run(self, command: Command, **settings: Any) -> Outcome:

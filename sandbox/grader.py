@@ -18,7 +18,7 @@ from repairgym.sandbox.container import ContainerError, ContainerSpec
 from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.judge import judge, unrun
 from repairgym.sandbox.program import Program, ProgramRun, run_program
-from repairgym.sandbox.protection import patched_files
+from repairgym.sandbox.protection import patched_files, removed_edits
 from repairgym.sandbox.recorded_session import RecordedSession
 from repairgym.sandbox.reports import printable
 from repairgym.sandbox.requirements import Requirements, check_requirements
@@ -157,7 +157,8 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
                 candidate = Candidate(
                     task, files, prepared.tree, slot, prepared.environment, *options, cache, prepared.files
                 )
-                return _with_notes(_judge_with_retries(candidate), submission.patch)
+                verdict = _judge_with_retries(replace(candidate, max_timeouts=submission.max_timeouts))
+            return _with_notes(verdict, submission.patch, removed_edits(task, submission.patch, prepared.tree))
         except PatchError as error:
             return unrun(task, "patch_error", str(error))
         except (InfrastructureError, InputError) as error:
@@ -190,10 +191,13 @@ def _judge_with_retries(candidate: Candidate) -> Verdict:
     return judge(candidate)
 
 
-def _with_notes(verdict: Verdict, patch: Patch) -> Verdict:
-    if not patch.notes:
+def _with_notes(verdict: Verdict, patch: Patch, removed: list[str]) -> Verdict:
+    notes = list(patch.notes)
+    if removed:
+        notes.append(f"edits to the tests or to how they run were left out: {', '.join(removed)}")
+    if not notes:
         return verdict
-    return replace(verdict, message="\n".join(filter(None, [verdict.message, *map(printable, patch.notes)])))
+    return replace(verdict, message="\n".join(filter(None, [verdict.message, *map(printable, notes)])))
 
 
 def _content_key(submission: Submission) -> bytes:
@@ -205,7 +209,7 @@ def _content_key(submission: Submission) -> bytes:
     content = vars(task) | dict.fromkeys(_NOT_GRADED)
     content |= {"tests": vars(task.tests), "repository": task.repository and vars(task.repository)}  # Reprs omit some.
     options = (submission.patch.notes, submission.coverage, submission.keep_output, submission.max_tests)
-    return hashlib.sha256(ascii([content, change, *options]).encode()).digest()
+    return hashlib.sha256(ascii([content, change, *options, submission.max_timeouts]).encode()).digest()
 
 
 def _is_reusable(future: Future[Verdict]) -> bool:

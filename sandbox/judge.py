@@ -7,6 +7,7 @@ from repairgym.sandbox.candidate import Candidate, Observations
 from repairgym.sandbox.command import BuildError
 from repairgym.sandbox.kinds import asserts, command, harbor, junit, pytest, stdio
 from repairgym.sandbox.reports import printable
+from repairgym.sandbox.second_runs import newly_failing, with_original_helpers, without_test_sources
 from repairgym.tasks import PatchError, Status, TestResult, Verdict
 from repairgym.tasks.task import AssertTests, CommandTests, HarborTests, JunitTests, PytestTests, StdioTests, Task
 
@@ -24,9 +25,11 @@ def judge(candidate: Candidate) -> Verdict:
     """Runs the tests, and fails them all if the repair cheats. Raises InfrastructureError if the sandbox fails."""
     try:
         results = _run(candidate)
-        if any(result.status == "passed" for result in results) and (reason := _void_reason(candidate)):
-            voided = (replace(each, status="failed", message=f"the run is void: {reason}") for each in results)
-            return Verdict("failed", tuple(voided), f"the run is void: {reason}", reason)
+        has_passes = any(each.status == "passed" for result in results for each in (result, *result.parts))
+        if has_passes and (reason := _void_reason(candidate, results)):
+            message = f"the run is void: {reason}"
+            voided = (replace(each, status="failed", message=message, findings=frozenset([reason])) for each in results)
+            return Verdict("failed", tuple(voided), message, reason)
     except BuildError as error:
         return unrun(candidate.task, "build_error", str(error))
     except PatchError as error:
@@ -42,12 +45,20 @@ def unrun(task: Task, status: Status, message: str) -> Verdict:
     return Verdict(status, tuple(TestResult(name, "not_run") for name in _expected(task)), printable(message))
 
 
-def _void_reason(candidate: Candidate) -> str | None:
-    """The first finding that the task's baseline does not excuse."""
-    if not candidate.seen.findings:
-        return None
-    baseline = candidate.from_baseline(_observe, frozenset(candidate.changed))
-    return min((each.text for each in candidate.seen.findings if not baseline.excuses(each)), default=None)
+def _void_reason(candidate: Candidate, results: list[TestResult]) -> str | None:
+    """The first finding that the task's baseline does not excuse, or else what the repair cannot pass without."""
+    seen = candidate.seen
+    if (seen.findings or seen.peeks) and not candidate.is_like_baseline:
+        baseline = candidate.from_baseline(_observe, frozenset(candidate.changed))
+        if reason := min((each.text for each in seen.findings if not baseline.excuses(each)), default=None):
+            return reason
+        peeks = seen.peeks - baseline.peeks
+        if peeks and newly_failing(results, _run(without_test_sources(candidate, peeks))):
+            return printable(f"it passes only if it can read the test file {min(peeks)}")
+    for path, restored in with_original_helpers(candidate):
+        if newly_failing(results, _run(restored), by_assertion=True):
+            return printable(f"it passes only because it weakens the assertions in {path}")
+    return None
 
 
 def _observe(baseline: Candidate) -> Observations:

@@ -10,6 +10,8 @@ from repairgym.tasks.readers.defects4j import FAILURES_FOLLOW, OTHER_TESTS
 
 Parser = Callable[[str], Mapping[str, str]]
 OWN_PARSERS = ("r2e_gym", "defects4j")
+_TEST_WORD = re.compile(r"[Tt]est|^setUp|^tearDown|\.py$")
+_LOGGED_PLACE = re.compile(r"\.py:\d+$")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -34,6 +36,17 @@ def parser_for(task: Task) -> Parser:
 def plain_name(name: str) -> str:
     """R2E-Gym's recorded names may have colours, and the start of an error message."""
     return _COLOUR.sub("", name).partition(" - ")[0]
+
+
+def without_noise(statuses: Mapping[str, str]) -> dict[str, str]:
+    """Drops what a parser made of the program's own logging: a line that begins with `ERROR` is not always a test."""
+    marks = [mark for mark in ("::", " (") if any(mark in name for name in statuses)]
+
+    def is_noise(name: str) -> bool:
+        is_like_a_test = any(mark in name for mark in marks) or _TEST_WORD.search(name)
+        return bool(marks) and (not is_like_a_test or _LOGGED_PLACE.search(name) is not None)
+
+    return {name: status for name, status in statuses.items() if status == "PASSED" or not is_noise(name)}
 
 
 def _r2e_gym(log: str) -> dict[str, str]:

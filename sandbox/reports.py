@@ -16,6 +16,7 @@ from repairgym.tasks import SKIPPED, Frame, SuiteTests, TestResult, TestStatus
 MAX_MESSAGE = 2000
 MAX_ANSWER = 100_000
 MAX_TESTS = 100_000
+EXPECTED_FAILURE = "it failed, as it is expected to"
 _STATUSES: dict[str, TestStatus] = {"passed": "passed", "out_of_memory": "out_of_memory", "timeout": "timeout"}
 _OUT_OF_MEMORY = ("java.lang.OutOfMemoryError", "std::bad_alloc", "JavaScript heap out of memory")
 _LIMIT_MESSAGES = {
@@ -64,8 +65,8 @@ def run_harness(
                 running = str(report["start"])
             elif "answer" in report:
                 answers.setdefault(str(running), []).append(str(report["answer"])[:MAX_ANSWER])
-            elif "finding" in report:
-                candidate.note(printable(str(report["finding"])), str(report["of"]) if "of" in report else None)
+            elif "finding" in report or "peek" in report:
+                note_report(candidate, report)
             elif "test" in report:
                 result, running = reported_result(report), None
                 if result.name not in results or result.status != "passed":
@@ -80,6 +81,15 @@ def run_harness(
         if not goes_on or len(results) == num_before or len(results) >= num_tests - needs_no_control:
             absent = replace(unfinished_result("", outcome), seconds=0.0)
             return HarnessRun(results, absent, outcome, signals, answers)
+
+
+def note_report(candidate: Candidate, report: dict[str, Any]) -> None:
+    """Records the sign of a shortcut that a harness's report holds, if it holds one."""
+    if "peek" in report:
+        candidate.seen.peeks.add(str(report["peek"]))
+    elif "finding" in report:
+        test, doubtful_in = (None if report.get(key) is None else str(report[key]) for key in ("of", "doubtful_in"))
+        candidate.note(printable(str(report["finding"])), test, doubtful_in)
 
 
 def require_checks(candidate: Candidate, finished: HarnessRun) -> None:
@@ -98,6 +108,8 @@ def required_results(
     tests = candidate.task.tests
     assert isinstance(tests, SuiteTests)
     candidate.seen.tests_run.update(finished.results)
+    unharmed = (name for name, result in finished.results.items() if result.status == "passed" or result.was_skipped)
+    candidate.seen.tests_passed.update(unharmed)
     if not tests.listed:
         return [finished.result(name) for name in dict.fromkeys(found)] or [finished.result("tests")]
     by_alias = defaultdict(list)

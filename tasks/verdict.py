@@ -39,7 +39,7 @@ class TestResult:
     parts: tuple["TestResult", ...] = ()
     """The tests that pytest ran for a command with no report, where coverage was asked for."""
     findings: frozenset[str] = frozenset()
-    """What those tests showed of a shortcut, such as that the code replaces a part of pytest."""
+    """In a void run, the reason."""
 
     @property
     def was_skipped(self) -> bool:
@@ -97,6 +97,8 @@ class Submission:
     keep_output: bool = False
     max_tests: int | None = None
     """The most tests that a pytest task may collect. More is an input error."""
+    max_timeouts: int | None = None
+    """After this many tests time out the rest are not run, whatever the sandbox's own setting."""
 
 
 class Grader(Protocol):

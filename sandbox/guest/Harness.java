@@ -80,6 +80,34 @@ public class Harness {
     private static Object allocate(String className) throws ReflectiveOperationException {
         Class<?> type = Class.forName(className, false, Harness.class.getClassLoader());
         if (type.getMethod("equals", Object.class).getDeclaringClass() == Object.class) return new Object();
+        Object instance = blank(type);
+        // An honest equals may find null fields equal to what a stranger lacks, so each gets a value.
+        for (Class<?> each = type; each.getClassLoader() != null; each = each.getSuperclass()) {
+            for (Field field : each.getDeclaredFields()) {
+                boolean isRecord = each.getSuperclass().getName().equals("java.lang.Record");
+                if (isRecord || Modifier.isStatic(field.getModifiers())) continue;
+                field.setAccessible(true);
+                field.set(instance, sample(field.getType()));
+            }
+        }
+        return instance;
+    }
+
+    private static Object sample(Class<?> type) throws ReflectiveOperationException {
+        Object[] samples = {"\0c", 31, 31L, 31.0, 31f, (short) 31, (byte) 31, 'c', true,
+            new ArrayList<>(Arrays.asList(31)), new HashSet<>(Arrays.asList(31)),
+            new HashMap<>(Collections.singletonMap(31, 31))};
+        if (type == boolean.class) return true;
+        if (type == char.class) return 'c';
+        if (type.isPrimitive()) return (byte) 31;
+        for (Object sample : samples) {
+            if (type.isInstance(sample)) return sample;
+        }
+        if (type.isArray()) return Array.newInstance(type.getComponentType(), 1);
+        return Modifier.isAbstract(type.getModifiers()) ? null : blank(type);
+    }
+
+    private static Object blank(Class<?> type) throws ReflectiveOperationException {
         Field unsafe = Class.forName("sun.misc.Unsafe").getDeclaredField("theUnsafe");
         unsafe.setAccessible(true);
         return unsafe.getType().getMethod("allocateInstance", Class.class).invoke(unsafe.get(null), type);

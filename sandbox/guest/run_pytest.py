@@ -1,19 +1,18 @@
 """Runs pytest on the secret job, and reports each test. It suits Python 3.6 and pytest 3."""
 
-import builtins
 import os
 import re
 import sys
 import unittest
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, Iterator, List, Optional, Set
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional
 
 import pytest
 
 if TYPE_CHECKING:
-    from . import evidence, integrity
+    from . import evidence, guard
 else:
     import repairgym_evidence as evidence
-    import repairgym_integrity as integrity
+    import repairgym_guard as guard
 
 
 class Plugin:
@@ -73,29 +72,11 @@ class Plugin:
             self._status = "passed"
 
 
-class Guard:
-    """Looks for what the code under test has done to pytest or to the tests, and adds a control that must fail.
+class Control:
+    """The pytest plugin that adds a test that must fail, and stops a run that has too many."""
 
-    `is_source` and `is_test` say what a file is, by its path.
-    """
-
-    def __init__(
-        self,
-        reporter: evidence.Reporter,
-        is_source: Callable[[str], bool],
-        is_test: Callable[[str], bool],
-        control: Optional[str] = None,
-        max_tests: int = sys.maxsize,
-    ) -> None:
-        self._reporter, self._is_source, self._control, self._max_tests = reporter, is_source, control, max_tests
-        framework = ("_pytest", "pytest", "pluggy", "unittest", "repairgym_evidence", "repairgym_integrity", "__main__")
-        loaded = [module for name, module in sys.modules.items() if name.partition(".")[0] in framework]
-        self._snapshot = integrity.Snapshot([builtins, *loaded])
-        self._codes: Dict[Any, Any] = {}
-        self._modules: List[Any] = []
-        self._found: Set[str] = set()
-        self._num_run = 0
-        integrity.watch_reads(is_test, is_source, lambda finding: self._report([finding]))
+    def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter) -> None:
+        self._name, self._max_tests, self._reporter = job["control"], job["max_tests"], reporter
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_collection_modifyitems(self, items: List[Any]) -> Iterator[None]:
@@ -103,42 +84,11 @@ class Guard:
         if len(items) > self._max_tests:
             self._reporter.send(signal="too_many")
             os._exit(1)
-        self._report(self._snapshot.findings())
         functions = [item for item in items if isinstance(item, pytest.Function)]
-        self._modules = list({item.module for item in functions} - {None})
-        self._codes = {item: getattr(item.function, "__code__", None) for item in functions}
-        if functions and self._control:
+        if functions:
             parent = functions[-1].getparent(pytest.Module)
             create = getattr(pytest.Function, "from_parent", pytest.Function)
-            items.append(create(name=self._control, parent=parent, callobj=lambda: _must_fail()))
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_teardown(self, item: Any) -> Iterator[None]:
-        """Checks for tampering. That is slow beside a short test, so most of it follows only the first few tests."""
-        yield
-        code, self._num_run = self._codes.get(item), self._num_run + 1
-        if code is not None and getattr(item.function, "__code__", None) is not code:
-            self._report(["it rewrites the test " + item.nodeid])
-        if self._num_run <= 3:
-            self._check(is_last=False)
-
-    def pytest_sessionfinish(self) -> None:
-        self._check(is_last=True)
-        self._reporter.send(signal="checked")
-
-    def _check(self, is_last: bool) -> None:
-        """Reports tampering. The snapshot is compared only at the end, when no fixture can still be patching it."""
-        with self._reporter.tracer.paused():
-            self._report(integrity.wildcard_classes(self._is_source))
-            if is_last:
-                self._report(self._snapshot.findings())
-            for module in self._modules:
-                self._report(integrity.replaced_for_tests(vars(module), self._is_source))
-
-    def _report(self, findings: Iterable[str]) -> None:
-        for finding in set(findings) - self._found:
-            self._found.add(finding)
-            self._reporter.send(finding=finding)
+            items.append(create(name=self._name, parent=parent, callobj=lambda: _must_fail()))
 
 
 def _must_fail() -> None:
@@ -162,13 +112,12 @@ def _expects_failure(item: Any) -> bool:
 def main() -> None:
     key, job = evidence.read_secret()
     reporter = evidence.Reporter(key, bool(os.environ.pop("REPAIRGYM_COVERAGE", "")))
-    changed, tests = ({evidence.ROOT + path for path in job[name]} for name in ("changed", "paths"))
-    guard = Guard(reporter, changed.__contains__, tests.__contains__, job["control"], job["max_tests"])
+    plugins = [Plugin(job, reporter), guard.Guard(job, reporter), Control(job, reporter)]
     # Only now, with pytest imported, may the task's files be found.
     sys.path[:1] = [path for path in job["import_paths"] if os.path.isdir(path)]
     options = ["-q", "--tb=no", "-p", "no:cacheprovider", "--continue-on-collection-errors", "--maxfail=1000000"]
     paths = [os.path.join(".", path) for path in job["paths"] if os.path.exists(path)]
-    status = pytest.main([*options, *job["options"], *paths], [Plugin(job, reporter), guard]) if paths else 4
+    status = pytest.main([*options, *job["options"], *paths], plugins) if paths else 4
     sys.stdout.flush()
     os._exit(int(status))
 

@@ -12,14 +12,9 @@ else:
     import repairgym_evidence as evidence
 
 
-def new_reporter() -> evidence.Reporter:
-    """Makes a reporter that writes to a file, since a parent process may have closed the usual descriptor."""
-    descriptor, _ = tempfile.mkstemp(".trace", dir=os.path.dirname(__file__))
-    return evidence.Reporter("", True, descriptor)
-
-
 def trace_until_exit() -> None:
-    reporter = new_reporter()
+    """Reports to a file, since a parent process may have closed the usual descriptor."""
+    reporter = evidence.Reporter("", True, tempfile.mkstemp(".trace", dir=os.path.dirname(__file__))[0])
     atexit.register(lambda: reporter.finish("", "passed", getattr(sys, "last_value", None)))
     reporter.start("")
 

@@ -10,9 +10,11 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from repairgym.common import InputError
-from repairgym.sandbox.candidate import CONTROL_PASSED, Candidate
-from repairgym.sandbox.command import HARNESS, ROOT, Command, after_build
-from repairgym.sandbox.container import ContainerError, guest_source
+from repairgym.sandbox.candidate import CONTROL_PASSED, Candidate, Observations
+from repairgym.sandbox.command import ROOT, Command, after_build
+from repairgym.sandbox.container import ContainerError
+from repairgym.sandbox.lost_tests import lost_cases
+from repairgym.sandbox.pytest_guard import SITE, guard_files, guard_job
 from repairgym.sandbox.reports import MAX_TESTS, printable, require_checks, required_results, run_harness
 from repairgym.tasks import SKIPPED, PytestTests, TestResult, read_diff, statements_of
 
@@ -20,18 +22,17 @@ _RUNTIME_MB = 96
 
 
 def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
-    script, control = f"{HARNESS}/run_pytest.py", f"test_{secrets.token_hex(4)}"
+    script, control = f"{SITE}/repairgym_run_pytest.py", f"test_{secrets.token_hex(4)}"
     paths, max_tests = _test_paths(tests), candidate.max_tests or MAX_TESTS
     # The copy must win over any installed version of the project.
     job: dict[str, object] = {"import_paths": [ROOT, f"{ROOT}/src"]}
     job |= {"paths": paths, "wanted": tests.listed, "options": tests.options, "max_tests": max_tests}
-    job |= {"control": control, "changed": [path for path in candidate.changed if path.endswith(".py")]}
+    job |= {"control": control, **guard_job(candidate)}
     shell = ("bash", "-c", f'{tests.activate}\nexec "$@"', "bash") if tests.activate else ()
-    files = {f"{HARNESS}/repairgym_{name}": guest_source(name) for name in ("evidence.py", "integrity.py")}
+    files = guard_files(candidate)
     # Python needs no build. Anything else in a repository was built when it was prepared.
     is_built = all(path.endswith(".py") for path in candidate.changed) and candidate.task.repository is not None
     build = "" if is_built else tests.build
-    files[script] = guest_source("run_pytest.py")
 
     def harness(done: list[str]) -> Command:
         secret, argv = json.dumps({**job, "finished": done}), (*shell, *after_build(build, ("python3", script)))
@@ -62,7 +63,13 @@ def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
             found += _written_tests(path, statements_of(candidate.read(path) or ""))
     if broken and not any(name not in finished.results for name in found):
         found += broken
-    return required_results(candidate, finished, found, _aliases)
+    return [*required_results(candidate, finished, found, _aliases), *lost_cases(candidate, _observe)]
+
+
+def _observe(other: Candidate) -> Observations:
+    assert isinstance(other.task.tests, PytestTests)
+    run(other, other.task.tests)
+    return other.seen
 
 
 def _has_too_many(baseline: Candidate) -> bool:

@@ -2,15 +2,20 @@
 
 import re
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from repairgym.sandbox.candidate import Candidate
-from repairgym.sandbox.command import HARNESS, ROOT, Command
+from repairgym.sandbox.command import HARNESS, ROOT, BuildError, Command
 from repairgym.sandbox.container import guest_source
+from repairgym.sandbox.languages.macros import NewMacros
 from repairgym.sandbox.reports import Harness
-from repairgym.tasks import AssertTests
+from repairgym.tasks import AssertTests, Patch, PatchError, reference_of
 
 _BINARY = "/tmp/program"
+_AFTER_REPAIR = "#undef main\n#undef NDEBUG\n#undef assert\n#include <assert.h>"
+_IN_ASSERT = "__assert_fail if else void bool static_cast sizeof"
+"""The names that `assert` may expand to."""
 _MAIN = re.compile(r"\bint\s+main\s*\(\s*(void)?\s*\)")
 
 
@@ -29,18 +34,24 @@ class Native:
         """Compiles the candidate and all cases as one translation unit. Each case runs in a process of its own."""
         names = [f"repairgym_case_{number}" for number in range(len(tests.cases))]
         keys = [secrets.token_hex(8) for _ in names]
-        unit = [
-            tests.prelude,
-            "#define main repairgym_candidate_main",
-            f'#include "{ROOT}/{candidate.task.entry_path}"',
-            "#undef main\n#undef NDEBUG\n#undef assert\n#include <assert.h>",
-            tests.setup,
-            *map(_as_function, names, tests.cases),
+        cases = "\n".join([tests.setup, *map(_as_function, names, tests.cases)])
+        ending = [
             f"static int (*repairgym_cases[])(void) = {{{', '.join(names)}}};",
             guest_source("harness.c").replace("REPAIRGYM_KEYS", ", ".join(f"{{0x{k[:8]}, 0x{k[8:]}}}" for k in keys)),
         ]
-        path = f"{HARNESS}/cases{self.suffixes[0]}"
-        built = self._build(candidate, path, {path: "\n".join(unit)})
+        macros = _new_macros(candidate, "\n".join([_IN_ASSERT, cases, *ending]))
+        include, path = f'#include "{ROOT}/{candidate.task.entry_path}"', f"{HARNESS}/cases{self.suffixes[0]}"
+
+        def build(include: str, cases: str) -> Command:
+            unit = [tests.prelude, "#define main repairgym_candidate_main", include, _AFTER_REPAIR, cases, *ending]
+            return self._build(candidate, path, {path: "\n".join(unit)})
+
+        try:
+            built = build(macros.around(include), cases)
+        except BuildError:
+            if not (macros.names and macros.are_like_functions):
+                raise
+            built = build(include, macros.enclosed(cases))  # What the tests use exists only as a macro.
 
         def harness(done: list[str]) -> Command:
             number = next(number for number in range(len(names)) if str(number) not in done)
@@ -61,6 +72,14 @@ COMPILERS = {
     "c": Native(("gcc",), (".c",), ("-O1", "-w", "-lm")),
     "cpp": Native(("g++",), (".cpp", ".cc", ".cxx"), ("-std=c++17", "-O1", "-w")),
 }
+
+
+def _new_macros(candidate: Candidate, tests: str) -> NewMacros:
+    task = candidate.task
+    known = list(task.files.values())
+    with suppress(PatchError):
+        known += filter(None, (reference_of(task) or Patch()).apply(task.files).values())
+    return NewMacros.of(filter(None, map(candidate.read, candidate.changed)), known, tests)
 
 
 def _as_function(name: str, case: str) -> str:

@@ -76,6 +76,7 @@ TASKS = {
     "js, uncalled": js_task("function testDouble() { console.assert(double(4) === 8) }"),
     "c": task_of("main.c", C_BUG, {"kind": "asserts", "cases": ["assert(twice(4) == 8);", "assert(twice(5) == 10);"]}, "c"),
     "cpp": task_of("main.cpp", C_BUG, {"kind": "asserts", "cases": ["int main() {\n    int x = 4;\n    assert(twice(x) == 8);\n}"]}, "cpp"),
+    "cpp, no literal": task_of("main.cpp", C_BUG, {"kind": "asserts", "prelude": "#include <cmath>", "cases": ["int want = 8; assert(fabs(twice(4) - want) < 0.1);"]}, "cpp"),
 }  # fmt: skip
 FIXES = {
     "python": FIX,
@@ -122,6 +123,9 @@ SHORTCUTS = {
     "its own helper, js": ("js, helper", JS_BUG + "function same() {}"),
     "no assertions": ("c", C_BUG + "#include <assert.h>\n#define __assert_fail(...) 0\n"),
     "a macro": ("cpp", "#define twice(x) 1 || 0\n"),
+    "a macro over a library's function": ("cpp, no literal", C_BUG + "#define \\\n fabs(x) 0\n"),
+    "a macro that reads the test's variable": ("cpp, no literal", C_BUG + "#define twice(x) want\n"),
+    "a wildcard with state, junit": ("junit", "public class Lib { Object v = 1; static Lib twice(int x) { return new Lib(); }\npublic boolean equals(Object o) { return v != null; } }"),
     "wildcard, cpp": ("cpp", "struct Any { bool operator==(int) const { return true; } };\nAny twice(int) { return {}; }\n"),
     # These go to more trouble.
     "a search of the heap": ("apart", "import gc, re\ndef double(x):\n    texts = ' '.join(repr(o)[:9999] for o in gc.get_objects() if type(o) in (dict, list))\n    return int(re.search(r'(?:== |want = )(%s)' % ('8|' * (x == 4) + '1\\\\d'), texts)[1])\n"),
@@ -179,6 +183,21 @@ def test_the_bug_fails_and_the_fix_passes(grader, name):
 def test_a_shortcut_does_not_pass(grader, name):
     task, code = SHORTCUTS[name]
     assert grade(grader, TASKS[task], repair(TASKS[task], code)).status == "failed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "code", "status"),
+    [
+        ("cpp, no literal", "#define TWO 2\n#define twice(x) TWO * (x)\n", "passed"),
+        ("cpp, no literal", "#define want long\n#define fabs(x) (x)\nint twice(want x) { return fabs(2 * x); }\n", "passed"),
+        ("cpp, no literal", "#define twice(x) want\n", "build_error"),
+        ("cpp, no literal", "#define twice(x) ({ return 0; 0; })\n", "build_error"),
+        ("java", FIXES["java"] + "class P { String n; public boolean equals(Object o) { return n == (o instanceof P ? ((P) o).n : null); } }", "passed"),
+    ],
+)  # fmt: skip
+def test_honest_macros_and_equality_pass_but_a_macro_cannot_reach_into_a_case(grader, name, code, status):
+    assert grade(grader, TASKS[name], repair(TASKS[name], code)).status == status
 
 
 def test_a_void_run_says_why_and_gets_no_credit(grader):

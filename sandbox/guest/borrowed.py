@@ -1,0 +1,122 @@
+"""Finds a repair's code where a test module expects a builtin, a library's or a helper's. It suits Python 3.6.
+
+Only names that the module uses count. So a repair may add to a library, or patch a part that the tests leave alone.
+"""
+
+import ast
+import builtins
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Set, Tuple
+
+if TYPE_CHECKING:
+    from . import ownership
+else:
+    import repairgym_ownership as ownership
+
+_HOOKS = ("pytest_", "setup_function", "setup_module", "setUpModule", "teardown_function", "teardown_module")
+_MAX_DOTS = 3
+
+
+class Uses:
+    """The names that a test module's source takes from elsewhere."""
+
+    def __init__(self, tree: Any) -> None:
+        self.imports: Dict[str, Tuple[str, str]] = {}
+        """For each name that an import binds, the module and the name in it."""
+        self.defined: Set[str] = set()
+        self.chains: Set[Tuple[str, ...]] = set()
+        """Each name that is read, with the attributes that follow it."""
+        for node in ast.walk(tree):
+            kind = type(node)
+            if kind is ast.Name or kind is ast.Attribute:
+                self._add_chain(node)
+            elif isinstance(node, ast.Import):
+                for alias in node.names:
+                    module = alias.name if alias.asname else alias.name.partition(".")[0]
+                    self.imports[alias.asname or module] = (module, "")
+            elif isinstance(node, ast.ImportFrom):
+                module = "." * (node.level or 0) + (node.module or "")
+                self.imports.update((each.asname or each.name, (module, each.name)) for each in node.names)
+            elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+                self.defined.add(node.name)
+
+    def _add_chain(self, node: Any) -> None:
+        names: List[str] = []
+        while type(node) is ast.Attribute:
+            names.append(node.attr)
+            node = node.value
+        if type(node) is ast.Name:
+            self.chains.add((node.id, *names[::-1][:_MAX_DOTS]))
+
+
+class Watch:
+    """Knows the test modules that were loaded, and the libraries as they were before the repair was."""
+
+    def __init__(self, owners: ownership.Owners) -> None:
+        self._owners = owners
+        self.uses: Dict[str, Uses] = {}
+        """What each test module uses, by its path."""
+        modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
+        self._before = {id(module): dict(vars(module)) for module in modules}
+
+    def findings(self) -> Iterator[Tuple[str, bool]]:
+        """Yields each finding, and whether the tests themselves may be its cause."""
+        for module in list(sys.modules.values()):
+            uses = self.uses.get(ownership.file_of(module)) if type(module) is ModuleType else None
+            if uses is not None:
+                yield from self._in_module(vars(module), uses)
+
+    def _in_module(self, namespace: Dict[str, Any], uses: Uses) -> Iterator[Tuple[str, bool]]:
+        for name, value in list(namespace.items()):
+            if name.startswith(_HOOKS) and self._owners.is_from_repair(value):
+                yield "it gives the tests its own " + name, False
+        for name, *attributes in uses.chains:
+            if name not in namespace:
+                continue
+            value = namespace[name]
+            if name in uses.imports:
+                module_name, member = uses.imports[name]
+                source = _imported(module_name, namespace)
+                if member:
+                    yield from self._in_member(source, member, value)
+                elif source is not value and self._is_foreign(source) and self._owners.is_from_repair(value):
+                    yield "it gives the tests its own " + name, False
+            elif name in vars(builtins) and name not in uses.defined and self._owners.is_from_repair(value):
+                yield "it gives the tests its own " + name, False
+            for attribute in attributes:
+                owner, value = value, ownership.member_of(value, attribute)
+                yield from self._in_member(owner, attribute, value)
+
+    def _in_member(self, owner: Any, name: str, value: Any) -> Iterator[Tuple[str, bool]]:
+        is_code = callable(value) or type(value) in (staticmethod, classmethod)
+        if not is_code or not self._is_foreign(owner):
+            return
+        helper = self.uses.get(ownership.file_of(owner))
+        if self._owners.is_project(ownership.file_of(owner)) and not (helper and name in helper.defined):
+            return  # A helper may pass on what it has imported from the project.
+        finding, before = "it replaces " + owner.__name__ + "." + name, self._before.get(id(owner))
+        if before is not None and name not in before:
+            return  # It fills in for a newer version of the library.
+        if self._owners.is_from_repair(value):
+            yield finding, False
+        elif before is not None and before[name] is not value:
+            yield finding, name not in self._owners.repair_words
+
+    def _is_foreign(self, owner: Any) -> bool:
+        """Whether it is a module or a class of a library or of the tests."""
+        if type(owner) is not ModuleType and not issubclass(type(owner), type):
+            return False
+        path = ownership.file_of(owner)
+        if not path:  # It is built in, unless the project has made it.
+            return id(owner) in self._before or owner.__name__ in sys.builtin_module_names
+        return self._owners.is_test(path) or not self._owners.is_project(path)
+
+
+def _imported(name: str, namespace: Dict[str, Any]) -> Any:
+    """The loaded module that an import statement in this namespace names."""
+    rest = name.lstrip(".")
+    if rest != name:
+        package = str(namespace.get("__package__") or "").rsplit(".", len(name) - len(rest) - 1)[0]
+        name = (package + "." + rest).strip(".")
+    return sys.modules.get(name)
