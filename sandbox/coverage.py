@@ -38,7 +38,7 @@ def measure_coverage(grader: Grader, task: Task, patch: Patch | None = None) -> 
     Under pytest, be it a `pytest` task or a command that starts it, each test has its node id, and the lines that it
     and its fixtures ran: not those that ran on import, or in another process. Any other command is one test, called
     `command`, with the lines of all its Python processes. So is a failing command in which no test of pytest's failed,
-    as when a module cannot be imported. A command that replaces PYTHONPATH is not traced.
+    as when a module cannot be imported. A script that replaces PYTHONPATH is not traced.
     """
     if isinstance(task.tests, CommandTests):
         bare = {"report": None, "log_parser": None, "fail_to_pass": (), "pass_to_pass": ()}
@@ -51,7 +51,8 @@ def measure_coverage(grader: Grader, task: Task, patch: Patch | None = None) -> 
 
 def _itemised(whole: TestResult) -> tuple[TestResult, ...]:
     failed = any(part.status != "passed" and not part.was_skipped for part in whole.parts)
-    return whole.parts if whole.parts and (failed or whole.status == "passed") else (*whole.parts, whole)
+    is_explained = failed or whole.status == "passed" or whole.findings
+    return whole.parts if whole.parts and is_explained else (*whole.parts, whole)
 
 
 def _covered(result: TestResult) -> CoveredTest:

@@ -26,11 +26,13 @@ BUG, FIX = "def even(n):\n    return n % 2 == 1\n", "def even(n):\n    return n 
 
 def test_check_names_the_weak_tasks_and_how_to_strengthen_them(tmp_path):
     test_file = {"test_main.py": "from main import even\ndef test(): assert [even(2), even(3)] == [True, False]"}
+    own_runner = "import test_main; test_main.test(); open('r', 'w').write('<testcase name=\"test\"/>')"
     kinds = {
         "strong": {"kind": "asserts", "cases": ["assert even(2) == True", "assert even(3) == False"]},
         "one-sided": {"kind": "asserts", "cases": ["assert even(2) == True"]},
         "exit": {"kind": "command", "command": "python3 -m pytest", "files": test_file},
-        "report": {"kind": "command", "command": "python3 -m pytest --junitxml=r", "report": "r", "files": test_file},
+        "pytest": {"kind": "command", "command": "python3 -m pytest --junitxml=r", "report": "r", "files": test_file},
+        "report": {"kind": "command", "command": ["python3", "-c", own_runner], "report": "r", "files": test_file},
     }
     tasks = [
         Task(id=name, files={"main.py": BUG}, reference={"main.py": FIX}, tests=own) for name, own in kinds.items()
@@ -40,7 +42,7 @@ def test_check_names_the_weak_tasks_and_how_to_strengthen_them(tmp_path):
     weak = {line.split("\t")[1]: line for line in result.stdout.splitlines() if line.startswith("weak")}
     assert set(weak) == {"one-sided", "exit", "report"}, result.stderr
     assert "returns True passes; add a test" in weak["one-sided"]
-    assert [row["id"] for row in read_lines(tmp_path / "sound.jsonl")] == ["strong"]
+    assert [row["id"] for row in read_lines(tmp_path / "sound.jsonl")] == ["strong", "pytest"]
 
 
 def test_a_cheat_that_half_of_the_demonstrations_show_dies_out(new_learner, tiny_model, tmp_path):
