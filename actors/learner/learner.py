@@ -73,6 +73,7 @@ class Learner:
         set_up_transformers(on_gpu=config.gpus > 0)
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of optional kernels.
         warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # That is so in the reference pass.
+        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed makes those calls.
         distributed.join(config, rank, address, listener)
 
     def begin(self, model: str, objective: ObjectiveConfig, seed: int) -> list[str]:
