@@ -115,7 +115,8 @@ class AgentEnv(Env):
             results.append(clipped(output, self.settings.max_output_chars))
             if has_submitted or session.spent:
                 break
-        if any(call.name not in ("view", "search", "submit") for call in calls):
+        only_read = {"view", "search", "submit"}.intersection(self.settings.tools)  # Not a user's of that name.
+        if any(call.name not in only_read for call in calls):
             self._note_changes()
         self._num_turns += 1
         self.draft = Draft(self.task, session.sources, self._work.diff, failure, self._num_turns) if failure else None

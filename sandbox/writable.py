@@ -108,7 +108,9 @@ class WritableContainer(Container):
         found = self._shell(f"sh -e {HARNESS}/script")
         if found.exit_code != 0:
             raise ContainerError(f"the session cannot be opened: {found.stderr}")
-        self._bytes_at_start, self._listing_at_start = self._written_bytes(), self._listing()
+        self._bytes_at_start = self._written_bytes()
+        if self._environment.starts_in_folder:  # A Harbor task has no diff of its files.
+            self._listing_at_start = self._listing()
         return Outcome(stdout=found.stdout.strip())
 
     def _lay_out(self, files: Mapping[str, str | None], blobs: Mapping[str, bytes]) -> None:
