@@ -118,7 +118,9 @@ class ChangeTracker:
         self._compare([*deleted, *(entry for batch in batches for entry in batch)])
         taken: dict[Entry, _Change] = {}
         for batch in batches:
-            if (size := sum(self._known[entry].size for entry in batch)) > room:
+            if not all(entry in self._known for entry in batch):
+                left_out["because it cannot be read"] += [entry.path for entry in batch]
+            elif (size := sum(self._known[entry].size for entry in batch)) > room:
                 left_out[_TOO_LARGE] += [entry.path for entry in batch]
             else:
                 room -= size
@@ -136,6 +138,8 @@ class ChangeTracker:
         new = [entry for entry in entries if entry not in self._known]
         contents = self._read([entry.path for entry in new if entry.now and stat.S_ISREG(entry.now.mode)])
         for entry in new:
+            if entry.now and stat.S_ISREG(entry.now.mode) and entry.path not in contents:
+                continue
             data = contents.get(entry.path, b"").decode(errors="surrogateescape")
             after = None if entry.now is None else _blob(entry.now, data)
             self._known[entry] = _Change(after, diff_file(entry.path, self._before(entry), after))

@@ -25,6 +25,7 @@ from repairgym.sandbox.command import HARNESS, ROOT, Command, Outcome
 from repairgym.sandbox.container import Container, ContainerError, ContainerSpec
 from repairgym.sandbox.docker_engine import LABEL, docker_errors, owner_label, remove_container
 from repairgym.tasks import MAX_CHANGED_BYTES, Limits, PatchError, TestStatus
+from repairgym.tasks.patch import is_text
 
 _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID")
 _FIRST_PROCESS = "exec 3<&0; until cat <&3 >/dev/null; do sleep 1; done"
@@ -226,8 +227,12 @@ class WritableContainer(Container):
 
     def _download(self, path: str, max_bytes: int) -> bytes | None:
         """The bytes of a regular file, or None if there is none or it is larger."""
+        if not is_text(path):  # Docker gives an empty archive for a name that is not UTF-8.
+            self._upload({"script": os.fsencode(f"test -f {shlex.quote(path)} && cat {shlex.quote(path)}")})
+            printed = self._shell(f"sh {HARNESS}/script")
+            return printed.stdout.encode(errors="surrogateescape") if printed.exit_code == 0 else None
         with contextlib.suppress(NotFound):
-            chunks, status = self._api.get_archive(self._id, os.fsencode(path))
+            chunks, status = self._api.get_archive(self._id, path)
             if status["mode"] >> 24 == 0 and status["size"] <= max_bytes:  # The high bits tell its type.
                 return next(iter(writable_files.unpacked(b"".join(chunks)).values()), None)
         return None
