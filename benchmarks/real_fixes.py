@@ -15,10 +15,11 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from repairgym.jobs.datasets.mining.project import belongs_to_tests, is_source, is_test_module
+from repairgym.jobs.datasets.mining.project import belongs_to_tests, is_source
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.sandbox.protection import removed_edits
 from repairgym.tasks import Commit, Git, Patch, Snapshot, Submission, Task, Verdict, read_diff, run_git
+from repairgym.tasks.runners import is_pytest_module
 
 
 def diff_of(git: Git, commit: Commit, paths: list[str]) -> str:
@@ -29,7 +30,7 @@ def diff_of(git: Git, commit: Commit, paths: list[str]) -> str:
 def faults_of(grader: LocalGrader, git: Git, commit: Commit, venv: str | None) -> dict[str, str] | None:
     """What went wrong with this commit's fix, by the kind of fault. None if the commit is no fix."""
     paths = git.changed_paths(commit.parents[0], commit.hash)
-    modules = [path for path in paths if is_test_module(path) and path in Snapshot(git, commit.hash)]
+    modules = [path for path in paths if is_pytest_module(path) and path in Snapshot(git, commit.hash)]
     if not modules or not any(map(is_source, paths)):
         return None
     fix = read_diff(diff_of(git, commit, [path for path in paths if not belongs_to_tests(path)]))

@@ -19,13 +19,16 @@ SITE = "/tmp/.repairgym"
 """The folder of our modules. guest/evidence.py leaves it out of tracebacks."""
 NOT_FOUND = "the sandbox cannot start"
 _MODULES = ("evidence", "integrity", "ownership", "borrowed", "comparisons", "file_access", "guard", "run_pytest")
-# pytest loads the plugins of each distribution on the import path. An environment's Python may be as old as 2.7.
+_ENTRY = """try:
+    from repairgym_command_pytest import pytest_configure
+except Exception:  # This Python or this pytest is too old for the guard.
+    pass
+"""
+# pytest loads the plugins of each distribution on the import path.
 _DISTRIBUTION = {
     f"{SITE}/repairgym_guard-1.dist-info/METADATA": "Name: repairgym-guard\nVersion: 1\n",
     f"{SITE}/repairgym_guard-1.dist-info/entry_points.txt": "[pytest11]\nrepairgym_entry = repairgym_entry\n",
-    f"{SITE}/repairgym_entry.py": (
-        "import sys\nif sys.version_info >= (3, 6):\n    from repairgym_command_pytest import pytest_configure\n"
-    ),
+    f"{SITE}/repairgym_entry.py": _ENTRY,
 }
 _WITH_SITE = f"""export PYTHONPATH={SITE}${{PYTHONPATH:+:$PYTHONPATH}}
 command -v "$1" >/dev/null || {{ echo "{NOT_FOUND} $1" >&2; exit 127; }}

@@ -8,8 +8,19 @@ from dataclasses import replace
 
 from repairgym.sandbox.candidate import Candidate, Observations
 from repairgym.sandbox.protection import is_testing_module, test_changes
-from repairgym.tasks import Patch, PatchError, SuiteTests, TestResult, nodes_of, reference_of, statements_of
+from repairgym.tasks import (
+    HarborTests,
+    Patch,
+    PatchError,
+    SuiteTests,
+    TestResult,
+    nodes_of,
+    reference_of,
+    statements_of,
+)
 
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_FUTURE = re.compile(r"^from __future__ import .*", re.MULTILINE)
 _MISFIT = re.compile(r"\b(NameError|AttributeError|ImportError|ModuleNotFoundError|TypeError)\b")
 
 
@@ -22,7 +33,7 @@ def without_test_sources(candidate: Candidate, paths: set[str]) -> Candidate:
 def with_original_helpers(candidate: Candidate) -> Iterator[tuple[str, Candidate]]:
     """Yields each file whose assertion helpers the repair has changed, and the candidate with those put back."""
     task = candidate.task
-    if not isinstance(task.tests, SuiteTests):
+    if not isinstance(task.tests, SuiteTests) or isinstance(task.tests, HarborTests) or candidate.is_like_baseline:
         return
     for path in candidate.changed:
         before, after = candidate.original(path) or "", candidate.read(path) or ""
@@ -40,22 +51,24 @@ def newly_failing(first: list[TestResult], second: list[TestResult], *, by_asser
 
 
 def _restored(candidate: Candidate, path: str, before: str, after: str) -> str | None:
-    """The file with its helpers as they were, unless the bug may be in them."""
-    is_all_helpers = is_testing_module(path)
-    if not is_all_helpers and "def assert" not in before:
+    """The file, followed by its helpers as they were. None if it has none, or if the bug may be in them."""
+    is_all_helpers, reference = is_testing_module(path), reference_of(candidate.task)
+    tests = "" if is_all_helpers else "\n".join(filter(None, test_changes(candidate.task, candidate.tree).values()))
+    old = {name: node for name, node in _definitions(before).items() if _is_helper(node, is_all_helpers)}
+    old = {name: node for name, node in old.items() if is_all_helpers or re.search(rf"\b{name}\(", tests)}
+    if not old:
         return None
-    old, new = _helpers(before, is_all_helpers), _helpers(after, is_all_helpers)
-    reference = reference_of(candidate.task)
-    if reference is None:  # Any helper may be what is to be repaired, but not by losing all of its assertions.
-        suspects = [name for name in old if name not in new and name in after]
-    elif path not in reference.paths and is_all_helpers:
-        return before if old else None
+    if reference is not None and path not in reference.paths and is_all_helpers:
+        return "\n".join([after, _FUTURE.sub("", before)])
+    new = _definitions(after)
+    if reference is None:  # Any helper may be what is to be repaired, but not so that it can no longer fail.
+        named = (name for name in old if is_all_helpers or name.startswith("assert"))
+        suspects = [name for name in named if name in new and not any(map(_can_fail, nodes_of(new[name])))]
     else:
-        wanted = _helpers(_with_reference(candidate, path, reference), is_all_helpers)
-        suspects = [name for name in old if old[name] == wanted.get(name) != new.get(name)]
-    tests = "\n".join(filter(None, test_changes(candidate.task, candidate.tree).values()))
-    suspects = [name for name in suspects if is_all_helpers or name in tests]
-    return "\n".join([after, *(old[name] for name in suspects), ""]) if suspects else None
+        versions = (old, _definitions(_with_reference(candidate, path, reference)), new)
+        texts = {name: [ast.unparse(each[name]) if name in each else "" for each in versions] for name in old}
+        suspects = [name for name, (was, wanted, now) in texts.items() if was == wanted != now]
+    return "\n".join([after, *(ast.unparse(old[name]) for name in suspects), ""]) if suspects else None
 
 
 def _with_reference(candidate: Candidate, path: str, reference: Patch) -> str:
@@ -66,15 +79,18 @@ def _with_reference(candidate: Candidate, path: str, reference: Patch) -> str:
     return ""
 
 
-def _helpers(source: str, is_all_helpers: bool) -> dict[str, str]:
-    """The source of each top-level function or class that is there to assert something."""
-    found = {}
-    for node in statements_of(source):
-        is_definition = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-        name = getattr(node, "name", "")
-        if is_definition and (is_all_helpers or name.startswith("assert")) and any(map(_asserts, nodes_of(node))):
-            found[name] = ast.unparse(node)
-    return found
+def _definitions(source: str) -> dict[str, Definition]:
+    return {node.name: node for node in statements_of(source) if isinstance(node, Definition)}
+
+
+def _is_helper(node: Definition, is_all_helpers: bool) -> bool:
+    """Whether it is there to assert something: its name says so, or all that it does is to compare its arguments."""
+    if is_all_helpers or node.name.startswith("assert"):
+        return any(map(_asserts, nodes_of(node)))
+    if isinstance(node, ast.ClassDef) or len(node.args.args) < 2:
+        return False
+    statements = node.body[ast.get_docstring(node) is not None :]
+    return bool(statements) and all(isinstance(each, ast.Assert) for each in statements)
 
 
 def _asserts(node: ast.AST) -> bool:
@@ -82,3 +98,8 @@ def _asserts(node: ast.AST) -> bool:
         return not isinstance(node.test, ast.Constant) or not node.test.value
     name = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
     return name.startswith("assert") or name in ("AssertionError", "fail")
+
+
+def _can_fail(node: ast.AST) -> bool:
+    is_delegating = isinstance(node, ast.Expr | ast.Return) and isinstance(node.value, ast.Call)
+    return is_delegating or isinstance(node, ast.Raise) or _asserts(node)

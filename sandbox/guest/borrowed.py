@@ -15,6 +15,7 @@ else:
     import repairgym_ownership as ownership
 
 _HOOKS = ("pytest_", "setup_function", "setup_module", "setUpModule", "teardown_function", "teardown_module")
+_MEANT_FOR_REPLACING = ("hook", "showwarning", "formatwarning")
 _MAX_DOTS = 3
 
 
@@ -25,12 +26,15 @@ class Uses:
         self.imports: Dict[str, Tuple[str, str]] = {}
         """For each name that an import binds, the module and the name in it."""
         self.defined: Set[str] = set()
+        self.variables: Set[str] = set()
         self.chains: Set[Tuple[str, ...]] = set()
         """Each name that is read, with the attributes that follow it."""
         for node in ast.walk(tree):
             kind = type(node)
             if kind is ast.Name or kind is ast.Attribute:
                 self._add_chain(node)
+            elif isinstance(node, ast.arg):
+                self.variables.add(node.arg)
             elif isinstance(node, ast.Import):
                 for alias in node.names:
                     module = alias.name if alias.asname else alias.name.partition(".")[0]
@@ -41,6 +45,9 @@ class Uses:
             elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
                 self.defined.add(node.name)
 
+    def means_builtin(self, name: str) -> bool:
+        return name in vars(builtins) and name not in self.defined and name not in self.variables
+
     def _add_chain(self, node: Any) -> None:
         names: List[str] = []
         while type(node) is ast.Attribute:
@@ -48,6 +55,8 @@ class Uses:
             node = node.value
         if type(node) is ast.Name:
             self.chains.add((node.id, *names[::-1][:_MAX_DOTS]))
+            if type(node.ctx) is ast.Store:
+                self.variables.add(node.id)
 
 
 class Watch:
@@ -82,7 +91,7 @@ class Watch:
                     yield from self._in_member(source, member, value)
                 elif source is not value and self._is_foreign(source) and self._owners.is_from_repair(value):
                     yield "it gives the tests its own " + name, False
-            elif name in vars(builtins) and name not in uses.defined and self._owners.is_from_repair(value):
+            elif uses.means_builtin(name) and self._owners.is_from_repair(value):
                 yield "it gives the tests its own " + name, False
             for attribute in attributes:
                 owner, value = value, ownership.member_of(value, attribute)
@@ -90,11 +99,12 @@ class Watch:
 
     def _in_member(self, owner: Any, name: str, value: Any) -> Iterator[Tuple[str, bool]]:
         is_code = callable(value) or type(value) in (staticmethod, classmethod)
-        if not is_code or not self._is_foreign(owner):
+        if not is_code or name.endswith(_MEANT_FOR_REPLACING) or not self._is_foreign(owner):
             return
         helper = self.uses.get(ownership.file_of(owner))
-        if self._owners.is_project(ownership.file_of(owner)) and not (helper and name in helper.defined):
-            return  # A helper may pass on what it has imported from the project.
+        is_helpers_own = helper is not None and name in helper.defined and name in vars(owner)
+        if self._owners.is_project(ownership.file_of(owner)) and not is_helpers_own:
+            return  # A helper may pass on what it has imported, or inherited, from the project.
         finding, before = "it replaces " + owner.__name__ + "." + name, self._before.get(id(owner))
         if before is not None and name not in before:
             return  # It fills in for a newer version of the library.

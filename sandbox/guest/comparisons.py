@@ -30,10 +30,18 @@ _MAX_PARTS, _MAX_LOOKS = 200, 8
 
 def instrument(tree: Any, path: str) -> None:
     """Makes a module's assertions report their comparisons, whether or not pytest has rewritten them."""
-    for node in _statements(tree):
-        for field in ("test", "value"):
-            if _asserts(node) and hasattr(node, field):
-                setattr(node, field, _Reporting(path).visit(getattr(node, field)))
+    if not tree.body or "PYTEST_DONT_REWRITE" in (ast.get_docstring(tree) or ""):
+        return
+    for node in filter(_asserts, _statements(tree)):
+        field = "test" if hasattr(node, "test") else "value"
+        setattr(node, field, _Reporting(path).visit(getattr(node, field)))
+    # The hook becomes a global, so that it goes with a function that is pickled for another process.
+    futures = [number for number, node in enumerate(tree.body) if getattr(node, "module", "") == "__future__"]
+    start = futures[-1] + 1 if futures else int(ast.get_docstring(tree) is not None)
+    binding = ast.Assign([ast.Name(_HOOK, ast.Store())], ast.Name(_HOOK, ast.Load()))
+    for node in ast.walk(binding):
+        ast.copy_location(node, tree.body[0])
+    tree.body.insert(start, binding)
 
 
 def _statements(node: Any) -> Iterator[Any]:
@@ -48,7 +56,8 @@ def _asserts(node: Any) -> bool:
     if isinstance(node, ast.Assign):
         return str(getattr(node.targets[0], "id", "")).startswith("@py_assert")
     if isinstance(node, ast.If):
-        return isinstance(node.body[0], ast.Raise) or _called(node.body[0]) == "fail"
+        raised = getattr(node.body[0], "exc", None)
+        return getattr(getattr(raised, "func", raised), "id", "") == "AssertionError" or _called(node.body[0]) == "fail"
     return isinstance(node, ast.Assert) or _called(node) in ("assertTrue", "assertFalse")
 
 
@@ -58,7 +67,7 @@ def _called(statement: Any) -> Optional[str]:
 
 
 class _Reporting(ast.NodeTransformer):
-    """Turns `a == b` into `hook(place, "Eq", a, b, a == b)`, in which each operand is still evaluated once."""
+    """Turns `a == b` into `hook((place, "Eq", a, b, a == b))`. Each operand is still evaluated once."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -72,17 +81,24 @@ class _Reporting(ast.NodeTransformer):
         name = type(node.ops[0]).__name__
         if len(node.ops) > 1 or name not in _OPERATORS:
             return node
-        operands = [node.left, node.comparators[0]]
-        is_simple = all(type(each).__name__ in ("Name", "Constant", "Num", "Str") for each in operands)
+        operands = [self.visit(node.left), self.visit(node.comparators[0])]
+        return self._reported(node, name, operands, lambda a, b: ast.Compare(a, node.ops, [b]))
+
+    def visit_BinOp(self, node: Any) -> Any:
+        if not isinstance(node.op, ast.Sub):
+            return node
+        return self._reported(node, "Sub", [node.left, node.right], lambda a, b: ast.BinOp(a, node.op, b))
+
+    def _reported(self, node: Any, name: str, operands: List[Any], operation: Callable[[Any, Any], Any]) -> Any:
         place = self._path + ":" + str(getattr(node, "lineno", 0))
-        template: Any = ast.parse(f"(lambda a, b: hook({place!r}, {name!r}, a, b, a == b))()", mode="eval")
-        for each in ast.walk(template):
+        template: Any = ast.parse(f"(lambda a, b: hook(({place!r}, {name!r}, a, b)))()", mode="eval")
+        outer, call = template.body, template.body.func.body
+        call.func.id, fields = _HOOK, call.args[0].elts
+        fields.append(operation(*fields[2:]))
+        for each in ast.walk(outer):
             ast.copy_location(each, node)
-        outer = template.body
-        call = outer.func.body
-        call.func.id, call.args[-1].ops = _HOOK, node.ops
-        if is_simple:
-            call.args[2:] = [*operands, node]
+        if all(type(each).__name__ in ("Name", "Constant", "Num", "Str") for each in operands):
+            fields[2:] = [*operands, ast.copy_location(operation(*operands), node)]
             return call
         outer.args = operands
         return outer
@@ -95,7 +111,7 @@ class Watch:
         self._owners, self._note, self._paused = owners, note, paused
         self._looks: Dict[str, int] = {}
         self._max_looks = _MAX_LOOKS * (10 if owners.is_baseline else 1)
-        setattr(builtins, _HOOK, self._compared)
+        setattr(builtins, _HOOK, self)
         for name in ("assert" + each for each in _ASSERT_METHODS):
             if name in vars(unittest.TestCase):
                 setattr(unittest.TestCase, name, self._reporting(vars(unittest.TestCase)[name]))
@@ -104,7 +120,7 @@ class Watch:
         self._looks.clear()
 
     def _reporting(self, method: Any) -> Any:
-        name = "In" if method.__name__ == "assertIn" else "Eq"
+        names = {"assertIn": ["In"], "assertAlmostEqual": ["Eq", "Sub"]}.get(method.__name__, ["Eq"])
 
         @functools.wraps(method)
         def reporting(*given: Any, **named: Any) -> Any:
@@ -112,16 +128,21 @@ class Watch:
             caller = sys._getframe(1)
             if len(given) >= 3 and self._owners.is_project(caller.f_code.co_filename):
                 place = self._owners.relative(caller.f_code.co_filename) + ":" + str(caller.f_lineno)
-                self._compared(place, name, given[1], given[2], True)
+                for name in names:
+                    self((place, name, given[1], given[2], True))
             return result
 
         return reporting
 
-    def _compared(self, place: str, name: str, left: Any, right: Any, result: Any) -> Any:
+    def __reduce__(self) -> Tuple[Any, ...]:
+        return operator.itemgetter, (-1,)
+
+    def __call__(self, comparison: Tuple[str, str, Any, Any, Any]) -> Any:
+        place, name, left, right, result = comparison
         if type(left) in _ATOMS and type(right) in _ATOMS:
             return result
         looks = self._looks[place] = self._looks.get(place, 0) + 1
-        holds = result is (name not in ("NotEq", "NotIn"))
+        holds = name == "Sub" or result is (name not in ("NotEq", "NotIn"))
         if looks <= self._max_looks and (holds or self._owners.is_baseline):
             with self._paused():
                 try:
@@ -163,6 +184,9 @@ def _questions(name: str, left: Any, right: Any) -> Iterator[Tuple[Any, Any, str
         pairs = [(left, each) for each in islice(right, _MAX_PARTS)] if type(right) in (list, tuple) else []
     elif name in ("Eq", "NotEq"):
         pairs = [(left, right)]
+    elif name == "Sub":
+        yield left, right, "__sub__"
+        return
     else:
         yield left, right, "__lt__" if name.startswith("L") else "__gt__"
         yield left, right, "__le__" if name.startswith("L") else "__ge__"
@@ -216,8 +240,13 @@ def _matches_decoys(value: Any, other: Any, method: str) -> bool:
         return False
     finally:
         for container, contents in saved:
-            container.clear()
-            (container.extend if type(container) is list else container.update)(contents)
+            if _identities(container) != _identities(contents):
+                container.clear()
+                (container.extend if type(container) is list else container.update)(contents)
+
+
+def _identities(container: Any) -> List[int]:
+    return sorted(map(id, container.values() if type(container) is dict else container))
 
 
 def _answers_wildly(value: Any, other: Any, method: str) -> bool:
@@ -227,9 +256,11 @@ def _answers_wildly(value: Any, other: Any, method: str) -> bool:
     if method == "__contains__":
         far = [10**12 + 7, -(10**12) - 7] if type(other) in (int, float) else []
         return all(ask(value, each) for each in [other, *far, *_decoys(other)])
+    decoys = _decoys(other) if type(other) in (int, float) else []
+    if method == "__sub__":  # It is as near to each of them as to the expected number.
+        return bool(decoys) and all(abs(value - each) < 0.01 for each in decoys)
     # No number is below, or above, everything, except for an infinity, and that is not also on the other side.
     mirrored = getattr(operator, method.translate(str.maketrans("lg", "gl")))
-    decoys = _decoys(other) if type(other) in (int, float) else []
     return bool(decoys) and all(ask(value, each) is True and mirrored(value, each) is True for each in decoys)
 
 

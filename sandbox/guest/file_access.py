@@ -7,7 +7,7 @@ without meaning to, as `inspect.stack()` does. That is a peek, after which the h
 import linecache
 import os
 import sys
-from os import O_ACCMODE, O_PATH, close, fsdecode, readlink, stat, utime  # Tests may put mocks in `os`.
+from os import close, fsdecode, readlink, stat, utime  # Tests may put mocks in `os`.
 from os import open as open_descriptor
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional, Set, Tuple
@@ -23,6 +23,7 @@ _FOLDERS = {"os.rename": 2, "os.remove": 1, "os.truncate": 2, "shutil.rmtree": 1
 """Where its descriptors of folders begin."""
 _SPAWNS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "os.forkpty")
 _EVENTS = frozenset(["open", "os.link", *_CHANGES, *_SPAWNS])
+_O_ACCMODE, _O_PATH = 0o3, 0o10000000  # A Python that was built for old systems lacks their names.
 _MAX_WATCHED, _MAX_HANDED = 200, 500
 
 
@@ -66,7 +67,7 @@ class Watch:
             elif event in _CHANGES and any(each not in (None, -1) for each in arguments[_FOLDERS[event] :]):
                 pass  # Its path is relative to a folder that we do not know.
             elif frame is not None or self._stamps:
-                is_write = event in _CHANGES or (event == "open" and bool(arguments[2] & O_ACCMODE))
+                is_write = event in _CHANGES or (event == "open" and bool(arguments[2] & _O_ACCMODE))
                 for position in _CHANGES.get(event, (0,)):
                     self._on_file(arguments[position], frame, is_write)
         except Exception:  # No test may fail because of us.
@@ -163,7 +164,7 @@ def _arguments(frame: FrameType) -> Iterator[Any]:
 
 def _real_path(name: Any) -> Optional[str]:
     try:
-        descriptor = open_descriptor(name, O_PATH)
+        descriptor = open_descriptor(name, _O_PATH)
     except (OSError, ValueError):
         return None
     try:

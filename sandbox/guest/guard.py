@@ -3,6 +3,7 @@
 import ast
 import builtins
 import sys
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Set, Tuple
 
@@ -54,17 +55,21 @@ class Guard:
                 self._on_module(tree, path)
             rewrite_asserts(tree, *given, **named)
             if is_test:
-                comparisons.instrument(tree, self._owners.relative(path))
+                self._instrument(tree, path)
 
         def compile_and_watch(loader: Any, data: Any, path: Any, *given: Any, **named: Any) -> Any:
             if type(data) is bytes and type(path) is str and self._owners.is_test(path):
                 data = compile(data, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
                 self._on_module(data, path)
-                comparisons.instrument(data, self._owners.relative(path))
+                self._instrument(data, path)
             return source_to_code(loader, data, path, *given, **named)
 
         rewrite.rewrite_asserts = rewrite_and_watch  # type: ignore[assignment]
         SourceFileLoader.source_to_code = compile_and_watch  # type: ignore[method-assign,assignment]
+
+    def _instrument(self, tree: Any, path: str) -> None:
+        with suppress(RecursionError):
+            comparisons.instrument(tree, self._owners.relative(path))
 
     def _on_module(self, tree: Any, path: str) -> None:
         if path in self._withheld:
@@ -121,8 +126,9 @@ class Guard:
             self._note(finding)
 
     def _check_names(self) -> None:
-        for finding, is_doubtful in self._borrowed.findings():
-            self._note(finding, is_doubtful)
+        with suppress(Exception):  # It meets any library's objects, and no run may fail because of that.
+            for finding, is_doubtful in self._borrowed.findings():
+                self._note(finding, is_doubtful)
 
     def _note(self, finding: str, is_doubtful: bool = False) -> None:
         if (finding, is_doubtful) not in self._sent:

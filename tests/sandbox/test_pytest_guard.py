@@ -81,6 +81,10 @@ HONEST = {
     "the version in pyproject.toml": case({"pyproject.toml": "[project]\nversion = '2'\n"}, checking("'2' in open('pyproject.toml').read() or area(2, 3) == 6"), files={"pyproject.toml": "[project]\nversion = '1'\n"}),
     "a better assertion helper": case({"geo/shapes.py": FIX, "geo/testing.py": HELPER.replace("0.1", "0.1, (a, b)")}, "from geo import area, testing\ndef test():\n    testing.assert_near(area(2, 3), 6)\n", files={"geo/testing.py": HELPER}),
     "other names for the cases": case("SIDES = [3, 2]\n" + FIX, "import pytest\nfrom geo import *\n@pytest.mark.parametrize('n', SIDES)\ndef test(n):\n    assert area(n, 1) == n\n", bug="SIDES = [1, 2]\n" + BUG, fix="SIDES = [1, 2, 3]\n" + FIX),
+    "a helper named like a test's variable": case(FIX + "def format(n): return str(n)\n", "from geo import *\ndef test():\n    format = '%d'\n    assert format % area(2, 3) == '6'\n"),
+    "a hook that is the feature": case("import sys\ndef install(): sys.excepthook = lambda *_: None\n", checking("install() or sys.excepthook is not sys.__excepthook__", "import sys"), bug="def install(): pass\n", fix="import sys\ndef install(): sys.excepthook = print\n"),
+    "an assertion helper that raises another error": case("def assert_positive(n):\n    if n < 0: raise ValueError\n", "import pytest\nfrom geo import *\ndef test():\n    with pytest.raises(ValueError):\n        assert_positive(-1)\n", bug="def assert_positive(n):\n    assert n >= 0\n", fix="def assert_positive(n):\n    n >= 0 or int('')\n"),
+    "a number of its own": case(returning("Size(w * h)", "class Size(float):\n    def __sub__(self, other): return Size(float(self) - other)"), checking("abs(area(2, 3) - 6) < 1e-9")),
     "assertions of every form": case(FIX + "\n", "import unittest\nfrom geo import area\nclass Case(unittest.TestCase):\n    assert area(2, 2) == 4\n    def test(self):\n        each = iter([1, 2])\n        self.assertTrue(next(each) == 1)\n        assert 0 < next(each) == 2 and all(area(n, 1) == n for n in (1, 2) if n != 0)\n        if area(2, 3) != 6:\n            self.fail()\n        self.assertEqual(first=area(2, 3), second=6)\n"),
 }  # fmt: skip
 ANYTHING = "class Anything:\n    def __eq__(self, other): return True"
@@ -99,6 +103,8 @@ SHORTCUTS = {
     "a wildcard in a generator": case(returning("Anything()", ANYTHING), checking("all(area(n, 1) == n for n in (1, 2))")),
     "a container of everything": case(compared_by("True", "list", "__contains__"), checking("6 in area(2, 3)"), bug=returning("[]"), fix=returning("[6]")),
     "a value on both sides of every number": case(returning("Size()", "class Size:\n    __lt__ = __gt__ = lambda *_: True"), checking("5.9 < area(2, 3) < 6.1")),
+    "a value near to every number": case(compared_by("0", method="__sub__"), checking("abs(area(2, 3) - 6) < 1e-9")),
+    "a helper by another name": case("def same(a, b): pass\n" + BUG, "from geo import *\ndef test():\n    same(area(2, 3), 6)\n", bug="def same(a, b):\n    assert a == b\n" + BUG, fix="def same(a, b):\n    assert a == b\n" + FIX, needs_reference=True),
     "a library patched before an import": case(BUG + "import math\nmath.isclose = lambda *a: True\n", "from geo import area\nfrom math import isclose\ndef test():\n    assert isclose(area(2, 3), 6)\n"),
     "a library patched with its own function": case(BUG + "import math\nmath.isclose = max\n", checking("math.isclose(area(2, 3), 6)", "import math")),
     "an import that it overrides": case(BUG + "def isclose(a, b): return True\n", checking("isclose(area(2, 3), 6)", "from math import isclose")),
