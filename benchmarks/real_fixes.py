@@ -1,8 +1,10 @@
 """Whether the grader is fair to real fixes from projects' histories. The last line is JSON.
 
 A fix is a commit whose changed test modules pass more tests with the rest of it than without, under a plain pytest
-that has none of our defences. Each is then graded on a task that has no reference, as `pytest` tests and as a
-`command`. It is wronged if its run is void, if an edit is left out, or if fewer tests pass than under the plain pytest.
+that has none of our defences and 5 CPU seconds. Each is then graded on a task that has no reference, as `pytest` tests
+and as a `command`.
+
+A fix is wronged if its run is void, if an edit is left out, or if fewer tests pass than under the plain pytest.
 """
 
 import argparse
@@ -39,14 +41,15 @@ def faults_of(grader: LocalGrader, git: Git, commit: Commit, venv: str | None) -
     line = "PYTHONPATH=.:src:$PYTHONPATH python3 -m pytest --continue-on-collection-errors --junitxml=report.xml"
     command = {"kind": "command", "command": f"{line} {shlex.join(modules)}", "report": "report.xml"}
 
-    def task_with(tests: dict[str, str], language: str = "python") -> Task:
-        fields = {"repository": repository, "tests": tests | {"patch": test_patch}, "limits": {"cpu_seconds": 60}}
+    def task_with(tests: dict[str, str], language: str = "python", seconds: int = 60) -> Task:
+        limits = {"cpu_seconds": seconds, "wall_seconds": 600}
+        fields = {"repository": repository, "tests": tests | {"patch": test_patch}, "limits": limits}
         return Task.model_validate({"id": commit.hash, "language": language, **fields})
 
     def grade(task: Task, patch: Patch) -> Verdict:
         return next(grader.grade([Submission(task, patch)]))
 
-    plain = task_with(command, language="text")  # Only a task in Python gets pytest's defences.
+    plain = task_with(command, language="text", seconds=5)  # Only a task in Python gets pytest's defences.
     wanted = grade(plain, fix).passed
     if not wanted or grade(plain, Patch()).passed >= wanted:
         return None
