@@ -1,7 +1,7 @@
 """Finds the answers to evaluated tasks in training tasks, and in the code that their prompts would show."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -12,7 +12,7 @@ from repairgym.tasks.origins import fix_date, fix_hunks, module_path, project_of
 from repairgym.tasks.patch import Hunk, bare_lines
 from repairgym.tasks.task import Task
 
-_MIN_FUNCTION_TOKENS, _MIN_PIECE_CHARS = 20, 16
+_MIN_FUNCTION_TOKENS, _MIN_PIECE_CHARS, _MIN_MOVED_CHARS = 20, 16, 25
 """Less code than this turns up by chance."""
 _MAX_GAP_LINES = 4
 _COMMENT = re.compile(r"#|//|/\*|\*( |/|$)")
@@ -111,23 +111,27 @@ class Answers:
     def _changes_in(self, task: Task, path: str, lines: Mapping[int, str]) -> dict[_Change, set[int]]:
         """The changes of which these lines show at least half, each with the numbers of the lines that do.
 
-        Where a change may have been made and then revised, one piece is enough, and lines between pieces count.
+        A change that may have been made already may also have been revised or moved. One piece of it is then
+        enough, unless it is short and in another file, and the lines between pieces count.
         """
         numbered = [(number, code) for number in sorted(lines) if (code := _code(lines[number]))]
         codes, project, path = [code for _, code in numbered], project_of(task), module_path(path)
         places: dict[_Change, set[int]] = defaultdict(set)
-        seen = set()
+        seen: dict[_Change, set[Piece]] = defaultdict(set)
         for start, code in enumerate(codes):
             for piece, change in self._by_first_line.get(code, ()):
                 end = start + len(piece)
                 if (change.project == project or change.path == path) and tuple(codes[start:end]) == piece:
                     places[change].update(number for number, _ in numbered[start:end])
-                    seen.add((change, piece))
-        counts = Counter(change for change, _ in seen)
-        made = self.readable_from(task) if places else set()
-        revised = {change for change in places if change.path == path and change.task_id in made}
-        shown = {change: own for change, own in places.items() if 2 * counts[change] >= len(change.pieces)}
-        return shown | {change: _without_gaps(places[change]) for change in revised}
+                    seen[change].add(piece)
+        made, found = self.readable_from(task) if places else set(), {}
+        for change, pieces in seen.items():
+            is_telling = change.path == path or sum(len(code) for piece in pieces for code in piece) >= _MIN_MOVED_CHARS
+            if is_telling and change.task_id in made:
+                found[change] = _without_gaps(places[change])
+            elif 2 * len(pieces) >= len(change.pieces):
+                found[change] = places[change]
+        return found
 
 
 def _without_gaps(numbers: set[int]) -> set[int]:

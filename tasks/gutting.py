@@ -73,7 +73,7 @@ def _python_bodies(path: str, text: str) -> Iterator[_Body]:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             first = node.body[min(ast.get_docstring(node) is not None, len(node.body) - 1)]
             decorators = first.decorator_list if isinstance(first, ast.FunctionDef | ast.ClassDef) else []
-            line, last = min(each.lineno for each in [first, *decorators]), node.end_lineno or node.lineno
+            line, last = (decorators[0] if decorators else first).lineno, node.end_lineno or node.lineno
             span = starts[line - 1] + first.col_offset, starts[last - 1] + (node.end_col_offset or 0)
             arguments = (each.arg for each in [*node.args.posonlyargs, *node.args.args])
             argument = next((name for name in arguments if name not in ("self", "cls")), "None")

@@ -5,6 +5,7 @@ A task does not name them, since a suite can be far larger than its bug. They ar
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.patch import Patch
@@ -95,14 +96,17 @@ class WholeSuite:
         listed = set(self._tests.listed)
         if listed.issuperset(batch.passing):
             return []
-        results = self._run(patch, batch.modules, batch.passing)
-        failed = [test for test in results if test.status != "passed" and test.name not in listed]
-        if failed and isinstance(self._tests, PytestTests):
-            # A few tests alone are quick. Only one that depends on those before it needs the whole batch again.
-            few = failed[:_NUM_SUSPECTS]
-            if broken := self._confirmed(few, patch, controls, replace(batch, passing=tuple(t.name for t in few))):
-                return broken
-        return self._confirmed(failed, patch, controls, batch)
+        for results in self._rounds(patch, batch.modules, batch.passing):
+            failed = [test for test in _failures(results) if test.name not in listed]
+            trials = [(failed, tuple(test.name for test in results))]
+            if isinstance(self._tests, PytestTests):
+                # A few tests alone are quick. Only one that depends on those before it needs them all again.
+                few = failed[:_NUM_SUSPECTS]
+                trials.insert(0, (few, tuple(test.name for test in few)))
+            for suspects, names in trials:
+                if broken := self._confirmed(suspects, patch, controls, Batch(batch.modules, names)):
+                    return broken
+        return []
 
     def _confirmed(
         self, failed: list[TestResult], patch: Patch, controls: Sequence[Patch], batch: Batch
@@ -114,26 +118,36 @@ class WholeSuite:
                     passing = set(self._passing(control, batch.modules, batch.passing))
                     failed = [test for test in failed if test.name in passing]
             if failed:
-                passing = set(self._passing(patch, batch.modules, batch.passing, despite_timeouts=False))
-                failed = [test for test in failed if test.name not in passing]
+                again = {test.name for test in _failures(self._run(patch, batch.modules, batch.passing))}
+                failed = [test for test in failed if test.name in again]
         return failed
 
-    def _passing(
-        self, patch: Patch, modules: Sequence[str], names: Sequence[str] = (), *, despite_timeouts: bool = True
-    ) -> tuple[str, ...]:
-        results = self._run(patch, modules, names)
-        passing = [test.name for test in results if test.status == "passed"]
-        while despite_timeouts and any(test.status == "timeout" for test in results):
-            unrun = [test.name for test in results if test.status == "not_run"]
-            results = self._run(patch, modules, unrun) if unrun else ()
-            passing += [test.name for test in results if test.status == "passed"]
-        return tuple(passing)
+    def _passing(self, patch: Patch, modules: Sequence[str], names: Sequence[str] = ()) -> tuple[str, ...]:
+        results = chain.from_iterable(self._rounds(patch, modules, names))
+        return tuple(test.name for test in results if test.status == "passed")
+
+    def _rounds(self, patch: Patch, modules: Sequence[str], names: Sequence[str]) -> Iterator[Sequence[TestResult]]:
+        """Yields the results of a run, and then of one more for the tests that each timeout leaves."""
+        while True:
+            yield (results := self._run(patch, modules, names))
+            names = [test.name for test in results if test.status == "not_run"]
+            if not (names and any(test.status == "timeout" for test in results)):
+                return
 
     def _run(self, patch: Patch, modules: Sequence[str], names: Sequence[str]) -> tuple[TestResult, ...]:
-        """Runs the named tests of these modules, or all. As the task's own files, the modules cannot be edited."""
+        """Runs the named tests of these modules, or all. As the task's own files, the modules cannot be edited.
+
+        It stops at a timeout, since a repair may hang in thousands of tests.
+        """
         files = {path: self.modules[path] for path in modules} | self._tests.files
         fields = {"files": files, "fail_to_pass": tuple(names), "pass_to_pass": (), "held_back": ()}
         if isinstance(self._tests, CommandTests):
             fields["env"] = self._tests.env | command_variables(modules)
         task = self.task.model_copy(update={"tests": self._tests.model_copy(update=fields | {"whole_suite": False})})
-        return self.judge(Submission(task, patch)).or_raise(task).tests
+        return self.judge(Submission(task, patch, max_timeouts=1)).or_raise(task).tests
+
+
+def _failures(results: Sequence[TestResult]) -> list[TestResult]:
+    """A test that another's timeout kept from running has not failed. One that a failed build did has."""
+    has_timeout = any(test.status == "timeout" for test in results)
+    return [test for test in results if test.status != "passed" and not (has_timeout and test.status == "not_run")]

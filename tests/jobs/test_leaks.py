@@ -98,13 +98,12 @@ def test_files_that_one_fix_changes_stay_together():
     assert (len(held_out), train & held_out) == (2, set())
 
 
-def test_a_fix_that_was_revised_later_is_withheld_too():
+@pytest.mark.parametrize("path", ["m0.py", "before_a_move.py"])
+def test_a_fix_that_was_revised_later_is_withheld_too(path):
     tree = tree_of(1, 3)
     train, *_ = injected(tree)
     fix = "    first = long_name_one()\n    limit = long_name_two(%s)\n    third = long_name_three()\n"
-    patch = write_diff(
-        {"m0.py": ""}, {"m0.py": fix % 1 + "    gone = removed_since()\n    also_gone = removed_since()\n"}
-    )
+    patch = write_diff({path: ""}, {path: fix % 1 + "    gone = removed_since()\n    also_gone = removed_since()\n"})
     held_out = train.model_copy(update={"id": "shop-9876543210", "program": None, "reference_patch": patch})
     train = train.model_copy(update={"files": {"m0.py": train.files["m0.py"] + "def later():\n" + fix % 2}})
     shown = prompts(TaskSets([train], [held_out], {}), tree)

@@ -115,6 +115,20 @@ def test_a_flaky_test_fails_no_repair(task, with_repair, with_reference, status)
     assert suite.check(repair, listed, [Batch(("test_x.py",), ("test_x.py::test",))]).status == status
 
 
+@pytest.mark.parametrize(("later", "status"), [("passed", "passed"), ("failed", "failed")])
+def test_a_test_that_has_begun_to_time_out_with_the_reference_decides_nothing(task, later, status):
+    repair, listed = Patch.from_files({"sums.py": OTHER_WAY}), Verdict.of([Result("own", "passed")])
+
+    def judge(submission: Submission):
+        names = submission.task.tests.fail_to_pass
+        if "slow" in names:
+            return Verdict.of(Result(name, "timeout" if name == "slow" else "not_run") for name in names)
+        return Verdict.of(Result(name, later if submission.patch == repair else "passed") for name in names)
+
+    suite = WholeSuite(task, {"test_x.py": ""}, judge)
+    assert suite.check(repair, listed, [Batch(("test_x.py",), ("slow", "later"))]).status == status
+
+
 def test_other_tasks_keep_to_their_lists(task):
     assert not task.model_copy(update={"id": "owner__shop-12"}).needs_whole_suite
     with pytest.raises(ValidationError, match="whole_suite: it needs a repository"):
