@@ -44,7 +44,7 @@ def measure(sizes: list[int], rate: float, gain: float, num_trials: int) -> list
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--programs", type=int, nargs="+", default=[2, 5, 10, 20, 50, 100])
+    parser.add_argument("--programs", type=int, nargs="+", default=[2, 5, 10, 30, 100])
     parser.add_argument("--rates", type=float, nargs="+", default=[0.05, 0.4, 0.9])
     parser.add_argument("--gain", type=float, default=0.2)
     parser.add_argument("--trials", type=int, default=1000)

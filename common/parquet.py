@@ -85,7 +85,8 @@ def _sizes(values: pyarrow.Array) -> NDArray[np.int64]:
         return _sizes(values.storage)
     if isinstance(values, pyarrow.DictionaryArray):
         known = np.append(_sizes(values.dictionary), _VALUE_BYTES)
-        return np.take(known, values.indices.cast("int64").fill_null(-1).to_numpy())
+        indices: NDArray[np.int64] = values.indices.cast("int64").fill_null(-1).to_numpy()
+        return known[indices]
     if isinstance(values, pyarrow.StructArray):
         return sum(map(_sizes, values.flatten()), sizes)
     if isinstance(values, pyarrow.MapArray):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from repairgym.common import read_text
+from repairgym.common import read_text, reraise
 from repairgym.tasks.patch import MAX_PATCH_BYTES
 from repairgym.tasks.readers.row import Unusable
 from repairgym.tasks.task import HarborTests, Limits, Repository, Task
@@ -95,7 +95,8 @@ def _read_settings(path: Path) -> _Settings:
     text = read_text(path, _MAX_SETTINGS_BYTES)
     if any(line.count(".") > _MAX_DOTS for line in text.split("\n")):  # A dotted key costs its length squared.
         raise ValueError(f"task.toml is nested too deeply: a line has more than {_MAX_DOTS} dots")
-    return _Settings.model_validate(tomllib.loads(text))
+    with reraise(ValueError, "task.toml is not valid TOML", tomllib.TOMLDecodeError):
+        return _Settings.model_validate(tomllib.loads(text))
 
 
 def _reference(folder: Path) -> dict[str, str] | None:

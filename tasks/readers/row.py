@@ -4,7 +4,7 @@ import json
 from abc import abstractmethod
 from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from repairgym.tasks.task import Task
 
@@ -34,6 +34,15 @@ class PublishedRow(BaseModel):
     """One row of a benchmark. Columns that are not fields are ignored."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_whole_ids(cls, row: dict[str, object]) -> dict[str, object]:
+        """A table that has been through pandas may hold the id 1 as 1.0."""
+        ids = {name: value for name, value in row.items() if name == "id" or name.endswith("_id")}
+        return row | {
+            name: int(value) for name, value in ids.items() if isinstance(value, float) and value.is_integer()
+        }
 
     @abstractmethod
     def task(self) -> Task: ...

@@ -125,6 +125,11 @@ def test_no_setting_of_a_harbor_task_is_dropped_without_a_word(tmp_path, caplog)
     assert "workdir" in placed.caveat and "they have several steps" in caplog.text
 
 
+def test_an_id_that_was_saved_as_a_float_is_the_same_id(load):
+    row = {"task_id": 7.0, "text": "Set x.", "code": "x = 1", "test_list": ["assert x == 1"]}
+    assert [task.id for task in load(row)] == ["mbpp/7"]
+
+
 def test_a_known_format_that_is_not_supported_is_refused_by_its_name(load, rows):
     known = {"Multi-SWE-bench": rows("formats/multi-swe-bench.jsonl")[0], "SWE-bench Pro": {"dockerhub_tag": "a"}}
     for name, row in (known | {"LiveCodeBench": {"private_test_cases": ""}}).items():
