@@ -83,15 +83,16 @@ def _wilson(scores: Sequence[float], families: Sequence[str]) -> Estimate:
 def _effective_size(scores: Sequence[float], families: Sequence[str]) -> float:
     """How many independent tasks the scores are worth. It is least if each program's tasks all pass or all fail.
 
-    A few programs may agree by chance, so what their variance suggests is discounted by Student's t.
+    The variance rests on the programs that show the rarer outcome. A few may mislead, so Student's t discounts it.
     """
     rate, programs = fmean(scores), _by_program(scores, families)
     least = len(scores) ** 2 / sum(size**2 for _, size in programs)
     variance = sum((total - rate * size) ** 2 for total, size in programs) / len(scores) ** 2
-    if variance == 0 or least < 2:
+    num_telling = min(int(least), sum(total > 0 for total, _ in programs), sum(total < n for total, n in programs))
+    if variance == 0 or num_telling < 2:
         return least
     suggested = min(len(scores), rate * (1 - rate) / variance * (least - 1) / least)
-    return max(least, suggested * (_Z / _student_t(int(least) - 1)) ** 2)
+    return max(least, suggested * (_Z / _student_t(num_telling - 1)) ** 2)
 
 
 def _lowest_gain(changes: Sequence[float], families: Sequence[str]) -> float:

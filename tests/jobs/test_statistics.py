@@ -34,6 +34,11 @@ def test_two_programs_that_happen_to_agree_do_not_narrow_the_interval():
     assert estimate.high - estimate.low > 0.7
 
 
+def test_two_stray_passes_do_not_show_that_a_programs_tasks_are_independent():
+    families = list(range(30)) * 8
+    assert pass_rate([1, 1] + [0] * 238, families).high > pass_rate([0] * 240, families).high > 0.1
+
+
 def test_a_paired_gain_is_uncertain_mostly_where_outcomes_changed():
     gain = paired_gain([1] * 50 + [0] * 50, [1] * 60 + [0] * 40, range(100))
     assert (gain.low, gain.value, gain.high) == pytest.approx((0.034, 0.1, 0.162), abs=1e-3)
