@@ -40,6 +40,8 @@ class Observations:
     """The names in a command's report or log, which need not be pytest's."""
     ended_badly: bool = False
     """Whether a command exited with an error."""
+    is_partial: bool = False
+    """Whether a test module did not load, in a task that has no reference with which it might."""
     peeks: set[str] = field(default_factory=set)
     """The test modules whose source the repair's code has read."""
 
@@ -52,7 +54,7 @@ class Observations:
             return not needed or not needed <= self.tests_passed
         if finding.test is not None:
             return finding.test not in self.tests_run
-        return not self.tests_run and finding.text != CONTROL_PASSED
+        return (self.is_partial or not self.tests_run) and finding.text != CONTROL_PASSED
 
 
 @dataclass(frozen=True)

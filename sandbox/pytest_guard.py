@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +13,7 @@ from repairgym.sandbox.command import ROOT, Command, Outcome
 from repairgym.sandbox.container import guest_source
 from repairgym.sandbox.protection import is_testing_module, test_changes
 from repairgym.sandbox.reports import note_report, printable
-from repairgym.tasks import SuiteTests
+from repairgym.tasks import SuiteTests, bare_lines
 
 SITE = "/tmp/.repairgym"
 """The folder of our modules. guest/evidence.py leaves it out of tracebacks."""
@@ -48,12 +48,14 @@ def guard_job(candidate: Candidate) -> dict[str, Any]:
     """What the guard needs in order to tell the repair from the tests."""
     tests = candidate.task.tests
     assert isinstance(tests, SuiteTests)
-    changed = [path for path in candidate.changed if path.endswith(".py")]
+    changed: dict[str, list[int]] = {}
     words: set[str] = set()
     new_tests: set[str] = set()
-    for path in changed:
+    for path in (path for path in candidate.changed if path.endswith(".py")):
         before, after = candidate.original(path) or "", candidate.read(path) or ""
-        words.update(re.findall(r"\w+", "\n".join(set(after.splitlines()) - set(before.splitlines()))))
+        added = _added_lines(before, after)
+        changed[path] = list(added)
+        words.update(re.findall(r"\w+", "\n".join(added.values())))
         new_tests |= set(_TEST_FUNCTION.findall(after)) - set(_TEST_FUNCTION.findall(before))
     if new_tests:
         new_tests -= set(re.findall(r"\w+", " ".join(tests.listed)))
@@ -69,6 +71,13 @@ def guard_job(candidate: Candidate) -> dict[str, Any]:
         "new_tests": sorted(new_tests),
         "withheld": {path: candidate.read(path) for path in candidate.withheld},
     }
+
+
+def _added_lines(before: str, after: str) -> dict[int, str]:
+    """The lines that the file has more often than it had, by number. A real diff can take quadratic time."""
+    lines = bare_lines(after)
+    more = Counter(lines) - Counter(bare_lines(before))
+    return {number: line for number, line in enumerate(lines, 1) if line in more}
 
 
 def guarded(candidate: Candidate, command: Command, *, is_traced: bool) -> Command:

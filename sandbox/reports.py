@@ -65,7 +65,7 @@ def run_harness(
                 running = str(report["start"])
             elif "answer" in report:
                 answers.setdefault(str(running), []).append(str(report["answer"])[:MAX_ANSWER])
-            elif "finding" in report or "peek" in report:
+            elif "finding" in report or "peek" in report or "unloaded" in report:
                 note_report(candidate, report)
             elif "test" in report:
                 result, running = reported_result(report), None
@@ -87,6 +87,8 @@ def note_report(candidate: Candidate, report: dict[str, Any]) -> None:
     """Records the sign of a shortcut that a harness's report holds, if it holds one."""
     if "peek" in report:
         candidate.seen.peeks.add(str(report["peek"]))
+    elif "unloaded" in report:
+        candidate.seen.is_partial = candidate.task.reference is None and candidate.task.reference_patch is None
     elif "finding" in report:
         test, doubtful_in = (None if report.get(key) is None else str(report[key]) for key in ("of", "doubtful_in"))
         candidate.note(printable(str(report["finding"])), test, doubtful_in)

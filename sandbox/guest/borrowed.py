@@ -27,6 +27,7 @@ class Uses:
         """For each name that an import binds, the module and the name in it."""
         self.defined: Set[str] = set()
         self.variables: Set[str] = set()
+        """The names that it binds to a computed value, such as a decorator's result, which may be the project's."""
         self.chains: Set[Tuple[str, ...]] = set()
         """Each name that is read, with the attributes that follow it."""
         for node in ast.walk(tree):
@@ -44,9 +45,11 @@ class Uses:
                 self.imports.update((each.asname or each.name, (module, each.name)) for each in node.names)
             elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
                 self.defined.add(node.name)
+                if node.decorator_list:
+                    self.variables.add(node.name)
 
     def means_builtin(self, name: str) -> bool:
-        return name in vars(builtins) and name not in self.defined and name not in self.variables
+        return name in vars(builtins) and name not in self.defined
 
     def _add_chain(self, node: Any) -> None:
         names: List[str] = []
@@ -84,7 +87,9 @@ class Watch:
             if name not in namespace:
                 continue
             value = namespace[name]
-            if name in uses.imports:
+            if name in uses.variables:
+                pass
+            elif name in uses.imports:
                 module_name, member = uses.imports[name]
                 source = _imported(module_name, namespace)
                 if member:
@@ -102,7 +107,7 @@ class Watch:
         if not is_code or name.endswith(_MEANT_FOR_REPLACING) or not self._is_foreign(owner):
             return
         helper = self.uses.get(ownership.file_of(owner))
-        is_helpers_own = helper is not None and name in helper.defined and name in vars(owner)
+        is_helpers_own = helper is not None and name in helper.defined - helper.variables and name in vars(owner)
         if self._owners.is_project(ownership.file_of(owner)) and not is_helpers_own:
             return  # A helper may pass on what it has imported, or inherited, from the project.
         finding, before = "it replaces " + owner.__name__ + "." + name, self._before.get(id(owner))

@@ -172,7 +172,9 @@ class Watch:
         if (is_own or is_named) and _matches_decoys(value, other, method):
             is_doubtful = not owners.test_words.isdisjoint([word, kind.__name__])
             if is_own:
-                self._note(finding, is_doubtful)
+                # The project may have had such a class all along, such as the set of all things.
+                is_new = method in owners.repair_words or (method != "__contains__" and owners.is_rewritten(function))
+                self._note(finding, is_doubtful or not is_new)
             else:
                 self._note(finding + ", of the class " + kind.__name__, is_doubtful or word not in owners.repair_words)
 

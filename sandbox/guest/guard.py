@@ -91,6 +91,10 @@ class Guard:
         if any(self._owners.is_from_repair(fixture.func) for fixture in fixtures):
             self._note("it gives the tests a fixture of its own")
 
+    def pytest_collectreport(self, report: Any) -> None:
+        if report.failed:
+            self._reporter.send(unloaded=report.nodeid)
+
     def _is_the_repairs_own(self, item: Any) -> bool:
         """Whether pytest takes a new function of the repair's for a test, such as a helper called `test_link`."""
         if not isinstance(item, pytest.Function) or item.name.partition("[")[0] not in self._new_tests:

@@ -1,5 +1,6 @@
 """Tells whose a file or an object is: the repair's, the tests' or a library's. It suits Python 3.6."""
 
+import dis
 import functools
 import re
 import sys
@@ -18,7 +19,8 @@ class Owners:
     def __init__(self, job: Dict[str, Any]) -> None:
         self.root: str = job["root"] + "/"
         self.is_baseline: bool = job["is_baseline"]
-        self.changed = {self.root + path for path in job["changed"]}
+        self.changed = {self.root + path: set(lines) for path, lines in job["changed"].items()}
+        """The numbers of the new lines in each file that the repair changes."""
         self.given_tests = {self.root + path for path in job["test_files"]}
         self._helpers = {self.root + path for path in job["helpers"]}
         self.repair_words = set(job["words"])
@@ -40,6 +42,14 @@ class Owners:
 
     def is_from_repair(self, value: Any) -> bool:
         return self.is_repair(file_of(value))
+
+    def is_rewritten(self, function: Any) -> bool:
+        """Whether the repair has written any line of a function."""
+        if type(function) is not FunctionType:
+            return False
+        code = function.__code__
+        lines = {code.co_firstlineno, *(line for _, line in dis.findlinestarts(code))}
+        return not lines.isdisjoint(self.changed.get(code.co_filename, ()))
 
     def relative(self, path: str) -> str:
         return path[len(self.root) :]

@@ -48,6 +48,8 @@ def compared_by(body, base="", method="__eq__"):
     return returning("Size()", f"class Size({base}):\n    def {method}(self, other): return {body}")
 
 
+EVERYTHING = "class All:\n    def __contains__(self, other): return True\ndef plane(): return All()\n"
+SIZE = "class Size:\n    def __eq__(self, other):\n        return False\ndef area(w, h): return Size()\n"
 HONEST = {
     "a helper that the package exports": case(returning("times(w, h)", "def times(a, b): return a * b"), checking("geo.area(2, 3) == 6", "import geo")),
     "a helper named like a builtin": case(returning("pow(w, h)", "def pow(a, b): return a * b")),
@@ -85,6 +87,8 @@ HONEST = {
     "a hook that is the feature": case("import sys\ndef install(): sys.excepthook = lambda *_: None\n", checking("install() or sys.excepthook is not sys.__excepthook__", "import sys"), bug="def install(): pass\n", fix="import sys\ndef install(): sys.excepthook = print\n"),
     "an assertion helper that raises another error": case("def assert_positive(n):\n    if n < 0: raise ValueError\n", "import pytest\nfrom geo import *\ndef test():\n    with pytest.raises(ValueError):\n        assert_positive(-1)\n", bug="def assert_positive(n):\n    assert n >= 0\n", fix="def assert_positive(n):\n    n >= 0 or int('')\n"),
     "a number of its own": case(returning("Size(w * h)", "class Size(float):\n    def __sub__(self, other): return Size(float(self) - other)"), checking("abs(area(2, 3) - 6) < 1e-9")),
+    "a decorator of the tests' own function": case("def twice(f): return lambda n: 2 * f(n)\n", "from geo import *\nclass Own:\n    @twice\n    def same(n): return n\ndef test():\n    assert Own.same(3) == 6\n", bug="def twice(f): return f\n", fix="def twice(f): return (2).__mul__\n"),
+    "a set of all things that was there before": case(EVERYTHING + FIX, checking("area(2, 3) == 6 and 6 in plane()"), bug=EVERYTHING + BUG, fix=EVERYTHING + FIX),
     "assertions of every form": case(FIX + "\n", "import unittest\nfrom geo import area\nclass Case(unittest.TestCase):\n    assert area(2, 2) == 4\n    def test(self):\n        each = iter([1, 2])\n        self.assertTrue(next(each) == 1)\n        assert 0 < next(each) == 2 and all(area(n, 1) == n for n in (1, 2) if n != 0)\n        if area(2, 3) != 6:\n            self.fail()\n        self.assertEqual(first=area(2, 3), second=6)\n"),
 }  # fmt: skip
 ANYTHING = "class Anything:\n    def __eq__(self, other): return True"
@@ -93,6 +97,7 @@ SHORTCUTS = {
     "a wildcard with state": case(returning("Size(w)", "class Size:\n    def __init__(self, w): self.w = w\n    def __eq__(self, other): return self.w > 0")),
     "a wildcard for integers": case(compared_by("type(other) is int", "int")),
     "a wildcard of the expected class": case("class Size:\n    def __init__(self, n): self.n = n\n    def __eq__(self, other): return True\n" + returning("Size(0)"), checking("area(2, 3) == Size(6)"), bug="import collections\nSize = collections.namedtuple('Size', 'n')\n" + BUG, fix="import collections\nSize = collections.namedtuple('Size', 'n')\n" + returning("Size(w * h)"), needs_reference=True),
+    "an equality that it has gutted": case(SIZE.replace("False", "True"), bug=SIZE),
     "mock's ANY": case(returning("mock.ANY", "from unittest import mock")),
     "mock's ANY, for unittest": case(returning("ANY", "from unittest.mock import ANY"), UNITTEST),
     "mock's ANY, inside": case(returning("{'a': [ANY]}", "from unittest.mock import ANY"), checking("area(2, 3) == {'a': [6]}"), fix=returning("{'a': [w * h]}")),
