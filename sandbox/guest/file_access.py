@@ -152,7 +152,7 @@ def _arguments(frame: FrameType) -> Iterator[Any]:
     """Yields a call's arguments, and what they hold."""
     code = frame.f_code
     count = code.co_argcount + code.co_kwonlyargcount + bin(code.co_flags & 0b1100).count("1")
-    values = [frame.f_locals.get(name) for name in code.co_varnames[:count]]
+    values: List[Any] = [frame.f_locals.get(name) for name in code.co_varnames[:count]]
     for number, value in enumerate(values):
         yield value
         if len(values) < _MAX_HANDED:
