@@ -441,6 +441,8 @@ class RllibStage(_UsesModel):
     """The reward of a failing repair is this times the share of tests that it passes."""
     credit_for: CreditRule = "fixed"
     """Which tests earn partial credit, as for the `execution` reward."""
+    checkpoint_every: int = Field(default=50, ge=1)
+    """The number of steps between checkpoints. One is also saved at the end."""
 
 
 RlStage = PpoStage | GrpoStage

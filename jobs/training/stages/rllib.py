@@ -2,36 +2,41 @@
 
 import contextlib
 import logging
-import time
 import uuid
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import gymnasium
+import torch
 import transformers
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.core import COMPONENT_LEARNER_GROUP
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from repairgym.actors.models import extend_context
-from repairgym.common import local_copy
+from repairgym.common import local_copy, writable
 from repairgym.envs import Editing
 from repairgym.envs.gym import BatchedEnv, TextVectorEnv
 from repairgym.envs.rllib import LanguageModule, TokenVectorEnv
-from repairgym.jobs.console import progress
+from repairgym.jobs.console import progress, say
 from repairgym.jobs.recipes.stages import RllibStage
 from repairgym.jobs.training.data import TrainingData
+from repairgym.jobs.training.interrupts import deferred_interrupt
 from repairgym.jobs.training.scratch import save_model
 from repairgym.jobs.training.stages.runner import StageRunner
+from repairgym.jobs.training.state import TrainState
 from repairgym.rewards.tokenizer import load_tokenizer
+from repairgym.rewards.transformers_setup import set_up_transformers
 
 _LOGGED = {"policy_loss": "policy_loss", "vf_loss": "value_loss"}
+_STATE_FILE = "rllib_learner.pt"
 
 
 def train_with_rllib(runner: StageRunner[RllibStage]) -> dict[str, Any]:
-    """Trains and saves the model. It keeps no checkpoint, so a stage that is stopped starts again."""
+    """Trains the model, from the stage's checkpoint if it has one, and saves it."""
     logging.getLogger("ray.rllib").setLevel(logging.ERROR)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    set_up_transformers(on_gpu=False)
     name, stage, data, model = runner.name, runner.stage, runner.data, local_copy(runner.start_model)
     editing, env_id = (runner.start_editor(), runner.recipe.editor or Editing()), f"tokens-{uuid.uuid4().hex}"
     credit: dict[str, Any] = {"partial_credit": stage.partial_credit, "credit_for": stage.credit_for}
@@ -39,15 +44,16 @@ def train_with_rllib(runner: StageRunner[RllibStage]) -> dict[str, Any]:
     gymnasium.register(env_id, vector_entry_point=lambda **size: TokenVectorEnv(TextVectorEnv(env, **size), data.chat))
     config = transformers.AutoConfig.from_pretrained(model)
     extend_context(config, runner.recipe.context_tokens)
-    algorithm, began = _configure(stage, data, env_id, model, config).build_algo(), time.monotonic()
+    checkpoint = runner.folder.checkpoint(name)
+    state = TrainState.from_manifest(checkpoint[1]) if checkpoint else TrainState()
+    # A resumed stage has another seed, so that it does not draw the first steps' tasks again.
+    algorithm = _configure(stage, data, env_id, model, config, data.seed + state.step).build_algo()
     try:
-        runner.log.begin(name, 0)
-        with progress(name, stage.steps) as advance:
-            for step in range(1, stage.steps + 1):
-                result = algorithm.train()
-                metrics = {ours: float(result["learners"]["default_policy"][own]) for own, ours in _LOGGED.items()}
-                metrics |= {"reward": float(result["env_runners"]["episode_return_mean"])}
-                advance(runner.log.step(name, step, metrics | {"step_seconds": result["time_this_iter_s"]}))
+        if checkpoint:
+            saved = Path(local_copy(runner.folder.where(checkpoint[0])), _STATE_FILE)
+            algorithm.set_state(torch.load(saved, weights_only=False))
+            say(f"{name}: resuming after step {state.step}")
+        _take_steps(runner, algorithm, state)
         runner.folder.remove(folder := runner.folder.model_of(name))
         network = algorithm.get_module().network
         network.generation_config = transformers.GenerationConfig(eos_token_id=list(data.chat.stop_ids))
@@ -59,10 +65,29 @@ def train_with_rllib(runner: StageRunner[RllibStage]) -> dict[str, Any]:
             Path(algorithm.logdir).rmdir()
             Path(algorithm.logdir).parent.rmdir()
         del gymnasium.registry[env_id]
-    return {"step": stage.steps, "train_seconds": time.monotonic() - began}
+    return {"step": state.step, "train_seconds": state.train_seconds}
 
 
-def _configure(stage: RllibStage, data: TrainingData, env_id: str, model: str, config: Any) -> Any:
+def _take_steps(runner: StageRunner[RllibStage], algorithm: Any, state: TrainState) -> None:
+    name, stage = runner.name, runner.stage
+    runner.log.begin(name, state.step)
+    with progress(name, stage.steps, state.step) as advance, deferred_interrupt() as interrupted:
+        while state.step < stage.steps:
+            result = algorithm.train()
+            state.step += 1
+            state.train_seconds += result["time_this_iter_s"]
+            metrics = {ours: float(result["learners"]["default_policy"][own]) for own, ours in _LOGGED.items()}
+            metrics |= {"reward": float(result["env_runners"]["episode_return_mean"])}
+            advance(runner.log.step(name, state.step, metrics | {"step_seconds": result["time_this_iter_s"]}))
+            must_stop = interrupted()
+            if must_stop or state.step == stage.steps or state.step % stage.checkpoint_every == 0:
+                with runner.folder.new_checkpoint(name, state.step, asdict(state)) as where, writable(where) as folder:
+                    torch.save(algorithm.get_state(components=COMPONENT_LEARNER_GROUP), folder / _STATE_FILE)
+            if must_stop:
+                break
+
+
+def _configure(stage: RllibStage, data: TrainingData, env_id: str, model: str, config: Any, seed: int) -> Any:
     module = {"model": model, "config": config, "temperature": stage.temperature, "stop_ids": data.chat.stop_ids}
     size = stage.batch_tasks
     return (
@@ -81,5 +106,5 @@ def _configure(stage: RllibStage, data: TrainingData, env_id: str, model: str, c
             grad_clip=1.0,
         )
         .reporting(metrics_num_episodes_for_smoothing=size)
-        .debugging(seed=data.seed, log_level="ERROR", log_sys_usage=False)
+        .debugging(seed=seed, log_level="ERROR", log_sys_usage=False)
     )
