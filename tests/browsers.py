@@ -67,7 +67,7 @@ def watching(*locations):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             said = server.stderr.readline()
-            address = re.search(r"http://127\.0\.0\.1:\d+/", said)
+            address = re.search(r"http://127\.0\.0\.1:\d+/\S+/", said)
             assert address, said
             yield address[0]
             server.send_signal(signal.SIGINT)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import secrets
 import socket
 import threading
 import time
@@ -53,23 +54,28 @@ class LiveContent:
             self._version, self._stamps = hashlib.sha256(self._content.encode()).hexdigest()[:16], stamps
 
 
-def build_app(live: LiveContent) -> FastAPI:
+def build_app(live: LiveContent, secret: str) -> FastAPI:
+    """Every path begins with the secret, since other users of the machine can reach its loopback too."""
     app = FastAPI(openapi_url=None)
     # Otherwise a web site could read the report, by pointing a name of its own at this machine.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=[_HOST, "localhost"])
 
     @app.get("/")
+    def refusal() -> Response:
+        return PlainTextResponse("Open the whole address that `repairgym report --watch` has printed.", 403)
+
+    @app.get(f"/{secret}/")
     def page() -> Response:
         version, content = live.current()
         return HTMLResponse(render_page(content, version), headers=_HEADERS)
 
-    @app.get("/state")
+    @app.get(f"/{secret}/state")
     def state(response: Response) -> dict[str, str | None]:
         response.headers.update(_HEADERS)
         version, _ = live.current()
         return {"version": version, "problem": live.problem and live.problem.encode(errors="replace").decode()}
 
-    @app.get("/content")
+    @app.get(f"/{secret}/content")
     def content() -> Response:
         return PlainTextResponse(live.current()[1], headers=_HEADERS)
 
@@ -84,8 +90,9 @@ def watch(locations: Sequence[str], max_samples: int, port: int) -> None:
         reason = os.strerror(error.errno or 0)
         raise InputError(f"cannot listen on {_HOST}:{port}: {reason}; choose another --port") from None
     with listener, open_sources(locations) as sources:
-        app = build_app(LiveContent(sources, max_samples))
+        secret = secrets.token_urlsafe(16)
+        app = build_app(LiveContent(sources, max_samples), secret)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)
         with contextlib.suppress(KeyboardInterrupt):
-            say(f"Serving the report at http://{_HOST}:{listener.getsockname()[1]}/ until you press Ctrl-C")
+            say(f"Serving the report at http://{_HOST}:{listener.getsockname()[1]}/{secret}/ until you press Ctrl-C")
             uvicorn.Server(config).run([listener])

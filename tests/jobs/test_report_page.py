@@ -6,6 +6,7 @@ import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import urljoin
 
 import pytest
 import requests
@@ -486,3 +487,5 @@ def test_watch_outlasts_a_damaged_file_and_serves_only_the_page_to_this_machine(
         client.trust_env = False
         assert client.get(address, headers={"Host": "elsewhere.invalid"}, timeout=30).status_code == 400
         assert client.get(f"{address}recipe.yaml", timeout=30).status_code == 404
+        without_secret = [urljoin(address, path) for path in ("/", "/content", "/guess/content")]
+        assert [client.get(each, timeout=30).status_code for each in without_secret] == [403, 404, 404]
