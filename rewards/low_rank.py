@@ -24,7 +24,7 @@ Factors = tuple[Tensor, Tensor]
 
 # It is in a folder because vLLM takes every safetensors file beside config.json for a part of the model.
 FACTORS_FILE = "lora/merged_adapters.safetensors"
-_FACTORS_FILES = (FACTORS_FILE, "qlora/merged_adapters.safetensors")
+_QLORA_FACTORS_FILE = "qlora/merged_adapters.safetensors"
 
 
 def merge(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def merge(weight: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 def read_factors(model: str) -> dict[str, Factors]:
     """The factors beside a model in a folder, in object storage or on the Hub, by the name of their weight."""
-    tensors: dict[str, Tensor] = next(filter(None, (_read_file(model, name) for name in _FACTORS_FILES)), {})
+    tensors = _read_file(model, FACTORS_FILE) or _read_file(model, _QLORA_FACTORS_FILE)
     layers = [key.removesuffix(".left") for key in tensors if key.endswith(".left")]
     return {f"{layer}.weight": (tensors[f"{layer}.left"], tensors[f"{layer}.right"]) for layer in layers}
 

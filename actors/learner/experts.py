@@ -37,7 +37,8 @@ def _forward(
     rows, expert_of_row = pad(rows, (0, 0, 0, 1)), pad(expert_of_row, (0, 1))[:, None]
     outputs = own_experts(rows, expert_of_row, torch.ones_like(expert_of_row, dtype=weights.dtype))[:-1]
     returned = ranks.all_to_all(outputs, received, sent).index_select(0, order.argsort())
-    return (returned.unflatten(0, chosen.shape) * weights[:, :, None]).sum(1).to(hidden.dtype)
+    by_token: Tensor = returned.unflatten(0, chosen.shape)
+    return (by_token * weights[:, :, None]).sum(1).to(hidden.dtype)
 
 
 def _count_rows(chosen: Tensor, num_own: int, ranks: RankSet) -> tuple[list[int], list[int], Tensor]:

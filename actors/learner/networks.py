@@ -74,7 +74,7 @@ class Networks(nn.Module):
                 use_tree_attention(network)
             self.policy_head = ChunkedHead(self.policy.lm_head.weight, kernels.fused_head)
             self.reference_head = self.reference and ChunkedHead(self.reference.lm_head.weight, kernels.fused_head)
-        self.register_state_dict_post_hook(_leave_out_frozen)
+        self.register_state_dict_post_hook(_leave_out_frozen)  # type: ignore[no-untyped-call]
 
     def forward(self, batch: MicroBatch, temperature: float, names: Collection[Output]) -> dict[str, Tensor]:
         """Computes the named outputs that these networks have, for each action token, in float32.
