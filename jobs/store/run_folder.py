@@ -252,8 +252,14 @@ def _inherit(part: Any, stored: Any) -> Any:
         by_label = {each.label: each for each in stored.rewards}
         kept["rewards"] = tuple(_inherit(reward, by_label.get(reward.label)) for reward in part.rewards)
     for name, first in _FIRST_RULES.items():
-        if hasattr(part, name) and hasattr(stored, name) and name not in part.model_fields_set:
-            kept[name] = getattr(stored, name) if name in stored.model_fields_set else first
+        if not (hasattr(part, name) and hasattr(stored, name)):
+            continue
+        if name not in stored.model_fields_set:  # It began before the setting existed, which a shipped recipe may give.
+            kept[name] = first
+            if name in part.model_fields_set and getattr(part, name) != first:
+                say(f"{part.label} began with {name}={first}, and keeps to that unless its stage is run again")
+        elif name not in part.model_fields_set:
+            kept[name] = getattr(stored, name)
     return part.model_copy(update=kept)
 
 

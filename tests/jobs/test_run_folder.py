@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -73,3 +74,13 @@ def test_a_stage_that_began_by_correcting_slips_resumes_so_until_it_is_run_again
         Path(checkpoint).mkdir(parents=True)
     folder.adopt(resumed := folder.with_stored_rules(recipe, []), [])
     assert not resumed.stages[-1].strict and folder.with_stored_rules(recipe, ["ppo"]).stages[-1].strict
+
+
+def test_a_shipped_recipe_that_now_names_its_credit_rule_resumes_a_run_from_before_that_setting(tmp_path):
+    folder, recipe = RunFolder(tmp_path), load_recipe("coffee-small")
+    folder.adopt(recipe, [])
+    folder.recipe.write_text(re.sub(r" *credit_for: .*\n", "", folder.recipe.read_text()))
+    with folder.new_checkpoint("ppo", 1, {"step": 1}) as checkpoint:
+        Path(checkpoint).mkdir(parents=True)
+    folder.adopt(resumed := folder.with_stored_rules(recipe, []), [])
+    assert [each.named_stages["ppo"].rewards[0].credit_for for each in (recipe, resumed)] == ["fail_to_pass", "all"]
