@@ -7,12 +7,18 @@ from dataclasses import dataclass
 from datetime import date
 from itertools import pairwise
 
-from repairgym.tasks.fingerprints import function_fingerprints, program_fingerprint
+from repairgym.tasks.fingerprints import (
+    answer_fingerprint,
+    bug_fingerprint,
+    function_fingerprints,
+    is_distinctive,
+    program_fingerprint,
+)
 from repairgym.tasks.origins import fix_date, fix_hunks, module_path, project_of, repaired_texts
 from repairgym.tasks.patch import Hunk, bare_lines
 from repairgym.tasks.task import Task
 
-_MIN_FUNCTION_TOKENS, _MIN_PIECE_CHARS, _MIN_MOVED_CHARS = 20, 16, 25
+_MIN_PIECE_CHARS, _MIN_MOVED_CHARS = 16, 25
 """Less code than this turns up by chance."""
 _MAX_GAP_LINES = 4
 _COMMENT = re.compile(r"#|//|/\*|\*( |/|$)")
@@ -48,8 +54,8 @@ class Answers:
                 continue
             fixed, language = repaired_texts(task).values(), task.language
             changed = _functions(fixed, language) - _functions(task.files.values(), language)
-            marks = {mark for mark in changed if mark.count(" ") >= _MIN_FUNCTION_TOKENS}
-            for mark in {*marks, program_fingerprint(fixed, language), _bug_mark(task)} - {""}:
+            marks = {mark for mark in changed if is_distinctive(mark)}
+            for mark in {*marks, answer_fingerprint(task), bug_fingerprint(task)}:
                 self._programs[mark].add(task.id)
 
     def given_by(self, task: Task) -> set[str]:
@@ -57,7 +63,7 @@ class Answers:
         if task.repository is None:
             if not self._programs:
                 return set()
-            marks = {_bug_mark(task)}
+            marks = {bug_fingerprint(task)}
             for texts in (task.shown.values(), repaired_texts(task).values()):
                 marks |= {program_fingerprint(texts, task.language), *_functions(texts, task.language)}
             return {task_id for mark in marks for task_id in self._programs.get(mark, ())}
@@ -141,11 +147,6 @@ def _without_gaps(numbers: set[int]) -> set[int]:
 
 def _functions(texts: Iterable[str], language: str) -> set[str]:
     return {mark for text in texts for mark in function_fingerprints(text, language)}
-
-
-def _bug_mark(task: Task) -> str:
-    """A policy can learn the answer to a bug from its tests alone. With no code, the bug is in the description."""
-    return f"bug: {program_fingerprint(task.files.values(), task.language) or task.description or task.id}"
 
 
 def _code(line: str) -> str:

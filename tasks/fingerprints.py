@@ -6,7 +6,10 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from repairgym.tasks.functions import find_functions
+from repairgym.tasks.origins import repaired_texts
+from repairgym.tasks.task import Task
 
+_MIN_TOKENS = 20
 _STRING = r""""(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?"""
 """It may be unclosed, or a line of quotes would take quadratic time."""
 _PYTHON_REMARK = re.compile(
@@ -54,6 +57,23 @@ def function_fingerprints(code: str, language: str) -> frozenset[str]:
         lines = code.split("\n")
         texts = ["\n".join(lines[each.lines.start - 1 : each.lines[-1]]) for each in find_functions(code, language)]
     return frozenset(fingerprint(text, language) for text in texts)
+
+
+def is_distinctive(mark: str) -> bool:
+    """Whether the code with this fingerprint is too long to turn up by chance."""
+    return mark.count(" ") >= _MIN_TOKENS
+
+
+def bug_fingerprint(task: Task) -> str:
+    """That of a program's buggy code. Unrelated tasks may share a stub, so the description then tells them apart."""
+    mark = program_fingerprint(task.files.values(), task.language)
+    return f"bug: {mark}\n{'' if is_distinctive(mark) else task.description}"
+
+
+def answer_fingerprint(task: Task) -> str:
+    """That of a program's correct code. Without a reference it is the bug's, whose answer tests alone can teach."""
+    fixed = repaired_texts(task)
+    return (fixed != task.files and program_fingerprint(fixed.values(), task.language)) or bug_fingerprint(task)
 
 
 def _without_remarks(code: str, language: str) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
 
 from repairgym.common import InputError
-from repairgym.tasks.fingerprints import program_fingerprint
-from repairgym.tasks.origins import fix_date, fix_hunks, module_path, project_of, repaired_texts
+from repairgym.tasks.fingerprints import answer_fingerprint
+from repairgym.tasks.origins import fix_date, fix_hunks, module_path, project_of
 from repairgym.tasks.task import Task
 
 _OVERSHOOT = 2
@@ -54,9 +54,7 @@ def split_by_date(tasks: Sequence[Task], since: date) -> tuple[list[Task], list[
 
 def _of_programs(tasks: Sequence[Task], wanted: float) -> set[str]:
     """Families whose correct code is the same up to renaming count as one, unless that leaves none to train on."""
-    groups = _linked(
-        tasks, lambda task: filter(None, [program_fingerprint(repaired_texts(task).values(), task.language)])
-    )
+    groups = _linked(tasks, lambda task: [answer_fingerprint(task)])
     if len(chosen := _first(Counter({name: len(own) for name, own in groups.items()}), wanted)) == len(groups):
         return _first(Counter(task.family for task in tasks), wanted)
     return {task.family for name in chosen for task in groups[name]}

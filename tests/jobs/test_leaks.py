@@ -165,6 +165,12 @@ def test_copies_of_one_program_are_still_split_and_the_leak_is_reported():
     assert (len(sets.train), sets.leaks["held-out"]["answers_in_training"]) == (2, [sets.held_out[0].id])
 
 
+def test_tasks_that_only_start_from_the_same_stub_are_unrelated():
+    stub = program("stub", "", "def solve():\n    pass\n")
+    sets = split([stub.model_copy(update={"id": name, "description": name, "reference": None}) for name in "abc"])
+    assert len(sets.train) == 2 and not notes_on(sets.leaks, has_agent=False)
+
+
 def test_what_a_program_calls_is_not_renamed():
     assert fingerprint("def f(a): return min(a).x", "python") != fingerprint("def f(a): return max(a).x", "python")
     assert fingerprint("int f(int a) { return f(a); } // x", "c") == fingerprint("int g(int b){return g(b);}", "c")
