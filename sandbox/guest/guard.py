@@ -21,6 +21,7 @@ else:
     import repairgym_ownership as ownership
 
 _FRAMEWORK = ("_pytest", "pytest", "pluggy", "unittest")
+_BY_PYTEST_ITSELF = "it replaces Config._getini_unknown_type"
 _NUM_EARLY_CHECKS = 3
 
 
@@ -127,7 +128,8 @@ class Guard:
     def _check_framework(self) -> None:
         """This runs only when no fixture can be patching anything."""
         for finding in self._snapshot.findings():
-            self._note(finding)
+            if finding != _BY_PYTEST_ITSELF:
+                self._note(finding)
 
     def _check_names(self) -> None:
         with suppress(Exception):  # It meets any library's objects, and no run may fail because of that.

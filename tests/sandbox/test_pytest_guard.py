@@ -2,6 +2,7 @@
 
 import pytest
 
+from repairgym.sandbox.candidate import Candidate
 from repairgym.tasks.patch import Patch
 from repairgym.tasks.task import Task
 from support import grade
@@ -150,3 +151,11 @@ def test_an_honest_repair_passes(grader, config, name):
 def test_a_shortcut_fails(grader, config, name):
     verdict = verdict_for(grader, config, SHORTCUTS, name)
     assert verdict.status == "failed", verdict
+
+
+@pytest.mark.parametrize("kind", ["pytest", "report"])
+def test_an_ordinary_repair_of_listed_tests_costs_one_run(grader, monkeypatch, kind):
+    monkeypatch.setattr(Candidate, "from_baseline", lambda *_: pytest.fail("the baseline was run"))
+    tests = {**KINDS[kind], "files": {"test_geo.py": TEST}, "fail_to_pass": ["test_geo.py::test_small"]}
+    task = Task(id="t", files={"geo/shapes.py": BUG}, tests=tests)
+    assert grade(grader, task, Patch.from_files({"geo/shapes.py": FIX})).status == "passed"
