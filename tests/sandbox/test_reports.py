@@ -2,10 +2,12 @@
 
 import pytest
 
+from repairgym.common import InputError
 from repairgym.sandbox.junit_xml import read_report
+from repairgym.sandbox.kinds import harbor
 from repairgym.sandbox.log_parsers import without_noise
 from repairgym.tasks.patch import Patch
-from repairgym.tasks.task import Task
+from repairgym.tasks.task import HarborTests, Task
 from support import grade
 
 GOOD = '<testcase name="a"/>'
@@ -82,3 +84,10 @@ def test_nodes_cases_outside_a_suite_count(grader, code, status):
     }
     task = Task(id="t", language="javascript", files={"lib.js": "exports.n = 1"}, tests=tests)
     assert grade(grader, task, Patch.from_files({"lib.js": code})).status == status
+
+
+def test_a_harbor_tasks_tests_are_bounded(tmp_path):
+    with open(tmp_path / "test.sh", "wb") as file:
+        file.truncate(300 << 20)
+    with pytest.raises(InputError, match="more than 256 MB"):
+        harbor.run(None, HarborTests(folder=str(tmp_path)))
