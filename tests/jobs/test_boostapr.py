@@ -79,7 +79,7 @@ def train(folder, stages, *arguments, status=0):
 
 def summary(folder):
     sections = json.loads((folder / "run/summary.json").read_text())
-    return {name: {each["name"]: each for each in own} for name, own in sections.items() if name != "version"}
+    return {name: {each["name"]: each for each in own} for name, own in sections.items() if isinstance(own, list)}
 
 
 def rows(folder, stage, file="metrics.jsonl"):
