@@ -5,12 +5,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from repairgym.envs.context import MAX_FILE_CHARACTERS, PASSAGE_LINES, Place, relevance
 from repairgym.sandbox import Coverage, LocalGrader, measure_coverage
 from repairgym.sandbox.protection import test_changes
 from repairgym.tasks import Task, Verdict, find_functions, names_in, split_lines
 from repairgym.tasks.fairness import added_test_text
+from repairgym.tasks.functions import qualified_functions
 from repairgym.tasks.languages import is_source_path
 
 _MAX_PLACES, _MAX_QUOTED, _PIECE_LINES = 100, 10, 25
@@ -87,16 +89,25 @@ def failing_test_sources(task: Task, tree: Mapping[str, str], names: Iterable[st
     """The source of each of these tests that is a function in a file which the task adds, changes or lists."""
     files, found = {**test_changes(task, tree)}, {}
     for name in names:
-        path, function = name.partition("::")[0], re.split(r"::|#|\.", re.split(r"[\[( ]", name)[0])[-1]
-        for text in filter(None, [files.get(path) or task.sources(tree).get(path), *files.values()]):
-            lines = split_lines(text)
-            if own := next((each.lines for each in find_functions(text, task.language) if each.name == function), None):
-                start = own.start - 1
+        path, words = name.partition("::")[0], re.split(r"::|#|[./]", re.split(r"[\[( ]", name)[0])
+        others = sorted(files, key=lambda each: PurePosixPath(each).stem not in words)
+        for text in filter(None, [files.get(path) or task.sources(tree).get(path), *map(files.get, others)]):
+            if own := _lines_of_test(text, words, task.language):
+                lines, start = split_lines(text), own.start - 1
                 while start and lines[start - 1].strip():  # Decorators hold a test's parameters.
                     start -= 1
                 found[name] = "".join(lines[start : own.stop - 1])
                 break
     return found
+
+
+def _lines_of_test(text: str, words: list[str], language: str) -> range | None:
+    """Finds the function with which a test's id ends. An inherited one is known only if it has no namesake."""
+    by_class = dict(qualified_functions(text)) if language == "python" else {}
+    if name := next((own for at in range(len(words)) if (own := ".".join(words[at:])) in by_class), None):
+        return by_class[name]
+    namesakes = [each.lines for each in find_functions(text, language) if each.name == words[-1]]
+    return namesakes[0] if len(namesakes) == 1 else None
 
 
 def ochiai(coverage: Coverage, num_failing: int) -> dict[str, dict[int, float]]:

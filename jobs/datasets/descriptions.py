@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from repairgym.jobs.evaluation.cached_policy import CachedPolicy
 
 _MAX_TESTS, _MAX_SOURCE, _MAX_MESSAGE = 3, 1500, 400
-_ADDRESS = re.compile(r"0x[0-9A-Fa-f]{6,}")
+_ADDRESS = re.compile(r"0x[0-9A-Fa-f]{6,}|(?<=\.\.\.)x?[0-9a-f]{4,}(?=>)")
+"""An object's address differs from run to run. pytest may have cut off its beginning."""
 _REQUEST = """Write the bug report that a user of this project could have filed. Say what goes wrong and what should \
 happen, with every name and message that the tests depend on. Do not mention the tests, and do not say how to fix it."""
 
