@@ -19,6 +19,9 @@ from repairgym.sandbox.copies import ARCHIVES, Copy, Listing, find_archives, fin
 from repairgym.sandbox.tree import Tree
 from repairgym.tasks import Changes, Patch, SuiteTests, Task, read_diff, reference_of
 
+_RECORD = ".dist-info/RECORD"
+"""An installer lists there the size and hash of each file, which would show the one that the bug has changed."""
+
 
 @dataclass(frozen=True)
 class Concealment:
@@ -80,19 +83,20 @@ def _search(own: tuple[tuple[str, str | None], ...], replaced: frozenset[str], p
     """`own` has each secret path with the text that a session sees there."""
     secrets, tree, home = dict(own), place.tree, place.spec.writable_folder or PRISTINE
     suffixes = frozenset(posixpath.splitext(path)[1] for path in secrets) - {""}
-    listing = _listing(place, suffixes | {".py", ".pyc", *ARCHIVES})
+    listing = _listing(place, suffixes | {".py", ".pyc", _RECORD, *ARCHIVES})
     project = {path for path in tree if not path.endswith(".pyc")} | secrets.keys()
     copies = find_copies(listing, project, secrets, home)
     stale = [path for secret in replaced for path in listing.bytecode_of(f"{home}/{secret}")]
     revealing = _revealing(copies, secrets, listing, place)
     archives = {p for p in find_archives(listing, project, secrets) if not tree.is_tracked(p.removeprefix(f"{home}/"))}
     bytecode = [each for path in revealing for each in listing.bytecode_of(path)]
+    records = {record for copy in copies for record in _records_of(copy, copy.parts(project, listing), listing, place)}
     if place.spec.writable_folder is None:
         originals = [f"{PRISTINE}/{real}" for path in replaced if (real := tree.resolve(path))]
         # The test runner must keep working where the project is one of its own packages.
         runner = tuple(f"{copy.folder}/{name}" for copy in copies for name in PYTEST_MODULES)
         masked = [path for path in (*revealing, *bytecode) if not _is_within(path.removesuffix(".py"), runner)]
-        parts = archives.union(*(copy.parts(project, listing) for copy in copies))
+        parts = archives.union(records, *(copy.parts(project, listing) for copy in copies))
         return Concealment(tuple(sorted({*originals, *stale, *masked, *archives})), parts=_outermost(parts, listing))
     altered = [copy for copy in copies if any(path.startswith(f"{copy.folder}/") for path in revealing)]
     touched = {path for copy in altered for part in copy.parts(project, listing) for path in listing.below(part)}
@@ -101,7 +105,7 @@ def _search(own: tuple[tuple[str, str | None], ...], replaced: frozenset[str], p
     compiled = {each for path in touched for each in listing.bytecode_of(path)}
     histories = {f"{copy.folder}/.git" for copy in copies if not copy.is_installed}
     replacements: Changes = {**revealing, **dict.fromkeys([*stale, *bytecode, *archives])}
-    return Concealment((), replacements, tuple(sorted(compiled | histories)), tuple(sorted(touched)))
+    return Concealment((), replacements, tuple(sorted(compiled | histories | records)), tuple(sorted(touched)))
 
 
 def _revealing(copies: set[Copy], secrets: Mapping[str, str | None], listing: Listing, place: _Place) -> Changes:
@@ -109,6 +113,20 @@ def _revealing(copies: set[Copy], secrets: Mapping[str, str | None], listing: Li
     found = {own: text for copy in copies for path, text in secrets.items() if (own := copy.path_of(path))}
     texts = place.read(found.keys() & listing.paths)
     return {path: found[path] for path, text in texts.items() if text != found[path]}
+
+
+def _records_of(copy: Copy, parts: set[str], listing: Listing, place: _Place) -> set[str]:
+    """The installer's records that list these parts of a copy."""
+    beside = (path for path in listing.paths if path.endswith(_RECORD) and path.rsplit("/", 2)[0] == copy.folder)
+    names = {path.removeprefix(f"{copy.folder}/") for path in parts}
+    return {record for record, listed in _installed_by(place, frozenset(beside)).items() if listed & names}
+
+
+@lru_cache(maxsize=8)
+def _installed_by(place: _Place, records: frozenset[str]) -> dict[str, set[str]]:
+    """The files and folders that each record has at the top of its site."""
+    texts = place.read(records)
+    return {path: {line.partition(",")[0].partition("/")[0] for line in texts[path].splitlines()} for path in texts}
 
 
 def _outermost(paths: set[str], listing: Listing) -> tuple[str, ...]:

@@ -38,12 +38,14 @@ def test_a_session_finds_no_installed_test_and_no_sign_of_the_buggy_file(grader_
     setup = """python3 -m compileall -q pkg; mkdir -p /opt/env/lib/python3/site-packages build/lib dist
     cp -r pkg build/lib; echo "'needle'" | tee pkg/tests/test_new.py > dist/pkg-2.0-py3-none-any.whl
     cp -r pkg /opt/env/lib/python3/site-packages; rm pkg/tests/test_new.py
-    touch /opt/env/lib/python3/site-packages/b.py"""
+    cd /opt/env/lib/python3/site-packages; touch b.py; mkdir Other-1.dist-info b-1.dist-info
+    echo pkg/core.py,sha256=needle,16 > Other-1.dist-info/RECORD; echo b.py,, > b-1.dist-info/RECORD"""
     repository = {"path": str(git_repository(tmp_path / "project", REST | FIXED)), "setup": setup}
     task = Task(id="t", repository=repository, files=BUGGY, reference=FIXED, tests=TESTS)
     with grader_with() as grader, closing(grader.open_session(task)) as session:
         assert session.run("grep -rls needle /pristine /testbed /opt/env /tmp").output == ""
-        assert session.run("grep core /proc/mounts; find /opt/env -type f -printf '%f'").output == "b.py"
+        assert session.run("grep core /proc/mounts; find /opt/env -name '*.py*' -printf '%f'").output == "b.py"
+        assert session.run("cat /opt/env/lib/*/*/*/RECORD").output == "b.py,,\n"
         [status] = session.run(STATUS).output.splitlines()
         assert int(status.split()[-1]) > 1e9
         assert session.run("ls -i pkg/*.py | sort -nc && find . -name '*.pyc'").describe() == "[no output]"
@@ -58,11 +60,12 @@ def test_copies_in_an_image_give_nothing_away(writable):
     files = (
         inside("testbed", REST | FIXED) | inside(SITE, later) | inside("srv/checkout", later | {".git/HEAD": "needle"})
     )
+    files[f"{SITE}/pkg-2.dist-info/RECORD"] = "pkg/core.py,sha256=needle,16\n"
     with image_with(files, f"python3 -m compileall -q /{SITE}/pkg /testbed") as image:
         task = Task(id="t", image=image, repository={"writable": writable}, files=BUGGY, reference=FIXED, tests=TESTS)
         config = SandboxConfig(image=os.environ["REPAIRGYM_TEST_IMAGE"], slots=1)
         with LocalGrader(config) as grader, closing(grader.open_session(task)) as session:
-            assert session.run(f"grep -rls needle /testbed /srv /{SITE}/pkg").output == ""
+            assert session.run(f"grep -rls needle /testbed /srv /{SITE}/pkg*").output == ""
             assert session.run(f"grep core /proc/mounts; find /testbed /{SITE}/pkg -name '*.pyc'").output == ""
             assert len(session.run(STATUS).output.splitlines()) == 1
             assert session.diff() == ""
