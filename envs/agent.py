@@ -9,13 +9,13 @@ from repairgym.envs.config import EnvConfig
 from repairgym.envs.env import Draft, Env
 from repairgym.envs.policy import Messages
 from repairgym.envs.scripts import reference_calls
-from repairgym.envs.tool_calls import describe_in_text, read_calls, write_call
+from repairgym.envs.tool_calls import answer_with_calls, describe_in_text, read_calls, write_call
 from repairgym.envs.tools import ToolError, call_tool, load_tools
 from repairgym.envs.visible_tests import FailedTests, describe_failure
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader, Session, clipped
 from repairgym.sandbox.changes import Work
-from repairgym.tasks import HarborTests, Patch, Reply, Task, answer_of, fence, read_fenced_diff, split_lines
+from repairgym.tasks import HarborTests, Patch, Reply, Task, fence, read_fenced_diff, split_lines
 from repairgym.tasks.verdict import TestResult, Verdict
 
 AGENT_ENDINGS = ("done", "max_turns", "prompt_too_long", "max_seconds", "disk_mb", "gave_up", "history_rewritten")
@@ -97,7 +97,8 @@ class AgentEnv(Env):
     def step(self, reply: str) -> Messages | None:
         session, tools, results = self.session, load_tools(self.settings.tools), []
         parameters = {name: list(tool.arguments.model_fields) for name, tool in tools.items()}
-        calls = read_calls(answer_of(reply), self.settings.tool_format, parameters)
+        answer = answer_with_calls(reply, self.settings.tool_format, parameters)
+        calls = read_calls(answer, self.settings.tool_format, parameters)
         self._uses["invalid"] += not calls
         has_submitted, failure = False, None
         for call in calls:

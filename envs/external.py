@@ -18,8 +18,8 @@ from repairgym.envs.agent import AgentEnv
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import TOOLS, Messages
 from repairgym.envs.proxy import ChatProxy, ChatRequest, ToolFunction
-from repairgym.envs.tool_calls import ToolCall, describe_in_text, read_calls, text_before_calls
-from repairgym.tasks import Task, answer_of
+from repairgym.envs.tool_calls import ToolCall, answer_with_calls, describe_in_text, read_calls, text_before_calls
+from repairgym.tasks import Task
 
 _SPARE_SECONDS, _EXIT_SECONDS = 120, 10
 
@@ -67,7 +67,7 @@ class ExternalAgentEnv(AgentEnv):
 
     def step(self, reply: str) -> Messages | None:
         assert self._running is not None
-        answer = answer_of(reply)
+        answer = answer_with_calls(reply, self.settings.tool_format, self._tools)
         parameters = {name: list(tool.parameters.properties) for name, tool in self._tools.items()}
         found = read_calls(answer, self.settings.tool_format, parameters) if parameters else []
         calls = [self._typed(call) for call in found if call.problem is None]

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from repairgym.envs.policy import Messages
+from repairgym.tasks.thinking import TAGS, answer_of
 
 ToolFormat = Literal["text", "hermes", "qwen3_xml"]
 MAX_CALLS = 16
@@ -25,6 +26,14 @@ class ToolCall:
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
     problem: str | None = None
+
+
+def answer_with_calls(reply: str, tool_format: ToolFormat, names: Iterable[str]) -> str:
+    """A reply without its thinking. A tag that would end thinking is only text if it is inside a call."""
+    answer, tags = answer_of(reply), "|".join(map(re.escape, names)) if tool_format == "text" else "tool_call"
+    before, after = (re.findall(f"<(/?(?:{tags}))>", part) for part in (reply.removesuffix(answer), answer))
+    is_in_call = before and after and after[0] == f"/{before[-1]}"
+    return reply if is_in_call and not reply.lstrip().startswith(tuple(TAGS)) else answer
 
 
 def read_calls(text: str, tool_format: ToolFormat, parameters: Mapping[str, Sequence[str]]) -> list[ToolCall]:

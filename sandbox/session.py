@@ -35,8 +35,8 @@ _LIMITS = {"timeout": "out of time", "out_of_memory": "out of memory", "output_l
 _STRAY_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 """The other surrogates stand for bytes that are not UTF-8."""
 _START_GIT = f"""git config --global safe.directory "$PWD" && git init -q && mkdir -p .git/info &&
-printf '%s\\n' {" ".join(CACHES)} >>.git/info/exclude && git add -A &&
-git -c user.name=agent -c user.email=agent@localhost commit -qm start"""
+git config user.name agent && git config user.email agent@localhost &&
+printf '%s\\n' {" ".join(CACHES)} >>.git/info/exclude && git add -A && git commit -qm start"""
 """The folder belongs to another user than the commands, which git refuses unless it is told that the folder is safe."""
 
 

@@ -123,6 +123,11 @@ def test_git_shows_the_agents_changes_and_no_history(sandbox):
     assert answers(episode)[1] == " M a.py\nstart"
 
 
+def test_an_agent_may_commit_work_that_mentions_the_end_of_thinking(sandbox):
+    episode = play(agent(sandbox), "<shell>cat >> a.py <<END\n# </think>\nEND\ngit commit -qam work</shell>")
+    assert answers(episode)[0] == "[no output]" and "+# </think>" in episode.attempt.text
+
+
 def test_a_held_back_test_is_neither_run_nor_shown(sandbox):
     assert answers(play(agent(sandbox), edit("a.py", "0", "1") + "<test/>"))[0] == "Done.\n\nThe tests pass."
 

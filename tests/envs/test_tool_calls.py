@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repairgym.envs.tool_calls import MAX_CALLS, ToolCall, as_api_messages, read_calls, write_call
+from repairgym.envs.tool_calls import MAX_CALLS, ToolCall, answer_with_calls, as_api_messages, read_calls, write_call
 
 PARAMETERS = {"edit": ["path", "old", "new"], "shell": ["command"], "submit": []}
 FORMATS = st.sampled_from(["text", "hermes", "qwen3_xml"])
@@ -33,6 +33,15 @@ def test_any_text_gives_calls_or_their_problems(text, tool_format):
 def test_a_reply_of_endless_calls_is_cut_short(piece):
     for tool_format in ("text", "hermes"):
         assert len(read_calls(piece * 100_000, tool_format, PARAMETERS)) <= MAX_CALLS
+
+
+@pytest.mark.parametrize("tool_format", ["text", "hermes", "qwen3_xml"])
+@pytest.mark.parametrize("thinking", ["", "<think>{}</think>", "{} or <shell> or <tool_call>?</think>"])
+def test_a_call_may_write_the_tag_that_ends_thinking(tool_format, thinking):
+    calls = [ToolCall("edit", {"path": "a.md", "new": "It ends at\n</think>\nand so on."}), ToolCall("submit")]
+    draft = write_call(ToolCall("shell", {"command": "rm a.md"}), tool_format)
+    reply = thinking.format(draft) + "\n".join(write_call(call, tool_format) for call in calls)
+    assert read_calls(answer_with_calls(reply, tool_format, PARAMETERS), tool_format, PARAMETERS) == calls
 
 
 def test_json_may_hold_the_closing_tag_and_arguments_as_a_string():
