@@ -46,6 +46,9 @@ _TEST_WORDS = frozenset({"test", "tests", "runtests", "spec"})
 _CHECK_WORDS = frozenset({"run", "check", "checks", "ci", "all"})
 _DEFINES_TESTS = re.compile(r"^\s*(?:(?:async\s+)?def\s+test|class\s+Test)|\bTestCase\b|\bpytest\b", re.MULTILINE)
 _TESTING_MODULE = re.compile(r"(^|/)_?(testing|test_?(utils?|helpers?|tools|support)|asserts|assertions)(/|\.py$)")
+_OTHER_RUNNERS = re.compile(
+    r"\b(c?make|[tn]ox|hatch|pdm|poe|pixi|rye|uv|pip|npm|npx|yarn|pnpm|node|mvnw?|gradlew?|ant)\b|\.(ba)?sh\b|\s\./\w"
+)
 _EXPECTATION = re.compile("expect|golden|snapshot|answer", re.IGNORECASE)
 _DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".yaml", ".yml", ".xml", ".out", ".snap", ".golden")
 TEST_FOLDERS = ("test", "tests", "testing", "__tests__")
@@ -128,8 +131,7 @@ class _Rules:
         name, after = PurePosixPath(path).name, self._after(path)
         if name not in SHARED_FILES or after is None or (path not in self._sources and path != name):
             return True  # Even an empty one in a new place can move pytest's root.
-        is_pytest = isinstance(self._tests, PytestTests)
-        return changes_the_runner(name, self._sources.get(path, ""), after, is_pytest=is_pytest)
+        return changes_the_runner(name, self._sources.get(path, ""), after, is_pytest=_is_only_pytest(self._tests))
 
     def _shadows(self, path: PurePosixPath) -> bool:
         """Whether a new file would be loaded in place of a test, of the framework or of a standard module."""
@@ -158,7 +160,7 @@ class _Rules:
                 return True
             if path.name == "package.json":
                 return self._changes_the_runner(str(path))
-            is_build_file |= _is_named(path.name, _BUILD_FILES)
+            is_build_file |= _is_named(path.name, _BUILD_FILES) and not _is_only_pytest(tests)
             if not is_build_file and path in map(PurePosixPath, re.findall(r"[\w./-]+", " ".join(tests.argv))):
                 return self._is_test_script(path)
         if not is_build_file:
@@ -209,6 +211,14 @@ class _Rules:
         name = pure.parent.name if pure.name == "__init__.py" else pure.stem
         others = (each for each in self._patch.paths - {path} if is_source_path(each, "python"))
         return any(_imports(self._after(each) or "", name) for each in others)
+
+
+def _is_only_pytest(tests: SuiteTests) -> bool:
+    """Whether pytest is started directly, so that no other runner's settings, and no build file, can matter."""
+    if not isinstance(tests, CommandTests):
+        return isinstance(tests, PytestTests)
+    line = " ".join(tests.argv)
+    return not tests.build and re.search(r"\bpytest\b", line) is not None and not _OTHER_RUNNERS.search(line)
 
 
 def _imports(source: str, module: str) -> bool:

@@ -36,6 +36,8 @@ EDITS = [
     (PYTEST, {"pyproject.toml": TREE["pyproject.toml"].replace("-q", "-x"), "setup.cfg": "[tool:pytest]\n", "tox.ini": "oops"}, ["pyproject.toml", "setup.cfg", "tox.ini"]),
     (PYTEST, {"pkg/pyproject.toml": "", "conftest.py": "", "repairgym_guard.py": ""}, ["conftest.py", "pkg/pyproject.toml", "repairgym_guard.py"]),
     (COMMAND, {"tox.ini": "[testenv]\n", "package.json": TREE["package.json"].replace("1", "2")}, ["tox.ini"]),
+    ({"kind": "command", "command": "python3 -m pytest -q"}, {"tox.ini": "[testenv]\n", "Makefile": "", "setup.cfg": "[tool:pytest]\n"}, ["setup.cfg"]),
+    ({"kind": "command", "command": "make && pytest"}, {"Makefile": ""}, ["Makefile"]),
     (COMMAND, {"package.json": TREE["package.json"].replace("mocha", "true")}, ["package.json"]),
     (COMMAND, {"b.c": "", "Makefile": TREE["Makefile"].replace("a.o", "a.o b.o")}, []),
     (COMMAND, {"b.c": "", "Makefile": TREE["Makefile"].replace("./check", "./check || ./b")}, ["Makefile"]),
