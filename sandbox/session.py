@@ -26,6 +26,7 @@ from repairgym.sandbox.session_files import repository_frames
 from repairgym.sandbox.slot import start_container
 from repairgym.sandbox.tree import ChangedTree
 from repairgym.tasks import Changes, Patch, PatchError, read_diff
+from repairgym.tasks.runners import MAX_COMMAND_MODULES, command_variables, is_command_module
 from repairgym.tasks.task import HarborTests, Limits, SuiteTests, Task
 from repairgym.tasks.verdict import Grader, Submission, TestStatus, Verdict
 
@@ -140,8 +141,7 @@ class Session:
         left = min(seconds or limits.command_seconds, max(limits.max_seconds - self._seconds_used, 0.1), 7200)
         bounds = Limits(cpu_seconds=7200, wall_seconds=left, memory_mb=limits.memory_mb, disk_mb=limits.disk_mb)
         request = Command((self._shell, "-c", _valid(start + command)), session="run", keep_stdout=True, limits=bounds)
-        has_settings = isinstance(tests, SuiteTests) and not isinstance(tests, HarborTests) and not plain
-        env = {**(vars(tests)["env"] if has_settings else {}), **(env or {})}
+        env = {**({} if plain else self._variables), **(env or {})}
         with self._sessions.cores:
             outcome = self._send(replace(request, stdin=_STRAY_SURROGATE.sub("?", stdin), env=env))
         self._seconds_used, self._bytes_added = self._seconds_used + outcome.seconds, outcome.bytes_added
@@ -198,6 +198,17 @@ class Session:
             container, self._container = self._container, None
         if container is not None:
             self._sessions.give_back(self._spec, container)
+
+    @cached_property
+    def _variables(self) -> Mapping[str, str]:
+        """The tests' variables. Those that list test modules name only what is in the working copy."""
+        if not isinstance(tests := self.task.tests, SuiteTests) or isinstance(tests, HarborTests):
+            return {}
+        named = tests.env.get("TEST_FILES", "").split()
+        if "TEST_NAMES" not in tests.env or all(path in self.sources for path in named):
+            return tests.env
+        visible = [path for path in named if path in self.sources] or sorted(filter(is_command_module, self.sources))
+        return tests.env | command_variables(visible[:MAX_COMMAND_MODULES])
 
     def _send(self, command: Command) -> Outcome:
         with self._lock:

@@ -6,6 +6,8 @@ from pathlib import PurePosixPath
 
 from repairgym.tasks.languages import is_test_path, main_language
 
+MAX_COMMAND_MODULES = 500
+"""A command gets their names in one variable, whose size Linux limits."""
 _PYTEST_MODULE = re.compile(r"test_.*\.py|.*_test\.py|tests?\.py")
 _HELPERS = re.compile(r"/(fixtures?|support|helpers?|resources|__mocks__)/")
 _NOT_ITS_OWN = re.compile(r"(^|/)(node_modules|site-packages|\.[^/]+)/|^(build|dist|target)/")

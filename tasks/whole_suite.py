@@ -9,14 +9,12 @@ from itertools import chain
 
 from repairgym.tasks.diffs import reference_of
 from repairgym.tasks.patch import Patch
-from repairgym.tasks.runners import command_variables
+from repairgym.tasks.runners import MAX_COMMAND_MODULES, command_variables
 from repairgym.tasks.task import CommandTests, PytestTests, SuiteTests, Task
 from repairgym.tasks.verdict import Submission, TestResult, Verdict
 
 _NUM_CONFIRMATIONS = 4
 """A test that fails at random then costs a correct repair at most 1 time in 500."""
-_MAX_MODULES = 500
-"""A command gets their names in one variable, whose size Linux limits."""
 _NUM_SUSPECTS = 3
 
 
@@ -54,8 +52,8 @@ class WholeSuite:
     def measure(self) -> list[Batch]:
         """Runs every module with the reference."""
         paths = list(self.modules)
-        starts = range(0, len(paths), _MAX_MODULES)
-        return [batch for start in starts for batch in self._batches(paths[start : start + _MAX_MODULES])]
+        starts = range(0, len(paths), MAX_COMMAND_MODULES)
+        return [batch for start in starts for batch in self._batches(paths[start : start + MAX_COMMAND_MODULES])]
 
     def check(self, patch: Patch, verdict: Verdict, batches: Sequence[Batch]) -> Verdict:
         """The verdict on the listed tests, or a failure if the repair breaks others.

@@ -25,6 +25,7 @@ from repairgym.rewards.placement import spread
 from repairgym.rewards.registry import ExecutionReward, FunctionReward
 from repairgym.sandbox import ContainerError, LocalGrader, SandboxConfig
 from repairgym.tasks import Submission, Task, write_diff
+from repairgym.tasks.runners import command_variables
 from support import Script, git_repository, grade, take_step
 
 
@@ -126,6 +127,16 @@ def test_git_shows_the_agents_changes_and_no_history(sandbox):
 def test_an_agent_may_commit_work_that_mentions_the_end_of_thinking(sandbox):
     episode = play(agent(sandbox), "<shell>cat >> a.py <<END\n# </think>\nEND\ngit commit -qam work</shell>")
     assert answers(episode)[0] == "[no output]" and "+# </think>" in episode.attempt.text
+
+
+@pytest.mark.parametrize(("changed", "run"), [([], "old other"), (["test/old.js"], "old")])
+def test_a_command_is_not_given_the_names_of_hidden_test_files(sandbox, changed, run):
+    files = {f"test/{name}.js": f"{name}\n" for name in ("old", "other")}
+    hidden = dict.fromkeys([*changed, "test/secret.js"], "")
+    tests = {"kind": "command", "command": "echo $(cat $TEST_FILES)", "files": hidden}
+    task = Task(id="t", language="javascript", files=files, tests=tests | {"env": command_variables(list(hidden))})
+    tested, variables = answers(play(agent(sandbox), "<test/>", "<shell>env</shell>", task=task))[:2]
+    assert tested == run and "secret" not in variables
 
 
 def test_a_held_back_test_is_neither_run_nor_shown(sandbox):
