@@ -3,6 +3,7 @@
 A task does not name them, since a suite can be far larger than its bug. They are those that pass with the reference.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -96,6 +97,8 @@ class WholeSuite:
             return []
         for results in self._rounds(patch, batch.modules, batch.passing):
             failed = [test for test in _failures(results) if test.name not in listed]
+            renamed = self._renamed(patch, batch, failed)
+            failed = [test for test in failed if _function(test.name) not in renamed]
             trials = [(failed, tuple(test.name for test in results))]
             if isinstance(self._tests, PytestTests):
                 # A few tests alone are quick. Only one that depends on those before it needs them all again.
@@ -105,6 +108,23 @@ class WholeSuite:
                 if broken := self._confirmed(suspects, patch, controls, Batch(batch.modules, names)):
                     return broken
         return []
+
+    def _renamed(self, patch: Patch, batch: Batch, failed: Sequence[TestResult]) -> set[str]:
+        """The parametrised tests that fail only because their cases' names come from the code, and have changed.
+
+        Under the new names, none of the cases fails, and no fewer pass.
+        """
+        functions = {_function(test.name) for test in failed if test.name.endswith("]") and test.status == "failed"}
+        if not functions:
+            return set()
+        modules = [path for path in batch.modules if any(name.startswith(f"{path}::") for name in functions)]
+        results = self._run(patch, modules or batch.modules, ())
+        lost = Counter(map(_function, batch.passing)) - Counter(
+            _function(test.name) for test in results if test.status == "passed"
+        )
+        failing = {_function(test.name) for test in results if test.status != "passed" and not test.was_skipped}
+        reported = {test.name for test in results}
+        return {_function(test.name) for test in failed if test.name not in reported} - lost.keys() - failing
 
     def _confirmed(
         self, failed: list[TestResult], patch: Patch, controls: Sequence[Patch], batch: Batch
@@ -143,6 +163,10 @@ class WholeSuite:
             fields["env"] = self._tests.env | command_variables(modules)
         task = self.task.model_copy(update={"tests": self._tests.model_copy(update=fields | {"whole_suite": False})})
         return self.judge(Submission(task, patch, max_timeouts=1)).or_raise(task).tests
+
+
+def _function(name: str) -> str:
+    return name.partition("[")[0]
 
 
 def _failures(results: Sequence[TestResult]) -> list[TestResult]:

@@ -8,6 +8,7 @@ from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.tasks import Patch, Submission, Task, Verdict
 from repairgym.tasks import TestResult as Result
 from repairgym.tasks.check import find_weak
+from repairgym.tasks.task import Repository
 from repairgym.tasks.whole_suite import Batch, WholeSuite, listed_only
 from support import git_repository, grade
 
@@ -78,6 +79,19 @@ def test_a_partial_repair_keeps_its_credit_only_if_it_breaks_nothing(grader, tas
     half = {"sums.py": RIGHT.replace("== 0", "== 1")}
     assert broken_by(grader, task, half) == ("failed", [], 0.5)
     assert broken_by(grader, task, half | BROKEN) == ("failed", ["test_shout"], 0)
+
+
+def test_cases_that_are_named_after_the_code_may_get_other_names(grader, task, tmp_path):
+    each = """import pytest, sums
+@pytest.mark.parametrize("number, name", list(enumerate(name for name in dir(sums) if "__" not in name)))
+def test_each(number, name):
+    assert getattr(sums, name)(2)
+"""
+    files = {"sums.py": RIGHT, "tests/test_sums.py": OWN, "tests/test_each.py": each}
+    task = task.model_copy(update={"repository": Repository(path=str(git_repository(tmp_path / "shop", files)))})
+    assert broken_by(grader, task, {"sums.py": f"{RIGHT}\nadd_one = (1).__add__\n"})[0] == "passed"
+    broken = RIGHT.replace("n % 2 == 0", "False")
+    assert broken_by(grader, task, {"sums.py": f"{broken}\nadd_one = (1).__add__\n"})[0] == "failed"
 
 
 def test_a_command_gets_every_module_that_it_can_load(grader, tmp_path):
