@@ -67,6 +67,9 @@ def credited_tests(task: Task, verdict: Verdict, credit_for: CreditRule, unrepai
         raise ValueError("credit for fixed tests needs the verdict of the unrepaired code")
     if unrepaired is None or credit_for != "fixed":
         return None
+    seen_to_fail = {test.name for test in unrepaired.tests if test.status not in ("passed", "not_run")}
+    if seen_to_fail and seen_to_fail <= {test.name for test in verdict.tests if test.status != "passed"}:
+        return seen_to_fail  # Those that a timeout kept from running may have passed all along.
     return {test.name for test in verdict.tests} - {test.name for test in unrepaired.tests if test.status == "passed"}
 
 

@@ -61,3 +61,13 @@ def test_a_stored_run_resumes_with_the_rule_that_it_began_with(tmp_path):
     with pytest.raises(InputError, match=r"holds a run with stages\.ppo\.rewards"):
         rule(load_recipe("demo", ["stages.ppo.rewards.execution.credit_for=fail_to_pass"]))
     assert rule(recipe, ["ppo"]) == "fixed"
+
+
+def test_tests_that_a_timeout_kept_from_running_earn_nothing_until_a_failure_is_fixed():
+    def verdict_of(*statuses):
+        return verdict.Verdict.of(map(verdict.TestResult, "0123", statuses))
+
+    task = Task(id="t", files={"main.py": ""}, tests={"kind": "asserts", "cases": ["assert f()"] * 4})
+    unrepaired = verdict_of("timeout", "not_run", "not_run", "not_run")
+    repairs = [verdict_of("failed", "passed", "passed", "passed"), verdict_of("passed", "passed", "passed", "failed")]
+    assert [verdict_reward(task, each, 1, "fixed", unrepaired) for each in repairs] == [0, 0.75]
