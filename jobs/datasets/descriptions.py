@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _MAX_TESTS, _MAX_SOURCE, _MAX_MESSAGE = 3, 1500, 400
 _ADDRESS = re.compile(r"0x[0-9A-Fa-f]{6,}|(?<=\.\.\.)x?[0-9a-f]{4,}(?=>)")
 """An object's address differs from run to run. pytest may have cut off its beginning."""
+_ERROR_LINE = re.compile(r"(?m)^.*(?:Error|Exception|\berror): ")
 _REQUEST = """Write the bug report that a user of this project could have filed. Say what goes wrong and what should \
 happen, with every name and message that the tests depend on. Do not mention the tests, and do not say how to fix it."""
 
@@ -58,7 +59,14 @@ def description_of(task: Task, tree: Mapping[str, str], messages: Mapping[str, s
     parts = []
     for name in visible:
         source = sources.get(name) if isinstance(task.tests, SuiteTests) else str(task.tests.cases[int(name)])
-        message = _ADDRESS.sub("0x...", messages[name]).strip()[-_MAX_MESSAGE:]
+        message = _excerpt(_ADDRESS.sub("0x...", messages[name]).strip())
         quoted = [fence(source[:_MAX_SOURCE], task.language)] if source else []
         parts.append("\n".join([f"The test {name} fails.", *quoted, fence(message, "")]))
     return "\n\n".join(parts)
+
+
+def _excerpt(message: str) -> str:
+    """A long message from its first error on, or else its end. A runner's output ends with a summary, not a cause."""
+    latest = max(len(message) - _MAX_MESSAGE, 0)
+    start = min(error.start(), latest) if (error := _ERROR_LINE.search(message)) else latest
+    return message[start : start + _MAX_MESSAGE]

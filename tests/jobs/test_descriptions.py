@@ -41,3 +41,9 @@ def test_a_test_is_not_taken_for_its_namesake(name, quoted):
 def test_no_part_of_an_address_is_quoted():
     messages = (f"assert '<shop.Cart....{end}>' == '<Cart at 0x{end}>'" for end in ("7fdcdd1ff590", "7f0a12bc3d10"))
     assert len({description_of(TASK, {}, {"tests/test_b.py::test_repr": each}) for each in messages}) == 1
+
+
+@pytest.mark.parametrize("cause", ["E   ImportError: cannot import name 'Cart'", "A.java:3: error: cannot find symbol"])
+def test_long_output_is_quoted_from_its_cause(cause):
+    output = "\n".join(["starting"] * 100 + [cause] + ["summary"] * 100)
+    assert f"```\n{cause}\n" in description_of(TASK, {}, {"tests/test_b.py::test_repr": output})
