@@ -41,7 +41,7 @@ def read_factors(model: str) -> dict[str, Factors]:
 
 
 def write_factors(factors: Mapping[str, Factors], folder: Path) -> None:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, (left, right) in factors.items():
         layer = name.removesuffix(".weight")
         tensors |= {f"{layer}.left": left.contiguous(), f"{layer}.right": right.contiguous()}
