@@ -16,7 +16,7 @@ from repairgym.common import InputError, copy_folder, is_remote, local_copy, wri
 from repairgym.common.schema import explain
 from repairgym.envs import EnvConfig
 from repairgym.jobs.console import say
-from repairgym.jobs.recipes.loading import load_recipe
+from repairgym.jobs.recipes.loading import load_recipe, shipped_recipes
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE
 from repairgym.jobs.store.folders import exclusive_folder, read_json, write_json
@@ -127,7 +127,7 @@ class RunFolder:
         begun = [name for name in stored.named_stages if name not in discarded and self._has_work(name)]
         for name, setting in product(begun, _ADOPTED_LATER):
             old, new = (getattr(each.named_stages.get(name), setting, None) for each in (stored, recipe))
-            if new and not old and hasattr(stored.named_stages[name], setting):
+            if new and not old and hasattr(stored.named_stages[name], setting) and _is_shipped(recipe, name, setting):
                 say(f"{name} began without {setting}, and keeps to that; `--stage {name} --rerun` would use it")
                 recipe = recipe.with_settings({f"stages.{name}.{setting}": old}, validate=False)
         return _inherit_rules(recipe, stored, begun)
@@ -237,6 +237,13 @@ def trained_env(model: str | None, usual_format: str = "whole", **settings: obje
         return EnvConfig.model_validate({"reply_format": usual_format, **(trained or {}), **given})
     except ValidationError as error:
         raise InputError(f"{model}/{PROMPTING_FILE}: " * bool(trained) + explain(error)) from None
+
+
+def _is_shipped(recipe: Recipe, stage: str, setting: str) -> bool:
+    """Whether a shipped recipe has such a stage, with this value. Any other value is the user's own change."""
+    value = getattr(recipe.named_stages[stage], setting)
+    shipped = (load_recipe(name).named_stages.get(stage) for name in shipped_recipes())
+    return any(getattr(each, setting, None) == value for each in shipped)
 
 
 def _inherit_rules(recipe: Recipe, stored: Recipe, stages: Container[str]) -> Recipe:

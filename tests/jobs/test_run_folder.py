@@ -63,6 +63,8 @@ def test_a_stage_that_began_without_overlap_resumes_without_it(tmp_path):
         Path(checkpoint).mkdir(parents=True)
     folder.adopt(resumed := folder.with_stored_rules(shipped, []), [])
     assert resumed.stages[-1].max_staleness == 0
+    with pytest.raises(InputError, match="max_staleness=0, not 3"):
+        folder.adopt(folder.with_stored_rules(shipped.with_settings({"stages.ppo.max_staleness": 3}), []), [])
 
 
 @pytest.mark.parametrize("stored_line", ["  strict: false\n", ""])
