@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from repairgym.sandbox.protection import test_changes
+from repairgym.sandbox.suite_modules import suite_modules
 from repairgym.sandbox.tree import ChangedTree
-from repairgym.tasks import CommandTests, Patch, PatchError, Submission, Task, Verdict, reference_of
-from repairgym.tasks.patch import is_text, mode_of
-from repairgym.tasks.runners import is_command_module, is_pytest_module
+from repairgym.tasks import Patch, PatchError, Submission, SuiteTests, Task, Verdict, reference_of
+from repairgym.tasks.patch import mode_of
 from repairgym.tasks.whole_suite import Batch, WholeSuite
 
 _MAX_REMEMBERED = 256
@@ -40,9 +40,9 @@ class Suites:
         if _differences(task, patch, tree) in (repaired, _differences(task, Patch(), tree)) and repaired is not None:
             return verdict
         files = ChangedTree(task.sources(tree), test_changes(task, tree))
-        is_module = is_command_module if isinstance(task.tests, CommandTests) else is_pytest_module
-        texts = {path: files[path] for path in sorted(set(filter(is_module, files)) - reference.paths)}
-        suite = WholeSuite(task, {p: text for p, text in texts.items() if is_text(text)}, self._judge)
+        assert isinstance(task.tests, SuiteTests)
+        modules = suite_modules(task.tests, files)
+        suite = WholeSuite(task, {path: modules[path] for path in modules if path not in reference.paths}, self._judge)
         with self._lock:
             measurement = self._measurement(_key(task, repaired))
         with measurement.lock:

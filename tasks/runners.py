@@ -14,13 +14,13 @@ _NOT_ITS_OWN = re.compile(r"(^|/)(node_modules|site-packages|\.[^/]+)/|^(build|d
 
 
 def is_pytest_module(path: str) -> bool:
-    return _PYTEST_MODULE.fullmatch(PurePosixPath(path).name) is not None and _is_its_own(path)
+    return _PYTEST_MODULE.fullmatch(PurePosixPath(path).name) is not None and is_its_own(path)
 
 
 def is_command_module(path: str) -> bool:
     """Whether it holds tests, in any language."""
     is_test = is_pytest_module(path) or is_test_path(path) or "testing" in PurePosixPath(path).parts[:-1]
-    return is_test and main_language([path]) is not None and not _HELPERS.search(path) and _is_its_own(path)
+    return is_test and main_language([path]) is not None and not _HELPERS.search(path) and is_its_own(path)
 
 
 def command_variables(modules: Sequence[str]) -> dict[str, str]:
@@ -28,5 +28,6 @@ def command_variables(modules: Sequence[str]) -> dict[str, str]:
     return {"TEST_FILES": " ".join(modules), "TEST_NAMES": ",".join(PurePosixPath(path).stem for path in modules)}
 
 
-def _is_its_own(path: str) -> bool:
+def is_its_own(path: str) -> bool:
+    """Whether it is the project's, and not a dependency's or a build's."""
     return path.isprintable() and not _NOT_ITS_OWN.search(path)

@@ -94,6 +94,27 @@ def test_each(number, name):
     assert broken_by(grader, task, {"sums.py": f"{broken}\nadd_one = (1).__add__\n"})[0] == "failed"
 
 
+def test_doctests_and_modules_with_the_projects_own_names_are_part_of_the_suite(grader, task, tmp_path):
+    def function(name, value, example):
+        return f'def {name}():\n    """\n    >>> {name}()\n    {example}\n    """\n    return {value}\n'
+
+    source = {name: function(name, 1, 1) for name in ("one", "_helper")} | {"stale": function("stale", 1, 2)}
+    source |= {name: f"def {name}():\n    return 1\n" for name in ("told", "checked")}
+    files = {"sums.py": RIGHT, "tests/test_sums.py": OWN, "src/shop/__init__.py": "".join(source.values())}
+    files["setup.cfg"] = "[tool:pytest]\naddopts = --doctest-modules\npython_files =\n  test_*.py\n  check_*.py\n"
+    files["README.rst"] = ">>> import shop\n>>> shop.told()\n1\n"
+    files["tests/check_shop.py"] = "import shop\ndef test_checked():\n    assert shop.checked() == 1\n"
+    task = task.model_copy(update={"repository": Repository(path=str(git_repository(tmp_path / "shop", files)))})
+
+    def broken(**changes):
+        return broken_by(grader, task, {"sums.py": RIGHT, "src/shop/__init__.py": "".join((source | changes).values())})
+
+    assert broken(_helper="", stale=function("stale", 3, 3)) == ("passed", [], 1)
+    assert broken(one=function("one", 2, 2)) == ("failed", ["test_doctest[shop.one]"], 0)
+    assert broken(told="") == ("failed", ["test_doctest[README.rst]"], 0)
+    assert broken(checked="") == ("failed", ["test_checked"], 0)
+
+
 def test_a_command_gets_every_module_that_it_can_load(grader, tmp_path):
     runner = """import runpy, sys
 cases = {name: test for path in sys.argv[1:] for name, test in runpy.run_path(path)["CASES"].items()}
