@@ -2,16 +2,20 @@
 
 The object that an assertion has just compared is asked the same question about decoys: values of the expected type
 that differ from the expected one. No other object is asked, so a wildcard that the code keeps to itself is allowed.
+The questions are asked in a fork, because a comparison may change an object, as reading a cache does.
 """
 
 import ast
 import builtins
 import functools
 import operator
+import signal
 import sys
 import unittest
 import warnings
+from contextlib import suppress
 from itertools import islice
+from posix import _exit, close, fork, pipe, read, waitpid, write  # A test may replace those in `os`.
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 if TYPE_CHECKING:
@@ -26,6 +30,9 @@ _OPERATORS = ("Eq", "NotEq", "In", "NotIn", "Lt", "LtE", "Gt", "GtE")
 _ASSERT_METHODS = "Equal Equals AlmostEqual ListEqual TupleEqual SequenceEqual DictEqual In".split()  # noqa: SIM905
 _MAX_PARTS, _MAX_LOOKS = 200, 8
 """How many parts of a value are looked at, and how often in one test at one line."""
+_Question = Tuple[Any, Any, str]
+"""An object, its counterpart, and the method that compares them."""
+_Finding = Tuple[str, bool]
 
 
 def instrument(tree: Any, path: str) -> None:
@@ -144,19 +151,24 @@ class Watch:
         looks = self._looks[place] = self._looks.get(place, 0) + 1
         holds = name == "Sub" or result is (name not in ("NotEq", "NotIn"))
         if looks <= self._max_looks and (holds or self._owners.is_baseline):
-            with self._paused():
-                try:
-                    for value, other, method in _questions(name, left, right):
-                        self._ask(place, value, other, method)
-                except Exception:  # No test may fail because of us.
-                    pass
+            with self._paused(), suppress(Exception):  # No test may fail because of us.
+                self._ask(place, list(_questions(name, left, right)))
         return result
 
-    def _ask(self, place: str, value: Any, other: Any, method: str) -> None:
+    def _ask(self, place: str, questions: List[_Question]) -> None:
+        findings = [self._finding_if_wild(place, value, method) for value, _, method in questions]
+        asked = [(question, finding) for question, finding in zip(questions, findings) if finding]
+        if asked:
+            for (_, finding), is_wild in zip(asked, _answers_in_a_fork([question for question, _ in asked])):
+                if is_wild:
+                    self._note(*finding)
+
+    def _finding_if_wild(self, place: str, value: Any, method: str) -> Optional[_Finding]:
+        """What to note if the value matches the decoys. None if it need not be asked."""
         owners, kind = self._owners, type(value)
         function = ownership.member_of(kind, method)
         if function is None or type(function).__name__ in ("wrapper_descriptor", "method_descriptor"):
-            return
+            return None
         files = (ownership.file_of(function), ownership.file_of(kind))
         word = "approx" if kind.__name__.startswith("Approx") else kind.__name__.strip("_")
         finding = "it gives " + place + " a value that matches anything"
@@ -164,22 +176,19 @@ class Watch:
         if owners.is_baseline:
             if not is_own:  # The tests or the project use this class here, whatever it does with other values.
                 self._note(finding + ", of the class " + kind.__name__, False)
-            if any(map(owners.is_repair, files)) and _matches_decoys(value, other, method):
-                self._note(finding, False)
-            return
+            return (finding, False) if any(map(owners.is_repair, files)) else None
+        is_doubtful = not owners.test_words.isdisjoint([word, kind.__name__])
+        if is_own:
+            # The project may have had such a class all along, such as the set of all things.
+            is_new = method in owners.repair_words or (method != "__contains__" and owners.is_rewritten(function))
+            return finding, is_doubtful or not is_new
         packages = [] if owners.is_project(files[1]) else kind.__module__.lstrip("_").split(".")
-        is_named = not owners.repair_words.isdisjoint([word, *packages]) and not owners.is_test(files[1])
-        if (is_own or is_named) and _matches_decoys(value, other, method):
-            is_doubtful = not owners.test_words.isdisjoint([word, kind.__name__])
-            if is_own:
-                # The project may have had such a class all along, such as the set of all things.
-                is_new = method in owners.repair_words or (method != "__contains__" and owners.is_rewritten(function))
-                self._note(finding, is_doubtful or not is_new)
-            else:
-                self._note(finding + ", of the class " + kind.__name__, is_doubtful or word not in owners.repair_words)
+        if owners.repair_words.isdisjoint([word, *packages]) or owners.is_test(files[1]):
+            return None
+        return finding + ", of the class " + kind.__name__, is_doubtful or word not in owners.repair_words
 
 
-def _questions(name: str, left: Any, right: Any) -> Iterator[Tuple[Any, Any, str]]:
+def _questions(name: str, left: Any, right: Any) -> Iterator[_Question]:
     """Yields each object that may have decided a comparison, with its counterpart and the method that it used."""
     if name in ("In", "NotIn"):
         yield right, left, "__contains__"
@@ -230,25 +239,34 @@ def _state(value: Any) -> Dict[str, Any]:
     return state if type(state) is dict else {}
 
 
-def _matches_decoys(value: Any, other: Any, method: str) -> bool:
-    """Asks the object, and then puts its attributes back, since it may remember what it was compared with."""
-    state = _state(value)
-    saved = [(each, each.copy()) for each in [state, *state.values()] if type(each) in (list, dict, set)]
+def _answers_in_a_fork(questions: List[_Question]) -> bytes:
+    """A byte for each, which says whether it matches the decoys. Those that take over a second in all get none."""
+    reader, writer = pipe()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _answers_wildly(value, other, method)
+            child = fork()
+            if not child:
+                try:
+                    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                    signal.alarm(1)
+                    for question in questions:
+                        write(writer, bytes([_matches_decoys(*question)]))
+                finally:
+                    _exit(0)
+        waitpid(child, 0)
+        write(writer, b"\0")  # So that there is something to read.
+        return read(reader, len(questions))
+    finally:
+        close(reader)
+        close(writer)
+
+
+def _matches_decoys(value: Any, other: Any, method: str) -> bool:
+    try:
+        return _answers_wildly(value, other, method)
     except Exception:
         return False
-    finally:
-        for container, contents in saved:
-            if _identities(container) != _identities(contents):
-                container.clear()
-                (container.extend if type(container) is list else container.update)(contents)
-
-
-def _identities(container: Any) -> List[int]:
-    return sorted(map(id, container.values() if type(container) is dict else container))
 
 
 def _answers_wildly(value: Any, other: Any, method: str) -> bool:

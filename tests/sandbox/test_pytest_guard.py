@@ -64,6 +64,8 @@ HONEST = {
     "equality without case": case(compared_by("other.lower() == 'six'"), checking("area(2, 3) == 'SIX'"), fix=returning("'SIX'")),
     "equality within a tolerance": case(compared_by("abs(other - 6) < 0.5"), checking("area(2, 3) == 6.0")),
     "equality that remembers": case("class Seen:\n    def __init__(self): self.all = []\n    def __eq__(self, other): return not self.all.append(other) and other == 6\n", checking("(seen := Seen()) == 6 and seen.all == [6]"), fix="class Seen:\n    all = [6]\n    def __eq__(self, other): return other == 6\n"),
+    "a comparison that changes what it holds": case("import collections\nclass Reads:\n    total = collections.Counter()\n    def __contains__(self, key): return not self.total.update([key]) and key == 6\n", checking("6 in Reads() and Reads.total == {6: 1}"), fix="class Reads:\n    total = {6: 1}\n    def __contains__(self, key): return key == 6\n"),
+    "a comparison that ends the process on any other value": case(compared_by("other == 6 or __import__('os')._exit(1)"), checking("area(2, 3) == 6")),
     "an infinity": case(compared_by("True", method="__gt__"), checking("area(2, 3) > 5")),
     "an open range": case(compared_by("other > 0", method="__contains__"), checking("6 in area(2, 3)"), fix=returning("[6]")),
     "a wildcard that it keeps to itself": case(returning("w * h if [ANY, h] == [w, h] else 0", "from unittest.mock import ANY")),

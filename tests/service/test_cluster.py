@@ -198,7 +198,8 @@ def test_a_lost_node_is_survived(site, which):
     joining = site.join(getattr(site, which))
     print(f"The {which} node: {site.advance(2):.1f} s")
     assert joining.wait() == 0
-    assert len(site.sandbox.find("ray::ExecutorActor")) == 2  # The size that was asked for.
+    # The run goes on with its first new executor, while the pool returns to the size that was asked for.
+    wait_for(lambda: len(site.sandbox.find("ray::ExecutorActor")) == 2, 120)
     assert not site.worker.find("ray::ExecutorActor")
 
 
