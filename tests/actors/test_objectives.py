@@ -18,9 +18,8 @@ def advantages(config, rewards, bonuses=()):
     """Of two replies of four tokens, before the critic has learnt anything."""
     group = Replies((1,), (Sample((5, 6, 7, 0), (0.0,) * 4),) * 2, rewards, bonuses).experience
     rows = [Row(group.prompt_ids, trajectory) for trajectory in group.trajectories]
-    step = Step(
-        [rows], 8, 0, False, lambda _: [(rows, {"logprobs": torch.zeros(8), "values": torch.zeros(8)})], dict, list
-    )
+    outputs = [(rows, {"logprobs": torch.zeros(8), "values": torch.zeros(8)})]
+    step = Step([rows], [rows], {}, 8, 0, False, lambda _: outputs, dict, list)
     targets = (Ppo if config.kind == "ppo" else Grpo)(config).prepare(step)
     return concat_rows(rows, targets.of_row)["advantages"].view(2, 4)
 
