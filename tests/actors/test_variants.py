@@ -38,7 +38,7 @@ def our_loss(settings, new, old, sampled, reference):
     rows = [Row(group.prompt_ids, trajectory) for trajectory in group.trajectories]
     objective = Grpo(GrpoStage(steps=1, **settings).objective(1))
     stored = [(rows, {"logprobs": old, "reference_logprobs": reference})]
-    targets = objective.prepare(Step([rows], sum(LENGTHS), 0, False, lambda _: stored, dict, list))
+    targets = objective.prepare(Step([rows], [rows], {}, sum(LENGTHS), 0, False, lambda _: stored, dict, list))
     size, loss = UpdateSize(len(rows), sum(LENGTHS)), 0
     for part, own in zip((rows[:1], rows[1:]), new.split([LENGTHS[0], sum(LENGTHS[1:])]), strict=True):
         terms = objective.losses({"logprobs": own}, concat_rows(part, targets.of_row), size)
