@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -52,6 +53,7 @@ class Preparer:
             partial(env.fits, count_tokens=count_tokens) if env and count_tokens else bool
         )
         self._started: dict[str, Callable[[], Retrieved | RateLimited | str | None]] = {}
+        self._unused_on_full_disk: set[str] = set()
         self.shown: dict[str, Task] = {}
         """The tasks whose code has been chosen, by id."""
         self.left_out: dict[str, str] = {}
@@ -91,7 +93,10 @@ class Preparer:
                         held.add(environment_key(task))
                     advance(self._note)
         untried = {task.id for task in rest}
-        self._raise_if_most_are_missing([task.id for task in tasks if task.id not in untried])
+        tried = [task.id for task in tasks if task.id not in untried]
+        self._raise_if_most_are_missing(tried)
+        if rest:
+            self._unused_on_full_disk.update(set(tried) - self.left_out.keys())
         return not rest
 
     def windows(self, tasks: Sequence[Task], title: str) -> Iterator[list[Task]]:
@@ -174,6 +179,11 @@ class Preparer:
             yield self._finish(task)
 
     def _start(self, task: Task) -> None:
+        if task.id in self._unused_on_full_disk:
+            # It is the next to be evicted, so it must count as used before a later task's environment is fetched.
+            self._unused_on_full_disk.remove(task.id)
+            with suppress(WorkDropped):
+                self.sandbox.inspect(_prepare, task, None)()
         if task.has_environment and task.id not in self._started:
             config = self._env.config if self._env and self.needs_code(self.shown.get(task.id, task)) else None
             self._started[task.id] = self.sandbox.inspect(_prepare, task, config)
