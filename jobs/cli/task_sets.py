@@ -135,7 +135,7 @@ def describe(
     slots: options.Slots = None,
     address: options.Address = None,
 ) -> None:
-    """Describe each task by its failing tests, or have a model write a bug report from those."""
+    """Describe each task by its failing tests. A model can also write a bug report from those."""
     from repairgym.envs import EnvConfig
     from repairgym.jobs.console import say
     from repairgym.jobs.datasets.descriptions import describe_by_model, describe_by_tests
@@ -166,7 +166,7 @@ def split(
     ] = None,
     since: Annotated[datetime | None, Option(formats=["%Y-%m-%d"], help="Hold out the tasks from this day on.")] = None,
 ) -> None:
-    """Split tasks as a training run does, so that no training task holds the answer to a held-out one."""
+    """Split tasks as a training run does. No training task then holds the answer to a held-out one."""
     from repairgym.jobs.console import say
     from repairgym.jobs.training.leaks import notes_on, without_answers
     from repairgym.tasks import load_tasks, save_tasks
