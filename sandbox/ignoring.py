@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from repairgym.tasks import run_git
+from repairgym.tasks.git import NO_USER_SETTINGS, run_git
 
 CACHES = ("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis")
 """Folders that are ignored in every project."""
@@ -22,9 +22,8 @@ def ignored_paths(rules: Mapping[str, bytes], paths: Collection[str]) -> set[str
     """Those of the paths that these `.gitignore` files name, or none if their patterns take git too long."""
     if not rules or not paths:
         return set()
-    alone = {"GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1"}
     with tempfile.TemporaryDirectory() as name:
-        run_git(root := Path(name), ["init", "--quiet", "--template="], variables=alone)
+        run_git(root := Path(name), ["init", "--quiet", "--template="], variables=NO_USER_SETTINGS)
         for path, data in rules.items():
             with contextlib.suppress(OSError, RecursionError):  # Its path is too long.
                 (root / path).parent.mkdir(parents=True, exist_ok=True)
@@ -32,7 +31,7 @@ def ignored_paths(rules: Mapping[str, bytes], paths: Collection[str]) -> set[str
         asked = b"".join(b"./%s\0" % os.fsencode(path) for path in paths)
         arguments = ["-c", "core.excludesFile=/dev/null", "check-ignore", "--no-index", "-z", "--stdin"]
         try:
-            answer = run_git(root, arguments, stdin=asked, variables=alone, seconds=_SECONDS).stdout
+            answer = run_git(root, arguments, stdin=asked, variables=NO_USER_SETTINGS, seconds=_SECONDS).stdout
         except subprocess.TimeoutExpired:
             return set()
     return {os.fsdecode(path).removeprefix("./") for path in answer.split(b"\0") if path}

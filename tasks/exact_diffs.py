@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from repairgym.tasks.diffs import NO_NEWLINE, parse_diff
-from repairgym.tasks.git import run_git
+from repairgym.tasks.git import NO_USER_SETTINGS, run_git
 from repairgym.tasks.git_headers import HEADER, quoted, write_binary
 from repairgym.tasks.patch import LINK, REGULAR, Blob, PatchError, is_text, split_lines
 
@@ -88,7 +88,7 @@ def _hunks(old: str, new: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "old").write_bytes(old.encode())
         Path(folder, "new").write_bytes(new.encode())
-        alone = {"GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": folder}
+        alone = NO_USER_SETTINGS | {"GIT_DIR": folder}
         output = run_git(Path(folder), ["diff", "--no-index", "--no-ext-diff", "old", "new"], variables=alone).stdout
     hunks = output[output.find(b"\n@@ ") + 1 :]
     return re.sub(rb"(?m)^(@@ [^@]* @@).*", rb"\1", hunks).decode()

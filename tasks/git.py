@@ -15,6 +15,8 @@ from repairgym.common import InfrastructureError, InputError, as_input_error
 # These turn off features that would write under .git.
 _SETTINGS = ("-c", "core.splitIndex=false", "-c", "core.fsmonitor=false")
 _VARIABLES = {"GIT_NO_LAZY_FETCH": "1"}
+NO_USER_SETTINGS = {"GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1"}
+"""Variables for a command whose result must not depend on how git is configured here."""
 _SET_BY_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
 
 
