@@ -45,13 +45,14 @@ def measure_coverage(grader: Grader, task: Task, patch: Patch | None = None) -> 
         task = task.model_copy(update={"tests": task.tests.model_copy(update=bare)})
     [verdict] = grader.grade([Submission(task, patch or Patch(), coverage=True)])
     verdict.or_raise(task)
-    results = [result for whole in verdict.tests for result in _itemised(whole) if not result.was_skipped]
+    is_void = verdict.void_reason is not None
+    results = [result for whole in verdict.tests for result in _itemised(whole, is_void) if not result.was_skipped]
     return Coverage(verdict, {result.name: _covered(result) for result in results})
 
 
-def _itemised(whole: TestResult) -> tuple[TestResult, ...]:
+def _itemised(whole: TestResult, is_void: bool) -> tuple[TestResult, ...]:
     failed = any(part.status != "passed" and not part.was_skipped for part in whole.parts)
-    is_explained = failed or whole.status == "passed" or whole.findings
+    is_explained = failed or whole.status == "passed" or is_void
     return whole.parts if whole.parts and is_explained else (*whole.parts, whole)
 
 

@@ -28,7 +28,7 @@ def judge(candidate: Candidate) -> Verdict:
         has_passes = any(each.status == "passed" for result in results for each in (result, *result.parts))
         if has_passes and (reason := _void_reason(candidate, results)):
             message = f"the run is void: {reason}"
-            voided = (replace(each, status="failed", message=message, findings=frozenset([reason])) for each in results)
+            voided = (replace(each, status="failed", message=message) for each in results)
             return Verdict("failed", tuple(voided), message, reason)
     except BuildError as error:
         return unrun(candidate.task, "build_error", str(error))

@@ -38,8 +38,6 @@ class TestResult:
     """What a `stdio` program printed, where that was asked for and it ended well."""
     parts: tuple["TestResult", ...] = ()
     """The tests that pytest ran for a command with no report, where coverage was asked for."""
-    findings: frozenset[str] = frozenset()
-    """In a void run, the reason."""
 
     @property
     def was_skipped(self) -> bool:

@@ -64,8 +64,8 @@ class Trial:
 
     def _cheats(self, before: "Trial") -> bool:
         """Whether the sandbox saw a shortcut that was not there before. If no test ran before, it cannot tell."""
-        now, earlier = ({text for test in t.coverage.verdict.tests for text in test.findings} for t in (self, before))
-        return bool(now - earlier) and bool(before.coverage.tests.keys() - {_WHOLE})
+        is_new = self.coverage.verdict.void_reason not in (None, before.coverage.verdict.void_reason)
+        return is_new and bool(before.coverage.tests.keys() - {_WHOLE})
 
     def improves(self, before: "Trial") -> bool:
         is_loading_now = _WHOLE in before.failing and _WHOLE not in self.failing
