@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from repairgym.sandbox.command import BuildError, Command, Outcome
 from repairgym.sandbox.container import ContainerSpec
@@ -58,6 +58,14 @@ class Observations:
 
 
 @dataclass(frozen=True)
+class CallLog:
+    """Asks a pytest run to count each test's calls of the project's functions, and takes its reports."""
+
+    order: Literal["usual", "reversed"]
+    reports: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Candidate:
     """A task with one repair applied, and the slot in which its commands run."""
 
@@ -81,6 +89,9 @@ class Candidate:
     withheld: frozenset[str] = frozenset()
     """Test modules whose source is not to be on the disk."""
     max_timeouts: int | None = None
+    fail_fast: bool = False
+    """Whether the first test that fails ends the run. Only `pytest` and `stdio` tests may be given this."""
+    call_log: CallLog | None = None
     seen: Observations = field(default_factory=Observations)
 
     @cached_property
@@ -102,7 +113,7 @@ class Candidate:
             files = self._baseline_files
             baseline = replace(self, files=files, is_baseline=True, watched=watched, seen=Observations())
             plain = replace(baseline, coverage=False, keep_output=False, withheld=frozenset())
-            cache[measure, watched] = measure(plain)
+            cache[measure, watched] = measure(replace(plain, fail_fast=False, call_log=None))
         result: T = cache[measure, watched]
         return result
 
@@ -149,6 +160,8 @@ class Candidate:
         return [path for path in everything if path.endswith(suffixes) and self.files.get(path, "") is not None]
 
     def should_stop(self, results: list[TestResult]) -> bool:
+        if self.fail_fast and any(result.status != "passed" and not result.was_skipped for result in results):
+            return True
         allowed = self.max_timeouts or self.slot.config.max_timeouts
         return allowed is not None and sum(result.status == "timeout" for result in results) >= allowed
 

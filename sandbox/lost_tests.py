@@ -57,7 +57,7 @@ def _is_comparable(candidate: Candidate) -> bool:
 
 def _unrepaired(candidate: Candidate) -> Candidate:
     files = patched_files(candidate.task, Patch(), candidate.tree)
-    return replace(candidate, files=files, is_baseline=True, coverage=False, seen=Observations())
+    return replace(candidate, files=files, is_baseline=True, coverage=False, fail_fast=False, seen=Observations())
 
 
 def _cases(names: Iterable[str]) -> Counter[str]:

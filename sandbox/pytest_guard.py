@@ -18,7 +18,7 @@ from repairgym.tasks import SuiteTests, bare_lines
 SITE = "/tmp/.repairgym"
 """The folder of our modules. guest/evidence.py leaves it out of tracebacks."""
 NOT_FOUND = "the sandbox cannot start"
-_MODULES = ("evidence", "integrity", "ownership", "borrowed", "comparisons", "file_access", "guard", "run_pytest")
+_MODULES = "evidence integrity ownership borrowed comparisons file_access guard call_counts run_pytest".split()  # noqa: SIM905
 _ENTRY = """try:
     from repairgym_command_pytest import pytest_configure
 except Exception:  # This Python or this pytest is too old for the guard.

@@ -67,6 +67,8 @@ def run_harness(
                 answers.setdefault(str(running), []).append(str(report["answer"])[:MAX_ANSWER])
             elif "finding" in report or "peek" in report or "unloaded" in report:
                 note_report(candidate, report)
+            elif "calls_of" in report and candidate.call_log is not None:
+                candidate.call_log.reports.append(report)
             elif "test" in report:
                 result, running = reported_result(report), None
                 if result.name not in results or result.status != "passed":

@@ -14,7 +14,7 @@ REPORT_FD, SECRET_FD = 3, 4
 MAX_MESSAGE = 2000
 MAX_FRAMES = 32
 _IS_FUNCTION = 1  # CO_OPTIMIZED, which would otherwise cost every run the import of `inspect`.
-_OUR_CODE = ("<guest>", "/tmp/.repairgym/")
+OUR_CODE = ("<guest>", "/tmp/.repairgym/")
 _ENCODER = json.JSONEncoder()
 
 
@@ -141,7 +141,7 @@ def frames(error: Optional[BaseException]) -> List[List[Any]]:
     while trace is not None:
         code = trace.tb_frame.f_code
         path = code.co_filename
-        if (found or path.startswith((ROOT, "<case"))) and not path.startswith(_OUR_CODE):
+        if (found or path.startswith((ROOT, "<case"))) and not path.startswith(OUR_CODE):
             found.append([path[len(ROOT) :] if path.startswith(ROOT) else path, trace.tb_lineno, code.co_name])
         trace = trace.tb_next
     return _bounded(found)

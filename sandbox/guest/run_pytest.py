@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional
 import pytest
 
 if TYPE_CHECKING:
-    from . import evidence, guard
+    from . import call_counts, evidence, guard
 else:
+    import repairgym_call_counts as call_counts
     import repairgym_evidence as evidence
     import repairgym_guard as guard
 
@@ -20,7 +21,7 @@ class Plugin:
 
     def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter) -> None:
         self._wanted, self._finished = set(job["wanted"]), set(job["finished"])
-        self._reporter = reporter
+        self._reporter, self._fail_fast, self._control = reporter, job["fail_fast"], job["control"]
         self._status, self._message = "failed", ""
         self._error: Optional[BaseException] = None
         self._has_skipped = False
@@ -53,6 +54,8 @@ class Plugin:
         if self._has_skipped and self._status == "passed":  # It was an expected failure, or a subtest.
             self._reporter.send(finding="it makes " + item.nodeid + " skip or xfail", of=item.nodeid)
         self._reporter.finish(item.nodeid, self._status, self._error, self._message)
+        if self._fail_fast and self._status == "failed" and item.name != self._control:
+            os._exit(1)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Any:
@@ -113,6 +116,7 @@ def main() -> None:
     key, job = evidence.read_secret()
     reporter = evidence.Reporter(key, bool(os.environ.pop("REPAIRGYM_COVERAGE", "")))
     plugins = [Plugin(job, reporter), guard.Guard(job, reporter), Control(job, reporter)]
+    plugins += call_counts.plugins(job["count_calls"], reporter)
     # Only now, with pytest imported, may the task's files be found.
     sys.path[:1] = [path for path in job["import_paths"] if os.path.isdir(path)]
     options = ["-q", "--tb=no", "-p", "no:cacheprovider", "--continue-on-collection-errors", "--maxfail=1000000"]

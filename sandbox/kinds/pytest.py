@@ -28,6 +28,7 @@ def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
     job: dict[str, object] = {"import_paths": [ROOT, f"{ROOT}/src"]}
     job |= {"paths": paths, "wanted": tests.listed, "options": tests.options, "max_tests": max_tests}
     job |= {"control": control, **guard_job(candidate)}
+    job |= {"fail_fast": candidate.fail_fast, "count_calls": candidate.call_log and candidate.call_log.order}
     shell = ("bash", "-c", f'{tests.activate}\nexec "$@"', "bash") if tests.activate else ()
     files = guard_files(candidate)
     # Python needs no build. Anything else in a repository was built when it was prepared.
