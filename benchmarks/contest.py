@@ -104,7 +104,8 @@ class Contest:
         job = {**asdict(shape), "kind": kind, "steps": self._steps, "kl": KL, "lr": LR, "messages": messages}
         (folder / "job.json").write_text(json.dumps(job | {"model": self._model, "folder": str(folder)} | settings))
         command = [python, Path(__file__).with_name("trl_steps.py"), folder / "job.json"]
-        gigabytes, _ = run_watched(command, seconds, env=os.environ | PEER_VARIABLES | {"PYTHONPATH": str(installed)})
+        paths = os.pathsep.join(filter(None, [str(installed), os.environ.get("PYTHONPATH")]))
+        gigabytes, _ = run_watched(command, seconds, env=os.environ | PEER_VARIABLES | {"PYTHONPATH": paths})
         result = json.loads((folder / "result.json").read_text())
         return {"seconds": fmean(result.pop("step_seconds")[1:]), "gigabytes": gigabytes, **result}
 
