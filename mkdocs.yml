@@ -36,6 +36,7 @@ nav:
   - Tasks and tests:
       - task-sets.md
       - repository.md
+      - test-selection.md
       - histories.md
       - sandbox.md
       - shortcuts.md

@@ -87,7 +87,7 @@ class BatchedEnv:
             edits = self.editor.edit(requests, self.editing)
             attempts = [replace(attempt, edits=own) for attempt, own in zip(attempts, edits, strict=True)]
         attempts = with_verdicts(attempts, lambda rs: self.grader.grade(Submission(r.task, r.reply.patch) for r in rs))
-        return with_unrepaired(attempts, self.grader, self.credit_for)
+        return with_unrepaired(attempts, self.grader, self.credit_for) if self.partial_credit else attempts
 
 
 class TextEnv(gymnasium.Env[str, str]):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -13,12 +13,14 @@ from repairgym.rewards.coverage_credit import credit_by_coverage
 from repairgym.rewards.rules import (
     FORMAT_PENALTIES,
     CreditRule,
+    detail_for,
     execution_reward,
     leak_of,
     length_penalty,
     void_penalty,
 )
 from repairgym.rewards.span_credit import share_scores
+from repairgym.tasks import Detail
 
 AUDITED_KINDS = ("learned", "model")
 """The rewards that a model gives, and that may therefore disagree with the tests."""
@@ -48,6 +50,16 @@ class _Weighted(Record):
     @property
     def needs_coverage(self) -> bool:
         return bool(getattr(self, "by_coverage", False))
+
+    @property
+    def needs_unrepaired(self) -> bool:
+        """Whether it may read the verdict of a task's own code."""
+        return self.kind == "function"
+
+    @property
+    def detail(self) -> Detail:
+        """How much of each verdict it reads."""
+        return "tests" if self.kind in ("function", "void") or self.needs_effects else "status"
 
     @property
     def models(self) -> dict[str, str]:
@@ -93,6 +105,14 @@ class ExecutionReward(_Shared):
     `fail_to_pass`, the same for a task that lists them, and otherwise all. With `all`, all."""
     by_coverage: bool = False
     """Judges each span of a Python patch by the tests that run it, and not by those that run only other spans."""
+
+    @property
+    def needs_unrepaired(self) -> bool:
+        return self.partial_credit > 0 and self.credit_for == "fixed"
+
+    @property
+    def detail(self) -> Detail:
+        return "tests" if self.measured or self.by_coverage else detail_for(self.partial_credit, self.credit_for)
 
     @model_validator(mode="after")
     def _can_credit_by_coverage(self) -> Self:
@@ -165,6 +185,11 @@ class LearnedReward(_Shared):
 
 _RuleReward = ExecutionReward | FormatReward | CutOffReward | VoidReward | LeakReward
 RewardConfig = Annotated[_RuleReward | ModelReward | FunctionReward | LearnedReward, Field(discriminator="kind")]
+
+
+def detail_of(configs: Sequence[RewardConfig]) -> Detail:
+    """How much of each verdict these rewards read. With none, a verdict is wanted for its own sake."""
+    return min((config.detail for config in configs), key=get_args(Detail).index, default="tests")
 
 
 def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 from repairgym.common import InputError
 from repairgym.rewards.attempt import Attempt
 from repairgym.tasks import (
+    Detail,
     Form,
     Grader,
     Patch,
@@ -45,6 +46,13 @@ def verdict_reward(
     if verdict.status == "passed":
         return 1.0
     return partial_credit and partial_credit * share_credited(task, verdict, credit_for, unrepaired)
+
+
+def detail_for(partial_credit: float, credit_for: CreditRule) -> Detail:
+    """How much of a verdict the execution reward reads."""
+    if not partial_credit:
+        return "status"
+    return "tests" if credit_for == "all" else "credit"
 
 
 def share_credited(task: Task, verdict: Verdict, credit_for: CreditRule, unrepaired: Verdict | None = None) -> float:

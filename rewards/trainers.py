@@ -15,7 +15,7 @@ import requests
 
 from repairgym.common import InfrastructureError, InputError, as_input_error
 from repairgym.common.schema import validating
-from repairgym.rewards.rules import CreditRule, check_rule, needs_unrepaired, share_credited
+from repairgym.rewards.rules import CreditRule, check_rule, detail_for, needs_unrepaired, share_credited
 from repairgym.sandbox import LocalGrader
 from repairgym.tasks import Patch, Submission, Task, load_tasks, read_reply
 
@@ -66,7 +66,7 @@ def compute_score(
     **_: object,
 ) -> dict[str, float]:
     """verl's custom reward function. `acc` is whether every test passed."""
-    task = read_label(ground_truth)
+    task, detail = read_label(ground_truth), detail_for(partial_credit, check_rule(credit_for))
     if isinstance(task, str) and (tasks or not url):
         if not tasks or task not in _tasks_by_id(tasks):
             raise InputError(f"there is no task {task!r}; give the `tasks` that have it, or the task itself as JSON")
@@ -74,17 +74,17 @@ def compute_score(
     if url or isinstance(task, str):
         named = {"task_id": task} if isinstance(task, str) else {"task": task.model_dump(mode="json")}
         row = _post(
-            f"{str(url).rstrip('/')}/v1/grade?credit_for={check_rule(credit_for)}",
+            f"{str(url).rstrip('/')}/v1/grade?credit_for={credit_for}&detail={detail}",
             {**named, "completion": solution_str},
         )
         has_passed, share = row["status"] == "passed", row["passed"] / max(row["total"], 1)
         share = share if credit_for == "all" else row.get("credit", share)  # An older server gives none.
     else:
-        [verdict] = _grader().grade([Submission(task, read_reply(solution_str, task.shown).patch)])
+        [verdict] = _grader().grade([Submission(task, read_reply(solution_str, task.shown).patch, detail=detail)])
         has_passed, unrepaired = verdict.or_raise(task).status == "passed", None
-        if needs_unrepaired(task, verdict, credit_for):
+        if partial_credit and needs_unrepaired(task, verdict, credit_for):
             unrepaired = next(_grader().grade([Submission(task, Patch())])).or_raise(task)
-        share = share_credited(task, verdict, credit_for, unrepaired)
+        share = share_credited(task, verdict, credit_for, unrepaired) if partial_credit else 0.0
     return {"score": 1.0 if has_passed else partial_credit * share, "acc": float(has_passed)}
 
 

@@ -22,6 +22,8 @@ class SandboxConfig(Record):
     """How many agent episodes are under way at a time, each in a container of its own."""
     cache_size: int = Field(default=4096, ge=0)
     """Verdicts kept, so that a repeated repair runs once. 0 runs everything."""
+    narrow_suite: bool = True
+    """Of the rest of a repository's suite, runs only the tests that call a function that the repair changes."""
     coverage: bool = False
     """Records the lines that each Python test ran."""
     max_timeouts: int | None = Field(default=None, ge=1)

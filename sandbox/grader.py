@@ -1,9 +1,8 @@
 """Grades submissions on this machine, in several slots at once."""
 
 import contextlib
-import hashlib
 import threading
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from repairgym.common import InfrastructureError, InputError, as_input_error
 from repairgym.common.limits import usable_cores
-from repairgym.sandbox.candidate import Candidate
+from repairgym.sandbox.candidate import CallLog, Candidate
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import ContainerError, ContainerSpec
 from repairgym.sandbox.environments import Environments
@@ -25,12 +24,12 @@ from repairgym.sandbox.requirements import Requirements, check_requirements
 from repairgym.sandbox.session import Session, SessionLimits, Sessions
 from repairgym.sandbox.slot import Slot
 from repairgym.sandbox.suites import Suites
-from repairgym.tasks import Grader, HarborTests, Patch, PatchError, Submission, Task, Verdict
+from repairgym.sandbox.verdict_cache import VerdictCache, content_key
+from repairgym.tasks import Detail, Grader, HarborTests, Patch, PatchError, Submission, Task, Verdict
 from repairgym.tasks.whole_suite import earns_credit
 
 NUM_ATTEMPTS = 3
 _MAX_BASELINES = 16384
-_NOT_GRADED = ("id", "program", "description", "context", "hint", "feedback", "date", "weight", "suspects")
 P = ParamSpec("P")
 T = TypeVar("T")
 LOOK_AHEAD = 4096
@@ -66,9 +65,9 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         self.environments = Environments(self._config)
         self._sessions = Sessions(self._config, self.environments, self)
         self.max_sessions = self._config.sessions
-        self._cache: OrderedDict[bytes, Future[Verdict]] = OrderedDict()
+        self._by_patch, self._by_code = VerdictCache(self._config.cache_size), VerdictCache(self._config.cache_size)
         self._baselines: Callable[[bytes], dict[object, Any]] = lru_cache(_MAX_BASELINES)(lambda key: {})
-        self._suites = Suites(self._judge_listed)
+        self._suites = Suites(self._judge_for_suite, self._config.narrow_suite)
         self._lock = threading.Lock()
 
     def __exit__(self, *exception: object) -> None:
@@ -125,28 +124,25 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         return self.environments.prepare(task).tree
 
     def _submit(self, submission: Submission) -> Future[Verdict]:
-        if not self._config.cache_size:
+        def start() -> Future[Verdict]:
             return self._threads.submit(self._judge, submission)
-        key = _content_key(submission)
-        with self._lock:
-            future = self._cache.pop(key, None)
-            if future is None or (future.done() and not _is_reusable(future)):
-                future = self._threads.submit(self._judge, submission)
-            self._cache[key] = future
-            if len(self._cache) > self._config.cache_size:
-                self._cache.popitem(last=False)
-        return future
+
+        return self._by_patch.find(content_key(submission), start) if self._config.cache_size else start()
 
     def _judge(self, submission: Submission) -> Verdict:
-        task, verdict = submission.task, self._judge_listed(submission)
+        task, verdict = submission.task, self._judge_listed(submission, may_share=True)
         if not (task.needs_whole_suite and earns_credit(task, verdict)):
             return verdict
         try:
-            return self._suites.check(task, submission.patch, verdict, self.tree_of(task))
+            return self._suites.check(submission, verdict, self.tree_of(task))
         except (InfrastructureError, InputError) as error:
             return replace(unrun(task, "executor_error", str(error)), is_input_error=isinstance(error, InputError))
 
-    def _judge_listed(self, submission: Submission) -> Verdict:
+    def _judge_for_suite(self, submission: Submission, call_log: CallLog | None = None) -> Verdict:
+        """A run whose every result is read is there to be repeated, so it shares no verdict."""
+        return self._judge_listed(submission, call_log, may_share=submission.detail != "tests")
+
+    def _judge_listed(self, submission: Submission, call_log: CallLog | None = None, *, may_share: bool) -> Verdict:
         task = submission.task
         try:
             prepared = self.environments.prepare(task)
@@ -157,7 +153,10 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
                 candidate = Candidate(
                     task, files, prepared.tree, slot, prepared.environment, *options, cache, prepared.files
                 )
-                verdict = _judge_with_retries(replace(candidate, max_timeouts=submission.max_timeouts))
+                candidate = replace(candidate, max_timeouts=submission.max_timeouts, call_log=call_log)
+                run = partial(_judge_with_retries, candidate, submission.detail)
+                is_shared = may_share and self._config.cache_size and task.repository is not None
+                verdict = self._by_code.share(submission, candidate, run) if is_shared else run()
             return _with_notes(verdict, submission.patch, removed_edits(task, submission.patch, prepared.tree))
         except PatchError as error:
             return unrun(task, "patch_error", str(error))
@@ -165,7 +164,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
             return replace(unrun(task, "executor_error", str(error)), is_input_error=isinstance(error, InputError))
 
     def _baseline_cache(self, task: Task) -> dict[object, Any]:
-        return self._baselines(_content_key(Submission(task, Patch())))
+        return self._baselines(content_key(Submission(task, Patch())))
 
     def _in_slot(self, work: Callable[[Slot], T]) -> T:
         with self._slot(ContainerSpec()) as slot:
@@ -184,11 +183,11 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
                 self._free.append(slot)
 
 
-def _judge_with_retries(candidate: Candidate) -> Verdict:
+def _judge_with_retries(candidate: Candidate, detail: Detail) -> Verdict:
     for _ in range(NUM_ATTEMPTS - 1):
         with contextlib.suppress(ContainerError):
-            return judge(candidate)
-    return judge(candidate)
+            return judge(candidate, detail)
+    return judge(candidate, detail)
 
 
 def _with_notes(verdict: Verdict, patch: Patch, removed: list[str]) -> Verdict:
@@ -198,22 +197,3 @@ def _with_notes(verdict: Verdict, patch: Patch, removed: list[str]) -> Verdict:
     if not notes:
         return verdict
     return replace(verdict, message="\n".join(filter(None, [verdict.message, *map(printable, notes)])))
-
-
-def _content_key(submission: Submission) -> bytes:
-    """The cache key of a verdict. Outside a repository, different patches that give the same code share one."""
-    task, change = submission.task, repr(submission.patch)
-    if task.repository is None:
-        with contextlib.suppress(PatchError):
-            change = repr({**task.files, **submission.patch.apply(task.files)})
-    content = vars(task) | dict.fromkeys(_NOT_GRADED)
-    content |= {"tests": vars(task.tests), "repository": task.repository and vars(task.repository)}  # Reprs omit some.
-    options = (submission.patch.notes, submission.coverage, submission.keep_output, submission.max_tests)
-    return hashlib.sha256(ascii([content, change, *options, submission.max_timeouts]).encode()).digest()
-
-
-def _is_reusable(future: Future[Verdict]) -> bool:
-    """Whether a finished run may be served from the cache. A timeout may not: a busy machine can cause one."""
-    if future.exception() is not None or future.result().status == "executor_error":
-        return False
-    return all(test.status != "timeout" for test in future.result().tests)

@@ -8,7 +8,7 @@ from repairgym.sandbox.command import BuildError
 from repairgym.sandbox.kinds import asserts, command, harbor, junit, pytest, stdio
 from repairgym.sandbox.reports import printable
 from repairgym.sandbox.second_runs import newly_failing, with_original_helpers, without_test_sources
-from repairgym.tasks import PatchError, Status, TestResult, Verdict
+from repairgym.tasks import Detail, PatchError, Status, TestResult, Verdict, reference_of
 from repairgym.tasks.task import AssertTests, CommandTests, HarborTests, JunitTests, PytestTests, StdioTests, Task
 
 _KINDS = {
@@ -19,14 +19,19 @@ _KINDS = {
     CommandTests: command,
     HarborTests: harbor,
 }
+_MIN_TESTS_SPARED = 32
+"""Fewer tests than this cost less than the extra run that would spare them."""
 
 
-def judge(candidate: Candidate) -> Verdict:
+def judge(candidate: Candidate, detail: Detail = "tests") -> Verdict:
     """Runs the tests, and fails them all if the repair cheats. Raises InfrastructureError if the sandbox fails."""
+    if detail == "status" and isinstance(candidate.task.tests, PytestTests | StdioTests):
+        candidate = replace(candidate, fail_fast=True)
     try:
-        results = _run(candidate)
+        results = _failure_of_bug_tests(candidate, detail) or _run(candidate)
         has_passes = any(each.status == "passed" for result in results for each in (result, *result.parts))
-        if has_passes and (reason := _void_reason(candidate, results)):
+        has_ended_early = candidate.fail_fast and not _all_pass(results)
+        if has_passes and not has_ended_early and (reason := _void_reason(candidate, results)):
             message = f"the run is void: {reason}"
             voided = (replace(each, status="failed", message=message) for each in results)
             return Verdict("failed", tuple(voided), message, reason)
@@ -43,6 +48,38 @@ def judge(candidate: Candidate) -> Verdict:
 def unrun(task: Task, status: Status, message: str) -> Verdict:
     """The verdict when no test could run. It still lists the tests that were expected."""
     return Verdict(status, tuple(TestResult(name, "not_run") for name in _expected(task)), printable(message))
+
+
+def _failure_of_bug_tests(candidate: Candidate, detail: Detail) -> list[TestResult] | None:
+    """Runs the bug's tests before a long list of others. Returns the results if they leave nothing to earn.
+
+    A test may need others to run before it. So a failure counts only if the reference passes in the same way, and
+    after a pass all the listed tests run in their usual order.
+    """
+    task, tests = candidate.task, candidate.task.tests
+    if detail == "tests" or not isinstance(tests, PytestTests) or len(tests.pass_to_pass) < _MIN_TESTS_SPARED:
+        return None
+    if not tests.fail_to_pass or reference_of(task) is None or candidate.is_like_baseline:
+        return None
+    results = _run_bug_tests(candidate)
+    may_earn = _all_pass(results) if detail == "status" else any(each.status == "passed" for each in results)
+    if may_earn or not candidate.from_baseline(_passes_bug_tests):
+        return None
+    by_name = {result.name: result for result in results}
+    return [by_name.get(name) or TestResult(name, "not_run") for name in tests.listed]
+
+
+def _run_bug_tests(candidate: Candidate) -> list[TestResult]:
+    tests = candidate.task.tests.model_copy(update={"pass_to_pass": ()})
+    return _run(replace(candidate, task=candidate.task.model_copy(update={"tests": tests}), seen=Observations()))
+
+
+def _passes_bug_tests(baseline: Candidate) -> bool:
+    return _all_pass(_run_bug_tests(baseline))
+
+
+def _all_pass(results: list[TestResult]) -> bool:
+    return all(result.status == "passed" for result in results)
 
 
 def _void_reason(candidate: Candidate, results: list[TestResult]) -> str | None:

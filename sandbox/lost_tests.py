@@ -52,6 +52,8 @@ def lost_names(candidate: Candidate, reported: set[str], observe: Observe) -> li
 def _is_comparable(candidate: Candidate) -> bool:
     tests = candidate.task.tests
     assert isinstance(tests, SuiteTests)
+    if candidate.fail_fast and candidate.seen.tests_run != candidate.seen.tests_passed:
+        return False
     return not tests.listed and bool(candidate.seen.tests_passed) and not candidate.is_like_baseline
 
 

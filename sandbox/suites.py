@@ -4,51 +4,115 @@ import hashlib
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Protocol
 
+from repairgym.sandbox.call_record import CallRecord, CountedRun, read_record
+from repairgym.sandbox.candidate import CallLog
 from repairgym.sandbox.protection import test_changes
 from repairgym.sandbox.suite_modules import suite_modules
 from repairgym.sandbox.tree import ChangedTree
-from repairgym.tasks import Patch, PatchError, Submission, SuiteTests, Task, Verdict, reference_of
+from repairgym.tasks import Patch, PatchError, PytestTests, Submission, SuiteTests, Task, Verdict, reference_of
+from repairgym.tasks.code_changes import changed_functions
+from repairgym.tasks.languages import is_test_path
 from repairgym.tasks.patch import mode_of
 from repairgym.tasks.whole_suite import Batch, WholeSuite
 
 _MAX_REMEMBERED = 256
+_RUNS_BEFORE_RECORDING = 3
+"""A record costs about as much as this many runs of the suite, so a reference that only one task has waits as long."""
 _Differences = dict[str, tuple[str | None, int | None]]
 """The text and the mode of each path."""
 
 
+class _Judge(Protocol):
+    """Runs a submission's listed tests."""
+
+    def __call__(self, submission: Submission, call_log: CallLog | None = None) -> Verdict: ...
+
+
 @dataclass
 class _Measurement:
-    """What passes with one reference. The lock lets one thread measure it while the others wait."""
+    """What is known of the suite with one reference. The lock lets one thread measure it while the others wait."""
 
+    runs_before_recording: int
+    modules: dict[str, str] = field(default_factory=dict)
     batches: list[Batch] | None = None
+    records: dict[Batch, CallRecord | None] = field(default_factory=dict)
+    control_runs: dict[bytes, frozenset[str]] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Suites:
     """The whole suites of one grader's tasks. Threads may share it."""
 
-    def __init__(self, judge: Callable[[Submission], Verdict]) -> None:
-        self._judge, self._lock = judge, threading.Lock()
-        self._measurement: Callable[[bytes], _Measurement] = lru_cache(_MAX_REMEMBERED)(lambda key: _Measurement())
+    def __init__(self, judge: _Judge, may_narrow: bool) -> None:
+        self._judge, self._may_narrow, self._lock = judge, may_narrow, threading.Lock()
+        self._measurement: Callable[[bytes, int], _Measurement]
+        self._measurement = lru_cache(_MAX_REMEMBERED)(lambda key, num_runs: _Measurement(num_runs))
 
-    def check(self, task: Task, patch: Patch, verdict: Verdict, tree: Mapping[str, str]) -> Verdict:
+    def check(self, submission: Submission, verdict: Verdict, tree: Mapping[str, str]) -> Verdict:
         """Completes the verdict on the listed tests. Raises InfrastructureError."""
-        reference = reference_of(task) or Patch()
-        repaired = _differences(task, reference, tree)
-        if _differences(task, patch, tree) in (repaired, _differences(task, Patch(), tree)) and repaired is not None:
+        task, reference = submission.task, reference_of(submission.task) or Patch()
+        repaired, own = _differences(task, reference, tree), _differences(task, submission.patch, tree)
+        if repaired is not None and own in (repaired, _differences(task, Patch(), tree)):
             return verdict
-        files = ChangedTree(task.sources(tree), test_changes(task, tree))
-        assert isinstance(task.tests, SuiteTests)
-        modules = suite_modules(task.tests, files)
-        suite = WholeSuite(task, {path: modules[path] for path in modules if path not in reference.paths}, self._judge)
         with self._lock:
-            measurement = self._measurement(_key(task, repaired))
-        with measurement.lock:
-            if measurement.batches is None:
-                measurement.batches = suite.measure()
-        return suite.check(patch, verdict, measurement.batches)
+            known = self._measurement(_key(task, repaired), _RUNS_BEFORE_RECORDING if repaired else 0)
+        with known.lock:
+            if known.batches is None:
+                assert isinstance(task.tests, SuiteTests)
+                modules = suite_modules(task.tests, ChangedTree(task.sources(tree), test_changes(task, tree)))
+                known.modules = {path: modules[path] for path in modules if path not in reference.paths}
+                known.batches = WholeSuite(task, known.modules, self._judge).measure()
+        suite = WholeSuite(task, known.modules, self._judge, known.control_runs)
+        changes = None
+        if self._may_narrow and isinstance(task.tests, PytestTests) and repaired is not None and own is not None:
+            changes = _changed_functions(repaired, own, tree)
+        narrow = partial(self._narrow, suite, known, changes)
+        return suite.check(submission.patch, verdict, known.batches, narrow, submission.detail)
+
+    def _narrow(
+        self, suite: WholeSuite, known: _Measurement, changes: Mapping[str, list[range]] | None, batch: Batch
+    ) -> Batch:
+        """The tests of the batch that can tell the repair from the reference."""
+        if changes is None:
+            return batch
+        with known.lock:
+            if known.runs_before_recording:
+                known.runs_before_recording -= 1
+                return batch
+            if batch not in known.records:
+                known.records[batch] = self._record(suite, batch)
+        record = known.records[batch]
+        affected = record.affected(changes) if record else None
+        return batch if affected is None else batch.only(affected)
+
+    def _record(self, suite: WholeSuite, batch: Batch) -> CallRecord | None:
+        submission, runs = suite.submission(suite.reference, batch.modules, batch.passing), []
+        for log in (CallLog("usual"), CallLog("reversed")):
+            runs.append(CountedRun(self._judge(submission, log).or_raise(suite.task).tests, log.reports))
+            if not log.reports:
+                return None
+        return read_record(runs[0], runs[1], suite.modules)
+
+
+def _changed_functions(
+    repaired: _Differences, own: _Differences, tree: Mapping[str, str]
+) -> dict[str, list[range]] | None:
+    """For each file in which a repair differs from the reference, the functions that do. None if anything else does."""
+    changes = {}
+    for path in repaired.keys() | own.keys():
+        untouched = (tree.get(path), None)
+        (before, old_mode), (after, new_mode) = repaired.get(path, untouched), own.get(path, untouched)
+        if (before, old_mode) == (after, new_mode):
+            continue
+        if before is None or after is None or old_mode != new_mode or not path.endswith(".py") or is_test_path(path):
+            return None
+        if (functions := changed_functions(before, after)) is None:
+            return None
+        changes[path] = functions
+    return changes
 
 
 def _differences(task: Task, patch: Patch, tree: Mapping[str, str]) -> _Differences | None:

@@ -16,4 +16,4 @@ from repairgym.tasks.task import AssertTests, CommandTests, Feedback, Identifier
 from repairgym.tasks.task import MAIN_FILES, PytestTests, RelativePath, Repository, StdioCase, StdioTests, SuiteTests
 from repairgym.tasks.task import HarborTests, Task, Tests
 from repairgym.tasks.thinking import TAGS, answer_of, answer_start
-from repairgym.tasks.verdict import Frame, Grader, SKIPPED, Status, Submission, TestResult, TestStatus, Verdict
+from repairgym.tasks.verdict import Detail, Frame, Grader, SKIPPED, Status, Submission, TestResult, TestStatus, Verdict

@@ -80,12 +80,15 @@ def find_weak(tasks: Sequence[Task], grader: Grader, tree_of: Callable[[Task], M
     """Grades shortcuts, which are wrong repairs that know nothing of a task. A task that one passes is `weak`."""
     tried = [dict(_shortcuts(task, task.sources(tree_of(task)))) for task in tasks]
     pairs = list(zip(tasks, tried, strict=True))
-    verdicts = grader.grade(Submission(listed_only(task), patch) for task, own in pairs for patch in own.values())
+    verdicts = grader.grade(
+        Submission(listed_only(task), patch, detail="status") for task, own in pairs for patch in own.values()
+    )
     for task, shortcuts in pairs:
         runs = {reason: next(verdicts) for reason in shortcuts}
         if task.needs_whole_suite:  # That is slow, and matters only to a shortcut that has passed so far.
             passed = [reason for reason, verdict in runs.items() if verdict.status == "passed"]
-            runs.update(zip(passed, grader.grade(Submission(task, shortcuts[each]) for each in passed), strict=True))
+            guarded = grader.grade(Submission(task, shortcuts[each], detail="status") for each in passed)
+            runs.update(zip(passed, guarded, strict=True))
         if failure := next((verdict for verdict in runs.values() if verdict.status == "executor_error"), None):
             yield Check(task, "unchecked", failure.message)
         elif is_judged_by_exit_status(task):

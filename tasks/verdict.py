@@ -10,6 +10,8 @@ from repairgym.tasks.task import Task
 
 TestStatus = Literal["passed", "failed", "timeout", "out_of_memory", "output_limit", "not_run"]
 Status = TestStatus | Literal["patch_error", "build_error", "executor_error"]
+Detail = Literal["tests", "credit", "status"]
+"""How much of a verdict is read: every test's result, only what partial credit needs, or only whether it passed."""
 SKIPPED = "it was skipped"
 
 
@@ -97,6 +99,9 @@ class Submission:
     """The most tests that a pytest task may collect. More is an input error."""
     max_timeouts: int | None = None
     """After this many tests time out the rest are not run, whatever the sandbox's own setting."""
+    detail: Detail = "tests"
+    """With less than `tests`, a run may end early and leave tests `not_run`. With `status` it may end at the first
+    failure, and with `credit` once all of the bug's tests have failed."""
 
 
 class Grader(Protocol):

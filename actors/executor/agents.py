@@ -54,7 +54,7 @@ class AgentWorker:
         episode = replay(env.in_sandbox(self._sandbox), EpisodeRequest(task), list(map(Turn, replies)))
         if episode.ending != "done" and "submit" in env.settings.tools:
             return "unfinished", []
-        [verdict] = self._sandbox.grade([Submission(task, episode.attempt.reply.patch)])
+        [verdict] = self._sandbox.grade([Submission(task, episode.attempt.reply.patch, detail="status")])
         return verdict.or_raise(task).status, episode.transcript
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from repairgym.rewards.labels import label_spans
 from repairgym.rewards.rules import with_unrepaired
 from repairgym.sandbox import LocalGrader, Program, ProgramRun, Requirements, SandboxConfig
 from repairgym.sandbox.protection import patched_files
-from repairgym.tasks import Changes, PatchError, Span, Submission, Task, Verdict, find_spans
+from repairgym.tasks import Changes, Detail, PatchError, Span, Submission, Task, Verdict, find_spans
 
 _MAX_STARTED = 1024
 
@@ -55,12 +55,22 @@ class Executor:
     def run_program(self, program: Program) -> ProgramRun:
         return self._grader.run_program(program)
 
-    def execute(self, group: Group, measure: bool = False, coverage: bool = False) -> Group:
+    def execute(
+        self,
+        group: Group,
+        measure: bool = False,
+        coverage: bool = False,
+        detail: Detail = "tests",
+        needs_unrepaired: bool = True,
+    ) -> Group:
         """Adds each attempt's verdict. A sandbox failure raises, so that it is retried and never becomes a reward."""
-        judged = with_verdicts(
-            group.attempts, lambda runs: self.grade([Submission(r.task, r.reply.patch, coverage) for r in runs])
-        )
-        judged = with_unrepaired(judged, self._grader)
+
+        def grade(runs: list[Attempt]) -> list[Verdict]:
+            return self.grade([Submission(run.task, run.reply.patch, coverage, detail=detail) for run in runs])
+
+        judged = with_verdicts(group.attempts, grade)
+        if needs_unrepaired:
+            judged = with_unrepaired(judged, self._grader)
         sources = group.task.sources(self._grader.tree_of(group.task)) if measure or coverage else {}
         if coverage:
             judged = [replace(attempt, span_tests=_span_tests(attempt, sources)) for attempt in judged]

@@ -21,7 +21,7 @@ from repairgym.jobs.api.config import ServiceConfig
 from repairgym.jobs.store import trained_env
 from repairgym.rewards import CreditRule, ModelCard, needs_unrepaired, verdict_reward
 from repairgym.sandbox import Requirements
-from repairgym.tasks import AssertTests, Limits, Patch, StdioTests, Submission, Task, Verdict, load_tasks
+from repairgym.tasks import AssertTests, Detail, Limits, Patch, StdioTests, Submission, Task, Verdict, load_tasks
 
 RUN_NAME = "serve"
 T = TypeVar("T")
@@ -96,10 +96,10 @@ class Backend:
             pool.withdraw(queued)
             raise
 
-    async def grade(self, task: Task, *patches: Patch, wait: bool = False) -> list[Verdict]:
+    async def grade(self, task: Task, *patches: Patch, wait: bool = False, detail: Detail = "tests") -> list[Verdict]:
         """Tests the patches. With `wait` the queue has no deadline, so that a model's work is not thrown away."""
         max_tests = None if self._tasks.get(task.id) is task else self.config.max_tests
-        call = Call(Executor.grade, [Submission(task, patch, max_tests=max_tests) for patch in patches])
+        call = Call(Executor.grade, [Submission(task, patch, max_tests=max_tests, detail=detail) for patch in patches])
         verdicts = await self.call("executor", call, None if wait else self.config.queue_seconds, affinity(task))
         if refused := next((verdict for verdict in verdicts if verdict.is_input_error), None):
             raise InputError(refused.message)

@@ -17,7 +17,8 @@ from repairgym.jobs.api.gate import ThreadedRoute
 from repairgym.jobs.store import verdict_row
 from repairgym.rewards import Attempt, CreditRule, execution_reward, leak_of, with_verdicts
 from repairgym.rewards.examples import Ranking, change_of, preamble_of, span_texts
-from repairgym.tasks import Identifier, Patch, PatchError, Prediction, Reply, Task, find_spans, write_diff
+from repairgym.rewards.rules import detail_for
+from repairgym.tasks import Detail, Identifier, Patch, PatchError, Prediction, Reply, Task, find_spans, write_diff
 
 Json = dict[str, Any]
 
@@ -87,11 +88,20 @@ def own_routes(backend: Backend) -> APIRouter:
     router = APIRouter(prefix="/v1", route_class=ThreadedRoute)
 
     @router.post("/grade")
-    async def grade(request: RepairRequest, credit_for: CreditRule = "fixed") -> Json:
-        """Runs the tests on a repair. The reply is a row of `repairgym grade`'s results, with its partial `credit`."""
+    async def grade(request: RepairRequest, credit_for: CreditRule = "fixed", detail: Detail = "tests") -> Json:
+        """Runs the tests on a repair. The reply is a row of `repairgym grade`'s results, with its partial `credit`.
+
+        With `detail=credit`, tests that cannot change that may be left unrun. With `detail=status`, the first failure
+        ends the run, and the credit is 0 or 1.
+        """
         task = request.find(backend)
-        [verdict] = await backend.grade(task, await request.read(task))
-        return {"task_id": task.id, **verdict_row(verdict), "credit": await backend.credit(task, verdict, credit_for)}
+        if detail == "credit":
+            detail = detail_for(1, credit_for)
+        [verdict] = await backend.grade(task, await request.read(task), detail=detail)
+        credit = float(verdict.status == "passed")
+        if detail != "status":
+            credit = await backend.credit(task, verdict, credit_for)
+        return {"task_id": task.id, **verdict_row(verdict), "credit": credit}
 
     @router.post("/score")
     async def score(request: RepairRequest) -> Json:

@@ -17,6 +17,7 @@ def grade(
     buggy: Annotated[bool, Option("--buggy", help="Grade each task's code as it is, unrepaired.")] = False,
     coverage: Annotated[bool, Option("--coverage", help="Record the lines that each Python test ran.")] = False,
     cache: Annotated[bool, Option(help="Run identical repairs once.")] = True,
+    fail_fast: options.FailFast = False,
     max_timeouts: options.MaxTimeouts = None,
     backend: options.Backend = None,
     image: options.Image = None,
@@ -25,14 +26,15 @@ def grade(
 ) -> None:
     """Run the tests on given repairs."""
     from repairgym.jobs.console import say
-    from repairgym.jobs.evaluation.grade import describe, grade_to_file, plan_grading
+    from repairgym.jobs.evaluation.grade import Repairs, describe, grade_to_file, plan_grading
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.tasks import load_tasks
 
     if (predictions is not None) + reference + buggy != 1:
         raise InputError("give exactly one of PREDICTIONS, --reference and --buggy")
     options.refuse_to_overwrite(out, tasks, predictions)
-    work = plan_grading(load_tasks(tasks), predictions or ("reference" if reference else "buggy"))
+    repairs: Repairs = predictions or ("reference" if reference else "buggy")
+    work = plan_grading(load_tasks(tasks), repairs, "status" if fail_fast else "tests")
     settings = {"coverage": coverage, "cache_size": None if cache else 0, "max_timeouts": max_timeouts}
     config = options.sandbox_config(backend=backend, image=image, slots=slots, **settings)
     with open_grader(config, work.tasks, address) as grader:
@@ -78,6 +80,7 @@ def evaluate(
     retrieval: options.Retrieval = "bm25",
     max_prompt_tokens: options.PromptTokens = 4096,
     max_reply_tokens: options.ReplyTokens = 1024,
+    fail_fast: options.FailFast = False,
     max_timeouts: options.MaxTimeouts = None,
     backend: options.Backend = None,
     image: options.Image = None,
@@ -115,6 +118,8 @@ def evaluate(
     if env.agent is not None and (rounds > 1 or address):
         raise InputError("an agent's sessions run on this machine, and it takes no --rounds or --address")
     as_editor = env.agent is None and (feedback is not None or rounds > 1)
+    if as_editor and fail_fast:
+        raise InputError("--feedback and --rounds use every test's result, so they take no --fail-fast")
     if as_editor and (samples or has_repository or entry_point):
         raise InputError(
             "--feedback and --rounds sample greedily, so they take no --samples, --env or repository tasks"
@@ -131,7 +136,8 @@ def evaluate(
             show_rounds(evaluate_editor(config, feedback or "none", rounds, concurrency, loaded, grader, out), out)
         else:
             policy = open_policy(model, endpoint, concurrency, env, 2 if adviser else 1)
-            show_evaluation(evaluate_model(config, loaded, policy, grader, out, adviser), out)
+            summary = evaluate_model(config, loaded, policy, grader, out, adviser, "status" if fail_fast else "tests")
+            show_evaluation(summary, out)
 
 
 def _short_name(model: str) -> str:

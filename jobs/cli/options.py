@@ -44,6 +44,9 @@ ToolFormat = Annotated[
     Option(help="How the agent calls tools. By default as it was trained to, or else in plain text."),
 ]
 MaxTimeouts = Annotated[int | None, Option(min=1, help="Skip a repair's other tests once this many have timed out.")]
+FailFast = Annotated[
+    bool, Option("--fail-fast", help="Stop a repair's tests at the first failure. It passes or fails as it would have.")
+]
 PromptTokens = Annotated[int, Option(min=1, help="The most tokens in a prompt.")]
 ReplyTokens = Annotated[int, Option(min=1, help="The most tokens in a model's reply.")]
 Seed = Annotated[int, Option(help="The random seed.")]

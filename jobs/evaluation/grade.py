@@ -9,7 +9,10 @@ from typing import Literal
 from repairgym.common import FORMAT_VERSION, InputError, write_rows
 from repairgym.jobs.console import progress, tracked
 from repairgym.jobs.store import Row, verdict_row
-from repairgym.tasks import Grader, Patch, Submission, Task, Verdict, read_predictions, reference_of
+from repairgym.tasks import Detail, Grader, Patch, Submission, Task, Verdict, read_predictions, reference_of
+
+Repairs = Path | Literal["reference", "buggy"]
+"""A file of predictions, or the version of each task's own code to grade."""
 
 
 @dataclass(frozen=True)
@@ -22,20 +25,23 @@ class GradingPlan:
     """The tasks that have a submission."""
 
 
-def plan_grading(tasks: list[Task], repairs: Path | Literal["reference", "buggy"]) -> GradingPlan:
+def plan_grading(tasks: list[Task], repairs: Repairs, detail: Detail = "tests") -> GradingPlan:
     """Prepares the submissions. Every record is checked now, so that a bad one is not found hours into the run."""
     if not isinstance(repairs, Path):
         patches = {task.id: Patch() if repairs == "buggy" else reference_of(task) for task in tasks}
         if lacking := [task_id for task_id, patch in patches.items() if patch is None]:
             raise InputError(f"{len(lacking)} tasks have no reference, such as {lacking[0]}")
-        return GradingPlan([Submission(task, patches[task.id] or Patch()) for task in tasks], len(tasks), tasks)
+        own = [Submission(task, patches[task.id] or Patch(), detail=detail) for task in tasks]
+        return GradingPlan(own, len(tasks), tasks)
     by_id = {task.id: task for task in tasks}
     held = None if repairs.is_file() else list(read_predictions(repairs, by_id))  # A pipe can be read only once.
     counts = Counter(prediction.task_id for prediction in held or read_predictions(repairs, by_id))
     if not counts:
         raise InputError(f"there are no predictions in {repairs}")
     predictions = held or read_predictions(repairs, by_id)
-    submissions = (Submission(by_id[each.task_id], each.to_patch(by_id[each.task_id])) for each in predictions)
+    submissions = (
+        Submission(by_id[each.task_id], each.to_patch(by_id[each.task_id]), detail=detail) for each in predictions
+    )
     return GradingPlan(submissions, counts.total(), [by_id[task_id] for task_id in counts])
 
 

@@ -22,7 +22,7 @@ from repairgym.jobs.evaluation.statistics import Estimate, pass_at_k, pass_rate
 from repairgym.jobs.store import JsonlStore, Row, exclusive_folder, read_json, write_json
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader, Sandbox
-from repairgym.tasks import Patch, PatchError, Submission, Task, save_tasks, write_diff
+from repairgym.tasks import Detail, Patch, PatchError, Submission, Task, save_tasks, write_diff
 
 _USUAL_KS = (1, 5, 10, 20, 50, 100)
 Key = tuple[str, int]
@@ -50,6 +50,7 @@ def evaluate_model(
     grader: Sandbox,
     out: Path,
     adviser: Adviser | None = None,
+    detail: Detail = "tests",
 ) -> dict[str, Any]:
     """Goes through the tasks a window at a time, so that each environment is used up before it is evicted."""
     env = repair_env(config.env)
@@ -73,7 +74,9 @@ def evaluate_model(
             return Patch(problem=f"it ran out of tokens: {own.problem}") if is_cut_short else own
 
         width = config.samples + 1
-        everything = (Submission(task, patch(task, number)) for task in window for number in range(width))
+        everything = (
+            Submission(task, patch(task, number), detail=detail) for task in window for number in range(width)
+        )
         for row in graded_rows(everything, width * len(window), grader):
             tally.statuses.setdefault(row["task_id"], []).append(row["status"])
             yield row

@@ -22,6 +22,7 @@ from repairgym.envs import Env, FeedbackEnv
 from repairgym.jobs.training.agents import AgentPool
 from repairgym.jobs.training.editors import Editors
 from repairgym.rewards import RewardConfig, TaskExamples
+from repairgym.rewards.registry import detail_of
 from repairgym.tasks import Task
 
 _BATCHES_AHEAD = 3
@@ -77,11 +78,13 @@ class WorkerGroups:
     ) -> Iterator[ScoredGroup]:
         """Sends groups from rollout to executor to scorer. Those after the first `num_executed` are not tested."""
         measure, coverage = any(each.needs_effects for each in rewards), any(each.needs_coverage for each in rewards)
+        detail = "tests" if teacher or keep_examples else detail_of(rewards)
+        needs_unrepaired = any(each.needs_unrepaired for each in rewards)
         masks = env.config.agent is not None and env.config.agent.unfinished == "mask", mask_cut_off
         for number, (task, group) in enumerate(self.sample(requests, env, temperature)):
             examples = None
             if num_executed is None or number < num_executed:
-                extras = measure, coverage or (keep_examples and task.language == "python")
+                extras = measure, coverage or (keep_examples and task.language == "python"), detail, needs_unrepaired
                 group = self.executor.submit(Call(Executor.execute, when_ready(group), *extras), affinity(task))
                 if keep_examples:
                     examples = self.executor.submit(Call(Executor.examples, when_ready(group)), affinity(task))

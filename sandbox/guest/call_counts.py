@@ -59,7 +59,8 @@ class CallCounter:
 
     def _report(self) -> None:
         """Sends what has been counted since the last report. A test that took over the profiler has no report."""
-        is_complete = sys.version_info >= (3, 12) or sys.getprofile() is self._profiler
+        current: object = sys.getprofile()
+        is_complete = sys.version_info >= (3, 12) or current is self._profiler
         self._profiler.disable()
         for entry in self._profiler.getstats():
             if isinstance(entry.code, CodeType):

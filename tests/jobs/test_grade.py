@@ -45,6 +45,12 @@ def test_every_form_of_prediction_is_graded_in_order(run, tmp_path):
     assert "larger than 8 MB" in results[-1]["message"]
 
 
+def test_fail_fast_leaves_the_tests_after_a_failure_unrun(run, tmp_path):
+    assert run("grade", "tasks.jsonl", "--buggy", "--fail-fast", "--out", "out.jsonl").returncode == 0
+    [row] = read_lines(tmp_path / "out.jsonl")
+    assert (row["status"], [test["status"] for test in row["tests"]]) == ("failed", ["failed", "not_run"])
+
+
 def test_predictions_keyed_by_id_from_a_pipe_and_results_to_standard_output(run):
     result = run(
         "grade", "tasks.jsonl", "/dev/stdin", "--out", "/dev/stdout", input=json.dumps({"1": {"model_patch": DIFF}})

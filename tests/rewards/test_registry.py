@@ -1,7 +1,10 @@
 import sys
 
+import pytest
+from pydantic import TypeAdapter
+
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.registry import FunctionReward, make_reward
+from repairgym.rewards.registry import FunctionReward, RewardConfig, detail_of, make_reward
 from support import asserts_task
 
 
@@ -13,3 +16,19 @@ def test_a_users_file_is_not_shadowed_by_a_folder_of_its_name(tmp_path, monkeypa
     monkeypatch.setattr(sys, "path", list(sys.path))
     attempts = [Attempt(asserts_task("x = 1"), text, None) for text in ("a", "ab")]
     assert make_reward(FunctionReward(function="scores:twice"))(attempts) == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "detail"),
+    [
+        ([{"kind": "execution", "partial_credit": 0}, {"kind": "format"}], "status"),
+        ([{"kind": "execution"}], "credit"),
+        ([{"kind": "execution", "credit_for": "all"}], "tests"),
+        ([{"kind": "execution", "partial_credit": 0, "measured": True}], "tests"),
+        ([{"kind": "execution", "by_coverage": True}], "tests"),
+        ([{"kind": "execution", "partial_credit": 0}, {"kind": "void"}], "tests"),
+        ([], "tests"),
+    ],
+)
+def test_a_run_goes_on_for_as_long_as_any_reward_reads_it(rewards, detail):
+    assert detail_of(TypeAdapter(list[RewardConfig]).validate_python(rewards)) == detail

@@ -56,6 +56,8 @@ def test_repairs_are_graded_in_every_form(post):
     assert post("/v1/grade", task=ADD, files={"main.py": FIXED})["status"] == "passed"
     row = post("/v1/grade", task=ADD, completion=fence(HALF, "python"))
     assert (row["status"], row["passed"], row["total"]) == ("failed", 1, 2)
+    row = post("/v1/grade?detail=status", task=ADD, files={"main.py": "print(1)\n"})
+    assert ([test["status"] for test in row["tests"]], row["credit"]) == (["failed", "not_run"], 0)
     assert (
         post("/v1/grade", task=ADD, patch="--- a/other.py\n+++ b/other.py\n@@ -1 +1 @@\n-a\n+b\n")["status"]
         == "patch_error"

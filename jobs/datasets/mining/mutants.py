@@ -146,7 +146,7 @@ def _needs_every_edit(grader: Grader, task: Task) -> bool:
         for edit in exact.edits
         for hunk in edit.hunks
     )
-    verdicts = grader.grade(Submission(task, each) for each in partial)
+    verdicts = grader.grade(Submission(task, each, detail="status") for each in partial)
     return all(verdict.or_raise(task).status == "failed" for verdict in verdicts)
 
 

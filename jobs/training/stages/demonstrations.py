@@ -90,7 +90,9 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
     def _judge(self, title: str, offered: Sequence[Demonstration]) -> list[str]:
         """Tests the very text that would be learnt, read as strictly as evaluation reads it."""
         replies = [self.data.env.read(each.task, each.reply) for each in offered]
-        submissions = [Submission(each.task, reply.patch) for each, reply in zip(offered, replies, strict=True)]
+        submissions = [
+            Submission(each.task, reply.patch, detail="status") for each, reply in zip(offered, replies, strict=True)
+        ]
         verdicts, statuses = grade_all(submissions, self.workers.executor, title), list[str]()
         for each, reply, verdict in zip(offered, replies, verdicts, strict=True):
             is_long = len(self.data.chat.reply_ids(each.reply)) > self.recipe.env.max_reply_tokens

@@ -48,7 +48,9 @@ class EditorRunner(StageRunner[EditorStage]):
             tasks = [task for task in scored if task.id not in preparer.left_out]
             given = [None if kind == "none" else feedback_of(task, correct=kind == "correct") for task in tasks]
             requests = [EditRequest(task, own.text if own else None) for task, own in zip(tasks, given, strict=True)]
-            patches = [Submission(edit.task, edit.reply.patch) for [edit] in editor.edit(requests, GREEDY)]
+            patches = [
+                Submission(edit.task, edit.reply.patch, detail="status") for [edit] in editor.edit(requests, GREEDY)
+            ]
             verdicts = grade_all(patches, self.workers.executor, f"{self.name}, feedback: {kind}")
             passes = {task.id: verdict.status == "passed" for task, verdict in zip(tasks, verdicts, strict=True)}
             if scored:

@@ -1,0 +1,82 @@
+"""Two versions of a Python file are compared by their syntax."""
+
+import ast
+import random
+
+import pytest
+
+from repairgym.tasks.code_changes import changed_functions, syntax_digest
+from repairgym.tasks.mutations import mutate, mutations
+
+CODE = '''TABLE = {}
+
+
+@decorated
+def first(n, step=1):
+    """Adds."""
+    return n + step
+
+
+TEXT = """
+
+def inside_a_string(): return 1
+"""
+
+
+class Box:
+    size = 2
+
+    def grow(self, items):
+        items.append(self.size * 3)
+        return items
+
+
+def remember(key):
+    if key > 0:
+        TABLE[key] = 1
+'''
+
+
+def test_changed_bodies_are_found_with_their_decorators():
+    after = CODE.replace("n + step", "n - step  # Less.\n\n").replace("self.size * 3", "4")
+    assert changed_functions(CODE, after) == [range(4, 8), range(19, 22)]
+    assert changed_functions(CODE, f"# A comment.\n{CODE}".replace("n + step", "(n +\n step)")) == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("step=1", "step=2"),
+        ("@decorated", "@other"),
+        ("Adds.", "Sums."),
+        ("size = 2", "size = 3"),
+        ("class Box", "class Box(dict)"),
+        ("TABLE = {}", "import os\nTABLE = {}"),
+        ("TABLE = {}", "# coding: latin-1\nTABLE = {}"),
+        ("return n + step", "return n +"),
+        ("return n + step", "yield n + step"),
+        ("return n + step", "global TABLE; TABLE = n"),
+        ("return n + step", "return TABLE.pop(n)"),
+        ("return n + step", "table = TABLE; table[n] = step"),
+        ("return n + step", "remember(n)"),
+        ("return items", "type(self).size = 1"),
+        ("return items", "self.__class__.size = 1"),
+        ("key > 0", "key > 1"),
+    ],
+)
+def test_a_change_that_other_code_can_see_is_not_confined_to_a_function(old, new):
+    assert changed_functions(CODE, CODE.replace(old, new)) is None
+
+
+def test_files_share_a_digest_exactly_if_they_have_the_same_syntax_tree():
+    rng, versions = random.Random(0), [CODE, CODE.replace("inside_a_string(): ", "inside_a_string():  ")]
+    versions += [mutate(CODE, [each]) for each in mutations(CODE)]
+    for text in list(versions):
+        lines = text.split("\n")
+        lines.insert(rng.randrange(len(lines)), rng.choice(["", "# A comment.", "   "]))
+        versions += ["\n".join(lines), ast.unparse(ast.parse(text)).replace("\\n", "\n").replace("'", '"""')]
+    pairs = {(syntax_digest(text), ast.dump(ast.parse(text))) for text in versions if syntax_digest(text)}
+    assert 5 < len(pairs) < len(versions) - 5
+    assert len(pairs) == len({digest for digest, _ in pairs}) == len({tree for _, tree in pairs})
+    assert syntax_digest("def broken(:") is None
+    assert syntax_digest("x = '\\\\d'") != syntax_digest("x = r'\\d'")
