@@ -49,7 +49,8 @@ def _start() -> List[Any]:
         job = json.load(file)
     reporter = evidence.Reporter("", job["is_traced"], tempfile.mkstemp(".trace", dir=_SITE)[0])
     reporter.send(signal="started")
-    tracing = [run_pytest.Plugin({"wanted": [], "finished": []}, reporter)] if job["is_traced"] else []
+    everything = {"wanted": [], "finished": [], "fail_fast": False, "control": None}
+    tracing = [run_pytest.Plugin(everything, reporter)] if job["is_traced"] else []
     return [*tracing, Outcomes(reporter, job["is_traced"]), guard.Guard(job, reporter)]
 
 
