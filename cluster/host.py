@@ -15,6 +15,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from repairgym.cluster.errors import ClusterError, OutOfMemory
+from repairgym.cluster.limits import shorten_spinning
 from repairgym.cluster.plan import Allocation, describe
 from repairgym.cluster.session import restore_proxies
 
@@ -68,9 +69,7 @@ def tune_process(threads: int) -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 512 << 20)
     os.environ["OMP_NUM_THREADS"] = str(threads)
-    # A waiting thread soon sleeps, and leaves its core to another role. At a tenth of this it would also sleep between
-    # a small model's operations, which then take nearly twice as long.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    shorten_spinning()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(threads)
 

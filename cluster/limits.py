@@ -19,3 +19,11 @@ def object_store_bytes() -> int:
 
     memory = get_system_memory()
     return min(int(memory * _OBJECT_STORE_SHARE), int(resolve_object_store_memory(memory)))
+
+
+def shorten_spinning() -> None:
+    """Has a waiting thread of torch soon sleep, and leave its core to another role. It must come before torch's import.
+
+    At a tenth of this count it would also sleep between a small model's operations, which then take twice as long.
+    """
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")

@@ -1,23 +1,23 @@
 """Starts a Ray of our own, or joins a cluster."""
 
 import contextlib
-import functools
 import json
 import logging
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import filterfalse
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from repairgym.cluster.errors import ClusterError
-from repairgym.cluster.limits import node_cores, object_store_bytes
+from repairgym.cluster.imports import quick_imports
+
+if TYPE_CHECKING:
+    from repairgym.cluster.forks import Preload
 
 # Ray asks the cloud metadata addresses which provider it is on, even with usage statistics off. A proxy with no
 # host makes those requests fail before they open a socket. Jobs and actors get the user's own settings back.
@@ -45,56 +45,62 @@ def restore_proxies() -> None:
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None = None, *, dashboard: bool = False, echo: bool = True) -> Iterator[str | None]:
-    """Yields the dashboard's address, if there is one. A Ray that we start listens on loopback, and ends with us.
+def ray_session(
+    address: str | None = None,
+    *,
+    dashboard: bool = False,
+    announce: Callable[[str | None], None] = lambda url: None,
+    echo: bool = True,
+    preload: "Preload | None" = None,
+) -> Iterator[None]:
+    """Joins a cluster, or starts a Ray that listens on loopback and ends with the block.
 
-    With `echo`, what actors print is shown.
+    `announce` is called with the dashboard's URL, or with None if there is none. If we start the `dashboard`, that
+    happens in the background. With `echo`, what actors print is shown. With `preload`, the workers of a Ray that we
+    start are forks that have those modules already, if this process can still be forked safely.
     """
     address = address or _job_cluster() or os.environ.get("RAY_ADDRESS")
     # On any system, this keeps a Ray that we start on loopback. In joining, it stops Ray from putting the machine's
     # outward address in the place of 127.0.0.1, where a head on loopback never answers.
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    import ray
+    with contextlib.ExitStack() as stack:
+        worker_prefix, own, url = "", None, None
+        if address is None and preload is not None:
+            from repairgym.cluster.forks import can_fork, fork_server
 
-    if ray.is_initialized():
-        yield None
-        return
-    options, on_terminate = {"logging_level": logging.ERROR, "log_to_driver": echo}, signal.getsignal(signal.SIGTERM)
+            if can_fork():
+                worker_prefix = stack.enter_context(fork_server(preload))
+        with quick_imports():
+            import ray
+
+            from repairgym.cluster.own_ray import OwnRay
+
+        if not ray.is_initialized():
+            options = {"logging_level": logging.ERROR, "log_to_driver": echo}
+            with _keeping_sigterm():
+                if address is None:
+                    own = OwnRay(node_variables(), worker_prefix)
+                    own.start(options)
+                else:
+                    url = _join(address, options).dashboard_url
+            stack.callback(ray.shutdown, wait_for_processes=True)
+        if own is not None and dashboard:
+            stack.enter_context(own.serving_dashboard(announce))
+        else:
+            announce(f"http://{url}" if url else None)
+        yield
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Puts our handler back. Ray's own prints a stack, and exits with 15."""
+    handler = signal.getsignal(signal.SIGTERM)
     try:
-        context = _start(dashboard, options) if address is None else _join(address, options)
+        yield
     finally:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_terminate)  # Ray's own prints a stack, and exits with 15.
-    try:
-        yield context.dashboard_url and f"http://{context.dashboard_url}"
-    finally:
-        ray.shutdown(wait_for_processes=True)
-
-
-def _start(dashboard: bool, options: dict[str, Any]) -> Any:
-    """Starts Ray. If that fails or is interrupted, Ray leaves running what it had started, so we stop it."""
-    from unittest.mock import patch  # It brings in asyncio, which would slow every command's start.
-
-    import ray
-
-    from repairgym.cluster.processes import MARK, last_words, stop_processes
-    from repairgym.cluster.tokens import ensure_token
-
-    mark = uuid.uuid4().hex
-    try:
-        ensure_token()
-        sizes = {"num_cpus": node_cores(), "object_store_memory": object_store_bytes()}
-        with patch.dict(os.environ, {**node_variables(), MARK: mark}), _outside_our_process_group():
-            return ray.init("local", include_dashboard=dashboard, **sizes, **options)
-    except BaseException as error:
-        stop_processes(mark, grace_seconds=0)
-        ray.shutdown()
-        if not isinstance(error, Exception):  # For a timeout, Ray raises a plain Exception.
-            raise
-        logs = os.path.join(ray._common.utils.get_default_ray_temp_dir(), "session_latest", "logs")
-        advice = f"Check that the machine has cores, memory and disk to spare. Ray's logs, if any, are in {logs}"
-        raise ClusterError(f"cannot start Ray: {last_words(str(error)) or repr(error)}\n{advice}") from None
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _join(address: str, options: dict[str, Any]) -> Any:
@@ -130,18 +136,6 @@ def _checked_head(address: str) -> str:
     if address != "local":
         tokens.check_recipient(address)
     return address
-
-
-def _outside_our_process_group() -> contextlib.AbstractContextManager[object]:
-    """Starts Ray in its own process group, so that it survives a SIGTERM to ours, as from `timeout`, to end the step.
-
-    Ray has no setting for that. Only Linux ends Ray's processes with their parent; elsewhere they must share our group.
-    """
-    from unittest.mock import patch
-
-    if sys.platform != "linux":
-        return contextlib.nullcontext()
-    return patch("ray._private.services.ConsolePopen", functools.partial(subprocess.Popen, process_group=0))
 
 
 def _job_cluster() -> str | None:

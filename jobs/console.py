@@ -1,6 +1,7 @@
 """Prints for the user: messages and progress to standard error, and results to standard output."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
@@ -11,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 output = Console(highlight=False, markup=False, emoji=False)
-_LOG_SECONDS = 15
+_FIRST_LINE_SECONDS, _LINE_SECONDS, _REPEAT_SECONDS = 2.0, 15.0, 60.0
 T = TypeVar("T")
 
 Advance = Callable[[str], None]
@@ -22,28 +23,59 @@ def say(message: str) -> None:
     console.print(message, soft_wrap=True)
 
 
-@contextlib.contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
+def announce_dashboard(url: str | None) -> None:
+    say(f"Ray dashboard: {url or 'none is running'}")
+
+
+def progress(title: str, total: int, done: int = 0) -> contextlib.AbstractContextManager[Advance]:
     """Shows progress as a live bar in a terminal, or as an occasional line in a log."""
+    return _bar(title, total, done) if console.is_terminal else _ProgressLog(title, total, done).running()
+
+
+@contextlib.contextmanager
+def _bar(title: str, total: int, done: int) -> Iterator[Advance]:
     text = [TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[note]}")]
     columns = (text[0], BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True), text[1])
-    began = last_logged = time.monotonic()
-    count = done
-    with Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600) as bar:
+    with Progress(*columns, console=console, speed_estimate_period=600) as bar:
         line = bar.add_task(title, total=total, completed=done, note="")
+        yield lambda note: bar.update(line, advance=1, note=note)
 
-        def advance(note: str) -> None:
-            nonlocal count, last_logged
-            count, now = count + 1, time.monotonic()
-            if not bar.disable:
-                bar.update(line, completed=count, note=note)
-            elif now - last_logged > _LOG_SECONDS:
-                remaining = timedelta(seconds=round((now - began) / (count - done) * (total - count)))
-                left = f", {remaining} left" if 20 * (count - done) >= total - done or count - done > 100 else ""
-                say(f"{title} {count}/{total}{left}  {note}".rstrip())
-                last_logged = now
 
-        yield advance
+class _ProgressLog:
+    """Prints the count soon after the work begins, and then now and again, even while one unit takes minutes."""
+
+    def __init__(self, title: str, total: int, done: int) -> None:
+        self._title, self._total, self._first = title, total, done
+        self._count, self._note = done, ""
+        self._began = self._advanced = time.monotonic()
+        self._is_over = threading.Event()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Advance]:
+        thread = threading.Thread(target=self._log, name="progress", daemon=True)
+        thread.start()
+        try:
+            yield self._advance
+        finally:
+            self._is_over.set()
+            thread.join()
+
+    def _advance(self, note: str) -> None:
+        self._count, self._note, self._advanced = self._count + 1, note, time.monotonic()
+
+    def _log(self) -> None:
+        wait, last_count, last_time = _FIRST_LINE_SECONDS, None, self._began
+        while not self._is_over.wait(wait):
+            if self._count != last_count or time.monotonic() - last_time >= _REPEAT_SECONDS:
+                wait, last_count, last_time = _LINE_SECONDS, self._count, time.monotonic()
+                say(self._line(last_count))
+
+    def _line(self, count: int) -> str:
+        num_new, left = count - self._first, ""
+        if num_new and (20 * num_new >= self._total - self._first or num_new > 100):
+            seconds = (self._advanced - self._began) / num_new * (self._total - count)
+            left = f", {timedelta(seconds=round(seconds))} left"
+        return f"{self._title} {count}/{self._total}{left}  {self._note}".rstrip()
 
 
 def tracked(title: str, items: Iterable[T], total: int) -> Iterator[T]:

@@ -15,6 +15,7 @@ from repairgym.actors.transfer import Probe, Route, Weights
 from repairgym.cluster.calls import Ref, await_all
 from repairgym.cluster.errors import ClusterError
 from repairgym.cluster.host import actor_options, translating_out_of_memory, tune_process
+from repairgym.cluster.imports import import_quickly
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation
 from repairgym.common import InputError
@@ -36,6 +37,7 @@ class LearnerActor:
 
     def __init__(self, threads: int) -> None:
         tune_process(threads)
+        import_quickly(["repairgym.actors.learner.learner"])
 
     def listen(self) -> tuple[str, int]:
         from repairgym.actors.learner.distributed import listen

@@ -35,7 +35,8 @@ def join(config: LearnerConfig, rank: int, address: tuple[str, int], listener: s
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # On a CPU DeepSpeed compiles a shared-memory all-reduce at start-up, which is slow and needs a compiler.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Nothing else reads this table, and DeepSpeed would run the compiler for a second to fill it.
+    deepspeed.ops.__compatible_ops__ = {}
     timeout = timedelta(seconds=config.deadline_seconds)
     descriptor = None if listener is None else listener.detach()
     store = torch.distributed.TCPStore(*address, config.ranks, rank == 0, timeout, master_listen_fd=descriptor)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 from repairgym.actors.learner.config import LoraConfig
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.transfer import Backend
+from repairgym.cluster.imports import quick_imports
 
 if TYPE_CHECKING:
     from repairgym.actors.chunks import Adapter, Chunk
@@ -86,12 +87,14 @@ class Sampler(Protocol):
 def make_sampler(config: RolloutConfig, model: ModelSource) -> Sampler:
     """If vLLM would round a saved model's adapters away, transformers runs it or, if vLLM is required, float32."""
     if config.uses_vllm:
-        from repairgym.actors.rollout.vllm_sampler import VllmSampler, would_round_adapters
+        with quick_imports():
+            from repairgym.actors.rollout.vllm_sampler import VllmSampler, would_round_adapters
 
         if not would_round_adapters(config, model):
             return VllmSampler(config, model)
         if config.backend == "vllm":
             return VllmSampler(config.model_copy(update={"precision": "float32"}), model)
-    from repairgym.actors.rollout.transformers_sampler import TransformersSampler
+    with quick_imports():
+        from repairgym.actors.rollout.transformers_sampler import TransformersSampler
 
     return TransformersSampler(config, model)

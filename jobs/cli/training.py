@@ -65,7 +65,7 @@ def _train_here(loaded: "Recipe", stage: str | None, rerun: bool) -> None:
     from repairgym.jobs.training import train as job
 
     try:
-        summary = job.train(loaded, stage=stage, rerun=rerun)
+        summary = job.train(loaded, stage=stage, rerun=rerun, may_fork=True)
     except KeyboardInterrupt:
         say(f"Stopped. Run the same command{', without --rerun,' if rerun else ''} to resume {locate(loaded.run_dir)}")
         raise

@@ -7,7 +7,7 @@ from typing import Any
 
 from repairgym.actors import resolve_model_path
 from repairgym.cluster.errors import ActorLost, OutOfMemory, WorkLost
-from repairgym.cluster.session import job_id, ray_session
+from repairgym.cluster.session import job_id
 from repairgym.common import InputError
 from repairgym.common.schema import suggest
 from repairgym.jobs.console import say
@@ -24,10 +24,11 @@ _SECTIONS = {
 }
 
 
-def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> dict[str, Any]:
+def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False, may_fork: bool = False) -> dict[str, Any]:
     """Runs the unfinished stages, or only `stage`, and returns the summary.
 
-    `rerun` first discards that stage, and those that rest on it.
+    `rerun` first discards that stage, and those that rest on it. `may_fork` lets the roles start as forks of this
+    process, which is for our own commands: a user's program may hold state that the roles must not inherit.
     """
     folder, names = RunFolder(recipe.run_dir), recipe.order
     if stage is not None and stage not in names:
@@ -51,7 +52,7 @@ def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False) -> d
         if discarded:
             _summarise(recipe, folder)
         if pending:
-            _run_stages(recipe, folder, pending)
+            _run_stages(recipe, folder, pending, may_fork)
         else:
             say(f"Nothing is left to run in {folder.location}")
         return _summarise(recipe, folder)
@@ -65,14 +66,15 @@ def _descendants(recipe: Recipe, stage: str) -> list[str]:
     return found
 
 
-def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str]) -> None:
+def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str], may_fork: bool) -> None:
     """Runs the stages. If the learner is lost or memory runs out, every role restarts from the run folder."""
+    from repairgym.jobs.training.libraries import training_session
     from repairgym.jobs.training.task_sets import read_task_sets
 
     sets = read_task_sets(recipe.tasks, folder)
     with ExitStack() as stack:
-        dashboard = stack.enter_context(ray_session(recipe.cluster.address, dashboard=recipe.cluster.dashboard))
-        say(f"Ray dashboard: {dashboard or 'none is running'}")
+        say("Starting Ray and loading the libraries")
+        stack.enter_context(training_session(recipe.cluster, may_fork=may_fork))
         # Ray reads its settings as it is imported, so the session comes before these.
         from repairgym.actors.executor.actor import scaler_for
         from repairgym.cluster import metrics

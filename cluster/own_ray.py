@@ -1,0 +1,104 @@
+"""A Ray of our own on this machine, which starts only what is needed and does not wait for its dashboard."""
+
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray._private.node import Node
+
+from repairgym.cluster.errors import ClusterError
+from repairgym.cluster.limits import node_cores, object_store_bytes
+from repairgym.cluster.processes import MARK, last_words, stop_processes
+from repairgym.cluster.tokens import ensure_token
+
+_WORKER_COMMAND = "--python_worker_command="
+_FEW_CORES, _DASHBOARD_DELAY_SECONDS = 2, 10
+"""The dashboard takes as much processor time to start as all the roles, so on so few cores they go first."""
+
+
+class OwnRay:
+    """Starts Ray's processes with these `variables`, and its workers with `worker_prefix` before their command."""
+
+    def __init__(self, variables: Mapping[str, str], worker_prefix: str = "") -> None:
+        self._mark, self._worker_prefix = uuid.uuid4().hex, worker_prefix
+        self._variables = {**variables, MARK: self._mark}
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    def start(self, options: Mapping[str, Any]) -> None:
+        """Starts all but the dashboard. If that fails, Ray leaves running what it had started, so we stop it."""
+        try:
+            ensure_token()
+            sizes = {"num_cpus": node_cores(), "object_store_memory": object_store_bytes()}
+            # Even with no dashboard, Ray would start its server and the monitor that feeds it, and wait for them.
+            later = patch.multiple(Node, start_api_server=_leave_for_later, start_monitor=_leave_for_later)
+            # We require the dashboard's libraries, so Ray need not import them all to see if they are installed.
+            installed = patch("ray._private.utils.get_dashboard_dependency_error", return_value=None)
+            with patch.dict(os.environ, self._variables), self._launching(), later, installed:
+                ray.init("local", include_dashboard=False, **sizes, **options)
+                self._node = ray._private.worker._global_node
+        except BaseException as error:
+            stop_processes(self._mark, grace_seconds=0)
+            ray.shutdown()
+            if not isinstance(error, Exception):  # For a timeout, Ray raises a plain Exception.
+                raise
+            logs = os.path.join(ray._common.utils.get_default_ray_temp_dir(), "session_latest", "logs")
+            advice = f"Check that the machine has cores, memory and disk to spare. Ray's logs, if any, are in {logs}"
+            raise ClusterError(f"cannot start Ray: {last_words(str(error)) or repr(error)}\n{advice}") from None
+
+    @contextlib.contextmanager
+    def serving_dashboard(self, announce: Callable[[str | None], None]) -> Iterator[None]:
+        """Starts the dashboard in the background, and then calls `announce` with its URL, or None if it failed."""
+        has_settled, is_over, num_earlier = threading.Event(), threading.Event(), len(self._processes)
+
+        def serve() -> None:
+            try:
+                if not is_over.wait(_DASHBOARD_DELAY_SECONDS if node_cores() <= _FEW_CORES else 0):
+                    url = self._start_dashboard()
+                    if not is_over.is_set():
+                        announce(url)
+            finally:
+                has_settled.set()
+            is_over.wait()  # Linux ends these processes when the thread that started them ends.
+
+        threading.Thread(target=serve, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            with patch.object(logging.getLogger("ray._private.services"), "disabled", True):
+                while not has_settled.wait(0.05):
+                    for process in self._processes[num_earlier:]:
+                        process.kill()
+
+    def _start_dashboard(self) -> str | None:
+        with self._launching():
+            self._node.start_monitor()
+            self._node.start_api_server(include_dashboard=True, raise_on_failure=False)
+        return f"http://{self._node.webui_url}" if self._node.webui_url else None
+
+    def _launching(self) -> contextlib.AbstractContextManager[object]:
+        return patch("ray._private.services.ConsolePopen", self._launch)
+
+    def _launch(self, command: list[str], *, env: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
+        """Starts one of Ray's processes in a group of its own, so that it survives a SIGTERM to ours to end the step.
+
+        Ray has no setting for that. Only Linux ends Ray's processes with their parent; elsewhere they share our group.
+        """
+        if self._worker_prefix:
+            command = [word.replace(_WORKER_COMMAND, f"{_WORKER_COMMAND}{self._worker_prefix} ", 1) for word in command]
+        group = 0 if sys.platform == "linux" else None
+        process = subprocess.Popen(command, env={**env, **self._variables}, process_group=group, **options)
+        self._processes.append(process)
+        return process
+
+
+def _leave_for_later(node: Any, **_: object) -> None:
+    node._webui_url = None

@@ -1,0 +1,108 @@
+"""Workers that are forks of the driver behave as new processes do, and end with it."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from repairgym.cluster.processes import running_names
+from support import wait_for
+
+pytestmark = pytest.mark.slow
+
+DRIVER = """
+import fcntl, json, os, sys
+from repairgym.cluster.forks import Preload
+from repairgym.cluster.session import ray_session
+
+lock = open("lock", "w")
+fcntl.flock(lock, fcntl.LOCK_EX)
+{before}
+with ray_session(preload=Preload(driver=["numpy.random", "colorsys"], workers=["wave"])):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Actor:
+        def describe(self):
+            import numpy
+            print("said by an actor")
+            return dict(
+                pid=os.getpid(),
+                modules=[name for name in ("colorsys", "wave") if name in sys.modules],
+                random=numpy.random.random(),
+                variable=os.environ.get("OWN"),
+                files=[os.path.realpath(f"/proc/self/fd/{{each}}") for each in os.listdir("/proc/self/fd")],
+            )
+
+    actors = [Actor.remote(), Actor.remote(), Actor.options(runtime_env=dict(env_vars=dict(OWN="1"))).remote()]
+    with open("found.json", "w") as file:
+        json.dump(ray.get([actor.describe.remote() for actor in actors]), file)
+    input()
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts the driver, and returns it, what its actors found, and every process that it has started."""
+    started = []
+
+    def start(before=""):
+        command, output = [sys.executable, "-u", "-c", DRIVER.format(before=before)], tmp_path / "output"
+        with output.open("w") as file:
+            started.append(subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stdout=file, text=True))
+        found = tmp_path / "found.json"
+        wait_for(lambda: found.exists() and found.read_text() and "said by an actor" in output.read_text(), 300)
+        return started[0], json.loads(found.read_text()), psutil.Process(started[0].pid).children(recursive=True)
+
+    yield start
+    started[0].kill()
+    started[0].communicate()
+
+
+def test_forks_have_the_modules_but_not_the_drivers_files_or_each_others_random_numbers(start, tmp_path):
+    driver, (first, second, with_environment), processes = start()
+    assert first["modules"] == second["modules"] == ["colorsys", "wave"]
+    assert first["random"] != second["random"]
+    assert str(tmp_path / "lock") not in first["files"]
+    assert (with_environment["variable"], with_environment["modules"]) == ("1", [])
+    driver.communicate("\n")
+    assert driver.returncode == 0
+    wait_for(lambda: not running_names(processes))
+
+
+def test_forks_end_when_the_driver_is_killed(start):
+    driver, found, processes = start()
+    assert found[0]["pid"] in [process.pid for process in processes]
+    driver.send_signal(signal.SIGKILL)
+    wait_for(lambda: running_names(processes) <= {"ray::DashboardAgent", "ray::RuntimeEnvAgent"})  # They take a minute.
+
+
+def test_a_program_with_threads_is_not_forked(start):
+    _, found, _ = start("import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()")
+    assert [each["modules"] for each in found] == [[], [], []]
+
+
+DASHBOARD = """
+import queue, sys, time, psutil, requests
+from repairgym.cluster import own_ray, tokens
+from repairgym.cluster.session import ray_session
+
+own_ray._DASHBOARD_DELAY_SECONDS, urls = 0, queue.Queue()
+with ray_session(dashboard=True, announce=urls.put):
+    if sys.argv[1] == "wait":
+        headers = {"Authorization": f"Bearer {tokens.read_token()}"}
+        print(requests.get(f"{urls.get(timeout=300)}/api/v0/nodes", headers=headers).json()["data"]["result"]["total"])
+    while not any("dashboard.py" in " ".join(each.cmdline()) for each in psutil.Process().children()):
+        time.sleep(0.05)
+print(urls.qsize(), [each for each in psutil.Process().children() if each.status() != "zombie"])
+"""
+
+
+@pytest.mark.parametrize(("mode", "printed"), [("wait", "1\n0 []\n"), ("leave", "0 []\n")])
+def test_the_dashboard_starts_in_the_background_and_a_session_may_end_meanwhile(mode, printed):
+    result = subprocess.run([sys.executable, "-c", DASHBOARD, mode], capture_output=True, text=True)
+    assert (result.stdout, result.returncode) == (printed, 0), result.stderr
+    assert "Traceback" not in result.stderr and "dashboard" not in result.stderr
