@@ -23,6 +23,7 @@ from repairgym.sandbox.reports import printable
 from repairgym.sandbox.requirements import Requirements, check_requirements
 from repairgym.sandbox.session import Session, SessionLimits, Sessions
 from repairgym.sandbox.slot import Slot
+from repairgym.sandbox.stopping import Stop
 from repairgym.sandbox.suites import Suites
 from repairgym.sandbox.verdict_cache import VerdictCache, content_key
 from repairgym.tasks import Detail, Grader, HarborTests, Patch, PatchError, Submission, Task, Verdict
@@ -60,8 +61,9 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         num_slots = self._config.slots or usable_cores()
         self._slots = [Slot(self._config) for _ in range(num_slots)]
         self._free = list(self._slots)
-        self._threads = ThreadPoolExecutor(num_slots, "slot")
-        self._preparers = ThreadPoolExecutor(self._config.parallel_pulls, "prepare")
+        self._stop = Stop()
+        self._threads = ThreadPoolExecutor(num_slots, "slot", self._stop.heed)
+        self._preparers = ThreadPoolExecutor(self._config.parallel_pulls, "prepare", self._stop.heed)
         self.environments = Environments(self._config)
         self._sessions = Sessions(self._config, self.environments, self)
         self.max_sessions = self._config.sessions
@@ -76,6 +78,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
     def close(self) -> None:
         for slot in self._slots:  # These go first: a thread that ends kills its containers without reaping them.
             slot.close()
+        self._stop.give()
         self._sessions.close()
         self._preparers.shutdown(wait=False, cancel_futures=True)
         self._threads.shutdown(cancel_futures=True)

@@ -16,6 +16,7 @@ from repairgym.common import InfrastructureError, InputError
 from repairgym.sandbox.bubblewrap import PYTHON, bwrap_command, bwrap_variables
 from repairgym.sandbox.command import ROOT
 from repairgym.sandbox.container import ContainerSpec
+from repairgym.sandbox.stopping import stopped_by
 from repairgym.tasks import MAX_PATCH_BYTES, run_git
 
 ENV = "/opt/env"
@@ -173,11 +174,15 @@ def _run_in_bubblewrap(script: str, environment: ContainerSpec, folders: dict[st
         command += ["--bind", str(source), target]
     env = bwrap_variables(environment) | _host_variables(_NETWORK_VARIABLES) | certificates
     command += ["sh", "-ec", script]
-    try:
-        result = subprocess.run(command, env=env, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, timeout=SETUP_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise InfrastructureError(f"the set-up command did not finish within {SETUP_SECONDS} s") from None
-    return result.returncode, result.stdout.decode(errors="replace")
+    with subprocess.Popen(command, env=env, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT) as process:
+        try:
+            with stopped_by(process.kill):
+                output = process.communicate(timeout=SETUP_SECONDS)[0]
+        except subprocess.TimeoutExpired:
+            raise InfrastructureError(f"the set-up command did not finish within {SETUP_SECONDS} s") from None
+        finally:
+            process.kill()
+    return process.returncode, output.decode(errors="replace")
 
 
 def _run_in_docker(script: str, name: str, environment: ContainerSpec, folders: dict[str, Path]) -> tuple[int, str]:
@@ -199,7 +204,8 @@ def _run_in_docker(script: str, name: str, environment: ContainerSpec, folders: 
         )
         try:
             container.start()
-            status = container.wait(timeout=SETUP_SECONDS + 60)["StatusCode"]
+            with stopped_by(container.kill):
+                status = container.wait(timeout=SETUP_SECONDS + 60)["StatusCode"]
             return status, container.logs(tail=50).decode(errors="replace")
         finally:
             container.remove(force=True, v=True)

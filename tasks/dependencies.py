@@ -8,6 +8,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -160,3 +161,8 @@ def _lines(files: Mapping[str, str], path: str, seen: set[str]) -> Iterator[str]
             yield line
         elif (other := posixpath.normpath(posixpath.join(posixpath.dirname(path), included[1]))) not in seen:
             yield from _lines(files, other, seen)
+
+
+def installed_in(venv: Path) -> list[str]:
+    """The packages in a virtual environment, with their versions. It is for keys, since a task does not record them."""
+    return sorted(path.name for path in venv.expanduser().glob("lib/*/*/*-info"))

@@ -24,10 +24,11 @@ def grade(
     slots: options.Slots = None,
     address: options.Address = None,
 ) -> None:
-    """Run the tests on given repairs."""
+    """Run the tests on given repairs. If it is stopped, the same command resumes."""
     from repairgym.jobs.console import say
     from repairgym.jobs.evaluation.grade import Repairs, describe, grade_to_file, plan_grading
     from repairgym.jobs.evaluation.graders import open_grader
+    from repairgym.jobs.evaluation.journal import Journal
     from repairgym.tasks import load_tasks
 
     if (predictions is not None) + reference + buggy != 1:
@@ -37,8 +38,8 @@ def grade(
     work = plan_grading(load_tasks(tasks), repairs, "status" if fail_fast else "tests")
     settings = {"coverage": coverage, "cache_size": None if cache else 0, "max_timeouts": max_timeouts}
     config = options.sandbox_config(backend=backend, image=image, slots=slots, **settings)
-    with open_grader(config, work.tasks, address) as grader:
-        statuses = grade_to_file(work.submissions, work.count, grader, out)
+    with open_grader(config, work.tasks, address) as grader, Journal(grader, config, out) as journal:
+        statuses = grade_to_file(work.submissions, work.count, journal, out)
     say(f"Wrote {out}: {describe(statuses)}")
     if statuses["executor_error"]:
         raise InfrastructureError(f"{statuses['executor_error']} repairs could not be run; the results say why")
@@ -96,10 +97,11 @@ def evaluate(
     from repairgym.jobs.cli.display import show_evaluation, show_rounds
     from repairgym.jobs.evaluation.advisers import open_adviser
     from repairgym.jobs.evaluation.graders import open_grader
+    from repairgym.jobs.evaluation.journal import Journal
     from repairgym.jobs.evaluation.rounds import evaluate_editor
     from repairgym.jobs.evaluation.run import EvalConfig, evaluate_model
     from repairgym.jobs.store import trained_env
-    from repairgym.tasks import load_tasks
+    from repairgym.tasks import Detail, load_tasks
 
     loaded = load_tasks(tasks)
     has_repository = any(task.repository for task in loaded)
@@ -131,13 +133,16 @@ def evaluate(
     names = [_short_name(model), Path(tasks).stem, *[_short_name(feedback or "none")] * bool(as_editor or adviser)]
     out = out or Path("runs/eval", "-".join(names))
     sandbox = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts)
-    with open_grader(sandbox, loaded, address, may_drop=not as_editor) as grader:
+    with (
+        open_grader(sandbox, loaded, address, may_drop=not as_editor) as grader,
+        Journal(grader, sandbox, out / "results.jsonl") as journal,
+    ):
         if as_editor:
-            show_rounds(evaluate_editor(config, feedback or "none", rounds, concurrency, loaded, grader, out), out)
+            show_rounds(evaluate_editor(config, feedback or "none", rounds, concurrency, loaded, journal, out), out)
         else:
             policy = open_policy(model, endpoint, concurrency, env, 2 if adviser else 1)
-            summary = evaluate_model(config, loaded, policy, grader, out, adviser, "status" if fail_fast else "tests")
-            show_evaluation(summary, out)
+            detail: Detail = "status" if fail_fast else "tests"
+            show_evaluation(evaluate_model(config, loaded, policy, grader, journal, out, adviser, detail), out)
 
 
 def _short_name(model: str) -> str:

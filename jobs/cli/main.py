@@ -11,6 +11,7 @@ from repairgym.cluster.errors import ClusterError, Refused
 from repairgym.cluster.session import restore_proxies
 from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.cli import cluster, fixing, grading, results, serving, submitting, tasks, training
+from repairgym.jobs.cli.signals import stop_promptly
 from repairgym.jobs.remote import head_jobs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -52,6 +53,8 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     restore_proxies()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.argv[1:2] in (["grade"], ["eval"], ["fix"], ["tasks"]):
+        stop_promptly()
     try:
         app()
     except (InputError, InfrastructureError, ClusterError, OSError) as error:

@@ -27,13 +27,14 @@ def check(
     from repairgym.jobs.evaluation.checking import examine
     from repairgym.jobs.evaluation.grade import describe
     from repairgym.jobs.evaluation.graders import open_grader
+    from repairgym.jobs.evaluation.journal import Journal
     from repairgym.tasks import load_tasks, save_tasks
 
     options.refuse_to_overwrite(out, tasks)
     loaded = load_tasks(tasks)
     config = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts, cache_size=0)
-    with open_grader(config, loaded, address) as grader:
-        checks = examine(loaded, grader, shortcuts=shortcuts)
+    with open_grader(config, loaded, address) as grader, Journal(grader, config, out) as journal:
+        checks = examine(loaded, grader, journal, shortcuts=shortcuts)
     for each in checks:
         if each.finding != "sound":
             print(f"{each.finding}\t{each.task.id}\t{' '.join(each.reason.split())[:300]}")

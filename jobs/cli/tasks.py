@@ -80,11 +80,13 @@ def inject(
     slots: options.Slots = None,
     address: options.Address = None,
 ) -> None:
-    """Make repair tasks by putting bugs in correct code. The tests must catch each. On a repository, it can resume."""
+    """Make repair tasks by putting bugs in correct code. The tests must catch each. It can resume."""
     from repairgym.jobs.console import say
     from repairgym.jobs.datasets.mining.project import is_project
     from repairgym.jobs.datasets.mining.run import Mining
+    from repairgym.jobs.evaluation.grade import TrackedGrader
     from repairgym.jobs.evaluation.graders import open_grader
+    from repairgym.jobs.evaluation.journal import Journal
     from repairgym.tasks import load_tasks, save_tasks
     from repairgym.tasks.inject import inject_bugs
     from repairgym.tasks.joining import join_bugs
@@ -103,7 +105,8 @@ def inject(
             f"and {programs} is none"
         )
     correct = load_tasks(programs)
-    with open_grader(config, correct, address) as grader:
+    with open_grader(config, correct, address) as sandbox, Journal(sandbox, config, out) as journal:
+        grader = TrackedGrader(journal, "running the programs")
         injection = inject_bugs(correct, grader, per_program, seed)
         if join > 1:
             injection = join_bugs(injection, grader, join, per_program, seed)

@@ -81,3 +81,15 @@ def grade_all(submissions: Sequence[Submission], grader: Grader, title: str) -> 
 
 def describe(statuses: Counter[str]) -> str:
     return ", ".join(f"{count} {status}" for status, count in statuses.most_common())
+
+
+@dataclass(frozen=True)
+class TrackedGrader:
+    """A grader that shows the progress of each call."""
+
+    grader: Grader
+    title: str
+
+    def grade(self, submissions: Iterable[Submission]) -> Iterator[Verdict]:
+        listed = list(submissions)
+        return tracked(self.title, self.grader.grade(listed), len(listed))

@@ -22,7 +22,7 @@ from repairgym.jobs.evaluation.statistics import Estimate, pass_at_k, pass_rate
 from repairgym.jobs.store import JsonlStore, Row, exclusive_folder, read_json, write_json
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader, Sandbox
-from repairgym.tasks import Detail, Patch, PatchError, Submission, Task, save_tasks, write_diff
+from repairgym.tasks import Detail, Grader, Patch, PatchError, Submission, Task, save_tasks, write_diff
 
 _USUAL_KS = (1, 5, 10, 20, 50, 100)
 Key = tuple[str, int]
@@ -47,15 +47,19 @@ def evaluate_model(
     config: EvalConfig,
     tasks: Sequence[Task],
     policy: Policy,
-    grader: Sandbox,
+    sandbox: Sandbox,
+    grader: Grader,
     out: Path,
     adviser: Adviser | None = None,
     detail: Detail = "tests",
 ) -> dict[str, Any]:
-    """Goes through the tasks a window at a time, so that each environment is used up before it is evicted."""
+    """Goes through the tasks a window at a time, so that each environment is used up before it is evicted.
+
+    The `sandbox` prepares the tasks, and the `grader` tests the repairs in it.
+    """
     env = repair_env(config.env)
-    env = env.in_sandbox(grader) if isinstance(grader, LocalGrader) else env
-    preparer, tally = Preparer(grader, env, policy.count_tokens, NeededSet("evaluation", len(tasks))), _Tally()
+    env = env.in_sandbox(sandbox) if isinstance(sandbox, LocalGrader) else env
+    preparer, tally = Preparer(sandbox, env, policy.count_tokens, NeededSet("evaluation", len(tasks))), _Tally()
 
     def results(window: list[Task]) -> Iterator[Row]:
         fitting = [task for task in window if env.fits(task, policy.count_tokens)]
@@ -82,7 +86,7 @@ def evaluate_model(
             yield row
         tally.tasks += window
         diffs = [
-            grader.inspect(_diff, t, patch(t, 0)) if t.repository else partial(_diff, None, t, patch(t, 0))
+            sandbox.inspect(_diff, t, patch(t, 0)) if t.repository else partial(_diff, None, t, patch(t, 0))
             for t in window
         ]
         tally.diffs += [wait() for wait in diffs]

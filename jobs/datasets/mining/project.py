@@ -87,10 +87,6 @@ class Project:
             return path.endswith(_COMPILED) and has_extensions(files)
         return main_language([path]) not in (None, "bash") and not _GENERATED.search(path)
 
-    def installed(self) -> list[str]:
-        """Lists the packages in the user's virtual environment for cache keys, since a task does not record them."""
-        return sorted(path.name for path in self.venv.expanduser().glob("lib/*/*/*-info")) if self.venv else []
-
 
 def is_project(folder: Path) -> bool:
     """Whether the folder is a Python project, rather than a folder of tasks or a benchmark's checkout."""

@@ -17,6 +17,7 @@ from repairgym.jobs.evaluation.graders import open_grader
 from repairgym.jobs.store import exclusive_folder
 from repairgym.sandbox import Sandbox, SandboxConfig
 from repairgym.tasks import CommandTests, PytestTests, Repository, Snapshot, Task, save_tasks
+from repairgym.tasks.dependencies import installed_in
 
 _THREADS_FOR_A_CLUSTER = 64
 
@@ -35,6 +36,7 @@ class Mining:
     def mine(self, max_lines: int, *, keep_messages: bool = False) -> None:
         if not (commits := self.project.git.log(self.revision)):
             raise InputError(f"there are no commits in {self.revision}")
+        say(f"Looking through {len(commits)} commits, newest first")
         with self._started(self._repository(commits[0].hash), max_timeouts=3) as (grader, runner):
             mined = mine_commits(self.project, commits, grader, runner, max_lines, self.limit, keep_messages)
             self._report(mined, "commits")
@@ -68,7 +70,8 @@ class Mining:
             raise InputError(f"--out {self.out} is not a file")
         config = self.sandbox.model_copy(update={"cache_size": 0, "max_timeouts": max_timeouts})
         num_threads = _THREADS_FOR_A_CLUSTER if self.address else config.slots or usable_cores()
-        environment = [config.backend == "docker" and config.image, self.project.installed()]
+        installed = installed_in(self.project.venv) if self.project.venv else []
+        environment = [config.backend == "docker" and config.image, installed]
         tests = CommandTests(command="true") if self.project.command else PytestTests(files={"test_example.py": ""})
         example = Task(id="example", repository=repository, tests=tests)
         with (

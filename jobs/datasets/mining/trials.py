@@ -1,5 +1,6 @@
 """Builds candidate tasks' references, runs their tests, and keeps those whose tests tell bug from repair."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from repairgym.common import InfrastructureError
+from repairgym.jobs.console import say
 from repairgym.jobs.store import JsonlCache, digest
 from repairgym.tasks import Grader, Patch, PatchError, Submission, Task, TestResult, read_diff, reference_of, write_diff
 from repairgym.tasks.patch import is_text
@@ -16,6 +18,8 @@ UNRUN = "could not be run"
 _MAX_ROUNDS = 3
 _MAX_BATCH = 256
 _MAX_FAILURES_IN_A_ROW = 5
+_MAX_GATHERING_SECONDS = 4
+"""Finding candidates in a long history is slow, so a batch is tried after this long even if it is not full."""
 Results = Mapping[str, TestResult]
 
 
@@ -118,6 +122,7 @@ class TrialRunner:
     def __init__(self, folder: Path, num_threads: int, environment: object) -> None:
         self._cache = JsonlCache(folder / "trials.jsonl")
         self._num_threads, self._environment = num_threads, environment
+        self._errors_in_a_row = 0
 
     def run_each(self, title: str, tasks: Sequence[Task], function: Callable[[Task], Any]) -> tuple[list[Any], bool]:
         """Returns each task's value or InfrastructureError, and whether it gave up after too many errors in a row."""
@@ -127,17 +132,19 @@ class TrialRunner:
 
         def work(new: list[Task]) -> Iterator[tuple[int, Any]]:
             nonlocal gave_up
-            threads, in_a_row = ThreadPoolExecutor(self._num_threads), 0
+            threads = ThreadPoolExecutor(self._num_threads)
             waiting = {threads.submit(function, task): index for index, task in enumerate(new)}
             try:
                 for future in as_completed(waiting):
                     index = waiting.pop(future)
                     try:
                         yield index, future.result()
-                        in_a_row = 0
+                        self._errors_in_a_row = 0
                     except InfrastructureError as error:
-                        errors[new[index].id], in_a_row = error, in_a_row + 1
-                        if gave_up := in_a_row == _MAX_FAILURES_IN_A_ROW:
+                        errors[new[index].id] = error
+                        self._errors_in_a_row += 1
+                        gave_up = self._errors_in_a_row >= _MAX_FAILURES_IN_A_ROW
+                        if gave_up:
                             break
                 for future, index in waiting.items():  # If it gave up, results that had already come are kept.
                     if future.done() and future.exception() is None:
@@ -160,9 +167,11 @@ class TrialRunner:
     ) -> MinedTasks:
         """Tries candidates up to `limit` tasks. No batch can exceed a limit, so batching never changes the result."""
         mined, batch, kept = MinedTasks(), list[Task](), Counter[str]()
+        last_tried = time.monotonic()
 
         def try_batch() -> bool:
             """Returns whether to go on."""
+            nonlocal last_tried
             title = f"{len(mined.tasks)} tasks so far; trying"
             values, gave_up = self.run_each(title, batch, lambda task: vars(trial(task)))
             for task, value in zip(batch, values, strict=True):
@@ -175,9 +184,14 @@ class TrialRunner:
                     mined.tasks.append(finish(made, found))
                     kept[task.family] += 1
             batch.clear()
+            last_tried = time.monotonic()
             return not gave_up and len(mined.tasks) != limit
 
         for candidate in candidates:
+            if time.monotonic() - last_tried > _MAX_GATHERING_SECONDS:
+                if not try_batch():
+                    break
+                say(f"{len(mined.tasks)} tasks so far, and {len(mined.dropped)} candidates dropped")
             if isinstance(candidate, Dropped):
                 mined.dropped.append(candidate)
                 continue
