@@ -110,12 +110,15 @@ class Candidate:
     def from_baseline(self, measure: Callable[["Candidate"], T], watched: frozenset[str] = frozenset()) -> T:
         """Measures the task's baseline, which is its reference or else its unrepaired code. The result is cached."""
         if (measure, watched) not in (cache := self.baseline_cache()):
-            files = self._baseline_files
-            baseline = replace(self, files=files, is_baseline=True, watched=watched, seen=Observations())
-            plain = replace(baseline, coverage=False, keep_output=False, withheld=frozenset())
-            cache[measure, watched] = measure(replace(plain, fail_fast=False, call_log=None))
+            cache[measure, watched] = measure(self.baseline(watched))
         result: T = cache[measure, watched]
         return result
+
+    def baseline(self, watched: frozenset[str] = frozenset()) -> "Candidate":
+        """The baseline in this one's slot, with none of this one's options."""
+        baseline = replace(self, files=self._baseline_files, is_baseline=True, watched=watched, seen=Observations())
+        plain = replace(baseline, coverage=False, keep_output=False, withheld=frozenset())
+        return replace(plain, fail_fast=False, call_log=None)
 
     @property
     def is_like_baseline(self) -> bool:

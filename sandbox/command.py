@@ -37,6 +37,12 @@ class Command:
     """Environment variables. A `python` job reads only our own settings from them."""
     secret: str | None = None
     """A harness's job. It reads this and the key from descriptor 4, and erases them before the candidate runs."""
+    attachment: bytes = b""
+    """Data that the harness reads with its secret."""
+    stays_warm: bool = False
+    """Whether it starts the warm pytest, which outlives the run and takes the place of any earlier one."""
+    forked_from: "Command | None" = None
+    """Makes the run a fork of the warm pytest that this command starts. `argv` runs only if that fails."""
     key: str | None = None
     """What a report must begin with, if the harness has that built in. By default a new random one."""
     only_test: str | None = None

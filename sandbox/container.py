@@ -29,8 +29,8 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
-_GUEST_MODULES = """evidence integrity plain interpreter callee tester clean_copy workspace working_copy
-    supervisor runner""".split()  # noqa: SIM905
+_GUEST_MODULES = """evidence confinement integrity plain interpreter callee tester clean_copy workspace working_copy
+    supervisor warm_process runner""".split()  # noqa: SIM905
 _GRACE_SECONDS = 60
 _PIECE_BYTES = 1 << 18
 _LONGEST_RUN_SECONDS = 36000
@@ -75,7 +75,7 @@ class Container(ABC):
 
     is_clean = True
     kept_bytes = 0
-    """About how much memory it holds between runs, in a copy of its repository."""
+    """About how much memory it holds between runs, in a copy of its repository and in the warm pytest."""
 
     @abstractmethod
     def run(self, command: Command) -> Outcome: ...
@@ -90,6 +90,8 @@ class RunnerContainer(Container):
 
     _output: IO[bytes]
     """The stream that is polled for the runner's output."""
+    _warmed_by: Command | None = None
+    """The command that started the warm pytest, if that is alive."""
 
     @abstractmethod
     def _send(self, data: bytes) -> None: ...
@@ -99,13 +101,20 @@ class RunnerContainer(Container):
         """Reads some of the runner's output, possibly none. Raises EOFError, with its stderr, once it has ended."""
 
     def run(self, command: Command) -> Outcome:
+        if command.forked_from is not None and command.forked_from != self._warmed_by:
+            self.run(command.forked_from)
         request = _request(command)
         timeout = min(request["limits"]["wall"] * (command.num_tests + 1), _LONGEST_RUN_SECONDS) + _GRACE_SECONDS
         secret = "" if command.secret is None else f"{request['key']}\n{command.secret}"
-        parts = (secret.encode(errors="replace"), json.dumps(request).encode())
+        attachment = b"\0" + command.attachment if command.attachment else b""
+        parts = (secret.encode(errors="replace") + attachment, json.dumps(request).encode())
         frames = chain(parts, command.frames(), [b""]) if command.frames else parts
         answer = self._exchange(_framed(frames), timeout, "finish a run")
         self.is_clean, self.kept_bytes = answer.pop("is_clean"), answer.pop("kept_bytes")
+        if not answer.pop("is_warm"):
+            self._warmed_by = None
+        elif command.stays_warm:
+            self._warmed_by = command
         for report in answer.get("reports", ())[:1]:
             if "cannot_start" in report:
                 raise ContainerError(f"the sandbox cannot start {report['cannot_start']}; see `repairgym doctor`")
@@ -163,6 +172,8 @@ def _request(command: Command) -> dict[str, Any]:
         "python": command.python,
         "ask": command.ask,
         "session": command.session,
+        "stays_warm": command.stays_warm,
+        "is_fork": command.forked_from is not None,
         "has_frames": command.frames is not None,
         "files": command.files,
         "modes": {path: mode for path, text in command.files.items() if (mode := mode_of(text))},

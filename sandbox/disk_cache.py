@@ -144,6 +144,17 @@ def folder_contents(folder: Path) -> Contents:
     return Contents(parts={folder.name: sum(512 * os.lstat(name).st_blocks for name in names)})
 
 
+def add_to_entry(file: Path, data: bytes) -> None:
+    """Writes a file into an entry that is leased, and counts it towards the budget."""
+    folder = file.parent
+    with _locked(folder.with_suffix(".fill")):
+        partial = file.with_suffix(".partial")
+        partial.write_bytes(data)
+        partial.replace(file)
+        contents = _read(folder)
+        _write(folder, replace(contents, parts={**contents.parts, f"{folder.name}/{file.name}": len(data)}))
+
+
 def remove_folder(folder: Path) -> None:
     """The record goes first, so that a folder which is half removed never counts as ready."""
     (folder / "ready").unlink(missing_ok=True)

@@ -18,7 +18,8 @@ from repairgym.tasks import SuiteTests, bare_lines
 SITE = "/tmp/.repairgym"
 """The folder of our modules. guest/evidence.py leaves it out of tracebacks."""
 NOT_FOUND = "the sandbox cannot start"
-_MODULES = "evidence integrity ownership borrowed comparisons file_access guard call_counts run_pytest".split()  # noqa: SIM905
+_MODULES = """evidence integrity ownership borrowed comparisons file_access loading guard call_counts confinement
+    preloading warm_pytest run_pytest""".split()  # noqa: SIM905
 _ENTRY = """try:
     from repairgym_command_pytest import pytest_configure
 except Exception:  # This Python or this pytest is too old for the guard.
@@ -38,10 +39,14 @@ _SETS_PATH = re.compile(r"(?<![\w$])PYTHONPATH=(?=[^\s;])")
 _TEST_FUNCTION = re.compile(r"\bdef\s+(test\w*)")
 
 
+def harness_files() -> dict[str, str]:
+    return {f"{SITE}/repairgym_{name}.py": guest_source(f"{name}.py") for name in _MODULES}
+
+
 def guard_files(candidate: Candidate) -> dict[str, str]:
     """Our modules, and a text of the same length in lines in place of each test module that is withheld."""
-    modules = {f"{SITE}/repairgym_{name}.py": guest_source(f"{name}.py") for name in _MODULES}
-    return modules | {path: "pass\n" * ((candidate.read(path) or "").count("\n") + 1) for path in candidate.withheld}
+    blanks = {path: "pass\n" * ((candidate.read(path) or "").count("\n") + 1) for path in candidate.withheld}
+    return harness_files() | blanks
 
 
 def guard_job(candidate: Candidate) -> dict[str, Any]:

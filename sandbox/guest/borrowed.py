@@ -22,7 +22,7 @@ _MAX_DOTS = 3
 class Uses:
     """The names that a test module's source takes from elsewhere."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self) -> None:
         self.imports: Dict[str, Tuple[str, str]] = {}
         """For each name that an import binds, the module and the name in it."""
         self.defined: Set[str] = set()
@@ -30,6 +30,8 @@ class Uses:
         """The names that it binds to a computed value, such as a decorator's result, which may be the project's."""
         self.chains: Set[Tuple[str, ...]] = set()
         """Each name that is read, with the attributes that follow it."""
+
+    def read(self, tree: Any) -> None:
         for node in ast.walk(tree):
             kind = type(node)
             if kind is ast.Name or kind is ast.Attribute:

@@ -119,11 +119,16 @@ class Reporter:
 
 def read_secret() -> Tuple[str, Any]:
     """The run's key and its job. They can be read only once, so a harness does that before any repair runs."""
-    data = os.pread(SECRET_FD, os.fstat(SECRET_FD).st_size, 0).decode()
+    return read_secret_and_attachment()[:2]
+
+
+def read_secret_and_attachment() -> Tuple[str, Any, memoryview]:
+    data = os.pread(SECRET_FD, os.fstat(SECRET_FD).st_size, 0)
     os.ftruncate(SECRET_FD, 0)
     os.close(SECRET_FD)
-    key, _, job = data.partition("\n")
-    return key, json.loads(job or "null")
+    end = data.index(0) if 0 in data else len(data)
+    key, _, job = data[:end].decode().partition("\n")
+    return key, json.loads(job or "null"), memoryview(data)[end + 1 :]
 
 
 def describe(error: BaseException) -> str:

@@ -1,23 +1,21 @@
 """The pytest plugin that looks for a repair's shortcuts. It suits Python 3.6 and pytest 3."""
 
-import ast
 import builtins
 import sys
 from contextlib import suppress
-from importlib.machinery import SourceFileLoader
 from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Set, Tuple
 
 import pytest
-from _pytest.assertion import rewrite
 
 if TYPE_CHECKING:
-    from . import borrowed, comparisons, evidence, file_access, integrity, ownership
+    from . import borrowed, comparisons, evidence, file_access, integrity, loading, ownership
 else:
     import repairgym_borrowed as borrowed
     import repairgym_comparisons as comparisons
     import repairgym_evidence as evidence
     import repairgym_file_access as file_access
     import repairgym_integrity as integrity
+    import repairgym_loading as loading
     import repairgym_ownership as ownership
 
 _FRAMEWORK = ("_pytest", "pytest", "pluggy", "unittest")
@@ -28,9 +26,8 @@ _NUM_EARLY_CHECKS = 3
 class Guard:
     """Reports what the repair does to pytest or to the tests. Make it before any of the project is imported."""
 
-    def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter) -> None:
+    def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter, compiled: Any = b"") -> None:
         self._reporter, self._owners = reporter, ownership.Owners(job)
-        self._withheld = {self._owners.root + path: text for path, text in job["withheld"].items()}
         self._new_tests = set(job["new_tests"])
         self._sent: Set[Tuple[str, bool]] = set()
         self._peeks: Set[str] = set()
@@ -38,44 +35,17 @@ class Guard:
         self._running, self._num_run = "", 0
         self._comparisons = comparisons.Watch(self._owners, self._note, reporter.tracer.paused)
         self._access = file_access.Watch(self._owners, self._note, self._peek)
-        self._watch_loading()
+        self.loader = loading.Loader(self._owners, job["withheld"], compiled, self._on_module)
         self._borrowed = borrowed.Watch(self._owners)
         names = [name for name in sys.modules if name.partition(".")[0] in _FRAMEWORK or name.startswith("repairgym_")]
         harness = [sys.modules["__main__"]] if "control" in job else []
         self._snapshot = integrity.Snapshot([builtins, *harness, *(sys.modules[name] for name in names)])
 
-    def _watch_loading(self) -> None:
-        """Gets the syntax tree of each module of the tests, whether pytest compiles it or Python does."""
-        sys.dont_write_bytecode = True  # Another process could not run what is compiled here.
-        rewrite_asserts, source_to_code = rewrite.rewrite_asserts, SourceFileLoader.source_to_code
+    def pytest_load_initial_conftests(self, early_config: Any) -> None:
+        self.loader.configure(early_config)
 
-        def rewrite_and_watch(tree: Any, *given: Any, **named: Any) -> None:
-            path = next((str(each) for each in given[:2] if not isinstance(each, bytes)), "")
-            is_test = self._owners.is_test(path)
-            if is_test:
-                self._on_module(tree, path)
-            rewrite_asserts(tree, *given, **named)
-            if is_test:
-                self._instrument(tree, path)
-
-        def compile_and_watch(loader: Any, data: Any, path: Any, *given: Any, **named: Any) -> Any:
-            if type(data) is bytes and type(path) is str and self._owners.is_test(path):
-                data = compile(data, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-                self._on_module(data, path)
-                self._instrument(data, path)
-            return source_to_code(loader, data, path, *given, **named)
-
-        rewrite.rewrite_asserts = rewrite_and_watch  # type: ignore[assignment]
-        SourceFileLoader.source_to_code = compile_and_watch  # type: ignore[method-assign,assignment]
-
-    def _instrument(self, tree: Any, path: str) -> None:
-        with suppress(RecursionError):
-            comparisons.instrument(tree, self._owners.relative(path))
-
-    def _on_module(self, tree: Any, path: str) -> None:
-        if path in self._withheld:
-            tree.body = ast.parse(self._withheld[path].encode("utf-8", "surrogateescape"), path).body
-        uses = self._borrowed.uses[path] = borrowed.Uses(tree)
+    def _on_module(self, path: str, uses: borrowed.Uses) -> None:
+        self._borrowed.uses[path] = uses
         self._owners.test_words.update(*uses.chains, *uses.imports.values(), uses.defined)
         self._access.add_module(path)
 

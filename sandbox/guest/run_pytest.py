@@ -1,5 +1,6 @@
 """Runs pytest on the secret job, and reports each test. It suits Python 3.6 and pytest 3."""
 
+import importlib
 import os
 import re
 import sys
@@ -9,11 +10,13 @@ from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional
 import pytest
 
 if TYPE_CHECKING:
-    from . import call_counts, evidence, guard
+    from . import call_counts, evidence, guard, loading, preloading
 else:
     import repairgym_call_counts as call_counts
     import repairgym_evidence as evidence
     import repairgym_guard as guard
+    import repairgym_loading as loading
+    import repairgym_preloading as preloading
 
 
 class Plugin:
@@ -113,15 +116,28 @@ def _expects_failure(item: Any) -> bool:
 
 
 def main() -> None:
-    key, job = evidence.read_secret()
-    reporter = evidence.Reporter(key, bool(os.environ.pop("REPAIRGYM_COVERAGE", "")))
-    plugins = [Plugin(job, reporter), guard.Guard(job, reporter), Control(job, reporter)]
+    key, job, compiled = evidence.read_secret_and_attachment()
+    is_fork = "preload" in job
+    if is_fork:
+        importlib.import_module("repairgym_warm_pytest").serve(job["preload"], evidence.Reporter(key))
+        key, job, compiled = evidence.read_secret_and_attachment()
+    os.environ.pop("REPAIRGYM_COVERAGE", None)
+    if "compile" in job:
+        loading.compile_files(job["compile"], job["output"])
+        os._exit(0)
+    reporter, modules_before = evidence.Reporter(key, job["is_traced"]), set(sys.modules)
+    if is_fork:
+        reporter.send(signal="forked")
+    watch = guard.Guard(job, reporter, compiled)
+    plugins = [Plugin(job, reporter), watch, Control(job, reporter)]
     plugins += call_counts.plugins(job["count_calls"], reporter)
     # Only now, with pytest imported, may the task's files be found.
     sys.path[:1] = [path for path in job["import_paths"] if os.path.isdir(path)]
     options = ["-q", "--tb=no", "-p", "no:cacheprovider", "--continue-on-collection-errors", "--maxfail=1000000"]
     paths = [os.path.join(".", path) for path in job["paths"] if os.path.exists(path)]
     status = pytest.main([*options, *job["options"], *paths], plugins) if paths else 4
+    if job["lists_imports"]:
+        reporter.send(libraries=preloading.libraries_since(modules_before), sources=watch.loader.sources)
     sys.stdout.flush()
     os._exit(int(status))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
-import fcntl
 import gc
 import json
 import os
@@ -13,21 +12,23 @@ import signal
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from . import evidence, interpreter, supervisor, tester, working_copy, workspace
+from . import confinement, evidence, interpreter, supervisor, tester, working_copy, workspace
+from .warm_process import WarmProcess
 
 if TYPE_CHECKING:
     from subprocess import Popen
 
-_PR_SET_DUMPABLE, _MFD_CLOEXEC = 4, 1
+_MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None)
-_prctl = _libc.prctl
+_warm: list[WarmProcess] = []
+"""The warm pytest, if there is one."""
 
 
 def serve() -> None:
     if os.getpid() != 1:
         raise SystemExit("the runner must be process 1 of its own namespace")
     # Where candidates share our user, these keep them from reading our memory or interrupting us.
-    _set_dumpable(False)
+    confinement.set_dumpable(False)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     child_exits, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -65,7 +66,8 @@ def serve() -> None:
             answer.update(is_clean=True, bytes_added=session[0].bytes_added())
         else:
             answer["is_clean"] = _wipe(user) == clean
-        answer["kept_bytes"] = sum(copy.cost for copy in workspace.kept)
+        answer["kept_bytes"] = sum(copy.cost for copy in workspace.kept) + sum(each.resident_bytes for each in _warm)
+        answer["is_warm"] = bool(_warm)
         os.close(secret)
         _answer(answer)
         del request, answer
@@ -168,60 +170,88 @@ def _run(request: dict[str, Any], secret: int, user: int | None, child_exits: in
     for writer in writers:
         os.fchmod(writer, 0o666)  # So that /dev/stdout opens.
     interpreter.prepare(request["python"] or {})
+    descriptors = [stdin, writers[0], writers[0 if request["session"] else 1], writers[2]]
+    if request["has_secret"]:
+        descriptors.append(secret)
+    starting = None
+    if request["stays_warm"]:
+        _end_warm_process()
+        starting = WarmProcess()
+        descriptors.append(starting.descriptor)
     watcher = supervisor.Supervisor(request, list(readers))
-    pid = os.fork()
-    if pid == 0:
-        stderr = writers[0 if request["session"] else 1]
-        _become_candidate(request, user, [stdin, writers[0], stderr, writers[2], secret])
+    pid = _start(request, user, descriptors)
     for descriptor in (stdin, *writers):
         os.close(descriptor)
-    answer = watcher.watch(pid, child_exits)
+    watcher.watch(pid, child_exits, _warm[0].pid if _warm else 0)
+    if starting is not None:
+        os.close(starting.descriptor)
+        starting.adopt(watcher.reports())
+        _warm.append(starting)
+    workspace.kill_everything(_warm[0].pid if _warm else 0)
+    if _warm and not _warm[0].is_intact():
+        _end_warm_process()
+    answer = watcher.answer()
     for descriptor in readers:
         os.close(descriptor)
     return answer
 
 
-def _become_candidate(request: dict[str, Any], user: int | None, descriptors: list[int]) -> NoReturn:
+def _start(request: dict[str, Any], user: int | None, descriptors: list[int]) -> int:
+    """Starts the run's process, as a fork of the warm pytest if the request asks for that and there is one."""
+    if request["is_fork"] and _warm:
+        pid = _warm[0].fork(descriptors, _resource_limits(request))
+        if pid is not None:
+            return pid
+        _end_warm_process()
+    limits = _resource_limits(request)
+    pid = os.fork()
+    if pid == 0:
+        _become_candidate(request, user, descriptors, limits)
+    return pid
+
+
+def _end_warm_process() -> None:
+    if _warm:
+        _warm.pop().close()
+
+
+def _resource_limits(request: dict[str, Any]) -> list[list[int]]:
+    limits = request["limits"]
+    return [
+        [resource.RLIMIT_CORE, 0],
+        [resource.RLIMIT_FSIZE, limits["disk"]],
+        [resource.RLIMIT_NPROC, limits["processes"] + len(_warm)],
+        [resource.RLIMIT_DATA, limits["data"]],
+    ]
+
+
+def _become_candidate(
+    request: dict[str, Any], user: int | None, descriptors: list[int], limits: list[list[int]]
+) -> NoReturn:
     status, exit_now = 126, os._exit
     try:
         signal.set_wakeup_fd(-1)
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # The wrapper's enums cost a fork dozens of page faults.
-        # They are first moved out of the way, since one of them may have a number that another is to get.
-        for number, descriptor in enumerate([fcntl.fcntl(each, fcntl.F_DUPFD, 16) for each in descriptors]):
-            os.dup2(descriptor, number)
-        os.closerange(evidence.SECRET_FD + request["has_secret"], 256)
+        confinement.take_descriptors(descriptors)
         os.setsid()
         _drop_privileges(user)
-        _set_dumpable(True)
+        confinement.set_dumpable(True)
         _raise_oom_score()
-        limits = request["limits"]
-        for kind, value in (
-            (resource.RLIMIT_CORE, 0),
-            (resource.RLIMIT_FSIZE, limits["disk"]),
-            (resource.RLIMIT_NPROC, limits["processes"]),
-            (resource.RLIMIT_DATA, limits["data"]),
-        ):
-            ceiling = resource.getrlimit(kind)[1]
-            allowed = value if ceiling == resource.RLIM_INFINITY else min(value, ceiling)
-            resource.setrlimit(kind, (allowed, allowed))
-        if limits["deep_stack"]:  # The supervisor bounds it. A finite limit would also size every thread's stack.
+        confinement.lower_limits(limits)
+        if request["limits"]["deep_stack"]:  # The supervisor bounds it. A finite limit would size each thread's stack.
             resource.setrlimit(resource.RLIMIT_STACK, (resource.getrlimit(resource.RLIMIT_STACK)[1],) * 2)
         os.chdir(workspace.ROOT)
         job = request["python"]
         if job is None:
             _execute(request["argv"], request["env"], request["key"])
         if "names" in job:
-            status = tester.run(job, request["env"], _set_dumpable)
+            status = tester.run(job, request["env"], confinement.set_dumpable)
         else:
             status = interpreter.run(job, "REPAIRGYM_COVERAGE" in request["env"])
     except BaseException as error:
         os.write(2, evidence.describe(error).encode("utf-8", "replace"))
     finally:
         exit_now(status)
-
-
-def _set_dumpable(is_dumpable: bool) -> None:
-    _prctl(_PR_SET_DUMPABLE, int(is_dumpable), 0, 0, 0)
 
 
 def _raise_oom_score() -> None:

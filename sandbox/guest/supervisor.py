@@ -34,9 +34,15 @@ class Supervisor:
         self._cpu = self._cpu_at_start = 0.0
         self._test_began = time.monotonic()
         self._disk_at_start = workspace.bytes_used()
+        self._limit: str | None = None
+        self._exit_code: int | None = None
+        self._peak_memory, self._seconds, self._is_starved = 0, 0.0, False
 
-    def watch(self, pid: int, child_exits: int) -> dict[str, Any]:
-        """Waits until the process exits or passes a limit. `child_exits` becomes readable on SIGCHLD."""
+    def watch(self, pid: int, child_exits: int, spared: int) -> None:
+        """Waits until the process exits or passes a limit, to which the `spared` process does not count.
+
+        `child_exits` becomes readable on SIGCHLD.
+        """
         poller = select.poll()
         poller.register(child_exits, select.POLLIN)
         poller.register(0, 0)  # Only a hang-up is reported: the host is gone.
@@ -60,37 +66,48 @@ class Supervisor:
             if self._exceeds_output_limit():
                 limit = "output_limit"
             elif exit_code is None and time.monotonic() >= next_measure:
-                limit = self._measure()
+                limit = self._measure(spared)
                 next_measure = time.monotonic() + POLL_SECONDS
-        seconds = time.monotonic() - self._test_began
-        was_starved = limit == "timeout" and self._was_starved(seconds)
-        workspace.kill_everything()
+        self._limit, self._exit_code, self._peak_memory = limit, exit_code, peak_memory
+        self._seconds = time.monotonic() - self._test_began
+        self._is_starved = limit == "timeout" and self._was_starved(self._seconds, spared)
+
+    def reports(self) -> list[dict[str, Any]]:
+        """Those that have been sent so far, if the run has ended well."""
+        while self._exit_code == 0 and select.select(self._pipes[2:], [], [], 0)[0] and self._read(self._pipes[2]):
+            pass
+        return self._reports if self._exit_code == 0 else []
+
+    def answer(self) -> dict[str, Any]:
+        """What to tell the host. Call it when the run's processes have all been killed."""
+        limit = self._limit
         for descriptor in self._pipes:
             while self._read(descriptor, late=limit is not None):
                 pass
         if limit is None and self._exceeds_output_limit():
             limit = "output_limit"
         # A peak between two measurements shows only now, and can be blamed on a test only if no other test ran.
-        if limit is None and self._limits["check_peak"] and peak_memory > self._limits["memory"]:
+        if limit is None and self._limits["check_peak"] and self._peak_memory > self._limits["memory"]:
             limit = "out_of_memory" if len(self._started) <= 1 else None
             self._reports = [report for report in self._reports if limit is None or "test" not in report]
         is_flood = limit == "output_limit" and not self._is_session
         return {
-            "exit_code": exit_code,
+            "exit_code": self._exit_code,
             "limit": limit,
-            "seconds": seconds,
-            "was_starved": was_starved,
+            "seconds": self._seconds,
+            "was_starved": self._is_starved,
             "stdout": "" if is_flood else self._stdout.decode("utf-8", "surrogateescape"),
             "stderr": self._stderr.decode("utf-8", "replace"),
             "reports": self._reports,
         }
 
-    def _was_starved(self, seconds: float) -> bool:
+    def _was_starved(self, seconds: float, spared: int) -> bool:
         """Whether it ran out of wall time after waiting for a core for a quarter of that."""
         waited = 0.0
         for path in glob.glob("/proc/[0-9]*/task/*/schedstat"):
-            with contextlib.suppress(OSError, IndexError), open(path, "rb") as file:
-                waited = max(waited, int(file.read().split()[1]) / 1e9 * (not path.startswith("/proc/1/")))
+            if not path.startswith(("/proc/1/", f"/proc/{spared}/")):
+                with contextlib.suppress(OSError, IndexError), open(path, "rb") as file:
+                    waited = max(waited, int(file.read().split()[1]) / 1e9)
         return bool(self._cpu - self._cpu_at_start <= self._limits["cpu"] and waited > seconds / 4)
 
     def _exceeds_output_limit(self) -> bool:
@@ -128,11 +145,10 @@ class Supervisor:
             if not self._keeps_stdout:
                 self._num_output_bytes = 0
 
-    def _measure(self) -> str | None:
+    def _measure(self, spared: int) -> str | None:
         """Returns the limit, if any, that the candidate's processes have together passed."""
         ticks = pages = 0
-        pids = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
-        for pid in pids:
+        for pid in workspace.other_processes(spared):
             with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
                 fields = file.read(1024).rpartition(b")")[2].split()
                 ticks += sum(map(int, fields[11:15]))

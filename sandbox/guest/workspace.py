@@ -10,6 +10,7 @@ import os
 import shutil
 import signal
 import stat
+import time
 from typing import Any, Iterator
 
 from .clean_copy import CleanCopy
@@ -18,6 +19,7 @@ ROOT = "/testbed"
 PRISTINE = "/pristine"
 SCRATCH = (ROOT, "/tmp", "/dev/shm")
 MAX_COLLECTED_BYTES = 64 << 20
+_NUM_SWEEPS = 20
 _LONG_AGO = 946_684_800
 kept: list[CleanCopy] = []
 """The copy of a large repository that is in the task's folder, if one stays between runs."""
@@ -125,8 +127,27 @@ def bytes_used() -> int:
     return sum((disk.f_blocks - disk.f_bfree) * disk.f_frsize + (disk.f_files - disk.f_ffree) * 1024 for disk in disks)
 
 
-def kill_everything() -> None:
-    """Kills and reaps all of the candidate's processes, which are all the others in the runner's namespace."""
+def other_processes(spared: int) -> list[int]:
+    """The candidate's processes, which are all in the runner's namespace but the runner and the `spared` one."""
+    return [int(name) for name in os.listdir("/proc") if name.isdigit() and int(name) not in (1, spared)]
+
+
+def kill_everything(spared: int) -> None:
+    """Kills and reaps all of the candidate's processes. If they keep multiplying, the `spared` one dies with them.
+
+    None can slip past a listing, since the eldest of any line is our child, and is listed until we reap it.
+    """
+    for _ in range(_NUM_SWEEPS if spared else 0):
+        pids = other_processes(spared)
+        if not pids:
+            return
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.002)
+        for pid in pids:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
     with contextlib.suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)
     with contextlib.suppress(ChildProcessError):

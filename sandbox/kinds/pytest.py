@@ -1,7 +1,6 @@
 """Runs pytest tests. Results come from a plugin, never from what is printed."""
 
 import ast
-import json
 import re
 import secrets
 from collections.abc import Iterator
@@ -11,35 +10,19 @@ from pathlib import PurePosixPath
 
 from repairgym.common import InputError
 from repairgym.sandbox.candidate import CONTROL_PASSED, Candidate, Observations
-from repairgym.sandbox.command import ROOT, Command, after_build
 from repairgym.sandbox.container import ContainerError
+from repairgym.sandbox.head_starts import head_start
 from repairgym.sandbox.lost_tests import lost_cases
-from repairgym.sandbox.pytest_guard import SITE, guard_files, guard_job
-from repairgym.sandbox.reports import MAX_TESTS, printable, require_checks, required_results, run_harness
+from repairgym.sandbox.pytest_runs import run_pytest
+from repairgym.sandbox.reports import MAX_TESTS, printable, require_checks, required_results
 from repairgym.tasks import SKIPPED, PytestTests, TestResult, read_diff, statements_of
-
-_RUNTIME_MB = 96
 
 
 def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
-    script, control = f"{SITE}/repairgym_run_pytest.py", f"test_{secrets.token_hex(4)}"
+    control = f"test_{secrets.token_hex(4)}"
     paths, max_tests = _test_paths(tests), candidate.max_tests or MAX_TESTS
-    # The copy must win over any installed version of the project.
-    job: dict[str, object] = {"import_paths": [ROOT, f"{ROOT}/src"]}
-    job |= {"paths": paths, "wanted": tests.listed, "options": tests.options, "max_tests": max_tests}
-    job |= {"control": control, **guard_job(candidate)}
-    job |= {"fail_fast": candidate.fail_fast, "count_calls": candidate.call_log and candidate.call_log.order}
-    shell = ("bash", "-c", f'{tests.activate}\nexec "$@"', "bash") if tests.activate else ()
-    files = guard_files(candidate)
-    # Python needs no build. Anything else in a repository was built when it was prepared.
-    is_built = all(path.endswith(".py") for path in candidate.changed) and candidate.task.repository is not None
-    build = "" if is_built else tests.build
-
-    def harness(done: list[str]) -> Command:
-        secret, argv = json.dumps({**job, "finished": done}), (*shell, *after_build(build, ("python3", script)))
-        return Command(argv=argv, files=files, env=tests.env, secret=secret, runtime_mb=_RUNTIME_MB)
-
-    finished = run_harness(candidate, harness)
+    job = {"paths": paths, "wanted": tests.listed, "max_tests": max_tests, "control": control}
+    finished = run_pytest(candidate, tests, job, head_start(candidate, tests, paths))
     reports = finished.last.reports
     if not reports and "No module named 'pytest'" in finished.last.stderr:
         raise ContainerError("the task's environment has no pytest")

@@ -1,0 +1,174 @@
+"""Decides how much of a pytest run is done ahead, and prepares that in a trial.
+
+A trial runs whole test modules on the task's baseline, first in a new process and then as a fork of the warm pytest.
+They fork from then on only if both agree. No repair has any part in a trial, and none can add to what it keeps.
+"""
+
+import json
+import re
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from repairgym.sandbox.candidate import Candidate, Observations
+from repairgym.sandbox.command import BuildError
+from repairgym.sandbox.pytest_guard import SITE
+from repairgym.sandbox.pytest_runs import (
+    HeadStart,
+    changes_more_than_python,
+    needs_build,
+    pytest_command,
+    run_pytest,
+    warm_up_command,
+)
+from repairgym.sandbox.warm_records import Findings, Record, Version, digest, record_of
+from repairgym.tasks import Limits, PatchError, PytestTests
+
+RUNS_BEFORE_TRIAL = 2
+"""A trial costs about this many runs, so tests that are run once or twice are better off without one."""
+_MAX_COMPILED_BYTES = 48 << 20
+_MAX_UNFIT = 8
+_COMPILE_LIMITS = Limits(cpu_seconds=600, memory_mb=4096)
+_OUTPUT = f"{SITE}/compiled"
+Account = dict[Hashable, str]
+"""All that a run has shown and that a verdict may rest on."""
+
+
+def head_start(candidate: Candidate, tests: PytestTests, paths: list[str]) -> HeadStart:
+    """What a run of these test modules can be given. It first holds a trial of those that are due for one."""
+    if candidate.environment.writable_folder is not None:
+        return HeadStart()
+    owner = None if candidate.task.repository else digest(repr(candidate.task.files))
+    record = record_of(candidate.slot.config, candidate.environment, tests, owner)
+    modules = [(path, _digest_of(candidate, record, path)) for path in paths]
+    untried = [module for module in modules if module not in record.findings.is_forkable]
+    record.num_runs.update(untried)
+    is_due = any(record.num_runs[module] > RUNS_BEFORE_TRIAL for module in untried)
+    if is_due and record.lock.acquire(blocking=False):
+        try:
+            _try_out(replace(candidate.baseline(), max_timeouts=1), tests, record, untried)
+        finally:
+            record.lock.release()
+    findings = record.findings
+    is_forked = all(findings.is_forkable.get(module) for module in modules) and _starts_as_usual(candidate, tests)
+    return HeadStart(is_forked, findings.libraries, _compiled_for(candidate, record, findings, paths))
+
+
+def _starts_as_usual(candidate: Candidate, tests: PytestTests) -> bool:
+    """Whether nothing that comes before pytest, such as a build or a shell's script, can depend on the repair."""
+    return not needs_build(candidate, tests) and not (tests.activate and changes_more_than_python(candidate))
+
+
+def _digest_of(candidate: Candidate, record: Record, path: str) -> str:
+    if path in candidate.files or path in candidate.underlay:
+        return digest(candidate.read(path))
+    if path not in record.digests:
+        record.digests[path] = digest(candidate.read(path))
+    return record.digests[path]
+
+
+def _compiled_for(candidate: Candidate, record: Record, findings: Findings, paths: list[str]) -> bytes:
+    """The code of files that this run has, and of no other version, which could be the fix or another task's tests."""
+    left_out = findings.unshared.difference(paths).union(candidate.changed, candidate.withheld)
+    pieces: dict[str, bytes] = {}
+    for path, versions in findings.compiled.items():
+        if path not in left_out:
+            pieces |= versions.get(_digest_of(candidate, record, path), {})
+    index = json.dumps([[name, len(code)] for name, code in pieces.items()]).encode()
+    return b"".join([len(index).to_bytes(8), index, *pieces.values()])
+
+
+def _try_out(baseline: Candidate, tests: PytestTests, record: Record, modules: list[Version]) -> None:
+    record.reload()
+    known = record.findings
+    modules = [module for module in modules if module not in known.is_forkable]
+    paths = [path for path, _ in modules]
+    if not modules or not _starts_as_usual(baseline, tests):
+        return
+    try:
+        fresh, loaded = _observe(baseline, tests, paths, HeadStart())
+        found = _with_compiled(known, baseline, tests, paths, loaded.get("sources", []))
+        # Tasks without a repository share their containers, so they keep to one warm pytest.
+        wanted = loaded.get("libraries", []) if baseline.task.repository else []
+        found, can_start = _with_libraries(found, baseline, tests, wanted)
+        start = HeadStart(True, found.libraries, _compiled_for(baseline, record, found, paths))
+        is_same = can_start and _agrees(fresh, baseline, tests, paths, start)
+    except (BuildError, PatchError):
+        found, is_same = known, False
+    if not is_same:
+        found = replace(found, libraries=known.libraries)
+    record.update(replace(found, is_forkable=known.is_forkable | dict.fromkeys(modules, is_same)))
+
+
+def _agrees(fresh: Account, baseline: Candidate, tests: PytestTests, paths: list[str], start: HeadStart) -> bool:
+    """Whether a fork gives the same account, apart from what also varies between new processes."""
+    forked, _ = _observe(baseline, tests, paths, start)
+    if forked == fresh:
+        return True
+    again, _ = _observe(baseline, tests, paths, HeadStart())
+    stable = {key for key in (*fresh, *forked) if fresh.get(key) == again.get(key)}
+    return all(forked.get(key) == fresh.get(key) for key in stable)
+
+
+def _observe(
+    baseline: Candidate, tests: PytestTests, paths: list[str], start: HeadStart
+) -> tuple[Account, dict[str, Any]]:
+    """A run's account, and its report of what it has loaded."""
+    baseline = replace(baseline, seen=Observations())
+    finished = run_pytest(baseline, tests, {"paths": paths, "control": "test_control_0", "lists_imports": True}, start)
+    account: Account = {name: f"{each.status} {each.was_skipped}" for name, each in finished.results.items()}
+    account |= dict.fromkeys(baseline.seen.findings, "found") | {("peek", path): "read" for path in baseline.seen.peeks}
+    reports = finished.last.reports
+    for kind in ("collection_error", "collection_skip"):
+        account |= {(kind, str(report[kind])): "reported" for report in reports if kind in report}
+    account["checked",] = str("checked" in finished.signals)
+    return account, next((report for report in reports if "libraries" in report), {})
+
+
+def _with_compiled(
+    known: Findings, baseline: Candidate, tests: PytestTests, paths: list[str], sources: list[list[Any]]
+) -> Findings:
+    """Adds the code of the files that a run has loaded. It is made by a process that runs none of the project."""
+    texts = {str(source[0]): baseline.read(str(source[0])) for source in sources}
+    digests = {path: digest(text) for path, text in texts.items() if text is not None}
+    new = [each for each in sources if each[0] in digests and digests[each[0]] not in known.compiled.get(each[0], ())]
+    compiled = {path: dict(versions) for path, versions in known.compiled.items()}
+    if new:
+        command = pytest_command(baseline, tests, {"compile": new, "output": _OUTPUT}, HeadStart())
+        room = _MAX_COMPILED_BYTES - known.num_bytes
+        for file, code in baseline.run(command, collect=(f"{_OUTPUT}/*",), limits=_COMPILE_LIMITS).collected.items():
+            number, name = PurePosixPath(file).name.split(".")
+            path, room = new[int(number)][0], room - len(code)
+            if room >= 0:
+                compiled.setdefault(path, {}).setdefault(digests[path], {})[name] = code
+    shared = _mentioned({path: texts[path] or "" for path, _, is_test in sources if is_test}, digests)
+    return replace(known, compiled=compiled, unshared=known.unshared.union(paths) - shared)
+
+
+def _mentioned(tests: dict[str, str], paths: Iterable[str]) -> set[str]:
+    """The modules that are named on a line where these files of the tests import something."""
+    lines = (line for text in tests.values() for line in text.splitlines() if "import" in line)
+    words = set(re.findall(r"\w+", "\n".join(lines)))
+    return {path for path in paths if PurePosixPath(path).stem in words}
+
+
+def _with_libraries(
+    known: Findings, baseline: Candidate, tests: PytestTests, wanted: list[str]
+) -> tuple[Findings, bool]:
+    """Adds those that the warm pytest can hold. Also returns whether it starts at all."""
+    unfit = set(known.unfit)
+    for attempt in range(_MAX_UNFIT + 1):
+        added = [str(name) for name in wanted if str(name).partition(".")[0] not in unfit]
+        libraries = tuple(dict.fromkeys([*known.libraries, *added])) if attempt < _MAX_UNFIT else known.libraries
+        reports = baseline.slot.run(warm_up_command(baseline, tests, libraries), baseline.environment).reports
+        if any("warm" in report for report in reports):
+            return replace(known, libraries=libraries, unfit=frozenset(unfit)), True
+        blamed = next((str(report["unfit"]) for report in reports if "unfit" in report), "")
+        if libraries == known.libraries:
+            break
+        if blamed:
+            unfit.add(blamed.partition(".")[0])
+        else:
+            wanted = []
+    return known, False
