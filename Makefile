@@ -40,5 +40,8 @@ bench-%: setup
 bench-executor: setup
 	$(BIN)/python benchmarks/executor.py $(REPAIRGYM_DATA)/humanevalpack $(addprefix --image=,$(REPAIRGYM_TEST_IMAGE)) $(ARGS)
 
+bench-repositories: setup
+	$(BIN)/python benchmarks/repositories.py $(addprefix --image=,$(REPAIRGYM_TEST_IMAGE)) $(ARGS)
+
 bench-sessions: setup
 	$(BIN)/python benchmarks/sessions.py $(addprefix --image=,$(REPAIRGYM_TEST_IMAGE)) $(ARGS)
