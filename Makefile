@@ -2,7 +2,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test check lint docs gpu-report
+.PHONY: setup demo test test-containers test-others check lint docs gpu-report
 
 setup: $(READY)
 
@@ -13,8 +13,24 @@ $(READY): pyproject.toml setup.py tools/setup
 demo: setup
 	$(BIN)/repairgym demo $(ARGS)
 
+# The tests run as two halves, side by side. All that uses Docker is in the first, because some count its containers.
+CONTAINER_TESTS := tests/sandbox tests/tasks tests/test_installed.py tests/test_released.py \
+  $(patsubst %,tests/jobs/test_%.py,environments fix grade histories mining report report_page)
+
 test: setup
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	@$(MAKE) --no-print-directory -j2 --keep-going test-containers test-others ARGS="-q -m 'not long'"; status=$$?; \
+	echo 'Left out: the tests listed above as SKIPPED, and the long ones, which `make test ARGS="-m long"` runs.'; \
+	exit $$status
+endif
+
+test-containers: setup
+	$(BIN)/pytest $(CONTAINER_TESTS) $(ARGS)
+
+test-others: setup
+	$(BIN)/pytest $(addprefix --ignore ,$(CONTAINER_TESTS)) $(ARGS)
 
 check: setup
 	@$(MAKE) --no-print-directory -j2 --output-sync lint test ARGS="-q -m 'not slow and not docker and not vllm and not service'"
