@@ -1,5 +1,6 @@
 """What running the tests showed, and the protocol of anything that can run them."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -13,6 +14,11 @@ Status = TestStatus | Literal["patch_error", "build_error", "executor_error"]
 Detail = Literal["tests", "credit", "status"]
 """How much of a verdict is read: every test's result, only what partial credit needs, or only whether it passed."""
 SKIPPED = "it was skipped"
+
+
+def without_addresses(message: str) -> str:
+    """A failure's message without the memory addresses, which differ from run to run."""
+    return re.sub(r"0x[0-9A-Fa-f.]{5,}|(?<=\.\.\.)[x0-9A-Fa-f]+(?=>)", "", message)
 
 
 @dataclass(frozen=True)

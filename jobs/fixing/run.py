@@ -75,7 +75,9 @@ def find_repair(runner: CommandRunner, original: Trial, models: ModelsConfig) ->
     feedback_model = repairer.for_feedback() if models.feedback == "self" else open_feedback_model(models)
     search = Search(models, repairer, feedback_model, runner, original)
     for found in search.repairs():
-        repair = trim(runner.project.texts({}), found, lambda changed: runner.trace(changed).fixes(original))
+        repair = trim(
+            runner.project.texts({}), found, lambda changed: runner.trace_after(changed, original).fixes(original)
+        )
         if runner.run(repair).status == "passed":
             return repair
         say("A repair passed once and then failed")

@@ -76,7 +76,7 @@ class Search:
                     say(f"  a reply cannot be used: {reason}")
                 continue
             if (key := frozenset(changed.items())) not in self.trials:
-                self.trials[key] = trial = self.runner.trace(changed)
+                self.trials[key] = trial = self.runner.trace_after(changed, base)
                 say(f"  repair {len(self.trials)}: {'passes' if trial.fixes(self.original) else trial.summary}")
                 yield trial
 

@@ -1,5 +1,6 @@
 """Runs the user's test command on their project, with or without a repair."""
 
+import json
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,13 @@ from repairgym.jobs.fixing.project import Project, Texts
 from repairgym.sandbox import Coverage, CoveredTest, measure_coverage
 from repairgym.sandbox.command import ROOT
 from repairgym.tasks import CommandTests, Limits, Patch, Submission, Task, TestResult
+from repairgym.tasks.verdict import without_addresses
 
 MAX_SECONDS = 7000
 TIMED_OUT = "it exited with status 124"
 _WHOLE = "command"
 _MAX_QUOTED = 1200
+_MIN_TESTS_SPARED, _MAX_NAMES_LENGTH = 32, 50_000
 # Provides `python` and `pytest` commands, in case the sandbox has only `python3` and the pytest module.
 _SCRIPT = f"""
 mkdir -p /tmp/bin && export PATH="$PATH:/tmp/bin" PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}{ROOT}:{ROOT}/src"
@@ -29,6 +32,8 @@ class Trial:
 
     changed: Texts
     coverage: Coverage
+    is_whole: bool = True
+    """If not, only the tests that failed before the change have run, and they failed in the same way."""
 
     @property
     def failing(self) -> dict[str, CoveredTest]:
@@ -51,11 +56,17 @@ class Trial:
 
     @property
     def summary(self) -> str:
+        if not self.is_whole:
+            return "the failing tests fail as before"
         if not self.failing:
             return "some tests are not run, or not as they were written"
         if _WHOLE in self.failing:
             return "the command fails"
         return f"{len(self.failing)} of {len(self.coverage.tests)} tests fail"
+
+    @property
+    def messages(self) -> dict[str, str]:
+        return {name: without_addresses(test.message) for name, test in self.failing.items()}
 
     def fixes(self, before: "Trial") -> bool:
         """Whether all tests ran and passed. A repair that makes pytest skip one or exit early does not count."""
@@ -93,6 +104,19 @@ class CommandRunner:
     def trace(self, changed: Texts) -> Trial:
         patch = Patch.from_files(self.project.files(changed))
         return Trial(changed, measure_coverage(self.project.grader, self.task, patch))
+
+    def trace_after(self, changed: Texts, before: Trial) -> Trial:
+        """Runs the tests that failed before, and all the tests unless the change has made no difference to those."""
+        names = json.dumps(list(before.failing))
+        if _WHOLE in before.failing or before.num_passed < _MIN_TESTS_SPARED or len(names) > _MAX_NAMES_LENGTH:
+            return self.trace(changed)
+        tests = self.task.tests.model_copy(update={"env": {"REPAIRGYM_ONLY_TESTS": names}})
+        patch = Patch.from_files(self.project.files(changed))
+        coverage = measure_coverage(self.project.grader, self.task.model_copy(update={"tests": tests}), patch)
+        if coverage.tests.keys() >= before.coverage.tests.keys():  # The command keeps its environment from pytest.
+            return Trial(changed, coverage)
+        trial = Trial(changed, coverage, is_whole=False)
+        return trial if trial.messages == before.messages else self.trace(changed)
 
     @property
     def preamble(self) -> str:

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from typing import TYPE_CHECKING, Any, List
+from typing import TYPE_CHECKING, Any, Dict, List
 
 import pytest
 
@@ -49,8 +49,9 @@ def _start() -> List[Any]:
         job = json.load(file)
     reporter = evidence.Reporter("", job["is_traced"], tempfile.mkstemp(".trace", dir=_SITE)[0])
     reporter.send(signal="started")
-    everything = {"wanted": [], "finished": [], "fail_fast": False, "control": None}
-    tracing = [run_pytest.Plugin(everything, reporter)] if job["is_traced"] else []
+    wanted = json.loads(os.environ.get("REPAIRGYM_ONLY_TESTS", "[]"))
+    selection: Dict[str, Any] = {"wanted": wanted, "finished": [], "fail_fast": False, "control": None}
+    tracing = [run_pytest.Plugin(selection, reporter)] if job["is_traced"] else []
     return [*tracing, Outcomes(reporter, job["is_traced"]), guard.Guard(job, reporter)]
 
 

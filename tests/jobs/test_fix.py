@@ -132,6 +132,18 @@ def documented(word):
     return shlex.split(line.partition(">")[0], comments=True)
 
 
+def test_a_repair_that_leaves_the_failures_as_they_were_is_spared_the_other_tests(project, server, fix):
+    many = "".join(f"def test_{number}(): assert double(1) == 2\n" for number in range(40))
+    write(SHOP | {"tests/test_prices.py": TESTS + many})
+    replies = iter([("start = 0", "start = 0 * 1"), ("start = 0", "start = 1"), ("start - sum", "start + sum")])
+    server.reply = lambda prompt, _: edit(prompt, *next(replies))
+    result = fix(".", "--test", "pytest", "--rounds", 3)
+    outcomes = re.findall(r"repair \d: (.*)", result.stderr)
+    assert outcomes == ["the failing tests fail as before", "1 of 42 tests fail", "passes"], result.stderr
+    git_apply(result)
+    assert Path("src/shop/prices.py").read_text() == MENDED
+
+
 def test_the_diff_is_verified_lacks_needless_spans_and_nothing_is_changed(project, server, tmp_path):
     git_repository(project, SHOP)
     write({"untracked.txt": ""})
