@@ -24,12 +24,13 @@ class Tracer:
     def __init__(self, is_wanted: bool) -> None:
         self.is_wanted = is_wanted
         self._lines: Dict[str, Set[int]] = {}
+        self._line_tracers: Dict[str, Any] = {}
 
     def start(self) -> None:
         if self.is_wanted:
             import threading
 
-            self._lines = {}
+            self._lines, self._line_tracers = {}, {}
             threading.settrace(self._trace)
             sys.settrace(self._trace)
 
@@ -37,7 +38,7 @@ class Tracer:
         if not self.is_wanted:
             return None
         sys.settrace(None)
-        return {path[len(ROOT) :]: sorted(lines) for path, lines in list(self._lines.items())}
+        return {path[len(ROOT) :]: sorted(lines) for path, lines in list(self._lines.items()) if lines}
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -49,13 +50,30 @@ class Tracer:
             sys.settrace(self._trace)
 
     def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
-        path = frame.f_code.co_filename
+        """Python calls this at each call, and what it returns at each line, so both do as little as they can."""
+        code = frame.f_code
+        try:
+            tracer = self._line_tracers[code.co_filename]
+        except KeyError:
+            tracer = self._line_tracers[code.co_filename] = self._line_tracer(code.co_filename)
+        return tracer if tracer is None or code.co_flags & _IS_FUNCTION else self._trace_top_level
+
+    def _line_tracer(self, path: str) -> Any:
         if not path.startswith(ROOT):
             return None
-        code, line = frame.f_code, frame.f_lineno
-        if event == "line" and (code.co_flags & _IS_FUNCTION or line not in _one_line_functions(code)):
-            self._lines.setdefault(path, set()).add(line)
-        return self._trace
+        add = self._lines.setdefault(path, set()).add
+
+        def trace_function(frame: FrameType, event: str, argument: object) -> Any:
+            if event == "line":
+                add(frame.f_lineno)
+            return trace_function
+
+        return trace_function
+
+    def _trace_top_level(self, frame: FrameType, event: str, argument: object) -> Any:
+        if event == "line" and frame.f_lineno not in _one_line_functions(frame.f_code):
+            self._lines.setdefault(frame.f_code.co_filename, set()).add(frame.f_lineno)
+        return self._trace_top_level
 
 
 @lru_cache(maxsize=8)

@@ -11,6 +11,7 @@ import pytest
 
 from repairgym.common.errors import InfrastructureError
 from repairgym.envs.context import with_context
+from repairgym.jobs.datasets.mining.suite_coverage import slowest
 from repairgym.jobs.datasets.mining.trials import UNRUN, TrialResult, TrialRunner, confirm
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.environments import Environments
@@ -133,6 +134,23 @@ def test_an_interrupted_run_goes_on_to_the_same_tasks(documented, tmp_path):
     assert run_command(*arguments).returncode == 0
     assert read_lines(out) == read_lines(documented / "tasks/mined.jsonl")[1:]
     assert len(read_lines(trials)) == 2
+
+
+@pytest.mark.slow
+def test_modules_that_are_measured_together_do_not_hide_each_other(tmp_path):
+    uses = "import lib\ndef test_{0}():\n    assert lib.{0}(1) == 2\n"
+    files = {"lib.py": "".join(f"def {name}(n):\n    return n + 1\n" for name in "abc")}
+    files |= {"tests/a/test_same.py": uses.format("a"), "tests/b/test_same.py": uses.format("b")}
+    files |= {"tests/test_exits.py": "import os\nos._exit(1)\n", "tests/test_last.py": uses.format("c")}
+    project = git_repository(tmp_path / "project", files)
+    result = run_command("tasks", "inject", project, "--out", tmp_path / "out.jsonl", "--per-program", 1)
+    assert sorted(task.program[-1] for task in load_tasks(tmp_path / "out.jsonl")) == ["a", "b", "c"], result.stderr
+
+
+def test_only_a_few_tests_are_left_out_for_being_slower_than_the_rest():
+    quick = {str(number): 0.01 for number in range(37)}
+    assert slowest(quick | {"a": 0.3, "b": 0.9, "c": 0.5}) == {"b", "c"}
+    assert slowest(quick) == slowest({"a": 1.0, "b": 1.5}) == set()
 
 
 @pytest.mark.slow

@@ -1,19 +1,15 @@
 """Makes tasks by injecting small bugs into the lines that a repository's passing tests run."""
 
 import random
-import re
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from typing import Any
 
-from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.datasets.mining import trials
-from repairgym.jobs.datasets.mining.project import Project, is_source
+from repairgym.jobs.datasets.mining.project import Project
+from repairgym.jobs.datasets.mining.suite_coverage import SuiteCoverage
 from repairgym.jobs.datasets.mining.trials import MinedTasks, TrialResult, TrialRunner
-from repairgym.sandbox import measure_coverage
 from repairgym.tasks import (
     Grader,
     Limits,
@@ -32,28 +28,13 @@ from repairgym.tasks.functions import qualified_functions
 from repairgym.tasks.inject import NUM_ROUNDS
 from repairgym.tasks.mutations import Mutation, mutate, mutations
 from repairgym.tasks.patch import is_text
-from repairgym.tasks.whole_suite import listed_only
+from repairgym.tasks.verdict import without_addresses
+from repairgym.tasks.whole_suite import listed_only, module_of
 
 MAX_TESTS = 40
 MAX_MODULES = 2
 """The most test modules in one task, because collecting them takes most of a short run."""
 _BOM = "\ufeff"
-_NUM_PLAIN_RUNS = 3
-_MAX_TRACED_SECONDS = 2
-"""Slower tests are not used, because every sample would have to run them."""
-
-
-@dataclass(frozen=True)
-class SuiteCoverage:
-    """Which tests of a commit pass every time, and the lines of source that they run."""
-
-    tests_of: dict[str, dict[int, list[str]]]
-    """The names of the tests that run each line, by path and line number."""
-    module_seconds: dict[str, float]
-    num_tests: int
-    num_usable: int
-    problem: str
-    """Why the first unusable test cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -117,14 +98,14 @@ class Injector:
 
     def _tests(self, site: _MutationSite) -> tuple[str, ...]:
         names = self.coverage.tests_of[site.path][site.mutation.line]
-        modules = dict(Counter(map(_module, names)).most_common(MAX_MODULES))
-        names = [name for name in names if _module(name) in modules]
+        modules = dict(Counter(map(module_of, names)).most_common(MAX_MODULES))
+        names = [name for name in names if module_of(name) in modules]
         chosen = random.Random(f"{self.seed}/{site.path}/{site.number}").sample(names, min(len(names), MAX_TESTS))
         return tuple(name for name in names if name in chosen)
 
     def _try(self, grader: Grader, task: Task) -> TrialResult:
         assert isinstance(task.tests, PytestTests)
-        usual = sum(self.coverage.module_seconds.get(module, 0) for module in set(map(_module, task.tests.listed)))
+        usual = max(self.coverage.seconds[name] for name in task.tests.listed)
         limits = Limits(cpu_seconds=min(1 + 2 * usual, task.limits.cpu_seconds))
         hurried = listed_only(task).model_copy(update={"limits": limits})
         buggy = trials.run_tests(grader, hurried)
@@ -150,10 +131,6 @@ def _needs_every_edit(grader: Grader, task: Task) -> bool:
     return all(verdict.or_raise(task).status == "failed" for verdict in verdicts)
 
 
-def _module(test: str) -> str:
-    return test.partition("::")[0]
-
-
 def _sites(path: str, source: str, covered: Mapping[int, object]) -> list[_MutationSite]:
     if not is_text(code := source.removeprefix(_BOM)) or try_parse(code) is None:
         return []
@@ -170,45 +147,4 @@ def _described(task: Task, result: TrialResult) -> Task:
 
 def _gist(message: str) -> str:
     """Returns the first line without memory addresses, so that a seed gives the same tasks again."""
-    return re.sub(r"0x[0-9A-Fa-f.]{5,}|(?<=\.\.\.)[x0-9A-Fa-f]+(?=>)", "", message).partition("\n")[0][:120]
-
-
-def measure_tests(project: Project, repository: Repository, grader: Grader, runner: TrialRunner) -> SuiteCoverage:
-    files = Snapshot(project.git, repository.commit)
-    modules = [
-        Task(id=path, repository=repository, tests=PytestTests(files={path: text}, options=project.pytest_options))
-        for path in files
-        if project.is_test_module(path) and is_text(text := files[path])
-    ]
-    if not modules:
-        raise InputError(f"commit {repository.commit[:10]} of {project.git.path} has no test_*.py or *_test.py")
-    reports, _ = runner.run_each("measuring coverage", modules, lambda module: _measure(grader, module))
-    tests_of: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for report in reports:
-        if isinstance(report, InfrastructureError):
-            raise report
-        for name, lines in report["lines"].items():
-            for path in filter(files.__contains__, lines):
-                for number in lines[path]:
-                    tests_of[path][number].append(name)
-    return SuiteCoverage(
-        tests_of,
-        {module.id: report["seconds"] for module, report in zip(modules, reports, strict=True)},
-        sum(report["num_tests"] for report in reports),
-        sum(len(report["lines"]) for report in reports),
-        next((report["problem"] for report in reports if report["problem"]), ""),
-    )
-
-
-def _measure(grader: Grader, module: Task) -> dict[str, Any]:
-    coverage = measure_coverage(grader, module)
-    began = time.monotonic()
-    runs = [trials.run_tests(grader, module) for _ in range(_NUM_PLAIN_RUNS)]
-    seconds = (time.monotonic() - began) / _NUM_PLAIN_RUNS
-    stable = set(coverage.tests).intersection(*map(trials.passes, runs))
-    lines = {
-        name: {path: sorted(numbers) for path, numbers in test.lines.items() if is_source(path)}
-        for name, test in coverage.tests.items()
-        if name in stable and test.status == "passed" and test.seconds < _MAX_TRACED_SECONDS
-    }
-    return {"lines": lines, "seconds": seconds, "num_tests": len(runs[0]), "problem": trials.first_problem(runs[0])}
+    return without_addresses(message).partition("\n")[0][:120]

@@ -10,8 +10,9 @@ from repairgym.common import FORMAT_VERSION, InfrastructureError, InputError, wr
 from repairgym.common.limits import usable_cores
 from repairgym.jobs.console import say
 from repairgym.jobs.datasets.mining.history import mine_commits
-from repairgym.jobs.datasets.mining.mutants import Injector, measure_tests
+from repairgym.jobs.datasets.mining.mutants import Injector
 from repairgym.jobs.datasets.mining.project import Project
+from repairgym.jobs.datasets.mining.suite_coverage import measure_tests
 from repairgym.jobs.datasets.mining.trials import UNRUN, MinedTasks, TrialRunner
 from repairgym.jobs.evaluation.graders import open_grader
 from repairgym.jobs.store import exclusive_folder

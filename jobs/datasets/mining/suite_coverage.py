@@ -1,0 +1,118 @@
+"""Finds the tests of a commit that always pass, and the lines of source that each of them runs."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from repairgym.common import InfrastructureError, InputError
+from repairgym.jobs.datasets.mining import trials
+from repairgym.jobs.datasets.mining.project import Project, is_source
+from repairgym.jobs.datasets.mining.trials import TrialRunner
+from repairgym.sandbox import measure_coverage
+from repairgym.tasks import Grader, PytestTests, Repository, Snapshot, Submission, Task, TestResult, Verdict
+from repairgym.tasks.patch import is_text
+from repairgym.tasks.whole_suite import WholeSuite
+
+_MODULES_AT_ONCE = 16
+_MAX_TRACED_SECONDS = 2
+"""Slower tests are not used, because every sample would have to run them."""
+_SLOW_SECONDS, _MAX_SLOW_SHARE = 0.2, 0.05
+"""Nor are those that take this long untraced, up to this share of the tests."""
+
+
+@dataclass(frozen=True)
+class SuiteCoverage:
+    """Which tests of a commit pass every time, and the lines of source that they run."""
+
+    tests_of: dict[str, dict[int, list[str]]]
+    """The names of the tests that run each line, by path and line number."""
+    seconds: dict[str, float]
+    """For each usable test, the longer of its own time and the time to start a run. Each has a limit to itself."""
+    num_tests: int
+    num_usable: int
+    problem: str
+    """Why the first failing test fails."""
+
+
+def measure_tests(project: Project, repository: Repository, grader: Grader, runner: TrialRunner) -> SuiteCoverage:
+    files = Snapshot(project.git, repository.commit)
+    paths = [path for path in files if project.is_test_module(path) and is_text(files[path])]
+    if not paths:
+        raise InputError(f"commit {repository.commit[:10]} of {project.git.path} has no test_*.py or *_test.py")
+    parts = []
+    for start in range(0, len(paths), _MODULES_AT_ONCE):
+        modules = {path: files[path] for path in paths[start : start + _MODULES_AT_ONCE]}
+        tests = PytestTests(files=modules, options=project.pytest_options)
+        parts.append(Task(id=f"{paths[start]} and the next modules", repository=repository, tests=tests))
+    reports, _ = runner.run_each("measuring coverage", parts, lambda part: _measure(grader, part))
+    tests_of: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for report in reports:
+        if isinstance(report, InfrastructureError):
+            raise report
+        for name, lines in report["lines"].items():
+            for path in filter(files.__contains__, lines):
+                for number in lines[path]:
+                    tests_of[path][number].append(name)
+    return SuiteCoverage(
+        tests_of,
+        {name: seconds for report in reports for name, seconds in report["seconds"].items()},
+        sum(report["num_tests"] for report in reports),
+        sum(len(report["lines"]) for report in reports),
+        next((report["problem"] for report in reports if report["problem"]), ""),
+    )
+
+
+def _measure(grader: Grader, part: Task) -> dict[str, Any]:
+    """Runs the modules, and then three more times what has always passed: twice plainly, and once traced."""
+    assert isinstance(part.tests, PytestTests)
+    first: dict[str, TestResult] = {}
+
+    def judge(submission: Submission) -> Verdict:
+        [verdict] = grader.grade([submission])
+        first.update((test.name, test) for test in verdict.tests)
+        return verdict
+
+    lines: dict[str, dict[str, list[int]]] = {}
+    seconds: dict[str, float] = {}
+    for batch in WholeSuite(_with_modules(part, {}), part.tests.files, judge).measure():
+        task = _with_modules(part, {path: part.tests.files[path] for path in batch.modules})
+        second, first_start = _run_again(grader, task, batch.passing)
+        slow = slowest({name: min(test.seconds, first[name].seconds) for name, test in second.items()})
+        third, second_start = _run_again(grader, task, [name for name in second if name not in slow])
+        lines.update(_traced(grader, task, list(third)))
+        seconds.update((name, max(test.seconds, min(first_start, second_start))) for name, test in third.items())
+    return {"lines": lines, "seconds": seconds, "num_tests": len(first), "problem": trials.first_problem(first)}
+
+
+def slowest(seconds: Mapping[str, float]) -> set[str]:
+    """The few tests that would take most of the time of any task that listed them."""
+    ranked = sorted(seconds, key=seconds.__getitem__, reverse=True)
+    return {name for name in ranked[: int(_MAX_SLOW_SHARE * len(ranked))] if seconds[name] > _SLOW_SECONDS}
+
+
+def _with_modules(task: Task, modules: Mapping[str, str]) -> Task:
+    return task.model_copy(update={"tests": task.tests.model_copy(update={"files": modules})})
+
+
+def _run_again(grader: Grader, task: Task, names: Sequence[str]) -> tuple[dict[str, TestResult], float]:
+    """Those of the tests that pass, and how long the run took apart from its tests."""
+    began = time.monotonic()
+    results = trials.run_tests(grader, trials.with_test_lists(task, names, ())) if names else {}
+    start_seconds = time.monotonic() - began - sum(test.seconds for test in results.values())
+    passed = {name: results[name] for name in trials.passes(results)}
+    if any(test.status == "timeout" for test in results.values()):
+        passed |= _run_again(grader, task, [name for name in names if results[name].status == "not_run"])[0]
+    return passed, start_seconds
+
+
+def _traced(grader: Grader, task: Task, names: Sequence[str]) -> Iterator[tuple[str, dict[str, list[int]]]]:
+    """Yields the lines of source that each test runs. A timeout ends a run, so the tests after it get another."""
+    while names:
+        tests = measure_coverage(grader, trials.with_test_lists(task, names, ())).tests
+        for name, test in tests.items():
+            if test.status == "passed" and test.seconds < _MAX_TRACED_SECONDS:
+                yield name, {path: sorted(numbers) for path, numbers in test.lines.items() if is_source(path)}
+        has_timeout = any(test.status == "timeout" for test in tests.values())
+        names = [name for name, test in tests.items() if has_timeout and test.status == "not_run"]
