@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from repairgym.sandbox.candidate import Candidate
 from repairgym.sandbox.command import HARNESS, ROOT, Command
 from repairgym.sandbox.languages import java
+from repairgym.sandbox.languages.java_rebuilds import compile_project
 from repairgym.sandbox.reports import require_checks, required_results, run_harness
 from repairgym.tasks import SKIPPED, JunitTests, TestResult
 
@@ -21,9 +22,8 @@ def run(candidate: Candidate, tests: JunitTests) -> list[TestResult]:
     classes = list(dict.fromkeys([*tests.classes, *(n.partition("::")[0] for n in wanted or expected_tests(tests))]))
     folders = [str(PurePosixPath(ROOT, folder)) for folder in (*tests.test_sources, *tests.sources)]
     jars = [str(PurePosixPath(ROOT, entry)) for entry in tests.classpath]
-    options = ("-cp", ":".join(jars), "-sourcepath", ":".join(folders), "-Xprefer:source")
     sources = _sources(candidate, tests, classes)
-    compiled = java.compile_sources(candidate, sources, {}, options)
+    compiled = compile_project(candidate, sources, jars, ("-sourcepath", ":".join(folders), "-Xprefer:source"))
     stems = {name.rpartition(".")[2].partition("$")[0] for name in classes}
     test_files = [path for path in sources if path in tests.files or PurePosixPath(path).stem in stems]
     java.note_shadowing_classes(candidate, compiled, [candidate.read(path) or "" for path in test_files])

@@ -79,8 +79,13 @@ def package_of(source: str) -> str:
 def compile_sources(
     candidate: Candidate, paths: Sequence[str], files: Mapping[str, str], options: Sequence[str] = ("-cp", CLASSES)
 ) -> Mapping[str, bytes]:
-    options = (*_OPTIONS, *options, *(candidate.task.compile_flags or ()), "-d", CLASSES)
-    return candidate.build(_javac(paths, files, options, CLASSES))
+    return candidate.build(compilation(candidate, paths, files, options))
+
+
+def compilation(
+    candidate: Candidate, paths: Sequence[str], files: Mapping[str, str | None], options: Sequence[str]
+) -> Command:
+    return _javac(paths, files, (*_OPTIONS, *options, *(candidate.task.compile_flags or ()), "-d", CLASSES), CLASSES)
 
 
 def launch(
@@ -114,7 +119,7 @@ def _declared(source: str | None) -> list[str]:
     return re.findall(r"\b(?:class|interface|enum|record)\s++([\w$]++)", source or "")
 
 
-def _javac(paths: Sequence[str], files: Mapping[str, str], options: Sequence[str], output: str) -> Command:
+def _javac(paths: Sequence[str], files: Mapping[str, str | None], options: Sequence[str], output: str) -> Command:
     server = f"{HARNESS}/Compiler.java"
     sources = [str(PurePosixPath(ROOT, path)) for path in paths]
     return Command(
