@@ -37,8 +37,8 @@ class Command:
     """Environment variables. A `python` job reads only our own settings from them."""
     secret: str | None = None
     """A harness's job. It reads this and the key from descriptor 4, and erases them before the candidate runs."""
-    attachment: bytes = b""
-    """Data that the harness reads with its secret."""
+    attachment: Mapping[str, bytes] = field(default_factory=dict)
+    """Pieces that the harness can read from descriptor 5. A name always stands for the same bytes."""
     stays_warm: bool = False
     """Whether it starts the warm pytest, which outlives the run and takes the place of any earlier one."""
     forked_from: "Command | None" = None

@@ -7,11 +7,11 @@ import secrets
 import select
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -92,6 +92,8 @@ class RunnerContainer(Container):
     """The stream that is polled for the runner's output."""
     _warmed_by: Command | None = None
     """The command that started the warm pytest, if that is alive."""
+    _attached: frozenset[str] = frozenset()
+    """The names in the attachment that the runner holds."""
 
     @abstractmethod
     def _send(self, data: bytes) -> None: ...
@@ -101,13 +103,16 @@ class RunnerContainer(Container):
         """Reads some of the runner's output, possibly none. Raises EOFError, with its stderr, once it has ended."""
 
     def run(self, command: Command) -> Outcome:
-        if command.forked_from is not None and command.forked_from != self._warmed_by:
-            self.run(command.forked_from)
+        if command.forked_from is not None:
+            command = self._as_fork(command, command.forked_from)
         request = _request(command)
+        request["has_new_attachment"] = bool(command.attachment) and command.attachment.keys() != self._attached
         timeout = min(request["limits"]["wall"] * (command.num_tests + 1), _LONGEST_RUN_SECONDS) + _GRACE_SECONDS
         secret = "" if command.secret is None else f"{request['key']}\n{command.secret}"
-        attachment = b"\0" + command.attachment if command.attachment else b""
-        parts = (secret.encode(errors="replace") + attachment, json.dumps(request).encode())
+        parts = [secret.encode(errors="replace"), json.dumps(request).encode()]
+        if request["has_new_attachment"]:
+            parts.append(_packed(command.attachment))
+            self._attached = frozenset(command.attachment)
         frames = chain(parts, command.frames(), [b""]) if command.frames else parts
         answer = self._exchange(_framed(frames), timeout, "finish a run")
         self.is_clean, self.kept_bytes = answer.pop("is_clean"), answer.pop("kept_bytes")
@@ -128,6 +133,14 @@ class RunnerContainer(Container):
             for path, before, now in answer.pop("entries", ())
         ]
         return Outcome(**answer, collected=collected, entries=entries)
+
+    def _as_fork(self, command: Command, warm_up: Command) -> Command:
+        """Starts the warm pytest if need be, and leaves out of the command the files that it has."""
+        if warm_up != self._warmed_by:
+            self.run(warm_up)
+        if self._warmed_by is None:
+            return replace(command, forked_from=None)
+        return replace(command, files={path: text for path, text in command.files.items() if path not in warm_up.files})
 
     def _bootstrap(self, seconds: float) -> None:
         try:
@@ -164,6 +177,13 @@ def _framed(frames: Iterable[bytes]) -> Iterator[bytes]:
     yield bytes(pending)
 
 
+def _packed(pieces: Mapping[str, bytes]) -> bytes:
+    """The length of an index, the index with each piece's offset and size, and the pieces."""
+    offsets = accumulate(map(len, pieces.values()), initial=0)
+    index = json.dumps({name: [next(offsets), len(piece)] for name, piece in pieces.items()}).encode()
+    return b"".join([len(index).to_bytes(8), index, *pieces.values()])
+
+
 def _request(command: Command) -> dict[str, Any]:
     limits = command.limits
     memory = (limits.memory_mb + command.runtime_mb) << 20
@@ -172,6 +192,7 @@ def _request(command: Command) -> dict[str, Any]:
         "python": command.python,
         "ask": command.ask,
         "session": command.session,
+        "has_attachment": bool(command.attachment),
         "stays_warm": command.stays_warm,
         "is_fork": command.forked_from is not None,
         "has_frames": command.frames is not None,

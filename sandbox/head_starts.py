@@ -4,9 +4,7 @@ A trial runs whole test modules on the task's baseline, first in a new process a
 They fork from then on only if both agree. No repair has any part in a trial, and none can add to what it keeps.
 """
 
-import json
-import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -52,7 +50,7 @@ def head_start(candidate: Candidate, tests: PytestTests, paths: list[str]) -> He
             record.lock.release()
     findings = record.findings
     is_forked = all(findings.is_forkable.get(module) for module in modules) and _starts_as_usual(candidate, tests)
-    return HeadStart(is_forked, findings.libraries, _compiled_for(candidate, record, findings, paths))
+    return HeadStart(is_forked, findings.libraries, _compiled_for(candidate, record, findings))
 
 
 def _starts_as_usual(candidate: Candidate, tests: PytestTests) -> bool:
@@ -68,15 +66,15 @@ def _digest_of(candidate: Candidate, record: Record, path: str) -> str:
     return record.digests[path]
 
 
-def _compiled_for(candidate: Candidate, record: Record, findings: Findings, paths: list[str]) -> bytes:
-    """The code of files that this run has, and of no other version, which could be the fix or another task's tests."""
-    left_out = findings.unshared.difference(paths).union(candidate.changed, candidate.withheld)
+def _compiled_for(candidate: Candidate, record: Record, findings: Findings) -> dict[str, bytes]:
+    """The code of the task's own files, and of no other version, which could be the fix or another task's tests."""
     pieces: dict[str, bytes] = {}
     for path, versions in findings.compiled.items():
-        if path not in left_out:
+        if path in candidate.changed:  # Its old code is of no use, but lets all repairs have the same pieces.
+            pieces |= versions.get(digest(candidate.original(path)), {})
+        elif path not in candidate.withheld:
             pieces |= versions.get(_digest_of(candidate, record, path), {})
-    index = json.dumps([[name, len(code)] for name, code in pieces.items()]).encode()
-    return b"".join([len(index).to_bytes(8), index, *pieces.values()])
+    return pieces
 
 
 def _try_out(baseline: Candidate, tests: PytestTests, record: Record, modules: list[Version]) -> None:
@@ -88,11 +86,11 @@ def _try_out(baseline: Candidate, tests: PytestTests, record: Record, modules: l
         return
     try:
         fresh, loaded = _observe(baseline, tests, paths, HeadStart())
-        found = _with_compiled(known, baseline, tests, paths, loaded.get("sources", []))
+        found = _with_compiled(known, baseline, tests, loaded.get("sources", []))
         # Tasks without a repository share their containers, so they keep to one warm pytest.
         wanted = loaded.get("libraries", []) if baseline.task.repository else []
         found, can_start = _with_libraries(found, baseline, tests, wanted)
-        start = HeadStart(True, found.libraries, _compiled_for(baseline, record, found, paths))
+        start = HeadStart(True, found.libraries, _compiled_for(baseline, record, found))
         is_same = can_start and _agrees(fresh, baseline, tests, paths, start)
     except (BuildError, PatchError):
         found, is_same = known, False
@@ -126,9 +124,7 @@ def _observe(
     return account, next((report for report in reports if "libraries" in report), {})
 
 
-def _with_compiled(
-    known: Findings, baseline: Candidate, tests: PytestTests, paths: list[str], sources: list[list[Any]]
-) -> Findings:
+def _with_compiled(known: Findings, baseline: Candidate, tests: PytestTests, sources: list[list[Any]]) -> Findings:
     """Adds the code of the files that a run has loaded. It is made by a process that runs none of the project."""
     texts = {str(source[0]): baseline.read(str(source[0])) for source in sources}
     digests = {path: digest(text) for path, text in texts.items() if text is not None}
@@ -142,15 +138,7 @@ def _with_compiled(
             path, room = new[int(number)][0], room - len(code)
             if room >= 0:
                 compiled.setdefault(path, {}).setdefault(digests[path], {})[name] = code
-    shared = _mentioned({path: texts[path] or "" for path, _, is_test in sources if is_test}, digests)
-    return replace(known, compiled=compiled, unshared=known.unshared.union(paths) - shared)
-
-
-def _mentioned(tests: dict[str, str], paths: Iterable[str]) -> set[str]:
-    """The modules that are named on a line where these files of the tests import something."""
-    lines = (line for text in tests.values() for line in text.splitlines() if "import" in line)
-    words = set(re.findall(r"\w+", "\n".join(lines)))
-    return {path for path in paths if PurePosixPath(path).stem in words}
+    return replace(known, compiled=compiled)
 
 
 def _with_libraries(

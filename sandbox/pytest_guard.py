@@ -18,8 +18,8 @@ from repairgym.tasks import SuiteTests, bare_lines
 SITE = "/tmp/.repairgym"
 """The folder of our modules. guest/evidence.py leaves it out of tracebacks."""
 NOT_FOUND = "the sandbox cannot start"
-_MODULES = """evidence integrity ownership borrowed comparisons file_access loading guard call_counts confinement
-    preloading warm_pytest run_pytest""".split()  # noqa: SIM905
+_MODULES = """evidence integrity ownership borrowed harmless comparisons file_access loading guard call_counts
+    confinement preloading rehearsal warm_pytest run_pytest""".split()  # noqa: SIM905
 _ENTRY = """try:
     from repairgym_command_pytest import pytest_configure
 except Exception:  # This Python or this pytest is too old for the guard.
@@ -61,7 +61,8 @@ def guard_job(candidate: Candidate) -> dict[str, Any]:
         added = _added_lines(before, after)
         changed[path] = list(added)
         words.update(re.findall(r"\w+", "\n".join(added.values())))
-        new_tests |= set(_TEST_FUNCTION.findall(after)) - set(_TEST_FUNCTION.findall(before))
+        if any("test" in line for line in added.values()):
+            new_tests |= set(_TEST_FUNCTION.findall(after)) - set(_TEST_FUNCTION.findall(before))
     if new_tests:
         new_tests -= set(re.findall(r"\w+", " ".join(tests.listed)))
     given = [path for path, text in test_changes(candidate.task, candidate.tree).items() if text is not None]

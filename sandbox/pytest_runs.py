@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from repairgym.sandbox.candidate import Candidate
@@ -22,8 +22,8 @@ class HeadStart:
     is_forked: bool = False
     libraries: tuple[str, ...] = ()
     """The modules that the warm pytest has imported."""
-    compiled: bytes = b""
-    """Code for the project's files, as guest/loading.py reads it."""
+    compiled: Mapping[str, bytes] = field(default_factory=dict)
+    """Code for the project's files, by the names that guest/loading.py gives it."""
 
 
 def run_pytest(candidate: Candidate, tests: PytestTests, job: Mapping[str, Any], start: HeadStart) -> HarnessRun:
@@ -31,6 +31,7 @@ def run_pytest(candidate: Candidate, tests: PytestTests, job: Mapping[str, Any],
     # The copy must win over any installed version of the project.
     whole = {"import_paths": [ROOT, f"{ROOT}/src"], "wanted": [], "max_tests": MAX_TESTS, "lists_imports": False}
     whole |= {"options": tests.options, "is_traced": candidate.wants_coverage, **guard_job(candidate)}
+    whole |= {"has_attachment": bool(start.compiled)}
     whole |= {"fail_fast": candidate.fail_fast, "count_calls": candidate.call_log and candidate.call_log.order, **job}
     return run_harness(candidate, lambda done: pytest_command(candidate, tests, {**whole, "finished": done}, start))
 
@@ -42,7 +43,7 @@ def pytest_command(candidate: Candidate, tests: PytestTests, job: Mapping[str, A
         env=tests.env,
         secret=json.dumps(job),
         attachment=start.compiled,
-        runtime_mb=_RUNTIME_MB + (len(start.compiled) >> 20),
+        runtime_mb=_RUNTIME_MB,
         forked_from=warm_up_command(candidate, tests, start.libraries) if start.is_forked else None,
     )
 
@@ -53,7 +54,7 @@ def warm_up_command(candidate: Candidate, tests: PytestTests, libraries: tuple[s
         argv=_argv(tests, ""),
         files=harness_files(),
         env=tests.env,
-        secret=json.dumps({"preload": libraries}),
+        secret=json.dumps({"preload": libraries, "options": tests.options}),
         pristine=candidate.task.repository is not None,
         limits=_WARM_UP_LIMITS,
         stays_warm=True,

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 
 from repairgym.sandbox.candidate import Candidate, Observations
 from repairgym.sandbox.protection import is_testing_module, test_changes
@@ -79,6 +80,7 @@ def _with_reference(candidate: Candidate, path: str, reference: Patch) -> str:
     return ""
 
 
+@lru_cache(maxsize=8)
 def _definitions(source: str) -> dict[str, Definition]:
     return {node.name: node for node in statements_of(source) if isinstance(node, Definition)}
 

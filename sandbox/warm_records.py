@@ -33,8 +33,6 @@ class Findings:
     """The packages that cannot be imported ahead."""
     compiled: dict[str, dict[str, dict[str, bytes]]] = field(default_factory=dict)
     """The code of each path and digest, by the names that the guest has given it."""
-    unshared: frozenset[str] = frozenset()
-    """The test modules that no other imports."""
 
     @property
     def num_bytes(self) -> int:

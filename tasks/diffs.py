@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from itertools import pairwise
 
 import unidiff
@@ -255,7 +256,11 @@ def read_fenced_diff(text: str) -> Patch | None:
     return replace(patch, notes=patch.notes + notes, diff=f"{diff}\n")
 
 
+_read_reference = lru_cache(maxsize=64)(read_diff)
+"""Each verdict asks for its task's reference several times."""
+
+
 def reference_of(task: Task) -> Patch | None:
     if task.reference_patch is not None:
-        return read_diff(task.reference_patch)
+        return _read_reference(task.reference_patch)
     return None if task.reference is None else Patch.from_files(task.reference)

@@ -170,6 +170,8 @@ def split_lines(text: str) -> list[str]:
 
 
 def bare_lines(text: str) -> list[str]:
+    if "\r" not in text:
+        return text.removesuffix("\n").split("\n") if text else []
     return [line.rstrip("\r\n") for line in split_lines(text)]
 
 

@@ -64,20 +64,27 @@ class Uses:
                 self.variables.add(node.id)
 
 
+class Libraries:
+    """The modules that are loaded now, and what each holds."""
+
+    def __init__(self) -> None:
+        self.modules = {name: each for name, each in list(sys.modules.items()) if type(each) is ModuleType}
+        self.members = {id(each): dict(vars(each)) for each in self.modules.values()}
+
+
 class Watch:
     """Knows the test modules that were loaded, and the libraries as they were before the repair was."""
 
-    def __init__(self, owners: ownership.Owners) -> None:
-        self._owners = owners
+    def __init__(self, owners: ownership.Owners, libraries: Libraries) -> None:
+        self._owners, self._libraries, self._before = owners, libraries.modules, libraries.members
         self.uses: Dict[str, Uses] = {}
         """What each test module uses, by its path."""
-        modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
-        self._before = {id(module): dict(vars(module)) for module in modules}
 
     def findings(self) -> Iterator[Tuple[str, bool]]:
         """Yields each finding, and whether the tests themselves may be its cause."""
-        for module in list(sys.modules.values()):
-            uses = self.uses.get(ownership.file_of(module)) if type(module) is ModuleType else None
+        for name, module in list(sys.modules.items()):
+            is_new = self._libraries.get(name) is not module and type(module) is ModuleType
+            uses = self.uses.get(ownership.file_of(module)) if is_new else None
             if uses is not None:
                 yield from self._in_module(vars(module), uses)
 

@@ -1,4 +1,4 @@
-"""Keeps the copy of a large repository from one run to the next, and puts back only what a run has touched.
+"""Keeps the copy of a repository from one run to the next, and puts back only what a run has touched.
 
 A candidate cannot hide a change. The kernel sets a file's change time, and reports each file that was opened for
 writing, which covers writes through a memory map.
@@ -32,9 +32,12 @@ class CleanCopy:
         self._events, self.cost = -1, 0
         self._stamps[""] = {name: self._copy("", name) for name in os.listdir(source)}
 
-    def keep(self) -> bool:
-        """Starts to watch it, and returns whether it is worth keeping. The kernel allows only so many watches."""
-        if self.cost < _LARGE_BYTES:
+    def keep(self, *, has_short_runs: bool) -> bool:
+        """Starts to watch it, and returns whether it is worth keeping. The kernel allows only so many watches.
+
+        Even a small one is worth it in a container that `has_short_runs`.
+        """
+        if self.cost < _LARGE_BYTES and not has_short_runs:
             return False
         self._events = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self._events < 0 or not all(map(self._watch, self._stamps)):

@@ -2,7 +2,8 @@
 
 The object that an assertion has just compared is asked the same question about decoys: values of the expected type
 that differ from the expected one. No other object is asked, so a wildcard that the code keeps to itself is allowed.
-The questions are asked in a fork, because a comparison may change an object, as reading a cache does.
+The questions are asked in a fork, because a comparison may change an object, as reading a cache does. No fork is
+needed for an object that turns down the first decoy without running any code that may.
 """
 
 import ast
@@ -19,8 +20,9 @@ from posix import _exit, close, fork, pipe, read, waitpid, write  # A test may r
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 if TYPE_CHECKING:
-    from . import ownership
+    from . import harmless, ownership
 else:
+    import repairgym_harmless as harmless
     import repairgym_ownership as ownership
 
 __unittest = True  # unittest leaves this module's frames out of its tracebacks.
@@ -157,7 +159,8 @@ class Watch:
 
     def _ask(self, place: str, questions: List[_Question]) -> None:
         findings = [self._finding_if_wild(place, value, method) for value, _, method in questions]
-        asked = [(question, finding) for question, finding in zip(questions, findings) if finding]
+        pairs = zip(questions, findings)
+        asked = [(question, finding) for question, finding in pairs if finding and not _is_plainly_tame(*question)]
         if asked:
             for (_, finding), is_wild in zip(asked, _answers_in_a_fork([question for question, _ in asked])):
                 if is_wild:
@@ -237,6 +240,14 @@ def _state(value: Any) -> Dict[str, Any]:
     except AttributeError:
         return {}
     return state if type(state) is dict else {}
+
+
+def _is_plainly_tame(value: Any, other: Any, method: str) -> bool:
+    """Whether it turns down a decoy, as `_answers_wildly` would find."""
+    if method not in ("__eq__", "__ne__", "__contains__"):
+        return type(other) not in (int, float)  # Only numbers have decoys for these.
+    ask, decoy = getattr(operator, method), _decoys(other)[0]
+    return harmless.answer_of(ask, value, decoy) is (method == "__ne__")
 
 
 def _answers_in_a_fork(questions: List[_Question]) -> bytes:

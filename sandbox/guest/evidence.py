@@ -10,7 +10,8 @@ from types import CodeType, FrameType
 from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 ROOT = "/testbed/"
-REPORT_FD, SECRET_FD = 3, 4
+REPORT_FD, SECRET_FD, EXTRA_FD = 3, 4, 5
+"""The last is a run's attachment, or the socket on which the warm pytest is asked for forks."""
 MAX_MESSAGE = 2000
 MAX_FRAMES = 32
 _IS_FUNCTION = 1  # CO_OPTIMIZED, which would otherwise cost every run the import of `inspect`.
@@ -137,16 +138,11 @@ class Reporter:
 
 def read_secret() -> Tuple[str, Any]:
     """The run's key and its job. They can be read only once, so a harness does that before any repair runs."""
-    return read_secret_and_attachment()[:2]
-
-
-def read_secret_and_attachment() -> Tuple[str, Any, memoryview]:
-    data = os.pread(SECRET_FD, os.fstat(SECRET_FD).st_size, 0)
+    data = os.pread(SECRET_FD, os.fstat(SECRET_FD).st_size, 0).decode()
     os.ftruncate(SECRET_FD, 0)
     os.close(SECRET_FD)
-    end = data.index(0) if 0 in data else len(data)
-    key, _, job = data[:end].decode().partition("\n")
-    return key, json.loads(job or "null"), memoryview(data)[end + 1 :]
+    key, _, job = data.partition("\n")
+    return key, json.loads(job or "null")
 
 
 def describe(error: BaseException) -> str:

@@ -22,7 +22,7 @@ _CHANGES = {"os.rename": (0, 1), "os.remove": (0,), "os.truncate": (0,), "shutil
 _FOLDERS = {"os.rename": 2, "os.remove": 1, "os.truncate": 2, "shutil.rmtree": 1}
 """Where its descriptors of folders begin."""
 _SPAWNS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "os.forkpty")
-_EVENTS = frozenset(["open", "os.link", *_CHANGES, *_SPAWNS])
+_EVENTS = frozenset(["open", "os.link", "object.__setattr__", *_CHANGES, *_SPAWNS])
 _O_ACCMODE, _O_PATH = 0o3, 0o10000000  # A Python that was built for old systems lacks their names.
 _MAX_WATCHED, _MAX_HANDED = 200, 500
 
@@ -41,6 +41,8 @@ class Watch:
         self._stamps: Dict[str, Tuple[int, ...]] = {}
         """The files that are watched because the repair has started a process, which raises no audit events."""
         self._is_busy = False
+        self.may_have_new_code = not hasattr(sys, "addaudithook")
+        """Whether any function may have been given other code."""
         if hasattr(sys, "addaudithook"):
             sys.addaudithook(self._on_event)
 
@@ -57,7 +59,12 @@ class Watch:
             linecache.cache.pop(path, None)
 
     def _on_event(self, event: str, arguments: Tuple[Any, ...]) -> None:
-        if event not in _EVENTS or self._is_busy:
+        if event not in _EVENTS:
+            return
+        if event == "object.__setattr__":
+            self.may_have_new_code |= arguments[1] == "__code__"
+            return
+        if self._is_busy:
             return
         self._is_busy = True
         try:

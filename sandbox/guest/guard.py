@@ -2,10 +2,12 @@
 
 import builtins
 import sys
+import unittest
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Set, Tuple
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional, Set, Tuple
 
 import pytest
+from _pytest.assertion import rewrite
 
 if TYPE_CHECKING:
     from . import borrowed, comparisons, evidence, file_access, integrity, loading, ownership
@@ -23,10 +25,20 @@ _BY_PYTEST_ITSELF = "it replaces Config._getini_unknown_type"
 _NUM_EARLY_CHECKS = 3
 
 
+class Untouched:
+    """pytest, our harness and the libraries as they are before any of the project is imported."""
+
+    def __init__(self, *harness: Any) -> None:
+        names = [name for name in sys.modules if name.partition(".")[0] in _FRAMEWORK or name.startswith("repairgym_")]
+        self.framework = integrity.Snapshot([builtins, *harness, *(sys.modules[name] for name in names)])
+        self.libraries = borrowed.Libraries()
+
+
 class Guard:
     """Reports what the repair does to pytest or to the tests. Make it before any of the project is imported."""
 
-    def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter, compiled: Any = b"") -> None:
+    def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter, untouched: Optional[Untouched] = None) -> None:
+        untouched = untouched or Untouched()
         self._reporter, self._owners = reporter, ownership.Owners(job)
         self._new_tests = set(job["new_tests"])
         self._sent: Set[Tuple[str, bool]] = set()
@@ -35,11 +47,11 @@ class Guard:
         self._running, self._num_run = "", 0
         self._comparisons = comparisons.Watch(self._owners, self._note, reporter.tracer.paused)
         self._access = file_access.Watch(self._owners, self._note, self._peek)
-        self.loader = loading.Loader(self._owners, job["withheld"], compiled, self._on_module)
-        self._borrowed = borrowed.Watch(self._owners)
-        names = [name for name in sys.modules if name.partition(".")[0] in _FRAMEWORK or name.startswith("repairgym_")]
-        harness = [sys.modules["__main__"]] if "control" in job else []
-        self._snapshot = integrity.Snapshot([builtins, *harness, *(sys.modules[name] for name in names)])
+        self.loader = loading.Loader(self._owners, job["withheld"], job.get("has_attachment", False), self._on_module)
+        self._borrowed, self._snapshot = borrowed.Watch(self._owners, untouched.libraries), untouched.framework
+        untouched.libraries.members[id(rewrite)] = dict(vars(rewrite))
+        for patched_by_us in (rewrite, unittest.TestCase):
+            self._snapshot.remember(patched_by_us)
 
     def pytest_load_initial_conftests(self, early_config: Any) -> None:
         self.loader.configure(early_config)
@@ -97,7 +109,7 @@ class Guard:
 
     def _check_framework(self) -> None:
         """This runs only when no fixture can be patching anything."""
-        for finding in self._snapshot.findings():
+        for finding in self._snapshot.findings(self._access.may_have_new_code):
             if finding != _BY_PYTEST_ITSELF:
                 self._note(finding)
 

@@ -4,6 +4,7 @@ Code that was made ahead is used only for the very bytes that it was made from, 
 """
 
 import ast
+import fcntl
 import hashlib
 import json
 import marshal
@@ -12,6 +13,7 @@ import sys
 import warnings
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
+from os import fstat, pread  # Tests may put mocks in `os`.
 from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Tuple
 
 import pytest
@@ -26,25 +28,23 @@ else:
     import repairgym_ownership as ownership
 
 _VERSION = " ".join([sys.version, str(sys.flags.optimize), pytest.__version__]).encode()
+_HIGH_FD = 200
 _Source = Tuple[str, bool, bool]
 """A file's path in the project, whether pytest rewrites its assertions, and whether it belongs to the tests."""
 
 
 class Loader:
-    """Takes over compiling, from Python and from pytest. `on_module` is told what each module of the tests uses.
-
-    `compiled` has the length of a list of names and sizes, that list, and those pieces from `compile_files`.
-    """
+    """Takes over compiling, from Python and from pytest. `on_module` is told what each module of the tests uses."""
 
     def __init__(
         self,
         owners: ownership.Owners,
         withheld: Dict[str, str],
-        compiled: Any,
+        has_attachment: bool,
         on_module: Callable[[str, borrowed.Uses], None],
     ) -> None:
         self._owners, self._withheld, self._on_module = owners, withheld, on_module
-        self._pieces = _split(compiled)
+        self._attachment = _Attachment() if has_attachment else None
         self._is_rewriting_usual = False
         self.sources: List[_Source] = []
         """What has been loaded, and could have been compiled ahead."""
@@ -103,8 +103,8 @@ class Loader:
     def _made_ahead(self, data: bytes, path: str, is_rewritten: bool) -> Any:
         source = (self._owners.relative(path), is_rewritten, self._owners.is_test(path))
         self.sources.append(source)
-        piece = self._pieces.get(_name_of(source, data))
-        if piece is None or source[0] in self._withheld:
+        piece = self._attachment and self._attachment.read(_name_of(source, data))
+        if not piece or source[0] in self._withheld:
             return None
         code, used = marshal.loads(piece)
         if used is not None:
@@ -172,10 +172,20 @@ def _name_of(source: _Source, data: bytes) -> str:
     return hashlib.sha256(b"\0".join([_VERSION, ascii(list(source)).encode(), data])).hexdigest()
 
 
-def _split(compiled: Any) -> Dict[str, Any]:
-    start = 8 + int.from_bytes(compiled[:8], "big")
-    pieces = {}
-    for name, size in json.loads(bytes(compiled[8:start]).decode() or "[]"):
-        pieces[name] = compiled[start : start + size]
-        start += size
-    return pieces
+class _Attachment:
+    """The run's pieces from `compile_files`, in a sealed file that begins with the place of each by its name."""
+
+    def __init__(self) -> None:
+        self._descriptor = fcntl.fcntl(evidence.EXTRA_FD, fcntl.F_DUPFD_CLOEXEC, _HIGH_FD)
+        os.close(evidence.EXTRA_FD)
+        self._inode = fstat(self._descriptor).st_ino
+        size = int.from_bytes(pread(self._descriptor, 8, 0), "big")
+        self._places, self._start = json.loads(pread(self._descriptor, size, 8).decode()), 8 + size
+
+    def read(self, name: str) -> bytes:
+        """Empty if there is no such piece, or if the project has closed the file."""
+        with suppress(OSError):
+            if name in self._places and fstat(self._descriptor).st_ino == self._inode:
+                offset, size = self._places[name]
+                return pread(self._descriptor, size, self._start + offset)
+        return b""

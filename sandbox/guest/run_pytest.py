@@ -5,8 +5,9 @@ import os
 import re
 import sys
 import unittest
-from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional, Set
 
+import _pytest.config
 import pytest
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ else:
     import repairgym_loading as loading
     import repairgym_preloading as preloading
 
+_OPTIONS = ["-q", "--tb=no", "-p", "no:cacheprovider", "--continue-on-collection-errors", "--maxfail=1000000"]
+
 
 class Plugin:
     """The pytest plugin that selects the wanted tests and reports each one's result."""
@@ -28,12 +31,28 @@ class Plugin:
         self._status, self._message = "failed", ""
         self._error: Optional[BaseException] = None
         self._has_skipped = False
+        self._members: Dict[str, Set[str]] = {}
+        """The names of the classes and functions in each module that hold a wanted test."""
+        for name in self._wanted:
+            path, _, rest = name.partition("[")[0].partition("::")
+            self._members.setdefault(path, set()).add(rest.partition("::")[0])
+        self._is_plainly_named: Dict[str, bool] = {}
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: Any) -> Iterator[None]:
         if getattr(config.option, "numprocesses", None):  # The workers of pytest-xdist would run without this plugin.
             config.option.numprocesses = 0
         yield
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, collector: Any, name: str) -> Optional[List[Any]]:
+        """Makes nothing of a module's other members, unless a plugin gives the tests names of its own."""
+        members = self._members.get(collector.nodeid)
+        if members is None or name in members:
+            return None
+        if collector.nodeid not in self._is_plainly_named:
+            self._is_plainly_named[collector.nodeid] = members <= set(vars(collector.obj))
+        return [] if self._is_plainly_named[collector.nodeid] else None
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.skipped:
@@ -97,6 +116,23 @@ class Control:
             items.append(create(name=self._name, parent=parent, callobj=lambda: _must_fail()))
 
 
+class Ending:
+    """The pytest plugin that ends the process once all is reported, and so saves pytest's summary and clean-up."""
+
+    def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter, loader: loading.Loader) -> None:
+        self._reporter, self._loader = reporter, loader
+        self._modules_before = set(sys.modules) if job["lists_imports"] else None
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: Any, exitstatus: int) -> None:
+        if self._modules_before is not None:
+            libraries = preloading.libraries_since(self._modules_before)
+            self._reporter.send(libraries=libraries, sources=self._loader.sources)
+        if exitstatus in (0, 1) and getattr(session, "items", None):  # Otherwise the summary tells what went wrong.
+            sys.stdout.flush()
+            os._exit(int(exitstatus))
+
+
 def _must_fail() -> None:
     unittest.TestCase().assertEqual(sum([1, 2]), 4)
 
@@ -116,28 +152,30 @@ def _expects_failure(item: Any) -> bool:
 
 
 def main() -> None:
-    key, job, compiled = evidence.read_secret_and_attachment()
-    is_fork = "preload" in job
-    if is_fork:
-        importlib.import_module("repairgym_warm_pytest").serve(job["preload"], evidence.Reporter(key))
-        key, job, compiled = evidence.read_secret_and_attachment()
+    key, job = evidence.read_secret()
     os.environ.pop("REPAIRGYM_COVERAGE", None)
     if "compile" in job:
         loading.compile_files(job["compile"], job["output"])
         os._exit(0)
-    reporter, modules_before = evidence.Reporter(key, job["is_traced"]), set(sys.modules)
-    if is_fork:
-        reporter.send(signal="forked")
-    watch = guard.Guard(job, reporter, compiled)
-    plugins = [Plugin(job, reporter), watch, Control(job, reporter)]
+    for name in _pytest.config.default_plugins:  # So that the guard knows them all.
+        importlib.import_module("_pytest." + name)
+    run: Any = pytest.main
+    plugins: List[Any] = []
+    if "preload" in job:
+        warm_pytest: Any = importlib.import_module("repairgym_warm_pytest")  # A new process does without it.
+        untouched, prologue = warm_pytest.serve(job, [*_OPTIONS, *job["options"]], evidence.Reporter(key))
+        run, plugins = prologue.main, [warm_pytest.rehearsal.LateCollector()]
+        key, job = evidence.read_secret()
+    else:
+        untouched = guard.Untouched(sys.modules["__main__"])
+    reporter = evidence.Reporter(key, job["is_traced"])
+    watch = guard.Guard(job, reporter, untouched)
+    plugins += [Plugin(job, reporter), watch, Control(job, reporter), Ending(job, reporter, watch.loader)]
     plugins += call_counts.plugins(job["count_calls"], reporter)
     # Only now, with pytest imported, may the task's files be found.
     sys.path[:1] = [path for path in job["import_paths"] if os.path.isdir(path)]
-    options = ["-q", "--tb=no", "-p", "no:cacheprovider", "--continue-on-collection-errors", "--maxfail=1000000"]
     paths = [os.path.join(".", path) for path in job["paths"] if os.path.exists(path)]
-    status = pytest.main([*options, *job["options"], *paths], plugins) if paths else 4
-    if job["lists_imports"]:
-        reporter.send(libraries=preloading.libraries_since(modules_before), sources=watch.loader.sources)
+    status = run([*_OPTIONS, *job["options"], *paths], plugins) if paths else 4
     sys.stdout.flush()
     os._exit(int(status))
 

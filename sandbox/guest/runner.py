@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import ctypes
+import fcntl
 import gc
 import json
 import os
@@ -18,10 +19,13 @@ from .warm_process import WarmProcess
 if TYPE_CHECKING:
     from subprocess import Popen
 
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _ALL_SEALS = 1033, 0xF
 _libc = ctypes.CDLL(None)
 _warm: list[WarmProcess] = []
 """The warm pytest, if there is one."""
+_attachment: list[int] = []
+"""The file with the latest attachment, which the host sends only when it changes."""
 
 
 def serve() -> None:
@@ -45,6 +49,10 @@ def serve() -> None:
     while True:
         secret = _receive_secret()
         request = json.loads(_receive())
+        if request["has_new_attachment"]:
+            _receive_attachment()
+        if request["is_fork"] and _warm:
+            request["files"].update(_warm[0].files)
         try:
             with workspace.acting_as(user):
                 workspace.lay_out(request)
@@ -124,7 +132,7 @@ def _read_exactly(size: int) -> bytearray:
 
 def _memory_file(name: bytes) -> int:
     """A Python that was built for old systems, as conda's is, has no `os.memfd_create`."""
-    descriptor: int = _libc.memfd_create(name, _MFD_CLOEXEC)
+    descriptor: int = _libc.memfd_create(name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
         raise OSError("cannot create a file in memory")
     return descriptor
@@ -136,6 +144,14 @@ def _receive_secret() -> int:
     os.pwrite(descriptor, data, 0)
     data[:] = bytes(len(data))
     return descriptor
+
+
+def _receive_attachment() -> None:
+    """It is sealed, so that no run can change it for the next."""
+    if _attachment:
+        os.close(_attachment.pop())
+    _attachment.append(_receive_secret())
+    fcntl.fcntl(_attachment[0], _F_ADD_SEALS, _ALL_SEALS)
 
 
 def _answer(answer: dict[str, Any]) -> None:
@@ -173,10 +189,13 @@ def _run(request: dict[str, Any], secret: int, user: int | None, child_exits: in
     descriptors = [stdin, writers[0], writers[0 if request["session"] else 1], writers[2]]
     if request["has_secret"]:
         descriptors.append(secret)
+    if request["has_attachment"]:
+        os.lseek(_attachment[0], 0, os.SEEK_SET)
+        descriptors.append(_attachment[0])
     starting = None
     if request["stays_warm"]:
         _end_warm_process()
-        starting = WarmProcess()
+        starting = WarmProcess(request["files"])
         descriptors.append(starting.descriptor)
     watcher = supervisor.Supervisor(request, list(readers))
     pid = _start(request, user, descriptors)

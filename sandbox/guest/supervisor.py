@@ -26,7 +26,9 @@ class Supervisor:
         self._keeps_stdout, self._is_session = request["keep_stdout"], bool(request["session"])
         # Python cases time themselves and mostly end at once, so it is cheaper not to wake for each of their reports.
         self._quiet_seconds = POLL_SECONDS if "module" in (request["python"] or ()) else 0
-        self._pipes = pipes
+        # Nor for each line that pytest writes, of which a short test has three.
+        self._rest_seconds = POLL_SECONDS / 2 if request["is_fork"] else 0
+        self._pipes, self._is_behind = pipes, False
         self._stdout, self._stderr, self._unread = bytearray(), bytearray(), bytearray()
         self._reports: list[dict[str, Any]] = []
         self._started: set[str] = set()
@@ -52,6 +54,9 @@ class Supervisor:
         limit, exit_code, peak_memory = None, None, 0
         next_measure = time.monotonic() + POLL_SECONDS
         while limit is None and exit_code is None:
+            if self._rest_seconds and not self._is_behind:
+                select.select([child_exits], [], [], self._rest_seconds)
+            self._is_behind = False
             for descriptor, _ in poller.poll(POLL_SECONDS * 1000):
                 if descriptor == 0:
                     raise SystemExit
@@ -116,6 +121,7 @@ class Supervisor:
     def _read(self, descriptor: int, late: bool = False) -> bool:
         """Reads from a pipe, and returns False at its end. Reports that arrive `late`, after a limit, do not count."""
         data = os.read(descriptor, 1 << 16)
+        self._is_behind |= len(data) > 1 << 15
         stdout, stderr, _ = self._pipes
         if descriptor in (stdout, stderr):
             self._num_output_bytes += len(data)

@@ -18,13 +18,15 @@ _ANSWER_SECONDS = 30
 class WarmProcess:
     """Give `descriptor` to the run that starts the process, and then `adopt` it."""
 
-    def __init__(self) -> None:
+    def __init__(self, files: dict[str, str]) -> None:
         import _socket  # Imported late, because every fork of the runner pays for each library.
 
         self._socket, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         self._socket.settimeout(_ANSWER_SECONDS)
         self._rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS)
         self.descriptor = theirs.detach()
+        self.files = files
+        """Those that it was started with, which each fork is given too."""
         self.pid = self.resident_bytes = 0
         self._state: list[object] = []
 

@@ -11,23 +11,40 @@ import signal
 import struct
 import sys
 import warnings
-from typing import TYPE_CHECKING, List, Set
+from typing import TYPE_CHECKING, Any, Dict, List, Optional, Set, Tuple
+
+from _pytest import assertion
 
 if TYPE_CHECKING:
-    from . import confinement, evidence, preloading
+    from . import borrowed, confinement, evidence, guard, preloading, rehearsal
 else:
+    import repairgym_borrowed as borrowed
     import repairgym_confinement as confinement
     import repairgym_evidence as evidence
+    import repairgym_guard as guard
     import repairgym_preloading as preloading
+    import repairgym_rehearsal as rehearsal
 
-_CONTROL_FD = 5
 _MAX_DESCRIPTORS = 8
 
 
-def serve(imports: List[str], reporter: evidence.Reporter) -> None:
-    """Preloads these modules and stays in the background. It returns only in a fork, which has a run's descriptors."""
+def serve(
+    job: Dict[str, Any], options: List[str], reporter: evidence.Reporter
+) -> Tuple[guard.Untouched, rehearsal.Prologue]:
+    """Preloads the job's modules and stays in the background. It returns only in a fork, with a run's descriptors."""
     confinement.set_dumpable(False)
-    _preload(imports, reporter)
+    with preloading.Preloader() as preloader:
+        rehearsal.rehearse()
+        untouched = guard.Untouched(sys.modules["__main__"])
+        unfit = _preload(job["preload"], preloader, untouched)
+    if unfit is not None:
+        reporter.send(unfit=unfit)
+        os._exit(1)
+    untouched.framework.remember(assertion)  # The preloader has wrapped one of its functions.
+    untouched.libraries = borrowed.Libraries()
+    prologue = rehearsal.Prologue(options)
+    sys.stdout.flush()
+    sys.stderr.flush()
     gc.collect()
     if hasattr(gc, "freeze"):  # A collection would otherwise touch, and so copy, every page.
         gc.freeze()
@@ -37,29 +54,26 @@ def serve(imports: List[str], reporter: evidence.Reporter) -> None:
         reporter.send(warm=pid)
         os._exit(0)
     nowhere = os.open(os.devnull, os.O_RDWR)
-    confinement.take_descriptors([nowhere] * _CONTROL_FD + [_CONTROL_FD])
+    confinement.take_descriptors([nowhere] * evidence.EXTRA_FD + [evidence.EXTRA_FD])
     _fork_for_each_request()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     sys.path_importer_cache.clear()
+    return untouched, prologue
 
 
-def _preload(imports: List[str], reporter: evidence.Reporter) -> None:
-    """Exits, and reports the module that is to blame, if forks would share anything or miss a warning."""
+def _preload(imports: List[str], preloader: preloading.Preloader, untouched: guard.Untouched) -> Optional[str]:
+    """Stops at, and returns, a module whose import a run would notice to have been made before it began."""
     descriptors = set(os.listdir("/proc/self/fd"))
-    blamed = "" if _holds_the_project() else None
-    with preloading.Preloader() as preloader:
-        for name in imports:
-            if blamed is None and name not in sys.modules:
-                with warnings.catch_warnings(record=True) as caught:
-                    warnings.simplefilter("always")
-                    preloader.load(name)
-                if caught or _holds_the_project() or _is_shared(descriptors):
-                    blamed = name
-    if blamed is not None:
-        reporter.send(unfit=blamed)
-        os._exit(1)
-    sys.stdout.flush()
-    sys.stderr.flush()
+    if _holds_the_project():
+        return ""
+    for name in imports:
+        if name not in sys.modules:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                preloader.load(name)
+            if caught or _holds_the_project() or _is_shared(descriptors) or untouched.framework.findings(False):
+                return name
+    return None
 
 
 def _holds_the_project() -> bool:
@@ -79,7 +93,7 @@ def _is_shared(descriptors: Set[str]) -> bool:
 
 def _fork_for_each_request() -> None:
     """Forks twice, so that the run's parent is the runner, as a fresh process's is."""
-    control = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, _CONTROL_FD)
+    control = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, evidence.EXTRA_FD)
     while True:
         message, rights, _, _ = control.recvmsg(4096, _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS))
         if not message:

@@ -22,7 +22,7 @@ MAX_COLLECTED_BYTES = 64 << 20
 _NUM_SWEEPS = 20
 _LONG_AGO = 946_684_800
 kept: list[CleanCopy] = []
-"""The copy of a large repository that is in the task's folder, if one stays between runs."""
+"""The copy of a repository that is in the task's folder, if one stays between runs."""
 
 
 @contextlib.contextmanager
@@ -55,7 +55,8 @@ def lay_out(request: dict[str, Any]) -> None:
         _empty(ROOT)
     if request["pristine"] and not kept:
         copy = CleanCopy(PRISTINE, ROOT)
-        kept.extend([copy] * copy.keep())
+        if copy.keep(has_short_runs=request["is_fork"] or request["stays_warm"]):
+            kept.append(copy)
     files, modes = request["files"], request["modes"]
     for path in files:
         if files[path] is None:
