@@ -65,6 +65,9 @@ def time_first_step(imports: Path, recipe: Path, run: Path, overrides: list[str]
 
 
 def main(checkouts: list[Path], rounds: int, overrides: list[str]) -> None:
+    for checkout in checkouts:
+        if not (checkout / "__init__.py").is_file():  # Python would take the installed package in its place.
+            sys.exit(f"{checkout} is not the root of a checkout of RepairGym")
     timings: dict[tuple[str, Path], list[Timing]] = defaultdict(list)
     with tempfile.TemporaryDirectory(prefix="repairgym-startup-") as name:
         folder = Path(name)
