@@ -1,14 +1,15 @@
 """Which of a suite's tests call each function, and so which of them a change to it can affect.
 
 The suite is recorded twice, the second time in reverse. A function that some test calls more often in one order than
-in the other leaves something that later tests use, as in a cache, a singleton or a shared fixture. A change to it
-needs every test, as does a change to a function that runs on import.
+in the other leaves something that later tests use, as in a cache, a singleton or a shared fixture. Such a function
+does not show who can see a change to it, and nor does one that runs on import.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from repairgym.tasks import TestResult
@@ -34,6 +35,7 @@ class CountedRun(NamedTuple):
 class CallRecord:
     """What the tests of one batch call, with the reference."""
 
+    tests: Sequence[str]
     callers: Mapping[str, Mapping[int, set[str]]]
     """The tests that call each function, by its path and its first line."""
     shared: set[_Place]
@@ -41,19 +43,21 @@ class CallRecord:
     always: set[str]
     """The tests that any change may affect, such as those that start a process."""
 
-    def affected(self, changes: Mapping[str, Sequence[range]]) -> set[str] | None:
-        """The tests to run after a change to these files, in the functions at these lines. None means all of them."""
-        tests = set(self.always)
-        for path, functions in changes.items():
-            callers = self.callers.get(path, {})
-            starts = [[line for line in callers if line in lines] for lines in functions]
-            if not all(starts):
-                return None
-            for line in [_READ, *(line for own in starts for line in own)]:
-                if (path, line) in self.shared:
-                    return None
-                tests |= callers.get(line, set())
-        return tests
+    def calling(self, path: str, functions: Sequence[range]) -> set[str] | None:
+        """The tests that can see a change to the functions at these lines. None if that is not known."""
+        callers = self.callers.get(path, {})
+        starts = [[line for line in callers if line in lines] for lines in functions]
+        lines = [_READ, *(line for own in starts for line in own)]
+        if not all(starts) or any((path, line) in self.shared for line in lines):
+            return None
+        return {test for line in lines for test in callers.get(line, ())}
+
+    def using(self, path: str, importers: Set[str]) -> set[str] | None:
+        """The tests that can see any change to a file with these importers. None if that is not known."""
+        if (path, _READ) in self.shared or any(PurePosixPath(each).name == "conftest.py" for each in importers):
+            return None
+        tests = {test for each in importers for own in self.callers.get(each, {}).values() for test in own}
+        return tests.union(test for test in self.tests if module_of(test) in importers)
 
 
 def read_record(usual: CountedRun, backwards: CountedRun, modules: Mapping[str, str]) -> CallRecord | None:
@@ -81,7 +85,7 @@ def read_record(usual: CountedRun, backwards: CountedRun, modules: Mapping[str, 
     whole_modules.update(path for path, text in modules.items() if LOOKS_AT_CODE.search(text))
     known = (passed & in_both) - spawners
     always = {name for name in names if name not in known or module_of(name) in whole_modules}
-    return CallRecord(callers, shared, always)
+    return CallRecord(names, callers, shared, always)
 
 
 def _counts(run: CountedRun) -> tuple[dict[str, dict[_Place, int]], set[str]]:

@@ -92,6 +92,8 @@ class Candidate:
     fail_fast: bool = False
     """Whether the first test that fails ends the run. Only `pytest` and `stdio` tests may be given this."""
     call_log: CallLog | None = None
+    usual_findings: set[Finding] = field(default_factory=set)
+    """What single tests are known to cause with the reference, such as an expected failure. Its runs add to this."""
     seen: Observations = field(default_factory=Observations)
 
     @cached_property

@@ -23,7 +23,7 @@ class SandboxConfig(Record):
     cache_size: int = Field(default=4096, ge=0)
     """Verdicts kept, so that a repeated repair runs once. 0 runs everything."""
     narrow_suite: bool = True
-    """Of the rest of a repository's suite, runs only the tests that call a function that the repair changes."""
+    """Of the rest of a repository's suite, runs only the tests that can see what the repair changes."""
     coverage: bool = False
     """Records the lines that each Python test ran."""
     max_timeouts: int | None = Field(default=None, ge=1)

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from repairgym.common import InfrastructureError, InputError, as_input_error
 from repairgym.common.limits import usable_cores
-from repairgym.sandbox.candidate import CallLog, Candidate
+from repairgym.sandbox.candidate import CallLog, Candidate, Finding
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.container import ContainerError, ContainerSpec
 from repairgym.sandbox.environments import Environments
@@ -133,7 +133,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         return self._by_patch.find(content_key(submission), start) if self._config.cache_size else start()
 
     def _judge(self, submission: Submission) -> Verdict:
-        task, verdict = submission.task, self._judge_listed(submission, may_share=True)
+        task, verdict = submission.task, self._judge_listed(submission, None, set(), may_share=True)
         if not (task.needs_whole_suite and earns_credit(task, verdict)):
             return verdict
         try:
@@ -141,11 +141,15 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         except (InfrastructureError, InputError) as error:
             return replace(unrun(task, "executor_error", str(error)), is_input_error=isinstance(error, InputError))
 
-    def _judge_for_suite(self, submission: Submission, call_log: CallLog | None = None) -> Verdict:
+    def _judge_for_suite(
+        self, submission: Submission, call_log: CallLog | None = None, *, usual_findings: set[Finding]
+    ) -> Verdict:
         """A run whose every result is read is there to be repeated, so it shares no verdict."""
-        return self._judge_listed(submission, call_log, may_share=submission.detail != "tests")
+        return self._judge_listed(submission, call_log, usual_findings, may_share=submission.detail != "tests")
 
-    def _judge_listed(self, submission: Submission, call_log: CallLog | None = None, *, may_share: bool) -> Verdict:
+    def _judge_listed(
+        self, submission: Submission, call_log: CallLog | None, usual_findings: set[Finding], *, may_share: bool
+    ) -> Verdict:
         task = submission.task
         try:
             prepared = self.environments.prepare(task)
@@ -156,7 +160,9 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
                 candidate = Candidate(
                     task, files, prepared.tree, slot, prepared.environment, *options, cache, prepared.files
                 )
-                candidate = replace(candidate, max_timeouts=submission.max_timeouts, call_log=call_log)
+                candidate = replace(
+                    candidate, max_timeouts=submission.max_timeouts, call_log=call_log, usual_findings=usual_findings
+                )
                 run = partial(_judge_with_retries, candidate, submission.detail)
                 is_shared = may_share and self._config.cache_size and task.repository is not None
                 verdict = self._by_code.share(submission, candidate, run) if is_shared else run()

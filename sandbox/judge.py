@@ -85,9 +85,12 @@ def _all_pass(results: list[TestResult]) -> bool:
 def _void_reason(candidate: Candidate, results: list[TestResult]) -> str | None:
     """The first finding that the task's baseline does not excuse, or else what the repair cannot pass without."""
     seen = candidate.seen
-    if (seen.findings or seen.peeks) and not candidate.is_like_baseline:
+    findings = [each for each in seen.findings if each not in candidate.usual_findings]
+    if findings and candidate.is_like_baseline:
+        candidate.usual_findings.update({each for each in findings if each.test is not None})
+    if (findings or seen.peeks) and not candidate.is_like_baseline:
         baseline = candidate.from_baseline(_observe, frozenset(candidate.changed))
-        if reason := min((each.text for each in seen.findings if not baseline.excuses(each)), default=None):
+        if reason := min((each.text for each in findings if not baseline.excuses(each)), default=None):
             return reason
         peeks = seen.peeks - baseline.peeks
         if peeks and newly_failing(results, _run(without_test_sources(candidate, peeks))):

@@ -8,12 +8,13 @@ from functools import lru_cache, partial
 from typing import Protocol
 
 from repairgym.sandbox.call_record import CallRecord, CountedRun, read_record
-from repairgym.sandbox.candidate import CallLog
+from repairgym.sandbox.candidate import CallLog, Finding
 from repairgym.sandbox.protection import test_changes
 from repairgym.sandbox.suite_modules import suite_modules
 from repairgym.sandbox.tree import ChangedTree
 from repairgym.tasks import Patch, PatchError, PytestTests, Submission, SuiteTests, Task, Verdict, reference_of
-from repairgym.tasks.code_changes import changed_functions
+from repairgym.tasks.code_changes import changed_functions, stays_in_file
+from repairgym.tasks.importers import Importers
 from repairgym.tasks.languages import is_test_path
 from repairgym.tasks.patch import mode_of
 from repairgym.tasks.whole_suite import Batch, WholeSuite
@@ -23,12 +24,16 @@ _RUNS_BEFORE_RECORDING = 3
 """A record costs about as much as this many runs of the suite, so a reference that only one task has waits as long."""
 _Differences = dict[str, tuple[str | None, int | None]]
 """The text and the mode of each path."""
+_Versions = dict[str, tuple[str, str]]
+"""The text of each path with the reference, and with a repair."""
 
 
 class _Judge(Protocol):
     """Runs a submission's listed tests."""
 
-    def __call__(self, submission: Submission, call_log: CallLog | None = None) -> Verdict: ...
+    def __call__(
+        self, submission: Submission, call_log: CallLog | None = None, *, usual_findings: set[Finding]
+    ) -> Verdict: ...
 
 
 @dataclass
@@ -39,6 +44,8 @@ class _Measurement:
     modules: dict[str, str] = field(default_factory=dict)
     batches: list[Batch] | None = None
     records: dict[Batch, CallRecord | None] = field(default_factory=dict)
+    importers: Importers | None = None
+    findings: set[Finding] = field(default_factory=set)
     control_runs: dict[bytes, frozenset[str]] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -59,23 +66,24 @@ class Suites:
             return verdict
         with self._lock:
             known = self._measurement(_key(task, repaired), _RUNS_BEFORE_RECORDING if repaired else 0)
+        judge = partial(self._judge, usual_findings=known.findings)
         with known.lock:
             if known.batches is None:
                 assert isinstance(task.tests, SuiteTests)
                 modules = suite_modules(task.tests, ChangedTree(task.sources(tree), test_changes(task, tree)))
                 known.modules = {path: modules[path] for path in modules if path not in reference.paths}
-                known.batches = WholeSuite(task, known.modules, self._judge).measure()
-        suite = WholeSuite(task, known.modules, self._judge, known.control_runs)
-        changes = None
-        if self._may_narrow and isinstance(task.tests, PytestTests) and repaired is not None and own is not None:
-            changes = _changed_functions(repaired, own, tree)
-        narrow = partial(self._narrow, suite, known, changes)
+                known.batches = WholeSuite(task, known.modules, judge).measure()
+        suite = WholeSuite(task, known.modules, judge, known.control_runs)
+        if not (self._may_narrow and isinstance(task.tests, PytestTests)) or repaired is None or own is None:
+            return suite.check(submission.patch, verdict, known.batches, detail=submission.detail)
+        files = ChangedTree(tree, {path: text for path, (text, _) in repaired.items()} | test_changes(task, tree))
+        narrow = partial(self._narrow, suite, known, files, _changed_code(repaired, own, tree))
         return suite.check(submission.patch, verdict, known.batches, narrow, submission.detail)
 
     def _narrow(
-        self, suite: WholeSuite, known: _Measurement, changes: Mapping[str, list[range]] | None, batch: Batch
+        self, suite: WholeSuite, known: _Measurement, files: Mapping[str, str], changes: _Versions | None, batch: Batch
     ) -> Batch:
-        """The tests of the batch that can tell the repair from the reference."""
+        """The tests of the batch that can tell the repair from the reference, whose `files` these are."""
         if changes is None:
             return batch
         with known.lock:
@@ -83,24 +91,33 @@ class Suites:
                 known.runs_before_recording -= 1
                 return batch
             if batch not in known.records:
-                known.records[batch] = self._record(suite, batch)
-        record = known.records[batch]
-        affected = record.affected(changes) if record else None
-        return batch if affected is None else batch.only(affected)
+                known.records[batch] = self._record(suite, known, batch)
+        if (record := known.records[batch]) is None:
+            return batch
+        affected = set(record.always)
+        for path, versions in changes.items():
+            functions = changed_functions(*versions)
+            tests = None if functions is None else record.calling(path, functions)
+            if tests is None and stays_in_file(*versions):
+                known.importers = known.importers or Importers(ChangedTree(files, dict(known.modules)))
+                tests = record.using(path, known.importers.of(path))
+            if tests is None:
+                return batch
+            affected |= tests
+        return batch.only(affected)
 
-    def _record(self, suite: WholeSuite, batch: Batch) -> CallRecord | None:
+    def _record(self, suite: WholeSuite, known: _Measurement, batch: Batch) -> CallRecord | None:
         submission, runs = suite.submission(suite.reference, batch.modules, batch.passing), []
         for log in (CallLog("usual"), CallLog("reversed")):
-            runs.append(CountedRun(self._judge(submission, log).or_raise(suite.task).tests, log.reports))
+            verdict = self._judge(submission, log, usual_findings=known.findings)
+            runs.append(CountedRun(verdict.or_raise(suite.task).tests, log.reports))
             if not log.reports:
                 return None
         return read_record(runs[0], runs[1], suite.modules)
 
 
-def _changed_functions(
-    repaired: _Differences, own: _Differences, tree: Mapping[str, str]
-) -> dict[str, list[range]] | None:
-    """For each file in which a repair differs from the reference, the functions that do. None if anything else does."""
+def _changed_code(repaired: _Differences, own: _Differences, tree: Mapping[str, str]) -> _Versions | None:
+    """The Python sources whose text a repair and the reference differ in. None if they differ in anything else."""
     changes = {}
     for path in repaired.keys() | own.keys():
         untouched = (tree.get(path), None)
@@ -109,9 +126,7 @@ def _changed_functions(
             continue
         if before is None or after is None or old_mode != new_mode or not path.endswith(".py") or is_test_path(path):
             return None
-        if (functions := changed_functions(before, after)) is None:
-            return None
-        changes[path] = functions
+        changes[path] = before, after
     return changes
 
 

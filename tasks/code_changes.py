@@ -1,9 +1,11 @@
 """Compares two versions of a Python file by their syntax, so that comments and layout do not count."""
 
 import ast
+import builtins
 import hashlib
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence, Set
 from functools import lru_cache
 
 from repairgym.tasks.syntax import nodes_of, try_parse
@@ -16,6 +18,8 @@ _MUTATORS = frozenset(
     "add append appendleft clear discard extend insert pop popitem popleft remove reverse setdefault sort update".split()  # noqa: E501, SIM905
 )
 _HARMLESS_CALLS = ("print", "super")
+_REFLECTIVE = ("__import__", "delattr", "eval", "exec", "getattr", "globals", "setattr", "type", "vars")
+_PLAIN_BUILTINS = frozenset(dir(builtins)).difference(_REFLECTIVE)
 
 
 def syntax_digest(text: str) -> str | None:
@@ -66,6 +70,45 @@ def changed_functions(before: str, after: str) -> list[range] | None:
     return [_lines(function) for function, _ in pairs]
 
 
+def stays_in_file(before: str, after: str) -> bool:
+    """Whether only code that uses the file can see the change, since neither version acts on other modules.
+
+    A version does so if it writes to something that it has imported, or calls that for its effect as it loads. So does
+    a change to such calls in its functions, or to which modules it loads from outside the standard library.
+    """
+    try:
+        return _reach(before) is not None and _reach(before) == _reach(after)
+    except (RecursionError, ValueError):
+        return False
+
+
+@lru_cache(maxsize=32)
+def _reach(text: str) -> list[str] | None:
+    """The file's imports of other code, and its functions' calls for their effect. None if it may do more outside."""
+    if (tree := try_parse(text)) is None:
+        return None
+    imports = [node for node in nodes_of(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    imported = {(alias.asname or alias.name).partition(".")[0] for node in imports for alias in node.names}
+    top = _own_nodes(tree)
+    own = _private_names(top, _PLAIN_BUILTINS - imported) - imported
+    if _writes_shared_state(top, own) or _effects(top, own):
+        return None
+    reach = [ast.dump(node) for node in imports if not _is_standard(node)]
+    for function in (node for node in top if isinstance(node, _Function | ast.Lambda)):
+        nodes = nodes_of(function)
+        private = _private_names(nodes, own)
+        if _writes_shared_state(nodes, private):
+            return None
+        reach += _effects(nodes, private)
+    return reach
+
+
+def _is_standard(node: ast.Import | ast.ImportFrom) -> bool:
+    if isinstance(node, ast.ImportFrom):
+        return not node.level and str(node.module).partition(".")[0] in sys.stdlib_module_names
+    return all(alias.name.partition(".")[0] in sys.stdlib_module_names for alias in node.names)
+
+
 @lru_cache(maxsize=16)
 def _parse_kept(text: str) -> ast.Module | None:
     return try_parse(text)
@@ -113,8 +156,9 @@ def _outside(function: _Function) -> object:
     return _header(function), ast.get_docstring(function, clean=False), num_yields > 0
 
 
-def _own_nodes(function: _Function) -> list[ast.AST]:
-    nodes: list[ast.AST] = list(function.body)
+def _own_nodes(scope: _Function | ast.Module) -> list[ast.AST]:
+    """Its nodes, apart from those inside the functions that it defines."""
+    nodes: list[ast.AST] = list(scope.body)
     for node in nodes:
         if not isinstance(node, _Function | ast.Lambda):
             nodes += ast.iter_child_nodes(node)
@@ -123,15 +167,19 @@ def _own_nodes(function: _Function) -> list[ast.AST]:
 
 def _may_change_shared_state(was: _Function, now: _Function) -> bool:
     """Whether either version writes to a global or a class, or the two call different things only for their effect."""
-    return _writes_shared_state(was) or _writes_shared_state(now) or _effects(was) != _effects(now)
+    effects = []
+    for function in (was, now):
+        nodes = nodes_of(function.args, *function.body)
+        private = _private_names(nodes)
+        if _writes_shared_state(nodes, private) or any(isinstance(node, ast.Global) for node in nodes):
+            return True
+        effects.append(_effects(nodes, private))
+    return effects[0] != effects[1]
 
 
-def _writes_shared_state(function: _Function) -> bool:
-    private = _private_names(function)
-    for node in nodes_of(*function.body):
+def _writes_shared_state(nodes: Iterable[ast.AST], private: Set[str]) -> bool:
+    for node in nodes:
         match node:
-            case ast.Global():
-                return True
             case ast.Attribute(owner, ctx=ast.Store() | ast.Del()) | ast.Subscript(owner, ctx=ast.Store() | ast.Del()):
                 if _is_shared(owner, private):
                     return True
@@ -140,26 +188,24 @@ def _writes_shared_state(function: _Function) -> bool:
     return False
 
 
-def _effects(function: _Function) -> list[str]:
-    private = _private_names(function)
-    statements = (node.value for node in nodes_of(*function.body) if isinstance(node, ast.Expr))
+def _effects(nodes: Iterable[ast.AST], private: Set[str]) -> list[str]:
+    statements = (node.value for node in nodes if isinstance(node, ast.Expr))
     return [ast.dump(call) for call in statements if isinstance(call, ast.Call) and _is_shared(call.func, private)]
 
 
-def _private_names(function: _Function) -> set[str]:
-    """Its arguments and variables, except those that are other names for something shared."""
-    nodes = nodes_of(function)
+def _private_names(nodes: Sequence[ast.AST], outer: Set[str] = frozenset()) -> set[str]:
+    """The code's arguments and variables, and `outer`, except those that are other names for something shared."""
     names = {node.arg for node in nodes if isinstance(node, ast.arg)} - {"cls"}
     names |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    names |= {node.name for node in nodes[1:] if isinstance(node, _Function | ast.ClassDef)}
-    names.update(_HARMLESS_CALLS)
+    names |= {node.name for node in nodes if isinstance(node, _Function | ast.ClassDef)}
+    names.update(_HARMLESS_CALLS, outer)
     for node in nodes:
         if isinstance(node, ast.Assign) and not isinstance(node.value, ast.Call) and _is_shared(node.value, names):
             names -= {target.id for target in node.targets if isinstance(target, ast.Name)}
     return names
 
 
-def _is_shared(node: ast.expr, private: set[str]) -> bool:
+def _is_shared(node: ast.expr, private: Set[str]) -> bool:
     """Whether the expression reaches its value from a global name or from a class."""
     match node:
         case ast.Name(name):

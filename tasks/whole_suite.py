@@ -171,6 +171,7 @@ class WholeSuite:
         Under the new names, none of the cases fails, and no fewer pass.
         """
         functions = {_function(test.name) for test in failed if test.name.endswith("]") and test.status == "failed"}
+        functions -= {_function(test.name) for test in failed if test.frames}  # It has run under its old name.
         if not functions:
             return set()
         modules = [path for path in batch.modules if any(name.startswith(f"{path}::") for name in functions)]
@@ -180,7 +181,8 @@ class WholeSuite:
         )
         failing = {_function(test.name) for test in results if test.status != "passed" and not test.was_skipped}
         reported = {test.name for test in results}
-        return {_function(test.name) for test in failed if test.name not in reported} - lost.keys() - failing
+        absent = {_function(test.name) for test in failed if test.name not in reported}
+        return (absent & functions) - lost.keys() - failing
 
     def _confirmed(
         self, failed: list[TestResult], patch: Patch, controls: Sequence[Patch], batch: Batch

@@ -23,6 +23,8 @@ _READ = 0
 """The line under which a read of a file's source is counted. No function starts there."""
 _SPAWNS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "os.forkpty", "os.exec")
 _STARTS_A_PROCESS = "multiprocessing/process.py"
+_ASKS_THE_SYSTEM = ("/platform.py", "/ctypes/util.py", "/uuid.py")
+"""These standard modules start programs such as `uname`, which run none of the project."""
 _LOADERS = ("get_code", "_rewrite_test")
 _IS_FUNCTION = 1  # CO_OPTIMIZED.
 
@@ -92,7 +94,7 @@ class CallCounter:
 
     def _on_event(self, event: str, arguments: Tuple[Any, ...]) -> None:
         if event in _SPAWNS:
-            self._has_spawned |= not _is_ours(sys._getframe(1))
+            self._has_spawned |= not (_is_ours(sys._getframe(1)) or _asks_the_system(sys._getframe(1)))
         elif event == "open" and isinstance(arguments[0], (str, bytes, os.PathLike)):
             path = self._relative(os.fsdecode(arguments[0]))
             if path is not None and not _is_loading(sys._getframe(1)):
@@ -101,6 +103,13 @@ class CallCounter:
 
 def _is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(evidence.OUR_CODE)
+
+
+def _asks_the_system(frame: Optional[FrameType]) -> bool:
+    while frame is not None and frame.f_code.co_filename.endswith("/subprocess.py"):
+        frame = frame.f_back
+    standard = os.path.dirname(os.__file__)
+    return frame is not None and frame.f_code.co_filename in [standard + path for path in _ASKS_THE_SYSTEM]
 
 
 def _is_loading(frame: Optional[FrameType]) -> bool:

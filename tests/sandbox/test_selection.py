@@ -7,6 +7,7 @@ import pytest
 from repairgym.rewards.rules import verdict_reward
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.sandbox import grader as grader_module
+from repairgym.sandbox import judge as judge_module
 from repairgym.tasks import Patch, Submission, Task
 from repairgym.tasks.mutations import mutate, mutations
 from support import git_repository, statuses
@@ -74,6 +75,14 @@ FILES = {
     "sums.py": RIGHT,
     "parts.py": PARTS,
     "data.txt": "1",
+    "limits.py": "MOST = 3\ndef most():\n    return MOST\n",
+    "shelf.py": "from limits import MOST\nSIZE = MOST + 1\n",
+    "tests/test_shelf.py": "import shelf\ndef test_size(): assert shelf.SIZE == 4\n",
+    "tests/test_system.py": """import os, platform
+def test_processor(): platform.processor()
+def test_processor_again(): platform.processor()
+def test_environment(): assert "SHOP" not in os.environ
+""",
     "tests/test_sums.py": "from sums import *\ndef test_odd(): assert not is_even(3)\n",
     "tests/test_even.py": "from sums import *\ndef test_even(): assert is_even(4)\n",
     "tests/test_parts.py": PARTS_TESTS,
@@ -136,7 +145,11 @@ def test_only_the_tests_that_can_see_a_change_run(grader, task, runs):
     assert graded(grader, task, {"sums.py": RIGHT, "parts.py": PARTS.replace("n + 1", "1 + n")}).status == "passed"
     assert runs[-1] == {"plain", "source", "child", "prepares", "after"}
     assert graded(grader, task, {"sums.py": RIGHT, "parts.py": PARTS.replace("n + 2", "2 + n")}).status == "passed"
-    assert len(runs[-1]) == 19
+    assert {"plain", "constant", "data"} < runs[-1] and not {"size", "even"} & runs[-1]
+    assert graded(grader, task, {"sums.py": RIGHT, "limits.py": f"{FILES['limits.py']}LEAST = 1\n"}).status == "passed"
+    assert runs[-1] == {"size", "child", "prepares", "after"}
+    assert graded(grader, task, {"sums.py": RIGHT, "new.py": ""}).status == "passed"
+    assert len(runs[-1]) == 23
 
 
 @pytest.mark.parametrize(
@@ -152,6 +165,8 @@ def test_only_the_tests_that_can_see_a_change_run(grader, task, runs):
         ("parts.py", "n + 1", "n + 1  # TODO", "source"),
         ("parts.py", "at_import(1)", "0", "constant"),
         ("parts.py", "return n + 1", "globals().update(CONSTANT=0); return n + 1", "constant"),
+        ("limits.py", "MOST = 3", "MOST = 2", "size"),
+        ("limits.py", "MOST = 3", "import os; os.environ['SHOP'] = ''; MOST = 3", "environment"),
         ("data.txt", "1", "2", "data"),
     ],
 )
@@ -167,9 +182,10 @@ def test_narrowing_and_stopping_never_change_a_reward(grader, task):
     rng, modules = random.Random(28), {path: text for path, text in FILES.items() if path.startswith("tests/")}
     everything = Task.model_validate(task.model_dump() | {"tests": {"kind": "pytest", "files": modules}})
     rewards = []
-    for _ in range(16):
+    for _ in range(24):
         files = {"sums.py": rng.choice([RIGHT, RIGHT.replace("n % 2 == 0", "n % 2 < 1")]), "parts.py": PARTS}
-        for path in rng.choices(list(files), [1, 6], k=rng.randint(0, 2)):
+        files |= {path: FILES[path] for path in ("limits.py", "shelf.py")}
+        for path in rng.choices(list(files), [1, 6, 2, 1], k=rng.randint(0, 2)):
             files[path] = mutate(files[path], [rng.choice(list(mutations(files[path])))])
         plain = graded(grader, everything, files, "tests").status == "passed"
         rewards.append(verdict_reward(task, graded(grader, task, files, rng.choice(["status", "credit"])), 1, "fixed"))
@@ -221,3 +237,12 @@ def test_repairs_that_differ_in_comments_share_a_reward_but_not_a_traceback(grad
 def test_tests_that_read_source_or_line_numbers_get_each_repair(grader, tmp_path, check):
     task = task_in(tmp_path, {"tests/test_sums.py": f"import sums\ndef test_odd(): assert {check}\n"})
     assert [graded(grader, task, {"sums.py": top + RIGHT}).status for top in ("", "# Why.\n")] == ["passed", "failed"]
+
+
+def test_what_the_tests_themselves_cause_needs_no_run_of_the_reference_for_each_repair(grader, tmp_path, monkeypatch):
+    expected = "import pytest, sums\n@pytest.mark.xfail\ndef test_known(): assert sums.is_even(1)\n"
+    task = task_in(tmp_path, {"tests/test_sums.py": BUG_TESTS + expected}, whole_suite=True)
+    observed = []
+    monkeypatch.setattr(judge_module, "_observe", lambda baseline: observed.append(baseline) or baseline.seen)
+    assert graded(grader, task, {"sums.py": RIGHT.replace("== 0", "< 1")}).status == "passed"
+    assert not observed

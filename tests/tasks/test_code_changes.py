@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from repairgym.tasks.code_changes import changed_functions, syntax_digest
+from repairgym.tasks.code_changes import changed_functions, stays_in_file, syntax_digest
+from repairgym.tasks.importers import Importers
 from repairgym.tasks.mutations import mutate, mutations
 
 CODE = '''TABLE = {}
@@ -66,6 +67,52 @@ def test_changed_bodies_are_found_with_their_decorators():
 )
 def test_a_change_that_other_code_can_see_is_not_confined_to_a_function(old, new):
     assert changed_functions(CODE, CODE.replace(old, new)) is None
+
+
+@pytest.mark.parametrize(
+    ("added", "stays"),
+    [
+        ("LIMIT = other.LIMIT + 1", True),
+        ("import re\nTABLE.update(a=re.compile('a'))", True),
+        ("def reset():\n    global TABLE\n    TABLE = {}", True),
+        ("import another", False),
+        ("from . import near", False),
+        ("other.LIMIT = 1", False),
+        ("other.register(Box)", False),
+        ("names = other.NAMES\nnames.append(1)", False),
+        ("setattr(other, 'LIMIT', 1)", False),
+        ("def reset():\n    other.NAMES.clear()", False),
+        ("def reset():\n    other.reset()", False),
+        ("def broken(:", False),
+    ],
+)
+def test_a_change_stays_in_its_file_unless_it_acts_on_another_module(added, stays):
+    before = f"import other\n{CODE}"
+    assert stays_in_file(before, f"{before}{added}\n") == stays
+
+
+def test_a_file_that_already_acts_on_another_module_may_pass_any_change_on():
+    text = "import other\nLIMIT = 1\ndef apply():\n    other.LIMIT = LIMIT\n"
+    assert not stays_in_file(text, text.replace("= 1", "= 2"))
+
+
+def test_importers_are_found_through_other_files_strings_and_packages_but_not_prose():
+    files = {
+        "shop/__init__.py": "",
+        "shop/prices.py": "",
+        "shop/cart.py": "from . import prices",
+        "shop/notes.py": '"""Not prices."""\nmark = "#"  # Nor prices.\n',
+        "tests/test_cart.py": 'mark = "#"; import shop.cart',
+        "tests/test_mock.py": 'patch("shop.prices.RATE")',
+        "tests/test_any.py": "importlib.import_module(name)",
+        "tests/test_notes.py": "import shop.notes",
+    }
+    assert files.keys() - Importers(files).of("shop/prices.py") == {
+        "shop/__init__.py",
+        "shop/notes.py",
+        "tests/test_notes.py",
+    }
+    assert Importers(files).of("shop/__init__.py") == files.keys()
 
 
 def test_files_share_a_digest_exactly_if_they_have_the_same_syntax_tree():
