@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -20,6 +21,8 @@ from repairgym.cluster.processes import MARK, last_words, stop_processes
 from repairgym.cluster.tokens import ensure_token
 
 _WORKER_COMMAND = "--python_worker_command="
+_NODE_POLL_SECONDS, _NODE_WAIT_SECONDS = 0.03, 5
+_start_ray_processes = Node.start_ray_processes
 _FEW_CORES, _DASHBOARD_DELAY_SECONDS = 2, 10
 """The dashboard takes as much processor time to start as all the roles, so on so few cores they go first."""
 
@@ -41,7 +44,8 @@ class OwnRay:
             later = patch.multiple(Node, start_api_server=_leave_for_later, start_monitor=_leave_for_later)
             # We require the dashboard's libraries, so Ray need not import them all to see if they are installed.
             installed = patch("ray._private.utils.get_dashboard_dependency_error", return_value=None)
-            with patch.dict(os.environ, self._variables), self._launching(), later, installed:
+            prompt = patch.object(Node, "start_ray_processes", _start_and_await_node)
+            with patch.dict(os.environ, self._variables), self._launching(), later, installed, prompt:
                 ray.init("local", include_dashboard=False, **sizes, **options)
                 self._node = ray._private.worker._global_node
         except BaseException as error:
@@ -102,3 +106,12 @@ class OwnRay:
 
 def _leave_for_later(node: Any, **_: object) -> None:
     node._webui_url = None
+
+
+def _start_and_await_node(node: Any) -> None:
+    """Ray would look for its node only once a second. It still does the waiting, and the failing, if that is slow."""
+    _start_ray_processes(node)
+    deadline = time.monotonic() + _NODE_WAIT_SECONDS
+    with contextlib.suppress(ray.exceptions.RpcError):
+        while time.monotonic() < deadline and not node.get_gcs_client().get_all_node_info(timeout=_NODE_WAIT_SECONDS):
+            time.sleep(_NODE_POLL_SECONDS)
