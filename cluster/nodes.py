@@ -22,7 +22,9 @@ from repairgym.cluster.processes import MARK, last_words, marked_processes, runn
 from repairgym.cluster.session import check_reachable, node_variables
 from repairgym.cluster.tokens import check_recipient, ensure_token, ray_at, read_token
 
-_START_SECONDS, _STOP_SECONDS = 180, 20
+_START_SECONDS = 180
+_STOP_SECONDS = 4
+"""A node ends in less. But once a head has run a job, its processes wait for each other for as long as they are let."""
 _SETTLE_SECONDS = 5
 """Ray says that it has started before it has looked at its processes, which it then does once a second."""
 

@@ -27,6 +27,18 @@ def announce_dashboard(url: str | None) -> None:
     say(f"Ray dashboard: {url or 'none is running'}")
 
 
+@contextlib.contextmanager
+def waiting(message: str) -> Iterator[None]:
+    """Says what the block is doing, unless it ends soon. It is for work that cannot be counted."""
+    timer = threading.Timer(_FIRST_LINE_SECONDS, say, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+
+
 def progress(title: str, total: int, done: int = 0) -> contextlib.AbstractContextManager[Advance]:
     """Shows progress as a live bar in a terminal, or as an occasional line in a log."""
     return _bar(title, total, done) if console.is_terminal else _ProgressLog(title, total, done).running()

@@ -13,6 +13,7 @@ from repairgym.actors.group import Group
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import ModelSource, Sampler, make_sampler
+from repairgym.cluster.imports import quick_imports
 from repairgym.common import InputError, as_input_error, local_copy
 from repairgym.common.schema import Record
 from repairgym.envs import Chat, Editing, Editor, EditRequest, Env, EnvConfig, EpisodeRequest, run_episodes
@@ -89,11 +90,12 @@ def open_policy(model: str, endpoint: str | None, concurrency: int, env: EnvConf
     """Opens a model for a command without Ray. It takes any GPU, which `num_loaded` models share."""
     if endpoint is not None:
         return EndpointPolicy(endpoint, model, env, concurrency)
-    import torch
+    with quick_imports():
+        import torch
 
-    share = RolloutConfig().gpu_memory_share / num_loaded
-    config = RolloutConfig(gpus=int(torch.cuda.is_available()), gpu_memory_share=share, batch_samples=32)
-    return _local_policy(model, env, config)
+        share = RolloutConfig().gpu_memory_share / num_loaded
+        config = RolloutConfig(gpus=int(torch.cuda.is_available()), gpu_memory_share=share, batch_samples=32)
+        return _local_policy(model, env, config)
 
 
 def _local_policy(model: str, env: EnvConfig, config: RolloutConfig) -> LocalPolicy:

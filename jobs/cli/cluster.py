@@ -28,6 +28,7 @@ def up(
 ) -> None:
     """Start a Ray head node, or join one. It runs in the background until `cluster down`."""
     from repairgym.cluster.nodes import NodeConfig, start_node
+    from repairgym.jobs.console import waiting
 
     if storage is not None and join is not None:
         raise InputError("--storage is for the head, where the jobs' drivers run")
@@ -36,7 +37,8 @@ def up(
     elif storage is not None:
         storage = str(Path(storage).expanduser().resolve())
     config = NodeConfig(join, host, port, dashboard_port, cpus, gpus, sandbox, storage, ray_options or ())
-    node = start_node(config, cache_folder() / "nodes")
+    with waiting("Starting Ray"):
+        node = start_node(config, cache_folder() / "nodes")
     print(f"Joined {node.address}" if join else f"Ray dashboard: {node.dashboard}")
     if not join:
         print("It asks for the token in RAY_AUTH_TOKEN, or else in ~/.ray/auth_token")

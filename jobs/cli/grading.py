@@ -95,6 +95,7 @@ def evaluate(
     from repairgym.actors import open_policy
     from repairgym.common.yaml_text import parse_yaml
     from repairgym.jobs.cli.display import show_evaluation, show_rounds
+    from repairgym.jobs.console import waiting
     from repairgym.jobs.evaluation.advisers import open_adviser
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.jobs.evaluation.journal import Journal
@@ -140,7 +141,8 @@ def evaluate(
         if as_editor:
             show_rounds(evaluate_editor(config, feedback or "none", rounds, concurrency, loaded, journal, out), out)
         else:
-            policy = open_policy(model, endpoint, concurrency, env, 2 if adviser else 1)
+            with waiting(f"Loading {model}"):
+                policy = open_policy(model, endpoint, concurrency, env, 2 if adviser else 1)
             detail: Detail = "status" if fail_fast else "tests"
             show_evaluation(evaluate_model(config, loaded, policy, grader, journal, out, adviser, detail), out)
 

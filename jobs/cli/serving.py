@@ -32,7 +32,7 @@ def serve(
     from repairgym.cluster.nodes import check_listenable, is_loopback
     from repairgym.cluster.session import ray_session
     from repairgym.jobs.api.config import TOKEN_VARIABLE, ServiceConfig
-    from repairgym.jobs.console import announce_dashboard
+    from repairgym.jobs.console import announce_dashboard, say
     from repairgym.jobs.recipes.loading import overridden
     from repairgym.tasks import load_tasks
 
@@ -52,6 +52,7 @@ def serve(
         load_tasks(config.tasks)
     if not (address or os.environ.get("RAY_ADDRESS")):
         check_listenable(host, port, "--port")
+    say("Starting Ray and the API")
     session = ray_session(address, dashboard=True, announce=announce_dashboard, echo=False)
     with contextlib.suppress(KeyboardInterrupt), session:
         from repairgym.jobs.api.app import run

@@ -47,15 +47,22 @@ def train(
         raise InputError("--address is for --sweep; to train one run on a cluster, use `repairgym submit`")
     for loaded in sweeps.sweep(recipe, overrides or (), sweep or ()):
         if dry_run:
-            from repairgym.jobs.resources.planning import dry_run as show_estimate
-
-            show_estimate(loaded)
+            _estimate(loaded)
         elif address is None:
             _train_here(loaded, stage, rerun)
         else:
             from repairgym.jobs.remote import client
 
             print(client.submit(address, sweeps.queued(loaded), (), stage, rerun)[1], loaded.run_dir, flush=True)
+
+
+def _estimate(loaded: "Recipe") -> None:
+    from repairgym.jobs.console import waiting
+
+    with waiting("Estimating the run's memory and time"):
+        from repairgym.jobs.resources.planning import dry_run
+
+        dry_run(loaded)
 
 
 def _train_here(loaded: "Recipe", stage: str | None, rerun: bool) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from repairgym.actors import open_policy
 from repairgym.envs import EnvConfig, GenerationRequest, Messages, Policy, Turn, generate_if_fits, in_order
+from repairgym.jobs.console import waiting
 from repairgym.jobs.store import JsonlCache, digest
 
 _KEY_FIELDS = ("messages", "temperature", "seed", "top_p")
@@ -43,7 +44,8 @@ class CachedPolicy:
 def open_cached(
     model: str, endpoint: str | None, concurrency: int, env: EnvConfig, folder: Path, num_loaded: int = 1
 ) -> CachedPolicy:
-    return CachedPolicy(open_policy(model, endpoint, concurrency, env, num_loaded), model, env, folder)
+    with waiting(f"Loading {model}"):
+        return CachedPolicy(open_policy(model, endpoint, concurrency, env, num_loaded), model, env, folder)
 
 
 def version_of(model: str) -> str:

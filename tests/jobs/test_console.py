@@ -35,3 +35,12 @@ def test_quick_work_prints_nothing(lines, monkeypatch):
     monkeypatch.setattr(console, "_FIRST_LINE_SECONDS", 600)
     assert list(console.tracked("checking", "abc", 3)) == ["a", "b", "c"]
     assert lines.empty()
+
+
+def test_a_wait_is_named_only_if_it_lasts(lines, monkeypatch):
+    with console.waiting("Starting Ray"):
+        assert lines.get(timeout=60) == "Starting Ray"
+    monkeypatch.setattr(console, "_FIRST_LINE_SECONDS", 600)
+    with console.waiting("Loading"):
+        pass
+    assert lines.empty()
