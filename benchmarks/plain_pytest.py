@@ -78,6 +78,7 @@ def warm_up(runs: list) -> None:
 def main() -> None:
     if sys.dont_write_bytecode:
         del os.environ["PYTHONDONTWRITEBYTECODE"]
+        os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].partition(":")[2]  # The first folder makes it ours.
         os.execve(sys.executable, [sys.executable, *sys.argv], {**os.environ, "PYTHONPYCACHEPREFIX": KEPT})
     sys.path[0] = os.getcwd()
     job = json.load(sys.stdin)

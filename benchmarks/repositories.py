@@ -1,18 +1,21 @@
 """Our grading of real projects beside plain pytest and a bare fork of a warm pytest, in processor time.
 
-Each project gets a few bugs from `tasks inject`. All three sides run the tests that those tasks list, and then the
+Each project gets a few bugs from `tasks inject`. All sides run the tests that those tasks list, and then the
 whole suite, each time with the bug's file correct but changed. They run in the same environment, and take turns.
 
 - Ours is all that a verdict costs: this process, the container's, and under Docker the process that relays its streams.
 - Plain pytest is `python -m pytest` with all bytecode kept. Only its own process counts, and not the container.
 - The bare fork has pytest and every library imported, and no sandbox or guard. It is the limit of what forking saves.
+- In an agent's shell, `python3 -m pytest` is a session's command, counted as ours is, after one run that compiles.
 
 What is done once for an environment is not in those times, and is given beside them.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -30,6 +33,7 @@ from repairgym.tasks import Patch, Submission, Task, load_tasks, reference_of
 LIMITS = SessionLimits(command_seconds=7200, max_seconds=1e6, disk_mb=1024)
 OPTIONS = ("-q", "--tb=no", "-p", "no:cacheprovider", "--continue-on-collection-errors")
 PLAIN_PYTEST = Path(__file__).with_name("plain_pytest.py")
+SIDES = ("plain", "fork", "ours", "typed")
 REPAIR_NUMBERS = itertools.count()
 
 
@@ -87,48 +91,71 @@ def theirs(session: Session, cases: list[Case], is_first: bool) -> list[dict]:
         raise SystemExit(f"plain pytest could not be timed: {result.describe()}") from None
 
 
-def measure(config: SandboxConfig, session: Session, cases: list[Case], rounds: int, repeats: int) -> dict[str, float]:
-    """Milliseconds a run for each side, and the seconds that ours took to prepare, less the runs within that."""
-    is_docker, totals = config.backend == "docker", Counter()
-    for case in cases:
-        with LocalGrader(config) as grader:
-            totals["first"] += ours(grader, [case] * (RUNS_BEFORE_TRIAL + 1), is_docker)[0]
-            for number in range(rounds):
-                seconds, passed = ours(grader, [case] * repeats, is_docker)
-                totals["ours"] += seconds
-                for has_passed, run in zip(passed, theirs(session, [case] * repeats, number == 0), strict=True):
-                    for side, (used, status) in run.items():
-                        totals[side] += used
-                        totals["disagreements"] += has_passed != (status == 0)
-    if totals["disagreements"]:
-        print(f"Warning: {totals['disagreements']} runs for {cases[0].task.id} ended unlike ours", file=sys.stderr)
-    each = {side: totals[side] / (len(cases) * rounds * repeats) for side in ("ours", "plain", "fork")}
-    once = totals["first"] / len(cases) - (RUNS_BEFORE_TRIAL + 1) * each["ours"]
-    return {side: 1000 * seconds for side, seconds in each.items()} | {"once": once}
+def typed(session: Session, cases: list[Case], is_docker: bool) -> float:
+    """The processor time of an agent's commands that change the file and run the tests."""
+    began = processor_seconds(with_docker=is_docker)
+    for run in map(Case.run, cases):
+        change = f"echo '# {next(REPAIR_NUMBERS)}' >>{shlex.quote(run['path'])}"
+        session.run(f"{change}; python3 -m pytest {shlex.join(run['arguments'])}")
+    return processor_seconds(with_docker=is_docker) - began
+
+
+class Bench:
+    """One project under one sandbox."""
+
+    def __init__(self, grader: LocalGrader, whole: Task, is_docker: bool) -> None:
+        self._grader, self._whole, self._is_docker = grader, whole, is_docker
+        for record in grader.environments.prepare(whole).environment.tree.parent.glob("pytest-*"):
+            record.unlink()  # So that what is done once is timed too.
+        self._session = grader.open_session(whole, LIMITS)
+        self._session.write("/tmp/plain_pytest.py", PLAIN_PYTEST.read_text())
+
+    def measure(self, cases: list[Case], rounds: int, repeats: int) -> dict[str, float]:
+        """Milliseconds a run for each side, and the seconds that ours took to prepare, less the runs within that."""
+        totals = Counter()
+        for case in cases:
+            totals["first"] += ours(self._grader, [case] * (RUNS_BEFORE_TRIAL + 1), self._is_docker)[0]
+            with contextlib.closing(self._grader.open_session(self._whole, LIMITS)) as agents:
+                typed(agents, [case], self._is_docker)
+                for number in range(rounds):
+                    totals.update(self._take_turns([case] * repeats, number == 0))
+                    totals["typed"] += typed(agents, [case] * repeats, self._is_docker)
+        if totals["unlike"]:
+            print(f"Warning: {totals['unlike']} runs of {self._whole.id} ended unlike ours", file=sys.stderr)
+        each = {side: totals[side] / (len(cases) * rounds * repeats) for side in SIDES}
+        once = totals["first"] - len(cases) * (RUNS_BEFORE_TRIAL + 1) * each["ours"]
+        return {side: 1000 * seconds for side, seconds in each.items()} | {"once": max(once, 0)}
+
+    def _take_turns(self, cases: list[Case], is_first: bool) -> Counter:
+        seconds, passed = ours(self._grader, cases, self._is_docker)
+        totals = Counter(ours=seconds)
+        for has_passed, run in zip(passed, theirs(self._session, cases, is_first), strict=True):
+            for side, (used, status) in run.items():
+                totals[side] += used
+                totals["unlike"] += has_passed != (status == 0)
+        return totals
 
 
 def measure_project(config: SandboxConfig, project: Path, tasks: list[Task], options: argparse.Namespace) -> dict:
     with LocalGrader(config) as grader:
         cases, whole = cases_of(tasks, grader), project_task(project, venv=options.venv)
-        session = grader.open_session(whole, LIMITS)
-        session.write("/tmp/plain_pytest.py", PLAIN_PYTEST.read_text())
-        rows = {"a task's tests": measure(config, session, cases, options.rounds, options.repeats)}
+        bench = Bench(grader, whole, config.backend == "docker")
+        rows = {"a task's tests": bench.measure(cases, options.rounds, options.repeats)}
         if not options.no_suite:
             suite = Case(whole.model_copy(update={"limits": tasks[0].limits}), cases[0].path, cases[0].text)
-            rows["the whole suite"] = measure(config, session, [suite], options.rounds, 2)
+            rows["the whole suite"] = bench.measure([suite], options.rounds, 2)
         return rows
 
 
 def print_table(title: str, rows: dict[str, dict[str, float]]) -> None:
-    print(f"\n{title}\n")
-    print("| Project | Plain pytest | Bare fork | Ours | Ours against plain | Bare fork against plain | Once |")
-    print("|---|---|---|---|---|---|---|")
+    others = SIDES[1:]
+    print(f"\n{title}: the time of a run, and how many times as fast as plain pytest that is\n")
+    print("| Project | Plain pytest | Bare fork | Ours | In an agent's shell | Once |\n|---|---|---|---|---|---|")
     for name, row in rows.items():
-        times = " | ".join(f"{row[side]:.0f} ms" for side in ("plain", "fork", "ours"))
-        ratios = " | ".join(f"{row['plain'] / row[side]:.2f}" for side in ("ours", "fork"))
-        print(f"| {name} | {times} | {ratios} | {row['once']:.1f} s |")
-    ratio, limit = (geometric_mean(row["plain"] / row[side] for row in rows.values()) for side in ("ours", "fork"))
-    print(f"| Geometric mean | | | | **{ratio:.2f}** | {limit:.2f} | |", flush=True)
+        cells = " | ".join(f"{row[side]:.0f} ms, {row['plain'] / row[side]:.2f}" for side in others)
+        print(f"| {name} | {row['plain']:.0f} ms | {cells} | {row['once']:.1f} s |")
+    means = (geometric_mean(row["plain"] / row[side] for row in rows.values()) for side in others)
+    print(f"| Geometric mean | | {' | '.join(f'{mean:.2f}' for mean in means)} | |", flush=True)
 
 
 def main() -> None:

@@ -126,7 +126,7 @@ class BubblewrapContainer(RunnerContainer):
             )
         assert self._process.stdin is not None and self._process.stdout is not None
         self._input, self._output = self._process.stdin, self._process.stdout
-        self._bootstrap(config.start_seconds)
+        self._bootstrap(config.start_seconds, environment.private_tree)
 
     def close(self) -> None:
         with self._closing:

@@ -17,6 +17,7 @@ from typing import IO, Any
 
 from repairgym.common import InfrastructureError, reraise
 from repairgym.sandbox.command import Command, Entry, FileStatus, Outcome
+from repairgym.sandbox.session_files import tree_frames
 from repairgym.tasks import PatchError, mode_of
 
 PRISTINE = "/pristine"
@@ -29,8 +30,8 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
-_GUEST_MODULES = """evidence confinement integrity plain interpreter callee tester clean_copy workspace working_copy
-    supervisor warm_process runner""".split()  # noqa: SIM905
+_GUEST_MODULES = """evidence confinement integrity plain interpreter callee tester trees clean_copy workspace
+    working_copy supervisor warm_process runner""".split()  # noqa: SIM905
 _GRACE_SECONDS = 60
 _PIECE_BYTES = 1 << 18
 _LONGEST_RUN_SECONDS = 36000
@@ -63,6 +64,13 @@ class ContainerSpec:
     """They change when a tree or an image is prepared again, so that no container keeps the evicted one."""
     variables: tuple[tuple[str, str], ...] = ()
     """Further environment variables, each with its value."""
+    private_tree: Path | None = None
+    """A repository that is not mounted, but sent to the runner, so that a run sees only its own copy."""
+
+    @property
+    def tree(self) -> Path | None:
+        """The host's folder with the repository that each run gets a copy of."""
+        return self.private_tree or next((mount.source for mount in self.mounts if mount.target == PRISTINE), None)
 
 
 @cache
@@ -79,6 +87,10 @@ class Container(ABC):
 
     @abstractmethod
     def run(self, command: Command) -> Outcome: ...
+
+    def keep_warm(self, command: Command) -> bool:
+        """Starts the warm pytest with this command, unless it has. Returns whether there is one."""
+        return False
 
     @abstractmethod
     def close(self) -> None:
@@ -134,18 +146,23 @@ class RunnerContainer(Container):
         ]
         return Outcome(**answer, collected=collected, entries=entries)
 
+    def keep_warm(self, command: Command) -> bool:
+        if command != self._warmed_by:
+            self.run(command)
+        return self._warmed_by is not None
+
     def _as_fork(self, command: Command, warm_up: Command) -> Command:
         """Starts the warm pytest if need be, and leaves out of the command the files that it has."""
-        if warm_up != self._warmed_by:
-            self.run(warm_up)
-        if self._warmed_by is None:
+        if not self.keep_warm(warm_up):
             return replace(command, forked_from=None)
         return replace(command, files={path: text for path, text in command.files.items() if path not in warm_up.files})
 
-    def _bootstrap(self, seconds: float) -> None:
+    def _bootstrap(self, seconds: float, tree: Path | None) -> None:
         try:
             modules = [(name, guest_source(f"{name}.py")) for name in _GUEST_MODULES]
             self._exchange([json.dumps(modules).encode() + b"\n"], seconds, "become ready")
+            frames = () if tree is None else tree_frames(tree)
+            self._exchange(_framed(chain(frames, [b""])), seconds, "take its repository")
         except BaseException:
             self.close()
             raise

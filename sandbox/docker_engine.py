@@ -106,7 +106,7 @@ class DockerContainer(RunnerContainer):
             except BaseException:
                 remove_container(self.id)
                 raise
-        self._bootstrap(config.start_seconds)
+        self._bootstrap(config.start_seconds, environment.private_tree)
 
     def close(self) -> None:
         remove_container(self.id)

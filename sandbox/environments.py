@@ -34,6 +34,8 @@ _NUM_ATTEMPTS = 3
 _LEAST_REST_SECONDS, _REST_FACTOR = 60, 10
 """An environment that failed is tried again after a minute, or after ten times as long as its attempts took."""
 _NUM_RECENT = 16
+_MAX_PRIVATE_BYTES = 64 << 20
+"""The largest repository that a container holds in memory twice."""
 _PIP = f"{ENV}/bin/pip install --quiet --no-cache-dir --disable-pip-version-check"
 _INSTALL = f"""{_PIP} --no-deps --no-build-isolation --use-pep517 --ignore-installed --prefix /tmp/prefix -e .
 cp -r $(find /tmp/prefix -name '*.dist-info') ."""
@@ -98,10 +100,12 @@ class Environments:
         hidden = concealment(task, files | task.files, base, spec, self._image_of(spec))
         masks = (Mount(_empty_file(base.get(path.removeprefix(f"{PRISTINE}/"))), path) for path in hidden.files)
         for_grading = replace(spec, mounts=(*spec.mounts, *masks))
+        masked = {path.removeprefix(f"{PRISTINE}/") for path in hidden.files if path.startswith(f"{PRISTINE}/")}
+        if masked and masked <= files.keys() | task.files.keys() and _is_small(base.root, spec.tokens):
+            # Each run writes over those files. With no mount to mask them in, the repository's bugs share containers.
+            for_grading = replace(_without_repository(for_grading), private_tree=base.root)
         mounts = (*spec.mounts, *_session_masks(() if spec.writable_folder else hidden.parts))
-        session = replace(
-            spec, mounts=tuple(each for each in mounts if not f"{each.target}/".startswith(f"{PRISTINE}/"))
-        )
+        session = _without_repository(replace(spec, mounts=mounts))
         return Prepared(for_grading, tree, files | hidden.replacements, shared, base, session, hidden)
 
     def _image_of(self, spec: ContainerSpec) -> str | None:
@@ -237,6 +241,16 @@ class _Leased(ChangedTree):
     def __init__(self, shared: Prepared, changes: Changes) -> None:
         super().__init__(shared.tree, changes)
         self._shared = shared
+
+
+def _without_repository(spec: ContainerSpec) -> ContainerSpec:
+    return replace(spec, mounts=tuple(each for each in spec.mounts if not f"{each.target}/".startswith(f"{PRISTINE}/")))
+
+
+@lru_cache(maxsize=256)
+def _is_small(tree: Path, tokens: tuple[str, ...]) -> bool:
+    """The tokens change when the tree is prepared again."""
+    return sum(folder_contents(tree).parts.values()) <= _MAX_PRIVATE_BYTES
 
 
 def _tokens(leases: list[Lease]) -> tuple[str, ...]:

@@ -5,12 +5,13 @@ They fork from then on only if both agree. No repair has any part in a trial, an
 """
 
 from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 
 from repairgym.sandbox.candidate import Candidate, Observations
 from repairgym.sandbox.command import BuildError
+from repairgym.sandbox.container import PRISTINE
 from repairgym.sandbox.pytest_guard import SITE
 from repairgym.sandbox.pytest_runs import (
     HeadStart,
@@ -20,17 +21,31 @@ from repairgym.sandbox.pytest_runs import (
     run_pytest,
     warm_up_command,
 )
+from repairgym.sandbox.reports import printable
 from repairgym.sandbox.warm_records import Findings, Record, Version, digest, record_of
 from repairgym.tasks import Limits, PatchError, PytestTests
 
 RUNS_BEFORE_TRIAL = 2
 """A trial costs about this many runs, so tests that are run once or twice are better off without one."""
+_RUNS_BEFORE_RETRIAL = 16
 _MAX_COMPILED_BYTES = 48 << 20
 _MAX_UNFIT = 8
 _COMPILE_LIMITS = Limits(cpu_seconds=600, memory_mb=4096)
 _OUTPUT = f"{SITE}/compiled"
 Account = dict[Hashable, str]
 """All that a run has shown and that a verdict may rest on."""
+
+
+@dataclass(frozen=True)
+class _Observed:
+    """One run of a trial."""
+
+    account: Account
+    unfinished: set[str]
+    """The modules that did not load or were cut short. Another task's baseline may get further with them."""
+    libraries: list[str]
+    sources: list[list[Any]]
+    """The project's files that it loaded, as guest/loading.py describes them."""
 
 
 def head_start(candidate: Candidate, tests: PytestTests, paths: list[str]) -> HeadStart:
@@ -69,10 +84,12 @@ def _digest_of(candidate: Candidate, record: Record, path: str) -> str:
 def _compiled_for(candidate: Candidate, record: Record, findings: Findings) -> dict[str, bytes]:
     """The code of the task's own files, and of no other version, which could be the fix or another task's tests."""
     pieces: dict[str, bytes] = {}
+    mounted = {mount.target.removeprefix(f"{PRISTINE}/") for mount in candidate.environment.mounts}
+    emptied = mounted.difference(candidate.files, candidate.underlay).union(candidate.withheld)
     for path, versions in findings.compiled.items():
         if path in candidate.changed:  # Its old code is of no use, but lets all repairs have the same pieces.
             pieces |= versions.get(digest(candidate.original(path)), {})
-        elif path not in candidate.withheld:
+        elif path not in emptied:
             pieces |= versions.get(_digest_of(candidate, record, path), {})
     return pieces
 
@@ -85,43 +102,47 @@ def _try_out(baseline: Candidate, tests: PytestTests, record: Record, modules: l
     if not modules or not _starts_as_usual(baseline, tests):
         return
     try:
-        fresh, loaded = _observe(baseline, tests, paths, HeadStart())
-        found = _with_compiled(known, baseline, tests, loaded.get("sources", []))
+        fresh = _observe(baseline, tests, paths, HeadStart())
+        found = _with_compiled(known, baseline, tests, fresh.sources)
         # Tasks without a repository share their containers, so they keep to one warm pytest.
-        wanted = loaded.get("libraries", []) if baseline.task.repository else []
-        found, can_start = _with_libraries(found, baseline, tests, wanted)
+        found, can_start = _with_libraries(found, baseline, tests, fresh.libraries if baseline.task.repository else [])
         start = HeadStart(True, found.libraries, _compiled_for(baseline, record, found))
-        is_same = can_start and _agrees(fresh, baseline, tests, paths, start)
+        is_same = can_start and _agrees(fresh.account, baseline, tests, paths, start)
     except (BuildError, PatchError):
-        found, is_same = known, False
+        fresh, found, is_same = _Observed({}, set(paths), [], []), known, False
     if not is_same:
         found = replace(found, libraries=known.libraries)
-    record.update(replace(found, is_forkable=known.is_forkable | dict.fromkeys(modules, is_same)))
+    decided = {module: is_same for module in modules if module[0] not in fresh.unfinished}
+    for module in modules:
+        record.num_runs[module] = -_RUNS_BEFORE_RETRIAL
+    record.update(replace(found, is_forkable=known.is_forkable | decided))
 
 
 def _agrees(fresh: Account, baseline: Candidate, tests: PytestTests, paths: list[str], start: HeadStart) -> bool:
     """Whether a fork gives the same account, apart from what also varies between new processes."""
-    forked, _ = _observe(baseline, tests, paths, start)
+    forked = _observe(baseline, tests, paths, start).account
     if forked == fresh:
         return True
-    again, _ = _observe(baseline, tests, paths, HeadStart())
+    again = _observe(baseline, tests, paths, HeadStart()).account
     stable = {key for key in (*fresh, *forked) if fresh.get(key) == again.get(key)}
     return all(forked.get(key) == fresh.get(key) for key in stable)
 
 
-def _observe(
-    baseline: Candidate, tests: PytestTests, paths: list[str], start: HeadStart
-) -> tuple[Account, dict[str, Any]]:
-    """A run's account, and its report of what it has loaded."""
+def _observe(baseline: Candidate, tests: PytestTests, paths: list[str], start: HeadStart) -> _Observed:
     baseline = replace(baseline, seen=Observations())
     finished = run_pytest(baseline, tests, {"paths": paths, "control": "test_control_0", "lists_imports": True}, start)
+    reports = finished.last.reports
     account: Account = {name: f"{each.status} {each.was_skipped}" for name, each in finished.results.items()}
     account |= dict.fromkeys(baseline.seen.findings, "found") | {("peek", path): "read" for path in baseline.seen.peeks}
-    reports = finished.last.reports
     for kind in ("collection_error", "collection_skip"):
         account |= {(kind, str(report[kind])): "reported" for report in reports if kind in report}
-    account["checked",] = str("checked" in finished.signals)
-    return account, next((report for report in reports if "libraries" in report), {})
+    account["signals", ""] = " ".join(sorted(finished.signals))
+    collected = next((report["collected"] for report in reports if "collected" in report), paths)
+    missing = [name for name in map(str, collected) if printable(name, 10_000) not in finished.results]
+    missing += [str(report["collection_error"]) for report in reports if "collection_error" in report]
+    loaded = next((report for report in reversed(reports) if "libraries" in report), {})
+    unfinished = {name.partition("::")[0] for name in missing}
+    return _Observed(account, unfinished, loaded.get("libraries", []), loaded.get("sources", []))
 
 
 def _with_compiled(known: Findings, baseline: Candidate, tests: PytestTests, sources: list[list[Any]]) -> Findings:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +19,7 @@ SITE = "/tmp/.repairgym"
 """The folder of our modules. guest/evidence.py leaves it out of tracebacks."""
 NOT_FOUND = "the sandbox cannot start"
 _MODULES = """evidence integrity ownership borrowed harmless comparisons file_access loading guard call_counts
-    confinement preloading rehearsal warm_pytest run_pytest""".split()  # noqa: SIM905
+    confinement preloading rehearsal warm_pytest warm_grading run_pytest""".split()  # noqa: SIM905
 _ENTRY = """try:
     from repairgym_command_pytest import pytest_configure
 except Exception:  # This Python or this pytest is too old for the guard.
@@ -39,8 +39,8 @@ _SETS_PATH = re.compile(r"(?<![\w$])PYTHONPATH=(?=[^\s;])")
 _TEST_FUNCTION = re.compile(r"\bdef\s+(test\w*)")
 
 
-def harness_files() -> dict[str, str]:
-    return {f"{SITE}/repairgym_{name}.py": guest_source(f"{name}.py") for name in _MODULES}
+def harness_files(modules: Iterable[str] = _MODULES) -> dict[str, str]:
+    return {f"{SITE}/repairgym_{name}.py": guest_source(f"{name}.py") for name in modules}
 
 
 def guard_files(candidate: Candidate) -> dict[str, str]:

@@ -12,7 +12,7 @@ from repairgym.sandbox.reports import MAX_TESTS, HarnessRun, run_harness
 from repairgym.tasks import Limits, PytestTests
 
 _RUNTIME_MB = 96
-_WARM_UP_LIMITS = Limits(cpu_seconds=120, memory_mb=4096)
+WARM_UP_LIMITS = Limits(cpu_seconds=120, memory_mb=4096)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def warm_up_command(candidate: Candidate, tests: PytestTests, libraries: tuple[s
         env=tests.env,
         secret=json.dumps({"preload": libraries, "options": tests.options}),
         pristine=candidate.task.repository is not None,
-        limits=_WARM_UP_LIMITS,
+        limits=WARM_UP_LIMITS,
         stays_warm=True,
     )
 

@@ -15,6 +15,7 @@ from pydantic import Field
 from repairgym.common import InputError
 from repairgym.common.limits import usable_cores
 from repairgym.common.schema import Record
+from repairgym.sandbox import session_pytest
 from repairgym.sandbox.changes import ChangeTracker, Work
 from repairgym.sandbox.command import ROOT, Command, Outcome
 from repairgym.sandbox.config import SandboxConfig
@@ -22,6 +23,7 @@ from repairgym.sandbox.container import PRISTINE, Container, ContainerError, Con
 from repairgym.sandbox.environments import Environments
 from repairgym.sandbox.held_back import without_held_back
 from repairgym.sandbox.ignoring import CACHES
+from repairgym.sandbox.pytest_guard import SITE
 from repairgym.sandbox.session_files import repository_frames
 from repairgym.sandbox.slot import start_container
 from repairgym.sandbox.tree import ChangedTree
@@ -100,9 +102,15 @@ class Session:
         elif base is not None:
             parts = {path.removeprefix(f"{PRISTINE}/").rstrip("/") for path in prepared.hidden.parts}
             opening = Command(session="open", frames=partial(repository_frames, base.root, files, is_tracked, parts))
+        warm_up = None
+        self._python_path = f"{ROOT}:{ROOT}/src"  # The working copy must win over any installed version of the project.
+        if session_pytest.uses_pytest(task):
+            warm_up = session_pytest.warm_up_command(task, sessions.config, prepared.environment)
+            opening = replace(opening, files=session_pytest.shell_files())
+            self._python_path = f"{SITE}:{self._python_path}"
         self._container: Container | None
         try:
-            self._container, opened = sessions.borrow(self._spec, opening)
+            self._container, opened = sessions.borrow(self._spec, opening, warm_up)
         except PatchError as error:
             raise InputError(f"task {task.id}: {error}") from None
         self._shell = opened.stdout
@@ -135,8 +143,8 @@ class Session:
         if len(command.encode(errors="replace")) > MAX_COMMAND_BYTES or "\0" in command:
             return CommandResult(f"A command may have at most {MAX_COMMAND_BYTES} bytes, and no null byte.", 126)
         tests, limits, self._known = self.task.tests, self.limits, {}
-        # The working copy must win over any installed version of the project.
-        start = f"export PYTHONPATH={ROOT}:{ROOT}/src${{PYTHONPATH:+:$PYTHONPATH}}; " * (not self._spec.writable_folder)
+        start = f"export PYTHONPATH={self._python_path}${{PYTHONPATH:+:$PYTHONPATH}}; "
+        start = "" if self._spec.writable_folder else start
         start = f"{activate}\n{start}" if not plain and (activate := getattr(tests, "activate", "")) else start
         left = min(seconds or limits.command_seconds, max(limits.max_seconds - self._seconds_used, 0.1), 7200)
         bounds = Limits(cpu_seconds=7200, wall_seconds=left, memory_mb=limits.memory_mb, disk_mb=limits.disk_mb)
@@ -234,7 +242,7 @@ class Sessions:
     """
 
     def __init__(self, config: SandboxConfig, environments: Environments, grader: Grader) -> None:
-        self.environments, self.grader, self._config = environments, grader, config
+        self.environments, self.grader, self.config = environments, grader, config
         num_cores = config.slots or usable_cores()
         self.cores = threading.Semaphore(num_cores)
         self._starters = ThreadPoolExecutor(num_cores, "session")  # bubblewrap ends with the thread that started it.
@@ -246,16 +254,18 @@ class Sessions:
         """How many are open."""
         return len(self._busy)
 
-    def borrow(self, spec: ContainerSpec, opening: Command) -> tuple[Container, Outcome]:
+    def borrow(self, spec: ContainerSpec, opening: Command, warm_up: Command | None) -> tuple[Container, Outcome]:
         """Lays out a working copy. A warm container that has died meanwhile is passed over."""
         while True:
             with self._lock:
                 at = next((at for at, (own, _) in enumerate(self._idle) if own == spec), None)
                 warm = None if at is None else self._idle.pop(at)[1]
-            container = warm or self._starters.submit(start_container, self._config, spec).result()
+            container = warm or self._starters.submit(start_container, self.config, spec).result()
             with self._lock:
                 self._busy.add(container)
             try:
+                if warm_up is not None:  # Now, while nothing of an agent's is there to have a part in it.
+                    container.keep_warm(warm_up)
                 return container, container.run(opening)
             except BaseException as error:
                 container.is_clean = False
@@ -273,7 +283,7 @@ class Sessions:
             self._busy.discard(container)
             ending = [] if is_clean and container.is_clean and not self._is_closed else [container]
             self._idle += [(spec, container)] * (not ending)
-            while self._idle and len(self._idle) + len(self._busy) > self._config.sessions:
+            while self._idle and len(self._idle) + len(self._busy) > self.config.sessions:
                 ending.append(self._idle.pop(0)[1])
         for each in ending:
             each.close()

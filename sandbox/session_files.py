@@ -26,7 +26,7 @@ def repository_frames(
 
     If `files` change anything, all sources get one new time, and what was compiled from the old ones is left out.
     """
-    found = dict(_walk(root, "", hidden))
+    found = dict(_walk(root, "", hidden, (".git", "__pycache__")))
     now = time.time_ns() - _TICK_NS
     files = {_beyond_links(root, path): text for path, text in files.items()}
     own = {path: None if text is None else text.encode(errors="surrogateescape") for path, text in files.items()}
@@ -50,6 +50,17 @@ def repository_frames(
                 yield from _file(path, status.st_mode, modified, (root / path).read_bytes())
 
 
+def tree_frames(root: Path) -> Iterator[bytes]:
+    """Yields frames of the same form for a whole tree as it is."""
+    for path, status in _walk(root, "", (), ()):
+        if stat.S_ISDIR(status.st_mode):
+            yield from _file(path, status.st_mode, 0, b"")
+        elif stat.S_ISLNK(status.st_mode):
+            yield from _file(path, LINK, 0, os.fsencode(os.readlink(root / path)))
+        elif stat.S_ISREG(status.st_mode):
+            yield from _file(path, status.st_mode, status.st_mtime_ns, (root / path).read_bytes())
+
+
 def _file(path: str, mode: int, modified: int, data: bytes) -> Iterator[bytes]:
     yield json.dumps([path, mode, len(data), modified]).encode()
     for at in range(0, len(data), _CHUNK_BYTES):
@@ -66,10 +77,12 @@ def _holds(file: Path, data: bytes) -> bool:
     return file.is_file() and file.read_bytes() == data
 
 
-def _walk(root: Path, folder: str, hidden: Collection[str]) -> Iterator[tuple[str, os.stat_result]]:
+def _walk(
+    root: Path, folder: str, hidden: Collection[str], unwanted: Collection[str]
+) -> Iterator[tuple[str, os.stat_result]]:
     for entry in os.scandir(root / folder):
         path = folder + entry.name
-        if entry.name not in (".git", "__pycache__") and path not in hidden:
+        if entry.name not in unwanted and path not in hidden:
             yield path, entry.stat(follow_symlinks=False)
             if entry.is_dir(follow_symlinks=False):
-                yield from _walk(root, f"{path}/", hidden)
+                yield from _walk(root, f"{path}/", hidden, unwanted)

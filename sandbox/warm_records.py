@@ -12,7 +12,7 @@ from pathlib import Path
 from repairgym.sandbox import preparation
 from repairgym.sandbox.bubblewrap import host_packages
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import PRISTINE, ContainerSpec
+from repairgym.sandbox.container import ContainerSpec
 from repairgym.sandbox.disk_cache import add_to_entry
 from repairgym.sandbox.pytest_guard import harness_files
 from repairgym.tasks import PytestTests
@@ -73,10 +73,15 @@ _lock = threading.Lock()
 
 def record_of(config: SandboxConfig, environment: ContainerSpec, tests: PytestTests, owner: Hashable) -> Record:
     """The record for this way of starting pytest. Without a repository, each `owner` has its own."""
-    tree = next((mount.source for mount in environment.mounts if mount.target == PRISTINE), None)
+    tree = environment.tree
     image = environment.image or (config.image if config.backend == "docker" else None)
     # The mounts differ by the files that each task masks, and the tokens and folders stand for the rest.
-    settings = (replace(environment, mounts=()), tests.activate, sorted(tests.env.items()), tests.options)
+    settings = (
+        replace(environment, mounts=(), private_tree=None),
+        tests.activate,
+        sorted(tests.env.items()),
+        tests.options,
+    )
     key = (image, repr(settings), tree or owner)
     with _lock:
         record = _records.get(key)

@@ -15,7 +15,7 @@ from repairgym.jobs.console import say
 from repairgym.jobs.fixing.files import commit_files, is_environment, list_files
 from repairgym.jobs.fixing.scope import holds_tests, is_code, is_test_path
 from repairgym.jobs.fixing.source import Source
-from repairgym.sandbox import PRISTINE, Environments, LocalGrader, Prepared, Requirements, SandboxConfig
+from repairgym.sandbox import Environments, LocalGrader, Prepared, Requirements, SandboxConfig
 from repairgym.sandbox.disk_cache import remove_folder
 from repairgym.sandbox.tree import Tree
 from repairgym.tasks import CommandTests, Git, Repository, Snapshot, Task
@@ -135,7 +135,8 @@ def _prepare(config: SandboxConfig, repository: Repository) -> Prepared:
 
 def _discard(prepared: Prepared) -> None:
     """Removes the copy from the cache, since no other run has a use for it."""
-    [home] = (mount.source.parent for mount in prepared.environment.mounts if mount.target == PRISTINE)
+    assert prepared.environment.tree is not None
+    home = prepared.environment.tree.parent
     remove_folder(home)
     for lock in home.parent.glob(f"{home.name}.*"):
         lock.unlink(missing_ok=True)

@@ -13,6 +13,8 @@ import stat
 import struct
 import time
 
+from .trees import Tree
+
 _libc = ctypes.CDLL(None)
 _CLOSE_WRITE, _QUEUE_OVERFLOW = 0x8, 0x4000
 _COARSE_CLOCK = 5
@@ -22,15 +24,15 @@ _LARGE_BYTES, _BYTES_PER_FILE = 16 << 20, 32 << 10
 
 
 class CleanCopy:
-    """A copy of the folder `source` in the empty folder `target`."""
+    """A copy of the tree `source` in the empty folder `target`."""
 
-    def __init__(self, source: str, target: str) -> None:
+    def __init__(self, source: Tree, target: str) -> None:
         self._source, self._target = source, target
         self._stamps: dict[str, dict[str, tuple[int, ...]]] = {}
         """The stamp of each entry, by its folder and name."""
         self._watched: dict[int, str] = {}
         self._events, self.cost = -1, 0
-        self._stamps[""] = {name: self._copy("", name) for name in os.listdir(source)}
+        self._stamps[""] = {name: self._copy("", name) for name in source.names("")}
 
     def keep(self, *, has_short_runs: bool) -> bool:
         """Starts to watch it, and returns whether it is worth keeping. The kernel allows only so many watches.
@@ -78,17 +80,17 @@ class CleanCopy:
 
     def _copy(self, folder: str, name: str) -> tuple[int, ...]:
         path = folder + "/" + name
-        source, target = self._source + path, self._target + path
-        status = os.lstat(source)
-        self.cost += (status.st_size + _BYTES_PER_FILE) * (self._events < 0)
-        if stat.S_ISDIR(status.st_mode):
+        target = self._target + path
+        mode, size = self._source.mode_and_size(path)
+        self.cost += (size + _BYTES_PER_FILE) * (self._events < 0)
+        if stat.S_ISDIR(mode):
             os.mkdir(target)
-            self._stamps[path] = {each: self._copy(path, each) for each in os.listdir(source)}
-            shutil.copymode(source, target)
+            self._stamps[path] = {each: self._copy(path, each) for each in self._source.names(path)}
+            os.chmod(target, stat.S_IMODE(mode))
             if self._events >= 0 and not self._watch(path):
                 raise OSError("there are too many folders to watch")
         else:
-            shutil.copy2(source, target, follow_symlinks=False)
+            self._source.copy(path, target)
         return _stamp(os.lstat(target))
 
     def _watch(self, folder: str) -> bool:

@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 import tempfile
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Tuple
 
 import pluggy
 import pytest
@@ -62,31 +62,34 @@ def rehearse() -> None:
 
 
 class Prologue:
-    """pytest's own plugins, registered ahead for runs that disable those which these `options` do."""
+    """pytest's own plugins, registered ahead for each of these lists of options, of which only `-p no:` counts."""
 
-    def __init__(self, options: List[str]) -> None:
-        self._disabled = _disabled(options)
-        self._get_config = configuration.get_config
-        self._config: Any = None
+    def __init__(self, option_lists: List[List[str]]) -> None:
+        self._get_config, self._folder = configuration.get_config, os.getcwd()
+        self._configs: Dict[Tuple[str, ...], Any] = {}
         if "args" in self._get_config.__code__.co_varnames:  # Since pytest 4.4.
-            self._config = self._get_config(options)
-            self._config._parser.parse_known_args([])
+            for options in option_lists:
+                config = self._configs[_disabled(options)] = self._get_config(options)
+                config._parser.parse_known_args([])
 
-    def main(self, arguments: List[str], plugins: List[Any]) -> int:
-        """Stands in for `pytest.main`, once."""
-        if self._config is not None and _disabled(arguments) == self._disabled:
+    def install(self) -> None:
+        """Lets the pytest that starts next use them."""
+        if self._configs:
             configuration.get_config = self._get_config_once
-        return int(pytest.main(arguments, plugins))
 
-    def _get_config_once(self, args: Any = None, plugins: Any = None, **named: Any) -> Any:
+    def _get_config_once(self, args: Any = None, *given: Any, **named: Any) -> Any:
         configuration.get_config = self._get_config
-        if hasattr(self._config, "invocation_params"):
-            given = self._config.invocation_params = copy.copy(self._config.invocation_params)
-            vars(given).update(args=tuple(args), plugins=plugins)
-        return self._config
+        config = self._configs.get(_disabled(args or []))
+        if config is None or os.getcwd() != self._folder:
+            config = self._get_config(args, *given, **named)
+        elif hasattr(config, "invocation_params"):
+            config.invocation_params = copy.copy(config.invocation_params)
+            vars(config.invocation_params).update(args=tuple(args), plugins=given[0] if given else None)
+        config.pluginmanager.register(_LateCollector())
+        return config
 
 
-class LateCollector:
+class _LateCollector:
     """The pytest plugin that holds back the garbage collector until the tests begin."""
 
     def __init__(self) -> None:
@@ -100,8 +103,8 @@ class LateCollector:
             gc.set_threshold(*self._usual)
 
 
-def _disabled(arguments: List[str]) -> List[str]:
-    return [each for each in arguments if each.startswith(("no:", "-pno:"))]
+def _disabled(arguments: List[str]) -> Tuple[str, ...]:
+    return tuple(each for each in arguments if each.startswith(("no:", "-pno:")))
 
 
 def _list_plugins_briefly() -> None:

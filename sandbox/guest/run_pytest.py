@@ -5,10 +5,11 @@ import os
 import re
 import sys
 import unittest
+from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional, Set
 
-import _pytest.config
 import pytest
+from _pytest.config import default_plugins
 
 if TYPE_CHECKING:
     from . import call_counts, evidence, guard, loading, preloading
@@ -123,14 +124,20 @@ class Ending:
         self._reporter, self._loader = reporter, loader
         self._modules_before = set(sys.modules) if job["lists_imports"] else None
 
+    def pytest_collection_finish(self) -> None:
+        self._list_imports()
+
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: Any, exitstatus: int) -> None:
-        if self._modules_before is not None:
-            libraries = preloading.libraries_since(self._modules_before)
-            self._reporter.send(libraries=libraries, sources=self._loader.sources)
+        self._list_imports()
         if exitstatus in (0, 1) and getattr(session, "items", None):  # Otherwise the summary tells what went wrong.
             sys.stdout.flush()
             os._exit(int(exitstatus))
+
+    def _list_imports(self) -> None:
+        if self._modules_before is not None:
+            libraries = preloading.libraries_since(self._modules_before)
+            self._reporter.send(libraries=libraries, sources=self._loader.sources)
 
 
 def _must_fail() -> None:
@@ -154,28 +161,27 @@ def _expects_failure(item: Any) -> bool:
 def main() -> None:
     key, job = evidence.read_secret()
     os.environ.pop("REPAIRGYM_COVERAGE", None)
+    # As under `python -m pytest`, a process that a test spawns then does not try to import this file.
+    sys.modules["__main__"].__spec__ = ModuleSpec("pytest.__main__", None)
     if "compile" in job:
         loading.compile_files(job["compile"], job["output"])
         os._exit(0)
-    for name in _pytest.config.default_plugins:  # So that the guard knows them all.
+    for name in default_plugins:  # So that the guard knows them all.
         importlib.import_module("_pytest." + name)
-    run: Any = pytest.main
-    plugins: List[Any] = []
     if "preload" in job:
-        warm_pytest: Any = importlib.import_module("repairgym_warm_pytest")  # A new process does without it.
-        untouched, prologue = warm_pytest.serve(job, [*_OPTIONS, *job["options"]], evidence.Reporter(key))
-        run, plugins = prologue.main, [warm_pytest.rehearsal.LateCollector()]
+        warm_grading: Any = importlib.import_module("repairgym_warm_grading")  # A new process does without it.
+        untouched = warm_grading.serve(job["preload"], [*_OPTIONS, *job["options"]], evidence.Reporter(key))
         key, job = evidence.read_secret()
     else:
         untouched = guard.Untouched(sys.modules["__main__"])
     reporter = evidence.Reporter(key, job["is_traced"])
     watch = guard.Guard(job, reporter, untouched)
-    plugins += [Plugin(job, reporter), watch, Control(job, reporter), Ending(job, reporter, watch.loader)]
+    plugins = [Plugin(job, reporter), watch, Control(job, reporter), Ending(job, reporter, watch.loader)]
     plugins += call_counts.plugins(job["count_calls"], reporter)
     # Only now, with pytest imported, may the task's files be found.
     sys.path[:1] = [path for path in job["import_paths"] if os.path.isdir(path)]
     paths = [os.path.join(".", path) for path in job["paths"] if os.path.exists(path)]
-    status = run([*_OPTIONS, *job["options"], *paths], plugins) if paths else 4
+    status = pytest.main([*_OPTIONS, *job["options"], *paths], plugins) if paths else 4
     sys.stdout.flush()
     os._exit(int(status))
 

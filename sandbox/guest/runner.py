@@ -13,7 +13,7 @@ import signal
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from . import confinement, evidence, interpreter, supervisor, tester, working_copy, workspace
+from . import confinement, evidence, interpreter, supervisor, tester, trees, working_copy, workspace
 from .warm_process import WarmProcess
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ def serve() -> None:
     getattr(_libc, "malloc_trim", int)(0)  # Every fork pays for each page that is held.
     session: list[working_copy.WorkingCopy] = []
     _answer({"ready": True})
+    workspace.source = trees.receive(iter(_receive, bytearray()), _memory_file)
+    _answer({})
     while True:
         secret = _receive_secret()
         request = json.loads(_receive())
@@ -75,6 +77,7 @@ def serve() -> None:
         else:
             answer["is_clean"] = _wipe(user) == clean
         answer["kept_bytes"] = sum(copy.cost for copy in workspace.kept) + sum(each.resident_bytes for each in _warm)
+        answer["kept_bytes"] += workspace.source.resident_bytes
         answer["is_warm"] = bool(_warm)
         os.close(secret)
         _answer(answer)
@@ -217,6 +220,8 @@ def _run(request: dict[str, Any], secret: int, user: int | None, child_exits: in
 
 def _start(request: dict[str, Any], user: int | None, descriptors: list[int]) -> int:
     """Starts the run's process, as a fork of the warm pytest if the request asks for that and there is one."""
+    if _warm:
+        os.kill(_warm[0].pid, signal.SIGCONT)  # The last run may have stopped it.
     if request["is_fork"] and _warm:
         pid = _warm[0].fork(descriptors, _resource_limits(request))
         if pid is not None:
@@ -235,6 +240,8 @@ def _end_warm_process() -> None:
 
 
 def _resource_limits(request: dict[str, Any]) -> list[list[int]]:
+    if request["stays_warm"]:  # Its forks could not raise them.
+        return []
     limits = request["limits"]
     return [
         [resource.RLIMIT_CORE, 0],

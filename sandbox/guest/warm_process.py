@@ -53,7 +53,6 @@ class WarmProcess:
         """Starts a run, which becomes a child of this process. Returns its id, or None if that fails."""
         wait, go = os.pipe()
         try:
-            os.kill(self.pid, signal.SIGCONT)
             numbers = struct.pack(f"{len(descriptors) + 1}i", wait, *descriptors)
             self._socket.sendmsg([json.dumps(limits).encode()], [(*self._rights, numbers)])
             pid = int(self._socket.recv(32))

@@ -14,13 +14,15 @@ import time
 from typing import Any, Iterator
 
 from .clean_copy import CleanCopy
+from .trees import Mounted, Tree
 
 ROOT = "/testbed"
-PRISTINE = "/pristine"
 SCRATCH = (ROOT, "/tmp", "/dev/shm")
 MAX_COLLECTED_BYTES = 64 << 20
 _NUM_SWEEPS = 20
 _LONG_AGO = 946_684_800
+source: Tree = Mounted()
+"""The container's repository."""
 kept: list[CleanCopy] = []
 """The copy of a repository that is in the task's folder, if one stays between runs."""
 
@@ -54,7 +56,7 @@ def lay_out(request: dict[str, Any]) -> None:
         kept.pop().close()
         _empty(ROOT)
     if request["pristine"] and not kept:
-        copy = CleanCopy(PRISTINE, ROOT)
+        copy = CleanCopy(source, ROOT)
         if copy.keep(has_short_runs=request["is_fork"] or request["stays_warm"]):
             kept.append(copy)
     files, modes = request["files"], request["modes"]

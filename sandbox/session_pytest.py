@@ -1,0 +1,48 @@
+"""Gives the pytest that an agent starts, by its `test` tool or in its shell, a warm process and kept bytecode."""
+
+import json
+
+from repairgym.sandbox.command import Command
+from repairgym.sandbox.config import SandboxConfig
+from repairgym.sandbox.container import ContainerSpec, guest_source
+from repairgym.sandbox.pytest_guard import SITE, harness_files
+from repairgym.sandbox.pytest_runs import WARM_UP_LIMITS
+from repairgym.sandbox.warm_records import Findings, record_of
+from repairgym.tasks import CommandTests, PytestTests, Task
+
+_SHELL_MODULES = ("session_client", "session_bytecode")
+_WARM_MODULES = (*_SHELL_MODULES, "evidence", "confinement", "preloading", "rehearsal", "warm_pytest", "warm_session")
+_OF_ONE_TASK = ("TEST_FILES", "TEST_NAMES")
+
+
+def uses_pytest(task: Task) -> bool:
+    """Whether it has a repository that pytest tests. A writable container has no runner to keep a process warm."""
+    if task.repository is None or task.repository.writable:
+        return False
+    tests = task.tests
+    return isinstance(tests, PytestTests) or (isinstance(tests, CommandTests) and "pytest" in " ".join(tests.argv))
+
+
+def shell_files() -> dict[str, str]:
+    """What the session needs in SITE, which must be on its PYTHONPATH."""
+    return {f"{SITE}/sitecustomize.py": guest_source("session_site.py"), **harness_files(_SHELL_MODULES)}
+
+
+def warm_up_command(task: Task, config: SandboxConfig, environment: ContainerSpec) -> Command | None:
+    """Starts a session's warm pytest. None if a trial in grading's `environment` has ruled out forks."""
+    tests = task.tests
+    assert isinstance(tests, PytestTests | CommandTests)
+    findings, activate = Findings(), ""
+    if isinstance(tests, PytestTests):
+        findings, activate = record_of(config, environment, tests, None).findings, tests.activate
+    if not all(findings.is_forkable.values()):
+        return None
+    shell = "bash" if activate else "sh"
+    return Command(
+        argv=(shell, "-c", f"{activate}\nexec python3 {SITE}/repairgym_warm_session.py"),
+        files=harness_files(_WARM_MODULES),
+        env={name: value for name, value in tests.env.items() if name not in _OF_ONE_TASK},
+        secret=json.dumps({"preload": findings.libraries}),
+        limits=WARM_UP_LIMITS,
+        stays_warm=True,
+    )
