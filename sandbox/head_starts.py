@@ -140,7 +140,7 @@ def _observe(baseline: Candidate, tests: PytestTests, paths: list[str], start: H
     collected = next((report["collected"] for report in reports if "collected" in report), paths)
     missing = [name for name in map(str, collected) if printable(name, 10_000) not in finished.results]
     missing += [str(report["collection_error"]) for report in reports if "collection_error" in report]
-    loaded = next((report for report in reversed(reports) if "libraries" in report), {})
+    loaded: dict[str, Any] = next((report for report in reversed(reports) if "libraries" in report), {})
     unfinished = {name.partition("::")[0] for name in missing}
     return _Observed(account, unfinished, loaded.get("libraries", []), loaded.get("sources", []))
 

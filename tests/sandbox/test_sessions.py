@@ -1,5 +1,6 @@
 """Sessions keep their files, hold their limits, and give nothing away."""
 
+import gc
 import os
 import socket
 from contextlib import closing
@@ -166,6 +167,7 @@ def test_a_container_that_dies_fails_its_session_and_is_never_handed_out(grader_
 
 def test_many_sessions_leave_nothing_behind(grader_with):
     def held():
+        gc.collect()  # An earlier test's grader may still hold its environments.
         return len(os.listdir("/proc/self/fd")), {each.pid for each in psutil.Process().children(recursive=True)}
 
     before = held()
