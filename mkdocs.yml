@@ -39,6 +39,7 @@ nav:
       - test-selection.md
       - histories.md
       - sandbox.md
+      - warm-pytest.md
       - shortcuts.md
   - Clusters:
       - cluster.md
