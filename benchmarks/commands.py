@@ -3,6 +3,7 @@
 PROJECT is a git repository of Python with pytest tests. The caches start empty, so the first command that needs the
 project's environment pays for it. The model is tiny, which leaves our own costs. A command that takes long on its large
 input is started once more, and sent SIGTERM halfway. Left out are those that need a trained model or the Hub.
+Processor time is that on the large input, and omits what a cluster's own processes use.
 """
 
 import argparse
@@ -70,7 +71,7 @@ CASES = [
     Case("report eval-{size} --out {out}.html", (20, 1000), "samples"),
     Case("compare eval-{size} eval-{size}", (20, 1000), "samples"),
     Case("serve --port {port} --tasks {size}.jsonl", (20, 20_000), "functions", until="Serving on"),
-    Case("cluster up --port {port} --dashboard-port {dashboard}", may_repeat=False),
+    Case("cluster up --port {port} --dashboard-port {dashboard} --storage storage", may_repeat=False),
     Case("cluster status --address http://127.0.0.1:{dashboard}"),
     Case(
         "submit recipe.yaml tasks.train={size}.jsonl run_dir={out} --follow --address http://127.0.0.1:{dashboard}",
