@@ -78,11 +78,13 @@ def _measure(grader: Grader, part: Task) -> dict[str, Any]:
     seconds: dict[str, float] = {}
     for batch in WholeSuite(_with_modules(part, {}), part.tests.files, judge).measure():
         task = _with_modules(part, {path: part.tests.files[path] for path in batch.modules})
-        second, first_start = _run_again(grader, task, batch.passing)
-        slow = slowest({name: min(test.seconds, first[name].seconds) for name, test in second.items()})
-        third, second_start = _run_again(grader, task, [name for name in second if name not in slow])
-        lines.update(_traced(grader, task, list(third)))
-        seconds.update((name, max(test.seconds, min(first_start, second_start))) for name, test in third.items())
+        second, _ = _run_again(grader, task, batch.passing)
+        fastest = {name: min(test.seconds, first[name].seconds) for name, test in second.items()}
+        slow = slowest(fastest)
+        traced = dict(_traced(grader, task, [name for name in second if name not in slow]))
+        third, start_seconds = _run_again(grader, task, list(traced))  # By now a run starts as a mutant's will.
+        lines.update((name, traced[name]) for name in third)
+        seconds.update((name, max(fastest[name], start_seconds)) for name in third)
     return {"lines": lines, "seconds": seconds, "num_tests": len(first), "problem": trials.first_problem(first)}
 
 
