@@ -32,6 +32,7 @@ from repairgym.tasks.code_changes import changed_functions, syntax_digest
 from repairgym.tasks.whole_suite import WholeSuite, earns_credit, listed_only
 
 REWARDS = {"all or nothing": 0, "partial credit": 1}
+NUM_REPEATS = 30
 OUTCOMES = ("failing", "passing")
 KINDS = ("did not apply", "same as another", "inside functions", "module-level", "cross-file")
 
@@ -124,6 +125,17 @@ def plain_rewards(samples, trees, config, work):
         return JsonlCache(work).resolve("plain runs", keyed, lambda new: enumerate(runs.reward(*each) for each in new))
 
 
+def scaled(plain, partial_credit):
+    return plain if partial_credit else float(plain == 1)
+
+
+def comes_by_chance(reward, sample, config, partial_credit):
+    """Whether another plain run gives this reward too, as one may where the repair or its tests are random."""
+    with LocalGrader(config.model_copy(update={"cache_size": 0})) as grader:
+        runs = PlainRuns(grader)
+        return any(scaled(runs.reward(*sample), partial_credit) == reward for _ in range(NUM_REPEATS))
+
+
 def timed_rewards(samples, plain, config, partial_credit):
     """The rewards from a new grader by row, and the count and processor time of the repairs with each outcome."""
     rewards, totals, detail = {}, Counter(), detail_for(partial_credit, "fixed")
@@ -162,13 +174,16 @@ def measure(tasks_path, predictions, options):
     totals = {}
     for name, partial_credit in REWARDS.items():
         rewards, total = timed_rewards(samples, plain, config, partial_credit)
-        wanted = [each if partial_credit else float(each == 1) for each in plain]
+        wanted = [scaled(each, partial_credit) for each in plain]
         differing = [row for row, reward in enumerate(wanted) if rewards[row] != reward]
         total.update({(outcome, "runs"): total[outcome, "seconds"] / suite for outcome in OUTCOMES})
-        total["differing"], totals[name] = len(differing), total
+        by_chance = [row for row in differing if comes_by_chance(rewards[row], samples[row], config, partial_credit)]
+        total.update({"differing": len(differing) - len(by_chance), "by chance": len(by_chance)})
+        totals[name] = total
         print(f"  {describe(name, total)}", flush=True)
         for row in differing:
-            print(f"    row {row * options.every + 1}, {samples[row][0].id}: {rewards[row]}, not {wanted[row]}")
+            note = ", but plain runs give both" if row in by_chance else ""
+            print(f"    row {row * options.every + 1}, {samples[row][0].id}: {rewards[row]}, not {wanted[row]}{note}")
     return totals
 
 
@@ -178,7 +193,8 @@ def describe(name, total):
 
     apart = ", ".join(f"{mean('runs', [outcome]):.3f} if {outcome}" for outcome in OUTCOMES)
     cost = f"{1000 * mean('seconds'):.0f} ms, {mean('runs'):.3f} of a plain run ({apart})"
-    return f"{name}: {cost}; {total['timeouts']} timed out, {total['differing']} differ"
+    counts = f"{total['timeouts']} timed out, {total['differing']} differ, {total['by chance']} vary by chance"
+    return f"{name}: {cost}; {counts}"
 
 
 def main():
