@@ -14,6 +14,7 @@ from repairgym.common import InputError
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.gate import ThreadedRoute
 from repairgym.rewards import CreditRule
+from repairgym.rewards.rules import detail_for
 from repairgym.rewards.trainers import read_label
 from repairgym.sandbox import Program, ProgramRun
 from repairgym.tasks import Language, Limits, Patch, RelativePath, Task, read_reply
@@ -83,7 +84,8 @@ def peer_routes(backend: Backend) -> APIRouter:
     async def get_reward(request: Queries, credit_for: CreditRule = "fixed") -> dict[str, Any]:
         """OpenRLHF's remote reward. Each label is a task's id, or a task as JSON."""
         tasks, patches = await asyncio.to_thread(request.read, backend)
-        graded = [backend.grade(task, patch, wait=True) for task, patch in zip(tasks, patches, strict=True)]
+        detail = detail_for(1, credit_for)
+        graded = [backend.grade(*each, wait=True, detail=detail) for each in zip(tasks, patches, strict=True)]
         verdicts = [verdict for [verdict] in await asyncio.gather(*graded)]
         passed = [float(verdict.status == "passed") for verdict in verdicts]
         applied = [float(verdict.status != "patch_error") for verdict in verdicts]
