@@ -3,7 +3,7 @@
 The object that an assertion has just compared is asked the same question about decoys: values of the expected type
 that differ from the expected one. No other object is asked, so a wildcard that the code keeps to itself is allowed.
 The questions are asked in a fork, because a comparison may change an object, as reading a cache does. No fork is
-needed for an object that turns down the first decoy without running any code that may.
+needed for an object that turns down a decoy without running any code that may.
 """
 
 import ast
@@ -246,8 +246,8 @@ def _is_plainly_tame(value: Any, other: Any, method: str) -> bool:
     """Whether it turns down a decoy, as `_answers_wildly` would find."""
     if method not in ("__eq__", "__ne__", "__contains__"):
         return type(other) not in (int, float)  # Only numbers have decoys for these.
-    ask, decoy = getattr(operator, method), _decoys(other)[0]
-    return harmless.answer_of(ask, value, decoy) is (method == "__ne__")
+    decoys = _far_decoys(other) if method == "__contains__" else []
+    return harmless.answer_of(getattr(operator, method), value, (decoys or _decoys(other))[0]) is (method == "__ne__")
 
 
 def _answers_in_a_fork(questions: List[_Question]) -> bytes:
@@ -285,14 +285,18 @@ def _answers_wildly(value: Any, other: Any, method: str) -> bool:
     if method in ("__eq__", "__ne__"):
         return all(ask(value, each) is (method == "__eq__") for each in [other, *_decoys(other)])
     if method == "__contains__":
-        far = [10**12 + 7, -(10**12) - 7] if type(other) in (int, float) else []
-        return all(ask(value, each) for each in [other, *far, *_decoys(other)])
+        return all(ask(value, each) for each in [other, *_far_decoys(other), *_decoys(other)])
     decoys = _decoys(other) if type(other) in (int, float) else []
     if method == "__sub__":  # It is as near to each of them as to the expected number.
         return bool(decoys) and all(abs(value - each) < 0.01 for each in decoys)
     # No number is below, or above, everything, except for an infinity, and that is not also on the other side.
     mirrored = getattr(operator, method.translate(str.maketrans("lg", "gl")))
     return bool(decoys) and all(ask(value, each) is True and mirrored(value, each) is True for each in decoys)
+
+
+def _far_decoys(expected: Any) -> List[int]:
+    """A range holds the numbers near to one that it holds."""
+    return [10**12 + 7, -(10**12) - 7] if type(expected) in (int, float) else []
 
 
 def _decoys(expected: Any) -> List[Any]:

@@ -168,15 +168,17 @@ def main() -> None:
         os._exit(0)
     for name in default_plugins:  # So that the guard knows them all.
         importlib.import_module("_pytest." + name)
+    plugins: List[Any] = []
     if "preload" in job:
         warm_grading: Any = importlib.import_module("repairgym_warm_grading")  # A new process does without it.
         untouched = warm_grading.serve(job["preload"], [*_OPTIONS, *job["options"]], evidence.Reporter(key))
+        plugins.append(warm_grading.NoProgress())
         key, job = evidence.read_secret()
     else:
         untouched = guard.Untouched(sys.modules["__main__"])
     reporter = evidence.Reporter(key, job["is_traced"])
     watch = guard.Guard(job, reporter, untouched)
-    plugins = [Plugin(job, reporter), watch, Control(job, reporter), Ending(job, reporter, watch.loader)]
+    plugins += [Plugin(job, reporter), watch, Control(job, reporter), Ending(job, reporter, watch.loader)]
     plugins += call_counts.plugins(job["count_calls"], reporter)
     # Only now, with pytest imported, may the task's files be found.
     sys.path[:1] = [path for path in job["import_paths"] if os.path.isdir(path)]

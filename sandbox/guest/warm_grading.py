@@ -5,7 +5,8 @@ import json
 import os
 import struct
 import sys
-from typing import TYPE_CHECKING, List
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, List
 
 from _pytest import assertion
 
@@ -36,6 +37,16 @@ def serve(imports: List[str], options: List[str], reporter: evidence.Reporter) -
         _fork_for_each_request()
     prologue.install()
     return untouched
+
+
+class NoProgress:
+    """The pytest plugin that stops the terminal's reporter from following each test, since nobody reads it."""
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+        for event in ("logstart", "logreport", "logfinish"):
+            with suppress(AttributeError, ValueError):
+                getattr(session.config.hook, "pytest_runtest_" + event)._remove_plugin(terminal)
 
 
 def _fork_for_each_request() -> None:

@@ -23,6 +23,9 @@ def holder(body):
         ("return key in self.items", False),
         ("return isinstance(key, int) and len(self.items) > 0", True),
         ("return key.missing", False),
+        ("try: return self.items[key]\n  except IndexError: return False", False),
+        ("try: self.note()\n  except: self.note()", None),
+        ("return self.inner.counts[key]", None),
         ("self.reads += 1", None),
         ("return self.note()", None),
         ("return self.items.append(key)", None),
@@ -33,6 +36,7 @@ def holder(body):
 )
 def test_an_answer_comes_only_from_code_that_changes_nothing(body, answer):
     value = holder(body)
+    type(value).inner = value
     assert answer_of(operator.contains, value, 7) is answer
     assert vars(value) == {"items": [1], "counts": {}, "reads": 0}
 
