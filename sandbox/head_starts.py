@@ -24,6 +24,7 @@ from repairgym.sandbox.pytest_runs import (
 from repairgym.sandbox.reports import printable
 from repairgym.sandbox.warm_records import Findings, Record, Version, digest, record_of
 from repairgym.tasks import Limits, PatchError, PytestTests
+from repairgym.tasks.library_set_up import changes_set_up
 
 RUNS_BEFORE_TRIAL = 2
 """A trial costs about this many runs, so tests that are run once or twice are better off without one."""
@@ -69,8 +70,12 @@ def head_start(candidate: Candidate, tests: PytestTests, paths: list[str]) -> He
 
 
 def _starts_as_usual(candidate: Candidate, tests: PytestTests) -> bool:
-    """Whether nothing that comes before pytest, such as a build or a shell's script, can depend on the repair."""
-    return not needs_build(candidate, tests) and not (tests.activate and changes_more_than_python(candidate))
+    """Whether nothing that comes before a fork, such as a build or a library's import, can depend on the repair."""
+    if needs_build(candidate, tests) or (tests.activate and changes_more_than_python(candidate)):
+        return False
+    if candidate.task.repository is None:  # No library of its own is loaded ahead.
+        return True
+    return not changes_set_up(candidate.tree, candidate.baseline().files, candidate.files)
 
 
 def _digest_of(candidate: Candidate, record: Record, path: str) -> str:

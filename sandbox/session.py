@@ -105,8 +105,8 @@ class Session:
         warm_up = None
         self._python_path = f"{ROOT}:{ROOT}/src"  # The working copy must win over any installed version of the project.
         if session_pytest.uses_pytest(task):
-            warm_up = session_pytest.warm_up_command(task, sessions.config, prepared.environment)
-            opening = replace(opening, files=session_pytest.shell_files())
+            warm_up = session_pytest.warm_up_command(task, sessions.config, prepared)
+            opening = replace(opening, files=session_pytest.shell_files(warm_up is not None))
             self._python_path = f"{SITE}:{self._python_path}"
         self._container: Container | None
         try:

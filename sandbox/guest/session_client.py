@@ -12,7 +12,7 @@ _LIMITS = (resource.RLIMIT_CORE, resource.RLIMIT_FSIZE, resource.RLIMIT_NPROC, r
 
 
 def run(words: "list[str]", site: str) -> None:
-    """Ends as the fork does. If there is none to be had it returns, so that pytest starts here, with kept bytecode."""
+    """Ends as the fork does. If there is none to be had it returns, so that pytest starts here."""
     first = os.getcwd() if words[0] == "-m" else os.path.dirname(os.path.realpath(words[0]))
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     try:
@@ -26,7 +26,6 @@ def run(words: "list[str]", site: str) -> None:
             os.kill(os.getpid(), os.WTERMSIG(status))
         os._exit(os.WEXITSTATUS(status) if os.WIFEXITED(status) else 1)
     connection.close()
-    __import__("repairgym_session_bytecode").keep()
 
 
 def _hand_over(connection: _socket.socket, words: "list[str]", first: str, site: str) -> bool:

@@ -21,7 +21,9 @@ def _customize() -> None:
     if is_script or words[:2] == ["-m", "pytest"]:
         sys.path.append(here)
         try:
-            __import__("repairgym_session_client").run(words, here)
+            if os.path.exists(here + "/repairgym_session_client.py"):
+                __import__("repairgym_session_client").run(words, here)
+            __import__("repairgym_session_bytecode").keep()
         finally:
             sys.path.remove(here)
 

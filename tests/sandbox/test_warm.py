@@ -54,6 +54,15 @@ def bug_in(folder, more=None, **settings):
     return Task(id="t", repository={"path": str(path)}, **given | settings)
 
 
+def with_libraries(task, folder, **texts):
+    folder.mkdir()
+    for name, text in texts.items():
+        (folder / f"{name}.py").write_text(text)
+    tests = task.tests.model_copy(update={"env": {"PYTHONPATH": f"{folder}:/opt/repairgym:/testbed"}})
+    repository = task.repository.model_copy(update={"mounts": (str(folder),)})
+    return task.model_copy(update={"tests": tests, "repository": repository})
+
+
 def attempt(grader, task, text, **others):
     return grade(grader, task, Patch.from_files({"lib.py": text, **others}))
 
@@ -123,11 +132,11 @@ def found():
 
 
 def test_nothing_passes_from_one_fork_to_the_next(grader_with, tmp_path, commands):
-    task = bug_in(tmp_path)
-    litter = """import colorsys, os, pytest, subprocess, sys
-seen = [hasattr(colorsys, 'mark'), hasattr(pytest, 'mark2'), 'MARK' in os.environ, os.path.exists('/tmp/mark')]
+    task = bug_in(tmp_path, {"helper.py": "from os import environ as variables\nTWO = 2\n"})
+    litter = """import colorsys, helper, os, pytest, subprocess, sys
+seen = [hasattr(colorsys, 'mark'), hasattr(pytest, 'mark2'), 'MARK' in helper.variables, os.path.exists('/tmp/mark')]
 seen += [os.path.exists('mark'), open('other.py').read(), sum(each.isdigit() for each in os.listdir('/proc'))]
-colorsys.mark = pytest.mark2 = os.environ['MARK'] = '1'
+colorsys.mark = pytest.mark2 = helper.variables['MARK'] = '1'
 for path in ('/tmp/mark', 'mark', 'other.py'):
     open(path, 'w').close()
 subprocess.Popen(['sleep', '100'], start_new_session=True)
@@ -220,21 +229,32 @@ def test_a_library_is_loaded_ahead_but_is_there_only_once_it_is_imported(grader_
     ],
 )
 def test_a_library_that_forks_could_not_share_is_imported_by_each(grader_with, tmp_path, on_import):
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site/library.py").write_text(f"import os\npid = os.getpid()\n{on_import}\n")
-    (tmp_path / "site/plain.py").write_text("import os\npid = os.getpid()\n")
     task = bug_in(tmp_path, {"tests/test_lib.py": f"import library, plain\n{TESTS}"})
-    tests = task.tests.model_copy(update={"env": {"PYTHONPATH": f"{tmp_path}/site:/opt/repairgym:/testbed"}})
-    repository = task.repository.model_copy(update={"mounts": (str(tmp_path / "site"),)})
-    task = task.model_copy(update={"tests": tests, "repository": repository})
+    plain = "import os\npid = os.getpid()\n"
+    task = with_libraries(task, tmp_path / "site", plain=plain, library=f"{plain}{on_import}\n")
     is_own = "[each.pid == os.getpid() for each in (library, plain)]"
     with grader_with() as grader:
         assert value_of(grader, task, is_own, "import os, library, plain") == [True, False]
 
 
+def test_a_library_that_is_loaded_ahead_neither_hides_a_bug_nor_ignores_a_repair(grader_with, tmp_path):
+    bug = "import formats\ndef f(): return int(formats.LEVEL)\n"
+    fix = f"import formats_plugin\n{bug}"
+    libraries = {"formats": "import os\nLEVEL = os.getenv('LEVEL', 1)\n"}
+    libraries["formats_plugin"] = "import formats\nformats.LEVEL = 2\n"
+    task = bug_in(tmp_path, {"lib.py": fix}, files={"lib.py": bug}, reference={"lib.py": fix})
+    task = with_libraries(task, tmp_path / "site", **libraries)
+    with grader_with() as grader:
+        assert value_of(grader, task, IS_FORK, fix)
+        assert attempt(grader, task, bug).status == "failed"
+        assert attempt(grader, task, f"import os\nos.environ['LEVEL'] = '2'\n{bug}").status == "passed"
+        assert grader.open_session(task).run("python3 -m pytest").exit_code == 1
+
+
 def test_tests_that_a_fork_would_change_run_in_a_new_process(grader_with, tmp_path):
     task = bug_in(tmp_path, {"tests/test_lib.py": f"{TESTS}    assert not {IS_FORK}\n"})
     with grader_with() as grader:
+        grader.open_session(task).close()  # Its container keeps a warm pytest from before the trial.
         assert attempt(grader, task, FIX).status == "passed"
         assert not value_of(grader, task, IS_FORK)
         session = grader.open_session(task)
