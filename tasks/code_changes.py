@@ -5,7 +5,8 @@ import builtins
 import hashlib
 import re
 import sys
-from collections.abc import Iterable, Sequence, Set
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence, Set
 from functools import lru_cache
 
 from repairgym.tasks.syntax import nodes_of, try_parse
@@ -17,6 +18,8 @@ _LINE_END = re.compile(r"\r\n|\r|\n")
 _MUTATORS = frozenset(
     "add append appendleft clear discard extend insert pop popitem popleft remove reverse setdefault sort update".split()  # noqa: E501, SIM905
 )
+_MAKERS = frozenset("bytearray copy deepcopy defaultdict deque dict int len list set sorted split str".split())  # noqa: SIM905
+"""Functions and methods whose result nothing else holds."""
 _HARMLESS_CALLS = ("print", "super")
 _REFLECTIVE = ("__import__", "delattr", "eval", "exec", "getattr", "globals", "setattr", "type", "vars")
 _PLAIN_BUILTINS = frozenset(dir(builtins)).difference(_REFLECTIVE)
@@ -100,6 +103,7 @@ def _reach(text: str) -> list[str] | None:
         if _writes_shared_state(nodes, private):
             return None
         reach += _effects(nodes, private)
+        reach += sorted({ast.dump(each) for each in _changed_in_place(nodes) if _is_shared(each, private)})
     return reach
 
 
@@ -166,26 +170,60 @@ def _own_nodes(scope: _Function | ast.Module) -> list[ast.AST]:
 
 
 def _may_change_shared_state(was: _Function, now: _Function) -> bool:
-    """Whether either version writes to a global or a class, or the two call different things only for their effect."""
-    effects = []
+    """Whether either version writes to a global or a class, or the two call different things only for their effect.
+
+    So may one that newly changes an object which it has not made, such as a class's list or a dict that it once copied.
+    """
+    effects, changed = [], []
     for function in (was, now):
         nodes = nodes_of(function.args, *function.body)
         private = _private_names(nodes)
         if _writes_shared_state(nodes, private) or any(isinstance(node, ast.Global) for node in nodes):
             return True
         effects.append(_effects(nodes, private))
-    return effects[0] != effects[1]
+        changed.append(set(map(ast.dump, _changed_in_place(nodes))))
+    return effects[0] != effects[1] or not changed[1] <= changed[0]
 
 
 def _writes_shared_state(nodes: Iterable[ast.AST], private: Set[str]) -> bool:
+    return any(_is_shared(owner, private) for owner in _written(nodes))
+
+
+def _written(nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
+    """The objects whose attributes or items the code changes."""
     for node in nodes:
         match node:
             case ast.Attribute(owner, ctx=ast.Store() | ast.Del()) | ast.Subscript(owner, ctx=ast.Store() | ast.Del()):
-                if _is_shared(owner, private):
-                    return True
-            case ast.Call(ast.Attribute(owner, method)) if method in _MUTATORS and _is_shared(owner, private):
-                return True
-    return False
+                yield owner
+            case ast.Call(ast.Attribute(owner, method)) if method in _MUTATORS:
+                yield owner
+
+
+def _changed_in_place(nodes: Sequence[ast.AST]) -> list[ast.expr]:
+    """Where the objects come from that a function changes and has not made, apart from `self`."""
+    changed, values = list(_written(nodes)), defaultdict[str, list[ast.expr]](list)
+    for node in nodes:
+        match node:
+            case ast.AugAssign(target, value=value) if not isinstance(value, ast.Constant):
+                changed.append(target)
+            case ast.Assign(targets, value):
+                for name in (each for each in targets if isinstance(each, ast.Name)):
+                    values[name.id].append(value)
+            case ast.AnnAssign(ast.Name(id), value=ast.expr() as value) | ast.For(ast.Name(id), value):
+                values[id].append(value)
+            case ast.arg(id):
+                values[id] += [] if id == "self" else [ast.Name(id, ast.Load())]
+    origins = (values.get(each.id, [each]) if isinstance(each, ast.Name) else [each] for each in changed)
+    return [origin for own in origins for origin in own if not _is_new(origin)]
+
+
+def _is_new(node: ast.expr) -> bool:
+    match node:
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)):
+            return name in _MAKERS
+        case ast.Subscript(slice=index):
+            return isinstance(index, ast.Slice)
+    return not isinstance(node, ast.Name | ast.Attribute | ast.Call | ast.BoolOp | ast.IfExp | ast.Await)
 
 
 def _effects(nodes: Iterable[ast.AST], private: Set[str]) -> list[str]:
@@ -214,4 +252,8 @@ def _is_shared(node: ast.expr, private: Set[str]) -> bool:
             return True
         case ast.Attribute(inner) | ast.Subscript(inner) | ast.Call(inner):
             return _is_shared(inner, private)
+        case ast.BoolOp(values=choices):
+            return any(_is_shared(each, private) for each in choices)
+        case ast.IfExp(_, first, second):
+            return _is_shared(first, private) or _is_shared(second, private)
     return False

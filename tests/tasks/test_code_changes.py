@@ -63,10 +63,25 @@ def test_changed_bodies_are_found_with_their_decorators():
         ("return items", "type(self).size = 1"),
         ("return items", "self.__class__.size = 1"),
         ("key > 0", "key > 1"),
+        ("return items", "self.sizes.append(1)"),
+        ("return items", "self.sizes += [1]"),
+        ("return n + step", "table = n or TABLE; table.update(step)"),
+        ("return n + step", "table = TABLE if n else {}; table.update(step)"),
+        ("return n + step", "table: dict = TABLE; table.update(step)"),
+        ("return n + step", "table = TABLE; table |= step"),
+        ("return n + step", "context = getcontext(); context.prec = n"),
+        ("return n + step", "n.sort()"),
     ],
 )
 def test_a_change_that_other_code_can_see_is_not_confined_to_a_function(old, new):
     assert changed_functions(CODE, CODE.replace(old, new)) is None
+
+
+@pytest.mark.parametrize(
+    "body", ["table = dict(TABLE); table[1] = 2", "own = items[:]; own += items", "self.size += 1", "items.sort()"]
+)
+def test_a_function_may_change_what_it_has_made_or_already_changed(body):
+    assert changed_functions(CODE, CODE.replace("return items", body)) == [range(19, 22)]
 
 
 @pytest.mark.parametrize(
@@ -83,6 +98,7 @@ def test_a_change_that_other_code_can_see_is_not_confined_to_a_function(old, new
         ("setattr(other, 'LIMIT', 1)", False),
         ("def reset():\n    other.NAMES.clear()", False),
         ("def reset():\n    other.reset()", False),
+        ("def reset():\n    context = other.context()\n    context.digits = 3", False),
         ("def broken(:", False),
     ],
 )
