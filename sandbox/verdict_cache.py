@@ -49,7 +49,8 @@ class VerdictCache:
         in that way has no tracebacks, since their line numbers would be another repair's.
         """
         by_syntax = submission.detail != "tests" and not candidate.wants_coverage and _ignores_layout(candidate)
-        code = {path: _identity(path, candidate.files[path], by_syntax) for path in candidate.changed}
+        paths = {*candidate.changed, *(path for path, text in candidate.files.items() if mode_of(text))}
+        code = {path: _identity(path, candidate.files[path], by_syntax) for path in sorted(paths)}
         own: Future[Verdict] = Future()
         found = self.find(_key(submission, code), lambda: own)
         if found is own:

@@ -10,6 +10,7 @@ from repairgym.sandbox import grader as grader_module
 from repairgym.sandbox import judge as judge_module
 from repairgym.tasks import Patch, Submission, Task
 from repairgym.tasks.mutations import mutate, mutations
+from repairgym.tasks.patch import Blob
 from support import git_repository, statuses
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("module_cache")]
@@ -246,3 +247,10 @@ def test_what_the_tests_themselves_cause_needs_no_run_of_the_reference_for_each_
     monkeypatch.setattr(judge_module, "_observe", lambda baseline: observed.append(baseline) or baseline.seen)
     assert graded(grader, task, {"sums.py": RIGHT.replace("== 0", "< 1")}).status == "passed"
     assert not observed
+
+
+def test_a_repair_of_a_files_mode_alone_has_its_own_verdict(grader, tmp_path):
+    module = "import os\ndef test_odd(): assert os.access('run.sh', os.X_OK)\n"
+    task = task_in(tmp_path, {"tests/test_sums.py": module, "run.sh": "true\n"})
+    task = task.model_copy(update={"reference": {"run.sh": Blob("true\n", 0o100755)}})
+    assert [graded(grader, task, files, "tests").status for files in ({}, task.reference)] == ["failed", "passed"]
