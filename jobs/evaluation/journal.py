@@ -18,8 +18,9 @@ from repairgym.jobs.store import digest
 from repairgym.sandbox import SandboxConfig
 from repairgym.sandbox.environments import resolve_commit
 from repairgym.sandbox.verdict_cache import content_key
-from repairgym.tasks import Grader, Repository, Submission, Verdict
+from repairgym.tasks import Grader, HarborTests, Repository, Submission, Verdict
 from repairgym.tasks.dependencies import installed_in
+from repairgym.tasks.task import host_path
 
 
 class Journal(contextlib.AbstractContextManager["Journal"]):
@@ -67,7 +68,8 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
             yield _verdicts().validate_python(self.find(key))
 
     def key(self, submission: Submission, purpose: object) -> str:
-        state = self._state_of(submission.task.repository)
+        task = submission.task
+        state = self._state_of(task.repository, task.tests.folder if isinstance(task.tests, HarborTests) else None)
         return digest(content_key(submission).hex(), purpose, self._settings, state)
 
     def find(self, key: str) -> Any:
@@ -110,11 +112,19 @@ def _offsets(file: IO[bytes]) -> Iterator[tuple[str, int]]:
         offset += len(line)
 
 
-def _state_of(repository: Repository | None) -> object:
+def _state_of(repository: Repository | None, tests_folder: str | None) -> object:
     """What a user may change between two commands without changing the task."""
     if repository is None:
         return None
     commit = None
     with contextlib.suppress(InputError):  # Only a cluster's other nodes may have it.
         commit = repository.path and resolve_commit(repository)
-    return commit, installed_in(Path(repository.venv)) if repository.venv else []
+    folders = [host_path(tests_folder)] if tests_folder else []
+    folders += [host_path(repository.dockerfile).parent] if repository.dockerfile else []
+    return commit, installed_in(Path(repository.venv)) if repository.venv else [], list(map(_stamps, folders))
+
+
+def _stamps(folder: Path) -> list[object]:
+    """The size and time of each file, apart from a journal, which may be kept there."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path.suffix != ".verdicts")
+    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]

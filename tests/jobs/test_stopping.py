@@ -70,6 +70,21 @@ def test_verdicts_from_other_settings_or_another_commit_are_not_used(tmp_path):
     assert graded_again(SandboxConfig())
 
 
+@pytest.mark.parametrize("edited", ["tests/test.sh", "environment/Dockerfile"])
+def test_verdicts_from_before_an_edit_to_a_harbor_tasks_folders_are_not_used(tmp_path, edited):
+    for path in ("tests/test.sh", "environment/Dockerfile"):
+        (tmp_path / path).parent.mkdir()
+        (tmp_path / path).write_text("")
+    repository = {"dockerfile": str(tmp_path / "environment/Dockerfile"), "writable": True}
+    tests = {"kind": "harbor", "folder": str(tmp_path / "tests")}
+    submissions = [Submission(Task(id="t", files={"main.py": "a"}, repository=repository, tests=tests), Patch())]
+    stopped_after(submissions, out := tmp_path / "out.jsonl")
+    for expected in ([], ["a"]):
+        list(Journal(grader := Recorder(), SandboxConfig(), out).grade(submissions))
+        assert grader.seen == expected
+        (tmp_path / edited).write_text("# Mended.")
+
+
 def signalled(arguments, folder, is_ready):
     """Sends SIGTERM to the command once it is ready, and checks that all that it started ends."""
     with subprocess.Popen([*COMMAND, *map(str, arguments)], cwd=folder) as command:
