@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import signal
 import struct
 from typing import Any
@@ -76,5 +77,8 @@ class WarmProcess:
         """What another process can change, and a fork would inherit."""
         with open(f"/proc/{self.pid}/limits", "rb") as file:
             limits = file.read()
+        with open(f"/proc/{self.pid}/status", "rb") as file:  # One that was killed may not have ended yet.
+            pending = re.findall(rb"ShdPnd:\s*(\w+)", file.read())
+        is_killed = any(int(mask, 16) & 1 << (signal.SIGKILL - 1) for mask in pending)
         priority = os.getpriority(os.PRIO_PROCESS, self.pid)
-        return [limits, priority, os.sched_getaffinity(self.pid), os.sched_getscheduler(self.pid)]
+        return [limits, is_killed, priority, os.sched_getaffinity(self.pid), os.sched_getscheduler(self.pid)]
