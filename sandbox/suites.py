@@ -13,10 +13,11 @@ from repairgym.sandbox.protection import test_changes
 from repairgym.sandbox.suite_modules import suite_modules
 from repairgym.sandbox.tree import ChangedTree
 from repairgym.tasks import Patch, PatchError, PytestTests, Submission, SuiteTests, Task, Verdict, reference_of
-from repairgym.tasks.code_changes import changed_functions, stays_in_file
+from repairgym.tasks.code_changes import changed_functions
 from repairgym.tasks.importers import Importers
 from repairgym.tasks.languages import is_test_path
 from repairgym.tasks.patch import mode_of
+from repairgym.tasks.side_effects import stays_in_file
 from repairgym.tasks.whole_suite import Batch, WholeSuite
 
 _MAX_REMEMBERED = 256

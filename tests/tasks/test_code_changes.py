@@ -5,9 +5,10 @@ import random
 
 import pytest
 
-from repairgym.tasks.code_changes import changed_functions, stays_in_file, syntax_digest
+from repairgym.tasks.code_changes import changed_functions, syntax_digest
 from repairgym.tasks.importers import Importers
 from repairgym.tasks.mutations import mutate, mutations
+from repairgym.tasks.side_effects import stays_in_file
 
 CODE = '''TABLE = {}
 
@@ -71,6 +72,9 @@ def test_changed_bodies_are_found_with_their_decorators():
         ("return n + step", "table = TABLE; table |= step"),
         ("return n + step", "context = getcontext(); context.prec = n"),
         ("return n + step", "n.sort()"),
+        ("return items", "return TABLE"),
+        ("return items", "table = TABLE; yield table"),
+        ("return items", "self.table = items or TABLE"),
     ],
 )
 def test_a_change_that_other_code_can_see_is_not_confined_to_a_function(old, new):
@@ -82,6 +86,14 @@ def test_a_change_that_other_code_can_see_is_not_confined_to_a_function(old, new
 )
 def test_a_function_may_change_what_it_has_made_or_already_changed(body):
     assert changed_functions(CODE, CODE.replace("return items", body)) == [range(19, 22)]
+
+
+@pytest.mark.parametrize("copy", ["list(self.items)", "self.items[:]", "self.items.copy()", "[*self.items]"])
+@pytest.mark.parametrize("statement", ["return ", "self.kept = "])
+def test_a_function_that_drops_a_copy_lets_its_callers_change_the_original(statement, copy):
+    copying, lending = (CODE.replace("return items", statement + value) for value in (copy, "self.items"))
+    assert changed_functions(copying, lending) is None
+    assert changed_functions(lending, copying) == [range(19, 22)]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +111,7 @@ def test_a_function_may_change_what_it_has_made_or_already_changed(body):
         ("def reset():\n    other.NAMES.clear()", False),
         ("def reset():\n    other.reset()", False),
         ("def reset():\n    context = other.context()\n    context.digits = 3", False),
+        ("def names():\n    return other.NAMES", False),
         ("def broken(:", False),
     ],
 )
