@@ -134,9 +134,9 @@ class BubblewrapContainer(RunnerContainer):
                 # Kill the whole group: while bwrap is starting, its child is not yet set to die with it.
                 os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
-        for stream in (self._input, self._output, self._errors, self._info):
-            with contextlib.suppress(OSError):
-                stream.close()
+            for stream in (self._input, self._output, self._errors, self._info):
+                with contextlib.suppress(OSError):
+                    stream.close()
 
     def _end_runner(self) -> bool:
         """Kills the runner and returns whether bwrap has exited. bwrap reaps the runner, so no zombie is left."""
