@@ -136,11 +136,12 @@ def test_too_much_memory_does_not_harm_the_next_larger_job(grader, hog):
     assert grade(grader, asserts_task("x = bytearray(200 << 20)", memory_mb=1024)).status == "passed"
 
 
-def test_sleepers_time_out_and_leave_no_process(grader):
+def test_sleepers_time_out_and_leave_no_process(grader_with):
     codes = ["import time; time.sleep(99)", "import os, time; os.fork() or os.setsid(); time.sleep(99)"] * 10
-    verdicts = grader.grade(Submission(asserts_task(code, wall_seconds=0.05), Patch()) for code in codes)
-    assert [verdict.status for verdict in verdicts] == ["timeout"] * 20
-    assert grade(grader, asserts_task("", OTHER_PROCESSES)).status == "passed"
+    with grader_with() as grader:  # The containers of the shared grader may hold a warm pytest.
+        verdicts = grader.grade(Submission(asserts_task(code, wall_seconds=0.05), Patch()) for code in codes)
+        assert [verdict.status for verdict in verdicts] == ["timeout"] * 20
+        assert grade(grader, asserts_task("", OTHER_PROCESSES)).status == "passed"
 
 
 def test_a_container_that_dies_is_replaced_and_its_work_is_done_again(grader_with):
