@@ -1,4 +1,4 @@
-"""The other side of `repositories.py`: times pytest by hand, and as a bare fork, inside a task's container.
+"""Times pytest by hand, and as a bare fork, inside a task's container.
 
 It reads a list of runs from standard input, and prints the processor time and exit status of each, both ways.
 Bytecode and rewritten assertions are kept, those of the libraries too.
@@ -19,8 +19,9 @@ LIBRARIES = Path("/tmp/libraries.json")
 
 def change(run: dict) -> None:
     """Lengthens the file, as a repair changes one. Python would not notice a change of the same size in a second."""
-    with open(run["path"], "a") as file:
-        file.write("\n")
+    if run["path"] is not None:
+        with open(run["path"], "a") as file:
+            file.write("\n")
 
 
 def wait_for(pid: int) -> list:

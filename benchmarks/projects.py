@@ -1,6 +1,7 @@
-"""What the benchmarks on real projects share: a project's task, and a clock of processor time."""
+"""What the benchmarks on real projects share: a project's task, plain pytest, and a clock of processor time."""
 
 import contextlib
+import json
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -9,8 +10,12 @@ from pathlib import Path
 import psutil
 
 from repairgym.jobs.datasets.mining.project import Project
+from repairgym.sandbox import Session, SessionLimits
 from repairgym.sandbox.docker_engine import LABEL, engine, owner_label
 from repairgym.tasks import Git, Snapshot, Task
+
+LIMITS = SessionLimits(command_seconds=7200, max_seconds=1e6, disk_mb=1024)
+OPTIONS = ("-q", "--tb=no", "-p", "no:cacheprovider", "--continue-on-collection-errors")
 
 
 def project_task(folder: Path, listed: Sequence[str] = (), venv: Path | None = None) -> Task:
@@ -21,6 +26,17 @@ def project_task(folder: Path, listed: Sequence[str] = (), venv: Path | None = N
     modules = [] if listed else sorted(filter(project.is_test_module, files))
     tests = project.tests(files, modules, files={path: files[path] for path in modules}, pass_to_pass=tuple(listed))
     return Task(id=project.name, repository=project.repository(commit, files), **tests)
+
+
+def time_plain_pytest(session: Session, runs: list[dict], is_first: bool) -> list[dict]:
+    """What `plain_pytest.py` prints for these runs. On its first call it writes the bytecode before it times them."""
+    session.write("/tmp/plain_pytest.py", Path(__file__).with_name("plain_pytest.py").read_text())
+    job = json.dumps({"runs": runs, "is_first": is_first})
+    result = session.run("python3 /tmp/plain_pytest.py 2>/tmp/errors || cat /tmp/errors", stdin=job, plain=True)
+    try:
+        return json.loads(result.output.splitlines()[-1])
+    except (ValueError, IndexError):
+        raise SystemExit(f"plain pytest could not be timed: {result.describe()}") from None
 
 
 def processor_seconds(*, with_docker: bool = False) -> float:

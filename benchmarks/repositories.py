@@ -14,7 +14,6 @@ What is done once for an environment is not in those times, and is given beside 
 import argparse
 import contextlib
 import itertools
-import json
 import shlex
 import subprocess
 import sys
@@ -24,15 +23,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
-from projects import processor_seconds, project_task
+from projects import LIMITS, OPTIONS, processor_seconds, project_task, time_plain_pytest
 
-from repairgym.sandbox import LocalGrader, SandboxConfig, Session, SessionLimits
+from repairgym.sandbox import LocalGrader, SandboxConfig, Session
 from repairgym.sandbox.head_starts import RUNS_BEFORE_TRIAL
 from repairgym.tasks import Patch, Submission, Task, load_tasks, reference_of
 
-LIMITS = SessionLimits(command_seconds=7200, max_seconds=1e6, disk_mb=1024)
-OPTIONS = ("-q", "--tb=no", "-p", "no:cacheprovider", "--continue-on-collection-errors")
-PLAIN_PYTEST = Path(__file__).with_name("plain_pytest.py")
 SIDES = ("plain", "fork", "ours", "typed")
 REPAIR_NUMBERS = itertools.count()
 
@@ -82,15 +78,6 @@ def ours(grader: LocalGrader, cases: list[Case], is_docker: bool) -> tuple[float
     return seconds, [all(test.status == "passed" or test.was_skipped for test in each.tests) for each in verdicts]
 
 
-def theirs(session: Session, cases: list[Case], is_first: bool) -> list[dict]:
-    job = json.dumps({"runs": [case.run() for case in cases], "is_first": is_first})
-    result = session.run("python3 /tmp/plain_pytest.py 2>/tmp/errors || cat /tmp/errors", stdin=job, plain=True)
-    try:
-        return json.loads(result.output.splitlines()[-1])
-    except (ValueError, IndexError):
-        raise SystemExit(f"plain pytest could not be timed: {result.describe()}") from None
-
-
 def typed(session: Session, cases: list[Case], is_docker: bool) -> float:
     """The processor time of an agent's commands that change the file and run the tests."""
     began = processor_seconds(with_docker=is_docker)
@@ -108,7 +95,6 @@ class Bench:
         for record in grader.environments.prepare(whole).environment.tree.parent.glob("pytest-*"):
             record.unlink()  # So that what is done once is timed too.
         self._session = grader.open_session(whole, LIMITS)
-        self._session.write("/tmp/plain_pytest.py", PLAIN_PYTEST.read_text())
 
     def measure(self, cases: list[Case], rounds: int, repeats: int) -> dict[str, float]:
         """Milliseconds a run for each side, and the seconds that ours took to prepare, less the runs within that."""
@@ -129,7 +115,8 @@ class Bench:
     def _take_turns(self, cases: list[Case], is_first: bool) -> Counter:
         seconds, passed = ours(self._grader, cases, self._is_docker)
         totals = Counter(ours=seconds)
-        for has_passed, run in zip(passed, theirs(self._session, cases, is_first), strict=True):
+        theirs = time_plain_pytest(self._session, [case.run() for case in cases], is_first)
+        for has_passed, run in zip(passed, theirs, strict=True):
             for side, (used, status) in run.items():
                 totals[side] += used
                 totals["unlike"] += has_passed != (status == 0)

@@ -1,25 +1,23 @@
 """Measures what a reward costs as a share of a plain run of the project's suite, and checks that it is the same reward.
 
 Give a file of tasks and a file of predictions, as `repairgym grade` reads them, for each project. The tasks are
-pytest's, in local repositories that need only this Python's packages.
+pytest's, in local repositories.
 
 The cost of a reward includes all that a new worker does once: starting its sandbox, and measuring and recording the
 suite. It leaves out what a machine does once and keeps on disk: preparing the environment and compiling the project.
-It is compared with `pytest` on the project's own code, outside any sandbox and with its bytecode kept. The plain
-rewards come from running, in the sandbox, all the listed tests and then, if they earn anything, the whole suite in one
-piece. Those runs are slow, so they are kept in --work, and an interrupted benchmark goes on from there.
+It is compared with the process of a plain `pytest` on the project's own code, with its bytecode kept. The plain
+rewards come from running all the listed tests and then, if they earn anything, the whole suite in one piece. Those
+runs are slow, so they are kept in --work, and an interrupted benchmark goes on from there.
 """
 
 import argparse
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from projects import processor_seconds
+from projects import LIMITS, OPTIONS, processor_seconds, project_task, time_plain_pytest
 
 from repairgym.jobs.store import JsonlCache, digest
 from repairgym.rewards.rules import detail_for, verdict_reward
@@ -27,7 +25,7 @@ from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.sandbox.head_starts import RUNS_BEFORE_TRIAL
 from repairgym.sandbox.protection import patched_files
 from repairgym.sandbox.suite_modules import suite_modules
-from repairgym.tasks import Git, Patch, PatchError, Submission, load_tasks, read_predictions, reference_of
+from repairgym.tasks import Patch, PatchError, Submission, load_tasks, read_predictions, reference_of
 from repairgym.tasks.code_changes import changed_functions, syntax_digest
 from repairgym.tasks.whole_suite import WholeSuite, earns_credit, listed_only
 
@@ -37,21 +35,16 @@ OUTCOMES = ("failing", "passing")
 KINDS = ("did not apply", "same as another", "inside functions", "module-level", "cross-file")
 
 
-def plain_seconds(task):
-    """The processor time of pytest on the task's commit. The first run only writes the bytecode."""
-    with tempfile.TemporaryDirectory() as folder:
-        Git.at(Path(task.repository.path)).check_out(task.repository.commit, Path(folder))
-        env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-        env["PYTHONPATH"] = f"{folder}:{folder}/src"
-        env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The sandbox has none of this environment's plugins either.
-        times = []
-        for _ in range(4):
-            began, command = processor_seconds(), [sys.executable, "-m", "pytest", "-q", "--tb=no", *task.tests.options]
-            run = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-            if run.returncode not in (0, 1):
-                sys.exit(f"pytest cannot run in {task.repository.path}:\n{run.stdout[-2000:]}{run.stderr[-2000:]}")
-            times.append(processor_seconds() - began)
-    return statistics.median(times[1:])
+def plain_seconds(task, config):
+    """The processor time of pytest on the task's commit, in the task's environment."""
+    whole = project_task(Path(task.repository.path)).model_copy(update={"repository": task.repository})
+    with LocalGrader(config) as grader:
+        session = grader.open_session(whole, LIMITS)
+        runs = [{"path": None, "arguments": [*OPTIONS, *task.tests.options]}] * 3
+        timed = [run["plain"] for run in time_plain_pytest(session, runs, is_first=True)]
+    if any(os.waitstatus_to_exitcode(status) not in (0, 1) for _, status in timed):
+        sys.exit(f"pytest cannot run in {task.repository.path}")
+    return statistics.median(seconds for seconds, _ in timed)
 
 
 def changes_of(task, patch, tree):
@@ -167,7 +160,7 @@ def measure(tasks_path, predictions, options):
         for _ in range(RUNS_BEFORE_TRIAL + 1):
             PlainRuns(grader).passing(samples[0][0], reference_of(samples[0][0]))
     plain = plain_rewards(samples, trees, config, options.work)
-    suite = plain_seconds(samples[0][0])
+    suite = plain_seconds(samples[0][0], config)
     print(f"\n{tasks_path}: {len(samples)} repairs of {len(tasks)} tasks; a plain run of the suite takes {suite:.2f} s")
     print(f"  {', '.join(f'{kinds[kind]} {kind}' for kind in KINDS)}")
     print(f"  {plain.count(1)} pass, and {sum(0 < each < 1 for each in plain)} earn partial credit")
