@@ -42,6 +42,8 @@ class Contents:
     """It differs each time that the entry is filled, and is empty until that has finished."""
     image_id: str | None = None
     """Tells our image from one that the user has since given the same name."""
+    is_first: bool = False
+    """Whether it was begun when the cache had no finished entry of its kind."""
 
 
 class Lease:
@@ -97,9 +99,10 @@ class DiskCache:
         return max(int((self.budget_bytes - _total(entries) + sum(own.values())) / max(each_task, 1)), 1)
 
     def _fill(self, folder: Path, fill: Callable[[Path], Contents], planned: Contents) -> Contents:
+        is_first = not any(each.kind == planned.kind and each.token for each in _entries().values())
         self._reserve(folder, planned)
         try:
-            contents = replace(fill(folder), token=secrets.token_hex(8))
+            contents = replace(fill(folder), token=secrets.token_hex(8), is_first=is_first)
         except BaseException:
             remove_folder(folder)
             raise
@@ -115,7 +118,7 @@ class DiskCache:
         deadline = time.monotonic() + _WAIT_SECONDS
         while self.budget_bytes is not None:
             with _locked(_root() / "budget.lock"):
-                size = _largest(planned.kind, entries := _entries())
+                size = _expected_bytes(planned.kind, entries := _entries())
                 fits = self._evict(entries, max(self.budget_bytes - size, 0))
                 if fits or time.monotonic() > deadline or size > self.budget_bytes:
                     if not fits:
@@ -206,6 +209,12 @@ def _total(entries: dict[Path, Contents]) -> int:
 def _own_bytes(entries: dict[Path, Contents]) -> dict[Path, int]:
     holders = Counter(name for each in entries.values() for name in each.parts)
     return {at: sum(size for name, size in each.parts.items() if holders[name] == 1) for at, each in entries.items()}
+
+
+def _expected_bytes(kind: str, entries: dict[Path, Contents]) -> int:
+    """The first entry alone tells nothing, as most of it may be layers that the next one shares."""
+    finished = [each for each in entries.values() if each.token and each.kind == kind]
+    return 0 if len(finished) == 1 and finished[0].is_first else _largest(kind, entries)
 
 
 def _largest(kind: str, entries: dict[Path, Contents]) -> int:

@@ -129,6 +129,21 @@ def test_an_empty_cache_prepares_few_tasks_until_it_knows_their_size(tmp_path, m
     assert cache.capacity() == 10
 
 
+@pytest.mark.parametrize(("shared", "kept"), [(500, [0, 1, 2]), (0, [2])])
+def test_the_first_entry_stays_until_the_second_shows_what_they_share(shared, kept, tmp_path, monkeypatch):
+    monkeypatch.setenv("REPAIRGYM_CACHE", str(tmp_path))
+    cache, held = DiskCache(1000, lambda _: True), []
+
+    def fill(number):
+        held.append([each for each in range(3) if cache.peek(each).token])
+        return Contents(parts={"base": shared, f"own {number}": 600 - shared})
+
+    for number in range(3):
+        cache.acquire(number, lambda _, number=number: fill(number))
+    assert held == [[], [0], kept[:-1]]
+    assert [each for each in range(3) if cache.peek(each).token] == kept
+
+
 def test_a_mirror_stands_in_for_a_registry_and_gets_dockers_credentials(registry, tmp_path):
     [row] = publish(registry, 1, address="localhost:1")
     write_rows(tmp_path / "rows.jsonl", [row])
