@@ -99,7 +99,7 @@ class DiskCache:
         return max(int((self.budget_bytes - _total(entries) + sum(own.values())) / max(each_task, 1)), 1)
 
     def _fill(self, folder: Path, fill: Callable[[Path], Contents], planned: Contents) -> Contents:
-        is_first = not any(each.kind == planned.kind and each.token for each in _entries().values())
+        is_first = not _finished(planned.kind, _entries())
         self._reserve(folder, planned)
         try:
             contents = replace(fill(folder), token=secrets.token_hex(8), is_first=is_first)
@@ -213,10 +213,13 @@ def _own_bytes(entries: dict[Path, Contents]) -> dict[Path, int]:
 
 def _expected_bytes(kind: str, entries: dict[Path, Contents]) -> int:
     """The first entry alone tells nothing, as most of it may be layers that the next one shares."""
-    finished = [each for each in entries.values() if each.token and each.kind == kind]
+    finished = list(_finished(kind, entries).values())
     return 0 if len(finished) == 1 and finished[0].is_first else _largest(kind, entries)
 
 
 def _largest(kind: str, entries: dict[Path, Contents]) -> int:
-    finished = {folder: each for folder, each in entries.items() if each.token and each.kind == kind}
-    return max(_own_bytes(finished).values(), default=0)
+    return max(_own_bytes(_finished(kind, entries)).values(), default=0)
+
+
+def _finished(kind: str, entries: dict[Path, Contents]) -> dict[Path, Contents]:
+    return {folder: each for folder, each in entries.items() if each.token and each.kind == kind}
