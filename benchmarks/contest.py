@@ -18,8 +18,8 @@ from memory import run_watched
 from transformers import AutoConfig
 
 from repairgym.common.rows import read_rows
-from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.tasks.sources import save_tasks
 from repairgym.tasks.task import Task

@@ -13,7 +13,7 @@ from statistics import median
 
 from repairgym.jobs.evaluation.statistics import pass_rate
 from repairgym.sandbox.grader import LocalGrader
-from repairgym.tasks.patch import Patch
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.sources import load_tasks
 from repairgym.tasks.task import PytestTests, Task
 from repairgym.tasks.verdict import Submission

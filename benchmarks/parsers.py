@@ -36,12 +36,12 @@ SHAPES = {
 
 
 def parsers() -> dict:
-    from repairgym.sandbox.controls import control_for
-    from repairgym.sandbox.kinds.junit import expected_tests
-    from repairgym.sandbox.languages import java
-    from repairgym.tasks.diffs import normalize_diff, read_diff
-    from repairgym.tasks.patch import PatchError
-    from repairgym.tasks.replies import read_reply
+    from repairgym.sandbox.grading.controls import control_for
+    from repairgym.sandbox.grading.kinds.junit import expected_tests
+    from repairgym.sandbox.grading.languages import java
+    from repairgym.tasks.patches.diffs import normalize_diff, read_diff
+    from repairgym.tasks.patches.patch import PatchError
+    from repairgym.tasks.replies.reply import read_reply
     from repairgym.tasks.task import JunitTests
 
     def applied(patch) -> None:

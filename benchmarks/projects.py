@@ -11,7 +11,7 @@ import psutil
 
 from repairgym.jobs.datasets.mining.project import Project
 from repairgym.sandbox import Session, SessionLimits
-from repairgym.sandbox.docker_engine import LABEL, engine, owner_label
+from repairgym.sandbox.containers.docker_engine import LABEL, engine, owner_label
 from repairgym.tasks import Git, Snapshot, Task
 
 LIMITS = SessionLimits(command_seconds=7200, max_seconds=1e6, disk_mb=1024)

@@ -19,9 +19,9 @@ from pathlib import Path
 
 from repairgym.jobs.datasets.mining.project import belongs_to_tests, is_source
 from repairgym.sandbox import LocalGrader, SandboxConfig
-from repairgym.sandbox.protection import removed_edits
+from repairgym.sandbox.grading.protection import removed_edits
 from repairgym.tasks import Commit, Git, Patch, Snapshot, Submission, Task, Verdict, read_diff, run_git
-from repairgym.tasks.runners import is_pytest_module
+from repairgym.tasks.projects.runners import is_pytest_module
 
 
 def diff_of(git: Git, commit: Commit, paths: list[str]) -> str:

@@ -26,7 +26,7 @@ from statistics import geometric_mean
 from projects import LIMITS, OPTIONS, processor_seconds, project_task, time_plain_pytest
 
 from repairgym.sandbox import LocalGrader, SandboxConfig, Session
-from repairgym.sandbox.head_starts import RUNS_BEFORE_TRIAL
+from repairgym.sandbox.warm.head_starts import RUNS_BEFORE_TRIAL
 from repairgym.tasks import Patch, Submission, Task, load_tasks, reference_of
 
 SIDES = ("plain", "fork", "ours", "typed")

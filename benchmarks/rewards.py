@@ -22,12 +22,12 @@ from projects import LIMITS, OPTIONS, processor_seconds, project_task, time_plai
 from repairgym.jobs.store import JsonlCache, digest
 from repairgym.rewards.rules import detail_for, verdict_reward
 from repairgym.sandbox import LocalGrader, SandboxConfig
-from repairgym.sandbox.head_starts import RUNS_BEFORE_TRIAL
-from repairgym.sandbox.protection import patched_files
-from repairgym.sandbox.suite_modules import suite_modules
+from repairgym.sandbox.grading.protection import patched_files
+from repairgym.sandbox.selection.suite_modules import suite_modules
+from repairgym.sandbox.warm.head_starts import RUNS_BEFORE_TRIAL
 from repairgym.tasks import Patch, PatchError, Submission, load_tasks, read_predictions, reference_of
-from repairgym.tasks.code_changes import changed_functions, syntax_digest
-from repairgym.tasks.whole_suite import WholeSuite, earns_credit, listed_only
+from repairgym.tasks.analysis.code_changes import changed_functions, syntax_digest
+from repairgym.tasks.making.whole_suite import WholeSuite, earns_credit, listed_only
 
 REWARDS = {"all or nothing": 0, "partial credit": 1}
 NUM_REPEATS = 30

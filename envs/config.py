@@ -9,8 +9,8 @@ from jinja2.sandbox import SandboxedEnvironment
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from repairgym.common.schema import Record, suggest
+from repairgym.envs.agents.tool_calls import ToolFormat
 from repairgym.envs.policy import RAW, Messages
-from repairgym.envs.tool_calls import ToolFormat
 from repairgym.sandbox import SessionLimits
 from repairgym.tasks import ReplyFormat, Task
 

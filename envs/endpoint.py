@@ -12,10 +12,10 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from repairgym.common import InfrastructureError, InputError
+from repairgym.envs.agents.tool_calls import ToolCall, as_api_messages, write_call
+from repairgym.envs.agents.tools import native_tools, split_tools
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import RAW, TOO_LONG, GenerationRequest, Turn, estimate_tokens
-from repairgym.envs.tool_calls import ToolCall, as_api_messages, write_call
-from repairgym.envs.tools import native_tools, split_tools
 
 _PAUSES = (0.5, 1, 2, 4)
 """The seconds to wait before each retry."""

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from repairgym.common import InputError
 from repairgym.common.user_code import import_object, running_user_code
-from repairgym.envs.agent import AgentEnv
+from repairgym.envs.agents.agent import AgentEnv
+from repairgym.envs.agents.external import ExternalAgentEnv
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.env import Env
-from repairgym.envs.external import ExternalAgentEnv
 from repairgym.envs.policy import Messages
 from repairgym.tasks import DIVIDER, REPLACE, SEARCH, PatchError, Task, fence
-from repairgym.tasks.replies import Reply, ReplyFormat, read_reply, reasoning_of, write_reply
+from repairgym.tasks.replies.reply import Reply, ReplyFormat, read_reply, reasoning_of, write_reply
 
 _INSTRUCTIONS: dict[ReplyFormat, str] = {
     "whole": "Reply with the whole corrected file in one code block.",

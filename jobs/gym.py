@@ -10,7 +10,7 @@ import gymnasium
 
 from repairgym.actors import open_policy, split_source
 from repairgym.envs import Editing, Editor, Env, EnvConfig, FeedbackEnv, estimate_tokens, repair_env
-from repairgym.envs.gym import BatchedEnv, TextEnv, TextVectorEnv
+from repairgym.envs.adapters.gym import BatchedEnv, TextEnv, TextVectorEnv
 from repairgym.jobs.evaluation.preparation import Preparer
 from repairgym.jobs.store import trained_env
 from repairgym.rewards import CreditRule, check_rule

@@ -13,7 +13,7 @@ from repairgym.common.schema import Record
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.labels import Rule
 from repairgym.tasks import Status, Task, fence, find_spans, undo_spans, write_diff, write_reply
-from repairgym.tasks.patch import Changes, Patch, PatchError, is_text
+from repairgym.tasks.patches.patch import Changes, Patch, PatchError, is_text
 
 Reads = Literal["diff", "description", "task"]
 """What a reward model sees beside the change: nothing, the task's description, or that and the buggy code."""

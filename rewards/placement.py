@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from repairgym.rewards.attempt import Attempt, Credit
 from repairgym.tasks import DIVIDER, REPLACE, SEARCH, Hunk, ReplyFormat, answer_start, split_lines
-from repairgym.tasks.spans import ChangedLines, changed_runs, edits_with_spans, hunks_of, path_of
+from repairgym.tasks.patches.spans import ChangedLines, changed_runs, edits_with_spans, hunks_of, path_of
 
 Extent = tuple[int, int]
 """The start and end of some text, in characters."""

@@ -11,23 +11,23 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from repairgym.common import InfrastructureError, InputError, as_input_error
 from repairgym.common.limits import usable_cores
-from repairgym.sandbox.candidate import CallLog, Candidate, Finding
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.container import ContainerError, ContainerSpec
-from repairgym.sandbox.environments import Environments
-from repairgym.sandbox.judge import judge, unrun
+from repairgym.sandbox.containers.container import ContainerError, ContainerSpec
+from repairgym.sandbox.containers.slot import Slot
+from repairgym.sandbox.containers.stopping import Stop
+from repairgym.sandbox.environments.prepared import Environments
+from repairgym.sandbox.grading.candidate import CallLog, Candidate, Finding
+from repairgym.sandbox.grading.judge import judge, unrun
+from repairgym.sandbox.grading.protection import patched_files, removed_edits
+from repairgym.sandbox.grading.reports import printable
+from repairgym.sandbox.grading.verdict_cache import VerdictCache, content_key
 from repairgym.sandbox.program import Program, ProgramRun, run_program
-from repairgym.sandbox.protection import patched_files, removed_edits
-from repairgym.sandbox.recorded_session import RecordedSession
-from repairgym.sandbox.reports import printable
 from repairgym.sandbox.requirements import Requirements, check_requirements
-from repairgym.sandbox.session import Session, SessionLimits, Sessions
-from repairgym.sandbox.slot import Slot
-from repairgym.sandbox.stopping import Stop
-from repairgym.sandbox.suites import Suites
-from repairgym.sandbox.verdict_cache import VerdictCache, content_key
+from repairgym.sandbox.selection.suites import Suites
+from repairgym.sandbox.sessions.recorded_session import RecordedSession
+from repairgym.sandbox.sessions.session import Session, SessionLimits, Sessions
 from repairgym.tasks import Detail, Grader, HarborTests, Patch, PatchError, Submission, Task, Verdict
-from repairgym.tasks.whole_suite import earns_credit
+from repairgym.tasks.making.whole_suite import earns_credit
 
 NUM_ATTEMPTS = 3
 _MAX_BASELINES = 16384

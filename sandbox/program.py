@@ -6,11 +6,11 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from repairgym.sandbox.candidate import Candidate
-from repairgym.sandbox.command import ROOT, BuildError, Outcome
-from repairgym.sandbox.container import ContainerSpec
-from repairgym.sandbox.languages import toolchain
-from repairgym.sandbox.slot import Slot
+from repairgym.sandbox.containers.command import ROOT, BuildError, Outcome
+from repairgym.sandbox.containers.container import ContainerSpec
+from repairgym.sandbox.containers.slot import Slot
+from repairgym.sandbox.grading.candidate import Candidate
+from repairgym.sandbox.grading.languages import toolchain
 from repairgym.tasks import MAIN_FILES, Language, Limits, StdioCase, StdioTests, Task
 
 

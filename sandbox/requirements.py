@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from repairgym.common import InfrastructureError
-from repairgym.sandbox.command import Command
-from repairgym.sandbox.container import ContainerSpec
-from repairgym.sandbox.environments import host_mounts, resolve_commit
-from repairgym.sandbox.languages import toolchain
-from repairgym.sandbox.log_parsers import OWN_PARSERS
-from repairgym.sandbox.slot import Slot
+from repairgym.sandbox.containers.command import Command
+from repairgym.sandbox.containers.container import ContainerSpec
+from repairgym.sandbox.containers.slot import Slot
+from repairgym.sandbox.environments.prepared import host_mounts, resolve_commit
+from repairgym.sandbox.grading.languages import toolchain
+from repairgym.sandbox.grading.log_parsers import OWN_PARSERS
 from repairgym.tasks import CommandTests, JunitTests, PytestTests, Repository, Task
 
 _PACKAGES = {"java": "default-jdk-headless", "javac": "default-jdk-headless", "node": "nodejs"}
@@ -64,7 +64,7 @@ def check_requirements(requirements: Requirements, slot: Slot) -> None:
     if requirements.needs_swebench and find_spec("swebench") is None:
         raise InfrastructureError("these tasks need the `swebench` extra: pip install '.[swebench]'")
     if requirements.needs_docker:
-        from repairgym.sandbox.docker_engine import engine
+        from repairgym.sandbox.containers.docker_engine import engine
 
         with engine() as client:
             client.ping()

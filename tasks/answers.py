@@ -15,7 +15,7 @@ from repairgym.tasks.fingerprints import (
     program_fingerprint,
 )
 from repairgym.tasks.origins import fix_date, fix_hunks, module_path, project_of, repaired_texts
-from repairgym.tasks.patch import Hunk, bare_lines
+from repairgym.tasks.patches.patch import Hunk, bare_lines
 from repairgym.tasks.task import Task
 
 _MIN_PIECE_CHARS, _MIN_MOVED_CHARS = 16, 25

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from repairgym.tasks.functions import find_functions
+from repairgym.tasks.analysis.functions import find_functions
 from repairgym.tasks.origins import repaired_texts
 from repairgym.tasks.task import Task
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 from datetime import date
 from pathlib import PurePosixPath
 
-from repairgym.tasks.diffs import read_diff, reference_of, write_diff
 from repairgym.tasks.languages import is_source_path
-from repairgym.tasks.patch import Hunk, Patch, PatchError
+from repairgym.tasks.patches.diffs import read_diff, reference_of, write_diff
+from repairgym.tasks.patches.patch import Hunk, Patch, PatchError
 from repairgym.tasks.task import Task
 
 _NAMED_IN_ID = re.compile(

@@ -7,9 +7,9 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from repairgym.common import InputError, Row, read_rows
 from repairgym.common.schema import suggest, validating
-from repairgym.tasks.diffs import read_diff
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.replies import read_reply
+from repairgym.tasks.patches.diffs import read_diff
+from repairgym.tasks.patches.patch import Patch
+from repairgym.tasks.replies.reply import read_reply
 from repairgym.tasks.task import Identifier, Task
 
 

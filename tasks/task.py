@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from repairgym.common.schema import Record
-from repairgym.tasks.syntax import nodes_of, statements_of
+from repairgym.tasks.analysis.syntax import nodes_of, statements_of
 
 
 @lru_cache(maxsize=4096)

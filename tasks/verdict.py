@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from repairgym.common import InfrastructureError
-from repairgym.tasks.patch import Patch
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.task import Task
 
 TestStatus = Literal["passed", "failed", "timeout", "out_of_memory", "output_limit", "not_run"]

@@ -18,7 +18,7 @@ from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.placement import spread
 from repairgym.rewards.registry import LearnedReward
 from repairgym.tasks import verdict
-from repairgym.tasks.replies import read_reply, write_reply
+from repairgym.tasks.replies.reply import read_reply, write_reply
 from repairgym.tasks.sources import save_tasks
 from support import asserts_task, group_of, read_lines
 

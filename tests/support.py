@@ -17,7 +17,7 @@ from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import Sample
 from repairgym.envs.episodes import Episode
 from repairgym.envs.policy import Turn
-from repairgym.tasks.patch import Patch
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Submission
 

@@ -19,7 +19,7 @@ from repairgym.cluster.pool import Pool
 from repairgym.cluster.worker import Worker
 from repairgym.common import InputError
 from repairgym.sandbox import LOOK_AHEAD, LocalGrader, Requirements, SandboxConfig, environment_key
-from repairgym.sandbox.judge import unrun
+from repairgym.sandbox.grading.judge import unrun
 from repairgym.tasks import Submission, Task, Verdict
 
 P = ParamSpec("P")

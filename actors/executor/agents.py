@@ -7,8 +7,8 @@ from repairgym.actors.group import Group
 from repairgym.actors.rollout.worker import GroupRequest
 from repairgym.common import InfrastructureError, InputError
 from repairgym.envs import AgentEnv, Editing, Env, EpisodeRequest, Messages, Policy, Turn, in_order, run_episodes
-from repairgym.envs.advice import FeedbackModel, follow_feedback
 from repairgym.envs.episodes import DROPPED, replay
+from repairgym.envs.feedback.advice import FeedbackModel, follow_feedback
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.tasks import Submission, Task
 

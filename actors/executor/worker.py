@@ -14,7 +14,7 @@ from repairgym.rewards.effects import measure_effects
 from repairgym.rewards.labels import label_spans
 from repairgym.rewards.rules import with_unrepaired
 from repairgym.sandbox import LocalGrader, Program, ProgramRun, Requirements, SandboxConfig
-from repairgym.sandbox.protection import patched_files
+from repairgym.sandbox.grading.protection import patched_files
 from repairgym.tasks import Changes, Detail, PatchError, Span, Submission, Task, Verdict, find_spans
 
 _MAX_STARTED = 1024

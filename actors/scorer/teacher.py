@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from repairgym.actors.group import Group
 from repairgym.common import InputError
 from repairgym.envs import Chat, Env
-from repairgym.envs.visible_tests import describe_failure
+from repairgym.envs.agents.visible_tests import describe_failure
 from repairgym.rewards import Attempt
 
 

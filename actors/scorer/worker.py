@@ -12,7 +12,7 @@ from repairgym.actors.group import Group, GroupSummary, SampleReport
 from repairgym.actors.scorer.teacher import SelfTeacher
 from repairgym.common import InputError, as_input_error
 from repairgym.envs import Chat, Env, Episode, Messages, Turn
-from repairgym.envs.agent import AGENT_ENDINGS
+from repairgym.envs.agents.agent import AGENT_ENDINGS
 from repairgym.rewards import Credit, Ranking, Reward, RewardConfig, Score, leak_of, make_reward
 from repairgym.rewards.credit import credit_turns, placed_credits, token_credit
 from repairgym.tasks import Task

@@ -21,7 +21,7 @@ from repairgym.jobs.resources.machine import GIB, installed_gpus, torch_is_cpu_o
 from repairgym.jobs.store import RunFolder
 from repairgym.jobs.training.train import train
 from repairgym.sandbox import LocalGrader, Requirements, SandboxConfig
-from repairgym.sandbox.languages import toolchain
+from repairgym.sandbox.grading.languages import toolchain
 from repairgym.tasks import AssertTests, JunitTests, Language, Patch, Submission, Task
 
 _DEMO_GB = 10

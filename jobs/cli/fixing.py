@@ -64,7 +64,7 @@ def fix(
     from repairgym.jobs.fixing.project import ProjectConfig, open_project
     from repairgym.jobs.fixing.run import examine, explanations, find_repair
     from repairgym.jobs.fixing.trials import CommandRunner
-    from repairgym.tasks.git_headers import quoted
+    from repairgym.tasks.patches.git_headers import quoted
 
     if not test.strip():
         raise InputError("--test is empty; give the command that runs the tests")

@@ -88,8 +88,8 @@ def inject(
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.jobs.evaluation.journal import Journal
     from repairgym.tasks import load_tasks, save_tasks
-    from repairgym.tasks.inject import inject_bugs
-    from repairgym.tasks.joining import join_bugs
+    from repairgym.tasks.making.inject import inject_bugs
+    from repairgym.tasks.making.joining import join_bugs
 
     options.refuse_to_overwrite(out, programs)
     config = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=1)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from repairgym.common import InfrastructureError
-from repairgym.envs.suspects import failing_test_sources
+from repairgym.envs.prompts.suspects import failing_test_sources
 from repairgym.jobs.console import say, tracked
 from repairgym.sandbox import LocalGrader, Sandbox
 from repairgym.tasks import Patch, Submission, SuiteTests, Task, answer_of, fence

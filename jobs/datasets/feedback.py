@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from repairgym.common import InputError
 from repairgym.jobs.evaluation.cached_policy import CachedPolicy
 from repairgym.tasks import Feedback, Grader, Task, answer_of, fence, reference_of, write_diff
-from repairgym.tasks.inject import failing_mutants, repaired_files
+from repairgym.tasks.making.inject import failing_mutants, repaired_files
 
 # One request serves for both kinds, so that their tone does not tell them apart.
 _REQUEST = (

@@ -7,8 +7,8 @@ from repairgym.jobs.console import tracked
 from repairgym.jobs.evaluation.journal import Journal
 from repairgym.sandbox import LocalGrader, Sandbox
 from repairgym.tasks import Patch, Submission, Task
-from repairgym.tasks.check import Check, check_tasks, find_weak
-from repairgym.tasks.fairness import unfairness
+from repairgym.tasks.making.check import Check, check_tasks, find_weak
+from repairgym.tasks.making.fairness import unfairness
 
 
 def examine(tasks: Sequence[Task], sandbox: Sandbox, journal: Journal, *, shortcuts: bool) -> list[Check]:

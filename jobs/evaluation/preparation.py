@@ -10,8 +10,8 @@ from functools import partial
 from repairgym.cluster.errors import WorkDropped
 from repairgym.common import InfrastructureError, InputError
 from repairgym.envs import CountTokens, Env, EnvConfig, hides_the_repair
-from repairgym.envs.context import Retrieved, retrieve
-from repairgym.envs.suspects import locate
+from repairgym.envs.prompts.context import Retrieved, retrieve
+from repairgym.envs.prompts.suspects import locate
 from repairgym.jobs.console import progress, say
 from repairgym.sandbox import LocalGrader, RateLimited, Sandbox, environment_key
 from repairgym.tasks import Task

@@ -11,7 +11,7 @@ from typing import Any
 from repairgym.actors import split_source
 from repairgym.common import FORMAT_VERSION, write_rows
 from repairgym.envs import GREEDY, Editor, EditRequest, EpisodeRequest, FeedbackEnv, in_order, run_episodes
-from repairgym.envs.visible_tests import describe_failure
+from repairgym.envs.agents.visible_tests import describe_failure
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.cached_policy import CachedPolicy, open_cached
 from repairgym.jobs.evaluation.grade import grade_all

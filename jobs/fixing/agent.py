@@ -9,8 +9,8 @@ from typing import Self
 
 from repairgym.common import write_rows
 from repairgym.envs import AgentEnv, EpisodeRequest, GenerationRequest, Messages, Policy, Turn, run_episodes
+from repairgym.envs.agents.tools import ToolError
 from repairgym.envs.episodes import Adviser
-from repairgym.envs.tools import ToolError
 from repairgym.jobs.console import say
 from repairgym.jobs.fixing.models import Model
 from repairgym.jobs.fixing.scope import is_code, is_resource, is_test_path
@@ -19,11 +19,11 @@ from repairgym.jobs.fixing.source import Source
 from repairgym.jobs.fixing.trials import CommandRunner, Trial
 from repairgym.rewards import Attempt
 from repairgym.sandbox import clipped, measure_coverage
-from repairgym.sandbox.changes import Work
-from repairgym.sandbox.protection import patched_files
+from repairgym.sandbox.grading.protection import patched_files
+from repairgym.sandbox.sessions.changes import Work
 from repairgym.tasks import Changes, Patch, mode_of
-from repairgym.tasks.git_headers import quoted
-from repairgym.tasks.patch import FileEdit
+from repairgym.tasks.patches.git_headers import quoted
+from repairgym.tasks.patches.patch import FileEdit
 
 _RULE = "Your changes to tests, to their data and to settings are not kept."
 _SHOWN_CHARS = 400

@@ -10,7 +10,7 @@ from pathlib import Path
 from repairgym.common import InputError
 from repairgym.jobs.fixing.project import Project
 from repairgym.tasks import EXECUTABLE, LINK, REGULAR, Blob, Changes, mode_of, write_diff
-from repairgym.tasks.exact_diffs import diff_file, join_diffs
+from repairgym.tasks.patches.exact_diffs import diff_file, join_diffs
 
 
 def diff_of(project: Project, repair: Changes) -> bytes:

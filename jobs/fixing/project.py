@@ -16,10 +16,10 @@ from repairgym.jobs.fixing.files import commit_files, is_environment, list_files
 from repairgym.jobs.fixing.scope import holds_tests, is_code, is_test_path
 from repairgym.jobs.fixing.source import Source
 from repairgym.sandbox import Environments, LocalGrader, Prepared, Requirements, SandboxConfig
-from repairgym.sandbox.disk_cache import remove_folder
-from repairgym.sandbox.tree import Tree
+from repairgym.sandbox.environments.disk_cache import remove_folder
+from repairgym.sandbox.environments.tree import Tree
 from repairgym.tasks import CommandTests, Git, Repository, Snapshot, Task
-from repairgym.tasks.dependencies import declared_requirements
+from repairgym.tasks.projects.dependencies import declared_requirements
 
 Texts = dict[str, str]
 """The new text of some sources, by path, in the form of `Source.text`."""

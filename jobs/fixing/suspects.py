@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from repairgym.envs import relevance
-from repairgym.envs.suspects import Suspect, ochiai, parts_of
+from repairgym.envs.prompts.suspects import Suspect, ochiai, parts_of
 from repairgym.jobs.fixing.project import Project
 from repairgym.jobs.fixing.trials import Trial
-from repairgym.sandbox.command import ROOT
+from repairgym.sandbox.containers.command import ROOT
 from repairgym.tasks import names_in, split_lines
 
 MAX_SUSPECTS = 5

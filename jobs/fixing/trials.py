@@ -8,7 +8,7 @@ from pathlib import Path
 from repairgym.common import InfrastructureError
 from repairgym.jobs.fixing.project import Project, Texts
 from repairgym.sandbox import Coverage, CoveredTest, measure_coverage
-from repairgym.sandbox.command import ROOT
+from repairgym.sandbox.containers.command import ROOT
 from repairgym.tasks import CommandTests, Limits, Patch, Submission, Task, TestResult
 from repairgym.tasks.verdict import without_addresses
 

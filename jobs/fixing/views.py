@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from repairgym.envs import around, language_of
-from repairgym.envs.suspects import Suspect
+from repairgym.envs.prompts.suspects import Suspect
 from repairgym.jobs.fixing.project import Texts
 from repairgym.jobs.fixing.scope import parse_python
 from repairgym.tasks import CommandTests, Patch, PatchError, Task, bare_lines, split_lines

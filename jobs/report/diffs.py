@@ -9,7 +9,7 @@ from repairgym.jobs.report.stored import StoredReply
 from repairgym.rewards import Attempt, Credit
 from repairgym.rewards.placement import Extent, span_extents
 from repairgym.tasks import Patch, PatchError, Span, Task, find_spans, read_reply
-from repairgym.tasks.spans import changed_runs, edits_with_spans, hunks_of, path_of
+from repairgym.tasks.patches.spans import changed_runs, edits_with_spans, hunks_of, path_of
 
 _Shares = tuple[float | None, float | None]
 """A span's reward and its bonus."""

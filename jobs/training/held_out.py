@@ -17,7 +17,7 @@ from repairgym.jobs.evaluation.preparation import Preparer
 from repairgym.jobs.evaluation.statistics import pass_rate
 from repairgym.jobs.store import verdict_row
 from repairgym.jobs.training.workers import WorkerGroups
-from repairgym.sandbox.judge import unrun
+from repairgym.sandbox.grading.judge import unrun
 from repairgym.tasks import Task
 
 TOO_LONG = "prompt_too_long"

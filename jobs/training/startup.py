@@ -35,7 +35,7 @@ from repairgym.jobs.training.task_sets import TaskSets, complete_task_sets, stor
 from repairgym.jobs.training.upcoming import prepare_ahead
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.sandbox import Requirements
-from repairgym.tasks.check import BY_EXIT_STATUS, is_judged_by_exit_status
+from repairgym.tasks.making.check import BY_EXIT_STATUS, is_judged_by_exit_status
 
 _RUNNERS: dict[str, type[StageRunner[Any]]] = {
     BASE: policy.BaselineRunner,

@@ -5,14 +5,14 @@ from functools import cached_property
 from itertools import combinations
 
 from repairgym.common import InputError
-from repairgym.envs.context import Retrieved
+from repairgym.envs.prompts.context import Retrieved
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import TasksConfig
 from repairgym.jobs.store import RunFolder, write_json
 from repairgym.jobs.training.leaks import SPLIT_FILE, Report, notes_on, report_on, without_answers
 from repairgym.tasks import Grader, Task, load_tasks, save_tasks
 from repairgym.tasks.answers import Answers
-from repairgym.tasks.inject import inject_bugs
+from repairgym.tasks.making.inject import inject_bugs
 from repairgym.tasks.split import split_by_date, split_tasks
 
 

@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from repairgym.common import MAX_RECORD_BYTES, TooLarge, read_text
+from repairgym.tasks.analysis.syntax import try_parse
 from repairgym.tasks.readers.row import Encoded, PublishedRow, Unusable
-from repairgym.tasks.syntax import try_parse
 from repairgym.tasks.task import MAIN_FILES, AssertTests, Limits, StdioCase, StdioTests, Task
 
 _PRELUDE = """import bisect, collections, functools, heapq, itertools, math, re, string, sys

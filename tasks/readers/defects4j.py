@@ -10,8 +10,8 @@ from pathlib import Path
 
 from repairgym.common import MAX_RECORD_BYTES, InputError, TooLarge, as_input_error, read_text
 from repairgym.common.schema import suggest
-from repairgym.tasks.diffs import reverse_diff
-from repairgym.tasks.patch import PatchError
+from repairgym.tasks.patches.diffs import reverse_diff
+from repairgym.tasks.patches.patch import PatchError
 from repairgym.tasks.task import CommandTests, Limits, Repository, Task
 
 OTHER_TESTS = "the other relevant tests"

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from repairgym.tasks.analysis.syntax import nodes_of, statements_of
 from repairgym.tasks.readers.row import PublishedRow
-from repairgym.tasks.syntax import nodes_of, statements_of
 from repairgym.tasks.task import AssertTests, Limits, Task
 
 _IN_ANY_ORDER = """similar_elements find_char_long common_in_nested_lists extract_singly larg_nnum intersection_array

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from repairgym.common import read_text, reraise
-from repairgym.tasks.patch import MAX_PATCH_BYTES
+from repairgym.tasks.patches.patch import MAX_PATCH_BYTES
 from repairgym.tasks.readers.row import Unusable
 from repairgym.tasks.task import HarborTests, Limits, Repository, Task
 

@@ -3,8 +3,8 @@
 import ast
 import re
 
+from repairgym.tasks.analysis.syntax import parse_module
 from repairgym.tasks.readers.row import PublishedRow
-from repairgym.tasks.syntax import parse_module
 from repairgym.tasks.task import AssertTests, Language, Limits, Task
 
 _LANGUAGES: dict[str, tuple[Language, str]] = {

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, ValidationError, field_validator
 
-from repairgym.tasks.diffs import read_diff
 from repairgym.tasks.languages import main_language
+from repairgym.tasks.patches.diffs import read_diff
 from repairgym.tasks.readers.row import Encoded, PublishedRow, Unusable
 from repairgym.tasks.task import CommandTests, Limits, PytestTests, Repository, Task
 

@@ -7,9 +7,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator
 
-from repairgym.tasks.diffs import read_diff, reverse_diff, write_diff
 from repairgym.tasks.languages import is_test_path
-from repairgym.tasks.patch import PatchError
+from repairgym.tasks.patches.diffs import read_diff, reverse_diff, write_diff
+from repairgym.tasks.patches.patch import PatchError
 from repairgym.tasks.readers.row import Encoded, PublishedRow, Unusable
 from repairgym.tasks.readers.swe_bench import ACTIVATE, BUILD_LIMITS, LIMITS, IssueRow
 from repairgym.tasks.task import CommandTests, PytestTests, Repository, Task

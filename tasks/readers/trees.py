@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from repairgym.common import read_text
-from repairgym.tasks.patch import MAX_PATCH_BYTES
+from repairgym.tasks.patches.patch import MAX_PATCH_BYTES
 from repairgym.tasks.task import JunitTests, PytestTests, Task
 
 _RUNNING_TEST = re.compile(r"(@[\w.]*Ignore\b[^@]*)?@[\w.]*Test\b[^{]*?(@[\w.]*Ignore\b[^{]*?)?void\s+(\w+)")

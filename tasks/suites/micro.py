@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import count, islice
 
-from repairgym.tasks.mutations import Mutation, mutate, mutations
+from repairgym.tasks.making.mutations import Mutation, mutate, mutations
 from repairgym.tasks.task import AssertTests, Feedback, Limits, Task
 
 # Each step is an expression in numbers x and y, a list s and a constant k, and the ways to say it in words.

@@ -3,7 +3,7 @@
 import random
 from typing import NamedTuple
 
-from repairgym.tasks.mutations import mutate, mutations
+from repairgym.tasks.making.mutations import mutate, mutations
 from repairgym.tasks.suites.micro import LIMITS, STEPS, results_of
 from repairgym.tasks.task import AssertTests, Task
 

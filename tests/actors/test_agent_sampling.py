@@ -19,8 +19,8 @@ from repairgym.actors.learner.config import GrpoConfig
 from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.envs import Chat, EnvConfig, EpisodeRequest, Turn, in_order, repair_env, run_episodes
+from repairgym.envs.agents.tool_calls import ToolCall, write_call
 from repairgym.envs.episodes import replay
-from repairgym.envs.tool_calls import ToolCall, write_call
 from repairgym.rewards import with_verdicts
 from repairgym.rewards.registry import ExecutionReward
 from repairgym.sandbox import LocalGrader, SandboxConfig

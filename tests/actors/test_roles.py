@@ -26,12 +26,12 @@ from repairgym.actors.weight_sync import WeightSync
 from repairgym.cluster.calls import Call
 from repairgym.cluster.plan import Allocation
 from repairgym.common.errors import InfrastructureError
-from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.episodes import sample_seeds
+from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.store.run_folder import RunFolder
-from repairgym.tasks.patch import Patch
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.verdict import Submission
 from support import asserts_task, outputs_of, take_step, uneven_groups, wait_for
 

@@ -20,7 +20,7 @@ from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.actors.transfer import Route
 from repairgym.actors.weight_sync import WeightSync
 from repairgym.cluster.plan import Allocation
-from repairgym.envs.chat import Chat
+from repairgym.envs.prompts.chat import Chat
 from support import take_step, uneven_groups, wait_for
 
 pytestmark = pytest.mark.vllm

@@ -9,8 +9,8 @@ from repairgym.actors.rollout.sampler import Sample
 from repairgym.actors.rollout.worker import GroupRequest, RolloutWorker
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.common.errors import InfrastructureError, InputError
-from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.rewards.registry import CutOffReward, ExecutionReward, FormatReward, FunctionReward
 from repairgym.sandbox.config import SandboxConfig

@@ -4,7 +4,7 @@ import pytest
 
 from agent_cases import TASK
 from repairgym.envs import GREEDY, EnvConfig, EpisodeRequest, FeedbackEnv, FeedbackModel, Turn, repair_env, run_episodes
-from repairgym.envs.advice import follow_feedback
+from repairgym.envs.feedback.advice import follow_feedback
 from repairgym.envs.policy import estimate_tokens
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.tasks import Task

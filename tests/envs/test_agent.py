@@ -17,15 +17,15 @@ from repairgym.actors import Group, Scorer
 from repairgym.actors.experience import Trajectory
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
 from repairgym.envs import Chat, EnvConfig, EpisodeRequest, Turn, in_order, repair_env, run_episodes
+from repairgym.envs.agents.tool_calls import ToolCall, write_call
+from repairgym.envs.agents.visible_tests import run_visible_tests
 from repairgym.envs.episodes import DROPPED, replay
-from repairgym.envs.tool_calls import ToolCall, write_call
-from repairgym.envs.visible_tests import run_visible_tests
 from repairgym.rewards import Credit, with_verdicts
 from repairgym.rewards.placement import spread
 from repairgym.rewards.registry import ExecutionReward, FunctionReward
 from repairgym.sandbox import ContainerError, LocalGrader, SandboxConfig
 from repairgym.tasks import Submission, Task, write_diff
-from repairgym.tasks.runners import command_variables
+from repairgym.tasks.projects.runners import command_variables
 from support import Script, git_repository, grade, take_step
 
 

@@ -9,10 +9,10 @@ from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer
 
 from repairgym.common.errors import InputError
-from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.prompts.chat import Chat
 from repairgym.rewards.tokenizer import keeps_code
-from repairgym.tasks.thinking import answer_of
+from repairgym.tasks.replies.thinking import answer_of
 
 CODE = "def f(x):\n    if x:\n        return  1\n"
 QUESTION = [{"role": "user", "content": "Fix it."}]

@@ -1,9 +1,9 @@
 import pytest
 
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.context import hides_the_repair, with_context
+from repairgym.envs.prompts.context import hides_the_repair, with_context
 from repairgym.envs.repair import RepairEnv
-from repairgym.tasks.diffs import write_diff
+from repairgym.tasks.patches.diffs import write_diff
 from repairgym.tasks.task import Task
 
 BIG = "".join(f"value_{number} = {number}\n" for number in range(400))

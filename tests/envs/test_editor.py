@@ -3,14 +3,14 @@
 import pytest
 from pydantic import ValidationError
 
-from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.editor import Editing, Editor, EditRequest
-from repairgym.envs.feedback import FeedbackEnv, hinted
+from repairgym.envs.feedback.editor import Editing, Editor, EditRequest
+from repairgym.envs.feedback.env import FeedbackEnv, hinted
 from repairgym.envs.policy import Turn
+from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.sandbox.grader import LocalGrader
-from repairgym.tasks.patch import Patch
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.sources import load_tasks
 from repairgym.tasks.verdict import Submission
 from support import asserts_task

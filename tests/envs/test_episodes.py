@@ -9,10 +9,10 @@ import pytest
 import repairgym
 from repairgym.actors.experience import Trajectory
 from repairgym.common.errors import InputError
-from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.episodes import EpisodeRequest, run_episodes
 from repairgym.envs.policy import in_order
+from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import repair_env
 from repairgym.jobs.evaluation.run import EvalConfig, collect_episodes
 from repairgym.jobs.store.run_folder import trained_env

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from agent_cases import NATIVE, TASK
 from repairgym.common import InputError
 from repairgym.envs import Chat, EnvConfig, EpisodeRequest, repair_env, run_episodes
-from repairgym.envs.tool_calls import ToolCall, write_call
+from repairgym.envs.agents.tool_calls import ToolCall, write_call
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from support import Script, grade
 

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from repairgym.common.errors import InputError
-from repairgym.tasks.fences import fence
+from repairgym.tasks.replies.fences import fence
 from repairgym.tasks.sources import load_tasks
 
 SOURCE = "builtin:micro-feedback:5"

@@ -1,7 +1,7 @@
 import pytest
 
-from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.tasks.suites.micro import micro_tasks
 

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_module_trains_on_the_log_probabilities_that_it_sampled_with(tiny_model):
-    from repairgym.envs.rllib import LanguageModule
+    from repairgym.envs.adapters.rllib import LanguageModule
 
     stops, spaces = tuple(range(0, 320, 9)), {name: Box(-1, 999, (8,), np.int32) for name in ("observation", "action")}
     config = {"model": tiny_model, "temperature": 0.7, "stop_ids": stops}

@@ -4,7 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repairgym.envs.tool_calls import MAX_CALLS, ToolCall, answer_with_calls, as_api_messages, read_calls, write_call
+from repairgym.envs.agents.tool_calls import (
+    MAX_CALLS,
+    ToolCall,
+    answer_with_calls,
+    as_api_messages,
+    read_calls,
+    write_call,
+)
 
 PARAMETERS = {"edit": ["path", "old", "new"], "shell": ["command"], "submit": []}
 FORMATS = st.sampled_from(["text", "hermes", "qwen3_xml"])

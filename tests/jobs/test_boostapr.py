@@ -14,7 +14,7 @@ from repairgym.common.rows import write_rows
 from repairgym.envs import EnvConfig, RepairEnv
 from repairgym.rewards import Attempt
 from repairgym.sandbox import SandboxConfig
-from repairgym.tasks.replies import write_reply
+from repairgym.tasks.replies.reply import write_reply
 from repairgym.tasks.sources import load_tasks
 from support import ONE_THREAD, group_of, read_lines, run_command
 

@@ -11,8 +11,8 @@ from repairgym.actors.group import GroupSummary
 from repairgym.actors.learner.config import SftConfig
 from repairgym.actors.rollout.sampler import Sample
 from repairgym.common.errors import InfrastructureError
-from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.recipes.stages import GrpoStage
 from repairgym.jobs.training.batches import EpisodeSource

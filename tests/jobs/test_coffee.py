@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from repairgym.jobs.recipes.loading import load_recipe
-from repairgym.tasks.fences import fence
+from repairgym.tasks.replies.fences import fence
 from repairgym.tasks.sources import load_tasks, save_tasks
 from support import ONE_THREAD, read_lines, run_command
 

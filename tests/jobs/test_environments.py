@@ -19,7 +19,7 @@ from network import network
 from repairgym.common import InfrastructureError, write_rows
 from repairgym.jobs.evaluation.preparation import NeededSet, Preparer
 from repairgym.sandbox import LocalGrader, RateLimited, SandboxConfig
-from repairgym.sandbox.disk_cache import Contents, DiskCache
+from repairgym.sandbox.environments.disk_cache import Contents, DiskCache
 from repairgym.tasks import load_tasks, write_diff
 from support import COMMAND, ONE_THREAD, read_lines, run_command, wait_for
 
@@ -175,8 +175,8 @@ def test_a_registry_that_is_briefly_down_costs_no_task(registry, tmp_path):
 
 
 def test_a_task_whose_image_could_not_be_pulled_comes_back_after_a_rest(registry, tmp_path, monkeypatch):
-    monkeypatch.setattr("repairgym.sandbox.environments._LEAST_REST_SECONDS", 2)
-    monkeypatch.setattr("repairgym.sandbox.environments._REST_FACTOR", 0)
+    monkeypatch.setattr("repairgym.sandbox.environments.prepared._LEAST_REST_SECONDS", 2)
+    monkeypatch.setattr("repairgym.sandbox.environments.prepared._REST_FACTOR", 0)
     write_rows(tmp_path / "rows.jsonl", publish(registry, 1))
     registry.refusal, registry.refusals["swebench/sweb.eval.x86_64.owner_1776_lib-0"] = (503, "UNAVAILABLE"), 1000
     with LocalGrader(SandboxConfig(pull_seconds=0.1)) as grader:

@@ -4,7 +4,7 @@ from datetime import date
 
 import pytest
 
-from repairgym.envs.context import hides_the_repair, retrieve
+from repairgym.envs.prompts.context import hides_the_repair, retrieve
 from repairgym.jobs.recipes.schema import TasksConfig
 from repairgym.jobs.store import RunFolder, read_json
 from repairgym.jobs.training.leaks import SPLIT_FILE, notes_on

@@ -11,8 +11,8 @@ from huggingface_hub import ModelCard
 
 from repairgym.actors.learner.config import SftConfig
 from repairgym.actors.rollout.sampler import Sample
-from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.recipes.presets import PRESETS
 from repairgym.tasks.sources import save_tasks

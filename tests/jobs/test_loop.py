@@ -10,8 +10,8 @@ from repairgym.actors import SampleReport
 from repairgym.actors.experience import GroupSize
 from repairgym.cluster.errors import WorkDropped
 from repairgym.common.errors import InfrastructureError
-from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.evaluation.preparation import Preparer
 from repairgym.jobs.recipes.loading import load_recipe

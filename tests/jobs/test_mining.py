@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from repairgym.common.errors import InfrastructureError
-from repairgym.envs.context import with_context
+from repairgym.envs.prompts.context import with_context
 from repairgym.jobs.datasets.mining.suite_coverage import slowest
 from repairgym.jobs.datasets.mining.trials import UNRUN, TrialResult, TrialRunner, confirm
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.environments import Environments
+from repairgym.sandbox.environments.prepared import Environments
 from repairgym.sandbox.grader import LocalGrader
 from repairgym.tasks.sources import load_tasks
 from repairgym.tasks.task import Task

@@ -15,7 +15,7 @@ from repairgym.jobs.report.stored import StoredReply
 from repairgym.jobs.store.folders import write_json
 from repairgym.rewards.attempt import Credit
 from repairgym.rewards.placement import spread
-from repairgym.tasks.replies import write_reply
+from repairgym.tasks.replies.reply import write_reply
 from repairgym.tasks.task import Task
 from report_cases import FIX, TASK, UNFIT, attempt_of, evaluate, make_audited_run, make_run, numbered_tasks, rewrite
 from support import asserts_task, read_lines, run_command

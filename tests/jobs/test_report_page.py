@@ -18,7 +18,7 @@ from repairgym.jobs.report.page import write_page
 from repairgym.jobs.report.sources import read_runs
 from repairgym.jobs.store.run_folder import RunFolder
 from repairgym.sandbox import LocalGrader, SandboxConfig
-from repairgym.tasks.replies import read_reply
+from repairgym.tasks.replies.reply import read_reply
 from repairgym.tasks.sources import save_tasks
 from report_cases import (
     MARKUP,

@@ -5,7 +5,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from repairgym.common.errors import InputError
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.registry import ModelReward, make_reward
-from repairgym.tasks.replies import read_reply
+from repairgym.tasks.replies.reply import read_reply
 from support import asserts_task
 
 ATTEMPTS = [Attempt(asserts_task("x = 1"), text, read_reply(text, [])) for text in ("a", "return b + 2" * 9, "")]

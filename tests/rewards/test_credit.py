@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repairgym.envs.chat import Chat
+from repairgym.envs.prompts.chat import Chat
 from repairgym.rewards.attempt import Credit
 from repairgym.rewards.credit import token_credit
 

@@ -9,8 +9,8 @@ from repairgym.jobs.evaluation.scorers import rating_of
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.quality import reward_accuracy
 from repairgym.rewards.rules import leak_of, leaked_share
-from repairgym.tasks.fences import fence
-from repairgym.tasks.replies import read_reply
+from repairgym.tasks.replies.fences import fence
+from repairgym.tasks.replies.reply import read_reply
 from repairgym.tasks.verdict import Verdict
 from support import asserts_task
 

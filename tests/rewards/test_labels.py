@@ -12,7 +12,7 @@ from repairgym.rewards.effects import span_effects, subsets_to_run
 from repairgym.rewards.examples import Target
 from repairgym.rewards.labels import BLAMED, GOOD, SUSPECT, UNBLAMED
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.tasks.replies import read_reply, write_reply
+from repairgym.tasks.replies.reply import read_reply, write_reply
 from repairgym.tasks.task import Task
 from support import asserts_task, group_of, stdio_task
 

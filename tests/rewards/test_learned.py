@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.common.errors import InputError
-from repairgym.envs.chat import Chat
 from repairgym.envs.config import EnvConfig
+from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.examples import change_of, preamble_of, span_texts

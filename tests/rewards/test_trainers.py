@@ -4,7 +4,7 @@ import pytest
 
 from repairgym.common.errors import InputError
 from repairgym.rewards.trainers import compute_score, trl_reward
-from repairgym.tasks.fences import fence
+from repairgym.tasks.replies.fences import fence
 from repairgym.tasks.sources import load_tasks
 from support import stdio_task
 

@@ -7,7 +7,7 @@ import pytest
 from images import image_with
 
 from repairgym.sandbox import LocalGrader, SandboxConfig
-from repairgym.sandbox.copies import Copy, Listing, find_copies
+from repairgym.sandbox.environments.copies import Copy, Listing, find_copies
 from repairgym.tasks import Patch, Task
 from support import git_repository, grade
 

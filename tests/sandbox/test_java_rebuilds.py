@@ -4,11 +4,11 @@ import uuid
 
 import pytest
 
-from repairgym.sandbox.candidate import Candidate
-from repairgym.sandbox.command import BuildError
-from repairgym.sandbox.kinds import junit
-from repairgym.sandbox.languages import java
-from repairgym.tasks.patch import Patch
+from repairgym.sandbox.containers.command import BuildError
+from repairgym.sandbox.grading.candidate import Candidate
+from repairgym.sandbox.grading.kinds import junit
+from repairgym.sandbox.grading.languages import java
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.task import Task
 from support import grade
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from repairgym.tasks.diffs import parse_diff
+from repairgym.tasks.patches.diffs import parse_diff
 from support import asserts_task, grade, stdio_task
 
 DEEP = {

@@ -2,8 +2,8 @@
 
 import pytest
 
-from repairgym.sandbox.protection import patched_files, removed_edits
-from repairgym.tasks.patch import Patch
+from repairgym.sandbox.grading.protection import patched_files, removed_edits
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.task import Task
 from support import grade
 

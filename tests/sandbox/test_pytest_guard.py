@@ -2,8 +2,8 @@
 
 import pytest
 
-from repairgym.sandbox.candidate import Candidate
-from repairgym.tasks.patch import Patch
+from repairgym.sandbox.grading.candidate import Candidate
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.task import Task
 from support import grade
 

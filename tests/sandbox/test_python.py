@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from repairgym.sandbox.languages.python_literals import literal_case
+from repairgym.sandbox.grading.languages.python_literals import literal_case
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Frame
 from support import asserts_task, grade, statuses, stdio_task

@@ -2,10 +2,12 @@
 
 import pytest
 
-from repairgym.sandbox import LocalGrader, bubblewrap, preparation
-from repairgym.sandbox.command import ROOT
-from repairgym.sandbox.container import ContainerSpec
-from repairgym.sandbox.environments import host_mounts
+from repairgym.sandbox import LocalGrader
+from repairgym.sandbox.containers import bubblewrap
+from repairgym.sandbox.containers.command import ROOT
+from repairgym.sandbox.containers.container import ContainerSpec
+from repairgym.sandbox.environments import preparation
+from repairgym.sandbox.environments.prepared import host_mounts
 from repairgym.tasks import Repository
 from support import grade, stdio_task
 

@@ -9,8 +9,8 @@ import zipfile
 
 import pytest
 
-from repairgym.tasks.diffs import parse_diff, reference_of, write_diff
-from repairgym.tasks.patch import Patch
+from repairgym.tasks.patches.diffs import parse_diff, reference_of, write_diff
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.readers.swe_bench import SweBenchRow
 from repairgym.tasks.task import Task
 from support import git_repository, grade, statuses

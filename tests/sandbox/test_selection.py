@@ -7,10 +7,10 @@ import pytest
 from repairgym.rewards.rules import verdict_reward
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.sandbox import grader as grader_module
-from repairgym.sandbox import judge as judge_module
+from repairgym.sandbox.grading import judge as judge_module
 from repairgym.tasks import Patch, Submission, Task
-from repairgym.tasks.mutations import mutate, mutations
-from repairgym.tasks.patch import Blob
+from repairgym.tasks.making.mutations import mutate, mutations
+from repairgym.tasks.patches.patch import Blob
 from support import git_repository, statuses
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("module_cache")]

@@ -2,9 +2,9 @@
 
 import pytest
 
-from repairgym.envs.visible_tests import describe_failure
-from repairgym.sandbox.controls import control_for
-from repairgym.tasks.patch import Patch
+from repairgym.envs.agents.visible_tests import describe_failure
+from repairgym.sandbox.grading.controls import control_for
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.task import Task
 from support import grade
 

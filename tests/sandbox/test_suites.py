@@ -2,8 +2,8 @@
 
 import pytest
 
-from repairgym.tasks.diffs import parse_diff, write_diff
-from repairgym.tasks.patch import Patch
+from repairgym.tasks.patches.diffs import parse_diff, write_diff
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Frame
 from support import grade, statuses

@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from repairgym.sandbox.container import ContainerError
-from repairgym.tasks.diffs import parse_diff, write_diff
-from repairgym.tasks.patch import Patch
+from repairgym.sandbox.containers.container import ContainerError
+from repairgym.tasks.patches.diffs import parse_diff, write_diff
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.verdict import Frame, Submission
 from support import asserts_task, grade, statuses, stdio_task, wait_for
 

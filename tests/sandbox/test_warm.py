@@ -5,8 +5,8 @@ from collections import OrderedDict
 
 import pytest
 
-from repairgym.sandbox import head_starts, warm_records
-from repairgym.sandbox.container import RunnerContainer
+from repairgym.sandbox.containers.container import RunnerContainer
+from repairgym.sandbox.warm import head_starts, warm_records
 from repairgym.tasks import Patch, Task
 from support import git_repository, grade, statuses
 

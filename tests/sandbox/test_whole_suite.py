@@ -7,9 +7,9 @@ from repairgym.rewards.rules import share_credited
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.tasks import Patch, Submission, Task, Verdict
 from repairgym.tasks import TestResult as Result
-from repairgym.tasks.check import find_weak
+from repairgym.tasks.making.check import find_weak
+from repairgym.tasks.making.whole_suite import Batch, WholeSuite, listed_only
 from repairgym.tasks.task import Repository
-from repairgym.tasks.whole_suite import Batch, WholeSuite, listed_only
 from support import git_repository, grade
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("module_cache")]

@@ -10,7 +10,7 @@ import pytest
 from network import HUB, answers, http, network
 
 from repairgym.rewards.trainers import compute_score, trl_reward
-from repairgym.tasks.fences import fence
+from repairgym.tasks.replies.fences import fence
 from repairgym.tasks.sources import load_tasks
 from support import COMMAND, random_reward_model, stdio_task, wait_for
 

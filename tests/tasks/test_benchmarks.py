@@ -7,8 +7,8 @@ import pytest
 
 from repairgym.common.rows import read_rows, write_rows
 from repairgym.sandbox.grader import LocalGrader
-from repairgym.tasks.check import check_tasks
-from repairgym.tasks.diffs import parse_diff
+from repairgym.tasks.making.check import check_tasks
+from repairgym.tasks.patches.diffs import parse_diff
 from repairgym.tasks.sources import load_tasks, save_tasks
 from support import git_repository, run_command
 

@@ -13,9 +13,9 @@ from repairgym.common.errors import InputError
 from repairgym.common.yaml_text import parse_yaml
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.tasks import load_tasks, tables
-from repairgym.tasks.diffs import read_diff
-from repairgym.tasks.patch import Patch
-from repairgym.tasks.spans import find_spans
+from repairgym.tasks.patches.diffs import read_diff
+from repairgym.tasks.patches.patch import Patch
+from repairgym.tasks.patches.spans import find_spans
 
 VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.text(max_size=9), st.lists, max_leaves=4)
 

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from repairgym.tasks.code_changes import changed_functions, syntax_digest
-from repairgym.tasks.importers import Importers
-from repairgym.tasks.mutations import mutate, mutations
-from repairgym.tasks.side_effects import stays_in_file
+from repairgym.tasks.analysis.code_changes import changed_functions, syntax_digest
+from repairgym.tasks.analysis.importers import Importers
+from repairgym.tasks.analysis.side_effects import stays_in_file
+from repairgym.tasks.making.mutations import mutate, mutations
 
 CODE = '''TABLE = {}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from repairgym.tasks.dependencies import declared_requirements
+from repairgym.tasks.projects.dependencies import declared_requirements
 
 PYPROJECT = """[project]
 name = "My_Shop"

@@ -3,7 +3,7 @@
 import pytest
 
 from repairgym.tasks import Task
-from repairgym.tasks.fairness import unfairness
+from repairgym.tasks.making.fairness import unfairness
 
 BUGGY = "def mean(values):\n    return sum(values) / len(values)\n"
 GUARD = 'def mean(values):\n    if not values:\n        raise ValueError("no values to average")\n    return 0\n'

@@ -4,8 +4,8 @@ import pytest
 
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.tasks import Task
-from repairgym.tasks.check import find_weak
-from repairgym.tasks.gutting import gutted
+from repairgym.tasks.making.check import find_weak
+from repairgym.tasks.making.gutting import gutted
 
 RIGHT = '''class Lock:
     def opens(self, code):

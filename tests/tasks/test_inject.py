@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repairgym.sandbox.grader import LocalGrader
-from repairgym.tasks.inject import inject_bugs
-from repairgym.tasks.joining import join_bugs
-from repairgym.tasks.mutations import mutate, mutations
-from repairgym.tasks.patch import Patch
+from repairgym.tasks.making.inject import inject_bugs
+from repairgym.tasks.making.joining import join_bugs
+from repairgym.tasks.making.mutations import mutate, mutations
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.sources import load_tasks
 from repairgym.tasks.split import split_tasks
 from repairgym.tasks.verdict import Submission

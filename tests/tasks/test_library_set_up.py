@@ -2,7 +2,7 @@
 
 import pytest
 
-from repairgym.tasks.library_set_up import changes_set_up
+from repairgym.tasks.analysis.library_set_up import changes_set_up
 
 PLOT = "import frames\nimport frames.plots\nfrom tools import draw\ndef f(): return draw(frames.Frame())\n"
 MODE = "import os\nos.environ['MODE'] = 'a'\nimport frames\n"

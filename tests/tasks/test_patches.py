@@ -4,9 +4,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from repairgym.tasks.diffs import parse_diff, write_diff
-from repairgym.tasks.patch import PatchError
-from repairgym.tasks.replies import read_reply, write_reply
+from repairgym.tasks.patches.diffs import parse_diff, write_diff
+from repairgym.tasks.patches.patch import PatchError
+from repairgym.tasks.replies.reply import read_reply, write_reply
 
 lines = st.lists(st.sampled_from(["a", "b", "", "  c", "-- d", "++ e", "é\f", "```", "\\ x"]), max_size=8)
 texts = lines.map(lambda rows: "".join(f"{row}\n" for row in rows))

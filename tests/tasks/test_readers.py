@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from repairgym.common import InputError, read_rows, write_rows
 from repairgym.sandbox import LocalGrader
-from repairgym.sandbox.kinds.pytest import _aliases
-from repairgym.sandbox.log_parsers import parser_for
+from repairgym.sandbox.grading.kinds.pytest import _aliases
+from repairgym.sandbox.grading.log_parsers import parser_for
 from repairgym.tasks import Patch, load_tasks, read_diff, reference_of, save_tasks, write_diff
-from repairgym.tasks.diffs import reverse_diff
-from repairgym.tasks.inject import inject_bugs
+from repairgym.tasks.making.inject import inject_bugs
+from repairgym.tasks.patches.diffs import reverse_diff
 from support import grade
 
 

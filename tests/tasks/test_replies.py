@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.placement import span_extents
-from repairgym.tasks.diffs import parse_diff
-from repairgym.tasks.patch import PatchError
-from repairgym.tasks.replies import code_blocks, read_reply, reasoning_of, write_reply
+from repairgym.tasks.patches.diffs import parse_diff
+from repairgym.tasks.patches.patch import PatchError
+from repairgym.tasks.replies.reply import code_blocks, read_reply, reasoning_of, write_reply
 from support import asserts_task
 
 BUGGY = "def top(items):\n    if items:\n        return min(items)\n    return None\n"

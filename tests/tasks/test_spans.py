@@ -4,10 +4,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from repairgym.common.rows import read_rows
-from repairgym.tasks.diffs import parse_diff, read_diff
-from repairgym.tasks.functions import find_functions
-from repairgym.tasks.replies import read_reply, write_reply
-from repairgym.tasks.spans import find_spans, undo_spans
+from repairgym.tasks.analysis.functions import find_functions
+from repairgym.tasks.patches.diffs import parse_diff, read_diff
+from repairgym.tasks.patches.spans import find_spans, undo_spans
+from repairgym.tasks.replies.reply import read_reply, write_reply
 
 texts = st.lists(st.sampled_from(["a", "b", "c", "", "  d", "é"]), min_size=1, max_size=10).map(
     lambda rows: "".join(f"{row}\n" for row in rows)

@@ -10,7 +10,7 @@ from repairgym.jobs.console import say
 from repairgym.jobs.datasets.histories.folder import AddedTests, DataFolder
 from repairgym.jobs.datasets.histories.runner import Runner
 from repairgym.jobs.evaluation.cached_policy import CachedPolicy
-from repairgym.sandbox.kinds.stdio import outputs_match
+from repairgym.sandbox.grading.kinds.stdio import outputs_match
 from repairgym.tasks import StdioCase, StdioTests, Task, code_blocks, fence
 from repairgym.tasks.histories.inputs import mutate_inputs
 from repairgym.tasks.histories.records import Pair, Problem

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from repairgym.envs.suspects import locate
+from repairgym.envs.prompts.suspects import locate
 from repairgym.jobs.datasets.descriptions import description_of
 from repairgym.jobs.datasets.mining import trials
 from repairgym.jobs.datasets.mining.project import Project
@@ -12,7 +12,7 @@ from repairgym.jobs.datasets.mining.trials import Dropped, MinedTasks, TrialResu
 from repairgym.sandbox import Sandbox
 from repairgym.tasks import MAX_PATCH_BYTES, Changes, Commit, Snapshot, Task, write_diff
 from repairgym.tasks.languages import main_language
-from repairgym.tasks.patch import is_text
+from repairgym.tasks.patches.patch import is_text
 
 _NUM_CONFIRMATIONS = 2
 _MERGE_LINE = re.compile(r"\AMerge .*|^See merge request .*|^#? ?Conflicts:(\n#?\t.*)*", re.MULTILINE)

@@ -24,12 +24,12 @@ from repairgym.tasks import (
     try_parse,
     write_diff,
 )
-from repairgym.tasks.functions import qualified_functions
-from repairgym.tasks.inject import NUM_ROUNDS
-from repairgym.tasks.mutations import Mutation, mutate, mutations
-from repairgym.tasks.patch import is_text
+from repairgym.tasks.analysis.functions import qualified_functions
+from repairgym.tasks.making.inject import NUM_ROUNDS
+from repairgym.tasks.making.mutations import Mutation, mutate, mutations
+from repairgym.tasks.making.whole_suite import listed_only, module_of
+from repairgym.tasks.patches.patch import is_text
 from repairgym.tasks.verdict import without_addresses
-from repairgym.tasks.whole_suite import listed_only, module_of
 
 MAX_TESTS = 40
 MAX_MODULES = 2

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from repairgym.jobs.store import digest
-from repairgym.sandbox.preparation import ENV
+from repairgym.sandbox.environments.preparation import ENV
 
 _NPM = f"""cp package.json $(ls package-lock.json 2>/dev/null) {ENV}
 cd {ENV}

@@ -9,12 +9,12 @@ from typing import Any
 
 from repairgym.common import data_files
 from repairgym.jobs.datasets.mining.packages import shared_setup
-from repairgym.sandbox.protection import TEST_FOLDERS
+from repairgym.sandbox.grading.protection import TEST_FOLDERS
 from repairgym.tasks import CommandTests, Git, Limits, PytestTests, Repository
-from repairgym.tasks.dependencies import build_requirements, declared_requirements, has_extensions
 from repairgym.tasks.languages import is_test_path, main_language
+from repairgym.tasks.projects.dependencies import build_requirements, declared_requirements, has_extensions
+from repairgym.tasks.projects.runners import command_variables, is_command_module, is_pytest_module
 from repairgym.tasks.readers.trees import tree_tasks
-from repairgym.tasks.runners import command_variables, is_command_module, is_pytest_module
 
 _NOT_SOURCE = ("doc", "docs", "example", "examples", "benchmarks", "setup.py", "noxfile.py")
 _COMPILED = (".c", ".h", ".cc", ".cpp", ".hpp", ".pyx", ".pxd")

@@ -18,7 +18,7 @@ from repairgym.jobs.evaluation.graders import open_grader
 from repairgym.jobs.store import exclusive_folder
 from repairgym.sandbox import Sandbox, SandboxConfig
 from repairgym.tasks import CommandTests, PytestTests, Repository, Snapshot, Task, save_tasks
-from repairgym.tasks.dependencies import installed_in
+from repairgym.tasks.projects.dependencies import installed_in
 
 _THREADS_FOR_A_CLUSTER = 64
 

@@ -12,8 +12,8 @@ from repairgym.jobs.datasets.mining.project import Project, is_source
 from repairgym.jobs.datasets.mining.trials import TrialRunner
 from repairgym.sandbox import measure_coverage
 from repairgym.tasks import Grader, PytestTests, Repository, Snapshot, Submission, Task, TestResult, Verdict
-from repairgym.tasks.patch import is_text
-from repairgym.tasks.whole_suite import WholeSuite
+from repairgym.tasks.making.whole_suite import WholeSuite
+from repairgym.tasks.patches.patch import is_text
 
 _MODULES_AT_ONCE = 16
 _MAX_TRACED_SECONDS = 2

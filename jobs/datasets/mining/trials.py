@@ -12,7 +12,7 @@ from repairgym.common import InfrastructureError
 from repairgym.jobs.console import say
 from repairgym.jobs.store import JsonlCache, digest
 from repairgym.tasks import Grader, Patch, PatchError, Submission, Task, TestResult, read_diff, reference_of, write_diff
-from repairgym.tasks.patch import is_text
+from repairgym.tasks.patches.patch import is_text
 
 UNRUN = "could not be run"
 _MAX_ROUNDS = 3

@@ -17,8 +17,8 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from repairgym.actors.models import extend_context
 from repairgym.common import local_copy, writable
 from repairgym.envs import Editing
-from repairgym.envs.gym import BatchedEnv, TextVectorEnv
-from repairgym.envs.rllib import LanguageModule, TokenVectorEnv
+from repairgym.envs.adapters.gym import BatchedEnv, TextVectorEnv
+from repairgym.envs.adapters.rllib import LanguageModule, TokenVectorEnv
 from repairgym.jobs.console import progress, say
 from repairgym.jobs.recipes.stages import RllibStage
 from repairgym.jobs.training.data import TrainingData

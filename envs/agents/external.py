@@ -1,0 +1,142 @@
+"""The environment of an agent that has a loop of its own, and reaches the policy through a proxy.
+
+The agent runs in a thread. Each of its requests becomes an observation, and the policy's next turn answers it. So the
+one episode loop still samples, and the tokens are recorded exactly as for any other episode.
+"""
+
+import contextlib
+import json
+import queue
+import threading
+from collections import Counter
+from concurrent.futures import Future
+from typing import Any
+
+from repairgym.common import InputError
+from repairgym.common.user_code import import_object, running_user_code
+from repairgym.envs.agents.agent import AgentEnv
+from repairgym.envs.agents.proxy import ChatProxy, ChatRequest, ToolFunction
+from repairgym.envs.agents.tool_calls import (
+    ToolCall,
+    answer_with_calls,
+    describe_in_text,
+    read_calls,
+    text_before_calls,
+)
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.policy import TOOLS, Messages
+from repairgym.tasks import Task
+
+_SPARE_SECONDS, _EXIT_SECONDS = 120, 10
+
+
+class ExternalAgentEnv(AgentEnv):
+    """Runs `env.agent.external`, a function of a session and of the proxy's URL."""
+
+    def __init__(self, config: EnvConfig, *, lenient: bool = False) -> None:
+        super().__init__(config, lenient=lenient)
+        self._name = f"the agent {self.settings.external}"
+        if not callable(import_object(str(self.settings.external), "agent")):
+            raise InputError(f"{self._name} must be a function of a session and a URL")
+        self._uses = Counter(invalid=0)
+        self._running: tuple[ChatProxy, threading.Thread] | None = None
+        self._tools: dict[str, ToolFunction] = {}
+        self._seen: Messages = []
+
+    def messages(self, task: Task) -> Messages:
+        """The agent writes the real prompt, which is taken to be at least this long."""
+        return [{"role": "user", "content": task.description}]
+
+    def reset(self, task: Task, seed: int) -> Messages:
+        super().reset(task, seed)
+        proxy, outcome = ChatProxy(), Future[Any]()
+
+        def work() -> None:
+            try:
+                outcome.set_result(import_object(str(self.settings.external), "agent")(self.session, proxy.url))
+            except BaseException as error:
+                outcome.set_exception(error)
+            proxy.events.put(outcome)
+
+        self._running = proxy, threading.Thread(target=work, daemon=True)
+        self._running[1].start()
+        try:
+            if not isinstance(request := self._next_request(), ChatRequest) or not request.messages:
+                raise InputError(f"{self._name} sent no prompt to its URL on task {task.id}")
+        except BaseException:
+            self.close()
+            raise
+        self._tools = {tool.function.name: tool.function for tool in request.tools or ()}
+        self._uses.update(dict.fromkeys(self._tools, 0))
+        self._seen = request.conversation
+        return self._first_prompt(request)
+
+    def step(self, reply: str) -> Messages | None:
+        assert self._running is not None
+        answer = answer_with_calls(reply, self.settings.tool_format, self._tools)
+        parameters = {name: list(tool.parameters.properties) for name, tool in self._tools.items()}
+        found = read_calls(answer, self.settings.tool_format, parameters) if parameters else []
+        calls = [self._typed(call) for call in found if call.problem is None]
+        self._uses.update(call.name for call in calls if call.name in self._tools)
+        content = text_before_calls(answer, self.settings.tool_format, parameters) if calls else answer
+        self._running[0].answer(content, calls)
+        request = self._next_request()
+        self._note_changes()
+        self._num_turns += 1
+        if self.session.spent or not isinstance(request, ChatRequest):
+            self.ending = self.session.spent or ("gave_up" if request is False else "done")
+            return None
+        if not (new := self._added(request.conversation, content)):
+            self.ending = "history_rewritten"
+            return None
+        if self.settings.tool_format == "text":
+            return [{"role": "user", "content": "\n\n".join(message["content"] for message in new)}]
+        return new
+
+    def close(self) -> None:
+        if self._running is not None:
+            (proxy, thread), self._running = self._running, None
+            proxy.refuse_from_now_on()
+            thread.join(_EXIT_SECONDS)
+            proxy.close()
+        super().close()
+
+    def _next_request(self) -> object:
+        """Waits for the agent's next request, or else returns what its function returned."""
+        assert self._running is not None
+        try:
+            event = self._running[0].events.get(timeout=(seconds := self.settings.max_seconds + _SPARE_SECONDS))
+        except queue.Empty:
+            raise InputError(f"{self._name} made no request for {seconds:g} s on task {self.task.id}") from None
+        with running_user_code(self._name, self.task.id):
+            return event.result() if isinstance(event, Future) else event
+
+    def _first_prompt(self, request: ChatRequest) -> Messages:
+        *earlier, last = request.conversation
+        if self.settings.tool_format != "text":
+            schemas = [tool.model_dump(exclude_unset=True) for tool in request.tools or ()]
+            return [{"role": TOOLS, "content": json.dumps(schemas)}, *earlier, last]
+        tools = {name: (list(tool.parameters.properties), tool.description) for name, tool in self._tools.items()}
+        return [*earlier, last | {"content": f"{last['content']}\n\n{describe_in_text(tools)}"} if tools else last]
+
+    def _added(self, conversation: Messages, sent: str) -> Messages:
+        """The messages after our reply, or none if the conversation does not go on from the last request.
+
+        If the agent has dropped or changed the reply, the policy still sees it as it was sampled.
+        """
+        seen, self._seen = self._seen, conversation
+        new = conversation[len(seen) :]
+        echo = new.pop(0)["content"].strip() if new and new[0]["role"] == "assistant" else None
+        self._uses["invalid"] += echo != sent.strip()
+        goes_on = conversation[: len(seen)] == seen and all(message["role"] != "assistant" for message in new)
+        return new if goes_on else []
+
+    def _typed(self, call: ToolCall) -> ToolCall:
+        """Tags hold only text, so a value that is declared as something else is read as JSON."""
+        declared = self._tools[call.name].parameters.properties if call.name in self._tools else {}
+        arguments = dict(call.arguments)
+        for name, value in arguments.items():
+            if isinstance(value, str) and declared.get(name, {}).get("type", "string") != "string":
+                with contextlib.suppress(ValueError, RecursionError):
+                    arguments[name] = json.loads(value)
+        return ToolCall(call.name, arguments)

@@ -1,0 +1,1 @@
+"""What goes into a prompt, and how it becomes tokens."""

@@ -1,0 +1,183 @@
+"""A model's own chat template and tokenizer."""
+
+import contextlib
+import difflib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import takewhile
+from typing import Any
+
+from jinja2 import TemplateError
+
+from repairgym.common import InputError, as_input_error, local_copy
+from repairgym.envs.agents.tools import native_tools, split_tools
+from repairgym.envs.config import EnvConfig
+from repairgym.envs.policy import RAW, Messages, Turn
+from repairgym.rewards.tokenizer import keeps_code, load_tokenizer
+from repairgym.tasks import TAGS
+
+_PLACEHOLDER = "REPLY"
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """The text of sampled tokens."""
+
+    text: str
+    token_ends: tuple[int, ...]
+    """How many characters of the text are complete after each token."""
+
+
+class Chat:
+    """Turns messages into a model's token ids, and its sampled ids into text."""
+
+    def __init__(self, model: str, env: EnvConfig | None = None) -> None:
+        from transformers import GenerationConfig
+
+        env, folder = env or EnvConfig(), local_copy(model, weights=False)
+        try:
+            self._tokenizer = load_tokenizer(folder)
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot load the model {model}: {str(error).splitlines()[0]}") from None
+        if (env.chat and not self._tokenizer.chat_template) or self._tokenizer.eos_token_id is None:
+            raise InputError(f"the model {model} has no chat template or no end token; use an instruction-tuned one")
+        if not keeps_code(self._tokenizer):
+            problem = "does not give indented code back unchanged, so it cannot repair"
+            raise InputError(f"the tokenizer of {model} {problem}")
+        self._uses_template = env.chat
+        self._options = dict(env.chat_template_kwargs) if env.chat else {}
+        self._tools = native_tools(env)
+        if self._tools and "tools" not in str(self._tokenizer.chat_template):
+            raise InputError(f"the chat template of {model} has no tools; set env.agent.tool_format to `text`")
+        self._end_of_turn = self._find_end_of_turn() if env.chat else None
+        stops = [self._end_of_turn, self._tokenizer.eos_token_id]
+        with contextlib.suppress(OSError):  # The file is optional.
+            more = GenerationConfig.from_pretrained(folder).eos_token_id
+            stops += more if isinstance(more, list) else [more]
+        self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(stop for stop in stops if stop is not None))
+
+    def check_template_kwargs(self) -> None:
+        """Raises for an argument that the template does not mention, since it would ignore a misspelt one."""
+        words = sorted(set(re.findall(r"\w+", str(self._tokenizer.chat_template))))
+        if unknown := next((name for name in self._options if name not in words), None):
+            hint = "".join(f"; did you mean {word!r}?" for word in difflib.get_close_matches(unknown, words, n=1))
+            raise InputError(f"env.chat_template_kwargs: the model's chat template has no {unknown!r}{hint}")
+
+    def prompt_ids(self, messages: Messages) -> tuple[int, ...]:
+        return self._prompt_ids(json.dumps(messages))
+
+    def prompt_text(self, messages: Messages) -> str:
+        """What the prompt's ids spell, with the special tokens."""
+        return str(self._tokenizer.decode(self.prompt_ids(messages), skip_special_tokens=False))
+
+    def observation_ids(self, messages: Messages, history: Sequence[Turn]) -> tuple[int, ...]:
+        """The tokens between the last turn and the next reply: the new messages, in the template's framing.
+
+        The conversation is never rendered whole again, so its earlier tokens stay exactly as they were sampled.
+        """
+        if not history:
+            return self.prompt_ids(messages)
+        new = [*takewhile(lambda message: message["role"] != "assistant", reversed(messages))][::-1]
+        new = [{**message, "content": self._as_text(message["content"])} for message in new]
+        if not self._uses_template:
+            return self.encode("".join(message["content"] for message in new))
+        framed = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}, *new]
+        ids = self.encode(self._render(framed, add_generation_prompt=True).partition(_PLACEHOLDER)[2])
+        has_ended_turn = history[-1].stop_reason == "stop" and self._end_of_turn in ids
+        return ids[ids.index(self._end_of_turn) + 1 :] if has_ended_turn else ids
+
+    def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
+        earlier = sum(len(turn.observation_ids) + len(turn.action_ids) for turn in history)
+        return earlier + len(self.observation_ids(messages, history))
+
+    def reply_ids(self, text: str) -> tuple[int, ...]:
+        """A demonstration, as the model would write it after its prompt. Sampled text is never tokenised again.
+
+        It begins with whatever the template puts before a reply, such as empty thinking, and ends the turn.
+        """
+        opening = "" if self._end_of_turn is None or TAGS["<think>"] in text else self._reply_frame[0]
+        return (*self.encode(opening + text), self.stop_ids[0])
+
+    def turns_of(self, prompt: Messages, transcript: Messages) -> list[Turn]:
+        """A demonstration of several turns, in the tokens that an episode would have if the model wrote it."""
+        turns: list[Turn] = []
+        for at, message in enumerate(transcript):
+            if message["role"] == "assistant":
+                observation = self.observation_ids([*prompt, *transcript[:at]], turns)
+                turns.append(Turn(message["content"], "stop", observation, self.reply_ids(message["content"])))
+        return turns
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, token_ids: Sequence[int]) -> Decoded:
+        """A reply's text. It begins with the tag that opens thinking, if the template has written that."""
+        from tokenizers.decoders import DecodeStream
+
+        backend, stream = self._tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=True)
+        text, ends = "", []
+        for token in token_ids:
+            if token not in self.stop_ids:
+                text += self._thinking_marks.get(token) or stream.step(backend, token) or ""
+            ends.append(len(text))
+        is_finished = bool(token_ids) and token_ids[-1] in self.stop_ids
+        opening = self._opened_thinking
+        if opening and is_finished and TAGS[opening] not in text:  # The model answered without thinking.
+            opening = ""
+        return Decoded(opening + text, tuple(len(opening) + end for end in ends))
+
+    def _as_text(self, content: str) -> str:
+        """Breaks up special tokens, so that a file or a command's output cannot end a turn or pose as the user."""
+        for token in (each.content for each in self._special_tokens):
+            content = content.replace(token, f"{token[0]} {token[1:]}")
+        return content
+
+    @cached_property
+    def _special_tokens(self) -> list[Any]:
+        return [each for each in self._tokenizer.added_tokens_decoder.values() if each.special and each.content.strip()]
+
+    @lru_cache(maxsize=1024)  # noqa: B019
+    def _prompt_ids(self, messages_json: str) -> tuple[int, ...]:
+        """Encodes a prompt. It is cached, as every episode of a group is measured and sampled with the same one."""
+        messages = json.loads(messages_json)
+        if messages[0]["role"] == RAW:
+            return tuple(self._tokenizer.encode(messages[0]["content"], verbose=False))
+        return self.encode(self._render(messages, add_generation_prompt=True))
+
+    def _render(self, messages: Messages, *, add_generation_prompt: bool) -> str:
+        options: dict[str, object] = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
+        messages, tools = split_tools(messages, self._tools)
+        options |= {"tools": tools} if tools else {}
+        with as_input_error("the model's chat template refuses the prompt", TemplateError):
+            return str(self._tokenizer.apply_chat_template(messages, **self._options | options))
+
+    @cached_property
+    def _opened_thinking(self) -> str:
+        if not self._uses_template:
+            return ""
+        prompt = self._render([{"role": "user", "content": "?"}], add_generation_prompt=True).rstrip()
+        return next((opening for opening in TAGS if prompt.endswith(opening)), "")
+
+    @cached_property
+    def _thinking_marks(self) -> dict[int, str]:
+        """The special tokens that tell thinking from the answer. Decoding leaves out all others."""
+        added, tags = self._tokenizer.added_tokens_decoder, [*TAGS, *TAGS.values()]
+        return {n: each.content for n, each in added.items() if each.special and any(each.content in t for t in tags)}
+
+    @cached_property
+    def _reply_frame(self) -> tuple[str, str]:
+        """What the template writes between the generation prompt and a reply, and what it writes after the reply."""
+        question = [{"role": "user", "content": "?"}]
+        prompt = self._render(question, add_generation_prompt=True)
+        whole = self._render([*question, {"role": "assistant", "content": _PLACEHOLDER}], add_generation_prompt=False)
+        before, found, after = whole.rpartition(_PLACEHOLDER)
+        opening = before.removeprefix(prompt) if before.startswith(prompt) else ""
+        return opening if opening.strip() else "", after if found else ""
+
+    def _find_end_of_turn(self) -> int | None:
+        """The token with which the template closes a reply. Gemma's and Phi's, for instance, is not their EOS."""
+        added = self._tokenizer.added_tokens_decoder
+        return next((t for t in self.encode(self._reply_frame[1]) if t in added and added[t].content.strip()), None)

@@ -1,0 +1,1 @@
+"""Containers, by bubblewrap or Docker, and the slots that keep them warm."""

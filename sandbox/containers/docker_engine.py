@@ -1,0 +1,139 @@
+"""The Docker backend."""
+
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import docker
+from docker.errors import DockerException, ImageNotFound, NotFound
+from docker.models.images import Image
+from docker.types import LogConfig
+
+from repairgym.common import InputError
+from repairgym.sandbox.config import SandboxConfig
+from repairgym.sandbox.containers.bubblewrap import RUNNER_CAPABILITIES
+from repairgym.sandbox.containers.command import ROOT
+from repairgym.sandbox.containers.container import (
+    ENVIRONMENT,
+    ContainerError,
+    ContainerSpec,
+    RunnerContainer,
+    guest_source,
+)
+
+LABEL = "repairgym.owner"
+_STDOUT = 1
+
+
+@contextlib.contextmanager
+def docker_errors() -> Iterator[None]:
+    try:
+        yield
+    except (DockerException, OSError) as error:
+        raise ContainerError(f"Docker failed: {error}; see `repairgym doctor`") from None
+
+
+@contextlib.contextmanager
+def engine(timeout: int = 120) -> Iterator[docker.DockerClient]:
+    """A client of the engine that DOCKER_HOST names."""
+    with docker_errors(), contextlib.closing(docker.from_env(timeout=timeout)) as client:
+        yield client
+
+
+def owner_label() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+def remove_container(name: str) -> None:
+    with contextlib.suppress(ContainerError), engine() as client:  # It may be removing itself.
+        client.api.remove_container(name, force=True, v=True)
+
+
+def find_image(client: docker.DockerClient, name: str) -> Image:
+    try:
+        return client.images.get(name)
+    except ImageNotFound:
+        try:
+            return client.images.pull(name)
+        except NotFound as error:
+            raise InputError(f"there is no Docker image {name}: {error.explanation}") from None
+
+
+def docker_variables(image: Image, environment: ContainerSpec) -> dict[str, str]:
+    image_variables = dict(entry.split("=", 1) for entry in (image.attrs.get("Config") or {}).get("Env") or ())
+    path = [*environment.bin_folders, image_variables.get("PATH", "/usr/local/bin:/usr/bin:/bin")]
+    return {**ENVIRONMENT, **dict(environment.variables), "PATH": ":".join(path)}
+
+
+class DockerContainer(RunnerContainer):
+    """A container in Docker. It is removed when our connection to it closes, even if this process is killed."""
+
+    def __init__(self, config: SandboxConfig, environment: ContainerSpec) -> None:
+        scratch = f"rw,exec,nosuid,nodev,mode=1777,size={config.scratch_mb}m"
+        tmpfs = dict.fromkeys((ROOT, "/tmp", "/dev/shm"), scratch)
+        if any(mount.target.startswith("/root/") for mount in environment.mounts):
+            tmpfs["/root"] = "mode=755,size=1m"  # A candidate could not enter the image's own /root.
+        self._stderr_tail = b""
+        with engine() as client:
+            image = find_image(client, environment.image or config.image)
+            host_config = client.api.create_host_config(
+                network_mode="none",
+                read_only=True,
+                tmpfs=tmpfs,
+                binds=[f"{mount.source}:{mount.target}:ro" for mount in environment.mounts],
+                cap_drop=["ALL"],
+                cap_add=list(RUNNER_CAPABILITIES),
+                security_opt=["no-new-privileges"],
+                pids_limit=2048,
+                init=False,
+                auto_remove=True,
+                log_config=LogConfig(type="none"),
+            )
+            self.id = client.api.create_container(
+                image.id or "",
+                entrypoint=["python3", "-s", "-c", guest_source("bootstrap.py")],
+                user="0:0",
+                working_dir="/",
+                hostname="sandbox",
+                stdin_open=True,
+                environment=docker_variables(image, environment),
+                use_config_proxy=False,
+                labels={LABEL: owner_label()},
+                host_config=host_config,
+            )["Id"]
+            try:
+                streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+                self._attachment: Any = client.api.attach_socket(self.id, streams)
+                self._output = self._socket = getattr(self._attachment, "_sock", self._attachment)
+                client.api.start(self.id)
+            except BaseException:
+                remove_container(self.id)
+                raise
+        self._bootstrap(config.start_seconds, environment.private_tree)
+
+    def close(self) -> None:
+        remove_container(self.id)
+        self._attachment.close()
+        self._socket.close()
+
+    def _send(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def _receive(self) -> bytes:
+        stream, size = struct.unpack(">BxxxI", self._read(8))
+        data = self._read(size)
+        if stream == _STDOUT:
+            return data
+        self._stderr_tail = (self._stderr_tail + data)[-1000:]
+        return b""
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := self._socket.recv(size - len(data))):
+                raise EOFError(self._stderr_tail.decode(errors="replace").strip() or "it was killed")
+            data += more
+        return data

@@ -1,0 +1,167 @@
+"""Pulls, builds and removes Docker images. Credentials are Docker's own, from `docker login` on each node."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import random
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import docker
+from docker.auth import resolve_repository_name
+from docker.errors import APIError, BuildError, ImageNotFound
+from docker.models.images import Image
+from docker.utils import parse_repository_tag
+
+from repairgym.common import InfrastructureError, InputError
+from repairgym.sandbox.config import SandboxConfig
+from repairgym.sandbox.containers.container import ContainerError
+from repairgym.sandbox.containers.docker_engine import LABEL, engine
+from repairgym.sandbox.environments.disk_cache import Contents, DiskCache, Lease, remove_folder
+from repairgym.sandbox.environments.preparation import identify
+from repairgym.sandbox.environments.rate_limits import RateLimits
+
+_RATE_LIMITED = re.compile(r"toomanyrequests|too many requests|status:? 429", re.IGNORECASE)
+_QUOTA_SPENT = re.compile(r"pull rate limit|data limit exceeded", re.IGNORECASE)
+"""How Docker Hub and Amazon's public registry refuse for hours or more, and not only during a burst."""
+_MISSING = re.compile(r"not found|manifest unknown|name unknown|does not exist|invalid reference", re.IGNORECASE)
+_REFUSED = re.compile(r"unauthorized|denied|no basic auth|authentication required", re.IGNORECASE)
+_PASSING_FAULT = re.compile(
+    r"(status|code)\D{0,30}\b(408|5\d\d)\b|service unavailable|bad gateway|internal server error|timeout|timed out"
+    r"|deadline exceeded|connection (reset|refused)|\bEOF\b|temporary failure|server misbehaving",
+    re.IGNORECASE,
+)
+_LONGEST_PAUSE_SECONDS, _FAULT_SECONDS = 60, 40
+
+
+def lease_image(name: str, config: SandboxConfig, cache: DiskCache, limits: RateLimits) -> Lease:
+    """Pulls the image unless the engine has it. One that was there already is the user's, and is never evicted."""
+    identity = ("image", _engine_name(), name)
+    with engine() as client:
+        known, is_there = cache.peek(identity), _find(client, name) is not None
+    if known.token and not is_there:  # Someone has removed it.
+        remove_folder(cache.folder_of(identity))
+    owner = _engine_name() if known.engine or not is_there else None
+
+    def fill(_: Path) -> Contents:
+        with engine() as client:
+            image = _find(client, name) or _pull(client, name, config, limits)
+            return Contents("image", _layers(image) if owner else {}, name, owner, image_id=image.id)
+
+    return cache.acquire(identity, fill, Contents("image", image=name, engine=owner))
+
+
+def lease_built(
+    cache: DiskCache, limits: RateLimits, *, dockerfile: Path | None = None, base: str = "", script: str = ""
+) -> Lease:
+    """Builds an image from a Dockerfile, or else by running a script in the image `base`."""
+    if dockerfile is None:
+        text = f"FROM {base}\nUSER root\nRUN {json.dumps(['bash', '-ec', script])}\n"
+        digest, source = hashlib.sha256(f"{identify(base)}{text}".encode()), {"fileobj": io.BytesIO(text.encode())}
+    else:
+        digest, source = hashlib.sha256(), {"path": str(dockerfile.parent), "dockerfile": dockerfile.name}  # type: ignore[dict-item]
+        for path in sorted(filter(Path.is_file, [dockerfile, *dockerfile.parent.rglob("*")])):
+            digest.update(repr((path.relative_to(dockerfile.parent), path.stat().st_size)).encode() + path.read_bytes())
+    name = f"repairgym-built:{digest.hexdigest()[:24]}"
+    identity = ("image", _engine_name(), name)
+    with engine() as client:
+        if cache.peek(identity).token and _find(client, name) is None:
+            remove_folder(cache.folder_of(identity))
+
+    def fill(_: Path) -> Contents:
+        with engine(timeout=3600) as client:
+            try:
+                image = client.images.build(tag=name, rm=True, forcerm=True, **source)[0]  # type: ignore[arg-type]
+            except BuildError as error:
+                if "toomanyrequests" in error.msg:
+                    raise limits.reached("a base image's registry", error.msg) from None
+                output = "".join(str(each.get("stream", "")) for each in error.build_log)
+                raise InfrastructureError(f"the image cannot be built: {error.msg}\n{output[-1000:]}".strip()) from None
+            return Contents("built", _layers(image), name, _engine_name(), image_id=image.id)
+
+    return cache.acquire(identity, fill, Contents("built", image=name, engine=_engine_name()))
+
+
+def remove_image(contents: Contents) -> bool:
+    """Removes an image of ours that nothing is using, and the idle containers that were kept warm for it."""
+    if contents.engine != _engine_name():
+        return False
+    with contextlib.suppress(ContainerError), engine() as client:
+        if (image := _find(client, str(contents.image))) is not None and contents.image_id in (None, image.id):
+            for each in client.api.containers(all=True, filters={"label": LABEL, "ancestor": str(image.id)}):
+                if each["ImageID"] == image.id and len(image.tags) <= 1:
+                    with contextlib.suppress(APIError):  # It may be removing itself.
+                        client.api.remove_container(each["Id"], force=True, v=True)
+            client.images.remove(str(contents.image))
+        return True
+    return False
+
+
+def _pull(client: docker.DockerClient, name: str, config: SandboxConfig, limits: RateLimits) -> Image:
+    source, pause, deadline = _mirrored(name, config.mirrors), 1.0, time.monotonic() + config.pull_seconds
+    fault_seconds = min(_FAULT_SECONDS, config.pull_seconds)
+    registry, had_source = resolve_repository_name(source)[0], _find(client, source) is not None
+    limits.check(registry)
+    while problem := _try_to_pull(client, source):
+        if _RATE_LIMITED.search(problem):
+            if _QUOTA_SPENT.search(problem) or time.monotonic() + pause > deadline:
+                raise limits.reached(registry, problem)
+        elif _REFUSED.search(problem):
+            raise InputError(f"the Docker image {source} is missing, or needs `docker login`: {problem}")
+        elif _MISSING.search(problem):
+            raise InputError(f"there is no Docker image {source}: {problem}")
+        elif _PASSING_FAULT.search(problem) and pause <= fault_seconds:
+            fault_seconds -= pause
+        else:
+            raise InfrastructureError(f"cannot pull {source}: {problem}")
+        time.sleep(pause * random.uniform(0.5, 1))
+        limits.check(registry)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+    image = client.images.get(source)
+    if source != name:
+        image.tag(*parse_repository_tag(name))
+    if source != name and not had_source:
+        client.images.remove(source)
+    return image
+
+
+def _try_to_pull(client: docker.DockerClient, name: str) -> str | None:
+    """Returns what went wrong, if anything. An error after the pull has begun is only a line of its progress."""
+    try:
+        lines = client.api.pull(name, stream=True, decode=True)
+        return next((str(line["error"]) for line in lines if "error" in line), None)
+    except APIError as error:
+        return str(error.explanation)
+
+
+def _mirrored(name: str, mirrors: Mapping[str, str]) -> str:
+    """An image that is named by its digest stays as it is, because Docker cannot give a copy that name."""
+    registry, path = resolve_repository_name(name)
+    if registry not in mirrors or "@" in name:
+        return name
+    return f"{mirrors[registry].rstrip('/')}/{'library/' * (registry == 'docker.io' and '/' not in path)}{path}"
+
+
+def _find(client: docker.DockerClient, name: str) -> Image | None:
+    try:
+        return client.images.get(name)
+    except ImageNotFound:
+        return None
+
+
+def _layers(image: Image) -> dict[str, int]:
+    """The size of each layer, by a name that is the same in every image that is built on it."""
+    sizes = [step["Size"] for step in reversed(image.history()) if step["Size"]]
+    layers = image.attrs["RootFS"].get("Layers", [])
+    # A layer of no bytes cannot be told from a step that made none. Then some layers are named by those above them.
+    spare = len(layers) - len(sizes)
+    names = (hashlib.sha256("".join(layers[: spare + n + 1]).encode()).hexdigest()[:16] for n in range(len(sizes)))
+    return dict(zip(names, sizes, strict=True))
+
+
+def _engine_name() -> str:
+    return os.environ.get("DOCKER_HOST") or "default"

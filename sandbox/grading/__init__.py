@@ -1,0 +1,1 @@
+"""From a patched task to its verdict: protecting the tests, running them, and reading their reports."""

@@ -1,0 +1,1 @@
+"""Working copies that an agent runs commands in, and the diff that it leaves."""

@@ -1,0 +1,1 @@
+"""What the syntax of source files tells: their functions, their imports and what a change can affect."""

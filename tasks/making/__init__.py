@@ -1,0 +1,1 @@
+"""Makes tasks by injecting bugs, and checks that tasks are sound and fair."""

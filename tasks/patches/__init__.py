@@ -1,0 +1,1 @@
+"""Changes to code: applying them, writing them as diffs, and dividing them into spans."""

@@ -1,0 +1,1 @@
+"""Reads a project without running it: its history, its dependencies and its test files."""
