@@ -8,8 +8,8 @@ from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.rollout.actor import RolloutActor, RolloutPool
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.transfer import Backend, Route
-from repairgym.cluster.calls import Call
 from repairgym.cluster.plan import Allocation
+from repairgym.cluster.pools.calls import Call
 
 _PROBE_TEXT = "The function below should add two numbers.\n\ndef add(a, b):\n    return a - b\n\nIt subtracts them.\n"
 _PROBE_TOKENS = 64

@@ -17,7 +17,7 @@ from repairgym.cluster.errors import ClusterError
 from repairgym.cluster.imports import quick_imports
 
 if TYPE_CHECKING:
-    from repairgym.cluster.forks import Preload
+    from repairgym.cluster.local.forks import Preload
 
 # Ray asks the cloud metadata addresses which provider it is on, even with usage statistics off. A proxy with no
 # host makes those requests fail before they open a socket. Jobs and actors get the user's own settings back.
@@ -67,14 +67,14 @@ def ray_session(
     with contextlib.ExitStack() as stack:
         worker_prefix, own, url = "", None, None
         if address is None and preload is not None:
-            from repairgym.cluster.forks import can_fork, fork_server
+            from repairgym.cluster.local.forks import can_fork, fork_server
 
             if can_fork():
                 worker_prefix = stack.enter_context(fork_server(preload))
         with quick_imports():
             import ray
 
-            from repairgym.cluster.own_ray import OwnRay
+            from repairgym.cluster.local.own_ray import OwnRay
 
         if not ray.is_initialized():
             options = {"logging_level": logging.ERROR, "log_to_driver": echo}
@@ -108,7 +108,7 @@ def _join(address: str, options: dict[str, Any]) -> Any:
 
     import ray
 
-    from repairgym.cluster.processes import last_words
+    from repairgym.cluster.local.processes import last_words
 
     try:
         head = _checked_head(address)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import settings
 
-from repairgym.cluster.limits import shorten_spinning
+from repairgym.cluster.local.limits import shorten_spinning
 
 shorten_spinning()  # As in a role. Torch in this process shares the cores with the other half of the tests.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"

@@ -10,13 +10,13 @@ from typing import Concatenate, ParamSpec, TypeVar
 from repairgym.actors.executor.config import ExecutorConfig
 from repairgym.actors.executor.worker import Executor
 from repairgym.cluster import metrics
-from repairgym.cluster.calls import Call, Ref, fetch
-from repairgym.cluster.elastic import Bounds, Scaler
 from repairgym.cluster.errors import WorkDropped, WorkLost
-from repairgym.cluster.locality import Resident
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Pool
-from repairgym.cluster.worker import Worker
+from repairgym.cluster.pools.calls import Call, Ref, fetch
+from repairgym.cluster.pools.elastic import Bounds, Scaler
+from repairgym.cluster.pools.locality import Resident
+from repairgym.cluster.pools.pool import Pool
+from repairgym.cluster.pools.worker import Worker
 from repairgym.common import InputError
 from repairgym.sandbox import LOOK_AHEAD, LocalGrader, Requirements, SandboxConfig, environment_key
 from repairgym.sandbox.grading.judge import unrun

@@ -12,12 +12,12 @@ from repairgym.actors.experience import Experience, GroupSize
 from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig
 from repairgym.actors.learner.shares import plan_shares
 from repairgym.actors.transfer import Probe, Route, Weights
-from repairgym.cluster.calls import Ref, await_all
 from repairgym.cluster.errors import ClusterError
-from repairgym.cluster.host import actor_options, translating_out_of_memory, tune_process
 from repairgym.cluster.imports import import_quickly
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation
+from repairgym.cluster.pools.calls import Ref, await_all
+from repairgym.cluster.pools.host import actor_options, translating_out_of_memory, tune_process
 from repairgym.common import InputError
 
 if TYPE_CHECKING:

@@ -16,9 +16,9 @@ from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import ModelSource, make_sampler
 from repairgym.actors.rollout.worker import GroupRequest, RolloutWorker
 from repairgym.actors.transfer import Weights
-from repairgym.cluster.calls import Call, Ref
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Pool
+from repairgym.cluster.pools.calls import Call, Ref
+from repairgym.cluster.pools.pool import Pool
 from repairgym.common import InfrastructureError, InputError
 from repairgym.envs import Chat, Env, EnvConfig
 

@@ -3,7 +3,7 @@
 from repairgym.actors.scorer.config import ScorerConfig
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Pool
+from repairgym.cluster.pools.pool import Pool
 from repairgym.common import InputError
 
 

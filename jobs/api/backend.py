@@ -11,10 +11,10 @@ from repairgym.actors.executor.actor import ExecutorPool, affinity, scaler_for
 from repairgym.actors.executor.sessions import SessionHost
 from repairgym.actors.rollout.actor import frozen_pool
 from repairgym.actors.scorer.actor import scorer_pool
-from repairgym.cluster.calls import Call, fetch
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation, make_plan, node_resources
-from repairgym.cluster.pool import Pool
+from repairgym.cluster.pools.calls import Call, fetch
+from repairgym.cluster.pools.pool import Pool
 from repairgym.common import InfrastructureError, InputError, local_copy
 from repairgym.common.schema import suggest
 from repairgym.jobs.api.config import ServiceConfig

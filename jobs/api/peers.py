@@ -9,7 +9,7 @@ from fastapi import APIRouter
 from pydantic import Base64Bytes, BaseModel, Field, model_validator
 
 from repairgym.actors import Executor
-from repairgym.cluster.calls import Call
+from repairgym.cluster.pools.calls import Call
 from repairgym.common import InputError
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.gate import ThreadedRoute

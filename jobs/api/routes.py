@@ -8,7 +8,7 @@ from fastapi import APIRouter
 from pydantic import Field, model_validator
 
 from repairgym.actors import FrozenWorker, Scorer
-from repairgym.cluster.calls import Call
+from repairgym.cluster.pools.calls import Call
 from repairgym.common import InputError
 from repairgym.common.schema import Record
 from repairgym.envs import EditRequest, Env, EpisodeRequest, FeedbackEnv, RepairEnv

@@ -10,8 +10,8 @@ from fastapi import APIRouter, HTTPException
 from pydantic import Field
 
 from repairgym.actors.executor.sessions import SessionHost
-from repairgym.cluster.calls import Call, await_all
 from repairgym.cluster.errors import ActorLost
+from repairgym.cluster.pools.calls import Call, await_all
 from repairgym.common import InfrastructureError, InputError
 from repairgym.common.schema import Record
 from repairgym.jobs.api.backend import Backend

@@ -27,7 +27,7 @@ def up(
     ] = None,
 ) -> None:
     """Start a Ray head node, or join one. It runs in the background until `cluster down`."""
-    from repairgym.cluster.nodes import NodeConfig, start_node
+    from repairgym.cluster.local.nodes import NodeConfig, start_node
     from repairgym.jobs.console import waiting
 
     if storage is not None and join is not None:
@@ -49,7 +49,7 @@ def up(
 @app.command()
 def down() -> None:
     """Stop what `cluster up` started on this machine. Any other Ray is left running."""
-    from repairgym.cluster.nodes import started_nodes, stop_node
+    from repairgym.cluster.local.nodes import started_nodes, stop_node
 
     nodes = started_nodes(records := cache_folder() / "nodes")
     for node in sorted(nodes, key=lambda node: node.dashboard is not None):

@@ -16,7 +16,7 @@ from rich.table import Column, Table
 
 from repairgym.cluster.dashboard import Dashboard
 from repairgym.cluster.errors import ClusterError
-from repairgym.cluster.nodes import last_words_of, started_nodes
+from repairgym.cluster.local.nodes import last_words_of, started_nodes
 from repairgym.cluster.plan import SANDBOX
 from repairgym.cluster.tokens import check_recipient, has_our_token, is_on_this_machine, is_same_address
 from repairgym.common import InputError, cache_folder

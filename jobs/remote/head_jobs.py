@@ -22,7 +22,7 @@ app = Typer(help="What `scale` and `jobs fetch` run on the head node.")
 def scale(run: str, least: int, most: int, seconds: float) -> None:
     """Resize a running job's pool of test workers."""
     with ray_session():
-        from repairgym.cluster.elastic import Bounds, find_scalers, rebound
+        from repairgym.cluster.pools.elastic import Bounds, find_scalers, rebound
 
         running = find_scalers()
         names = ", ".join(sorted(name for name, _ in running))

@@ -62,7 +62,7 @@ def triton_problem() -> str | None:
 
 def check_cluster_drivers() -> None:
     """Raises if a node of the cluster has GPUs that its torch cannot use."""
-    from repairgym.cluster.calls import ask_gpu_nodes
+    from repairgym.cluster.pools.calls import ask_gpu_nodes
 
     for host, problem in ask_gpu_nodes(_host_and_problem, "the nodes to describe their drivers"):
         if problem is not None:

@@ -71,7 +71,7 @@ def ray_cluster() -> Machine:
     """Describes the cluster. Ray counts GPUs but does not know their memory, so each GPU node is asked."""
     import ray
 
-    from repairgym.cluster.calls import ask_gpu_nodes
+    from repairgym.cluster.pools.calls import ask_gpu_nodes
 
     nodes = [node for node in ray.nodes() if node["Alive"]]
     counts = {node["NodeID"]: int(count) for node in nodes if (count := node["Resources"].get("GPU"))}

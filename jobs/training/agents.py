@@ -13,11 +13,11 @@ from repairgym.actors.executor.agents import AgentWorker
 from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.rollout.worker import RolloutWorker
 from repairgym.cluster import metrics
-from repairgym.cluster.calls import Call, Ref, Shared, at_dispatch, await_all
 from repairgym.cluster.errors import ActorLost
-from repairgym.cluster.locality import Locality
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Pool
+from repairgym.cluster.pools.calls import Call, Ref, Shared, at_dispatch, await_all
+from repairgym.cluster.pools.locality import Locality
+from repairgym.cluster.pools.pool import Pool
 from repairgym.common import InfrastructureError, InputError
 from repairgym.envs import (
     GREEDY,

@@ -9,8 +9,8 @@ from typing import Any
 
 from repairgym.actors import Demonstration, Experience, GroupRequest, GroupSize, GroupSummary, Scorer
 from repairgym.actors.scorer.teacher import SelfTeacher
-from repairgym.cluster.calls import Call, Ref, Shared
-from repairgym.cluster.pool import Pool
+from repairgym.cluster.pools.calls import Call, Ref, Shared
+from repairgym.cluster.pools.pool import Pool
 from repairgym.common import InfrastructureError
 from repairgym.envs import Chat, Env, sample_seeds
 from repairgym.jobs.console import say

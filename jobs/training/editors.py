@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from repairgym.actors import EditorConfig, FrozenModel, FrozenWorker, Group
 from repairgym.actors.rollout.actor import frozen_pool
-from repairgym.cluster.calls import Call, Ref, fetch, when_ready
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Pool
+from repairgym.cluster.pools.calls import Call, Ref, fetch, when_ready
+from repairgym.cluster.pools.pool import Pool
 from repairgym.envs import GREEDY, Editor, GenerationRequest, Messages, Policy, Turn
 
 

@@ -8,8 +8,8 @@ from statistics import fmean
 from typing import Any
 
 from repairgym.actors import GroupRequest, SampleReport
-from repairgym.cluster.calls import fetch
 from repairgym.cluster.errors import WorkDropped
+from repairgym.cluster.pools.calls import fetch
 from repairgym.common import FORMAT_VERSION, write_rows
 from repairgym.envs import Chat, Env
 from repairgym.jobs.console import progress, say

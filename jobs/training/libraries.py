@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from repairgym.cluster.forks import Preload
 from repairgym.cluster.imports import import_quickly
-from repairgym.cluster.limits import shorten_spinning
+from repairgym.cluster.local.forks import Preload
+from repairgym.cluster.local.limits import shorten_spinning
 from repairgym.cluster.session import ray_session
 from repairgym.jobs.console import announce_dashboard
 from repairgym.jobs.recipes.schema import ClusterConfig

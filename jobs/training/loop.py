@@ -14,8 +14,8 @@ from statistics import fmean
 from typing import Any
 
 from repairgym.actors import Experience, GroupSize, GroupSummary, SampleReport
-from repairgym.cluster.calls import Ref, fetch
 from repairgym.cluster.errors import WorkDropped, WorkLost
+from repairgym.cluster.pools.calls import Ref, fetch
 from repairgym.common import InfrastructureError
 from repairgym.jobs.console import progress, say
 from repairgym.jobs.recipes.stages import RlStage, TrainedStage

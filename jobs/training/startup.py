@@ -12,10 +12,10 @@ from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.actors.weight_sync import WeightSync, choose_transfer
-from repairgym.cluster.elastic import Scaler
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.worker import START_SECONDS
+from repairgym.cluster.pools.elastic import Scaler
+from repairgym.cluster.pools.worker import START_SECONDS
 from repairgym.common import InputError, is_remote, local_copy
 from repairgym.envs import AgentEnv, Chat, Env, EnvConfig, FeedbackEnv, RepairEnv, hinted, repair_env
 from repairgym.jobs.console import say

@@ -15,9 +15,9 @@ from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.rollout.actor import RolloutPool
 from repairgym.actors.scorer.teacher import SelfTeacher
 from repairgym.actors.weight_sync import WeightSync
-from repairgym.cluster.calls import Call, Ref, when_ready
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Pool
+from repairgym.cluster.pools.calls import Call, Ref, when_ready
+from repairgym.cluster.pools.pool import Pool
 from repairgym.envs import Env, FeedbackEnv
 from repairgym.jobs.training.agents import AgentPool
 from repairgym.jobs.training.editors import Editors

@@ -23,8 +23,8 @@ from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.actors.rollout.worker import GroupRequest
 from repairgym.actors.weight_sync import WeightSync
-from repairgym.cluster.calls import Call
 from repairgym.cluster.plan import Allocation
+from repairgym.cluster.pools.calls import Call
 from repairgym.common.errors import InfrastructureError
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.episodes import sample_seeds

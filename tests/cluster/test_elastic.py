@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repairgym.cluster.elastic import Bounds, Sizer
-from repairgym.cluster.pool import Load
+from repairgym.cluster.pools.elastic import Bounds, Sizer
+from repairgym.cluster.pools.pool import Load
 
 
 def sizes(queues, bounds, size=1):

@@ -8,14 +8,14 @@ import sys
 import psutil
 import pytest
 
-from repairgym.cluster.processes import running_names
+from repairgym.cluster.local.processes import running_names
 from support import wait_for
 
 pytestmark = pytest.mark.slow
 
 DRIVER = """
 import fcntl, json, os, sys
-from repairgym.cluster.forks import Preload
+from repairgym.cluster.local.forks import Preload
 from repairgym.cluster.session import ray_session
 
 lock = open("lock", "w")
@@ -87,7 +87,8 @@ def test_a_program_with_threads_is_not_forked(start):
 
 DASHBOARD = """
 import queue, sys, time, psutil, requests
-from repairgym.cluster import own_ray, tokens
+from repairgym.cluster.local import own_ray
+from repairgym.cluster import tokens
 from repairgym.cluster.session import ray_session
 
 own_ray._DASHBOARD_DELAY_SECONDS, urls = 0, queue.Queue()

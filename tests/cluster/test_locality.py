@@ -2,8 +2,8 @@
 
 import time
 
-from repairgym.cluster.calls import Job
-from repairgym.cluster.locality import PATIENCE_SECONDS, Locality, Resident
+from repairgym.cluster.pools.calls import Job
+from repairgym.cluster.pools.locality import PATIENCE_SECONDS, Locality, Resident
 
 
 def job(affinity, age=0):

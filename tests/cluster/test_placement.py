@@ -35,8 +35,8 @@ def reserve_on_two_gpus():
     import ray
 
     from repairgym.cluster.errors import ClusterError
-    from repairgym.cluster.host import actor_options
     from repairgym.cluster.placement import Reservation
+    from repairgym.cluster.pools.host import actor_options
     from support import wait_for
 
     @ray.remote

@@ -10,10 +10,10 @@ import psutil
 import pytest
 import ray
 
-from repairgym.cluster.calls import Call
 from repairgym.cluster.errors import WorkDropped
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pool import Load, Pool
+from repairgym.cluster.pools.calls import Call
+from repairgym.cluster.pools.pool import Load, Pool
 from support import Clerk, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
@@ -123,7 +123,7 @@ def test_workers_that_die_together_do_not_use_up_a_calls_attempts():
 
 
 def test_a_worker_that_stops_answering_is_replaced_long_before_the_deadline(monkeypatch):
-    monkeypatch.setattr("repairgym.cluster.worker.PING_SECONDS", 4)
+    monkeypatch.setattr("repairgym.cluster.pools.worker.PING_SECONDS", 4)
     with closing(Pool(Allocation("frozen", 1, 0.1, 0, 1), Clerk, deadline=3600, max_concurrency=2)) as pool:
         frozen = psutil.Process(value(pool.submit(Call(Clerk.pid))))
         frozen.suspend()

@@ -18,7 +18,7 @@ from support import COMMAND
 GIB = 1 << 30
 IN_CONTAINER = """
 import json, os, subprocess, sys, unittest.mock
-from repairgym.cluster.limits import object_store_bytes
+from repairgym.cluster.local.limits import object_store_bytes
 from repairgym.cluster.session import ray_session
 from repairgym.common.limits import usable_cores
 from repairgym.jobs.resources.machine import ray_cluster, this_machine

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from repairgym.actors import GroupRequest
-from repairgym.cluster.calls import fetch
+from repairgym.cluster.pools.calls import fetch
 from repairgym.common.schema import Record
 from repairgym.envs import sample_seeds
 from repairgym.jobs.recipes.stages import CandidatesStage

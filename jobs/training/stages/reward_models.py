@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from repairgym.actors import Scorer
-from repairgym.cluster.calls import Call, fetch
+from repairgym.cluster.pools.calls import Call, fetch
 from repairgym.common import InputError, write_whole
 from repairgym.jobs.console import tracked
 from repairgym.jobs.recipes.stages import LineRewardStage, RewardModelStage, SequenceRewardStage

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from repairgym.actors import FrozenModel, Scorer, resolve_model_path
-from repairgym.cluster.calls import Call
-from repairgym.cluster.pool import Pool
+from repairgym.cluster.pools.calls import Call
+from repairgym.cluster.pools.pool import Pool
 from repairgym.common import FORMAT_VERSION, InfrastructureError, InputError, local_copy, write_rows
 from repairgym.envs import Editor
 from repairgym.jobs.console import say

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from repairgym.actors import Executor, GroupRequest
 from repairgym.actors.executor.actor import affinity
-from repairgym.cluster.calls import Call, fetch, when_ready
 from repairgym.cluster.errors import WorkDropped
+from repairgym.cluster.pools.calls import Call, fetch, when_ready
 from repairgym.common import InfrastructureError, read_rows
 from repairgym.envs import sample_seeds
 from repairgym.jobs.console import say

@@ -14,7 +14,7 @@ from repairgym.actors import Demonstration, GroupRequest, resolve_model_path
 from repairgym.actors.executor.actor import affinity
 from repairgym.actors.executor.agents import AgentWorker
 from repairgym.actors.rollout.actor import frozen_pool
-from repairgym.cluster.calls import Call, fetch
+from repairgym.cluster.pools.calls import Call, fetch
 from repairgym.common import InputError, as_input_error, data_files, read_rows
 from repairgym.envs import AgentEnv, sample_seeds
 from repairgym.envs.agents.tool_calls import ToolCall, ToolFormat, write_call

@@ -16,8 +16,8 @@ import ray
 from ray._private.node import Node
 
 from repairgym.cluster.errors import ClusterError
-from repairgym.cluster.limits import node_cores, object_store_bytes
-from repairgym.cluster.processes import MARK, last_words, stop_processes
+from repairgym.cluster.local.limits import node_cores, object_store_bytes
+from repairgym.cluster.local.processes import MARK, last_words, stop_processes
 from repairgym.cluster.tokens import ensure_token
 
 _WORKER_COMMAND = "--python_worker_command="

@@ -16,9 +16,9 @@ from pathlib import Path
 import psutil
 
 from repairgym.cluster.errors import ClusterError, Refused
-from repairgym.cluster.limits import node_cores
+from repairgym.cluster.local.limits import node_cores
+from repairgym.cluster.local.processes import MARK, last_words, marked_processes, running_names, stop_processes
 from repairgym.cluster.plan import SANDBOX
-from repairgym.cluster.processes import MARK, last_words, marked_processes, running_names, stop_processes
 from repairgym.cluster.session import check_reachable, node_variables
 from repairgym.cluster.tokens import check_recipient, ensure_token, ray_at, read_token
 

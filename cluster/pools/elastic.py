@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from repairgym.cluster.calls import await_all
 from repairgym.cluster.errors import ActorLost, ClusterError
-from repairgym.cluster.pool import Load, Pool
+from repairgym.cluster.pools.calls import await_all
+from repairgym.cluster.pools.pool import Load, Pool
 
 GROW_SECONDS = 3
 """A queue that is gone sooner than this is not worth a new worker."""

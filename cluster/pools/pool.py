@@ -18,12 +18,12 @@ from typing import Any, TypeVar
 import ray
 
 from repairgym.cluster import metrics
-from repairgym.cluster.calls import AFFINITY_WINDOW, Call, Job, Ref, await_all, choose, fetch
 from repairgym.cluster.errors import ActorLost, ClusterError, OutOfMemory, WorkDropped, WorkLost
-from repairgym.cluster.host import no_room
-from repairgym.cluster.locality import Locality, Resident
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.worker import START_SECONDS, Worker
+from repairgym.cluster.pools.calls import AFFINITY_WINDOW, Call, Job, Ref, await_all, choose, fetch
+from repairgym.cluster.pools.host import no_room
+from repairgym.cluster.pools.locality import Locality, Resident
+from repairgym.cluster.pools.worker import START_SECONDS, Worker
 
 NUM_ATTEMPTS = 3
 T = TypeVar("T")

@@ -15,7 +15,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from repairgym.cluster.errors import ClusterError, OutOfMemory
-from repairgym.cluster.limits import shorten_spinning
+from repairgym.cluster.local.limits import shorten_spinning
 from repairgym.cluster.plan import Allocation, describe
 from repairgym.cluster.session import restore_proxies
 

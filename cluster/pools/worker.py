@@ -8,9 +8,9 @@ from typing import Any
 
 import ray
 
-from repairgym.cluster.calls import Call, Job, Late, Ref, await_all
-from repairgym.cluster.host import Host, actor_options
 from repairgym.cluster.plan import Allocation
+from repairgym.cluster.pools.calls import Call, Job, Late, Ref, await_all
+from repairgym.cluster.pools.host import Host, actor_options
 
 START_SECONDS = 1800
 PING_SECONDS = 60

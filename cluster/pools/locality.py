@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
-from repairgym.cluster.calls import Job
+from repairgym.cluster.pools.calls import Job
 
 PATIENCE_SECONDS = 120
 """A call waits this long for a node that holds its item, which is about what fetching an image elsewhere takes."""

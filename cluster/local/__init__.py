@@ -1,0 +1,1 @@
+"""Starts and stops Ray on this machine."""

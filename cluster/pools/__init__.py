@@ -1,0 +1,1 @@
+"""The elastic pool of actors, with its queue, retries and affinity."""
