@@ -15,8 +15,8 @@ import torch
 
 from repairgym.actors import Executor, Experience, LearnerConfig, Scorer, open_policy
 from repairgym.actors.group import Group
-from repairgym.actors.learner.kernels import Kernels
-from repairgym.actors.learner.networks import Needs, Networks
+from repairgym.actors.learner.modeling.kernels import Kernels
+from repairgym.actors.learner.modeling.networks import Needs, Networks
 from repairgym.actors.learner.packing import Row, collate
 from repairgym.envs import EpisodeRequest, RepairEnv, in_order, run_episodes, sample_seeds
 from repairgym.jobs.recipes.loading import load_recipe

@@ -26,11 +26,12 @@ from torch.nn.attention import current_flash_attention_impl
 from transformers import AutoConfig
 
 from repairgym.actors.experience import Experience, Trajectory
-from repairgym.actors.learner import distributed, kernels, networks
+from repairgym.actors.learner import distributed
 from repairgym.actors.learner.config import GrpoConfig, LearnerConfig, LoraConfig
-from repairgym.actors.learner.head import ChunkedHead
 from repairgym.actors.learner.learner import Learner
-from repairgym.actors.learner.networks import Networks
+from repairgym.actors.learner.modeling import kernels, networks
+from repairgym.actors.learner.modeling.head import ChunkedHead
+from repairgym.actors.learner.modeling.networks import Networks
 from repairgym.actors.models import ADAPTER
 from repairgym.envs.policy import Turn
 

@@ -16,9 +16,10 @@ from transformers.modeling_utils import set_zero3_state
 from repairgym.actors import sharded_loading
 from repairgym.actors.collectives import RankSet
 from repairgym.actors.experience import Experience, Trajectory
-from repairgym.actors.learner import distributed, experts, learner, networks
+from repairgym.actors.learner import distributed, learner
 from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig
-from repairgym.actors.learner.kernels import Kernels
+from repairgym.actors.learner.modeling import experts, networks
+from repairgym.actors.learner.modeling.kernels import Kernels
 from repairgym.actors.learner.passes import Passes
 from repairgym.envs import Turn
 

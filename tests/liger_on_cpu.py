@@ -27,9 +27,9 @@ def fused_kernels_for(architecture, folder, *, is_wrong=False):
     from architectures import save_tiny_model
     from transformers import AutoConfig
 
-    from repairgym.actors.learner import fused
     from repairgym.actors.learner.config import LearnerConfig
-    from repairgym.actors.learner.kernels import choose_kernels
+    from repairgym.actors.learner.modeling import fused
+    from repairgym.actors.learner.modeling.kernels import choose_kernels
 
     config, right = AutoConfig.from_pretrained(save_tiny_model(architecture, folder)).get_text_config(), fused._swiglu
     with patch.object(fused, "_swiglu", lambda layer, hidden: right(layer, -hidden if is_wrong else hidden)):

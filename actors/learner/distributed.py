@@ -14,7 +14,7 @@ import torch.distributed
 
 from repairgym.actors.collectives import ALONE, RankSet
 from repairgym.actors.learner.config import LearnerConfig, Optimization
-from repairgym.actors.learner.tiles import MLP
+from repairgym.actors.learner.modeling.tiles import MLP
 
 T = TypeVar("T")
 

@@ -26,16 +26,16 @@ from repairgym.actors.chunks import Adapter, Chunk, array_of
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.learner import distributed
 from repairgym.actors.learner.checkpoints import local_checkpoint
-from repairgym.actors.learner.comparisons import Dpo, Ranking
 from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig
-from repairgym.actors.learner.kernels import Kernels, choose_kernels
 from repairgym.actors.learner.layout import check_layout
-from repairgym.actors.learner.losses import lr_share
-from repairgym.actors.learner.networks import OUTPUTS, Networks
-from repairgym.actors.learner.objective import Columns, Objective, Step, concat_rows, split_rows
+from repairgym.actors.learner.modeling.kernels import Kernels, choose_kernels
+from repairgym.actors.learner.modeling.networks import OUTPUTS, Networks
+from repairgym.actors.learner.objectives.comparisons import Dpo, Ranking
+from repairgym.actors.learner.objectives.losses import lr_share
+from repairgym.actors.learner.objectives.objective import Columns, Objective, Step, concat_rows, split_rows
+from repairgym.actors.learner.objectives.policy_gradient import Grpo, Ppo
 from repairgym.actors.learner.packing import Row, collate
 from repairgym.actors.learner.passes import Passes
-from repairgym.actors.learner.policy_gradient import Grpo, Ppo
 from repairgym.actors.learner.saving import save_adapter, save_policy
 from repairgym.actors.learner.shares import Part
 from repairgym.actors.learner.weights import Weight, plan_chunks, policy_weights

@@ -10,7 +10,7 @@ import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 
-from repairgym.actors.learner.quantization import QuantizedLinear
+from repairgym.actors.learner.modeling.quantization import QuantizedLinear
 from repairgym.actors.models import ADAPTER
 from repairgym.rewards.low_rank import Factors, factors_of, merge
 

@@ -17,7 +17,7 @@ from transformers import AutoConfig
 from repairgym.actors.attention import flash
 from repairgym.actors.attention.tree import AttentionSpec, TreeAttention
 from repairgym.actors.learner.config import LearnerConfig
-from repairgym.actors.learner.kernels import choose_kernels
+from repairgym.actors.learner.modeling.kernels import choose_kernels
 from repairgym.actors.trees import grow_tree
 
 CPU = torch.device("cpu")
@@ -146,7 +146,7 @@ def test_flash_attention_3_is_used_where_it_is_installed_and_right(is_right, mon
     active, used, right = [], [], flash_on_cpu._scores
     monkeypatch.setitem(_registry._FLASH_ATTENTION_IMPLS, "FA3", register)
     monkeypatch.setattr(_registry, "_FLASH_ATTENTION_ACTIVE", None)
-    monkeypatch.setattr("repairgym.actors.learner.kernels.has_flash_attention_3", lambda: True)
+    monkeypatch.setattr("repairgym.actors.learner.modeling.kernels.has_flash_attention_3", lambda: True)
     monkeypatch.setattr(flash_on_cpu, "_scores", scores)
     with flash_on_cpu.flash_on_cpu():
         kernels = kernels_for("qwen3")

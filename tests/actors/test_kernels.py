@@ -11,10 +11,10 @@ from liger_on_cpu import fused_kernels_for, use_interpreter
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from repairgym.actors.learner import head
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig, SftConfig
-from repairgym.actors.learner.kernels import Kernels
 from repairgym.actors.learner.learner import Learner
+from repairgym.actors.learner.modeling import head
+from repairgym.actors.learner.modeling.kernels import Kernels
 from repairgym.actors.learner.passes import Passes
 from support import take_step, uneven_groups
 

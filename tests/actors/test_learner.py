@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
 from repairgym.actors.experience import Experience, Trajectory
-from repairgym.actors.learner import losses
 from repairgym.actors.learner.config import DpoConfig, GrpoConfig, PpoConfig, RankingConfig, SftConfig
+from repairgym.actors.learner.objectives import losses
 from repairgym.actors.learner.weights import plan_chunks
 from repairgym.actors.rollout.sampler import Sample
 from repairgym.actors.scorer.worker import Scorer

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repairgym.actors.learner import losses
+from repairgym.actors.learner.objectives import losses
 
 numbers = st.floats(-3, 3, width=32)
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
-from repairgym.actors.learner.objective import Step, concat_rows
+from repairgym.actors.learner.objectives.objective import Step, concat_rows
+from repairgym.actors.learner.objectives.policy_gradient import Grpo, Ppo
 from repairgym.actors.learner.packing import Row
-from repairgym.actors.learner.policy_gradient import Grpo, Ppo
 from repairgym.actors.rollout.sampler import Sample
 from support import Replies
 

@@ -10,8 +10,9 @@ import pytest
 import torch
 import transformers
 
-from repairgym.actors.learner import head, losses, networks
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
+from repairgym.actors.learner.modeling import head, networks
+from repairgym.actors.learner.objectives import losses
 from support import exported, plain_logprobs, take_step, tensors_of, uneven_groups
 
 pytestmark = pytest.mark.gpu

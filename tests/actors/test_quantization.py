@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from repairgym.actors.learner.config import GrpoConfig, SftConfig
-from repairgym.actors.learner.quantization import QuantizedLinear
+from repairgym.actors.learner.modeling.quantization import QuantizedLinear
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource, make_sampler
 from support import exported, plain_logprobs, take_step, uneven_groups

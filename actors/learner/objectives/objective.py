@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from repairgym.actors.learner import losses
-from repairgym.actors.learner.networks import Needs, Output
+from repairgym.actors.learner.modeling.networks import Needs, Output
+from repairgym.actors.learner.objectives import losses
 from repairgym.actors.learner.packing import Row
 from repairgym.actors.learner.shares import Part
 

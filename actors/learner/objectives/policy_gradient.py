@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from repairgym.actors.learner import losses
 from repairgym.actors.learner.config import GrpoConfig, PolicyGradient, PpoConfig
-from repairgym.actors.learner.networks import OUTPUTS, Needs
-from repairgym.actors.learner.objective import (
+from repairgym.actors.learner.modeling.networks import OUTPUTS, Needs
+from repairgym.actors.learner.objectives import losses
+from repairgym.actors.learner.objectives.objective import (
     Columns,
     Objective,
     Step,

@@ -14,13 +14,13 @@ from repairgym.actors.attention.tree import AttentionSpec, hidden_states, use_tr
 from repairgym.actors.cpu_matmul import prefers_onednn, use_onednn
 from repairgym.actors.learner.config import LearnerConfig
 from repairgym.actors.learner.distributed import allow_sharded_loading, device_of, dtype_of, rank_set
-from repairgym.actors.learner.experts import divide_experts
-from repairgym.actors.learner.fused import use_fused_kernels
-from repairgym.actors.learner.head import ChunkedHead
-from repairgym.actors.learner.kernels import Kernels
+from repairgym.actors.learner.modeling.experts import divide_experts
+from repairgym.actors.learner.modeling.fused import use_fused_kernels
+from repairgym.actors.learner.modeling.head import ChunkedHead
+from repairgym.actors.learner.modeling.kernels import Kernels
+from repairgym.actors.learner.modeling.quantization import QuantizedLinear, quantize
+from repairgym.actors.learner.modeling.tiles import tile_mlps
 from repairgym.actors.learner.packing import MicroBatch
-from repairgym.actors.learner.quantization import QuantizedLinear, quantize
-from repairgym.actors.learner.tiles import tile_mlps
 from repairgym.actors.models import ADAPTER, add_adapter, linear_layers, load_network
 from repairgym.rewards.low_rank import factors_of
 

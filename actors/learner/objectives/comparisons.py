@@ -6,10 +6,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from repairgym.actors.learner import losses
 from repairgym.actors.learner.config import RankingConfig
-from repairgym.actors.learner.networks import OUTPUTS, Needs, Output
-from repairgym.actors.learner.objective import (
+from repairgym.actors.learner.modeling.networks import OUTPUTS, Needs, Output
+from repairgym.actors.learner.objectives import losses
+from repairgym.actors.learner.objectives.objective import (
     Columns,
     Objective,
     Step,

@@ -14,8 +14,8 @@ from torch.nn.attention import activate_flash_attention_impl, current_flash_atte
 
 from repairgym.actors.attention.tree import AttentionSpec, TreeAttention
 from repairgym.actors.learner.config import LearnerConfig
-from repairgym.actors.learner.fused import use_fused_kernels
-from repairgym.actors.learner.head import ChunkedHead
+from repairgym.actors.learner.modeling.fused import use_fused_kernels
+from repairgym.actors.learner.modeling.head import ChunkedHead
 from repairgym.actors.trees import grow_tree
 
 _TOLERANCE = 0.05
