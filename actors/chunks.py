@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from repairgym.common import InfrastructureError
-from repairgym.rewards.low_rank import merge
+from repairgym.rewards.loading.low_rank import merge
 
 Array = NDArray[Any]
 Adapter = Mapping[str, tuple[Array, Array]]

@@ -12,8 +12,8 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from repairgym.actors.learner.config import LoraConfig
 from repairgym.actors.sharded_loading import OPTIONAL_WEIGHT, load_by_tensor
-from repairgym.rewards.low_rank import separate_adapters
-from repairgym.rewards.weight_files import quantization_of as quantization_of
+from repairgym.rewards.loading.low_rank import separate_adapters
+from repairgym.rewards.loading.weight_files import quantization_of as quantization_of
 
 ADAPTER = "default"
 """The adapter's name in peft."""

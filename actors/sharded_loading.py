@@ -12,8 +12,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.integrations import deepspeed_config, is_deepspeed_zero3_enabled
 from transformers.modeling_utils import set_zero3_state
 
-from repairgym.rewards.low_rank import attach_factors, read_factors, subtract_factors
-from repairgym.rewards.weight_files import read_weights
+from repairgym.rewards.loading.low_rank import attach_factors, read_factors, subtract_factors
+from repairgym.rewards.loading.weight_files import read_weights
 
 OPTIONAL_WEIGHT = "lm_head.weight"
 """A classifier has no output head, and a reward model may start from one."""

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from repairgym.common import local_copy
 from repairgym.rewards.attempt import Attempt, Score
-from repairgym.rewards.examples import change_of, preamble_of, span_texts
-from repairgym.rewards.model_card import ModelCard
+from repairgym.rewards.models.examples import change_of, preamble_of, span_texts
+from repairgym.rewards.models.model_card import ModelCard
+from repairgym.rewards.models.reward_model import load_reward_model
 from repairgym.rewards.registry import LearnedReward
-from repairgym.rewards.reward_model import load_reward_model
-from repairgym.rewards.span_credit import is_tied, share_scores
+from repairgym.rewards.spans.span_credit import is_tied, share_scores
 
 
 class SpanCredit:

@@ -9,7 +9,6 @@ from pydantic import Field, model_validator
 from repairgym.common.schema import Record
 from repairgym.common.user_code import import_object, running_user_code
 from repairgym.rewards.attempt import Attempt, Reward, Score
-from repairgym.rewards.coverage_credit import credit_by_coverage
 from repairgym.rewards.rules import (
     FORMAT_PENALTIES,
     CreditRule,
@@ -19,7 +18,8 @@ from repairgym.rewards.rules import (
     length_penalty,
     void_penalty,
 )
-from repairgym.rewards.span_credit import share_scores
+from repairgym.rewards.spans.coverage_credit import credit_by_coverage
+from repairgym.rewards.spans.span_credit import share_scores
 from repairgym.tasks import Detail
 
 AUDITED_KINDS = ("learned", "model")
@@ -205,7 +205,7 @@ def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
         case LeakReward():
             return lambda attempts: [-leak_of(attempt) for attempt in attempts]
         case ModelReward():
-            from repairgym.rewards.classifier import ClassifierReward
+            from repairgym.rewards.models.classifier import ClassifierReward
 
             return ClassifierReward(config.model, config.output, config.batch_size, device)
         case LearnedReward():

@@ -15,8 +15,8 @@ from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import EpisodeSource, TrainState
 from repairgym.jobs.training.held_out import Evaluation
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.placement import spread
 from repairgym.rewards.registry import LearnedReward
+from repairgym.rewards.spans.placement import spread
 from repairgym.tasks import verdict
 from repairgym.tasks.replies.reply import read_reply, write_reply
 from repairgym.tasks.sources import save_tasks

@@ -211,7 +211,7 @@ def random_reward_model(model, folder, kind):
     import torch
     from safetensors.torch import save_file
 
-    from repairgym.rewards.model_card import CARD_FILE, HEAD_FILE, ModelCard
+    from repairgym.rewards.models.model_card import CARD_FILE, HEAD_FILE, ModelCard
 
     shutil.copytree(model, folder, dirs_exist_ok=True)
     weight = torch.randn(1, 64, generator=torch.Generator().manual_seed(len(kind))) / 8

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.jobs.report.sources import read_runs
-from repairgym.rewards.examples import Ranking
+from repairgym.rewards.models.examples import Ranking
 from support import read_lines, run_command
 
 pytestmark = pytest.mark.slow

@@ -9,10 +9,10 @@ from typing import Any, get_args
 
 from repairgym.actors.group import Group
 from repairgym.rewards import Attempt, Change, PatchExample, SpanExample, TaskExamples, change_of, with_verdicts
-from repairgym.rewards.coverage_credit import tests_of_spans
-from repairgym.rewards.effects import measure_effects
-from repairgym.rewards.labels import label_spans
+from repairgym.rewards.models.labels import label_spans
 from repairgym.rewards.rules import with_unrepaired
+from repairgym.rewards.spans.coverage_credit import tests_of_spans
+from repairgym.rewards.spans.effects import measure_effects
 from repairgym.sandbox import LocalGrader, Program, ProgramRun, Requirements, SandboxConfig
 from repairgym.sandbox.grading.protection import patched_files
 from repairgym.tasks import Changes, Detail, PatchError, Span, Submission, Task, Verdict, find_spans

@@ -17,7 +17,7 @@ from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, NC
 from repairgym.actors.learner.weights import Weight
 from repairgym.actors.models import reloadable_tensors
 from repairgym.actors.transfer import Route
-from repairgym.rewards.low_rank import merge
+from repairgym.rewards.loading.low_rank import merge
 
 CallWorkers = Callable[[str, Sequence[tuple[Any, ...]]], None]
 """Calls a method of vLLM's workers in every rollout actor, each with its own arguments, and waits."""

@@ -43,8 +43,8 @@ from repairgym.common import cache_folder, is_remote, local_copy, writable
 from repairgym.common.errors import InfrastructureError, InputError, as_input_error
 from repairgym.envs import Turn
 from repairgym.rewards import HEAD_FILE
-from repairgym.rewards.tokenizer import load_tokenizer
-from repairgym.rewards.transformers_setup import set_up_transformers
+from repairgym.rewards.loading.tokenizer import load_tokenizer
+from repairgym.rewards.loading.transformers_setup import set_up_transformers
 
 _TAG = "state"
 _OBJECTIVES: dict[str, type[Objective]] = {"sft": Objective, "dpo": Dpo, "ppo": Ppo, "grpo": Grpo}

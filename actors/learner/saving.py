@@ -14,7 +14,7 @@ from torch import Tensor
 
 from repairgym.actors.learner.weights import Weight, policy_weights
 from repairgym.actors.models import ADAPTER, checkpoint_tensors, config_json
-from repairgym.rewards.low_rank import Factors, merge, write_factors
+from repairgym.rewards.loading.low_rank import Factors, merge, write_factors
 
 SHARD_BYTES = 2 << 30
 """A shard ends with the layer that takes it past this."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from repairgym.actors.learner.modeling.quantization import QuantizedLinear
 from repairgym.actors.models import ADAPTER
-from repairgym.rewards.low_rank import Factors, factors_of, merge
+from repairgym.rewards.loading.low_rank import Factors, factors_of, merge
 
 CHUNK_BYTES = 64 << 20
 

@@ -20,8 +20,8 @@ from repairgym.actors.models import empty_network, load_network
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.decoding import RowDecoder, SharedDecoder
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
-from repairgym.rewards.low_rank import can_hold_factors, set_factors
-from repairgym.rewards.transformers_setup import set_up_transformers
+from repairgym.rewards.loading.low_rank import can_hold_factors, set_factors
+from repairgym.rewards.loading.transformers_setup import set_up_transformers
 
 _SAMPLES_PER_BUFFER = 16
 """The most samples that share a KV buffer. Attention costs each of them the others' masked tokens too."""

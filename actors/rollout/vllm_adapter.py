@@ -14,7 +14,7 @@ from repairgym.actors.attention.tree import SHARED_ARCHITECTURES
 from repairgym.actors.chunks import Adapter, tensor_of
 from repairgym.actors.models import linear_layers
 from repairgym.actors.rollout.sampler import ModelSource
-from repairgym.rewards.low_rank import read_factors
+from repairgym.rewards.loading.low_rank import read_factors
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The LoRA ranks for which vLLM can reserve memory."""

@@ -13,7 +13,7 @@ from repairgym.actors.models import empty_network
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.common import InputError
-from repairgym.rewards.weight_files import weight_files
+from repairgym.rewards.loading.weight_files import weight_files
 
 _GIB = 1 << 30
 _WORKSPACE_BYTES = 3 * _GIB

@@ -17,8 +17,8 @@ from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampli
 from repairgym.actors.rollout.vllm_adapter import AdapterSlot, lora_settings, with_merged_ranks
 from repairgym.actors.rollout.vllm_memory import cache_bytes
 from repairgym.common import InfrastructureError, InputError, cache_folder, write_whole
-from repairgym.rewards.low_rank import read_factors, subtract_factors
-from repairgym.rewards.weight_files import read_weights
+from repairgym.rewards.loading.low_rank import read_factors, subtract_factors
+from repairgym.rewards.loading.weight_files import read_weights
 
 _DEFAULTS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",

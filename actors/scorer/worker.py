@@ -94,7 +94,7 @@ class Scorer:
 
     def encode(self, rankings: Sequence[Ranking], model: str) -> list[Experience]:
         """Encodes a reward model's training data. Each text gets a closing token, which carries its target."""
-        from repairgym.rewards.reward_model import load_encoder
+        from repairgym.rewards.models.reward_model import load_encoder
 
         experiences = []
         for ranking in rankings:
@@ -106,7 +106,7 @@ class Scorer:
 
     def rank(self, ranking: Ranking, folder: str) -> list[float]:
         """A saved reward model's score of each text."""
-        from repairgym.rewards.reward_model import load_reward_model
+        from repairgym.rewards.models.reward_model import load_reward_model
 
         return load_reward_model(folder, self._device).score(ranking.preamble, ranking.texts)
 

@@ -16,7 +16,7 @@ from repairgym.common import InputError, as_input_error, local_copy
 from repairgym.envs.agents.tools import native_tools, split_tools
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import RAW, Messages, Turn
-from repairgym.rewards.tokenizer import keeps_code, load_tokenizer
+from repairgym.rewards.loading.tokenizer import keeps_code, load_tokenizer
 from repairgym.tasks import TAGS
 
 _PLACEHOLDER = "REPLY"

@@ -16,7 +16,7 @@ from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.gate import ThreadedRoute
 from repairgym.jobs.store import verdict_row
 from repairgym.rewards import Attempt, CreditRule, execution_reward, leak_of, with_verdicts
-from repairgym.rewards.examples import Ranking, change_of, preamble_of, span_texts
+from repairgym.rewards.models.examples import Ranking, change_of, preamble_of, span_texts
 from repairgym.rewards.rules import detail_for
 from repairgym.tasks import Detail, Identifier, Patch, PatchError, Prediction, Reply, Task, find_spans, write_diff
 

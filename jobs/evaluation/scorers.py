@@ -9,7 +9,7 @@ from repairgym.common import InputError
 from repairgym.envs import Editing, Editor, EditRequest, feedback_of, sample_seeds, statement_of
 from repairgym.jobs.evaluation.cached_policy import CachedPolicy
 from repairgym.jobs.evaluation.grade import grade_all
-from repairgym.rewards.quality import reward_accuracy
+from repairgym.rewards.models.quality import reward_accuracy
 from repairgym.tasks import Grader, Submission, Task
 
 _RATE = "Would following this feedback make the code correct? Reply with one digit, from 1 (no) to 5 (yes)."

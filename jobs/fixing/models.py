@@ -96,7 +96,7 @@ def check_reward_model(folder: str) -> None:
 
 def rank(folder: str, attempts: Sequence[Attempt]) -> list[Attempt]:
     """Sorts attempts at one task by a sequence reward model's score, the best first."""
-    from repairgym.rewards.reward_model import load_reward_model
+    from repairgym.rewards.models.reward_model import load_reward_model
 
     model = load_reward_model(folder)
     changes = [change_of(attempt, model.card.change) for attempt in attempts]

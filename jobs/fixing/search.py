@@ -13,7 +13,7 @@ from repairgym.jobs.fixing.suspects import find_suspects
 from repairgym.jobs.fixing.trials import CommandRunner, Trial
 from repairgym.jobs.fixing.views import View, excerpt_of, overview_of
 from repairgym.rewards import Attempt
-from repairgym.rewards.effects import MAX_EXACT_SPANS, subsets_to_run
+from repairgym.rewards.spans.effects import MAX_EXACT_SPANS, subsets_to_run
 from repairgym.tasks import Patch, PatchError, Task, find_spans, undo_spans, write_diff
 
 _MAX_QUOTED_DIFF = 800

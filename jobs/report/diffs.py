@@ -7,7 +7,7 @@ from itertools import groupby, repeat
 from repairgym.jobs.report.content import DiffLine
 from repairgym.jobs.report.stored import StoredReply
 from repairgym.rewards import Attempt, Credit
-from repairgym.rewards.placement import Extent, span_extents
+from repairgym.rewards.spans.placement import Extent, span_extents
 from repairgym.tasks import Patch, PatchError, Span, Task, find_spans, read_reply
 from repairgym.tasks.patches.spans import changed_runs, edits_with_spans, hunks_of, path_of
 

@@ -14,8 +14,8 @@ from repairgym.actors.rollout.sampler import Sample
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.common.errors import InfrastructureError
 from repairgym.envs.policy import Turn
-from repairgym.rewards.examples import Ranking
-from repairgym.rewards.model_card import CARD_FILE, HEAD_FILE, ModelCard
+from repairgym.rewards.models.examples import Ranking
+from repairgym.rewards.models.model_card import CARD_FILE, HEAD_FILE, ModelCard
 from support import (
     Replies,
     exported,

@@ -13,7 +13,7 @@ from repairgym.actors.chunks import with_adapter
 from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.learner.config import DpoConfig, GrpoConfig, LearnerConfig, PpoConfig, RankingConfig, SftConfig
 from repairgym.cluster.plan import Allocation
-from repairgym.rewards.model_card import HEAD_FILE
+from repairgym.rewards.models.model_card import HEAD_FILE
 from support import Replies, outputs_of, plain_logprobs, take_step, tensors_of, uneven_groups
 
 pytestmark = pytest.mark.slow

@@ -21,8 +21,8 @@ from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource, make_sampler
 from repairgym.actors.rollout.vllm_adapter import with_merged_ranks
 from repairgym.actors.transfer import Route, Weights
-from repairgym.rewards.low_rank import merge, read_factors
-from repairgym.rewards.reward_model import load_language_model
+from repairgym.rewards.loading.low_rank import merge, read_factors
+from repairgym.rewards.models.reward_model import load_language_model
 from support import exported, outputs_of, take_step, uneven_groups
 
 TEXT, SFT, HALF = tuple(range(5, 65)), SftConfig(steps=3, lr=3e-5), {"precision": "bfloat16"}

@@ -21,8 +21,8 @@ from repairgym.envs.agents.tool_calls import ToolCall, write_call
 from repairgym.envs.agents.visible_tests import run_visible_tests
 from repairgym.envs.episodes import DROPPED, replay
 from repairgym.rewards import Credit, with_verdicts
-from repairgym.rewards.placement import spread
 from repairgym.rewards.registry import ExecutionReward, FunctionReward
+from repairgym.rewards.spans.placement import spread
 from repairgym.sandbox import ContainerError, LocalGrader, SandboxConfig
 from repairgym.tasks import Submission, Task, write_diff
 from repairgym.tasks.projects.runners import command_variables

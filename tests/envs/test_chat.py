@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from repairgym.common.errors import InputError
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.prompts.chat import Chat
-from repairgym.rewards.tokenizer import keeps_code
+from repairgym.rewards.loading.tokenizer import keeps_code
 from repairgym.tasks.replies.thinking import answer_of
 
 CODE = "def f(x):\n    if x:\n        return  1\n"

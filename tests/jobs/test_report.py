@@ -14,7 +14,7 @@ from repairgym.jobs.report.sources import read_runs
 from repairgym.jobs.report.stored import StoredReply
 from repairgym.jobs.store.folders import write_json
 from repairgym.rewards.attempt import Credit
-from repairgym.rewards.placement import spread
+from repairgym.rewards.spans.placement import spread
 from repairgym.tasks.replies.reply import write_reply
 from repairgym.tasks.task import Task
 from report_cases import FIX, TASK, UNFIT, attempt_of, evaluate, make_audited_run, make_run, numbered_tasks, rewrite

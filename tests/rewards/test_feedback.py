@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from repairgym.jobs.evaluation.scorers import rating_of
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.quality import reward_accuracy
+from repairgym.rewards.models.quality import reward_accuracy
 from repairgym.rewards.rules import leak_of, leaked_share
 from repairgym.tasks.replies.fences import fence
 from repairgym.tasks.replies.reply import read_reply

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from repairgym.actors.executor.worker import Executor
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.effects import span_effects, subsets_to_run
-from repairgym.rewards.examples import Target
-from repairgym.rewards.labels import BLAMED, GOOD, SUSPECT, UNBLAMED
+from repairgym.rewards.models.examples import Target
+from repairgym.rewards.models.labels import BLAMED, GOOD, SUSPECT, UNBLAMED
+from repairgym.rewards.spans.effects import span_effects, subsets_to_run
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.tasks.replies.reply import read_reply, write_reply
 from repairgym.tasks.task import Task

@@ -13,13 +13,13 @@ from repairgym.envs.config import EnvConfig
 from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.examples import change_of, preamble_of, span_texts
-from repairgym.rewards.model_card import ModelCard
-from repairgym.rewards.placement import span_extents
+from repairgym.rewards.models.examples import change_of, preamble_of, span_texts
+from repairgym.rewards.models.model_card import ModelCard
+from repairgym.rewards.models.reward_model import load_reward_model
 from repairgym.rewards.registry import ExecutionReward, FormatReward, LearnedReward, make_reward
-from repairgym.rewards.reward_model import load_reward_model
 from repairgym.rewards.rules import FORMAT_PENALTIES
-from repairgym.rewards.span_credit import advantage_bonuses, allocate
+from repairgym.rewards.spans.placement import span_extents
+from repairgym.rewards.spans.span_credit import advantage_bonuses, allocate
 from repairgym.tasks import Verdict
 from support import asserts_task, group_of, random_reward_model
 

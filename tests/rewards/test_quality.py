@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repairgym.rewards.calibration import Calibration
-from repairgym.rewards.examples import PatchExample, SpanExample, Target
-from repairgym.rewards.quality import calibration, concordance, line_quality, sequence_quality
+from repairgym.rewards.models.calibration import Calibration
+from repairgym.rewards.models.examples import PatchExample, SpanExample, Target
+from repairgym.rewards.models.quality import calibration, concordance, line_quality, sequence_quality
 
 
 def patch(status, *effects):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.placement import span_extents
+from repairgym.rewards.spans.placement import span_extents
 from repairgym.tasks.patches.diffs import parse_diff
 from repairgym.tasks.patches.patch import PatchError
 from repairgym.tasks.replies.reply import code_blocks, read_reply, reasoning_of, write_reply

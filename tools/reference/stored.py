@@ -9,8 +9,8 @@ from repairgym.jobs.store.results import verdict_row
 from repairgym.jobs.training.stages.candidates import Candidate, Candidates
 from repairgym.jobs.training.state import TrainState
 from repairgym.rewards.attempt import Credit
-from repairgym.rewards.examples import PatchExample, SpanExample, TaskExamples
-from repairgym.rewards.model_card import ModelCard
+from repairgym.rewards.models.examples import PatchExample, SpanExample, TaskExamples
+from repairgym.rewards.models.model_card import ModelCard
 from repairgym.tasks.histories.records import Pair, Problem
 from repairgym.tasks.task import Task
 from repairgym.tasks.verdict import Frame, TestResult, Verdict

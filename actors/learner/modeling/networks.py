@@ -22,7 +22,7 @@ from repairgym.actors.learner.modeling.quantization import QuantizedLinear, quan
 from repairgym.actors.learner.modeling.tiles import tile_mlps
 from repairgym.actors.learner.packing import MicroBatch
 from repairgym.actors.models import ADAPTER, add_adapter, linear_layers, load_network
-from repairgym.rewards.low_rank import factors_of
+from repairgym.rewards.loading.low_rank import factors_of
 
 Output = Literal["logprobs", "values", "reference_logprobs"]
 OUTPUTS: tuple[Output, ...] = get_args(Output)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from repairgym.rewards.low_rank import factors_of, set_factors
+from repairgym.rewards.loading.low_rank import factors_of, set_factors
 
 
 class QuantizedLinear(nn.Module):

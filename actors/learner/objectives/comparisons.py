@@ -21,7 +21,7 @@ from repairgym.actors.learner.objectives.objective import (
     split_rows,
 )
 from repairgym.actors.learner.packing import Row
-from repairgym.rewards.reward_model import pooled_score
+from repairgym.rewards.models.reward_model import pooled_score
 
 _IMITATED_FROM = 0.9
 

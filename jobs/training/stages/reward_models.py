@@ -23,7 +23,7 @@ from repairgym.rewards import (
     preamble_of,
     span_texts,
 )
-from repairgym.rewards.quality import line_quality, sequence_quality
+from repairgym.rewards.models.quality import line_quality, sequence_quality
 from repairgym.tasks import Task
 from repairgym.tasks.split import held_out_families
 

@@ -26,8 +26,8 @@ from repairgym.jobs.training.interrupts import deferred_interrupt
 from repairgym.jobs.training.scratch import save_model
 from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.training.state import TrainState
-from repairgym.rewards.tokenizer import load_tokenizer
-from repairgym.rewards.transformers_setup import set_up_transformers
+from repairgym.rewards.loading.tokenizer import load_tokenizer
+from repairgym.rewards.loading.transformers_setup import set_up_transformers
 
 _LOGGED = {"policy_loss": "policy_loss", "vf_loss": "value_loss"}
 _STATE_FILE = "rllib_learner.pt"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from repairgym.rewards.attempt import Attempt, Credit, Score
-from repairgym.rewards.placement import Extent, credit_at, line_extents, span_extents
 from repairgym.rewards.rules import CreditRule, credited_tests
+from repairgym.rewards.spans.placement import Extent, credit_at, line_extents, span_extents
 from repairgym.tasks import Span, Verdict
 
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from repairgym.common import InputError
 from repairgym.common.schema import Record, validating
-from repairgym.rewards.calibration import Calibration
-from repairgym.rewards.examples import Change, Reads
+from repairgym.rewards.models.calibration import Calibration
+from repairgym.rewards.models.examples import Change, Reads
 
 CARD_FILE, HEAD_FILE = "reward_model.json", "head.safetensors"
 

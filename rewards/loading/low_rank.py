@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from repairgym.common import Bucket, is_remote
-from repairgym.rewards.weight_files import read_weights
+from repairgym.rewards.loading.weight_files import read_weights
 
 Factors = tuple[Tensor, Tensor]
 """Two matrices whose product is added to a weight."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from statistics import StatisticsError, correlation, fmean
 from typing import Any
 
-from repairgym.rewards.examples import PatchExample, Target
+from repairgym.rewards.models.examples import PatchExample, Target
 
 _CALIBRATION_BINS = 5
 

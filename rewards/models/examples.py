@@ -11,7 +11,7 @@ from pydantic import Field
 
 from repairgym.common.schema import Record
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.labels import Rule
+from repairgym.rewards.models.labels import Rule
 from repairgym.tasks import Status, Task, fence, find_spans, undo_spans, write_diff, write_reply
 from repairgym.tasks.patches.patch import Changes, Patch, PatchError, is_text
 

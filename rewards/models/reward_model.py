@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from repairgym.common import local_copy
-from repairgym.rewards.low_rank import separate_adapters
-from repairgym.rewards.model_card import HEAD_FILE, ModelCard
-from repairgym.rewards.tokenizer import load_tokenizer
-from repairgym.rewards.transformers_setup import set_up_transformers
+from repairgym.rewards.loading.low_rank import separate_adapters
+from repairgym.rewards.loading.tokenizer import load_tokenizer
+from repairgym.rewards.loading.transformers_setup import set_up_transformers
+from repairgym.rewards.models.model_card import HEAD_FILE, ModelCard
 
 BATCH_TOKENS = 4096
 _MIN_SAVED_TOKENS = 128  # The preamble gets a forward pass of its own only if that saves this many tokens.

@@ -7,8 +7,8 @@ import transformers
 
 from repairgym.common import InputError, as_input_error
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.tokenizer import load_tokenizer
-from repairgym.rewards.transformers_setup import set_up_transformers
+from repairgym.rewards.loading.tokenizer import load_tokenizer
+from repairgym.rewards.loading.transformers_setup import set_up_transformers
 
 
 class ClassifierReward:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Literal, Protocol
 
 from repairgym.rewards.attempt import Attempt, Credit, Score
-from repairgym.rewards.placement import spread
+from repairgym.rewards.spans.placement import spread
 
 
 class Sharing(Protocol):

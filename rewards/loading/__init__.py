@@ -1,0 +1,1 @@
+"""Loads tokenizers and weights, for reward models and policies alike."""

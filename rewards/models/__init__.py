@@ -1,0 +1,1 @@
+"""Reward models: their data, their scores and their quality."""

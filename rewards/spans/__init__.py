@@ -1,0 +1,1 @@
+"""Credit for the parts of a patch, and where in a reply each part was written."""
