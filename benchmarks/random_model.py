@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from repairgym.jobs.training.scratch import learn_tokenizer, save_model
+from repairgym.jobs.training.inputs.scratch import learn_tokenizer, save_model
 from repairgym.tasks.suites.micro import micro_tasks
 from repairgym.tasks.task import Task
 

@@ -61,7 +61,7 @@ def module_cache(tmp_path_factory):
 def tiny_model(tmp_path_factory):
     """A Llama with random weights, tied embeddings, and padding equal to its end token."""
     from repairgym.jobs.recipes.schema import ScratchModel
-    from repairgym.jobs.training.scratch import create_model
+    from repairgym.jobs.training.inputs.scratch import create_model
     from repairgym.tasks.suites.micro import micro_tasks
 
     folder = tmp_path_factory.mktemp("tiny")

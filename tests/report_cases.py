@@ -13,7 +13,7 @@ from repairgym.jobs.store.folders import read_json, write_json
 from repairgym.jobs.store.run_folder import RunFolder
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import EpisodeSource, TrainState
-from repairgym.jobs.training.held_out import Evaluation
+from repairgym.jobs.training.monitoring.held_out import Evaluation
 from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.registry import LearnedReward
 from repairgym.rewards.spans.placement import spread

@@ -169,7 +169,7 @@ def split(
 ) -> None:
     """Split tasks as a training run does. No training task then holds the answer to a held-out one."""
     from repairgym.jobs.console import say
-    from repairgym.jobs.training.leaks import notes_on, without_answers
+    from repairgym.jobs.training.inputs.leaks import notes_on, without_answers
     from repairgym.tasks import load_tasks, save_tasks
     from repairgym.tasks.split import split_by_date, split_tasks
 

@@ -21,11 +21,11 @@ from repairgym.jobs.console import progress, say
 from repairgym.jobs.recipes.stages import RlStage, TrainedStage
 from repairgym.jobs.store import RunFolder
 from repairgym.jobs.store.run_log import RunLog
-from repairgym.jobs.training import health
 from repairgym.jobs.training.batches import BatchSource, EncodedGroup
 from repairgym.jobs.training.curriculum import follow_curriculum
-from repairgym.jobs.training.held_out import Evaluation
 from repairgym.jobs.training.interrupts import deferred_interrupt
+from repairgym.jobs.training.monitoring import health
+from repairgym.jobs.training.monitoring.held_out import Evaluation
 from repairgym.jobs.training.schedule import CarryOverSchedule, PendingGroup, Place, Schedule, batch_at
 from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.workers import LeftOut, ScoredGroup, WorkerGroups

@@ -26,13 +26,13 @@ from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store import PROMPTING_FILE, RunFolder, read_json
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.agents import AgentPool
-from repairgym.jobs.training.data import TrainingData
 from repairgym.jobs.training.editors import Editors
+from repairgym.jobs.training.inputs.data import TrainingData
+from repairgym.jobs.training.inputs.task_sets import TaskSets, complete_task_sets, store_task_sets
+from repairgym.jobs.training.inputs.upcoming import prepare_ahead
 from repairgym.jobs.training.stages import candidates, demonstrations, editor, policy, reward_models, samples
 from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.training.stages.trajectories import TrajectoriesRunner
-from repairgym.jobs.training.task_sets import TaskSets, complete_task_sets, store_task_sets
-from repairgym.jobs.training.upcoming import prepare_ahead
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.sandbox import Requirements
 from repairgym.tasks.making.check import BY_EXIT_STATUS, is_judged_by_exit_status
@@ -179,7 +179,7 @@ def _check_editor(model: str, env: EnvConfig) -> None:
 
 
 def _scratch_model(recipe: Recipe, env: Env, sets: TaskSets, folder: RunFolder) -> str:
-    from repairgym.jobs.training.scratch import create_model
+    from repairgym.jobs.training.inputs.scratch import create_model
 
     assert recipe.scratch is not None
     if folder.result(BASE) is None:

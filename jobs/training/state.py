@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from repairgym.jobs.training.audit import Audited
-from repairgym.jobs.training.health import History
+from repairgym.jobs.training.monitoring.audit import Audited
+from repairgym.jobs.training.monitoring.health import History
 
 _ONLY_FOR_RESUMING = ("audited", "unfinished", "pass_rates", "watched", "best_passes", "improved_at_step")
 

@@ -14,7 +14,7 @@ from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE, PpoStage
 from repairgym.jobs.store import FOLDER_LINE, RunFolder, read_json, write_json
-from repairgym.jobs.training.leaks import SPLIT_FILE, notes_on
+from repairgym.jobs.training.inputs.leaks import SPLIT_FILE, notes_on
 
 _SECTIONS = {
     "stages": (BASE, "sft", "dpo", "ppo", "grpo", "rllib"),
@@ -68,8 +68,8 @@ def _descendants(recipe: Recipe, stage: str) -> list[str]:
 
 def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str], may_fork: bool) -> None:
     """Runs the stages. If the learner is lost or memory runs out, every role restarts from the run folder."""
+    from repairgym.jobs.training.inputs.task_sets import read_task_sets
     from repairgym.jobs.training.libraries import training_session
-    from repairgym.jobs.training.task_sets import read_task_sets
 
     sets = read_task_sets(recipe.tasks, folder)
     with ExitStack() as stack:

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from repairgym.jobs.training.audit import AuditConfig, audit, first_and_latest
+from repairgym.jobs.training.monitoring.audit import AuditConfig, audit, first_and_latest
 
 CONFIG = AuditConfig()
 

@@ -7,8 +7,8 @@ import pytest
 from repairgym.envs.prompts.context import hides_the_repair, retrieve
 from repairgym.jobs.recipes.schema import TasksConfig
 from repairgym.jobs.store import RunFolder, read_json
-from repairgym.jobs.training.leaks import SPLIT_FILE, notes_on
-from repairgym.jobs.training.task_sets import TaskSets, complete_task_sets, read_task_sets, store_task_sets
+from repairgym.jobs.training.inputs.leaks import SPLIT_FILE, notes_on
+from repairgym.jobs.training.inputs.task_sets import TaskSets, complete_task_sets, read_task_sets, store_task_sets
 from repairgym.tasks import Task, load_tasks, save_tasks, write_diff
 from repairgym.tasks.fingerprints import fingerprint
 from repairgym.tasks.origins import fix_hunks, project_of

@@ -19,11 +19,11 @@ from repairgym.jobs.recipes.stages import PpoStage
 from repairgym.jobs.store.run_folder import RunFolder
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import EncodedGroup, EpisodeSource
-from repairgym.jobs.training.data import TrainingData
-from repairgym.jobs.training.held_out import evaluate
+from repairgym.jobs.training.inputs.data import TrainingData
+from repairgym.jobs.training.inputs.task_sets import TaskSets
 from repairgym.jobs.training.loop import Batch, Loop
+from repairgym.jobs.training.monitoring.held_out import evaluate
 from repairgym.jobs.training.state import TrainState
-from repairgym.jobs.training.task_sets import TaskSets
 from repairgym.tasks import Verdict
 from support import asserts_task, read_lines
 
@@ -68,7 +68,7 @@ def test_a_task_that_cannot_be_prepared_counts_against_the_score_and_is_tried_ag
     workers = SimpleNamespace(sample_and_score=lambda requests, *_, **__: [group] * len(requests))
     env, chat = RepairEnv(EnvConfig()), SimpleNamespace(count_tokens=len)
     preparer = Preparer(sandbox := Unsteady(*(task.id for task in tasks[1:])))
-    with patch("repairgym.jobs.training.held_out.fetch", lambda value: value):
+    with patch("repairgym.jobs.training.monitoring.held_out.fetch", lambda value: value):
         during = evaluate("base", tasks, env, chat, workers, preparer).summary()
         sandbox.down.clear()
         after = evaluate("sft", tasks, env, chat, workers, preparer).summary()

@@ -6,8 +6,8 @@ import pytest
 from repairgym.common.errors import InputError
 from repairgym.jobs.recipes.schema import TasksConfig
 from repairgym.jobs.store import RunFolder
+from repairgym.jobs.training.inputs.task_sets import TaskSets, complete_task_sets, read_task_sets
 from repairgym.jobs.training.schedule import weighted
-from repairgym.jobs.training.task_sets import TaskSets, complete_task_sets, read_task_sets
 from repairgym.sandbox.grader import LocalGrader
 from repairgym.tasks.sources import load_tasks, save_tasks
 

@@ -3,10 +3,10 @@
 from repairgym.envs import Chat, repair_env
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.store import RunFolder
-from repairgym.jobs.training.data import TrainingData
+from repairgym.jobs.training.inputs.data import TrainingData
+from repairgym.jobs.training.inputs.task_sets import TaskSets
+from repairgym.jobs.training.inputs.upcoming import prepare_ahead
 from repairgym.jobs.training.schedule import batch_at
-from repairgym.jobs.training.task_sets import TaskSets
-from repairgym.jobs.training.upcoming import prepare_ahead
 from support import asserts_task
 
 TASKS = [asserts_task("x = 1").model_copy(update={"id": f"t{n}", "image": f"image-{n}"}) for n in range(30)]

@@ -15,9 +15,9 @@ from repairgym.jobs.evaluation.statistics import paired_gain
 from repairgym.jobs.recipes.stages import BASE, DpoStage, RllibStage, RlStage, SftStage
 from repairgym.jobs.store import PROMPTING_FILE, write_json
 from repairgym.jobs.training.batches import DemonstrationSource, EpisodeSource
-from repairgym.jobs.training.data import has_own_prompt
-from repairgym.jobs.training.held_out import Evaluation, evaluate
+from repairgym.jobs.training.inputs.data import has_own_prompt
 from repairgym.jobs.training.model_card import CARD_FILE, model_card
+from repairgym.jobs.training.monitoring.held_out import Evaluation, evaluate
 from repairgym.jobs.training.schedule import epoch_of, weighted
 from repairgym.jobs.training.stages.candidates import Candidates, read_candidates
 from repairgym.jobs.training.stages.demonstrations import read_demonstrations, references

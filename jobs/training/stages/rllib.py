@@ -21,9 +21,9 @@ from repairgym.envs.adapters.gym import BatchedEnv, TextVectorEnv
 from repairgym.envs.adapters.rllib import LanguageModule, TokenVectorEnv
 from repairgym.jobs.console import progress, say
 from repairgym.jobs.recipes.stages import RllibStage
-from repairgym.jobs.training.data import TrainingData
+from repairgym.jobs.training.inputs.data import TrainingData
+from repairgym.jobs.training.inputs.scratch import save_model
 from repairgym.jobs.training.interrupts import deferred_interrupt
-from repairgym.jobs.training.scratch import save_model
 from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.training.state import TrainState
 from repairgym.rewards.loading.tokenizer import load_tokenizer

@@ -18,9 +18,9 @@ from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store import PROMPTING_FILE, RunFolder, write_json
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import BatchSource
-from repairgym.jobs.training.data import TrainingData
-from repairgym.jobs.training.held_out import Evaluation, evaluate
+from repairgym.jobs.training.inputs.data import TrainingData
 from repairgym.jobs.training.loop import AuditStop, Loop
+from repairgym.jobs.training.monitoring.held_out import Evaluation, evaluate
 from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.rewards import ModelCard, RewardConfig

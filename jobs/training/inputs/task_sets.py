@@ -9,7 +9,7 @@ from repairgym.envs.prompts.context import Retrieved
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import TasksConfig
 from repairgym.jobs.store import RunFolder, write_json
-from repairgym.jobs.training.leaks import SPLIT_FILE, Report, notes_on, report_on, without_answers
+from repairgym.jobs.training.inputs.leaks import SPLIT_FILE, Report, notes_on, report_on, without_answers
 from repairgym.tasks import Grader, Task, load_tasks, save_tasks
 from repairgym.tasks.answers import Answers
 from repairgym.tasks.making.inject import inject_bugs

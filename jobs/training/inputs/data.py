@@ -13,7 +13,7 @@ from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.preparation import NeededSet, Preparer
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.store import RunFolder
-from repairgym.jobs.training.task_sets import TaskSets
+from repairgym.jobs.training.inputs.task_sets import TaskSets
 from repairgym.sandbox import Sandbox
 from repairgym.tasks import Task, reference_of, save_tasks
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean, variance
 
 from repairgym.jobs.recipes.controls import AuditConfig
-from repairgym.jobs.training.reward_scale import reward_scale
+from repairgym.jobs.training.monitoring.reward_scale import reward_scale
 
 Audited = Sequence[tuple[float, bool]]
 """One group: each sample's learned reward, and whether it passed."""

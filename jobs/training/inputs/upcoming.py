@@ -7,7 +7,7 @@ from repairgym.jobs.evaluation.preparation import Preparer
 from repairgym.jobs.recipes import stages
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.store import RunFolder
-from repairgym.jobs.training.data import TrainingData
+from repairgym.jobs.training.inputs.data import TrainingData
 from repairgym.jobs.training.schedule import batch_at, epoch_of
 from repairgym.tasks import Task
 
