@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from repairgym.actors.scorer.worker import Scorer
-from repairgym.jobs.report.sources import read_runs
+from repairgym.jobs.report.readers.sources import read_runs
 from repairgym.rewards.models.examples import Ranking
 from support import read_lines, run_command
 

@@ -92,7 +92,7 @@ def report(
     """Write an HTML page of curves, pass rates and samples. The page is one file, and needs no network."""
     from repairgym.jobs.console import say
     from repairgym.jobs.report.page import write_page
-    from repairgym.jobs.report.sources import read_runs
+    from repairgym.jobs.report.readers.sources import read_runs
 
     given = given_options(context)
     if watch and "out" in given:

@@ -9,7 +9,7 @@ from statistics import fmean
 from repairgym.common import Bucket, InputError, as_input_error, is_remote, read_rows
 from repairgym.common.schema import suggest
 from repairgym.jobs.evaluation.statistics import Estimate, gain_over_seeds
-from repairgym.jobs.report.sources import Source, open_sources
+from repairgym.jobs.report.readers.sources import Source, open_sources
 from repairgym.jobs.store import read_json
 from repairgym.tasks import Task, load_tasks
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby, repeat
 
 from repairgym.jobs.report.content import DiffLine
-from repairgym.jobs.report.stored import StoredReply
+from repairgym.jobs.report.readers.stored import StoredReply
 from repairgym.rewards import Attempt, Credit
 from repairgym.rewards.spans.placement import Extent, span_extents
 from repairgym.tasks import Patch, PatchError, Span, Task, find_spans, read_reply

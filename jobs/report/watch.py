@@ -17,7 +17,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.console import say
 from repairgym.jobs.report.page import encode_content, render_page
-from repairgym.jobs.report.sources import Source, open_sources, read_sources
+from repairgym.jobs.report.readers.sources import Source, open_sources, read_sources
 
 _HOST = "127.0.0.1"
 _REST_FACTOR = 4

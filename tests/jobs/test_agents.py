@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from repairgym.jobs.report.sources import read_runs
+from repairgym.jobs.report.readers.sources import read_runs
 from repairgym.jobs.store import trained_env
 from repairgym.tasks import Task, save_tasks
 from support import ONE_THREAD, read_lines, run_command

@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 from browsers import in_both_browsers, launch, visit, watching  # noqa: F401
 from repairgym.common.rows import write_rows
 from repairgym.jobs.report.page import write_page
-from repairgym.jobs.report.sources import read_runs
+from repairgym.jobs.report.readers.sources import read_runs
 from repairgym.jobs.store.run_folder import RunFolder
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.tasks.replies.reply import read_reply

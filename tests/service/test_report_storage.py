@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from browsers import launch, visit, watching  # noqa: F401
 from repairgym.common import Bucket
-from repairgym.jobs.report.sources import open_sources
+from repairgym.jobs.report.readers.sources import open_sources
 from report_cases import evaluate, numbered_tasks, recipe_of, running, take_steps
 from support import run_command
 

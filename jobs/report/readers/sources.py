@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from repairgym.common import Bucket, InputError, is_remote, stamp_of
-from repairgym.jobs.report import evaluation, training
 from repairgym.jobs.report.content import RunReport
+from repairgym.jobs.report.readers import evaluation, training
 from repairgym.jobs.report.selection import allot
 
 _NEEDED = ("*", "eval/*", "eval/*/*", "stages/*/result.json", "stages/*/checkpoints/*/manifest.json")

@@ -1,0 +1,1 @@
+"""Reads what runs and evaluations have stored."""
