@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -74,3 +75,9 @@ def test_type_checkers_find_every_layer():
         path.name for path in (ROOT / ".typing/repairgym").iterdir() if path.resolve() == ROOT.resolve() / path.name
     }
     assert linked >= {*ORDER, "cluster", "__init__.py"}
+
+
+@pytest.mark.parametrize("layer", [*ORDER, "cluster"])
+def test_no_folder_has_more_than_fifteen_loose_modules(layer):
+    counts = Counter(path.parent.relative_to(ROOT) for path in sources(layer) if path.name != "__init__.py")
+    assert {folder: count for folder, count in counts.items() if count > 15} == {}

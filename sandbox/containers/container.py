@@ -75,7 +75,10 @@ class ContainerSpec:
 
 @cache
 def guest_source(name: str) -> str:
-    return (files("repairgym.sandbox.guest") / name).read_text()
+    """The text of a guest file, in whichever folder it lies. A container gets them all side by side."""
+    guest = files("repairgym.sandbox.guest")
+    [path] = [folder / name for folder in (guest, guest / "plugins", guest / "warm") if (folder / name).is_file()]
+    return path.read_text()
 
 
 class Container(ABC):

@@ -16,7 +16,7 @@ from repairgym.tasks import TestResult
 from repairgym.tasks.making.whole_suite import module_of
 
 _READ = 0
-"""The line under which guest/call_counts.py counts a read of a file's source."""
+"""The line under which guest/plugins/call_counts.py counts a read of a file's source."""
 _OUTSIDE_TESTS = ""
 LOOKS_AT_CODE = re.compile(r"lineno|\bco_[a-z]|\bdis\.|\bline \d|\.py:\d")
 """Finds code that may depend on the line numbers or the bytecode of a function that it does not change or call."""

@@ -46,7 +46,7 @@ class _Observed:
     """The modules that did not load or were cut short. Another task's baseline may get further with them."""
     libraries: list[str]
     sources: list[list[Any]]
-    """The project's files that it loaded, as guest/loading.py describes them."""
+    """The project's files that it loaded, as guest/plugins/loading.py describes them."""
 
 
 def head_start(candidate: Candidate, tests: PytestTests, paths: list[str]) -> HeadStart:

@@ -23,7 +23,7 @@ class HeadStart:
     libraries: tuple[str, ...] = ()
     """The modules that the warm pytest has imported."""
     compiled: Mapping[str, bytes] = field(default_factory=dict)
-    """Code for the project's files, by the names that guest/loading.py gives it."""
+    """Code for the project's files, by the names that guest/plugins/loading.py gives it."""
 
 
 def run_pytest(candidate: Candidate, tests: PytestTests, job: Mapping[str, Any], start: HeadStart) -> HarnessRun:

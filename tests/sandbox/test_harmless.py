@@ -5,7 +5,7 @@ from collections import Counter, UserDict, defaultdict
 
 import pytest
 
-from repairgym.sandbox.guest.harmless import answer_of
+from repairgym.sandbox.guest.plugins.harmless import answer_of
 
 
 def holder(body):

@@ -72,7 +72,7 @@ def expected_tests(tests: PytestTests) -> list[str]:
 
 
 def _aliases(name: str) -> list[str]:
-    """Other names by which a task may list a test. They must match `aliases` in guest/run_pytest.py."""
+    """Other names by which a task may list a test. They must match `aliases` in guest/plugins/run_pytest.py."""
     shortened = re.sub(r"\[/(?!/)[^*]*/([^*/]*\])$", r"[/\1", cut := name.split(" ")[0])
     return list(dict.fromkeys([cut, name.replace("::()", ""), name.partition("[")[0], shortened]))
 

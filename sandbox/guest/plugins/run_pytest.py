@@ -12,7 +12,9 @@ import pytest
 from _pytest.config import default_plugins
 
 if TYPE_CHECKING:
-    from . import call_counts, evidence, guard, loading, preloading
+    from .. import evidence
+    from ..warm import preloading
+    from . import call_counts, guard, loading
 else:
     import repairgym_call_counts as call_counts
     import repairgym_evidence as evidence

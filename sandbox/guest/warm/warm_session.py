@@ -14,7 +14,8 @@ from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any, Dict, List
 
 if TYPE_CHECKING:
-    from . import confinement, evidence, preloading, rehearsal, session_bytecode, session_client, warm_pytest
+    from .. import confinement, evidence
+    from . import preloading, rehearsal, session_bytecode, session_client, warm_pytest
 else:
     import repairgym_confinement as confinement
     import repairgym_evidence as evidence

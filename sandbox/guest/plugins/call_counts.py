@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional, Tuple
 import pytest
 
 if TYPE_CHECKING:
-    from . import evidence
+    from .. import evidence
 else:
     import repairgym_evidence as evidence
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Dict, List
 import pytest
 
 if TYPE_CHECKING:
-    from . import evidence, guard, run_pytest
+    from .. import evidence
+    from . import guard, run_pytest
 else:
     import repairgym_evidence as evidence
     import repairgym_guard as guard

@@ -20,7 +20,8 @@ import pytest
 from _pytest.assertion import rewrite
 
 if TYPE_CHECKING:
-    from . import borrowed, comparisons, evidence, ownership
+    from .. import evidence
+    from . import borrowed, comparisons, ownership
 else:
     import repairgym_borrowed as borrowed
     import repairgym_comparisons as comparisons

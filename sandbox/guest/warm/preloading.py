@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Dict, List, Optional, Set
 from _pytest import assertion
 
 if TYPE_CHECKING:
-    from . import evidence
+    from .. import evidence
 else:
     import repairgym_evidence as evidence
 

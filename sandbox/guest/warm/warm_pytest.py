@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Callable, Iterator, List, Set
 
 if TYPE_CHECKING:
-    from . import confinement, evidence, preloading
+    from .. import confinement, evidence
+    from . import preloading
 else:
     import repairgym_confinement as confinement
     import repairgym_evidence as evidence

@@ -7,7 +7,7 @@ import tempfile
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import evidence
+    from .. import evidence
 else:
     import repairgym_evidence as evidence
 

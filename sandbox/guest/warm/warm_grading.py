@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any, List
 from _pytest import assertion
 
 if TYPE_CHECKING:
-    from . import borrowed, confinement, evidence, guard, preloading, rehearsal, warm_pytest
+    from .. import confinement, evidence
+    from ..plugins import borrowed, guard
+    from . import preloading, rehearsal, warm_pytest
 else:
     import repairgym_borrowed as borrowed
     import repairgym_confinement as confinement

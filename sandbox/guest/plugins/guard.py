@@ -10,7 +10,8 @@ import pytest
 from _pytest.assertion import rewrite
 
 if TYPE_CHECKING:
-    from . import borrowed, comparisons, evidence, file_access, integrity, loading, ownership
+    from .. import evidence, integrity
+    from . import borrowed, comparisons, file_access, loading, ownership
 else:
     import repairgym_borrowed as borrowed
     import repairgym_comparisons as comparisons

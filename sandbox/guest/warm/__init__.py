@@ -1,0 +1,1 @@
+"""The warm pytest, which forks for each run of a grader or of an agent."""
