@@ -12,14 +12,11 @@ def listing(surface: Surface) -> str:
     def named(path: str) -> list[tuple[str, str]]:
         return [(f"`{name}`", quoted(members(f"{path} {name}"))) for name in members(path)]
 
-    commands = [name for name in surface if name.startswith("repairgym ") and _is_command(name.split()[-1])]
-    leaves = [name for name in commands if not any(map(_is_command, members(name)))]
     routes = [(f"`{method} {row[0][1:]}", row[1]) for method in ("GET", "POST") for row in named(f"http {method}")]
     return "\n".join(
         [
             table(["Python name", "Parameters or attributes"], named("python")),
             table(["Environment, in `repairgym.jobs.gym`", "Arguments"], named("environment")),
-            table(["Command", "Arguments and flags"], [(f"`{name}`", quoted(members(name))) for name in leaves]),
             table(["Route", "Fields of the request"], routes),
         ]
     )
@@ -34,7 +31,3 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def quoted(names: Iterable[object]) -> str:
     return ", ".join(f"`{name}`" for name in names)
-
-
-def _is_command(word: str) -> bool:
-    return word[0].islower()

@@ -8,7 +8,7 @@ from tools.reference.listing import quoted, table
 from tools.reference.schemas import Schema, alternatives, choices, kind_of, record_names
 
 _HEADINGS = ("Key", "Takes", "Default", "Meaning")
-_TYPES = {"string": "text", "boolean": "`true`, `false`", "null": "`null`"}
+_TYPES = {"string": "text", "null": "`null`"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 _Row = tuple[str, str, str, str]
 
@@ -18,7 +18,10 @@ def recipe_reference() -> str:
 
 
 class _Reference:
-    """A record is described once, under the first key that takes it, and linked from the others."""
+    """A record is described once, and linked from any other key that takes it.
+
+    A top-level key's record gets a section, and so does a list of several kinds. Any other follows its key's row.
+    """
 
     def __init__(self, schema: Schema) -> None:
         self._root, self._records = schema, schema["$defs"]
@@ -34,58 +37,82 @@ class _Reference:
             if len(records) > 1:
                 yield from self._kinds(records, f"{title}.NAME.")
             else:
-                yield from _introduction(records[0])
                 yield table(_HEADINGS, self._rows(records[0], f"{title}."))
 
     def _kinds(self, records: Sequence[Schema], prefix: str) -> Iterator[str]:
         """Keys are grouped by the kinds that have them."""
+        kinds = {str(kind_of(record)): record for record in records}
         owners: dict[_Row, list[str]] = {}
-        for record in records:
+        for kind, record in kinds.items():
             for row in self._rows(record, prefix):
                 if row[0] != "`kind`":
-                    owners.setdefault(row, []).append(str(kind_of(record)))
-        kinds = {str(kind_of(record)): record for record in records}
-        yield f"Each has a `kind`, one of {quoted(kinds)}. It takes the keys under every heading that names its kind.\n"
+                    owners.setdefault(row, []).append(kind)
+        rows: list[_Row] = []
         groups = dict.fromkeys([*map(tuple, owners.values()), *((kind,) for kind in kinds)])
         for group in sorted(groups, key=lambda group: (-len(group), list(kinds).index(group[0]))):
-            rows = [row for row, own in owners.items() if tuple(own) == group]
-            parts = [
-                *_introduction(kinds[group[0]] if len(group) == 1 else {}),
-                *([table(_HEADINGS, rows)] if rows else []),
-            ]
-            if parts:
-                yield from (f"### {'Every kind' if len(group) == len(kinds) else quoted(group)}\n", *parts)
+            purpose = _description(kinds[group[0]]) if len(group) == 1 else ""
+            rows.append((f"**{_group_name(group, list(kinds))}**", "", "", purpose))
+            rows += [row for row, own in owners.items() if tuple(own) == group]
+        yield f"Each has a `kind`, one of {quoted(kinds)}. It takes the keys under each bold row for its kind.\n"
+        yield table(_HEADINGS, rows)
 
     def _rows(self, record: Schema, prefix: str) -> list[_Row]:
-        return [
-            (
-                f"`{key}`",
-                self._takes(schema, prefix + key),
-                "required" if key in record.get("required", ()) else _default(schema),
-                " ".join(schema.get("description", "").split()),
-            )
-            for key, schema in record["properties"].items()
-        ]
+        rows: list[_Row] = []
+        for key, schema in record["properties"].items():
+            names = tuple(record_names(schema))
+            record_name, inner = self._record(names, prefix + key) if names else ("", [])
+            takes = _values(schema, record_name)
+            default = "required" if key in record.get("required", ()) else _default(schema)
+            meaning = _description(schema) or " ".join(_description(self._records[name]) for name in names)
+            rows.append((f"`{key}`", takes, default, meaning))
+            rows += [(f"`{key}.{row[0][1:]}", *row[1:]) for row in inner]
+        return rows
 
-    def _takes(self, schema: Schema, path: str) -> str:
-        if not (names := tuple(record_names(schema))):
-            return ", ".join(dict.fromkeys(map(_plain, alternatives(schema))))
-        title = self._titles.setdefault(names, path)
-        link = f"[`{title}`](#{title.replace('.', '').lower()})"
-        return f"a list of {link}" if schema.get("type") == "array" else link
+    def _record(self, names: tuple[str, ...], path: str) -> tuple[str, list[_Row]]:
+        """What the key at `path` takes, and the rows that follow its own."""
+        if names in self._titles or len(names) > 1 or "." not in path:
+            return _link(self._titles.setdefault(names, path)), []
+        record = self._records[names[0]]
+        rows = self._rows(record, f"{path}.")
+        for (name, *_), title in self._titles.items():
+            if self._records[name]["properties"].keys() == record["properties"].keys():
+                described = self._rows(self._records[name], f"{title}.")
+                return f"{_link(title)}, except as below", [row for row in rows if row not in described]
+        return "the keys below", rows
 
 
-def _introduction(record: Schema) -> list[str]:
-    return [" ".join(record["description"].split()) + "\n"] if "description" in record else []
+def _group_name(group: Sequence[str], kinds: Sequence[str]) -> str:
+    others = [kind for kind in kinds if kind not in group]
+    if not others:
+        return "Every kind"
+    return f"Every kind but {quoted(others)}" if len(others) < len(group) else f"For {quoted(group)}"
 
 
-def _plain(option: Schema) -> str:
+def _link(title: str) -> str:
+    return f"[`{title}`](#{title.replace('.', '').lower()})"
+
+
+def _description(schema: Schema) -> str:
+    return " ".join(schema.get("description", "").split())
+
+
+def _values(schema: Schema, record_name: str) -> str:
+    """What a key takes. A default of null already shows that the key takes null."""
+    options = list(alternatives(schema))
+    if _default(schema) == "`null`":
+        options = [option for option in options if option.get("type") != "null"]
+    return ", ".join(dict.fromkeys(_plain(option, record_name) for option in options))
+
+
+def _plain(option: Schema, record_name: str) -> str:
+    if "$ref" in option:
+        return record_name
     if values := choices(option):
         return quoted(values)
     if option["type"] == "array":
-        return f"a list of {_plain(option['items'])}"
+        return f"a list of {_values(option['items'], record_name)}"
     if option["type"] == "object":
-        return "names, each with its value"
+        return "a mapping"
     bounds = " and ".join(f"{sign} {option[name]:g}" for name, sign in _BOUNDS.items() if name in option)
     return f"{_TYPES.get(option['type'], option['type'])} {bounds}".strip()
 
