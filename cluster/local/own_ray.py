@@ -9,6 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
@@ -23,6 +24,7 @@ from repairgym.cluster.tokens import ensure_token
 _WORKER_COMMAND = "--python_worker_command="
 _NODE_POLL_SECONDS, _NODE_WAIT_SECONDS = 0.03, 5
 _start_ray_processes = Node.start_ray_processes
+_DASHBOARD_LIBRARIES = ("aiohttp", "aiohttp_cors", "grpc", "opencensus", "opentelemetry", "prometheus_client")
 _FEW_CORES, _DASHBOARD_DELAY_SECONDS = 2, 10
 """The dashboard takes as much processor time to start as all the roles, so on so few cores they go first."""
 
@@ -42,8 +44,7 @@ class OwnRay:
             sizes = {"num_cpus": node_cores(), "object_store_memory": object_store_bytes()}
             # Even with no dashboard, Ray would start its server and the monitor that feeds it, and wait for them.
             later = patch.multiple(Node, start_api_server=_leave_for_later, start_monitor=_leave_for_later)
-            # We require the dashboard's libraries, so Ray need not import them all to see if they are installed.
-            installed = patch("ray._private.utils.get_dashboard_dependency_error", return_value=None)
+            installed = patch("ray._private.utils.get_dashboard_dependency_error", _missing_dashboard_library)
             prompt = patch.object(Node, "start_ray_processes", _start_and_await_node)
             with patch.dict(os.environ, self._variables), self._launching(), later, installed, prompt:
                 ray.init("local", include_dashboard=False, **sizes, **options)
@@ -102,6 +103,12 @@ class OwnRay:
         process = subprocess.Popen(command, env={**env, **self._variables}, process_group=group, **options)
         self._processes.append(process)
         return process
+
+
+def _missing_dashboard_library() -> ImportError | None:
+    """Ray would import them all to find out. Without one of them, it starts its agent in a smaller form."""
+    missing = [name for name in _DASHBOARD_LIBRARIES if find_spec(name) is None]
+    return ImportError(f"No module named {missing[0]!r}") if missing else None
 
 
 def _leave_for_later(node: Any, **_: object) -> None:

@@ -1,6 +1,7 @@
 """Workers that are forks of the driver behave as new processes do, and end with it."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -107,3 +108,20 @@ def test_the_dashboard_starts_in_the_background_and_a_session_may_end_meanwhile(
     result = subprocess.run([sys.executable, "-c", DASHBOARD, mode], capture_output=True, text=True)
     assert (result.stdout, result.returncode) == (printed, 0), result.stderr
     assert "Traceback" not in result.stderr and "dashboard" not in result.stderr
+
+
+ONE_TASK = """
+import ray
+from repairgym.cluster.session import ray_session
+
+with ray_session(dashboard=False):
+    print(ray.get(ray.remote(lambda: "ran").remote()))
+"""
+
+
+def test_ray_starts_without_a_library_that_only_its_dashboard_needs(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['aiohttp_cors'] = None\n")
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-c", ONE_TASK]
+    result = subprocess.run(command, env={**os.environ, "PYTHONPATH": paths}, capture_output=True, text=True)
+    assert result.stdout == "ran\n", result.stderr
