@@ -181,10 +181,11 @@ def test_the_warm_process_is_closed_to_a_run(grader_with, tmp_path):
 
 
 def test_limits_hold_in_a_fork_and_can_be_above_the_usual_ones(grader_with, tmp_path):
-    task = bug_in(tmp_path, limits={"cpu_seconds": 0.5, "memory_mb": 200, "disk_mb": 1000})
+    task = bug_in(tmp_path, limits={"memory_mb": 200, "disk_mb": 1000})
+    hurried = task.model_copy(update={"limits": task.limits.model_copy(update={"cpu_seconds": 0.5})})
     with grader_with() as grader:
         assert value_of(grader, task, f"[{IS_FORK}, resource.getrlimit(1)[1] >> 20]", "import resource") == [True, 1000]
-        assert statuses(attempt(grader, task, "def f():\n    while True: pass\n")) == ["timeout"]
+        assert statuses(attempt(grader, hurried, "def f():\n    while True: pass\n")) == ["timeout"]
         assert statuses(attempt(grader, task, "def f():\n    return len(b'x' * (600 << 20))\n")) == ["out_of_memory"]
         assert attempt(grader, task, FIX).status == "passed"
 
