@@ -27,12 +27,13 @@ def run_arms(run_dir: Path, seed: int, overrides: list[str]) -> dict[str, float]
     recipe = load_recipe("coffee-micro", overrides)
     stages, ppo = [stage.model_dump(mode="json") for stage in recipe.stages], recipe.stages[-1]
     num_tasks = max(ppo.steps * ppo.batch_tasks * ppo.group_size // GROUP_SIZE, 1)
-    sampling = {"tasks": num_tasks, "group_size": GROUP_SIZE, "temperature": ppo.temperature}
+    sampling = {"tasks": num_tasks, "group_size": GROUP_SIZE, "temperature": ppo.objective.temperature}
+    lr = ppo.objective.lr
     stages += [
         {"kind": "candidates", "start_from": "sft", **sampling},
-        {"kind": "sft", "name": "rejection", "lr": ppo.lr, **OFFLINE},
+        {"kind": "sft", "name": "rejection", "lr": lr, **OFFLINE},
         *(
-            {"kind": "dpo", "name": pairs, "pairs": pairs, "lr": ppo.lr / 10, "steps": -(-num_tasks // 16), **OFFLINE}
+            {"kind": "dpo", "name": pairs, "pairs": pairs, "lr": lr / 10, "steps": -(-num_tasks // 16), **OFFLINE}
             for pairs in ("teacher_student", "correct_wrong", "best_worst")
         ),
     ]

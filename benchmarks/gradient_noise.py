@@ -38,7 +38,7 @@ class Measurement:
         recipe, folder = load_recipe(str(run_dir / "recipe.yaml")), str(run_dir / "stages/sft/model")
         self.env, self.policy = RepairEnv(recipe.env, lenient=True), open_policy(folder, None, 1, recipe.env)
         self.networks, stage = Networks(folder, LearnerConfig(), Needs(), Kernels()), recipe.rl_stages[-1]
-        self.group_size, self.temperature = stage.group_size, temperature or stage.temperature
+        self.group_size, self.temperature = stage.group_size, temperature or stage.objective.temperature
         self.sums, self.squares = dict.fromkeys(REWARDS, torch.zeros(())), dict.fromkeys(REWARDS, 0.0)
         self.unbuilt: list[float] = []
         self.differing: Counter[int] = Counter()

@@ -25,7 +25,7 @@ def compare(run_dir: Path, seed: int, with_grpo: bool) -> dict[str, float]:
     seconds = time.monotonic() - began
     sft, ppo = (stage.model_dump(mode="json") for stage in load_recipe("ppo-micro").stages)
     longer = sft | {"name": "sft-longer", "start_from": "sft", "steps": steps_in(run_dir, "sft", as_long_as="ppo")}
-    grpo = {key: ppo[key] for key in GrpoStage.model_fields} | {"kind": "grpo", "start_from": "sft"}
+    grpo = {key: ppo[key] for key in GrpoStage.recipe_keys() if key in ppo} | {"kind": "grpo", "start_from": "sft"}
     arms = [sft, ppo, longer, *([grpo] if with_grpo else [])]
     stages = train(run_dir, seed, f"stages={json.dumps(arms)}")
     del stages["base"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from arms import parse_options, print_table, train_stages
 
 from repairgym.jobs.recipes.loading import load_recipe
-from repairgym.jobs.recipes.presets import PRESETS
+from repairgym.jobs.recipes.stages.rl import PRESETS
 
 RECIPE = "ppo-micro"
 FROM_PPO = ("group_size", "temperature", "warmup_steps", "final_lr_share", "rewards")

@@ -92,7 +92,7 @@ def compare(recipe: Recipe, show_places: bool) -> dict[str, float]:
     config, stage = recipe.learner, recipe.rl_stages[-1]
     load = training_loads(recipe)[stage.label]
     groups = largest_micro_batches(load.episodes, load.micro_batch_tokens(config))
-    objective = stage.objective(1).model_copy(update={"max_logprob_gap": math.inf})
+    objective = stage.objective_for(1).model_copy(update={"max_logprob_gap": math.inf})
     meta_gpu.start_rank(config.ranks)
     trace = trace_step(recipe.model, config, objective, groups)
     blocks, activations = trace.at_peak(), trace.at_peak(of_activations=True)

@@ -118,8 +118,8 @@ class LearnerConfig(Record):
 class Optimization(Record):
     """The optimizer and its learning-rate schedule, which every objective has."""
 
-    steps: int = Field(ge=1)
-    """The number of steps, each of which takes one batch."""
+    steps: int = Field(default=1, ge=1)
+    """The length of the schedule. A stage fills it in once it knows the size of its data."""
     lr: float = Field(default=1e-5, gt=0)
     """The peak learning rate."""
     warmup_steps: int = Field(default=0, ge=0)
@@ -233,6 +233,13 @@ class RankingConfig(Optimization):
     """The score adds this times the language model's log-probability of the sample."""
     imitation: float = Field(default=0.0, ge=0)
     """The weight of a language-model loss on the samples whose reward is near 1."""
+
+
+class SpanRankingConfig(RankingConfig):
+    """The same for the spans of a patch, which by default are only ranked."""
+
+    regression: float = Field(default=0.0, ge=0)
+    """The weight of the squared error, beside the ranking loss."""
 
 
 ObjectiveConfig = SftConfig | DpoConfig | PpoConfig | GrpoConfig | RankingConfig

@@ -13,7 +13,7 @@ from repairgym.actors import EditorConfig, ExecutorConfig, LearnerConfig, LoraCo
 from repairgym.cluster.plan import Demand
 from repairgym.common.schema import Record
 from repairgym.envs import EnvConfig
-from repairgym.jobs.recipes.stages import BASE, Name, RlStage, Stage, Teacher
+from repairgym.jobs.recipes.stages import BASE, Name, RlStage, Stage, Teacher, TrainedStage, ValidatedStage
 from repairgym.tasks import ReplyFormat
 
 
@@ -226,7 +226,10 @@ class Recipe(Record):
         node: Any = self
         for part in filter(None, key.split(".")):
             attribute = "named_stages" if part == "stages" else part
-            node = node[part] if isinstance(node, dict) else getattr(node, attribute)
+            if isinstance(node, TrainedStage):
+                node = node.setting(part)
+            else:
+                node = node[part] if isinstance(node, dict) else getattr(node, attribute)
         return node
 
     def is_set(self, key: str) -> bool:
@@ -303,7 +306,7 @@ class Recipe(Record):
             raise ValueError(f"stages.{ahead[0]}.max_staleness: with rollout.sleep, sampling and learning take turns")
         for name, stage in self.named_stages.items():
             self._check_purpose(name, stage.features)
-            if getattr(stage, "validation", None) and self.tasks.validation is None:
+            if isinstance(stage, ValidatedStage) and stage.validation and self.tasks.validation is None:
                 raise ValueError(f"stages.{name}.validation: set tasks.validation, to say which tasks it evaluates on")
             earlier = self._before(name)
             try:
@@ -346,5 +349,6 @@ def _with_setting(node: Any, path: list[str], value: Any) -> Any:
     name, *rest = path
     if isinstance(node, tuple):
         return tuple(_with_setting(each, rest, value) if each.label == name else each for each in node)
-    inner = getattr(node, name) or (LoraConfig() if name == "lora" else None)
-    return node.model_copy(update={name: _with_setting(inner, rest, value) if rest else value})
+    if rest:
+        value = _with_setting(getattr(node, name) or (LoraConfig() if name == "lora" else None), rest, value)
+    return node.model_copy(update={name: value})

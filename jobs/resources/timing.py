@@ -189,8 +189,7 @@ def _cycle_seconds(num_calls: int, on_sampler: float, in_tools: float) -> float:
 
 
 def _test_runs(recipe: Recipe, stage: RlStage) -> int:
-    tests_all = stage.self_distillation or any(reward.needs_verdict for reward in stage.rewards)
-    groups = stage.batch_tasks if tests_all else math.ceil(stage.audit.share * stage.batch_tasks)
+    groups = math.ceil(stage.tested_share * stage.batch_tasks)
     return groups * stage.group_size * (recipe.editor.edits if recipe.editor else 1)
 
 

@@ -8,19 +8,16 @@ from dataclasses import dataclass
 from typing import Self
 
 from repairgym.actors import LearnerConfig, RolloutConfig
-from repairgym.actors.learner.config import PolicyGradient
 from repairgym.envs import EnvConfig
 from repairgym.jobs.recipes.schema import Recipe, ScratchModel
 from repairgym.jobs.recipes.stages import (
     BASE,
     DpoStage,
-    EditorStage,
+    OwnModelStage,
     PpoStage,
-    RewardModelStage,
     RlStage,
     SamplesStage,
-    ScoredStage,
-    Stage,
+    StageConfig,
     TrainedStage,
 )
 from repairgym.jobs.resources.sizes import ModelSize, size_of
@@ -132,34 +129,34 @@ def model_of(recipe: Recipe, name: str) -> str | ScratchModel:
         return recipe.model or recipe.scratch or ""
     if (stage := recipe.named_stages.get(name)) is None:
         return name
-    own = stage.model if isinstance(stage, EditorStage | RewardModelStage) else None
+    own = stage.model if isinstance(stage, OwnModelStage) else None
     return own or model_of(recipe, recipe.parent_of(name))
 
 
-def reward_models_of(stage: Stage) -> set[str]:
+def reward_models_of(stage: StageConfig) -> set[str]:
     """The names of the stages, or of the models, with which the scorer scores this stage's episodes."""
-    rewards = stage.rewards if isinstance(stage, ScoredStage) else ()
-    classifiers = {reward.model for reward in rewards if isinstance(reward, ModelReward)}
+    classifiers = {reward.model for reward in stage.scored_by if isinstance(reward, ModelReward)}
     return classifiers | {model for _, model in stage.reward_models}
 
 
 def _training_load(recipe: Recipe, stage: TrainedStage) -> TrainingLoad:
     size = size_of(model_of(recipe, stage.label))
     env = recipe.editor.env if recipe.editor and stage.output == "editor" else recipe.env
-    if not isinstance(stage, PolicyGradient):
+    if not isinstance(stage, RlStage):
         is_dpo = isinstance(stage, DpoStage)
         source = recipe.named_stages[str(recipe.data_of(stage.label))] if stage.output == "reward model" else None
         group_size = source.group_size if isinstance(source, SamplesStage | RlStage) else 1 + is_dpo
         return TrainingLoad(size, Episodes.of(env, group_size), stage.batch_tasks, has_reference=is_dpo)
-    critic = stage.critic if isinstance(stage, PpoStage) else None
-    needs_old_policy = stage.epochs * stage.minibatches > 1 or (critic is not None and stage.max_staleness > 0)
+    objective = stage.objective
+    critic = stage.objective.critic if isinstance(stage, PpoStage) else None
+    needs_old_policy = objective.epochs * objective.minibatches > 1 or (critic is not None and stage.max_staleness > 0)
     return TrainingLoad(
         size,
         Episodes.of(env, stage.group_size),
         stage.batch_tasks,
         can_divide_groups=True,
         num_trained=2 if critic == "separate" else 1,
-        has_reference=stage.kl_coefficient > 0,
-        epochs=stage.epochs,
+        has_reference=objective.kl_coefficient > 0,
+        epochs=objective.epochs,
         early_passes=int(needs_old_policy or critic == "shared") + int(critic == "separate"),
     )

@@ -126,10 +126,10 @@ class RunFolder:
         stored = load_recipe(self.recipe)
         begun = [name for name in stored.named_stages if name not in discarded and self._has_work(name)]
         for name, setting in product(begun, _ADOPTED_LATER):
-            old, new = (getattr(each.named_stages.get(name), setting, None) for each in (stored, recipe))
-            if new and not old and hasattr(stored.named_stages[name], setting) and _is_shipped(recipe, name, setting):
+            old, new = (_settings_of(each, name) for each in (stored, recipe))
+            if new.get(setting) and not old.get(setting, True) and _is_shipped(name, setting, new[setting]):
                 say(f"{name} began without {setting}, and keeps to that; `--stage {name} --rerun` would use it")
-                recipe = recipe.with_settings({f"stages.{name}.{setting}": old}, validate=False)
+                recipe = recipe.with_settings({f"stages.{name}.{setting}": old[setting]}, validate=False)
         return _inherit_rules(recipe, stored, begun)
 
     def with_checkpoint_layout(self, recipe: Recipe, discarded: list[str]) -> Recipe:
@@ -239,11 +239,13 @@ def trained_env(model: str | None, usual_format: str = "whole", **settings: obje
         raise InputError(f"{model}/{PROMPTING_FILE}: " * bool(trained) + explain(error)) from None
 
 
-def _is_shipped(recipe: Recipe, stage: str, setting: str) -> bool:
+def _is_shipped(stage: str, setting: str, value: Any) -> bool:
     """Whether a shipped recipe has such a stage, with this value. Any other value is the user's own change."""
-    value = getattr(recipe.named_stages[stage], setting)
-    shipped = (load_recipe(name).named_stages.get(stage) for name in shipped_recipes())
-    return any(getattr(each, setting, None) == value for each in shipped)
+    return any(_settings_of(load_recipe(name), stage).get(setting) == value for name in shipped_recipes())
+
+
+def _settings_of(recipe: Recipe, stage: str) -> dict[str, Any]:
+    return recipe.named_stages[stage].model_dump() if stage in recipe.named_stages else {}
 
 
 def _inherit_rules(recipe: Recipe, stored: Recipe, stages: Container[str]) -> Recipe:

@@ -68,20 +68,19 @@ class EpisodeSource(BatchSource):
         self._env = data.env.fresh(lenient=not stage.strict)
         self.lookahead, self.max_dropped_share = stage.max_staleness, stage.max_dropped_share
         self.carries_over = stage.carry_over
-        self._teacher = SelfTeacher(self._env, Shared(data.chat)) if stage.self_distillation else None
+        self._teacher = SelfTeacher(self._env, Shared(data.chat)) if stage.objective.self_distillation else None
 
     def launch(self, items: list[Task], seed: str, step: int) -> list[ScoredGroup]:
         stage, preparer = self._stage, self._data.preparer
         ready = {task.id: task for task in preparer.ready(items) if task.id not in preparer.too_long}
         numbered = [(number, ready[task.id]) for number, task in enumerate(items) if task.id in ready]
         requests = [GroupRequest(t, sample_seeds(seed, step, n, t, stage.group_size)) for n, t in numbered]
-        share = 1 if self._teacher or any(reward.needs_verdict for reward in stage.rewards) else stage.audit.share
-        num_executed = math.ceil(share * len(requests))
+        num_executed = math.ceil(stage.tested_share * len(requests))
         scoring = (stage.rewards, num_executed, stage.mask_cut_off)
         groups = self._workers.sample_and_score(
             requests,
             self._env,
-            stage.temperature,
+            stage.objective.temperature,
             *scoring,
             teacher=self._teacher,
             keep_examples=stage.audit.keep_samples,

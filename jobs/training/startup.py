@@ -142,7 +142,9 @@ def start_run(
     stack.callback(data.store)
     rollout = rollout or start_rollout(folder.where(folder.model_of(BASE)))
     editors = stack.enter_context(closing(Editors(recipe.editor, plan["editor"]))) if recipe.editor else None
-    weights = WeightSync(learner, rollout, max((s.max_logprob_gap for s in recipe.rl_stages), default=_GROSS_GAP))
+    weights = WeightSync(
+        learner, rollout, max((s.objective.max_logprob_gap for s in recipe.rl_stages), default=_GROSS_GAP)
+    )
     agents, runners_by_kind = None, _RUNNERS
     if recipe.has_agent:
         calls = rollout.max_concurrency * recipe.rollout.workers

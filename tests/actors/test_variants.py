@@ -36,7 +36,7 @@ def our_loss(settings, new, old, sampled, reference):
     samples = tuple(Sample((5,) * len(own), tuple(own.tolist())) for own in sampled.split(LENGTHS))
     group = Replies((1,), samples, tuple((reward,) for reward in REWARDS)).experience
     rows = [Row(group.prompt_ids, trajectory) for trajectory in group.trajectories]
-    objective = Grpo(GrpoStage(steps=1, **settings).objective(1))
+    objective = Grpo(GrpoStage(steps=1, **settings).objective)
     stored = [(rows, {"logprobs": old, "reference_logprobs": reference})]
     targets = objective.prepare(Step([rows], [rows], {}, sum(LENGTHS), 0, False, lambda _: stored, dict, list))
     size, loss = UpdateSize(len(rows), sum(LENGTHS)), 0

@@ -118,20 +118,21 @@ def test_settings_that_cannot_work_are_refused_before_anything_starts(overrides,
 
 def test_a_stage_keeps_its_own_settings_over_its_presets():
     [stage] = load_recipe("demo", ["stages=[{kind: grpo, steps: 1, preset: dapo, max_refills: 1}]"]).stages
-    assert (stage.clip_high, stage.max_refills) == (0.28, 1)
+    assert (stage.objective.clip_high, stage.max_refills) == (0.28, 1)
 
 
 def test_a_stage_that_began_before_its_shipped_recipe_had_a_critic_warm_up_goes_on_without(tmp_path):
     folder, shipped = RunFolder(tmp_path), load_recipe("boostapr")
     old = ["stages.ppo.critic_warmup_steps=0", "stages.ppo.gae_horizon=null"]
     folder.adopt(load_recipe("boostapr", old), [])
-    assert folder.with_stored_rules(shipped, []).named_stages["ppo"].critic_warmup_steps == 10
+    assert folder.with_stored_rules(shipped, []).section("stages.ppo.critic_warmup_steps") == 10
     with folder.new_checkpoint("ppo", 1, {"step": 1}) as place:
         Path(place).mkdir(parents=True)
     for _ in range(2):
         folder.adopt(resumed := folder.with_stored_rules(shipped, []), [])
-        assert (resumed.named_stages["ppo"].critic_warmup_steps, resumed.named_stages["ppo"].gae_horizon) == (0, None)
-    assert folder.with_stored_rules(shipped, ["ppo"]).named_stages["ppo"].gae_horizon == 1
+        objective = resumed.named_stages["ppo"].objective
+        assert (objective.critic_warmup_steps, objective.gae_horizon) == (0, None)
+    assert folder.with_stored_rules(shipped, ["ppo"]).section("stages.ppo.gae_horizon") == 1
 
 
 def test_a_reward_model_that_began_before_its_shipped_recipe_was_calibrated_stays_uncalibrated(tmp_path):
@@ -153,7 +154,7 @@ def test_the_length_penalty_grows_over_its_ramp():
 
 def test_a_sweep_has_a_folder_for_each_combination_with_the_seeds_innermost():
     recipes = sweep("ppo-micro", ["run_dir=s3://bucket/try"], ["seed=3,4", "stages.ppo.lr=1e-4, 3.0e-5"])
-    assert [(each.run_dir, each.seed, each.stages[1].lr) for each in recipes] == [
+    assert [(each.run_dir, each.seed, each.stages[1].objective.lr) for each in recipes] == [
         (f"s3://bucket/try/stages.ppo.lr={lr}/seed={seed}", seed, float(lr))
         for lr in ("1e-4", "3e-05")
         for seed in (3, 4)

@@ -14,7 +14,7 @@ from repairgym.actors.rollout.sampler import Sample
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
-from repairgym.jobs.recipes.presets import PRESETS
+from repairgym.jobs.recipes.stages.rl import PRESETS
 from repairgym.tasks.sources import save_tasks
 from repairgym.tasks.task import Task
 from support import ONE_THREAD, Replies, read_lines, run_command, take_step

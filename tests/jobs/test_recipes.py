@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from repairgym.actors.learner.config import PpoConfig
 from repairgym.common.errors import InputError
 from repairgym.jobs.recipes.loading import load_recipe, shipped_recipes
 from repairgym.jobs.store.run_folder import RunFolder
@@ -20,7 +21,19 @@ def test_every_shipped_recipe_loads_and_survives_being_stored(name, tmp_path):
 
 def test_overrides_reach_stages_and_rewards_by_name():
     recipe = load_recipe("demo", ["stages.ppo.lr=3e-6", "stages.1.rewards.format.weight=0", "learner.lora.rank=2"])
-    assert (recipe.stages[1].lr, recipe.stages[1].rewards[1].weight, recipe.learner.lora.rank) == (3e-6, 0, 2)
+    ppo = recipe.stages[1]
+    assert (ppo.objective.lr, ppo.rewards[1].weight, recipe.learner.lora.rank) == (3e-6, 0, 2)
+
+
+def test_an_objectives_settings_are_read_changed_and_written_as_the_stages_own():
+    recipe = load_recipe("demo", ["stages=[{kind: ppo, steps: 7, lr: 0.5}]"])
+    changed = recipe.with_settings({"stages.ppo.critic": "shared"})
+    assert [each.is_set("stages.ppo.critic") for each in (recipe, changed)] == [False, True]
+    [stage] = changed.stages
+    assert stage.model_dump(exclude_unset=True) == {"kind": "ppo", "steps": 7, "lr": 0.5, "critic": "shared"}
+    assert stage.model_dump(include={"lr", "batch_tasks"}) == {"lr": 0.5, "batch_tasks": 8}
+    assert list(changed.as_stored()["stages"][0]) == stage.recipe_keys()
+    assert stage.objective_for(99) == PpoConfig(steps=7, lr=0.5, critic="shared")
 
 
 @pytest.mark.parametrize(
@@ -30,7 +43,11 @@ def test_overrides_reach_stages_and_rewards_by_name():
         ("stages.pop.steps=3", "did you mean 'ppo'"),
         ("lerner.ranks=2", "did you mean 'learner'"),
         ("stages.ppo.top_p=0.9", "unknown key 'top_p'"),
-        ("stages.ppo.lr=.nan", "finite"),
+        ("stages.ppo.lr=.nan", "stages.1.ppo.lr: .*finite"),
+        ("stages.ppo.clip=yes", "clip: it cannot be true or false"),
+        ("stages.ppo.gama=1", "did you mean 'gamma'"),
+        ("stages.ppo.objective.lr=1", "unknown key 'objective'"),
+        ("stages.ppo={kind: ppo}", "steps: Field required"),
         ("stages.ppo.name=sft", "the name 'sft' is taken"),
         ("stages.sft.start_from=ppo", "no earlier stage"),
         ("learner={offload: all, zero_stage: 2}", "zero_stage of at least 3"),

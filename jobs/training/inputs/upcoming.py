@@ -50,26 +50,26 @@ def _upcoming_tasks(name: str, recipe: Recipe, data: TrainingData, folder: RunFo
             yield data.preparer, chosen if recipe.env.agent else data.preparer.lacking_code(chosen)
         case stages.DpoStage() if recipe.data_of(name) is None:
             yield data.preparer, data.preparer.lacking_code(data.trainable)
-        case stages.PpoStage() | stages.GrpoStage():
+        case stages.RlStage():
             yield data.preparer, _remaining_steps(stage, f"{recipe.seed}/{name}", data, folder)
         case stages.RllibStage():
             yield data.preparer, data.trainable
-    if isinstance(stage, stages.SftStage | stages.DpoStage | stages.RlStage) and stage.validation is not None:
+    if isinstance(stage, stages.ValidatedStage) and stage.validation is not None:
         yield data.validation_preparer, data.sets.validation
-    if stage is None or isinstance(stage, stages.SftStage | stages.DpoStage | stages.RlStage | stages.RllibStage):
+    if stage is None or stage.output == "policy":
         yield from ((data.preparers[benchmark], tasks) for benchmark, tasks in data.sets.evaluated.items())
 
 
 def _remaining_steps(stage: stages.RlStage, seed: str, data: TrainingData, folder: RunFolder) -> list[Task]:
     """The tasks of the steps after the latest checkpoint. A curriculum or a refill may then draw any other."""
     items = epoch_of(data.trainable)
-    checkpoint, num_steps = folder.checkpoint(stage.label), stage.count_steps(len(items))
+    checkpoint = folder.checkpoint(stage.label)
     first = checkpoint[1]["step"] if checkpoint else 0
     found: dict[str, Task] = {}
-    for step in range(first, num_steps):
+    for step in range(first, stage.steps):
         found |= {task.id: task for task in batch_at(items, stage.batch_tasks, step, seed)}
         if len(found) == len(data.trainable):
             break
-    if first < num_steps and (stage.curriculum or stage.max_refills):
+    if first < stage.steps and (stage.curriculum or stage.max_refills):
         found |= {task.id: task for task in data.trainable}
     return list(found.values())

@@ -38,7 +38,9 @@ class _RewardModelRunner(StageRunner[Stage]):
         examples, to_calibrate = self._split(self._read(source, "train"))
         rankings = [self._ranking(own, self._targets(own)) for own in examples]
         # Ranking alone learns nothing from a task whose targets are all equal.
-        if not (useful := [each for each in rankings if len(set(each.targets)) > (0 if stage.regression else 1)]):
+        least = 1 if stage.objective.regression else 2
+        useful = [each for each in rankings if len(set(each.targets)) >= least]
+        if not useful:
             raise InputError(f"{self.name}: no task in {source} has changes to rank; sample more, or a stronger policy")
         training = self.train(stage, useful, RankingSource(self.start_model, self.workers.scorer))
         self.workers.learner.ranks.save_head(self.model_of(self.name))

@@ -13,7 +13,7 @@ from repairgym.common import FORMAT_VERSION, InfrastructureError, InputError, lo
 from repairgym.envs import Editor
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
-from repairgym.jobs.recipes.stages import BASE, ScoredStage, TrainedStage
+from repairgym.jobs.recipes.stages import BASE, OwnModelStage, ScoredStage, TrainedStage
 from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store import PROMPTING_FILE, RunFolder, write_json
 from repairgym.jobs.store.run_log import RunLog
@@ -45,8 +45,8 @@ class StageRunner(ABC, Generic[Stage]):
     @staticmethod
     def check_settings(stage: Any, recipe: Recipe, scorer: Pool) -> None:
         """Raises for a mistake in the stage's settings. It is called before the tasks are prepared, which is slow."""
-        if (model := getattr(stage, "model", None)) is not None:
-            check_model(model, recipe.env.max_reply_tokens, is_trained=True, context_tokens=recipe.context_tokens)
+        if isinstance(stage, OwnModelStage) and stage.model is not None:
+            check_model(stage.model, recipe.env.max_reply_tokens, is_trained=True, context_tokens=recipe.context_tokens)
 
     def check(self) -> None:
         """Raises, before any stage has run, if the tasks lack what this stage needs."""
@@ -61,7 +61,9 @@ class StageRunner(ABC, Generic[Stage]):
 
     @property
     def start_model(self) -> str:
-        return getattr(self.stage, "model", None) or self.model_of(self.recipe.parent_of(self.name))
+        if isinstance(self.stage, OwnModelStage) and self.stage.model:
+            return self.stage.model
+        return self.model_of(self.recipe.parent_of(self.name))
 
     def model_of(self, stage: str) -> str:
         """Where any node finds the model that a stage ends with."""
@@ -86,7 +88,7 @@ class StageRunner(ABC, Generic[Stage]):
 
     def train(self, stage: TrainedStage, items: Sequence[Any], source: BatchSource) -> dict[str, Any]:
         """Runs the training loop, from the stage's checkpoint if it has one, and saves the model."""
-        ranks, objective, state = self.workers.learner.ranks, stage.objective(len(items)), TrainState()
+        ranks, objective, state = self.workers.learner.ranks, stage.objective_for(len(items)), TrainState()
         for note in self.workers.begin(self.start_model, objective, self.recipe.seed):
             say(note)
         if checkpoint := self.folder.checkpoint(self.name):
