@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from repairgym.sandbox.containers.command import ROOT, Command, Outcome
@@ -19,7 +20,7 @@ SITE = "/tmp/.repairgym"
 """The folder of our modules. guest/evidence.py leaves it out of tracebacks."""
 NOT_FOUND = "the sandbox cannot start"
 _MODULES = """evidence integrity ownership borrowed harmless comparisons file_access loading guard call_counts
-    confinement preloading rehearsal warm_pytest warm_grading run_pytest""".split()  # noqa: SIM905
+    confinement preloading rehearsal warm_pytest warm_grading node_ids run_pytest""".split()  # noqa: SIM905
 _ENTRY = """try:
     from repairgym_command_pytest import pytest_configure
 except Exception:  # This Python or this pytest is too old for the guard.
@@ -36,11 +37,22 @@ command -v "$1" >/dev/null || {{ echo "{NOT_FOUND} $1" >&2; exit 127; }}
 exec "$@"
 """
 _SETS_PATH = re.compile(r"(?<![\w$])PYTHONPATH=(?=[^\s;])")
+_RELATIVE_IMPORT = re.compile(r"^from \.+\w* import (.+)", re.MULTILINE)
 _TEST_FUNCTION = re.compile(r"\bdef\s+(test\w*)")
 
 
 def harness_files(modules: Iterable[str] = _MODULES) -> dict[str, str]:
-    return {f"{SITE}/repairgym_{name}.py": guest_source(f"{name}.py") for name in modules}
+    return {f"{SITE}/repairgym_{name}.py": _loose_source(name) for name in modules}
+
+
+@cache
+def _loose_source(name: str) -> str:
+    """A guest module as it lies in SITE. That is no package, so `from . import a` must import `repairgym_a`."""
+
+    def absolute(found: re.Match[str]) -> str:
+        return "import " + ", ".join(f"repairgym_{each} as {each}" for each in found[1].split(", "))
+
+    return _RELATIVE_IMPORT.sub(absolute, guest_source(f"{name}.py"))
 
 
 def guard_files(candidate: Candidate) -> dict[str, str]:
@@ -88,11 +100,10 @@ def _added_lines(before: str, after: str) -> dict[int, str]:
 
 def guarded(candidate: Candidate, command: Command, *, is_traced: bool) -> Command:
     """The command, with the guard in any pytest that it starts. If `is_traced`, each Python also records its lines."""
-    files = {**command.files, **guard_files(candidate), **_DISTRIBUTION}
-    files[f"{SITE}/repairgym_command_pytest.py"] = guest_source("command_pytest.py")
+    files = {**command.files, **guard_files(candidate), **harness_files(["command_pytest"]), **_DISTRIBUTION}
     files[f"{SITE}/job.json"] = json.dumps(guard_job(candidate) | {"is_traced": is_traced})
     if is_traced:
-        files[f"{SITE}/sitecustomize.py"] = guest_source("trace_process.py")
+        files[f"{SITE}/sitecustomize.py"] = _loose_source("trace_process")
     argv = ("sh", "-c", _WITH_SITE, "sh", *(_SETS_PATH.sub(f"PYTHONPATH={SITE}:", word) for word in command.argv))
     return replace(command, argv=argv, files=files, collect=(*command.collect, f"{SITE}/*.trace"))
 

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from repairgym.tasks.analysis.side_effects import Function, may_change_shared_state, own_nodes
-from repairgym.tasks.analysis.syntax import try_parse
+from repairgym.tasks.analysis.syntax import source_lines, try_parse
 
 _DEFINITION = re.compile(r"(?<=\n\n)(?=def |async def |class |@)")
 _ENCODING = re.compile(r"(?:.*\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")
-_LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 def syntax_digest(text: str) -> str | None:
@@ -54,7 +53,7 @@ def changed_functions(before: str, after: str) -> list[range] | None:
     if old is None or new is None or _encoding(before) != _encoding(after):
         return None
     try:
-        pairs = _changed_pairs(old.body, new.body, _LINE_END.split(before), _LINE_END.split(after))
+        pairs = _changed_pairs(old.body, new.body, source_lines(before), source_lines(after))
         if pairs is None or any(may_change_shared_state(*pair) for pair in pairs):
             return None
     except (RecursionError, ValueError):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
-from repairgym.tasks.analysis.syntax import nodes_of, try_parse
+from repairgym.tasks.analysis.syntax import nodes_of, source_lines, try_parse
 
 _VARIABLES = re.compile(r"environ\b(?!\.get\()|putenv|unsetenv|dotenv")
 _IMPORT = re.compile(r"\s*(import|from) ")
@@ -46,7 +46,7 @@ def _unused_imports(text: str) -> set[str]:
     """The first line of each import that has a name which the file does not use."""
     if (tree := try_parse(text)) is None:
         return _imports(text)
-    nodes, lines = nodes_of(tree), re.split(r"\r\n|\r|\n", text)
+    nodes, lines = nodes_of(tree), source_lines(text)
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     used |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     return {

@@ -4,6 +4,7 @@ import ast
 import re
 import threading
 
+_LINE_END = r"\r\n|\r|\n"
 _LOCK = threading.RLock()
 """Python 3.11 may raise SystemError when two threads build syntax trees at once."""
 
@@ -26,9 +27,14 @@ def statements_of(source: str) -> list[ast.stmt]:
     return tree.body if (tree := try_parse(source)) else []
 
 
+def source_lines(source: str) -> list[str]:
+    """The lines as Python numbers them. A lone carriage return ends one, and a form feed does not."""
+    return re.split(_LINE_END, source)
+
+
 def line_offsets(data: bytes) -> list[int]:
     """Where each line starts, which turns a node's line and column into an offset."""
-    return [0, *(match.end() for match in re.finditer(rb"\r\n|\r|\n", data))]
+    return [0, *(match.end() for match in re.finditer(_LINE_END.encode(), data))]
 
 
 def parse_expression(source: str) -> ast.Expression:

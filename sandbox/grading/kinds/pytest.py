@@ -1,7 +1,6 @@
 """Runs pytest tests. Results come from a plugin, never from what is printed."""
 
 import ast
-import re
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,6 +12,7 @@ from repairgym.sandbox.containers.container import ContainerError
 from repairgym.sandbox.grading.candidate import CONTROL_PASSED, Candidate, Observations
 from repairgym.sandbox.grading.lost_tests import lost_cases
 from repairgym.sandbox.grading.reports import MAX_TESTS, printable, require_checks, required_results
+from repairgym.sandbox.guest.plugins.node_ids import aliases
 from repairgym.sandbox.warm.head_starts import head_start
 from repairgym.sandbox.warm.pytest_runs import run_pytest
 from repairgym.tasks import SKIPPED, PytestTests, TestResult, read_diff, statements_of
@@ -47,7 +47,7 @@ def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
             found += _written_tests(path, statements_of(candidate.read(path) or ""))
     if broken and not any(name not in finished.results for name in found):
         found += broken
-    return [*required_results(candidate, finished, found, _aliases), *lost_cases(candidate, _observe)]
+    return [*required_results(candidate, finished, found, aliases), *lost_cases(candidate, _observe)]
 
 
 def _observe(other: Candidate) -> Observations:
@@ -69,12 +69,6 @@ def _has_too_many(baseline: Candidate) -> bool:
 def expected_tests(tests: PytestTests) -> list[str]:
     sources = {path: tests.files.get(path, "") for path in _test_paths(tests)}
     return [name for path, source in sources.items() for name in _written_tests(path, statements_of(source))]
-
-
-def _aliases(name: str) -> list[str]:
-    """Other names by which a task may list a test. They must match `aliases` in guest/plugins/run_pytest.py."""
-    shortened = re.sub(r"\[/(?!/)[^*]*/([^*/]*\])$", r"[/\1", cut := name.split(" ")[0])
-    return list(dict.fromkeys([cut, name.replace("::()", ""), name.partition("[")[0], shortened]))
 
 
 def _test_paths(tests: PytestTests) -> list[str]:

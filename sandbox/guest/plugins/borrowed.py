@@ -7,12 +7,9 @@ import ast
 import builtins
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Set, Tuple
+from typing import Any, Dict, Iterator, List, Set, Tuple
 
-if TYPE_CHECKING:
-    from . import ownership
-else:
-    import repairgym_ownership as ownership
+from . import ownership
 
 _HOOKS = ("pytest_", "setup_function", "setup_module", "setUpModule", "teardown_function", "teardown_module")
 _MEANT_FOR_REPLACING = ("hook", "showwarning", "formatwarning")

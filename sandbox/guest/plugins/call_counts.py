@@ -10,14 +10,11 @@ import sys
 import threading
 from os.path import realpath  # Tests may put mocks in `os`.
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 import pytest
 
-if TYPE_CHECKING:
-    from .. import evidence
-else:
-    import repairgym_evidence as evidence
+from .. import evidence
 
 _READ = 0
 """The line under which a read of a file's source is counted. No function starts there."""

@@ -3,17 +3,12 @@
 import json
 import os
 import tempfile
-from typing import TYPE_CHECKING, Any, Dict, List
+from typing import Any, Dict, List
 
 import pytest
 
-if TYPE_CHECKING:
-    from .. import evidence
-    from . import guard, run_pytest
-else:
-    import repairgym_evidence as evidence
-    import repairgym_guard as guard
-    import repairgym_run_pytest as run_pytest
+from .. import evidence
+from . import guard, run_pytest
 
 _SITE = os.path.dirname(__file__)
 

@@ -17,13 +17,9 @@ import warnings
 from contextlib import suppress
 from itertools import islice
 from posix import _exit, close, fork, pipe, read, waitpid, write  # A test may replace those in `os`.
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
-if TYPE_CHECKING:
-    from . import harmless, ownership
-else:
-    import repairgym_harmless as harmless
-    import repairgym_ownership as ownership
+from . import harmless, ownership
 
 __unittest = True  # unittest leaves this module's frames out of its tracebacks.
 _HOOK = "@repairgym_compared"

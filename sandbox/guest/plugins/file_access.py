@@ -10,12 +10,9 @@ import sys
 from os import close, fsdecode, readlink, stat, utime  # Tests may put mocks in `os`.
 from os import open as open_descriptor
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional, Set, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Set, Tuple
 
-if TYPE_CHECKING:
-    from . import ownership
-else:
-    import repairgym_ownership as ownership
+from . import ownership
 
 _CHANGES = {"os.rename": (0, 1), "os.remove": (0,), "os.truncate": (0,), "shutil.rmtree": (0,)}
 """For each audit event that changes files, which of its arguments are their paths."""

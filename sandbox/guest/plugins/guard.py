@@ -4,22 +4,13 @@ import builtins
 import sys
 import unittest
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional, Set, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 
 import pytest
 from _pytest.assertion import rewrite
 
-if TYPE_CHECKING:
-    from .. import evidence, integrity
-    from . import borrowed, comparisons, file_access, loading, ownership
-else:
-    import repairgym_borrowed as borrowed
-    import repairgym_comparisons as comparisons
-    import repairgym_evidence as evidence
-    import repairgym_file_access as file_access
-    import repairgym_integrity as integrity
-    import repairgym_loading as loading
-    import repairgym_ownership as ownership
+from .. import evidence, integrity
+from . import borrowed, comparisons, file_access, loading, ownership
 
 _FRAMEWORK = ("_pytest", "pytest", "pluggy", "unittest")
 _BY_PYTEST_ITSELF = "it replaces Config._getini_unknown_type"

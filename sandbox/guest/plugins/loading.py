@@ -14,19 +14,13 @@ import warnings
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from os import fstat, pread  # Tests may put mocks in `os`.
-from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, Tuple
+from typing import Any, Callable, Dict, List, Optional, Tuple
 
 import pytest
 from _pytest.assertion import rewrite
 
-if TYPE_CHECKING:
-    from .. import evidence
-    from . import borrowed, comparisons, ownership
-else:
-    import repairgym_borrowed as borrowed
-    import repairgym_comparisons as comparisons
-    import repairgym_evidence as evidence
-    import repairgym_ownership as ownership
+from .. import evidence
+from . import borrowed, comparisons, ownership
 
 _VERSION = " ".join([sys.version, str(sys.flags.optimize), pytest.__version__]).encode()
 _HIGH_FD = 200

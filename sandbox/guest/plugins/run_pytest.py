@@ -2,25 +2,17 @@
 
 import importlib
 import os
-import re
 import sys
 import unittest
 from importlib.machinery import ModuleSpec
-from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Optional, Set
+from typing import Any, Dict, Iterator, List, Optional, Set
 
 import pytest
 from _pytest.config import default_plugins
 
-if TYPE_CHECKING:
-    from .. import evidence
-    from ..warm import preloading
-    from . import call_counts, guard, loading
-else:
-    import repairgym_call_counts as call_counts
-    import repairgym_evidence as evidence
-    import repairgym_guard as guard
-    import repairgym_loading as loading
-    import repairgym_preloading as preloading
+from .. import evidence
+from ..warm import preloading
+from . import call_counts, guard, loading, node_ids
 
 _OPTIONS = ["-q", "--tb=no", "-p", "no:cacheprovider", "--continue-on-collection-errors", "--maxfail=1000000"]
 
@@ -66,7 +58,7 @@ class Plugin:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: List[Any]) -> None:
         if self._wanted:
-            items[:] = [item for item in items if self._wanted & set(aliases(item.nodeid))]
+            items[:] = [item for item in items if self._wanted & set(node_ids.aliases(item.nodeid))]
         self._reporter.send(collected=[item.nodeid for item in items])
         items[:] = [item for item in items if item.nodeid not in self._finished]
 
@@ -144,16 +136,6 @@ class Ending:
 
 def _must_fail() -> None:
     unittest.TestCase().assertEqual(sum([1, 2]), 4)
-
-
-def aliases(node_id: str) -> List[str]:
-    """The names by which a task may list a test. Old pytest adds `()` to a class.
-
-    SWE-bench cuts ids at a space, and shortens a parameter that is an absolute path to its last part.
-    """
-    cut = node_id.split(" ")[0]
-    shortened = re.sub(r"\[/(?!/)[^*]*/([^*/]*\])$", r"[/\1", cut)
-    return [node_id, cut, node_id.replace("::()", ""), node_id.partition("[")[0], shortened]
 
 
 def _expects_failure(item: Any) -> bool:

@@ -4,12 +4,8 @@ import atexit
 import os
 import sys
 import tempfile
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .. import evidence
-else:
-    import repairgym_evidence as evidence
+from .. import evidence
 
 
 def trace_until_exit() -> None:

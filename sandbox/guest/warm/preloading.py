@@ -11,14 +11,11 @@ import sys
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Dict, List, Optional, Set
+from typing import Any, Dict, List, Optional, Set
 
 from _pytest import assertion
 
-if TYPE_CHECKING:
-    from .. import evidence
-else:
-    import repairgym_evidence as evidence
+from .. import evidence
 
 
 def file_of(module: object) -> str:

@@ -6,22 +6,13 @@ import os
 import struct
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, List
+from typing import Any, List
 
 from _pytest import assertion
 
-if TYPE_CHECKING:
-    from .. import confinement, evidence
-    from ..plugins import borrowed, guard
-    from . import preloading, rehearsal, warm_pytest
-else:
-    import repairgym_borrowed as borrowed
-    import repairgym_confinement as confinement
-    import repairgym_evidence as evidence
-    import repairgym_guard as guard
-    import repairgym_preloading as preloading
-    import repairgym_rehearsal as rehearsal
-    import repairgym_warm_pytest as warm_pytest
+from .. import confinement, evidence
+from ..plugins import borrowed, guard
+from . import preloading, rehearsal, warm_pytest
 
 _MAX_DESCRIPTORS = 8
 

@@ -9,15 +9,10 @@ import signal
 import sys
 import warnings
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Callable, Iterator, List, Set
+from typing import Callable, Iterator, List, Set
 
-if TYPE_CHECKING:
-    from .. import confinement, evidence
-    from . import preloading
-else:
-    import repairgym_confinement as confinement
-    import repairgym_evidence as evidence
-    import repairgym_preloading as preloading
+from .. import confinement, evidence
+from . import preloading
 
 
 def preload(

@@ -11,19 +11,10 @@ import sys
 import threading
 import traceback
 from importlib.machinery import PathFinder
-from typing import TYPE_CHECKING, Any, Dict, List
+from typing import Any, Dict, List
 
-if TYPE_CHECKING:
-    from .. import confinement, evidence
-    from . import preloading, rehearsal, session_bytecode, session_client, warm_pytest
-else:
-    import repairgym_confinement as confinement
-    import repairgym_evidence as evidence
-    import repairgym_preloading as preloading
-    import repairgym_rehearsal as rehearsal
-    import repairgym_session_bytecode as session_bytecode
-    import repairgym_session_client as session_client
-    import repairgym_warm_pytest as warm_pytest
+from .. import confinement, evidence
+from . import preloading, rehearsal, session_bytecode, session_client, warm_pytest
 
 _MAX_REQUEST_BYTES = 1 << 18
 _WRITABLE = (evidence.ROOT, "/tmp/", "/dev/shm/")
