@@ -9,7 +9,9 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
-from typing import Any
+from typing import Any, cast
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_chain, wait_fixed
 
 from repairgym.common import InfrastructureError, InputError
 from repairgym.envs.agents.tool_calls import ToolCall, as_api_messages, write_call
@@ -26,12 +28,16 @@ _TOO_LONG_SIGNS = ("context_length_exceeded", "context length", "context window"
 _log = logging.getLogger(__name__)
 
 
-class _TryAgain(Exception):
+class _Failed(Exception):
     """The server failed, which says nothing about the model."""
 
-    def __init__(self, problem: object, asked_seconds: float = 0) -> None:
+
+class _Busy(Exception):
+    """The server has asked us to wait this many `seconds`."""
+
+    def __init__(self, problem: object, seconds: float) -> None:
         super().__init__(problem)
-        self.asked_seconds = asked_seconds
+        self.seconds = max(seconds, _PAUSES[0])
 
 
 class EndpointPolicy:
@@ -90,43 +96,53 @@ class EndpointPolicy:
 
     def _request_with_retries(self, request: GenerationRequest) -> Turn:
         """A wait that the server asks for holds back every request, and does not count as one of the tries."""
-        pauses, patience = list(_PAUSES), float(_MAX_ASKED_SECONDS)
-        while True:
-            while (seconds := self._quiet_until - time.monotonic()) > 0:
-                time.sleep(seconds)
-            try:
-                return self._request(request)
-            except _TryAgain as error:
-                if error.asked_seconds:
-                    asked = max(error.asked_seconds, _PAUSES[0])
-                    patience -= asked
-                    if patience < 0:
-                        problem = f"asks us to wait {asked:.0f} s, and a request waits {_MAX_ASKED_SECONDS} s in all"
-                        raise InfrastructureError(f"{self._url} {problem}; try again later: {error}") from None
-                    self._quiet_until = max(self._quiet_until, time.monotonic() + asked)
-                elif pauses:
-                    time.sleep(pauses.pop(0))
-                else:
-                    raise InfrastructureError(f"{self._url} failed {len(_PAUSES) + 1} times: {error}") from None
+        after_failures = Retrying(
+            retry=retry_if_exception_type(_Failed),
+            wait=wait_chain(*map(wait_fixed, _PAUSES)),
+            stop=stop_after_attempt(len(_PAUSES) + 1),
+            reraise=True,
+        )
+        when_asked = Retrying(
+            retry=retry_if_exception_type(_Busy),
+            wait=lambda state: cast(Any, state.outcome).exception().seconds,
+            stop=lambda state: state.idle_for + state.upcoming_sleep > _MAX_ASKED_SECONDS,
+            sleep=self._hold_back,
+            reraise=True,
+        )
+        try:
+            return when_asked(after_failures, self._request, request)
+        except _Failed as error:
+            raise InfrastructureError(f"{self._url} failed {len(_PAUSES) + 1} times: {error}") from None
+        except _Busy as error:
+            problem = f"asks us to wait {error.seconds:.0f} s, and a request waits {_MAX_ASKED_SECONDS} s in all"
+            raise InfrastructureError(f"{self._url} {problem}; try again later: {error}") from None
+
+    def _hold_back(self, seconds: float) -> None:
+        self._quiet_until = max(self._quiet_until, time.monotonic() + seconds)
 
     def _request(self, request: GenerationRequest) -> Turn:
         import openai
 
+        while (seconds := self._quiet_until - time.monotonic()) > 0:
+            time.sleep(seconds)
         is_raw = request.messages[0]["role"] == RAW
         body = self._body(request, is_raw)
         try:
             text = self._client.post("/completions" if is_raw else "/chat/completions", cast_to=str, body=body)
         except openai.APITimeoutError:
             raise InfrastructureError(f"{self._url} gave no reply within {_REPLY_SECONDS} s") from None
-        except openai.APIError as error:
-            if (status := getattr(error, "status_code", 500)) >= 500 or status in (408, 409, 429):
-                headers = error.response.headers if isinstance(error, openai.APIStatusError) else {}
-                raise _TryAgain(error, _asked_seconds(headers)) from None
+        except openai.APIStatusError as error:
+            status = error.status_code
+            if status >= 500 or status in (408, 409, 429):
+                asked = _asked_seconds(error.response.headers)
+                raise (_Busy(error, asked) if asked else _Failed(error)) from None
             if status in (400, 413, 422) and any(sign in str(error).lower() for sign in _TOO_LONG_SIGNS):
                 return TOO_LONG
             if status in (400, 422) and self._drop_refused_parameter(body, str(error)):
                 return self._request(request)
             raise InputError(f"{self._url} failed: {error}") from None
+        except openai.APIError as error:
+            raise _Failed(error) from None
         return _parse_reply(text, is_raw)
 
     def _body(self, request: GenerationRequest, is_raw: bool) -> dict[str, Any]:
@@ -177,7 +193,7 @@ def _parse_reply(body: str, is_raw: bool) -> Turn:
         for function in (call["function"] for call in (not is_raw and choice["message"].get("tool_calls")) or ()):
             content = f"{content or ''}\n{write_call(ToolCall(function['name'], function['arguments']), 'hermes')}"
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise _TryAgain(f"it did not answer as an OpenAI-compatible server does: {body[:200]}") from None
+        raise _Failed(f"it did not answer as an OpenAI-compatible server does: {body[:200]}") from None
     if ending in ("error", "abort") or choice.get("error"):
-        raise _TryAgain(f"its reply ended with an error: {str(choice.get('error') or ending)[:200]}")
+        raise _Failed(f"its reply ended with an error: {str(choice.get('error') or ending)[:200]}")
     return Turn(str(content or ""), "length" if ending == "length" else "stop")

@@ -5,15 +5,15 @@ Tests run in a sandbox on this machine or, given `url`, on a `repairgym serve`. 
 
 import json
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
 import requests
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from repairgym.common import InfrastructureError, InputError, as_input_error
+from repairgym.common import InfrastructureError, InputError, as_input_error, reraise
 from repairgym.common.schema import validating
 from repairgym.rewards.rules import CreditRule, check_rule, detail_for, needs_unrepaired, share_credited
 from repairgym.sandbox import LocalGrader
@@ -22,7 +22,7 @@ from repairgym.tasks import Patch, Submission, Task, load_tasks, read_reply
 Label = Task | Mapping[str, Any] | str | int
 """A task, as an object or as JSON, or its id."""
 _CONCURRENCY = 32
-_RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60)
+_NUM_TRIES = 8
 _REPLY_SECONDS = 3600
 _graders: dict[int, LocalGrader] = {}
 
@@ -108,17 +108,20 @@ def _grader() -> LocalGrader:
     return _graders.get(os.getpid()) or _graders.setdefault(os.getpid(), LocalGrader())
 
 
+@retry(
+    retry=retry_if_exception_type(InfrastructureError),
+    wait=wait_exponential(max=60),
+    stop=stop_after_attempt(_NUM_TRIES),
+    reraise=True,
+)
 def _post(url: str, body: Mapping[str, Any]) -> Any:
-    headers = {"Authorization": f"Bearer {token}"} if (token := os.environ.get("REPAIRGYM_TOKEN")) else {}
-    for pause in (*_RETRY_SECONDS, 0):
-        try:
-            reply = requests.post(url, json=body, headers=headers, timeout=(10, _REPLY_SECONDS))
-            if reply.ok:
-                return reply.json()
-            if reply.status_code < 500:
-                raise InputError(f"the server refused the request: {reply.text[:500]}")
-            cause = reply.text[:500]
-        except (requests.ConnectionError, requests.Timeout) as error:
-            cause = type(error).__name__
-        time.sleep(pause)
-    raise InfrastructureError(f"the server gave no verdict in {len(_RETRY_SECONDS) + 1} tries: {cause}")
+    token = os.environ.get("REPAIRGYM_TOKEN")
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    problem = f"the server gave no verdict in {_NUM_TRIES} tries"
+    with reraise(InfrastructureError, problem, requests.ConnectionError, requests.Timeout):
+        reply = requests.post(url, json=body, headers=headers, timeout=(10, _REPLY_SECONDS))
+    if reply.status_code >= 500:
+        raise InfrastructureError(f"{problem}: {reply.text[:500]}")
+    if not reply.ok:
+        raise InputError(f"the server refused the request: {reply.text[:500]}")
+    return reply.json()

@@ -5,9 +5,7 @@ import hashlib
 import io
 import json
 import os
-import random
 import re
-import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,6 +14,7 @@ from docker.auth import resolve_repository_name
 from docker.errors import APIError, BuildError, ImageNotFound
 from docker.models.images import Image
 from docker.utils import parse_repository_tag
+from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_exponential
 
 from repairgym.common import InfrastructureError, InputError
 from repairgym.sandbox.config import SandboxConfig
@@ -102,31 +101,41 @@ def remove_image(contents: Contents) -> bool:
 
 
 def _pull(client: docker.DockerClient, name: str, config: SandboxConfig, limits: RateLimits) -> Image:
-    source, pause, deadline = _mirrored(name, config.mirrors), 1.0, time.monotonic() + config.pull_seconds
-    fault_seconds = min(_FAULT_SECONDS, config.pull_seconds)
+    source = _mirrored(name, config.mirrors)
     registry, had_source = resolve_repository_name(source)[0], _find(client, source) is not None
-    limits.check(registry)
-    while problem := _try_to_pull(client, source):
+    retrying = Retrying(
+        retry=retry_if_result(bool),
+        wait=wait_random_exponential(min=0.5, max=_LONGEST_PAUSE_SECONDS),
+        stop=lambda state: state.idle_for + state.upcoming_sleep > _patience(_problem_of(state), config),
+        before=lambda _: limits.check(registry),
+        retry_error_callback=_problem_of,
+    )
+    if problem := retrying(_try_to_pull, client, source):
         if _RATE_LIMITED.search(problem):
-            if _QUOTA_SPENT.search(problem) or time.monotonic() + pause > deadline:
-                raise limits.reached(registry, problem)
-        elif _REFUSED.search(problem):
+            raise limits.reached(registry, problem)
+        if _REFUSED.search(problem):
             raise InputError(f"the Docker image {source} is missing, or needs `docker login`: {problem}")
-        elif _MISSING.search(problem):
+        if _MISSING.search(problem):
             raise InputError(f"there is no Docker image {source}: {problem}")
-        elif _PASSING_FAULT.search(problem) and pause <= fault_seconds:
-            fault_seconds -= pause
-        else:
-            raise InfrastructureError(f"cannot pull {source}: {problem}")
-        time.sleep(pause * random.uniform(0.5, 1))
-        limits.check(registry)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        raise InfrastructureError(f"cannot pull {source}: {problem}")
     image = client.images.get(source)
     if source != name:
         image.tag(*parse_repository_tag(name))
     if source != name and not had_source:
         client.images.remove(source)
     return image
+
+
+def _problem_of(state: RetryCallState) -> str:
+    return str(state.outcome and state.outcome.result())
+
+
+def _patience(problem: str, config: SandboxConfig) -> float:
+    """How many seconds a pull may wait in all for this problem to pass."""
+    if _RATE_LIMITED.search(problem):
+        return 0 if _QUOTA_SPENT.search(problem) else config.pull_seconds
+    is_passing = _PASSING_FAULT.search(problem) and not (_REFUSED.search(problem) or _MISSING.search(problem))
+    return min(_FAULT_SECONDS, config.pull_seconds) if is_passing else 0
 
 
 def _try_to_pull(client: docker.DockerClient, name: str) -> str | None:
@@ -143,7 +152,9 @@ def _mirrored(name: str, mirrors: Mapping[str, str]) -> str:
     registry, path = resolve_repository_name(name)
     if registry not in mirrors or "@" in name:
         return name
-    return f"{mirrors[registry].rstrip('/')}/{'library/' * (registry == 'docker.io' and '/' not in path)}{path}"
+    if registry == "docker.io" and "/" not in path:
+        path = f"library/{path}"
+    return f"{mirrors[registry].rstrip('/')}/{path}"
 
 
 def _find(client: docker.DockerClient, name: str) -> Image | None:
