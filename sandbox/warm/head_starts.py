@@ -2,10 +2,13 @@
 
 A trial runs whole test modules on the task's baseline, first in a new process and then as a fork of the warm pytest.
 They fork from then on only if both agree. No repair has any part in a trial, and none can add to what it keeps.
+If a caller asks for those very runs, they are made only once, and serve both.
 """
 
-from collections.abc import Hashable
+import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -13,7 +16,7 @@ from repairgym.sandbox.containers.command import BuildError
 from repairgym.sandbox.containers.container import PRISTINE
 from repairgym.sandbox.grading.candidate import Candidate, Observations
 from repairgym.sandbox.grading.pytest_guard import SITE
-from repairgym.sandbox.grading.reports import printable
+from repairgym.sandbox.grading.reports import HarnessRun, printable
 from repairgym.sandbox.warm.pytest_runs import (
     HeadStart,
     changes_more_than_python,
@@ -31,9 +34,10 @@ RUNS_BEFORE_TRIAL = 2
 _RUNS_BEFORE_RETRIAL = 16
 _MAX_COMPILED_BYTES = 48 << 20
 _MAX_UNFIT = 8
+_MAX_FIRST_RUNS = 32
 _COMPILE_LIMITS = Limits(cpu_seconds=600, memory_mb=4096)
 _OUTPUT = f"{SITE}/compiled"
-Account = dict[Hashable, str]
+Account = dict[str, str]
 """All that a run has shown and that a verdict may rest on."""
 
 
@@ -41,6 +45,8 @@ Account = dict[Hashable, str]
 class _Observed:
     """One run of a trial."""
 
+    run: HarnessRun
+    seen: Observations
     account: Account
     unfinished: set[str]
     """The modules that did not load or were cut short. Another task's baseline may get further with them."""
@@ -49,24 +55,65 @@ class _Observed:
     """The project's files that it loaded, as guest/plugins/loading.py describes them."""
 
 
-def head_start(candidate: Candidate, tests: PytestTests, paths: list[str]) -> HeadStart:
-    """What a run of these test modules can be given. It first holds a trial of those that are due for one."""
+def run_with_head_start(candidate: Candidate, tests: PytestTests, job: Mapping[str, Any]) -> HarnessRun:
+    """Runs the `job` with all that can be done ahead. It first holds a trial of the modules that are due for one."""
     if candidate.environment.writable_folder is not None:
-        return HeadStart()
+        return run_pytest(candidate, tests, job, HeadStart())
     owner = None if candidate.task.repository else digest(repr(candidate.task.files))
     record = record_of(candidate.slot.config, candidate.environment, tests, owner)
-    modules = [(path, _digest_of(candidate, record, path)) for path in paths]
+    modules = [(path, _digest_of(candidate, record, path)) for path in job["paths"]]
     untried = [module for module in modules if module not in record.findings.is_forkable]
     record.num_runs.update(untried)
     is_due = any(record.num_runs[module] > RUNS_BEFORE_TRIAL for module in untried)
-    if is_due and record.lock.acquire(blocking=False):
-        try:
-            _try_out(replace(candidate.baseline(), max_timeouts=1), tests, record, untried)
-        finally:
-            record.lock.release()
+    if untried == modules and any(record.num_runs[module] > 0 for module in modules) and _is_as_in_trial(candidate):
+        if observed := _serve_trial(candidate.baseline(), tests, job, record, modules, is_due):
+            candidate.seen.findings |= observed.seen.findings
+            candidate.seen.peeks |= observed.seen.peeks
+            candidate.seen.is_partial |= observed.seen.is_partial
+            return replace(observed.run, results=dict(observed.run.results))
+    elif is_due:
+        _try_out(replace(candidate.baseline(), max_timeouts=1), tests, {"control": "test_control_0"}, record, untried)
     findings = record.findings
     is_forked = all(findings.is_forkable.get(module) for module in modules) and _starts_as_usual(candidate, tests)
-    return HeadStart(is_forked, findings.libraries, _compiled_for(candidate, record, findings))
+    start = HeadStart(is_forked, findings.libraries, _compiled_for(candidate, record, findings))
+    return run_pytest(candidate, tests, job, start)
+
+
+def _is_as_in_trial(candidate: Candidate) -> bool:
+    """Whether this is a plain run of whole modules on a repository's baseline."""
+    if candidate.task.repository is None or candidate.is_baseline or not candidate.is_like_baseline:
+        return False
+    assert isinstance(candidate.task.tests, PytestTests)
+    is_cut_short = candidate.task.tests.listed or candidate.fail_fast or candidate.max_tests
+    return not (is_cut_short or candidate.wants_coverage or candidate.call_log or candidate.withheld)
+
+
+def _serve_trial(
+    baseline: Candidate,
+    tests: PytestTests,
+    job: Mapping[str, Any],
+    record: Record,
+    modules: list[Version],
+    is_due: bool,
+) -> _Observed | None:
+    """Makes a caller's run as part of a trial: the first in a new process, and the second as the fork."""
+    first_run = _first_run(weakref.ref(record), _run_key(baseline, modules))
+    if first_run or is_due:
+        return _try_out(baseline, tests, job, record, modules)
+    fresh = _observe(baseline, tests, job, HeadStart())
+    if all(result.status in ("passed", "failed") for result in fresh.run.results.values()):
+        first_run.append(fresh)
+    return fresh
+
+
+@lru_cache(_MAX_FIRST_RUNS)
+def _first_run(record: weakref.ref[Record], key: str) -> list[_Observed]:
+    """Holds a run in a new process, until a trial takes it in place of its own."""
+    return []
+
+
+def _run_key(baseline: Candidate, modules: list[Version]) -> str:
+    return digest(repr([modules, baseline.files, baseline.underlay]))
 
 
 def _starts_as_usual(candidate: Candidate, tests: PytestTests) -> bool:
@@ -99,55 +146,75 @@ def _compiled_for(candidate: Candidate, record: Record, findings: Findings) -> d
     return pieces
 
 
-def _try_out(baseline: Candidate, tests: PytestTests, record: Record, modules: list[Version]) -> None:
-    record.reload()
-    known = record.findings
-    modules = [module for module in modules if module not in known.is_forkable]
-    paths = [path for path, _ in modules]
-    if not modules or not _starts_as_usual(baseline, tests):
-        return
+def _try_out(
+    baseline: Candidate, tests: PytestTests, job: Mapping[str, Any], record: Record, modules: list[Version]
+) -> _Observed | None:
+    """Holds a trial, unless another thread does. Returns a new run of all the modules, if it has made a valid one."""
+    if not record.lock.acquire(blocking=False):
+        return None
     try:
-        fresh = _observe(baseline, tests, paths, HeadStart())
+        record.reload()
+        untried = [module for module in modules if module not in record.findings.is_forkable]
+        if not untried or not _starts_as_usual(baseline, tests):
+            return None
+        last = _decide(baseline, tests, {**job, "paths": [path for path, _ in untried]}, record, untried)
+        return last if untried == modules else None
+    finally:
+        record.lock.release()
+
+
+def _decide(
+    baseline: Candidate, tests: PytestTests, job: Mapping[str, Any], record: Record, modules: list[Version]
+) -> _Observed | None:
+    known, first_run = record.findings, _first_run(weakref.ref(record), _run_key(baseline, modules))
+    is_same, last = False, None
+    try:
+        fresh = first_run.pop() if first_run else _observe(baseline, tests, job, HeadStart())
         found = _with_compiled(known, baseline, tests, fresh.sources)
         # Tasks without a repository share their containers, so they keep to one warm pytest.
         found, can_start = _with_libraries(found, baseline, tests, fresh.libraries if baseline.task.repository else [])
-        start = HeadStart(True, found.libraries, _compiled_for(baseline, record, found))
-        is_same = can_start and _agrees(fresh.account, baseline, tests, paths, start)
+        if can_start:
+            start = HeadStart(True, found.libraries, _compiled_for(baseline, record, found))
+            is_same, last = _compare(fresh.account, baseline, tests, job, start)
+        finished = [module for module in modules if module[0] not in fresh.unfinished]
     except (BuildError, PatchError):
-        fresh, found, is_same = _Observed({}, set(paths), [], []), known, False
+        found, finished = known, []
     if not is_same:
         found = replace(found, libraries=known.libraries)
-    decided = {module: is_same for module in modules if module[0] not in fresh.unfinished}
     for module in modules:
         record.num_runs[module] = -_RUNS_BEFORE_RETRIAL
-    record.update(replace(found, is_forkable=known.is_forkable | decided))
+    record.update(replace(found, is_forkable=known.is_forkable | dict.fromkeys(finished, is_same)))
+    return last
 
 
-def _agrees(fresh: Account, baseline: Candidate, tests: PytestTests, paths: list[str], start: HeadStart) -> bool:
-    """Whether a fork gives the same account, apart from what also varies between new processes."""
-    forked = _observe(baseline, tests, paths, start).account
-    if forked == fresh:
-        return True
-    again = _observe(baseline, tests, paths, HeadStart()).account
-    stable = {key for key in (*fresh, *forked) if fresh.get(key) == again.get(key)}
-    return all(forked.get(key) == fresh.get(key) for key in stable)
+def _compare(
+    fresh: Account, baseline: Candidate, tests: PytestTests, job: Mapping[str, Any], start: HeadStart
+) -> tuple[bool, _Observed]:
+    """Whether a fork gives the same account, apart from what also varies between new processes, and the last run."""
+    forked = _observe(baseline, tests, job, start)
+    if forked.account == fresh:
+        return True, forked
+    again = _observe(baseline, tests, job, HeadStart())
+    stable = {key for key in (*fresh, *forked.account) if fresh.get(key) == again.account.get(key)}
+    return all(forked.account.get(key) == fresh.get(key) for key in stable), again
 
 
-def _observe(baseline: Candidate, tests: PytestTests, paths: list[str], start: HeadStart) -> _Observed:
-    baseline = replace(baseline, seen=Observations())
-    finished = run_pytest(baseline, tests, {"paths": paths, "control": "test_control_0", "lists_imports": True}, start)
-    reports = finished.last.reports
-    account: Account = {name: f"{each.status} {each.was_skipped}" for name, each in finished.results.items()}
-    account |= dict.fromkeys(baseline.seen.findings, "found") | {("peek", path): "read" for path in baseline.seen.peeks}
+def _observe(baseline: Candidate, tests: PytestTests, job: Mapping[str, Any], start: HeadStart) -> _Observed:
+    seen = Observations()
+    run = run_pytest(replace(baseline, seen=seen), tests, {**job, "lists_imports": True}, start)
+    reports = run.last.reports
+    account = {f"test {name}": f"{each.status} {each.was_skipped}" for name, each in run.results.items()}
+    account |= dict.fromkeys(map(repr, seen.findings), "found") | {f"peek {path}": "read" for path in seen.peeks}
     for kind in ("collection_error", "collection_skip"):
-        account |= {(kind, str(report[kind])): "reported" for report in reports if kind in report}
-    account["signals", ""] = " ".join(sorted(finished.signals))
-    collected = next((report["collected"] for report in reports if "collected" in report), paths)
-    missing = [name for name in map(str, collected) if printable(name, 10_000) not in finished.results]
+        account |= {f"{kind} {report[kind]}": "reported" for report in reports if kind in report}
+    account["signals"] = " ".join(sorted(run.signals))
+    account = {key.replace(job["control"], ""): value for key, value in account.items()}  # Each run names its own.
+    collected = next((report["collected"] for report in reports if "collected" in report), job["paths"])
+    missing = [name for name in map(str, collected) if printable(name, 10_000) not in run.results]
     missing += [str(report["collection_error"]) for report in reports if "collection_error" in report]
     loaded: dict[str, Any] = next((report for report in reversed(reports) if "libraries" in report), {})
     unfinished = {name.partition("::")[0] for name in missing}
-    return _Observed(account, unfinished, loaded.get("libraries", []), loaded.get("sources", []))
+    return _Observed(run, seen, account, unfinished, loaded.get("libraries", []), loaded.get("sources", []))
 
 
 def _with_compiled(known: Findings, baseline: Candidate, tests: PytestTests, sources: list[list[Any]]) -> Findings:

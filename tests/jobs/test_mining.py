@@ -147,6 +147,23 @@ def test_modules_that_are_measured_together_do_not_hide_each_other(tmp_path):
     assert sorted(task.program[-1] for task in load_tasks(tmp_path / "out.jsonl")) == ["a", "b", "c"], result.stderr
 
 
+@pytest.mark.slow
+def test_a_mutant_that_hangs_is_dropped_but_one_that_is_slow_to_start_is_kept(tmp_path):
+    code = """import time
+def late():
+    return False
+def ends():
+    return True
+while late() and time.process_time() < 3:
+    pass
+"""
+    tests = "import lib\ndef test():\n    assert not lib.late()\n    while not lib.ends():\n        pass\n"
+    project = git_repository(tmp_path / "project", {"lib.py": code, "test_lib.py": tests})
+    result = run_command("tasks", "inject", project, "--out", tmp_path / "out.jsonl")
+    assert {task.program for task in load_tasks(tmp_path / "out.jsonl")} == {"project/lib.py::late"}, result.stderr
+    assert "tests that hit a limit" in result.stderr
+
+
 def test_only_a_few_tests_are_left_out_for_being_slower_than_the_rest():
     quick = {str(number): 0.01 for number in range(37)}
     assert slowest(quick | {"a": 0.3, "b": 0.9, "c": 0.5}) == {"b", "c"}

@@ -83,6 +83,35 @@ def test_tests_fork_only_once_they_have_been_run_repeatedly(grader_with, tmp_pat
         assert value_of(grader, task, "os.getppid()", "import os") == 1
 
 
+def whole_module(task):
+    tests = {"fail_to_pass": (), "files": {"tests/test_lib.py": TESTS}}
+    return task.model_copy(update={"tests": task.tests.model_copy(update=tests)})
+
+
+def test_two_runs_of_whole_modules_with_the_reference_are_the_trial(grader_with, tmp_path, monkeypatch, commands):
+    monkeypatch.setattr(head_starts, "RUNS_BEFORE_TRIAL", 2)
+    task = bug_in(tmp_path)
+    with grader_with() as grader:
+        assert [statuses(attempt(grader, whole_module(task), FIX)) for _ in range(2)] == [["passed"]] * 2
+        assert value_of(grader, task, IS_FORK)
+    assert [each.forked_from is not None for each in commands if '"paths"' in each.secret] == [False, True, True]
+
+
+def test_runs_of_a_repair_are_no_part_of_a_trial(grader_with, tmp_path, monkeypatch):
+    monkeypatch.setattr(head_starts, "RUNS_BEFORE_TRIAL", 2)
+    task = whole_module(bug_in(tmp_path))
+    with grader_with() as grader:
+        assert [value_of(grader, task, IS_FORK) for _ in range(3)] == [False, False, True]
+
+
+def test_a_run_that_is_a_failed_trial_has_the_results_of_a_new_process(grader_with, tmp_path, monkeypatch):
+    monkeypatch.setattr(head_starts, "RUNS_BEFORE_TRIAL", 2)
+    task = whole_module(bug_in(tmp_path, {"helper.py": f"TWO = 2 + ({IS_FORK})\n"}))
+    with grader_with() as grader:
+        assert [attempt(grader, task, FIX).status for _ in range(3)] == ["passed"] * 3
+        assert not value_of(grader, task, IS_FORK)
+
+
 def test_only_a_changed_file_is_compiled_and_another_process_prepares_nothing(
     grader_with, tmp_path, monkeypatch, commands
 ):

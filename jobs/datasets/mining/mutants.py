@@ -34,6 +34,8 @@ from repairgym.tasks.verdict import without_addresses
 MAX_TESTS = 40
 MAX_MODULES = 2
 """The most test modules in one task, because collecting them takes most of a short run."""
+_SPARE_SECONDS = 0.3
+"""A mutant is taken to hang once a test has used this much processor time beyond `SuiteCoverage.seconds`."""
 _BOM = "\ufeff"
 
 
@@ -106,10 +108,14 @@ class Injector:
     def _try(self, grader: Grader, task: Task) -> TrialResult:
         assert isinstance(task.tests, PytestTests)
         usual = max(self.coverage.seconds[name] for name in task.tests.listed)
-        limits = Limits(cpu_seconds=min(1 + 2 * usual, task.limits.cpu_seconds))
+        limits = Limits(cpu_seconds=min(usual + _SPARE_SECONDS, task.limits.cpu_seconds))
         hurried = listed_only(task).model_copy(update={"limits": limits})
         buggy = trials.run_tests(grader, hurried)
-        if any(test.status not in ("passed", "failed") for test in buggy.values()):
+        if all(test.status == "timeout" and not test.seconds for test in buggy.values()):
+            # No test has begun. A start takes longer than was measured where it cannot be a fork.
+            hurried = listed_only(task)
+            buggy = trials.run_tests(grader, hurried)
+        if trials.hits_a_limit(buggy):
             return TrialResult(reason="tests that hit a limit")
         if not trials.failures(buggy):
             return TrialResult(reason="no test fails")

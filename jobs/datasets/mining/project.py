@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -106,6 +107,7 @@ def belongs_to_tests(path: str) -> bool:
     return is_pytest_module(name) or (is_nearby and path.isprintable())
 
 
+@lru_cache(maxsize=4096)
 def is_source(path: str) -> bool:
     is_python = path.endswith(".py") and path.isprintable()
     return is_python and not belongs_to_tests(path) and path.partition("/")[0] not in _NOT_SOURCE

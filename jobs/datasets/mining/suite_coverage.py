@@ -29,7 +29,10 @@ class SuiteCoverage:
     tests_of: dict[str, dict[int, list[str]]]
     """The names of the tests that run each line, by path and line number."""
     seconds: dict[str, float]
-    """For each usable test, the longer of its own time and the time to start a run. Each has a limit to itself."""
+    """For each usable test, the longer of the time to start a run and twice that of the slowest test in its batch.
+
+    Any test counts, because whichever runs first pays for the fixtures that they share.
+    """
     num_tests: int
     num_usable: int
     problem: str
@@ -65,7 +68,7 @@ def measure_tests(project: Project, repository: Repository, grader: Grader, runn
 
 
 def _measure(grader: Grader, part: Task) -> dict[str, Any]:
-    """Runs the modules, and then three more times what has always passed: twice plainly, and once traced."""
+    """Runs the modules four times, of which the third is traced, and keeps the tests that always pass."""
     assert isinstance(part.tests, PytestTests)
     first: dict[str, TestResult] = {}
 
@@ -78,13 +81,12 @@ def _measure(grader: Grader, part: Task) -> dict[str, Any]:
     seconds: dict[str, float] = {}
     for batch in WholeSuite(_with_modules(part, {}), part.tests.files, judge).measure():
         task = _with_modules(part, {path: part.tests.files[path] for path in batch.modules})
-        second, _ = _run_again(grader, task, batch.passing)
-        fastest = {name: min(test.seconds, first[name].seconds) for name, test in second.items()}
-        slow = slowest(fastest)
+        second = _second_run(grader, task, batch.passing, first)
+        slow = slowest({name: min(test.seconds, first[name].seconds) for name, test in second.items()})
         traced = dict(_traced(grader, task, [name for name in second if name not in slow]))
-        third, start_seconds = _run_again(grader, task, list(traced))  # By now a run starts as a mutant's will.
-        lines.update((name, traced[name]) for name in third)
-        seconds.update((name, max(fastest[name], start_seconds)) for name in third)
+        last, start_seconds = _run_again(grader, task, list(traced))  # By now a run starts as a mutant's will.
+        lines.update((name, traced[name]) for name in last)
+        seconds |= dict.fromkeys(last, max([start_seconds, *(2 * test.seconds for test in last.values())]))
     return {"lines": lines, "seconds": seconds, "num_tests": len(first), "problem": trials.first_problem(first)}
 
 
@@ -96,6 +98,15 @@ def slowest(seconds: Mapping[str, float]) -> set[str]:
 
 def _with_modules(task: Task, modules: Mapping[str, str]) -> Task:
     return task.model_copy(update={"tests": task.tests.model_copy(update={"files": modules})})
+
+
+def _second_run(grader: Grader, task: Task, names: Sequence[str], first: trials.Results) -> dict[str, TestResult]:
+    """Those of the tests that pass. Unless a test hits a limit, whole modules run, as the warm pytest's trial needs."""
+    if not trials.hits_a_limit(first):
+        results = trials.run_tests(grader, task)
+        if not trials.hits_a_limit(results):
+            return {name: results[name] for name in names if name in results and results[name].status == "passed"}
+    return _run_again(grader, task, names)[0]
 
 
 def _run_again(grader: Grader, task: Task, names: Sequence[str]) -> tuple[dict[str, TestResult], float]:

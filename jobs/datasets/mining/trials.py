@@ -75,6 +75,10 @@ def failures(results: Results) -> list[str]:
     return [name for name, test in results.items() if test.status == "failed" and not test.was_skipped]
 
 
+def hits_a_limit(results: Results) -> bool:
+    return any(test.status not in ("passed", "failed") for test in results.values())
+
+
 def confirm(grader: Grader, task: Task, fail_to_pass: list[str], pass_to_pass: list[str], num_runs: int) -> TrialResult:
     """Reruns these tests with and without the bug, and drops the flaky ones until all behave as listed."""
     for _ in range(_MAX_ROUNDS):

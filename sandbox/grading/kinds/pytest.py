@@ -13,8 +13,7 @@ from repairgym.sandbox.grading.candidate import CONTROL_PASSED, Candidate, Obser
 from repairgym.sandbox.grading.lost_tests import lost_cases
 from repairgym.sandbox.grading.reports import MAX_TESTS, printable, require_checks, required_results
 from repairgym.sandbox.guest.plugins.node_ids import aliases
-from repairgym.sandbox.warm.head_starts import head_start
-from repairgym.sandbox.warm.pytest_runs import run_pytest
+from repairgym.sandbox.warm.head_starts import run_with_head_start
 from repairgym.tasks import SKIPPED, PytestTests, TestResult, read_diff, statements_of
 
 
@@ -22,7 +21,7 @@ def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
     control = f"test_{secrets.token_hex(4)}"
     paths, max_tests = _test_paths(tests), candidate.max_tests or MAX_TESTS
     job = {"paths": paths, "wanted": tests.listed, "max_tests": max_tests, "control": control}
-    finished = run_pytest(candidate, tests, job, head_start(candidate, tests, paths))
+    finished = run_with_head_start(candidate, tests, job)
     reports = finished.last.reports
     if not reports and "No module named 'pytest'" in finished.last.stderr:
         raise ContainerError("the task's environment has no pytest")
