@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import socket
+import warnings
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -41,7 +42,15 @@ def join(config: LearnerConfig, rank: int, address: tuple[str, int], listener: s
     descriptor = None if listener is None else listener.detach()
     store = torch.distributed.TCPStore(*address, config.ranks, rank == 0, timeout, master_listen_fd=descriptor)
     backend = "nccl" if config.gpus else "gloo"
-    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=config.ranks, timeout=timeout)
+    # A group that is bound to its GPU makes every later group by splitting itself. DeepSpeed binds its own only if it
+    # has several ranks, because CUDA can fail in a lone rank's split, and so do we.
+    bound = device_of(config) if config.gpus and config.ranks > 1 else None
+    torch.distributed.init_process_group(
+        backend, store=store, rank=rank, world_size=config.ranks, timeout=timeout, device_id=bound
+    )
+    if config.gpus and bound is None:
+        torch.distributed.barrier(device_ids=[0])  # NCCL remembers the device, so later barriers need not guess it.
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
