@@ -1,4 +1,4 @@
-"""Imports the rewards and environments that users write, and reports their errors as the user's to correct."""
+"""Imports the rewards, environments and methods that users write, and reports their errors as the user's to correct."""
 
 import contextlib
 import os
@@ -26,12 +26,17 @@ def import_object(reference: str, kind: str) -> Any:
 
 @contextlib.contextmanager
 def running_user_code(name: str, task_id: str | None = None) -> Iterator[None]:
-    """Turns an exception into an InputError that gives its file and line. Our own failures pass unchanged."""
+    """Turns an exception into an InputError that gives its file and line. Our own failures pass unchanged.
+
+    So does torch's running out of memory, from which a run recovers with smaller batches.
+    """
     try:
         yield
     except InfrastructureError:
         raise
     except Exception as error:
+        if type(error).__name__ == "OutOfMemoryError":
+            raise
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = "" if task_id is None else f" on task {task_id},"
         cause = f"{type(error).__name__}: {error}"

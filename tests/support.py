@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -154,6 +155,22 @@ def exported(learner):
 
 def tensors_of(chunks):
     return {name: tensor.clone() for chunk in chunks for name, tensor in chunk.tensors("cpu")}
+
+
+def manuals_advantage():
+    """The text of the example in the manual."""
+    page = (Path(__file__).parents[1] / "docs/experiments.md").read_text()
+    return re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+
+
+def group_advantages(scores, name="standardized"):
+    import torch
+
+    from repairgym.actors.learner.objectives.inputs import GroupRewards
+    from repairgym.actors.learner.objectives.plugins import Advantage
+
+    rewards = torch.tensor(scores, dtype=torch.float64)
+    return torch.tensor(Advantage(name)(GroupRewards(rewards, torch.ones_like(rewards)))[0])
 
 
 def varied_reward(attempt):

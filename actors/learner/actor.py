@@ -154,7 +154,7 @@ class LearnerGroup:
             version, frozen_since, num_chunks = self.ranks.plan_export()
             kept = self._frozen.get(frozen_since, [])
             needs_chunks = with_chunks and not kept
-            options = {"num_returns": 2 + num_chunks * needs_chunks}
+            options = {"num_returns": 2 + num_chunks if needs_chunks else 2}
             refs = [actor.export.options(**options).remote(needs_chunks) for actor in self._actors]
             self._await([receipt for receipt, *_ in refs], self._config.deadline_seconds, "the learner's weights")
             _, adapter, *chunks = refs[0]

@@ -1,10 +1,25 @@
 """Settings of the learner and of its objectives."""
 
-from typing import Any, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from repairgym.common.schema import Record
+from repairgym.common.schema import Record, suggest
+
+_Advantage = Literal["standardized", "centered", "leave_one_out", "mean_normalized"]
+_PolicyLoss = Literal["clipped", "gspo", "cispo"]
+"""The names of the files in `objectives/advantages/` and in `objectives/policy_losses/`."""
+
+
+def _ours_or_a_function(ours: Any) -> BeforeValidator:
+    def check(name: object) -> object:
+        if name not in get_args(ours) and not re.fullmatch(r"[\w.]+:\w+", str(name)):
+            hint = suggest(str(name), list(get_args(ours)))
+            raise ValueError(f"{name!r} is neither built in nor of the form module:function; {hint}")
+        return name
+
+    return BeforeValidator(check)
 
 
 class LoraConfig(Record):
@@ -62,7 +77,9 @@ class LearnerConfig(Record):
 
     @property
     def dtype(self) -> str:
-        return self.precision if self.precision != "auto" else "bfloat16" if self.gpus else "float32"
+        if self.precision != "auto":
+            return self.precision
+        return "bfloat16" if self.gpus else "float32"
 
     @property
     def replicas(self) -> int:
@@ -99,8 +116,9 @@ class LearnerConfig(Record):
 
     @model_validator(mode="after")
     def _divides_its_work(self) -> Self:
-        for name in ("sequence_parallel", "expert_parallel", "gather_ranks"):
-            if self.ranks % (size := getattr(self, name) or 1):
+        sizes = {"sequence_parallel": self.sequence_parallel, "expert_parallel": self.expert_parallel}
+        for name, size in (sizes | {"gather_ranks": self.gather_ranks}).items():
+            if size is not None and self.ranks % size:
                 raise ValueError(f"{name}: {size} does not divide `ranks`, which is {self.ranks}")
         if self.sequence_parallel > 1 and not self.share_prefixes:
             raise ValueError("sequence_parallel: it divides a prefix tree, so it needs `share_prefixes`")
@@ -163,8 +181,11 @@ class PolicyGradient(Optimization):
     """A token's probability ratio is clipped to within this of 1."""
     clip_high: float | None = Field(default=None, gt=0)
     """A range of its own for ratios above 1. By default `clip`."""
-    policy_loss: Literal["clipped", "gspo", "cispo"] = "clipped"
-    """PPO's clipped loss, GSPO's with one ratio for a whole reply, or CISPO's, in which no token loses its gradient."""
+    policy_loss: Annotated[_PolicyLoss | str, _ours_or_a_function(_PolicyLoss)] = "clipped"
+    """PPO's clipped loss, GSPO's with one ratio for a whole reply, or CISPO's, in which no token loses its gradient.
+
+    Your own is named as `module:function`.
+    """
     loss_average: Literal["token", "sequence", "sum"] = "token"
     """The loss is the mean over all tokens, the mean over replies of each one's mean, or that of each one's sum."""
     kl_coefficient: float = Field(default=0.02, ge=0)
@@ -177,6 +198,10 @@ class PolicyGradient(Optimization):
     """A failed reply's advantages gain this times the change in each token's log-probability, given test feedback."""
     max_logprob_gap: float = Field(default=0.1, gt=0)
     """The run stops if sampler and learner, at the same weights, differ by more than this on average."""
+
+    @property
+    def has_users_code(self) -> bool:
+        return ":" in self.policy_loss
 
 
 class PpoConfig(PolicyGradient):
@@ -211,16 +236,22 @@ class GrpoConfig(PolicyGradient):
     """GRPO, which compares each reward with the others of its group and needs no critic."""
 
     kind: Literal["grpo"] = "grpo"
-    advantage: Literal["standardized", "centered", "leave_one_out", "mean_normalized"] = "standardized"
+    advantage: Annotated[_Advantage | str, _ours_or_a_function(_Advantage)] = "standardized"
     """A reward less its group's mean, over the group's spread; not divided by it; or less the mean of the others.
 
     `mean_normalized` divides by the group's mean absolute reward, so a rare success counts as much as many common ones.
+    Your own is named as `module:function`.
     """
+
+    @property
+    def has_users_code(self) -> bool:
+        return ":" in self.advantage or super().has_users_code
 
 
 class RankingConfig(Optimization):
     """Trains a scalar head to order each group's samples as their rewards do."""
 
+    kind: Literal["ranking"] = "ranking"
     regression: float = Field(default=1.0, ge=0)
     """The weight of the squared error, beside the ranking loss."""
     head_lr: float | None = Field(default=None, gt=0)

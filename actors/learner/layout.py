@@ -19,7 +19,8 @@ def check_layout(config: LearnerConfig, model: Any) -> None:
         heads = model.linear_num_key_heads
         _check_divides("sequence_parallel", config.sequence_parallel, heads, "key heads of linear attention")
     if is_used["expert_parallel"]:
-        if not (count := getattr(model, "num_experts", None) or getattr(model, "num_local_experts", None)):
+        count = getattr(model, "num_experts", None) or getattr(model, "num_local_experts", None)
+        if not count:
             raise ValueError("learner.expert_parallel is for a mixture of experts, and this model has none")
         _check_divides("expert_parallel", config.expert_parallel, count, "experts")
         if named := adapted & _EXPERT_LAYERS:

@@ -26,13 +26,14 @@ from repairgym.actors.chunks import Adapter, Chunk, array_of
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.learner import distributed
 from repairgym.actors.learner.checkpoints import local_checkpoint
-from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig
+from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig, PolicyGradient, RankingConfig
 from repairgym.actors.learner.layout import check_layout
 from repairgym.actors.learner.modeling.kernels import Kernels, choose_kernels
 from repairgym.actors.learner.modeling.networks import OUTPUTS, Networks
 from repairgym.actors.learner.objectives.comparisons import Dpo, Ranking
 from repairgym.actors.learner.objectives.losses import lr_share
 from repairgym.actors.learner.objectives.objective import Columns, Objective, Step, concat_rows, split_rows
+from repairgym.actors.learner.objectives.plugins import try_plugins
 from repairgym.actors.learner.objectives.policy_gradient import Grpo, Ppo
 from repairgym.actors.learner.packing import Row, collate
 from repairgym.actors.learner.passes import Passes
@@ -47,7 +48,7 @@ from repairgym.rewards.loading.tokenizer import load_tokenizer
 from repairgym.rewards.loading.transformers_setup import set_up_transformers
 
 _TAG = "state"
-_OBJECTIVES: dict[str, type[Objective]] = {"sft": Objective, "dpo": Dpo, "ppo": Ppo, "grpo": Grpo}
+_OBJECTIVES: dict[str, type[Objective]] = {"sft": Objective, "dpo": Dpo, "ppo": Ppo, "grpo": Grpo, "ranking": Ranking}
 _NOT_SHARED = "This model cannot share a prompt between samples exactly, so each has a row and logits of its own."
 
 
@@ -84,7 +85,7 @@ class Learner:
             self._engine = self._sharded_loading = None
             gc.collect()
         self._source, self._model, self._optimization, self.version = model, local_copy(model), objective, 0
-        self._objective = (_OBJECTIVES[objective.kind] if hasattr(objective, "kind") else Ranking)(objective)
+        self._objective = _OBJECTIVES[objective.kind](objective)
         self._num_stages += 1
         config, settings = self._config, distributed.deepspeed_settings(self._config, objective)
         with as_input_error(f"cannot load the model {model}", OSError, ValueError):
@@ -93,13 +94,19 @@ class Learner:
             self._sharded_loading = HfDeepSpeedConfig(settings)  # While it lives, ZeRO-3 models are loaded in shards.
             torch.manual_seed(seed)
             self._networks = Networks(self._model, config, self._objective.needs, kernels, self._context_tokens)
-            if getattr(objective, "keep_head", False):
+            if isinstance(objective, RankingConfig) and objective.keep_head:
                 assert self._networks.value_head is not None
                 self._networks.value_head.load_state_dict(load_file(Path(self._model, HEAD_FILE)))
-        self._optimizer = _make_optimizer(self._networks, objective)
+        self._optimizer = _make_optimizer(self._networks, objective, self._objective)
         self._peak_lrs = [group["lr"] for group in self._optimizer.param_groups]
         self._engine = distributed.start_engine(self._networks, self._optimizer, settings)
-        return [*kernels.notes, *[_NOT_SHARED] * (config.share_prefixes and self._networks.attention is None)]
+        notes = list(kernels.notes)
+        if config.share_prefixes and self._networks.attention is None:
+            notes.append(_NOT_SHARED)
+        return notes
+
+    def try_plugins(self, objective: PolicyGradient, group_size: int) -> None:
+        try_plugins(objective, group_size, distributed.device_of(self._config))
 
     def _choose_kernels(self) -> Kernels:
         config = self._config
@@ -115,41 +122,50 @@ class Learner:
         self, updates: list[list[int]], *groups: Experience, parts: Mapping[int, Part] | None = None
     ) -> dict[str, float]:
         """Trains on this rank's groups, as its `Share` says. The metrics cover all ranks."""
-        objective, plan, whole_groups, parts = self._objective, self._optimization, _rows(groups), parts or {}
-        by_group = [
+        parts, whole_groups = parts or {}, _rows(groups)
+        own_groups = [
             [rows[n] for n in parts[at].episodes] if at in parts else rows for at, rows in enumerate(whole_groups)
         ]
-        whole, is_one_update = self._passes(by_group), len(updates) == 1
+        whole, is_one_update = self._passes(own_groups), len(updates) == 1
         if not whole.size.num_tokens:  # Every episode is masked.
             self.version += 1
             return {"groups_trained": 0}
         evaluate = partial(whole.evaluate, keep_last=is_one_update)
         collective = (evaluate, whole.all_sum, self._logprobs_of)
-        step = Step(by_group, whole_groups, parts, whole.size.num_tokens, self.version, is_one_update, *collective)
-        targets = objective.prepare(step)
-        share = lr_share(self.version, plan.steps, plan.warmup_steps, plan.final_lr_share)
-        for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
-            group["lr"] = share * peak * (self.version >= group.get("first_step", 0))
+        step = Step(own_groups, whole_groups, parts, whole.size.num_tokens, self.version, is_one_update, *collective)
+        targets = self._objective.prepare(step)
+        lr = self._set_learning_rates()
         num_groups = len(groups) - sum(0 not in part.episodes for part in parts.values())  # Each counts on one rank.
         totals: dict[str, float] = defaultdict(float, step.all_sum({"groups_trained": num_groups}))
         is_split = any(distributed.from_all_ranks(len(updates[0]) < len(groups)))
         for number, chosen in enumerate(updates):
-            passes = self._passes([by_group[at] for at in chosen]) if is_split else whole
+            passes = self._passes([own_groups[at] for at in chosen]) if is_split else whole
             losses, statistics = passes.forward_backward(targets, measure=is_one_update)
             if number == 0:
-                totals |= objective.compute_metrics(statistics | targets.statistics, step.num_tokens)
+                totals |= self._objective.compute_metrics(statistics | targets.statistics, step.num_tokens)
             totals["learner_tokens"] += statistics["learner_tokens"]
             if not math.isfinite(sum(losses.values())):
                 raise InfrastructureError(f"the loss is not finite at step {self.version + 1}; try a lower lr")
-            if (norm := distributed.apply_gradients(self._engine)) is None:
+            norm = distributed.apply_gradients(self._engine)
+            if norm is None:
                 totals["skipped_updates"] += 1
             else:
                 totals["grad_norm"] = max(totals["grad_norm"], norm)
-            for name in (name for name in losses if not name.startswith("_")):
-                totals[name] += losses[name] / len(updates)
+            for name, loss in losses.items():
+                if not name.startswith("_"):
+                    totals[name] += loss / len(updates)
         self.version += 1
         counts = {name: int(totals[name]) for name in ("groups_trained", "learner_tokens")}
-        return {**targets.metrics, **totals, **counts, "lr": share * plan.lr}
+        return {**targets.metrics, **totals, **counts, "lr": lr}
+
+    def _set_learning_rates(self) -> float:
+        """Moves every learning rate along the schedule, and returns the policy's."""
+        plan = self._optimization
+        share = lr_share(self.version, plan.steps, plan.warmup_steps, plan.final_lr_share)
+        for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
+            is_frozen = self.version < group.get("first_step", 0)
+            group["lr"] = 0.0 if is_frozen else share * peak
+        return share * plan.lr
 
     def evaluate(self, *groups: Experience) -> Columns:
         """The networks' outputs for every action token of these groups, in order."""
@@ -253,16 +269,19 @@ def _rows(groups: Sequence[Experience]) -> list[list[Row]]:
     return [[Row(group.prompt_ids, trajectory) for trajectory in group.trajectories] for group in groups]
 
 
-def _make_optimizer(networks: Networks, config: ObjectiveConfig) -> torch.optim.Optimizer:
-    critic_lr = getattr(config, "critic_lr", None) or getattr(config, "head_lr", None) or config.lr
-    warmup = getattr(config, "critic_warmup_steps", 0)
+def _make_optimizer(networks: Networks, config: ObjectiveConfig, objective: Objective) -> torch.optim.Optimizer:
     groups: dict[tuple[tuple[str, Any], ...], list[torch.Tensor]] = defaultdict(list)
     for name, parameter in networks.named_parameters():
         experts = distributed.expert_group_of(parameter)
         if parameter.requires_grad:
             is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
-            lr, first_step = (config.lr, warmup) if name.startswith("policy.") else (critic_lr, 0)
-            own = {"lr": lr, "weight_decay": config.weight_decay * is_matrix, "first_step": first_step, **experts}
+            is_policy = name.startswith("policy.")
+            own = {
+                "lr": config.lr if is_policy else objective.critic_lr,
+                "weight_decay": config.weight_decay if is_matrix else 0.0,
+                "first_step": objective.frozen_steps if is_policy else 0,
+                **experts,
+            }
             groups[tuple(own.items())].append(parameter)
     settings = [{"params": members, **dict(own)} for own, members in groups.items()]
     if config.optimizer == "sgd":

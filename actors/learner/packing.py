@@ -108,15 +108,15 @@ def _pieces(rows: Sequence[Row], budget: int) -> list[_Piece]:
     for _, alike in groupby(sorted(rows, key=lambda row: keys[id(row.prompt_ids)]), lambda r: keys[id(r.prompt_ids)]):
         members = sorted(alike, key=lambda row: row.trajectory.token_ids.astype(">i4").tobytes())
         prompt_length, previous = len(members[0].prompt_ids), list[int]()
-        pieces.append(piece := _Piece(prompt_length, []))
+        pieces.append(_Piece(prompt_length, []))
         for row in members:
             reply = row.trajectory.token_ids[:-1].tolist()
             shared, previous = common_length(previous, reply), reply
-            if piece.rows and piece.num_tokens + len(reply) - shared > prompt_length + budget:
-                pieces.append(piece := _Piece(prompt_length, []))
+            if pieces[-1].rows and pieces[-1].num_tokens + len(reply) - shared > prompt_length + budget:
+                pieces.append(_Piece(prompt_length, []))
                 shared = 0
-            piece.num_tokens += len(reply) - shared
-            piece.rows.append(row)
+            pieces[-1].num_tokens += len(reply) - shared
+            pieces[-1].rows.append(row)
     return pieces
 
 

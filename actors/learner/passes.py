@@ -64,7 +64,8 @@ class Passes:
                     self._backward(outputs)
                     continue
                 own = {name: parts[number] for name, parts in split.items()}
-                self._backward(terms := self._objective.losses(outputs, own, self.size))
+                terms = self._objective.losses(outputs, own, self.size)
+                self._backward(terms)
                 measured = self._objective.statistics(outputs | own) if measure else {}
                 statistics["learner_tokens"] += batch.num_tokens
                 for totals, new in ((losses, terms), (statistics, measured)):

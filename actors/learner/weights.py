@@ -64,7 +64,8 @@ class Weight:
         return torch.cat(lefts, -1), torch.cat(rights, -2)
 
     def _trained_factors(self, layer: Any) -> Factors:
-        if is_embedding := ADAPTER in layer.lora_embedding_A:
+        is_embedding = ADAPTER in layer.lora_embedding_A
+        if is_embedding:
             down, up = layer.lora_embedding_A[ADAPTER], layer.lora_embedding_B[ADAPTER]
         elif len(self.shape) == 3:
             left, right, scale = layer.get_delta_factors(ADAPTER)

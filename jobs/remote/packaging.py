@@ -21,6 +21,7 @@ RECIPE_FILE = "carried/recipe.yaml"
 MAX_BYTES = 500 << 20
 """Ray's limit on the size of a working directory."""
 R = TypeVar("R", bound=Record)
+_CODE_KEYS = ("function", "entry_point", "advantage", "policy_loss")
 _MODEL_KEYS = ("model", "sequence", "line")
 
 
@@ -38,7 +39,8 @@ def pack(recipe: Recipe, includes: Sequence[Path], folder: Path) -> None:
     for section in _sections(data):
         if section.get("file"):
             section["file"] = _pack_file(Path(section["file"]).expanduser(), folder)
-        _pack_module((section.get("function") or section.get("entry_point") or "").partition(":")[0], folder)
+        for key in _CODE_KEYS:
+            _pack_module(str(section.get(key)).rpartition(":")[0], folder)
         for key in _MODEL_KEYS:
             model = section.get(key)
             if isinstance(model, str) and model not in recipe.named_stages and Path(model).expanduser().is_dir():

@@ -20,7 +20,7 @@ from repairgym.common import InputError, is_remote, local_copy
 from repairgym.envs import AgentEnv, Chat, Env, EnvConfig, FeedbackEnv, RepairEnv, hinted, repair_env
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
-from repairgym.jobs.recipes.stages import BASE
+from repairgym.jobs.recipes.stages import BASE, RlStage
 from repairgym.jobs.resources.drivers import check_cluster_drivers
 from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store import PROMPTING_FILE, RunFolder, read_json
@@ -134,6 +134,9 @@ def start_run(
     scorer.wait_until_ready()
     for own in filter(None, map(recipe.named_stages.get, pending)):
         _RUNNERS[own.kind].check_settings(own, recipe, scorer)
+        if isinstance(own, RlStage) and own.objective.has_users_code:
+            learner.wait_until_ready(START_SECONDS)
+            learner.ranks.try_plugins(own.objective, own.group_size)
     if recipe.editor is not None and recipe.editor.endpoint is None and recipe.editor_stage is None:
         _check_editor(resolve_model_path(recipe.editor.model), recipe.editor.env)
 

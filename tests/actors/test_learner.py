@@ -8,7 +8,6 @@ from torch.nn.functional import logsigmoid
 
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.learner.config import DpoConfig, GrpoConfig, PpoConfig, RankingConfig, SftConfig
-from repairgym.actors.learner.objectives import losses
 from repairgym.actors.learner.weights import plan_chunks
 from repairgym.actors.rollout.sampler import Sample
 from repairgym.actors.scorer.worker import Scorer
@@ -19,6 +18,7 @@ from repairgym.rewards.models.model_card import CARD_FILE, HEAD_FILE, ModelCard
 from support import (
     Replies,
     exported,
+    group_advantages,
     outputs_of,
     plain_logprobs,
     random_reward_model,
@@ -127,7 +127,7 @@ def test_stale_samples_are_weighted_by_their_truncated_importance_ratio(new_lear
     )
     terms, ratios = [], []
     for group in stale:
-        advantages = losses.group_advantages(torch.tensor([sum(own) for own in group.rewards]))
+        advantages = group_advantages([sum(own) for own in group.rewards])
         for sample, advantage in zip(group.samples, advantages, strict=True):
             logprobs = plain_logprobs(plain, group.prompt_ids, sample.token_ids)
             ratios.append((logprobs.detach() - torch.tensor(sample.logprobs)).exp())

@@ -7,8 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from repairgym.actors.learner.objectives import losses
+from repairgym.actors.learner.objectives.inputs import TokenBatch
+from repairgym.actors.learner.objectives.plugins import PolicyLoss
+from support import group_advantages
 
 numbers = st.floats(-3, 3, width=32)
+
+
+def policy_loss(name, logprobs, ratios, advantages, lengths, clip_high):
+    lengths, old = torch.tensor(lengths), logprobs.detach() - torch.tensor(ratios).log()
+    episodes = torch.repeat_interleave(lengths)
+    tokens = TokenBatch(logprobs, old, torch.tensor(advantages), episodes, lengths[episodes], 0.2, clip_high)
+    return PolicyLoss(name)(tokens)
 
 
 def test_gae_matches_a_worked_example_for_stopped_and_cut_off_replies():
@@ -29,8 +39,8 @@ def test_undiscounted_advantage_is_reward_to_go_less_value(replies):
 
 
 def test_policy_loss_matches_a_worked_example_and_clipped_tokens_get_no_gradient():
-    logprobs = torch.tensor([1.5, 0.5, 1.5, 0.5]).log().requires_grad_()
-    each, is_clipped = losses.clipped_losses(logprobs.exp(), torch.tensor([1.0, 1.0, -1.0, -1.0]), 0.2, 0.28)
+    logprobs = torch.zeros(4, requires_grad=True)
+    each, is_clipped = policy_loss("clipped", logprobs, [1.5, 0.5, 1.5, 0.5], [1, 1, -1, -1], [4], clip_high=0.28)
     each.sum().backward()
     assert each.tolist() == pytest.approx([-1.28, -0.5, 1.5, 0.8])
     assert logprobs.grad.tolist() == pytest.approx([0, -0.5, 1.5, 0])
@@ -39,16 +49,15 @@ def test_policy_loss_matches_a_worked_example_and_clipped_tokens_get_no_gradient
 
 def test_cispo_caps_a_tokens_weight_and_keeps_its_gradient():
     logprobs = torch.tensor([-1.0, -2.0], requires_grad=True)
-    ratios = (logprobs - logprobs.detach()).exp() * torch.tensor([8, 0.5])
-    each, is_clipped = losses.cispo_losses(logprobs, ratios, torch.tensor([1.0, -2.0]), high=4)
+    each, is_clipped = policy_loss("cispo", logprobs, [8, 0.5], [1, -2], [2], clip_high=4)
     each.sum().backward()
-    assert (each.tolist(), logprobs.grad.tolist(), is_clipped.tolist()) == ([5, -2], [-5, 1], [True, False])
+    assert each.tolist() == pytest.approx([5, -2]) and logprobs.grad.tolist() == pytest.approx([-5, 1])
+    assert is_clipped.tolist() == [True, False]
 
 
 def test_gspo_gives_each_token_the_geometric_mean_of_its_replys_ratios():
-    log_ratios, lengths = torch.tensor([2, 8, 1, 1, 27]).log(), torch.tensor([2, 2, 3, 3, 3])
-    ratios = losses.sequence_ratios(log_ratios, torch.tensor([1, 0, 1, 0, 0]), lengths)
-    assert ratios.tolist() == pytest.approx([4, 4, 3, 3, 3])
+    each, _ = policy_loss("gspo", torch.zeros(5, requires_grad=True), [2, 8, 1, 1, 27], [-1] * 5, [2, 3], clip_high=0.2)
+    assert each.tolist() == pytest.approx([4, 4, 3, 3, 3])
 
 
 def test_importance_weights_out_of_bounds_are_truncated_or_masked():
@@ -59,9 +68,9 @@ def test_importance_weights_out_of_bounds_are_truncated_or_masked():
 
 
 def test_centered_and_leave_one_out_advantages_match_a_worked_example():
-    scores = torch.tensor([1.0, 0.0, 0.0, 0.2])
-    assert losses.group_advantages(scores, "centered").tolist() == pytest.approx([0.7, -0.3, -0.3, -0.1])
-    assert losses.group_advantages(scores, "leave_one_out").tolist() == pytest.approx([14 / 15, -0.4, -0.4, -2 / 15])
+    scores = [1.0, 0.0, 0.0, 0.2]
+    assert group_advantages(scores, "centered").tolist() == pytest.approx([0.7, -0.3, -0.3, -0.1])
+    assert group_advantages(scores, "leave_one_out").tolist() == pytest.approx([14 / 15, -0.4, -0.4, -2 / 15])
 
 
 @pytest.mark.parametrize(
@@ -75,7 +84,7 @@ def test_centered_and_leave_one_out_advantages_match_a_worked_example():
     ],
 )
 def test_mean_normalized_advantages_match_a_worked_example(scores, expected):
-    assert losses.group_advantages(torch.tensor(scores), "mean_normalized").tolist() == pytest.approx(expected, 1e-3)
+    assert group_advantages(scores, "mean_normalized").tolist() == pytest.approx(expected, 1e-3)
 
 
 def test_with_a_horizon_the_same_share_of_a_reward_reaches_the_start_of_any_long_reply():
@@ -108,7 +117,7 @@ def test_the_correction_keeps_the_same_share_of_long_and_short_replies():
 @pytest.mark.parametrize("scores", [[0.7] * 3, [0.0, 0.0], [0.3], [0.0, 1.0, 0.0], [100.0, 100.001], [1.0, 1 - 1e-9]])
 def test_group_advantages_match_float64(scores):
     expected = (np.array(scores) - np.mean(scores)) / (np.std(scores) + 1e-4)
-    actual = losses.group_advantages(torch.tensor(scores, dtype=torch.float64))
+    actual = group_advantages(scores)
     assert actual.tolist() == pytest.approx(expected.tolist(), rel=1e-6, abs=1e-10)
 
 

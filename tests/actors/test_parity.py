@@ -13,7 +13,7 @@ import transformers
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
 from repairgym.actors.learner.modeling import head, networks
 from repairgym.actors.learner.objectives import losses
-from support import exported, plain_logprobs, take_step, tensors_of, uneven_groups
+from support import exported, group_advantages, plain_logprobs, take_step, tensors_of, uneven_groups
 
 pytestmark = pytest.mark.gpu
 SGD = {"steps": 9, "lr": 0.05, "optimizer": "sgd", "max_grad_norm": 0, "kl_coefficient": 0.5}
@@ -56,7 +56,7 @@ class PlainLearner:
         new, old = (torch.cat([self.logprobs(n, *pair) for pair in pairs]) for n in (self.policy, self.reference))
         lengths, gap = [len(sample.token_ids) for _, sample in pairs], old.detach() - new
         if config.kind == "grpo":
-            scores = [losses.group_advantages(torch.tensor([sum(own) for own in group.rewards])) for group in groups]
+            scores = [group_advantages([sum(own) for own in group.rewards]) for group in groups]
             advantages = torch.cat(scores).repeat_interleave(torch.tensor(lengths))
             rest = config.kl_coefficient * (gap.exp() - 1 - gap)
         else:

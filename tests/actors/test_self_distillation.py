@@ -1,5 +1,6 @@
 """Self-distillation: the teacher's prompts, and the step that the learner takes with them."""
 
+import math
 from contextlib import closing
 from dataclasses import replace
 
@@ -61,17 +62,21 @@ def test_a_prompt_that_hides_the_feedback_is_refused(tiny_model):
         scored(tiny_model, [ZERO], template="{{ code }}")
 
 
+@pytest.mark.parametrize("drift", [0, 0.5], ids=["fresh", "stale"])
 @pytest.mark.parametrize("kind", [GrpoConfig, PpoConfig])
-def test_a_step_on_a_tied_group_follows_the_teachers_log_ratios(kind, new_learner, tiny_model):
+def test_a_step_on_a_tied_group_follows_the_teachers_log_ratios(kind, drift, new_learner, tiny_model):
+    """A stale sampler, which found each token likelier by `drift`, changes the importance weights and nothing else."""
     plain, prompt, teacher = AutoModelForCausalLM.from_pretrained(tiny_model), (5, 6, 7), (40, 41, 5, 6, 7)
     taught, untaught = (20, 21, 22, 0), (30, 0)
     own = {reply: plain_logprobs(plain, prompt, reply, 0.7) for reply in (taught, untaught)}
     log_ratios = (plain_logprobs(plain, teacher, taught, 0.7) - own[taught]).detach()
     assert 0.01 < log_ratios.abs().max() < 5
-    (-(0.5 * log_ratios * own[taught]).sum() / 6).backward()
+    (-(math.exp(-drift) * 0.5 * log_ratios * own[taught]).sum() / 6).backward()
     expected = {name: (parameter - parameter.grad).detach() for name, parameter in plain.named_parameters()}
 
-    group = Replies(prompt, tuple(Sample(reply, tuple(each.tolist())) for reply, each in own.items())).experience
+    version = -1 if drift else 0
+    samples = tuple(Sample(reply, tuple((each + drift).tolist()), "stop", version) for reply, each in own.items())
+    group = Replies(prompt, samples).experience
     first, second = group.trajectories
     group = replace(group, trajectories=(replace(first, teacher_prompt_ids=np.array(teacher, np.int32)), second))
     settings = {"steps": 9, "lr": 1, "optimizer": "sgd", "max_grad_norm": 0, "kl_coefficient": 0, "temperature": 0.7}

@@ -45,6 +45,8 @@ def test_an_objectives_settings_are_read_changed_and_written_as_the_stages_own()
         ("stages.ppo.top_p=0.9", "unknown key 'top_p'"),
         ("stages.ppo.lr=.nan", "stages.1.ppo.lr: .*finite"),
         ("stages.ppo.clip=yes", "clip: it cannot be true or false"),
+        ("stages.ppo.policy_loss=gpso", "policy_loss: 'gpso' is neither built in nor .*; did you mean 'gspo'"),
+        ("stages.ppo={kind: grpo, steps: 1, advantage: mine.py}", "advantage: .* of the form module:function"),
         ("stages.ppo.gama=1", "did you mean 'gamma'"),
         ("stages.ppo.objective.lr=1", "unknown key 'objective'"),
         ("stages.ppo={kind: ppo}", "steps: Field required"),

@@ -51,6 +51,13 @@ def test_a_job_carries_its_tasks_and_the_code_that_its_reward_imports(project):
     assert recipe.model == str(project / "project/model")
 
 
+def test_a_job_carries_its_own_advantage_and_loss_but_no_file_with_the_name_of_a_built_in_one(project):
+    Path("gspo.py").touch()
+    own = "{kind: grpo, name: own, steps: 1, advantage: 'unrelated:f', policy_loss: 'deep:f'}"
+    packed(job := project / "job", f"stages=[{own}, {{kind: grpo, steps: 1, policy_loss: gspo}}]")
+    assert {path.name for path in job.glob("*.py")} == {"unrelated.py", "deep.py", "rewards.py"}
+
+
 def test_the_same_tasks_get_the_same_name_and_others_another(project):
     first, again = (packed(project / name).tasks.train for name in ("first", "again"))
     save_tasks(project / "tasks.jsonl", load_tasks("builtin:micro:7"))

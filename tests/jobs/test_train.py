@@ -14,7 +14,7 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from support import COMMAND, ONE_THREAD, read_lines, run_command, wait_for
+from support import COMMAND, ONE_THREAD, manuals_advantage, read_lines, run_command, wait_for
 
 pytestmark = pytest.mark.slow
 REWARDS = [{"kind": "execution"}, {"kind": "function", "function": "rewards:length"}]
@@ -189,11 +189,33 @@ def test_a_killed_run_leaves_no_process(broken):
     [
         ("learner.cpus=4096", "needs 4096.3 CPUs"),
         ("stages.ppo.rewards.function.function=rewards:nothing", "cannot import the reward rewards:nothing"),
+        ("stages.ppo.policy_loss=rewards:length", "the policy loss rewards:length failed at"),
     ],
 )
 def test_a_run_that_cannot_work_says_why_before_it_trains(project, tmp_path, override, message):
     assert message in train(project, f"run_dir={tmp_path}/run", override, status=2).stderr
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_a_run_trains_with_the_manuals_advantage(project, tmp_path):
+    (project / "median.py").write_text(manuals_advantage())
+    stage = {"kind": "grpo", **RL, "steps": 2, "advantage": "median:advantage"}
+    train(project, f"run_dir={tmp_path}/run", f"stages=[{json.dumps(stage)}]")
+    samples = read_lines(tmp_path / "run/samples.jsonl")
+    steps = rows(tmp_path / "run", "grpo")
+    assert len(steps) == 2
+    for step in steps:
+        own = [row for row in samples if row["step"] == step["step"]]
+        rewards = torch.tensor([sum(row["rewards"].values()) for row in own]).view(4, 3)
+        lengths = torch.tensor([row["num_tokens"] for row in own]).view(4, 3)
+        above = rewards - rewards.median(1, keepdim=True).values
+        advantages = torch.where(above > 0, above * lengths.amin(1, keepdim=True) / lengths, above)
+        # In a step's only update every ratio is 1, so the loss is minus the tokens' mean advantage.
+        assert step["policy_loss"] == pytest.approx(
+            -(advantages * lengths).sum().item() / lengths.sum().item(), abs=1e-4
+        )
+        assert step["grad_norm"] > 0
+    assert max(abs(step["policy_loss"]) for step in steps) > 1e-3
 
 
 @pytest.mark.vllm

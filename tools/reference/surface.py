@@ -33,6 +33,8 @@ PYTHON = {
 ATTRIBUTES = {
     "Attempt": ["task", "text", "reply.format", "reply.form", "verdict", "was_cut_off", "edits"],
     "RepairEnv": ["messages", "reset", "step", "result", "close", "repaired_files", "task", "reply"],
+    "GroupRewards": ["rewards", "lengths", "bonus_size"],
+    "TokenBatch": ["logprobs", "old_logprobs", "advantages", "lengths", "clip", "clip_high", "episode_means"],
     "Verdict": ["status", "passed", "total", "share_passed", "message", "tests.name", "tests.status", "tests.message"],
 }
 

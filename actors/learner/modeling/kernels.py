@@ -44,8 +44,9 @@ def choose_kernels(config: LearnerConfig, model_config: Any, device: torch.devic
         try:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 torch.manual_seed(0)
-                if (error := compare()) < _TOLERANCE:
-                    return True
+                error = compare()
+            if error < _TOLERANCE:
+                return True
             cause = f"its results were off by {error:.0%}"
         except Exception as failure:  # Kernels fail in many ways: a missing package or compiler, or an old GPU.
             cause = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:200]}"
@@ -93,7 +94,8 @@ def _flash_error(config: Any, spec: AttentionSpec, device: torch.device, dtype: 
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
     inputs = [torch.randn(len(tree.tokens), count, width, device=device, dtype=dtype) for count in heads]
-    inputs += [torch.randn(heads[0], device=device, dtype=dtype) + 2] * spec.has_sinks
+    if spec.has_sinks:
+        inputs.append(torch.randn(heads[0], device=device, dtype=dtype) + 2)
     spec = AttentionSpec(spec.window and 8, spec.has_sinks)
 
     def attend(uses_flash: bool, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -117,7 +119,8 @@ def _fused_error(config: Any, device: torch.device, dtype: torch.dtype) -> float
     changes = {"layer_types": ["full_attention"], "pad_token_id": None, "initializer_range": 0.08, **sizes}
     config.update({name: value for name, value in changes.items() if hasattr(config, name)})
     plain = AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
-    use_fused_kernels(fast := copy.deepcopy(plain))
+    fast = copy.deepcopy(plain)
+    use_fused_kernels(fast)
     tokens = torch.arange(24, device=device)[None]
     outputs = [network.base_model(tokens, use_cache=False).last_hidden_state for network in (fast, plain)]
     weights = [list(network.base_model.parameters()) for network in (fast, plain)]

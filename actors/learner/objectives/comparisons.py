@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from repairgym.actors.learner.config import RankingConfig
+from repairgym.actors.learner.config import DpoConfig, RankingConfig
 from repairgym.actors.learner.modeling.networks import OUTPUTS, Needs, Output
 from repairgym.actors.learner.objectives import losses
 from repairgym.actors.learner.objectives.objective import (
@@ -65,7 +65,9 @@ class _GroupObjective(Objective):
 class Dpo(_GroupObjective):
     """DPO. Each group is a chosen reply and a rejected one."""
 
-    needs, _differentiated = Needs(reference=True), ("logprobs",)
+    _config: DpoConfig
+    _differentiated = ("logprobs",)
+    needs = Needs(reference=True)
 
     def _terms(self, group: Sequence[Row], outputs: Columns, counts: Mapping[str, float]) -> dict[str, Tensor]:
         each = (outputs["logprobs"] - outputs["reference_logprobs"]).split(lengths_of(group))
@@ -79,7 +81,12 @@ class Ranking(_GroupObjective):
     """Trains a reward model. Each row ends with a closing token, whose reward is the row's target."""
 
     _config: RankingConfig
-    needs, _differentiated = Needs(critic="shared"), ("values", "logprobs")
+    _differentiated = ("values", "logprobs")
+    needs = Needs(critic="shared")
+
+    def __init__(self, config: RankingConfig) -> None:
+        super().__init__(config)
+        self.critic_lr = config.head_lr or config.lr
 
     def _counts(self, group: Sequence[Row]) -> dict[str, int]:
         wanted = _target_scores(group)

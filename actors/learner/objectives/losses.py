@@ -1,4 +1,4 @@
-"""The mathematics, as pure functions. Tensors hold one value for each action token, unless they say otherwise.
+"""The objectives' mathematics, as pure functions. A tensor has one value for each action token, unless it says not.
 
 A loss is a sum divided by a count of the whole optimizer step, so that the gradient does not depend on how the step is
 cut into micro-batches or ranks. Functions that return a loss for each token leave that to their caller.
@@ -13,27 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 def sft_loss(logprobs: Tensor, num_tokens: int) -> Tensor:
     return -logprobs.sum() / num_tokens
-
-
-def clipped_losses(ratios: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """PPO's surrogate loss for each token, and whether the clip took its gradient away."""
-    free, clipped = ratios * advantages, ratios.clamp(1 - low, 1 + high) * advantages
-    return -torch.minimum(free, clipped), clipped < free
-
-
-def cispo_losses(logprobs: Tensor, ratios: Tensor, advantages: Tensor, high: float) -> tuple[Tensor, Tensor]:
-    """CISPO's loss for each token, and whether its ratio was clipped. The ratio is only a weight."""
-    return -ratios.detach().clamp(max=1 + high) * advantages * logprobs, ratios > 1 + high
-
-
-def sequence_ratios(log_ratios: Tensor, is_first: Tensor, lengths: Tensor) -> Tensor:
-    """GSPO's ratio: the geometric mean over each token's reply, which begins where `is_first` is 1.
-
-    The gradient goes through each token's own log-probability, so that a reply's tokens may differ in advantage.
-    """
-    reply, fixed = is_first.long().cumsum(0) - 1, log_ratios.detach()
-    means = torch.zeros_like(fixed).index_add(0, reply, fixed)[reply] / lengths
-    return (means + log_ratios - fixed).exp()
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float, num_tokens: int) -> Tensor:
@@ -82,20 +61,6 @@ def gae(rewards: Tensor, values: Tensor, lengths: list[int], gamma: float, lam: 
         reach = 1 << power
         advantages[:-reach] += (gamma * lam) ** reach * advantages[reach:]
     return torch.cat([advantages[:length, column] for column, length in enumerate(lengths)]).float()
-
-
-def group_advantages(scores: Tensor, kind: str = "standardized") -> Tensor:
-    """Compares the scores of a group's replies. Equal scores, or a lone one, give 0."""
-    return ((scores.double() - scores.double().mean()) / advantage_scale(scores, kind)).float()
-
-
-def advantage_scale(scores: Tensor, kind: str, bonuses: Tensor | None = None) -> float:
-    """What a group's centered scores are divided by. `bonuses` are divided by their own size if that is larger."""
-    if kind not in ("standardized", "mean_normalized"):
-        return max(len(scores) - 1, 1) / len(scores) if kind == "leave_one_out" else 1.0
-    scale = scores.double().std(correction=0) if kind == "standardized" else scores.double().abs().mean()
-    least = 0.0 if bonuses is None else bonuses.square().mean().sqrt().item()
-    return max(scale.item(), least) + 1e-4
 
 
 def adapt_kl_coefficient(coefficient: float, kl: float, target: float, num_samples: int, horizon: int) -> float:

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from repairgym.actors.learner.config import Optimization
 from repairgym.actors.learner.modeling.networks import Needs, Output
 from repairgym.actors.learner.objectives import losses
 from repairgym.actors.learner.packing import Row
@@ -81,9 +82,13 @@ class Objective:
 
     needs = Needs()
     temperature = 1.0
+    frozen_steps = 0
+    """For this many steps, only the critic learns."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Optimization) -> None:
         self._config = config
+        self.critic_lr = config.lr
+        """The learning rate of the critic and of the scalar head."""
         self.state: dict[str, float] = {}
         """It is saved with each checkpoint."""
 

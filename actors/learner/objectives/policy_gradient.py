@@ -1,7 +1,7 @@
 """The policy-gradient objectives, PPO and GRPO."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from repairgym.actors.learner.config import GrpoConfig, PolicyGradient, PpoConfig
 from repairgym.actors.learner.modeling.networks import OUTPUTS, Needs
 from repairgym.actors.learner.objectives import losses
+from repairgym.actors.learner.objectives.inputs import GroupRewards, TokenBatch
 from repairgym.actors.learner.objectives.objective import (
     Columns,
     Objective,
@@ -23,6 +24,7 @@ from repairgym.actors.learner.objectives.objective import (
     new_sums,
     split_rows,
 )
+from repairgym.actors.learner.objectives.plugins import Advantage, PolicyLoss
 from repairgym.actors.learner.packing import Row
 from repairgym.common import InfrastructureError
 
@@ -38,33 +40,39 @@ class _PolicyGradient(Objective):
     def __init__(self, config: PolicyGradient) -> None:
         super().__init__(config)
         self.temperature = config.temperature
-        self.needs = Needs(getattr(config, "critic", None), reference=config.kl_coefficient > 0)
+        self.needs = Needs(reference=config.kl_coefficient > 0)
+        self._policy_loss = PolicyLoss(config.policy_loss)
 
     def losses(self, outputs: Columns, targets: Columns, size: UpdateSize) -> dict[str, Tensor]:
         config, logprobs, advantages = self._config, outputs["logprobs"], targets["advantages"]
-        advantages = advantages + config.self_distillation * targets.get("teacher_log_ratios", 0)
-        old, high = targets.get("logprobs", logprobs.detach()), config.clip_high or config.clip
-        sampled, mask = targets["sampler_logprobs"], config.correction == "mask"
-        weights, is_capped = losses.importance_weights(old, sampled, config.max_correction, mask=mask)
-        if config.policy_loss == "gspo":
-            ratios = losses.sequence_ratios(logprobs - old, targets["is_first"], targets["lengths"])
-        else:
-            ratios = (logprobs - old).exp()
-        if config.policy_loss == "cispo":
-            each, is_clipped = losses.cispo_losses(logprobs, ratios, advantages, high)
-        else:
-            each, is_clipped = losses.clipped_losses(ratios, advantages, config.clip, high)
-        shares = {"clipped": is_clipped.sum() / size.num_tokens, "capped": is_capped.sum() / size.num_tokens}
-        return {"policy_loss": self._average(weights * each, targets, size), **shares}
+        old = targets.get("logprobs", logprobs.detach())  # In a step's only update, the weights have yet to change.
+        if config.self_distillation:
+            # Teacher and student are the same weights. The sampler's log-probabilities may be those of older ones.
+            log_ratios = (targets["teacher_logprobs"] - old).clamp(-_MAX_TEACHER_LOG_RATIO, _MAX_TEACHER_LOG_RATIO)
+            advantages = advantages + config.self_distillation * log_ratios * targets["has_teacher"]
+        episodes = targets["is_first"].long().cumsum(0) - 1
+        clips = config.clip, config.clip_high or config.clip
+        each, is_clipped = self._policy_loss(
+            TokenBatch(logprobs, old, advantages, episodes, targets["lengths"], *clips)
+        )
+        weights, is_capped = losses.importance_weights(
+            old, targets["sampler_logprobs"], config.max_correction, mask=config.correction == "mask"
+        )
+        terms = {"policy_loss": self._average(weights * each, targets, size)}
+        if is_clipped is not None:
+            terms["clipped"] = is_clipped.sum() / size.num_tokens
+        return terms | {"capped": is_capped.sum() / size.num_tokens}
 
     def _average(self, each: Tensor, targets: Columns, size: UpdateSize) -> Tensor:
         """These tokens' part of the update's mean loss."""
         if self._config.loss_average == "token":
             return each.sum() / size.num_tokens
-        return (each / targets["lengths"] if self._config.loss_average == "sequence" else each).sum() / size.num_rows
+        if self._config.loss_average == "sequence":
+            each = each / targets["lengths"]
+        return each.sum() / size.num_rows
 
     def _ask_teacher(self, step: Step) -> dict[str, float]:
-        """For self-distillation, gives each row the log of its tokens' probability with feedback over that without."""
+        """For self-distillation, gives each row that has a teacher its tokens' log-probabilities after the feedback."""
         if not self._config.self_distillation:
             return {}
         students = {
@@ -73,22 +81,23 @@ class _PolicyGradient(Objective):
             if (prompt := row.trajectory.teacher_prompt_ids) is not None
         }
         for rows, outputs in step.evaluate_other(list(students)):
-            split_rows(rows, outputs)
-        for row in step.rows:
-            row.columns["teacher_log_ratios"] = np.zeros(row.trajectory.num_actions, np.float32)
-        for teacher, row in students.items():
-            log_ratios = teacher.columns["logprobs"] - row.trajectory.logprobs
-            row.columns["teacher_log_ratios"] = log_ratios.clip(-_MAX_TEACHER_LOG_RATIO, _MAX_TEACHER_LOG_RATIO)
+            split_rows([students[teacher] for teacher in rows], {"teacher_logprobs": outputs["logprobs"]})
         counts = step.all_sum({"distilled": len(students), "rows": len(step.rows)})
         return {"distilled": counts["distilled"] / counts["rows"]}
 
-    def _sampled(self, row: Row, step: Step) -> dict[str, NDArray[Any]]:
-        """The columns that follow from how a row was sampled."""
-        own, config = row.trajectory, self._config
-        columns = {"sampler_logprobs": own.logprobs, "staleness": step.policy_version - own.policy_versions.decode()}
-        if config.policy_loss == "gspo" or config.loss_average == "sequence":
-            columns |= {"lengths": np.full(own.num_actions, own.num_actions), "is_first": np.eye(1, own.num_actions)[0]}
-        return columns
+    def _columns_of(self, row: Row, step: Step) -> dict[str, NDArray[Any]]:
+        """The columns that the row holds, and those that follow from how it was sampled."""
+        own, length = row.trajectory, row.trajectory.num_actions
+        columns: dict[str, NDArray[Any]] = {
+            "sampler_logprobs": own.logprobs,
+            "staleness": step.policy_version - own.policy_versions.decode(),
+            "lengths": np.full(length, length),
+            "is_first": np.arange(length) == 0,
+        }
+        if self._config.self_distillation:
+            columns["has_teacher"] = np.full(length, own.teacher_prompt_ids is not None)
+            columns["teacher_logprobs"] = np.zeros(length)
+        return columns | row.columns
 
     def statistics(self, columns: Columns) -> dict[str, Tensor]:
         summed: Columns = {name: columns[name] for name in ("logprobs", "reference_logprobs") if name in columns}
@@ -115,42 +124,58 @@ class Ppo(_PolicyGradient):
 
     _config: PpoConfig
 
+    def __init__(self, config: PpoConfig) -> None:
+        super().__init__(config)
+        self.needs = Needs(config.critic, self.needs.reference)
+        self.critic_lr = config.critic_lr or config.lr
+        self.frozen_steps = config.critic_warmup_steps
+
     def prepare(self, step: Step) -> Targets:
-        config, coefficient = self._config, self.state.setdefault("kl_coefficient", self._config.kl_coefficient)
-        teaching = self._ask_teacher(step)
-        # Advantages are whitened over the whole step, so the values must come first. On policy, the sampler has already
-        # given the log-probabilities that the KL penalty needs.
+        config = self._config
+        coefficient = self.state.setdefault("kl_coefficient", config.kl_coefficient)
+        metrics = {"kl_coefficient": coefficient, **self._ask_teacher(step)}
+        totals = self._estimate_advantages(step, coefficient)
+        metrics["value"] = totals["values"] / step.num_tokens
+        if config.kl_target is not None:
+            kl, count = totals["log_ratios"] / step.num_tokens, int(totals["rows"])
+            adapted = losses.adapt_kl_coefficient(coefficient, kl, config.kl_target, count, config.kl_horizon)
+            self.state["kl_coefficient"] = adapted
+        means, scale = self._whitening(step)
+
+        def of_row(row: Row) -> dict[str, NDArray[Any]]:
+            return self._columns_of(row, step) | {"advantages": (_with_bonus(row) - means[row]) / scale}
+
+        return Targets(of_row, metrics, totals)
+
+    def _estimate_advantages(self, step: Step, kl_coefficient: float) -> dict[str, float]:
+        """Gives each row its `raw_advantages`, and returns sums over the step.
+
+        Advantages are whitened over the whole step, so this pass must come before any gradient is taken.
+        """
+        config, sums = self._config, new_sums()
+
+        def of_row(row: Row) -> dict[str, NDArray[Any]]:
+            return self._columns_of(row, step) | {"rewards": row.trajectory.rewards.decode()}
+
+        # On policy, the sampler has already given the log-probabilities that the KL penalty needs.
         num_stale = sum(set(row.trajectory.policy_versions.values) != {step.policy_version} for row in step.rows)
-        counts, sums = step.all_sum({"stale": num_stale, "rows": len(step.rows)}), new_sums()
-        is_on_policy = step.is_one_update and not counts["stale"]
+        is_on_policy = step.is_one_update and not step.all_sum({"stale": num_stale})["stale"]
         for rows, old in step.evaluate(("values", "reference_logprobs") if is_on_policy else OUTPUTS):
-            given = concat_rows(
-                rows, lambda row: self._sampled(row, step) | {"rewards": row.trajectory.rewards.decode()}
-            )
+            given, lengths = concat_rows(rows, of_row), lengths_of(rows)
             logprobs = old.get("logprobs", given["sampler_logprobs"])
             log_ratios = logprobs - old.get("reference_logprobs", logprobs)
-            rewards = given["rewards"] - coefficient * log_ratios
-            lengths, least, horizon = lengths_of(rows), config.gae_lambda, config.gae_horizon
-            lam = least if horizon is None else losses.adaptive_lambdas(lengths, least, horizon)
+            rewards = given["rewards"] - kl_coefficient * log_ratios
+            lam: float | Tensor = config.gae_lambda
+            if config.gae_horizon is not None:
+                lam = losses.adaptive_lambdas(lengths, config.gae_lambda, config.gae_horizon)
             split_rows(rows, {"raw_advantages": losses.gae(rewards, old["values"], lengths, config.gamma, lam)})
-            sums.update(log_ratios=log_ratios.sum().item(), values=old["values"].sum().item())
+            sums.update(rows=len(rows), log_ratios=log_ratios.sum().item(), values=old["values"].sum().item())
             if step.is_one_update:  # The pass that takes the gradient computes these again.
                 old.pop("logprobs", None)
             else:
                 split_rows(rows, {name: old[name] for name in ("logprobs", "values")})
             sums.update({name: value.item() for name, value in self.statistics(given | old).items()})
-        totals, (means, scale) = step.all_sum(sums), self._whitening(step)
-        if config.kl_target is not None:
-            kl, count = totals["log_ratios"] / step.num_tokens, int(counts["rows"])
-            adapted = losses.adapt_kl_coefficient(coefficient, kl, config.kl_target, count, config.kl_horizon)
-            self.state["kl_coefficient"] = adapted
-        return Targets(
-            lambda row: (
-                row.columns | self._sampled(row, step) | {"advantages": (_with_bonus(row) - means[row]) / scale}
-            ),
-            {"kl_coefficient": coefficient, "value": totals["values"] / step.num_tokens, **teaching},
-            totals,
-        )
+        return step.all_sum(sums)
 
     def losses(self, outputs: Columns, targets: Columns, size: UpdateSize) -> dict[str, Tensor]:
         config, old = self._config, targets.get("values", outputs["values"].detach())
@@ -172,25 +197,26 @@ class Ppo(_PolicyGradient):
 class Grpo(_PolicyGradient):
     """GRPO: an episode's advantage is its reward compared with its group's, and the KL penalty is a loss."""
 
-    _config: GrpoConfig
+    def __init__(self, config: GrpoConfig) -> None:
+        super().__init__(config)
+        self._advantage = Advantage(config.advantage)
 
     def prepare(self, step: Step) -> Targets:
-        advantages, bonus_scales, sums = dict[Row, float](), dict[Row, float](), new_sums()
         teaching = self._ask_teacher(step)
+        advantages: dict[Row, float] = {}
+        bonus_divisors: dict[Row, float] = {}
         for group in step.whole_groups:
-            scores = torch.tensor([row.trajectory.rewards.sum() for row in group], dtype=torch.float64)
-            bonuses = concat_rows(group, lambda row: {"bonuses": row.trajectory.bonuses.decode()})["bonuses"]
-            advantages |= dict(
-                zip(group, losses.group_advantages(scores, self._config.advantage).tolist(), strict=True)
-            )
-            bonus_scales |= dict.fromkeys(group, losses.advantage_scale(scores, self._config.advantage, bonuses))
+            own, divisor = self._advantage(_rewards_of(group))
+            advantages.update(zip(group, own, strict=True))
+            bonus_divisors |= dict.fromkeys(group, divisor)
 
         def of_row(row: Row) -> dict[str, NDArray[Any]]:
-            own = advantages[row] + row.trajectory.bonuses.decode() / bonus_scales[row]
-            return {**row.columns, **self._sampled(row, step), "advantages": own}
+            bonuses = row.trajectory.bonuses.decode() / bonus_divisors[row]
+            return self._columns_of(row, step) | {"advantages": advantages[row] + bonuses}
 
         if step.is_one_update:
             return Targets(of_row, teaching, reads=OUTPUTS)
+        sums = new_sums()
         for rows, old in step.evaluate(OUTPUTS):
             split_rows(rows, old)
             sums.update({name: value.item() for name, value in self.statistics(concat_rows(rows, of_row)).items()})
@@ -200,6 +226,12 @@ class Grpo(_PolicyGradient):
         reference = (outputs | targets).get("reference_logprobs", outputs["logprobs"].detach())
         kl = self._average(losses.kl_estimates(outputs["logprobs"], reference), targets, size)
         return {**super().losses(outputs, targets, size), "kl_loss": self._config.kl_coefficient * kl}
+
+
+def _rewards_of(group: Sequence[Row]) -> GroupRewards:
+    rewards = torch.tensor([row.trajectory.rewards.sum() for row in group], dtype=torch.float64)
+    bonuses = torch.from_numpy(np.concatenate([row.trajectory.bonuses.decode() for row in group]))
+    return GroupRewards(rewards, torch.tensor(lengths_of(group)).double(), bonuses.square().mean().sqrt().item())
 
 
 def _with_bonus(row: Row) -> NDArray[np.float64]:
