@@ -121,7 +121,7 @@ def open_vllm(new_learner):
     from contextlib import contextmanager
 
     from repairgym.actors.rollout.config import RolloutConfig
-    from repairgym.actors.rollout.sampler import make_sampler
+    from repairgym.actors.rollout.engines import make_sampler
 
     @contextmanager
     def open_sampler(source, **settings):
@@ -143,7 +143,7 @@ def open_vllm(new_learner):
 def engine(request, model_source, open_vllm):
     """Each kind of sampler, for the model that the module's `model_source` fixture names."""
     from repairgym.actors.rollout.config import RolloutConfig
-    from repairgym.actors.rollout.sampler import make_sampler
+    from repairgym.actors.rollout.engines import make_sampler
 
     if request.param == "vllm":
         with open_vllm(model_source) as sampler:

@@ -11,9 +11,10 @@ import ray
 
 from repairgym.actors.group import Group
 from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.rollout.engines import make_sampler
 from repairgym.actors.rollout.frozen import FrozenModel, FrozenWorker
 from repairgym.actors.rollout.policy import LocalPolicy
-from repairgym.actors.rollout.sampler import ModelSource, make_sampler
+from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.actors.rollout.worker import GroupRequest, RolloutWorker
 from repairgym.actors.transfer import Weights
 from repairgym.cluster.plan import Allocation
@@ -50,17 +51,18 @@ class RolloutActor(RolloutWorker):
         from repairgym.actors.chunks import with_adapter
 
         sampler, adapter, chunks = self.sampler, ray.get(weights.adapter), map(ray.get, weights.chunks)
-        if sampler.takes_adapter:
-            has_them = weights.frozen_since is not None and weights.frozen_since == self._frozen_since
-            if weights.chunks and not has_them:
-                sampler.load_weights(weights.version, chunks)
-            sampler.load_adapter(weights.version, adapter)
-        elif weights.chunks:
-            sampler.load_weights(weights.version, with_adapter(chunks, adapter))
-        else:
-            sampler.finish_transfer(weights.version)  # type: ignore[attr-defined]
-        self._has_weights, self._frozen_since = True, weights.frozen_since
-        return None if weights.probe is None else weights.probe.check(sampler.score(weights.probe.token_ids))
+        with sampler.paused():
+            if sampler.takes_adapter:
+                has_them = weights.frozen_since is not None and weights.frozen_since == self._frozen_since
+                if weights.chunks and not has_them:
+                    sampler.load_weights(weights.version, chunks)
+                sampler.load_adapter(weights.version, adapter)
+            elif weights.chunks:
+                sampler.load_weights(weights.version, with_adapter(chunks, adapter))
+            else:
+                sampler.finish_transfer(weights.version)  # type: ignore[attr-defined]
+            self._has_weights, self._frozen_since = True, weights.frozen_since
+            return None if weights.probe is None else weights.probe.check(sampler.score(weights.probe.token_ids))
 
     def sleep(self) -> None:
         self.sampler.sleep()

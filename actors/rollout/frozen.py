@@ -11,8 +11,9 @@ from pydantic import Field, model_validator
 
 from repairgym.actors.group import Group
 from repairgym.actors.rollout.config import RolloutConfig
+from repairgym.actors.rollout.engines import make_sampler
 from repairgym.actors.rollout.policy import LocalPolicy
-from repairgym.actors.rollout.sampler import ModelSource, Sampler, make_sampler
+from repairgym.actors.rollout.sampler import ModelSource, Sampler
 from repairgym.cluster.imports import quick_imports
 from repairgym.common import InputError, as_input_error, local_copy
 from repairgym.common.schema import Record

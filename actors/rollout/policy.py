@@ -45,4 +45,5 @@ class LocalPolicy:
 
     def _turn(self, observation_ids: tuple[int, ...], sample: Sample) -> Turn:
         decoded, ids = self.chat.decode(sample.token_ids), (observation_ids, sample.token_ids)
-        return Turn(decoded.text, sample.stop_reason, *ids, sample.logprobs, decoded.token_ends, sample.policy_version)
+        versions = sample.policy_version, sample.token_versions
+        return Turn(decoded.text, sample.stop_reason, *ids, sample.logprobs, decoded.token_ends, *versions)

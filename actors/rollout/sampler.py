@@ -1,13 +1,12 @@
 """What a sampler does, whichever engine is behind it: token ids in, token ids out."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from repairgym.actors.learner.config import LoraConfig
-from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.transfer import Backend
-from repairgym.cluster.imports import quick_imports
 
 if TYPE_CHECKING:
     from repairgym.actors.chunks import Adapter, Chunk
@@ -29,6 +28,8 @@ class Sample:
     logprobs: tuple[float, ...] = ()
     stop_reason: Literal["stop", "length"] = "stop"
     policy_version: int = 0
+    token_versions: tuple[int, ...] = ()
+    """As in a `Turn`."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,9 @@ class Sampler(Protocol):
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]: ...
 
+    def paused(self) -> AbstractContextManager[object]:
+        """Nothing is sampled during the block, so that several updates count as one. `score` still answers."""
+
     def load_weights(self, version: int, chunks: Iterable["Chunk"]) -> None:
         """Replaces all the weights. A tensor that is unknown, missing or of the wrong shape raises."""
 
@@ -82,19 +86,3 @@ class Sampler(Protocol):
 
     def sleep(self) -> None:
         """Frees the GPU's memory for other roles, until the next call. Weights that were sent must be sent again."""
-
-
-def make_sampler(config: RolloutConfig, model: ModelSource) -> Sampler:
-    """If vLLM would round a saved model's adapters away, transformers runs it or, if vLLM is required, float32."""
-    if config.uses_vllm:
-        with quick_imports():
-            from repairgym.actors.rollout.vllm_sampler import VllmSampler, would_round_adapters
-
-        if not would_round_adapters(config, model):
-            return VllmSampler(config, model)
-        if config.backend == "vllm":
-            return VllmSampler(config.model_copy(update={"precision": "float32"}), model)
-    with quick_imports():
-        from repairgym.actors.rollout.transformers_sampler import TransformersSampler
-
-    return TransformersSampler(config, model)

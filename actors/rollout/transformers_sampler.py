@@ -4,7 +4,9 @@ Samples whose text is the same so far share one row of the batch. So a group's p
 where samples part ways, and a finished sample costs nothing more.
 """
 
+import threading
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -52,6 +54,11 @@ class TransformersSampler:
             if prefers_onednn():
                 use_onednn(network)
         self.version = 0
+        self._lock = threading.RLock()
+
+    def paused(self) -> AbstractContextManager[object]:
+        """Waits for the batch under way, which this sampler cannot interrupt."""
+        return self._lock
 
     @torch.no_grad()
     def load_weights(self, version: int, chunks: Iterable[Chunk]) -> None:
@@ -89,9 +96,10 @@ class TransformersSampler:
             for prompt in prompts
             for start in range(0, len(prompt.seeds), _SAMPLES_PER_BUFFER)
         ]
-        tokens, logprobs = self._decode(parts, sampling)
-        samples = (self._sample(*row, sampling) for row in zip(tokens.tolist(), logprobs.tolist(), strict=True))
-        return [tuple(next(samples) for _ in prompt.seeds) for prompt in prompts]
+        with self._lock:
+            tokens, logprobs = self._decode(parts, sampling)
+            samples = (self._sample(*row, sampling) for row in zip(tokens.tolist(), logprobs.tolist(), strict=True))
+            return [tuple(next(samples) for _ in prompt.seeds) for prompt in prompts]
 
     @torch.inference_mode()
     def _decode(self, prompts: Sequence[Prompt], sampling: Sampling) -> tuple[Tensor, Tensor]:

@@ -2,16 +2,18 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, partialmethod
 from typing import Any
 
 import torch
+from tqdm import tqdm
 from transformers import AutoConfig
 
 from repairgym.actors.chunks import Adapter, Chunk, array_of, check_chunks
 from repairgym.actors.models import config_json, empty_network
-from repairgym.actors.rollout.batcher import Batcher
+from repairgym.actors.rollout.batcher import Batcher, Generation
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
 from repairgym.actors.rollout.vllm_adapter import AdapterSlot, lora_settings, with_merged_ranks
@@ -26,6 +28,7 @@ _DEFAULTS = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TQDM_DISABLE": "1",  # It reaches only the processes that vLLM starts.
 }
 _DRAFT_MATCH = {"prompt_lookup_min": 3, "prompt_lookup_max": 5}
 """A draft is what followed an earlier occurrence of the last three to five tokens."""
@@ -58,12 +61,12 @@ class VllmSampler:
         if 0 < config.gpus < 1:
             gpu_bytes = torch.cuda.get_device_properties(0).total_memory
             settings["kv_cache_memory_bytes"] = cache_bytes(config, model, lora.get("max_lora_rank", 0), gpu_bytes)
-        self._batcher = Batcher(partial(self._build_engine, path, settings))
+        self._batcher = Batcher(partial(self._build_engine, path, settings), self._begin_request)
         self.takes_adapter = bool(lora)
         self._adapter = AdapterSlot(self._engine.llm_engine)
         # Level 2 drops the weights. Those under an adapter are sent only once a stage, and a folder's never.
         self._sleep_level = 1 if lora or model.has_weights else config.sleep_level
-        self._has_dropped_weights = False
+        self._has_dropped_weights = self._is_receiving = False
         self.version = 0
         if model.has_weights and not reads_folder:
             self._load_folder(model.path, getattr(torch, config.dtype))
@@ -80,32 +83,35 @@ class VllmSampler:
         import vllm
 
         try:
-            self._engine = vllm.LLM(path, **settings)
+            with _without_progress_bars():
+                self._engine = vllm.LLM(path, **settings)
         except ValueError as error:
             if "memory" not in str(error):
                 raise
             raise InputError(f"vLLM has no room; its gpu_memory_utilization is our gpu_memory_share. {error}") from None
         return self._engine.llm_engine
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Replies under way keep their tokens, and go on under whatever weights there are after the block."""
+        self._batcher.pause()
+        try:
+            yield
+        finally:
+            self._batcher.resume()
+
     def load_weights(self, version: int, chunks: Iterable[Chunk]) -> None:
         def load() -> None:
-            self._wake()
             self._engine.collective_rpc("begin_loading")
             for chunk in check_chunks(chunks, self._skeleton):
                 self._engine.collective_rpc("load_chunk", args=(chunk,))
             self._engine.collective_rpc("finish_loading")
             self._has_dropped_weights = False
-            self._set_version(version)
 
-        self._batcher.run_when_idle(load)
+        self._update(version, load)
 
     def load_adapter(self, version: int, adapter: Adapter) -> None:
-        def load() -> None:
-            self._wake()
-            self._adapter.replace(adapter)
-            self._set_version(version)
-
-        self._batcher.run_when_idle(load)
+        self._update(version, lambda: self._adapter.replace(adapter))
 
     def sleep(self) -> None:
         def sleep() -> None:
@@ -121,7 +127,10 @@ class VllmSampler:
         del self._engine, self._adapter
 
     def transfer(self, method: str, *arguments: Any) -> None:
-        """Runs one step of vLLM's own weight transfer, which the learner drives."""
+        """Runs one step of vLLM's own weight transfer, which the learner drives.
+
+        Sampling is paused from the first step until `finish_transfer` or `load_adapter` names the new version.
+        """
 
         def call() -> None:
             self._wake()
@@ -130,44 +139,50 @@ class VllmSampler:
                 self._engine.collective_rpc("repack_for_cpu")
                 self._has_dropped_weights = False
 
-        self._batcher.run_when_idle(call)
+        if not self._is_receiving:
+            self._is_receiving = True
+            self._batcher.pause()
+        self._batcher.run(call)
 
     def finish_transfer(self, version: int) -> None:
-        self._batcher.run_when_idle(lambda: self._set_version(version))
+        self._update(version, lambda: None)
 
-    def _set_version(self, version: int) -> None:
-        if not self._engine.reset_prefix_cache():  # What is cached for prompts belongs to the old weights.
-            raise RuntimeError("vLLM did not clear its prefix cache")
-        self.version = version
+    def _update(self, version: int, change: Callable[[], None]) -> None:
+        def update() -> None:
+            self._wake()
+            change()
+            if not self._engine.reset_prefix_cache():  # What is cached for prompts belongs to the old weights.
+                raise RuntimeError("vLLM did not clear its prefix cache")
+            self.version = version
+
+        with self.paused():
+            self._batcher.run(update)
+        if self._is_receiving:
+            self._is_receiving = False
+            self._batcher.resume()
 
     def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]:
         """Samples from the prompts. Calls from several threads share the engine's batches."""
         shared: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p, "logprobs": 0}
         shared |= {"max_tokens": sampling.max_tokens, "stop_token_ids": list(sampling.stop_ids)}
         shared["ignore_eos"] = True  # Only the given ids end a reply, as in the other sampler.
-        requests = [(prompt.token_ids, {**shared, "seed": seed}) for prompt in prompts for seed in prompt.seeds]
-        version, results = self._generate(requests)
-        samples = (_sample(result.outputs[0], version) for result in results)
-        return [tuple(next(samples) for _ in prompt.seeds) for prompt in prompts]
+        groups = [
+            [Generation(prompt.token_ids, shared | {"seed": seed}) for seed in prompt.seeds] for prompt in prompts
+        ]
+        self._batcher.generate([generation for group in groups for generation in group])
+        return [tuple(map(_sample, group)) for group in groups]
 
     def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:
-        _, [result] = self._generate([(token_ids, {"max_tokens": 1, "prompt_logprobs": 0})])
-        return _logprobs_of(token_ids[1:], result.prompt_logprobs[1:])
+        generation = Generation(token_ids, {"max_tokens": 1, "prompt_logprobs": 0})
+        self._batcher.generate([generation], ignores_pause=True)
+        steps = generation.output.result().prompt_logprobs[1:]
+        return tuple(step[token].logprob for token, step in zip(token_ids[1:], steps, strict=True))
 
-    def _generate(self, requests: list[tuple[tuple[int, ...], dict[str, Any]]]) -> tuple[int, list[Any]]:
-        """The version of the weights that answered, and each request's final output."""
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
-
-        settings = partial(SamplingParams, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
-        inputs = [({"type": "token", "prompt_token_ids": list(ids)}, settings(**own)) for ids, own in requests]
-
-        def begin() -> tuple[int, dict[str, Any]]:
-            if self._has_dropped_weights:
-                raise InfrastructureError("vLLM was asked to sample after a sleep, before it had been sent new weights")
-            self._wake()
-            return self.version, {"lora_request": self._adapter.request}
-
-        return self._batcher.generate(inputs, begin)
+    def _begin_request(self) -> tuple[int, dict[str, Any]]:
+        if self._has_dropped_weights:
+            raise InfrastructureError("vLLM was asked to sample after a sleep, before it had been sent new weights")
+        self._wake()
+        return self.version, {"lora_request": self._adapter.request}
 
     def _wake(self) -> None:
         if self._engine.llm_engine.is_sleeping():
@@ -217,11 +232,20 @@ def _engine_settings(config: RolloutConfig, model: ModelSource) -> dict[str, Any
     }
 
 
-def _sample(output: Any, version: int) -> Sample:
-    if (stop_reason := output.finish_reason) not in ("stop", "length"):
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """vLLM has no setting for the bars that it draws while it captures CUDA graphs and warms its kernels up."""
+    plain = tqdm.__init__
+    tqdm.__init__ = partialmethod(plain, disable=True)
+    try:
+        yield
+    finally:
+        tqdm.__init__ = plain
+
+
+def _sample(generation: Generation) -> Sample:
+    stop_reason, versions = generation.output.result().outputs[0].finish_reason, generation.versions
+    if stop_reason not in ("stop", "length"):
         raise InfrastructureError(f"vLLM ended a reply with {stop_reason!r}, so it is not the policy's answer")
-    return Sample(tuple(output.token_ids), _logprobs_of(output.token_ids, output.logprobs), stop_reason, version)
-
-
-def _logprobs_of(token_ids: Sequence[int], steps: Sequence[Any]) -> tuple[float, ...]:
-    return tuple(step[token].logprob for token, step in zip(token_ids, steps, strict=True))
+    token_versions = tuple(versions) if len(set(versions)) > 1 else ()
+    return Sample(tuple(generation.token_ids), tuple(generation.logprobs), stop_reason, versions[0], token_versions)

@@ -3,7 +3,6 @@
 The episode has thinking, a malformed call, a reply without one, and edits. So the tokens here are really sampled.
 """
 
-import threading
 from types import SimpleNamespace
 
 import openai
@@ -25,7 +24,7 @@ from repairgym.rewards import with_verdicts
 from repairgym.rewards.registry import ExecutionReward
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.tasks import Submission
-from support import grade, plain_logprobs, take_step, wait_for
+from support import grade, plain_logprobs, take_step
 
 pytestmark = pytest.mark.slow
 THINKING = "<think>Hm.</think>"
@@ -139,27 +138,18 @@ def test_the_learner_agrees_on_every_sampled_token_and_makes_one_update(play, tr
     assert metrics["logprob_gap"] < 1e-3 and all(value == value for value in metrics.values())
 
 
-def test_new_weights_cut_no_turn_short_and_the_next_turn_is_theirs(play, engine, trained):
-    """vLLM gets the weights while the first turn is being sampled. The later prompts are then in its cache."""
+def test_after_new_weights_the_next_turn_is_theirs_though_its_prompt_was_cached(play, engine, trained):
     newer = AutoModelForCausalLM.from_pretrained(trained.folder).requires_grad_(False)
     newer.model.layers[0].self_attn.v_proj.weight.mul_(1.05)
-    has_begun = threading.Event()
-
-    def load_in_mid_turn():
-        wait_for(lambda: engine._batcher._running or has_begun.is_set())
-        load(engine, 1, newer)
 
     def sample(prompts, sampling):
-        loader = threading.Thread(target=load_in_mid_turn if hasattr(engine, "_batcher") else None)
-        loader.start()
         samples = engine.sample(prompts, sampling)
-        has_begun.set()
-        loader.join()
-        load(engine, 1, newer)
+        if engine.version == 0:
+            load(engine, 1, newer)
         return samples
 
     [episode] = play(EpisodeRequest(TASK, 1, 0.3), sample=sample, max_turns=3)
-    assert [turn.policy_version for turn in episode.turns] == [0, 1, 1]
+    assert [set(turn.versions) for turn in episode.turns] == [{0}, {1}, {1}]
     assert episode.turns[0].text == trained.replies[0]
     for at, (turn, network) in enumerate(zip(episode.turns, (trained.network, newer, newer), strict=True)):
         expected = plain_logprobs(network, all_ids(episode.turns[:at]) + turn.observation_ids, turn.action_ids, 0.3)

@@ -15,7 +15,8 @@ from repairgym.actors.learner import saving
 from repairgym.actors.learner.config import LoraConfig, PpoConfig, SftConfig
 from repairgym.actors.models import load_network
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling, make_sampler
+from repairgym.actors.rollout.engines import make_sampler
+from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
 from support import Replies, exported, outputs_of, plain_logprobs, take_step, tensors_of, uneven_groups
 
 SGD = {"steps": 9, "optimizer": "sgd", "max_grad_norm": 0}

@@ -164,7 +164,8 @@ def test_a_cpu_does_without_the_kernel_of_linear_attention_where_that_is_install
     program = """
 import sys
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.sampler import ModelSource, make_sampler
+from repairgym.actors.rollout.engines import make_sampler
+from repairgym.actors.rollout.sampler import ModelSource
 print(len(make_sampler(RolloutConfig(backend="transformers"), ModelSource(sys.argv[1], 64)).score((1, 2, 3))))
 """
     command = [sys.executable, "-c", program, save_tiny_model("qwen3_5", tmp_path / "model")]

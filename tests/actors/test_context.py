@@ -9,7 +9,8 @@ from repairgym.actors.chunks import Chunk, array_of
 from repairgym.actors.learner.saving import save_policy
 from repairgym.actors.models import extend_context, load_network
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.sampler import ModelSource, make_sampler
+from repairgym.actors.rollout.engines import make_sampler
+from repairgym.actors.rollout.sampler import ModelSource
 from support import plain_logprobs
 
 ORIGINAL, EXTENDED, TEXT = 64, 200, tuple(range(5, 195))

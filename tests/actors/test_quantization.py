@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM
 from repairgym.actors.learner.config import GrpoConfig, SftConfig
 from repairgym.actors.learner.modeling.quantization import QuantizedLinear
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.sampler import ModelSource, make_sampler
+from repairgym.actors.rollout.engines import make_sampler
+from repairgym.actors.rollout.sampler import ModelSource
 from support import exported, plain_logprobs, take_step, uneven_groups
 
 QLORA, SFT, TEXT = {"rank": 4, "quantization": "nf4"}, SftConfig(steps=9, lr=1e-3), tuple(range(5, 45))

@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from repairgym.actors.chunks import Chunk, array_of, with_adapter
 from repairgym.actors.learner.config import SftConfig
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling, make_sampler
+from repairgym.actors.rollout.engines import make_sampler
+from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
 from repairgym.common.errors import InfrastructureError
 from support import Replies, exported, outputs_of, plain_logprobs, take_step, uneven_groups, wait_for
 
@@ -152,9 +153,8 @@ def test_vllm_answers_a_short_call_in_the_midst_of_a_long_one(sampler, network):
         wait_for(lambda: sampler._batcher._running)
         short = sampler.sample([LONG], Sampling(2, 1.0, (0,)))
         assert not long.done()
-        sampler.load_weights(1, [chunk_of({name: 2 * tensor for name, tensor in network.named_parameters()})])
         assert gap(network, [SHORT, LONG], [*long.result(), *short]) < 1e-4
-    assert {(sample.policy_version, len(sample.token_ids)) for sample in long.result()[0]} == {(0, 390)}
+    assert {len(sample.token_ids) for sample in long.result()[0]} == {390}
 
 
 @pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.vllm)], indirect=True)

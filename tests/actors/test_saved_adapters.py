@@ -18,7 +18,8 @@ from repairgym.actors.learner.config import GrpoConfig, LoraConfig, SftConfig
 from repairgym.actors.models import load_network
 from repairgym.actors.rollout.actor import RolloutActor
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.sampler import ModelSource, make_sampler
+from repairgym.actors.rollout.engines import make_sampler
+from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.actors.rollout.vllm_adapter import with_merged_ranks
 from repairgym.actors.transfer import Route, Weights
 from repairgym.rewards.loading.low_rank import merge, read_factors

@@ -33,9 +33,11 @@ def test_over_ipc_the_weights_arrive_and_the_sender_keeps_none(new_learner, open
     learner = new_learner(model := save_tiny_model("mixtral", tmp_path), SFT)
     source, threads = ModelSource(model, 200, has_weights=False, transfer="ipc"), set()
     plain_init, plain_step = Batcher.__init__, Batcher._step
-    monkeypatch.setattr(
-        Batcher, "__init__", lambda self, build: plain_init(self, lambda: threads.add(threading.get_ident()) or build())
-    )
+
+    def init(self, build, begin):
+        plain_init(self, lambda: threads.add(threading.get_ident()) or build(), begin)
+
+    monkeypatch.setattr(Batcher, "__init__", init)
     monkeypatch.setattr(Batcher, "_step", lambda self: threads.add(threading.get_ident()) or plain_step(self))
     monkeypatch.setattr(gpu_sender, "_LEAST_BUFFER_BYTES", 1)  # The buffer is then filled many times.
     with open_vllm(source) as sampler:

@@ -1,22 +1,29 @@
 """How vLLM's engine is set up: its compile cache, its memory, its sleep and its drafts."""
 
+import itertools
 import math
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from transfer_on_cpu import replace_cuda
 
+from repairgym.actors.experience import Trajectory
 from repairgym.actors.learner.config import GrpoConfig, LoraConfig, SftConfig
 from repairgym.actors.models import empty_network
 from repairgym.actors.rollout import vllm_sampler
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
 from repairgym.actors.rollout.vllm_memory import cache_bytes
+from repairgym.actors.transfer import Route
 from repairgym.actors.weight_sync import choose_transfer
 from repairgym.cluster.placement import pack
 from repairgym.cluster.plan import Allocation
 from repairgym.common import InfrastructureError, InputError
-from support import Replies, exported, take_step
+from repairgym.envs import Turn
+from support import Replies, exported, take_step, uneven_groups, wait_for
 
 TEXT, GIB = tuple(range(5, 45)), 1 << 30
 
@@ -166,3 +173,70 @@ def test_with_drafts_the_samples_are_still_the_policy_s(
         on_cycle = [sample for sample in samples if sample.token_ids[0] == cycle[0]]
         followed = [sample for sample in on_cycle if sample.token_ids[1] == cycle[1]]
         assert len(followed) / len(on_cycle) == pytest.approx(math.exp(followed[0].logprobs[1]), abs=0.05)
+
+
+@pytest.mark.vllm
+def test_the_engine_starts_without_progress_bars(tiny_model, monkeypatch, capfd):
+    import vllm
+    from tqdm import tqdm
+
+    def build(path, **settings):
+        raise LookupError(list(tqdm(range(3), desc="Capturing CUDA graphs")))
+
+    monkeypatch.setattr(vllm, "LLM", build)
+    with pytest.raises(LookupError):
+        vllm_sampler.VllmSampler(RolloutConfig(), ModelSource(tiny_model, 200, has_weights=False))
+    assert "Capturing" not in capfd.readouterr().err
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("way", ["object_store", "adapter", "ipc"])
+def test_weights_change_in_mid_reply_and_each_token_agrees_with_its_own_version(
+    way, new_learner, open_vllm, tiny_model, tmp_path, monkeypatch
+):
+    from repairgym.actors.learner.gpu_sender import GpuSender
+
+    lora, precision, max_gap = (LoraConfig(), "bfloat16", 0.02) if way == "adapter" else (None, "float32", 1e-4)
+    learner = new_learner(tiny_model, SftConfig(steps=9, lr=3e-2), lora=lora, precision=precision)
+    source = ModelSource(tiny_model, 200, has_weights=False, lora=lora, transfer="ipc" if way == "ipc" else None)
+    prompts, steps = [Prompt(TEXT, (1, 2)), Prompt(TEXT[:9], (3,))], itertools.count(1)
+    with open_vllm(source, precision=precision) as sampler, ThreadPoolExecutor() as threads:
+        batcher, at_a_stop = sampler._batcher, threading.Semaphore(0)
+        assert sampler.takes_adapter == (way == "adapter")
+        if way == "ipc":
+            replace_cuda(monkeypatch.setattr)
+            route = Route("ipc", (sampler,), 1)
+            sender = GpuSender(route, 0, "127.0.0.1", lambda method, each: sampler.transfer(method, *each[0]))
+
+        def update():
+            learner.save_checkpoint(str(tmp_path / str(learner.version)))
+            if way == "ipc":
+                sender.send(learner.policy, learner.weights(), merged=True)
+                sampler.finish_transfer(learner.version)
+            else:
+                with sampler.paused():
+                    send(learner, sampler)
+
+        def step_and_twice_wait_for_weights(plain_step=batcher._step):
+            plain_step()
+            if next(steps) in (12, 24):
+                at_a_stop.release()
+                wait_for(lambda: not batcher._inbox.empty(), 300)
+
+        update()
+        batcher._step = step_and_twice_wait_for_weights
+        sampled = threads.submit(sampler.sample, prompts, Sampling(40, 1.0, ()))
+        for _ in range(2):
+            assert at_a_stop.acquire(timeout=300)
+            take_step(learner, *uneven_groups(tiny_model))
+            update()
+        groups = sampled.result()
+    for version in range(3):
+        learner.load_checkpoint(str(tmp_path / str(version)))
+        for prompt, sample in ((prompt, each) for prompt, own in zip(prompts, groups, strict=True) for each in own):
+            turn = Turn("", action_ids=sample.token_ids, token_versions=sample.token_versions)
+            versions = torch.tensor(Trajectory.of([turn]).policy_versions.decode())
+            assert len(versions) == 40 and versions.unique_consecutive().tolist() == [0, 1, 2]
+            expected = torch.tensor(learner.score(prompt.token_ids + sample.token_ids)[-40:])
+            gaps = (expected - torch.tensor(sample.logprobs)).abs()
+            assert gaps[versions == version].mean() < max_gap and gaps[versions != version].mean() > 0.1
