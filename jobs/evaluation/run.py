@@ -148,8 +148,8 @@ def digest_of(tasks: Sequence[Task]) -> str:
 
 def _store_settings(config: EvalConfig, tasks: Sequence[Task], out: Path) -> None:
     """Stores the settings. Only `samples` may differ from stored ones, or unrelated replies would be mixed."""
-    settings = {**config.model_dump(exclude={"samples", "env"}), **config.env.model_dump(), "tasks": digest_of(tasks)}
-    settings["version of the model"] = version_of(config.model)
+    settings = config.model_dump(mode="json", exclude={"samples", "env"}) | config.env.model_dump(mode="json")
+    settings |= {"tasks": digest_of(tasks), "version of the model": version_of(config.model)}
     completions = out / "completions.jsonl"
     stored = read_json(out / "settings.json") if completions.exists() and completions.stat().st_size else None
     stored = EnvConfig().model_dump() | stored if stored else {}  # A setting that it lacks was at its default.

@@ -436,13 +436,22 @@ def test_an_agents_episode_is_shown_turn_by_turn(visit, tmp_path):
     expect(page.locator(".turn .observation")).to_contain_text(SHOWN)
 
 
-@pytest.mark.parametrize("archive", sorted(Path(__file__).parents[1].glob("released/*.tar.xz")), ids=lambda p: p.name)
-def test_the_folders_of_a_released_version_open(visit, archive, tmp_path):
-    with tarfile.open(archive) as files:
-        files.extractall(tmp_path, filter="data")
-    names = ["plain", "boostapr", "coffee", "evaluation", "rounds"]
-    page = visit(report_of(*(tmp_path / name for name in names)))
+def visit_released(visit, release, names, folder):
+    with tarfile.open(Path(__file__).parents[1] / "released" / f"{release}.tar.xz") as files:
+        files.extractall(folder, filter="data")
+    page = visit(report_of(*(folder / name for name in names)))
     expect(page.locator(".run.warning b")).to_have_text(names)
+    return page
+
+
+def test_an_agents_folders_of_a_released_version_open(visit, tmp_path):
+    page = visit_released(visit, "4ad24b3", ["steered", "agent", "evaluation", "episodes", "rounds"], tmp_path)
+    page.get_by_label("Run", exact=True).select_option("episodes")
+    expect_found(page, (tmp_path / "episodes/completions.jsonl").read_text().count("\n"))
+
+
+def test_the_folders_of_a_released_version_open(visit, tmp_path):
+    page = visit_released(visit, "c228606", ["plain", "boostapr", "coffee", "evaluation", "rounds"], tmp_path)
     expect(page.locator(".audit h3")).to_have_text("boostapr · ppo")
     expect(page.locator(".audit figure").first.locator("polyline")).to_have_count(2)
     page.get_by_label("Before").select_option("plain · base · held-out")
