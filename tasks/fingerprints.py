@@ -1,5 +1,7 @@
-"""Recognises a program or a function again, whatever its names, comments and layout."""
+"""Recognises a set of tasks again, and a program or a function whatever its names, comments and layout."""
 
+import hashlib
+import json
 import keyword
 import re
 from collections.abc import Iterable
@@ -23,6 +25,17 @@ _NEEDLESS_BRACKETS = re.compile(
 _PYTHON_FUNCTION = re.compile(r"(?m)^([ \t]*+)(?:async )?def .*(?:\n(?:\1[ \t)].*|[ \t\r]*$))*+")
 _PYTHON_DEFINITION = re.compile(r"\b(?:def|class) +(\w+)")
 _KEYWORDS = {*keyword.kwlist, "true", "false", "null", "switch", "case", "do", "new", "throw", "catch", "function"}
+_NOTES_ON_A_TASK = {"date", "weight", "described_by", "caveat"}
+"""The fields that change neither a prompt nor a verdict."""
+
+
+def digest_of(tasks: Iterable[Task]) -> str:
+    """Identifies these tasks in stored work. Fields at their defaults are left out, so a new one changes nothing."""
+    digest = hashlib.sha256()
+    for task in tasks:
+        fields = task.model_dump(exclude_defaults=True, exclude=_NOTES_ON_A_TASK)
+        digest.update(json.dumps([task.tests.kind, fields], sort_keys=True).encode())
+    return digest.hexdigest()[:32]
 
 
 @lru_cache(maxsize=4096)

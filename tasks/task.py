@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import date as Date
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -45,14 +45,6 @@ def _language_name(name: object) -> object:
     return _ALIASES.get(name.strip().lower(), name.strip().lower()) if isinstance(name, str) else name
 
 
-def _added(default: Any, **checks: Any) -> Any:
-    """A field that format 1 did not begin with. Stored digests are of reprs and dumps, so it stays out of those.
-
-    It is in a dump once it has another value than its default.
-    """
-    return Field(default=default, repr=False, exclude_if=lambda value: value == default, **checks)
-
-
 class Limits(Record):
     """What one test may use."""
 
@@ -73,7 +65,7 @@ class Limits(Record):
 class _Tests(Record):
     """The settings that every kind of tests has."""
 
-    held_back: tuple[Identifier, ...] = _added(())
+    held_back: tuple[Identifier, ...] = ()
     """Tests that count but are never shown, so that hard-coding fails: numbers of cases from 0, or tests' ids."""
 
 
@@ -115,9 +107,9 @@ class SuiteTests(_Tests):
     pass_to_pass: tuple[str, ...] = ()
     """Tests that must not start to fail, but may be skipped. With neither list, every test must pass."""
     env: dict[Annotated[str, Field(pattern=r"^\w+$")], Line] = Field(default_factory=dict)
-    build: str = _added("")
+    build: str = ""
     """Bash that runs on each repair, before `pytest` or `command` tests. The tests run even if it fails."""
-    whole_suite: bool | None = _added(None)
+    whole_suite: bool | None = None
     """Whether a repair must also break no other test of the repository that passes reliably with the reference.
 
     By default it is true of the tasks that `tasks mine` and `tasks inject` made, which are known by their ids.
@@ -161,7 +153,7 @@ class CommandTests(SuiteTests):
     """The JUnit XML file that the command writes, or a glob pattern for several."""
     log_parser: str | None = None
     """What reads its output: a parser of the `swebench` package, `r2e_gym` or `defects4j`."""
-    expected: dict[str, str] | None = _added(None)
+    expected: dict[str, str] | None = None
     """The status that the parser must give each test, even `FAILED`. The whole log then counts as one test."""
 
     @property
@@ -204,23 +196,23 @@ class Repository(Record):
     """A virtual environment of the host's, to mount read-only."""
     mounts: tuple[Line, ...] = ()
     """More of the host's folders or files, such as jars, to mount read-only at their own paths."""
-    folder: Line | None = _added(None)
+    folder: Line | None = None
     """Where the code is: a folder of the git repository, or another folder of the image than /testbed."""
-    patch: str | None = _added(None)
+    patch: str | None = None
     """A diff that puts the bug in the code."""
-    install: bool = _added(False)
+    install: bool = False
     """Builds a Python project in place, once, with its `requirements`: its version, metadata and compiled modules."""
-    shared_as: Line | None = _added(None)
+    shared_as: Line | None = None
     """Tasks with this value and the same `setup` share one /opt/env. What that set-up writes elsewhere is not kept."""
-    setup_mounts: tuple[Line, ...] = _added(())
+    setup_mounts: tuple[Line, ...] = ()
     """What `setup` sees in place of `mounts`. With these and neither `path` nor an image, it must fetch the code."""
-    writable: bool = _added(False)
+    writable: bool = False
     """Runs as root in a new container of the task's image, all of which may be written, for builds that need that."""
-    image_setup: str | None = _added(None)
+    image_setup: str | None = None
     """Run once by `bash` as root, with the network and before any repair. It makes a new image from the task's."""
-    dockerfile: Line | None = _added(None)
+    dockerfile: Line | None = None
     """A Dockerfile that builds the image, from the files in its folder."""
-    hidden: tuple[Line, ...] = _added(())
+    hidden: tuple[Line, ...] = ()
     """Paths in a `writable` image, such as its tests, that an agent's session does not have."""
 
     @model_validator(mode="after")
@@ -276,15 +268,15 @@ class Task(Record):
     """Feedback that a prompt shows."""
     feedback: tuple[Feedback, ...] = ()
     """Examples of correct and wrong feedback, on which editors and feedback models are trained."""
-    date: Date | None = _added(None)
+    date: Date | None = None
     """When the bug was reported or fixed, for a split by date."""
-    weight: float = _added(1.0, gt=0)
+    weight: float = Field(default=1.0, gt=0)
     """How often training draws it, against other tasks."""
-    suspects: tuple[tuple[RelativePath, int, int], ...] = _added(())
+    suspects: tuple[tuple[RelativePath, int, int], ...] = ()
     """The code that its failing tests point to, likeliest first, as a path with a first and a last line."""
-    described_by: str | None = _added(None)
+    described_by: str | None = None
     """What wrote the description, if RepairGym had it written: `tests` or `model:NAME`."""
-    caveat: str | None = _added(None)
+    caveat: str | None = None
     """Why it is expected to fail in the sandbox, whatever the repair."""
 
     @property
@@ -338,8 +330,9 @@ class Task(Record):
             self._check_program()
         tests = self.tests
         names = tests.listed if isinstance(tests, SuiteTests) else tuple(map(str, range(len(tests.cases))))
-        if unknown := next((name for name in tests.held_back if name not in names), None):
-            raise ValueError(f"tests.held_back: {unknown!r} is neither the number of a case nor a listed test")
+        for name in tests.held_back:
+            if name not in names:
+                raise ValueError(f"tests.held_back: {name!r} is neither the number of a case nor a listed test")
         return self
 
     def _check_repository(self, repository: Repository) -> None:
@@ -359,7 +352,8 @@ class Task(Record):
         needed = {PytestTests: "python", JunitTests: "java"}.get(type(tests))
         if needed not in (None, self.language):
             raise ValueError(f"language: {self.tests.kind} tests need {needed}")
-        if needed and not (tests.files or tests.patch or tests.listed or getattr(tests, "classes", ())):
+        has_classes = isinstance(tests, JunitTests) and tests.classes
+        if needed and not (tests.files or tests.patch or tests.listed or has_classes):
             raise ValueError("tests: give the tests' `files`, or list them in `fail_to_pass`")
 
     def _check_program(self) -> None:
@@ -371,7 +365,8 @@ class Task(Record):
             raise ValueError("entry: there are several files and none is called main, so name the one to run")
         if isinstance(self.tests, AssertTests):
             for number, case in enumerate(self.tests.cases):
-                if problem := _why_vacuous(case, self.language):
+                problem = _why_vacuous(case, self.language)
+                if problem:
                     raise ValueError(f"tests.cases.{number}: {problem}")
 
 

@@ -9,8 +9,6 @@ from repairgym.envs import EnvConfig, GenerationRequest, Messages, Policy, Turn,
 from repairgym.jobs.console import waiting
 from repairgym.jobs.store import JsonlCache, digest
 
-_KEY_FIELDS = ("messages", "temperature", "seed", "top_p")
-
 
 @dataclass(frozen=True)
 class CachedPolicy:
@@ -25,10 +23,12 @@ class CachedPolicy:
         return self.policy.count_tokens(messages, history)
 
     def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
-        identity: tuple[object, ...] = (self.model, version_of(self.model), self.env.max_reply_tokens)
-        identity += (self.env.chat_template_kwargs,) if self.env.chat_template_kwargs else ()  # Old keys stay valid.
-        identity += ({"parameters": self.env.endpoint_parameters},) if self.env.endpoint_parameters else ()
-        keyed = [(digest(identity, {name: getattr(each, name) for name in _KEY_FIELDS}), each) for each in requests]
+        identity: list[object] = [self.model, version_of(self.model), self.env.max_reply_tokens]
+        if self.env.chat_template_kwargs:
+            identity.append(self.env.chat_template_kwargs)
+        if self.env.endpoint_parameters:
+            identity.append({"parameters": self.env.endpoint_parameters})
+        keyed = [(digest(identity, _what_is_asked(request)), request) for request in requests]
         texts = JsonlCache(self.folder / "replies.jsonl").resolve(
             f"asking {self.model}", keyed, lambda new: ((at, turn.text) for at, turn in self.policy.generate(new))
         )
@@ -39,6 +39,10 @@ class CachedPolicy:
         requests = [GenerationRequest([{"role": "user", "content": text}], temperature, seed) for text, seed in prompts]
         turns = in_order(generate_if_fits(self.env, requests, self))
         return [None if turn.stop_reason == "prompt_too_long" else turn.text for turn in turns]
+
+
+def _what_is_asked(each: GenerationRequest) -> dict[str, object]:
+    return {"messages": each.messages, "temperature": each.temperature, "seed": each.seed, "top_p": each.top_p}
 
 
 def open_cached(

@@ -1,6 +1,5 @@
 """Evaluates a model on tasks, and writes the tasks, its replies, their verdicts and a summary to a folder."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from repairgym.common import InfrastructureError, InputError, write_rows
-from repairgym.common.schema import Record
+from repairgym.common.schema import Record, validating
 from repairgym.envs import Env, EnvConfig, Policy, Turn, repair_env
 from repairgym.envs.episodes import NO_REPLY, Adviser, Episode, EpisodeRequest, replay, run_episodes, sample_seeds
 from repairgym.jobs.console import say
@@ -19,10 +18,11 @@ from repairgym.jobs.evaluation.cached_policy import version_of
 from repairgym.jobs.evaluation.grade import graded_rows
 from repairgym.jobs.evaluation.preparation import NeededSet, Preparer, count_located_by_tests
 from repairgym.jobs.evaluation.statistics import Estimate, pass_at_k, pass_rate
-from repairgym.jobs.store import JsonlStore, Row, exclusive_folder, read_json, write_json
+from repairgym.jobs.store import JsonlStore, Row, exclusive_folder, migrations, read_json, write_json
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader, Sandbox
 from repairgym.tasks import Detail, Grader, Patch, PatchError, Submission, Task, save_tasks, write_diff
+from repairgym.tasks.fingerprints import digest_of
 
 _USUAL_KS = (1, 5, 10, 20, 50, 100)
 Key = tuple[str, int]
@@ -139,23 +139,19 @@ class _Tally:
             say(f"{count} replies ran out of tokens; --max-reply-tokens gives them more")
 
 
-def digest_of(tasks: Sequence[Task]) -> str:
-    """Identifies the tasks by the fields that every release has had, so that a stored evaluation resumes."""
-    names = [name for name, each in Task.model_fields.items() if each.repr]
-    records = [{name: getattr(task, name) for name in names} for task in tasks]
-    return hashlib.sha256(ascii(records).encode()).hexdigest()[:16]
-
-
 def _store_settings(config: EvalConfig, tasks: Sequence[Task], out: Path) -> None:
     """Stores the settings. Only `samples` may differ from stored ones, or unrelated replies would be mixed."""
     settings = config.model_dump(mode="json", exclude={"samples", "env"}) | config.env.model_dump(mode="json")
     settings |= {"tasks": digest_of(tasks), "version of the model": version_of(config.model)}
-    completions = out / "completions.jsonl"
-    stored = read_json(out / "settings.json") if completions.exists() and completions.stat().st_size else None
-    stored = EnvConfig().model_dump() | stored if stored else {}  # A setting that it lacks was at its default.
-    if changed := next((key for key in stored if stored[key] != settings.get(key)), None):
-        raise InputError(f"{out} holds an evaluation with another {changed}; choose another --out")
-    write_json(out / "settings.json", settings)
+    path, completions = out / "settings.json", out / "completions.jsonl"
+    stored = read_json(path) if completions.exists() and completions.stat().st_size else None
+    if stored:
+        with validating(path):
+            stored = migrations.upgrade_evaluation(stored, tasks)
+        for key, value in stored.items():
+            if value != settings.get(key):
+                raise InputError(f"{out} holds an evaluation with another {key}; choose another --out")
+    write_json(path, settings)
 
 
 def _diff(sandbox: LocalGrader | None, task: Task, patch: Patch) -> str:

@@ -20,7 +20,8 @@ def shipped_recipes() -> list[str]:
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Loads and validates a recipe. An override addresses a stage or a reward by name: `stages.ppo.lr=1e-5`."""
     path = Path(source)
-    if not path.is_file():
+    is_shipped = not path.is_file()
+    if is_shipped:
         if str(source) not in shipped_recipes():
             raise InputError(f"there is no recipe or file {source}; {suggest(str(source), shipped_recipes())}")
         path = SHIPPED / f"{source}.yaml"
@@ -29,6 +30,8 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     if not isinstance(data, dict):
         raise InputError(f"{source}: expected keys and values, such as `model: NAME`")
     data.setdefault("run_dir", f"runs/{path.stem}")
+    if is_shipped:
+        data["shipped"] = str(source)
     return overridden(Recipe, data, overrides, str(source))
 
 

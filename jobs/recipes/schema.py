@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from repairgym.actors import EditorConfig, ExecutorConfig, LearnerConfig, LoraConfig, RolloutConfig, ScorerConfig
 from repairgym.cluster.plan import Demand
@@ -135,6 +136,8 @@ class Recipe(Record):
 
     version: Literal[1] = 1
     """The version of the recipe format."""
+    shipped: SkipJsonSchema[str | None] = None
+    """The shipped recipe that this one was loaded from. It is no setting: it tells which values are the user's own."""
     run_dir: Annotated[str, Field(pattern="://")] | Path = Field(union_mode="left_to_right")
     """The folder for all that the run writes: a path, s3://BUCKET/PATH or gs://BUCKET/PATH."""
     seed: int = Field(default=0, ge=0)
@@ -222,14 +225,10 @@ class Recipe(Record):
         return [f"stages.{name}.teacher.rollout" for name, each in teachers.items() if each and each.endpoint is None]
 
     def section(self, key: str) -> Any:
-        """The value under a dotted key, in which stages go by their names."""
+        """The value under a dotted key, in which stages and rewards go by their names."""
         node: Any = self
         for part in filter(None, key.split(".")):
-            attribute = "named_stages" if part == "stages" else part
-            if isinstance(node, TrainedStage):
-                node = node.setting(part)
-            else:
-                node = node[part] if isinstance(node, dict) else getattr(node, attribute)
+            node = _part_of(node, part)
         return node
 
     def is_set(self, key: str) -> bool:
@@ -345,10 +344,19 @@ class Recipe(Record):
             raise ValueError(f"stages.{name}: RLlib's episodes have one turn, so it takes no env.entry_point")
 
 
+def _part_of(node: Any, name: str) -> Any:
+    if isinstance(node, tuple):
+        return {each.label: each for each in node}[name]
+    return node.setting(name) if isinstance(node, TrainedStage) else getattr(node, name)
+
+
 def _with_setting(node: Any, path: list[str], value: Any) -> Any:
     name, *rest = path
     if isinstance(node, tuple):
         return tuple(_with_setting(each, rest, value) if each.label == name else each for each in node)
     if rest:
-        value = _with_setting(getattr(node, name) or (LoraConfig() if name == "lora" else None), rest, value)
+        part = _part_of(node, name)
+        if part is None and name == "lora":
+            part = LoraConfig()
+        value = _with_setting(part, rest, value)
     return node.model_copy(update={name: value})

@@ -5,36 +5,35 @@ import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
 from repairgym.actors import resolve_model_path
 from repairgym.common import InputError, as_input_error
-from repairgym.common.schema import Record
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.remote.repositories import carry_repositories
+from repairgym.jobs.store import migrations
 from repairgym.tasks import load_tasks, parse_module, save_tasks
 
 RECIPE_FILE = "carried/recipe.yaml"
 MAX_BYTES = 500 << 20
 """Ray's limit on the size of a working directory."""
-R = TypeVar("R", bound=Record)
 _CODE_KEYS = ("function", "entry_point", "advantage", "policy_loss")
 _MODEL_KEYS = ("model", "sequence", "line")
 
 
 def pack(recipe: Recipe, includes: Sequence[Path], folder: Path) -> None:
     """Fills `folder`. Files are named after their content, so the same command resumes a run unless they changed."""
-    data = recipe.as_stored()
-    data["cluster"]["address"] = None
+    data = recipe.model_dump(mode="json", exclude_unset=True)  # A run that resumes has defaults of its own.
+    data.get("cluster", {}).pop("address", None)
     (folder / "carried").mkdir()
-    tasks, benchmarks = data["tasks"], data["tasks"]["benchmarks"]
+    tasks, benchmarks = data["tasks"], data["tasks"].get("benchmarks", {})
     training = [(tasks, "train")] if isinstance(tasks["train"], str) else [(each, "source") for each in tasks["train"]]
     evaluated = [(tasks, "held_out"), (tasks, "validation"), *((benchmarks, name) for name in benchmarks)]
     for holder, key in [*training, *evaluated]:
-        if isinstance(source := holder[key], str) and _is_local(source):
+        if isinstance(source := holder.get(key), str) and _is_local(source):
             holder[key] = _pack_tasks(source, folder)
     for section in _sections(data):
         if section.get("file"):
@@ -69,22 +68,13 @@ def _sections(data: Any) -> Iterator[dict[str, Any]]:
 
 
 def _pack_tasks(source: str, folder: Path) -> str:
-    """Packs tasks as one file. They are loaded on this machine, so that a bad file is reported before submitting.
-
-    Its name comes from what any release would have packed, so that a run which an earlier one submitted resumes.
-    """
+    """Packs tasks as one file. They are loaded on this machine, so that a bad file is reported before submitting."""
     tasks = load_tasks(source)
-    save_tasks(plain := folder / "tasks.jsonl", map(_without_added_fields, tasks))
+    save_tasks(plain := folder / "tasks.jsonl", map(migrations.without_later_fields, tasks))
     name = _pack_file(plain, folder)
     plain.unlink()
     save_tasks(folder / name, carry_repositories(tasks, folder))
     return name
-
-
-def _without_added_fields(record: R) -> R:
-    fields = type(record).model_fields
-    inner = {name: _without_added_fields(value) for name, value in vars(record).items() if isinstance(value, Record)}
-    return record.model_copy(update=inner | {name: each.default for name, each in fields.items() if not each.repr})
 
 
 def _pack_file(path: Path, folder: Path) -> str:

@@ -15,11 +15,12 @@ from repairgym.tasks import Task, load_tasks
 
 SEED_PREFIXES = ("seed=", "seed-")
 """A sweep, or a benchmark, names the folder of each seed's run so."""
+_HOW_TESTS_RUN = {"held_back", "build", "whole_suite"}
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Whether one policy's greedy attempt passed each task. Old evaluations do not hold their `tasks`."""
+    """Whether one policy's greedy attempt passed each task. `tasks` is empty if its folder has none."""
 
     name: str
     passes: Mapping[str, bool]
@@ -77,7 +78,7 @@ def _difference(one: Task, other: Task) -> str | None:
     """What makes these two different problems, if anything does."""
     if one.description != other.description:
         return "description"
-    if repr(one.tests) != repr(other.tests):  # This leaves out fields that an earlier release did not store.
+    if one.tests.model_dump(exclude=_HOW_TESTS_RUN) != other.tests.model_dump(exclude=_HOW_TESTS_RUN):
         return "set of tests"
     if _origin(one) != _origin(other) or _files(one, beside=other) != _files(other, beside=one):
         return "code"

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,14 @@ def exclusive_folder(path: Path, *, marker: str, kind: str, name: str | None = N
         os.close(descriptor)
 
 
+def delete(path: Path) -> None:
+    """Deletes a file or a folder, if it is there."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_whole(path, [json.dumps({"version": FORMAT_VERSION, **content}, indent=2), "\n"])
 
@@ -39,6 +48,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
         return None
     with as_input_error(f"{path} is damaged", ValueError, RecursionError):
         content: dict[str, Any] = json.loads(path.read_text())
-    if (version := content.pop("version", None)) != FORMAT_VERSION:
+    version = content.pop("version", None)
+    if version != FORMAT_VERSION:
         raise InputError(f"{path} has format version {version}; this release reads version {FORMAT_VERSION}")
     return content

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import re
-import shutil
 import threading
 import time
 import uuid
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from repairgym.common import Bucket, InfrastructureError, InputError, stamp_of
+from repairgym.jobs.store.folders import delete
 
 _LEASE = ".lease"
 _RENEW_SECONDS, _EXPIRY_SECONDS = 2, 10
@@ -30,13 +30,14 @@ class Mirror:
 
     @contextlib.contextmanager
     def opened(self, marker: str) -> Iterator[None]:
-        if (names := self.bucket.listing()) and marker not in names:
+        names = self.bucket.listing()
+        if names and marker not in names:
             raise InputError(f"{self.bucket.uri} is not empty and is not a run folder; choose another")
         self.bucket.write(marker, b"")
         with self._leased():
             for path in self._local.iterdir():
                 if path.name != marker:
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+                    delete(path)
             self.bucket.download(self._local, lambda name: name != _LEASE and not _MODEL_FILES.fullmatch(name))
             self._sent = self._stamps()
             try:
@@ -68,19 +69,21 @@ class Mirror:
     @contextlib.contextmanager
     def _leased(self) -> Iterator[None]:
         """Stands in for a lock. The driver keeps rewriting a file, and counts as dead once it stops doing so."""
-        if found := self.bucket.read(_LEASE):
+        found = self.bucket.read(_LEASE)
+        if found:
             time.sleep(_EXPIRY_SECONDS)
             if self.bucket.read(_LEASE) not in (found, None):
                 raise InputError(f"another run is using {self.bucket.uri}")
         owner, released = uuid.uuid4().hex.encode(), threading.Event()
 
         def renew() -> None:
-            for count in itertools.takewhile(lambda _: not released.wait(_RENEW_SECONDS), itertools.count()):
+            counts = itertools.count()
+            while not released.wait(_RENEW_SECONDS):
                 with contextlib.suppress(InfrastructureError):
                     if not (self.bucket.read(_LEASE) or owner).startswith(owner):
                         self._is_superseded = True
                         return
-                    self.bucket.write(_LEASE, b"%s %d" % (owner, count))
+                    self.bucket.write(_LEASE, b"%s %d" % (owner, next(counts)))
 
         self.bucket.write(_LEASE, owner)
         renewing = threading.Thread(target=renew, daemon=True)

@@ -3,8 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Container, Iterable, Iterator
-from itertools import product
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +11,21 @@ import yaml
 from pydantic import ValidationError
 
 from repairgym.cluster.session import job_id
-from repairgym.common import InputError, copy_folder, is_remote, local_copy, write_whole
-from repairgym.common.schema import explain
+from repairgym.common import InputError, as_input_error, copy_folder, is_remote, local_copy, write_whole
+from repairgym.common.schema import explain, validating
+from repairgym.common.yaml_text import parse_yaml
 from repairgym.envs import EnvConfig
-from repairgym.jobs.console import say
-from repairgym.jobs.recipes.loading import load_recipe, shipped_recipes
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE
-from repairgym.jobs.store.folders import exclusive_folder, read_json, write_json
+from repairgym.jobs.store import migrations
+from repairgym.jobs.store.folders import delete, exclusive_folder, read_json, write_json
 from repairgym.jobs.store.mirror import Mirror
+from repairgym.jobs.store.resuming import CHECKPOINT_LAYOUT, StoredWork
 
 PROMPTING_FILE = "repairgym.json"
 MARKER = ".repairgym-run"
 FOLDER_LINE = "Run folder: "
 """`jobs fetch` finds a job's folder by this line of its log."""
-_FREE_TO_CHANGE: dict[str, Any] = {
-    **dict.fromkeys(["checkpoint_every", "max_dropped_share", "max_logprob_gap", "max_void_share"], True),
-    "audit": {"share", "tolerance", "action"},
-    "teacher": {"endpoint", "concurrency", "rollout"},
-}
-_ADOPTED_LATER = ("critic_warmup_steps", "gae_horizon", "calibration_share", "calibrate_in_sample", "max_staleness")
-"""Settings that the shipped recipes have gained. A stage that began without them must still resume by that name."""
-_FIRST_RULES = {"credit_for": "all", "strict": False}
-"""Settings whose defaults have changed, each with the rule of a run that was stored before the setting existed."""
-_FREE_UNTIL_FINISHED = {"references": True, "file": True}  # A teacher's replies are not lost over these.
-_CHECKPOINT_LAYOUT = {"ranks", "zero_stage", "offload", "precision", "lora", "expert_parallel"}
 
 
 class RunFolder:
@@ -90,23 +79,23 @@ class RunFolder:
     def remove(self, path: Path) -> None:
         if self._mirror:
             self._mirror.remove(str(path.relative_to(self.path)))
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        delete(path)
+
+    def resumed(self, recipe: Recipe, discarded: list[str]) -> Recipe:
+        """The recipe to go on with. It has the stored value of each default on which the work that is kept rests."""
+        if not self.recipe.exists():
+            return recipe
+        work = self._stored_work(discarded)
+        if recipe.gpus is not None and work.needs_checkpoint:
+            recipe = _with_layout_of(work.recipe, recipe)
+        return work.fill_defaults(recipe)
 
     def adopt(self, recipe: Recipe, discarded: list[str]) -> None:
         """Stores the recipe, unless it contradicts work that is here and is not about to be `discarded`."""
         if self.recipe.exists():
-            stored = load_recipe(self.recipe)
-            stored = _inherit_rules(stored, stored, stored.named_stages)
-            kept = [name for name in (BASE, *stored.named_stages) if name not in discarded and self._has_work(name)]
-            old, new = (self._locked_settings(each, kept) for each in (stored, recipe))
-            if changed := next((key for key in old if old[key] != new.get(key)), None):
-                stage = changed.split(".")[1] if changed.startswith("stages.") else None
-                remedy = f"add `--stage {stage} --rerun`, or " if stage in recipe.named_stages else ""
-                raise InputError(
-                    f"{self.path} holds a run with {changed}={old[changed]}, not {new.get(changed)}; "
-                    f"{remedy}choose another run_dir"
-                )
-            if not kept:
+            work = self._stored_work(discarded)
+            work.check(recipe)
+            if not work.begun:
                 for stale in (self.training_tasks, self.validation_tasks, self.eval_folder(), self.stage_folder(BASE)):
                     self.remove(stale)
         if discarded:
@@ -119,31 +108,6 @@ class RunFolder:
         write_whole(self.recipe, [yaml.safe_dump(recipe.as_stored(), sort_keys=False)])
         self.push()
 
-    def with_stored_rules(self, recipe: Recipe, discarded: list[str]) -> Recipe:
-        """A begun stage keeps its rules for grading, unless the recipe gives them, and takes no later setting."""
-        if not self.recipe.exists():
-            return recipe
-        stored = load_recipe(self.recipe)
-        begun = [name for name in stored.named_stages if name not in discarded and self._has_work(name)]
-        for name, setting in product(begun, _ADOPTED_LATER):
-            old, new = (_settings_of(each, name) for each in (stored, recipe))
-            if new.get(setting) and not old.get(setting, True) and _is_shipped(name, setting, new[setting]):
-                say(f"{name} began without {setting}, and keeps to that; `--stage {name} --rerun` would use it")
-                recipe = recipe.with_settings({f"stages.{name}.{setting}": old[setting]}, validate=False)
-        return _inherit_rules(recipe, stored, begun)
-
-    def with_checkpoint_layout(self, recipe: Recipe, discarded: list[str]) -> Recipe:
-        """Stops `gpus` from changing the learner's layout while a stage has a checkpoint that needs the old one."""
-        if recipe.gpus is None or not self.recipe.exists():
-            return recipe
-        stored = load_recipe(self.recipe)
-        if not any(self.checkpoint(n) and not self.result(n) for n in stored.named_stages if n not in discarded):
-            return recipe
-        was_on_cpu = stored.is_set("learner.gpus") and not stored.learner.gpus
-        names = sorted(_CHECKPOINT_LAYOUT - {"lora"}) + ["gpus"] * was_on_cpu
-        layout = {f"learner.{name}": getattr(stored.learner, name) for name in names}
-        return recipe.with_settings({k: v for k, v in layout.items() if not recipe.is_set(k)}, validate=False)
-
     def result(self, stage: str) -> dict[str, Any] | None:
         """A stage's `result.json`, which exists once the stage has finished."""
         return read_json(self.stage_folder(stage) / "result.json")
@@ -155,7 +119,9 @@ class RunFolder:
     def checkpoint(self, stage: str) -> tuple[Path, dict[str, Any]] | None:
         """The folder and manifest of the stage's latest complete checkpoint."""
         manifests = sorted(self.stage_folder(stage).glob("checkpoints/step-*/manifest.json"))
-        return (manifests[-1].parent, read_json(manifests[-1]) or {}) if manifests else None
+        if not manifests:
+            return None
+        return manifests[-1].parent, migrations.upgrade_manifest(read_json(manifests[-1]) or {})
 
     @contextlib.contextmanager
     def new_checkpoint(
@@ -195,23 +161,14 @@ class RunFolder:
         has_rows = any(path.stat().st_size for path in self.stage_folder(stage).glob("*.jsonl"))
         return has_rows or self.result(stage) is not None or self.checkpoint(stage) is not None
 
-    def _locked_settings(self, recipe: Recipe, stages: list[str]) -> dict[str, Any]:
-        """The settings, by dotted key, that cannot change because these stages' stored work depends on them."""
-        if not stages:
-            return {}
-        locked = {"seed", "model", "scratch", "context_tokens", "tasks", "env", "base"}
-        settings = recipe.model_dump(mode="json", include=locked)
-        editor = recipe.editor and recipe.editor.model_dump(mode="json", exclude=_FREE_TO_CHANGE["teacher"])
-        settings["editor"] = editor or {"model": None}
-        for name, stage in recipe.named_stages.items():
-            if name in stages:
-                free = _FREE_TO_CHANGE if self.result(name) else _FREE_TO_CHANGE | _FREE_UNTIL_FINISHED
-                inputs = {"start_from": recipe.inputs_of(name)[0], "data": recipe.data_of(name)}
-                settings[f"stages.{name}"] = {**stage.model_dump(mode="json", exclude=free), "name": name, **inputs}
-                if self.result(name) is None and self.checkpoint(name):
-                    settings["learner"] = recipe.learner.model_dump(mode="json", include=_CHECKPOINT_LAYOUT)
-        flat = {key: value for key, value in settings.items() if not isinstance(value, dict)}
-        return flat | {f"{key}.{k}": v for key, part in settings.items() if key not in flat for k, v in part.items()}
+    def _stored_work(self, discarded: list[str]) -> StoredWork:
+        data = parse_yaml(self.recipe.read_bytes(), str(self.recipe))
+        with as_input_error(f"{self.recipe} is damaged", LookupError, TypeError), validating(self.recipe):
+            stored = Recipe.model_validate(migrations.upgrade_recipe(data))
+        begun = [name for name in (BASE, *stored.named_stages) if name not in discarded and self._has_work(name)]
+        finished = [name for name in begun if self.result(name) is not None]
+        needs_checkpoint = any(self.checkpoint(name) for name in begun if name not in finished)
+        return StoredWork(self.location, stored, begun, finished, needs_checkpoint)
 
 
 def locate(run_dir: str | Path) -> str:
@@ -223,53 +180,30 @@ def locate(run_dir: str | Path) -> str:
 
 def trained_env(model: str | None, usual_format: str = "whole", **settings: object) -> EnvConfig:
     """The prompt settings that a model was trained with, if its folder has them, overridden by `settings`."""
-    if model is not None and ("@http://" in model or "@https://" in model):  # A model at an endpoint has no folder.
-        model = None
-    trained = None if model is None else read_json(Path(local_copy(model, weights=False), PROMPTING_FILE))
+    trained: dict[str, Any] = {}
+    if model is not None and "@http://" not in model and "@https://" not in model:  # An endpoint has no folder.
+        trained = read_json(Path(local_copy(model, weights=False), PROMPTING_FILE)) or {}
+    place, trained_agent = f"{model}/{PROMPTING_FILE}", trained.get("agent") or {}
+    if "entry_point" in trained:
+        raise InputError(f"{place}: a model may not name code to run; remove its entry_point")
+    if any(":" in str(trained_agent.get(key)) for key in ("tools", "external")):
+        raise InputError(f"{place}: a model may not name code to run; remove its own tools or agent")
     given = {name: value for name, value in settings.items() if value is not None}
-    if "entry_point" in (trained or {}):
-        raise InputError(f"{model}/{PROMPTING_FILE}: a model may not name code to run; remove its entry_point")
-    if any(":" in str(((trained or {}).get("agent") or {}).get(key)) for key in ("tools", "external")):
-        raise InputError(f"{model}/{PROMPTING_FILE}: a model may not name code to run; remove its own tools or agent")
-    if isinstance(agent := given.get("agent"), dict):
-        given["agent"] = {**((trained or {}).get("agent") or {}), **agent}
+    agent = given.get("agent")
+    if isinstance(agent, dict):
+        given["agent"] = trained_agent | agent
     try:
-        return EnvConfig.model_validate({"reply_format": usual_format, **(trained or {}), **given})
+        return EnvConfig.model_validate({"reply_format": usual_format, **trained, **given})
     except ValidationError as error:
-        raise InputError(f"{model}/{PROMPTING_FILE}: " * bool(trained) + explain(error)) from None
+        raise InputError(f"{place}: {explain(error)}" if trained else explain(error)) from None
 
 
-def _is_shipped(stage: str, setting: str, value: Any) -> bool:
-    """Whether a shipped recipe has such a stage, with this value. Any other value is the user's own change."""
-    return any(_settings_of(load_recipe(name), stage).get(setting) == value for name in shipped_recipes())
-
-
-def _settings_of(recipe: Recipe, stage: str) -> dict[str, Any]:
-    return recipe.named_stages[stage].model_dump() if stage in recipe.named_stages else {}
-
-
-def _inherit_rules(recipe: Recipe, stored: Recipe, stages: Container[str]) -> Recipe:
-    """Gives these stages their stored rules for grading, wherever the recipe does not set one."""
-    begun = {name: stage for name, stage in stored.named_stages.items() if name in stages}
-    return recipe.model_copy(update={"stages": tuple(_inherit(each, begun.get(each.label)) for each in recipe.stages)})
-
-
-def _inherit(part: Any, stored: Any) -> Any:
-    """Fills in a stage or a reward."""
-    kept: dict[str, Any] = {}
-    if hasattr(part, "rewards") and hasattr(stored, "rewards"):
-        by_label = {each.label: each for each in stored.rewards}
-        kept["rewards"] = tuple(_inherit(reward, by_label.get(reward.label)) for reward in part.rewards)
-    for name, first in _FIRST_RULES.items():
-        if not (hasattr(part, name) and hasattr(stored, name)):
-            continue
-        if name not in stored.model_fields_set:  # It began before the setting existed, which a shipped recipe may give.
-            kept[name] = first
-            if name in part.model_fields_set and getattr(part, name) != first:
-                say(f"{part.label} began with {name}={first}, and keeps to that unless its stage is run again")
-        elif name not in part.model_fields_set:
-            kept[name] = getattr(stored, name)
-    return part.model_copy(update=kept)
+def _with_layout_of(stored: Recipe, recipe: Recipe) -> Recipe:
+    """Stops `gpus` from choosing another layout for the learner than its checkpoint needs."""
+    keys = [f"learner.{name}" for name in CHECKPOINT_LAYOUT]
+    if stored.is_set("learner.gpus") and not stored.learner.gpus:  # It was on the CPU.
+        keys.append("learner.gpus")
+    return recipe.with_settings({key: stored.section(key) for key in keys if not recipe.is_set(key)}, validate=False)
 
 
 def _link_or_copy(source: str, target: str) -> None:

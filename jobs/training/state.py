@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from repairgym.jobs.training.monitoring.audit import Audited
 from repairgym.jobs.training.monitoring.health import History
@@ -41,13 +41,6 @@ class TrainState:
     watched: History = field(default_factory=dict)
     warnings: dict[str, str] = field(default_factory=dict)
     """What has gone wrong, by the name of each problem."""
-
-    @classmethod
-    def from_manifest(cls, manifest: Mapping[str, Any]) -> Self:
-        state = cls(**manifest)
-        if state.validations and state.best_step is None:  # An earlier release kept the first of the best checkpoints.
-            state.best_step = state.improved_at_step = max(state.validations, key=lambda each: each[1])[0]
-        return state
 
     def add_validation(self, rate: float, passes: Mapping[str, bool]) -> None:
         """Compares this step with the best one, on the tasks that both attempted. A tie goes to the more trained."""

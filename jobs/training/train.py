@@ -42,7 +42,7 @@ def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False, may_
             if needed != BASE and not folder.result(needed):
                 raise InputError(f"{stage} needs {needed}, which has not finished; run that first")
         say(f"{FOLDER_LINE}{folder.location}")
-        recipe = folder.with_checkpoint_layout(folder.with_stored_rules(recipe, discarded), discarded)
+        recipe = folder.resumed(recipe, discarded)
         for name in wanted:
             is_new = name in discarded or not (folder.checkpoint(name) or folder.result(name))
             if isinstance(own := recipe.named_stages.get(name), PpoStage) and is_new:

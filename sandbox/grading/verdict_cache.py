@@ -79,7 +79,6 @@ def content_key(submission: Submission) -> bytes:
 def _key(submission: Submission, change: object) -> bytes:
     task = submission.task
     content = vars(task) | dict.fromkeys(_NOT_GRADED)
-    content |= {"tests": vars(task.tests), "repository": task.repository and vars(task.repository)}  # Reprs omit some.
     options = vars(submission) | {"task": None, "patch": None}
     return hashlib.sha256(ascii([content, change, options]).encode()).digest()
 

@@ -83,14 +83,6 @@ def test_checkpoints_are_compared_on_the_tasks_that_both_attempted():
     assert validated("pfpp", "pp--").best_step == 2
 
 
-def test_a_released_manifest_keeps_the_best_checkpoint_that_it_has():
-    state = TrainState.from_manifest({"step": 6, "validations": [[2, 0.5], [4, 0.5], [6, 0.4]]})
-    assert state.best_step == 2 and state.is_out_of_patience(2)
-    state.step = 8
-    state.add_validation(0.5, {"a": True, "b": False})
-    assert TrainState.from_manifest(vars(state)).best_step == 8
-
-
 def test_the_three_splits_share_no_task_and_are_stored(tmp_path):
     settings = ["tasks={train: 'builtin:micro:30', held_out: 5}"]
     plain, config = (load_recipe("ppo-micro", settings + more).tasks for more in ([], ["tasks.validation=4"]))
@@ -125,14 +117,14 @@ def test_a_stage_that_began_before_its_shipped_recipe_had_a_critic_warm_up_goes_
     folder, shipped = RunFolder(tmp_path), load_recipe("boostapr")
     old = ["stages.ppo.critic_warmup_steps=0", "stages.ppo.gae_horizon=null"]
     folder.adopt(load_recipe("boostapr", old), [])
-    assert folder.with_stored_rules(shipped, []).section("stages.ppo.critic_warmup_steps") == 10
+    assert folder.resumed(shipped, []).section("stages.ppo.critic_warmup_steps") == 10
     with folder.new_checkpoint("ppo", 1, {"step": 1}) as place:
         Path(place).mkdir(parents=True)
     for _ in range(2):
-        folder.adopt(resumed := folder.with_stored_rules(shipped, []), [])
+        folder.adopt(resumed := folder.resumed(shipped, []), [])
         objective = resumed.named_stages["ppo"].objective
         assert (objective.critic_warmup_steps, objective.gae_horizon) == (0, None)
-    assert folder.with_stored_rules(shipped, ["ppo"]).section("stages.ppo.gae_horizon") == 1
+    assert folder.resumed(shipped, ["ppo"]).section("stages.ppo.gae_horizon") == 1
 
 
 def test_a_reward_model_that_began_before_its_shipped_recipe_was_calibrated_stays_uncalibrated(tmp_path):
@@ -141,9 +133,9 @@ def test_a_reward_model_that_began_before_its_shipped_recipe_was_calibrated_stay
     folder.adopt(stored := load_recipe("boostapr-micro", old), [])
     with folder.new_checkpoint(name, 1, {"step": 1}) as place:
         Path(place).mkdir(parents=True)
-    folder.adopt(resumed := folder.with_stored_rules(shipped, []), [])
+    folder.adopt(resumed := folder.resumed(shipped, []), [])
     assert resumed.named_stages[name].model_dump() == stored.named_stages[name].model_dump()
-    assert folder.with_stored_rules(shipped, [name]).named_stages[name].calibration_share == 0.05
+    assert folder.resumed(shipped, [name]).named_stages[name].calibration_share == 0.05
 
 
 def test_the_length_penalty_grows_over_its_ramp():

@@ -357,11 +357,9 @@ def test_auto_keeps_to_the_layout_of_a_checkpoint(stored, tmp_path):
     with folder.new_checkpoint("grpo", 1, {"step": 1}) as checkpoint:
         Path(checkpoint).mkdir(parents=True)
     for _ in range(2):  # The second start follows one that stopped before it had made a plan.
-        folder.adopt(resumed := folder.with_checkpoint_layout(recipe, []), [])
+        folder.adopt(resumed := folder.resumed(recipe, []), [])
         learner = resolve(resumed, machine(16)).learner
         assert (learner.ranks, learner.zero_stage) == (8, data["learner"]["zero_stage"])
         assert learner.expert_parallel == stored.get("expert_parallel", 1)
     with pytest.raises(InputError, match=r"holds a run with learner\."):
-        folder.adopt(
-            folder.with_checkpoint_layout(recipe.with_settings({"learner.expert_parallel": 2}, validate=False), []), []
-        )
+        folder.resumed(recipe.with_settings({"learner.expert_parallel": 2}, validate=False), [])

@@ -52,7 +52,7 @@ def test_a_stored_run_resumes_with_the_rule_that_it_began_with(tmp_path):
     folder.recipe.write_text(yaml.safe_dump(stored))
 
     def rule(given, discarded=()):
-        folder.adopt(adopted := folder.with_stored_rules(given, discarded), discarded)
+        folder.adopt(adopted := folder.resumed(given, discarded), discarded)
         return adopted.stages[1].rewards[0].credit_for
 
     folder.stage_folder("ppo").mkdir(parents=True)

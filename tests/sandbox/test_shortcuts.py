@@ -278,7 +278,6 @@ def test_a_held_back_test_catches_hard_coding_and_shows_nothing_of_itself(grader
     assert (verdict.status, verdict.tests[1].message) == ("failed", "")
     assert describe_failure(task, verdict) == "A test that is held back fails."
     assert "double(4)" in describe_failure(task, grade(grader, task))
-    assert (repr(task.tests), "held_back" in TASKS["apart"].model_dump_json()) == (repr(TASKS["apart"].tests), False)
     with pytest.raises(ValueError, match="'2' is neither the number of a case"):
         task_of("main.py", BUG, {**ASSERTS, "held_back": [2]})
 

@@ -48,5 +48,6 @@ class Runner:
                         yield index, [t.output if len(t.output or "") <= _MAX_OUTPUT else None for t in verdict.tests]
 
         what_runs = {"language", "files", "tests", "limits", "compile_flags"}
-        keys = (digest(task.model_dump(include=what_runs), self._sandbox.image, repeat) for task in tasks)
+        contents = (task.model_dump(include=what_runs, exclude={"tests": {"held_back"}}) for task in tasks)
+        keys = (digest(content, self._sandbox.image, repeat) for content in contents)
         return self._cache.resolve(title, list(zip(keys, tasks, strict=True)), work)

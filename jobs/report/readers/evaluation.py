@@ -13,6 +13,7 @@ from repairgym.jobs.report.readers.statements import read_tasks, statements_of
 from repairgym.jobs.report.readers.stored import StoredReply, read_document, read_log
 from repairgym.jobs.report.replies import Replies
 from repairgym.jobs.report.selection import Allowance
+from repairgym.jobs.store import migrations
 from repairgym.tasks import Prediction, find_spans, read_diff
 
 _SOURCE = "evaluation"
@@ -25,7 +26,6 @@ def reply_files(folder: Path) -> list[Path]:
 
 
 def read_evaluation(folder: Path, allowance: Allowance) -> RunReport:
-    """Reads the folder. One from a release that stored no tasks has diffs only for its greedy replies."""
     settings, env, rates = {}, stored.StoredEnv(), []
     if (path := folder / "settings.json").exists():
         settings, env = read_settings(path), read_document(path, stored.StoredEnv)
@@ -36,8 +36,8 @@ def read_evaluation(folder: Path, allowance: Allowance) -> RunReport:
     tasks = read_tasks(folder / "tasks.jsonl", allowance.task_ids, with_digests=True)
     if (completions := folder / "completions.jsonl").exists():
         rows, prefix = _with_results(completions, folder / "results.jsonl"), env.reply_prefix
-        predictions = () if tasks.digests else read_log(folder / "predictions.jsonl", Prediction)
-        diffs = {row.task_id: row.patch or "" for row in predictions}
+        predictions = migrations.diffs_in_place_of_tasks(folder)
+        diffs = {row.task_id: row.patch or "" for row in read_log(predictions, Prediction)} if predictions else {}
     else:
         rows, prefix, diffs = read_log(folder / "results.jsonl", StoredReply), "", {}
 

@@ -45,7 +45,7 @@ def train_with_rllib(runner: StageRunner[RllibStage]) -> dict[str, Any]:
     config = transformers.AutoConfig.from_pretrained(model)
     extend_context(config, runner.recipe.context_tokens)
     checkpoint = runner.folder.checkpoint(name)
-    state = TrainState.from_manifest(checkpoint[1]) if checkpoint else TrainState()
+    state = TrainState(**checkpoint[1]) if checkpoint else TrainState()
     # A resumed stage has another seed, so that it does not draw the first steps' tasks again.
     algorithm = _configure(stage, data, env_id, model, config, data.seed + state.step).build_algo()
     try:

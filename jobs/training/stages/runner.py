@@ -93,7 +93,7 @@ class StageRunner(ABC, Generic[Stage]):
             say(note)
         if checkpoint := self.folder.checkpoint(self.name):
             ranks.load_checkpoint(self.folder.where(checkpoint[0]))
-            state = TrainState.from_manifest(checkpoint[1])
+            state = TrainState(**checkpoint[1])
             say(f"{self.name}: resuming after step {state.step}")
         self.log.begin(self.name, state.step)
         loop = Loop(stage, items, self.seed, source, self.workers, self.folder, self.log, self._validate)
