@@ -27,8 +27,9 @@ def examine(tasks: Sequence[Task], sandbox: Sandbox, journal: Journal, *, shortc
 
 def _start_shortcuts(sound: Check, sandbox: Sandbox, journal: Journal) -> Callable[[], Check]:
     task = sound.task
-    key = journal.key(Submission(task, Patch()), ["shortcuts", task.description])
-    if (known := journal.find(key)) is not None:
+    key = journal.key(Submission(task, Patch()), ["shortcuts", task.id, task.description])
+    known = journal.find(key)
+    if known is not None:
         return sandbox.inspect(_flagged, task, Check(task, *known))
     wait = sandbox.inspect(_try_shortcuts, task)
 

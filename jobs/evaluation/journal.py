@@ -1,20 +1,21 @@
 """Keeps a command's verdicts on disk until it has finished, so that one which was stopped goes on where it was."""
 
 import contextlib
-import json
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from pydantic import TypeAdapter
 
 from repairgym.common import InputError, cache_folder
+from repairgym.common.schema import validating
 from repairgym.jobs.console import say
-from repairgym.jobs.store import digest
+from repairgym.jobs.store.jsonl import Rows, digest
 from repairgym.sandbox import SandboxConfig
 from repairgym.sandbox.environments.prepared import resolve_commit
 from repairgym.sandbox.grading.verdict_cache import content_key
@@ -34,38 +35,39 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
         self._grader, self._path = grader, _path_for(out)
         self._settings = config.model_dump_json(exclude={"slots"})
         self._numbers, self._state_of = count(), cache(_state_of)
-        self._files = contextlib.ExitStack()
-        self._writer: IO[bytes] | None = None
-        self._offsets: dict[str, int] = {}
         self._has_resumed = False
-        with contextlib.suppress(OSError):
-            self._reader = self._files.enter_context(self._path.open("rb"))
-            self._offsets = dict(_offsets(self._reader))
+        self._rows: Rows | None = None
+        with contextlib.suppress(OSError):  # A command does not fail for want of a place to keep its work.
+            self._rows = Rows(self._path, "key")
 
     def __exit__(self, kind: object, *rest: object) -> None:
-        self._files.close()
         if kind is None:
             with contextlib.suppress(OSError):
                 self._path.unlink()
 
     def grade(self, submissions: Iterable[Submission]) -> Iterator[Verdict]:
-        keys = deque[str]()
+        waiting = deque[tuple[str, bool]]()
+        """The key of each submission whose verdict has not been yielded, and whether that verdict was kept."""
 
         def new() -> Iterator[Submission]:
             for submission in submissions:
                 # A command may repeat a submission in order to run it again, so its number is part of the key.
-                keys.append(self.key(submission, next(self._numbers)))
-                if keys[-1] not in self._offsets:
+                key = self.key(submission, next(self._numbers))
+                was_kept = key in (self._rows or ())
+                waiting.append((key, was_kept))
+                if not was_kept:
                     yield submission
 
         for verdict in self._grader.grade(new()):
-            while (key := keys.popleft()) in self._offsets:
-                yield _verdicts().validate_python(self.find(key))
+            key, was_kept = waiting.popleft()
+            while was_kept:
+                yield self._kept_verdict(key)
+                key, was_kept = waiting.popleft()
             if verdict.status != "executor_error":
-                self.keep(key, verdict)
+                self.keep(key, asdict(verdict))
             yield verdict
-        for key in keys:
-            yield _verdicts().validate_python(self.find(key))
+        for key, _ in waiting:
+            yield self._kept_verdict(key)
 
     def key(self, submission: Submission, purpose: object) -> str:
         task = submission.task
@@ -73,23 +75,22 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
         return digest(content_key(submission).hex(), purpose, self._settings, state)
 
     def find(self, key: str) -> Any:
-        """What the earlier command kept under this key, or None."""
-        if key not in self._offsets:
+        """What was kept under this key, or None."""
+        if self._rows is None or key not in self._rows:
             return None
         if not self._has_resumed:
             self._has_resumed = True
             say(f"Resuming from {self._path}. Delete it to run every test again")
-        self._reader.seek(self._offsets[key])
-        return json.loads(self._reader.readline())[1]
+        return self._rows[key].get("value")
 
     def keep(self, key: str, value: object) -> None:
-        """A command does not fail for want of room to keep its work."""
-        with contextlib.suppress(OSError):
-            if self._writer is None:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._writer = self._files.enter_context(self._path.open("ab", buffering=0))
-            # The line end comes first, since a command that was killed may have left half a line.
-            self._writer.write(b"\n" + json.dumps([key, value], default=vars).encode())
+        if self._rows is not None:
+            with contextlib.suppress(OSError):
+                self._rows.append({"key": key, "value": value})
+
+    def _kept_verdict(self, key: str) -> Verdict:
+        with validating(f"{self._path} is damaged, so delete it"):
+            return _verdicts().validate_python(self.find(key))
 
 
 @cache
@@ -103,15 +104,6 @@ def _path_for(out: Path | None) -> Path:
     return cache_folder() / "unfinished" / f"{digest(os.getcwd())}.verdicts"
 
 
-def _offsets(file: IO[bytes]) -> Iterator[tuple[str, int]]:
-    offset = 0
-    for line in file:
-        with contextlib.suppress(ValueError, TypeError):
-            key, _ = json.loads(line)
-            yield str(key), offset
-        offset += len(line)
-
-
 def _state_of(repository: Repository | None, tests_folder: str | None) -> object:
     """What a user may change between two commands without changing the task."""
     if repository is None:
@@ -119,9 +111,11 @@ def _state_of(repository: Repository | None, tests_folder: str | None) -> object
     commit = None
     with contextlib.suppress(InputError):  # Only a cluster's other nodes may have it.
         commit = repository.path and resolve_commit(repository)
+    packages = installed_in(Path(repository.venv)) if repository.venv else []
     folders = [host_path(tests_folder)] if tests_folder else []
-    folders += [host_path(repository.dockerfile).parent] if repository.dockerfile else []
-    return commit, installed_in(Path(repository.venv)) if repository.venv else [], list(map(_stamps, folders))
+    if repository.dockerfile:
+        folders.append(host_path(repository.dockerfile).parent)
+    return commit, packages, list(map(_stamps, folders))
 
 
 def _stamps(folder: Path) -> list[object]:

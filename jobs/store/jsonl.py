@@ -1,8 +1,11 @@
 """The one store for costly results: a JSON Lines file from which interrupted work resumes."""
 
+import errno
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,31 +21,84 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
+class Rows(Mapping[Any, Row]):
+    """The rows of a file, by the values of their key fields. Only their places in the file are held in memory."""
+
+    def __init__(self, path: Path, *key_fields: str) -> None:
+        self._path, self._key_of = path, itemgetter(*key_fields)
+        self._places: dict[Any, tuple[int, int]] = {}
+        """The offset and the length of each row's line."""
+        self._descriptor: int | None = None
+        if path.exists():
+            self._read_places()
+
+    def __getitem__(self, key: Any) -> Row:
+        offset, length = self._places[key]
+        row: Row = json.loads(os.pread(self.open(), length, offset))
+        return row
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._places
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def append(self, row: Row) -> None:
+        line = json.dumps({"version": FORMAT_VERSION, **row}).encode() + b"\n"
+        num_written = os.write(self.open(), line)
+        offset = os.lseek(self.open(), 0, os.SEEK_CUR) - num_written
+        if num_written < len(line):
+            os.ftruncate(self.open(), offset)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._path))
+        self._places[self._key_of(row)] = offset, len(line)
+
+    def open(self) -> int:
+        """Makes the file if need be. It stays open, so that its rows can be read even if another command deletes it."""
+        if self._descriptor is None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+            weakref.finalize(self, os.close, self._descriptor)
+        return self._descriptor
+
+    def _read_places(self) -> None:
+        offset = 0
+        with open(self.open(), "rb", closefd=False) as file:
+            for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n"):  # A killed run may have left half a line.
+                    os.ftruncate(self.open(), offset)
+                elif line.strip():
+                    self._places[self._key_in(line, number)] = offset, len(line)
+                offset += len(line)
+
+    def _key_in(self, line: bytes, number: int) -> Any:
+        try:
+            key = self._key_of(json.loads(line))
+            hash(key)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            remedy = "move the file away, and what it held is computed again"
+            raise InputError(f"{self._path} is damaged in line {number}; {remedy}") from None
+        return key
+
+
 class JsonlStore:
     """Rows that are appended as they are computed, and identified by some of their fields."""
 
     def __init__(self, path: Path, *key_fields: str) -> None:
-        self._path, self._key_of = path, itemgetter(*key_fields)
-        lines = []
-        if path.exists():
-            with path.open("rb+") as file:
-                lines = [line for line in file if line.endswith(b"\n")]
-                file.truncate(sum(map(len, lines)))  # A killed run may have left half a line.
-        try:
-            self.rows: dict[Any, Row] = {self._key_of(row): row for row in map(json.loads, lines)}
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{path} is damaged; move it away, and what it held is computed again") from None
+        self.rows = Rows(path, *key_fields)
 
     def fill(self, title: str, items: Mapping[Any, Item], compute: Callable[[list[Item]], Iterable[Row]]) -> None:
         """Gives `compute` the items whose keys have no row yet, and stores the rows that it yields, in any order."""
-        if missing := [item for key, item in items.items() if key not in self.rows]:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            num_done = len(items) - len(missing)
-            with self._path.open("a", buffering=1) as file, progress(title, len(items), num_done) as advance:
-                for row in compute(missing):
-                    self.rows[self._key_of(row)] = row
-                    file.write(json.dumps({"version": FORMAT_VERSION, **row}) + "\n")
-                    advance("")
+        missing = [item for key, item in items.items() if key not in self.rows]
+        if not missing:
+            return
+        self.rows.open()  # Nothing costly is begun that could not be stored.
+        with progress(title, len(items), len(items) - len(missing)) as advance:
+            for row in compute(missing):
+                self.rows.append(row)
+                advance("")
 
 
 class JsonlCache(JsonlStore):
@@ -55,9 +111,10 @@ class JsonlCache(JsonlStore):
         self, title: str, keyed: Sequence[tuple[str, Item]], compute: Callable[[list[Item]], Iterable[tuple[int, Any]]]
     ) -> list[Any]:
         """The value for each key. `compute` yields indices and values, and an item that it leaves out gets None."""
-        self.fill(
-            title,
-            {key: (key, item) for key, item in keyed},
-            lambda new: ({"key": new[at][0], "value": value} for at, value in compute([item for _, item in new])),
-        )
+
+        def new_rows(missing: list[tuple[str, Item]]) -> Iterator[Row]:
+            for index, value in compute([item for _, item in missing]):
+                yield {"key": missing[index][0], "value": value}
+
+        self.fill(title, {key: (key, item) for key, item in keyed}, new_rows)
         return [self.rows.get(key, {}).get("value") for key, _ in keyed]

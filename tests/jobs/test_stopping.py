@@ -1,5 +1,6 @@
 """Commands that run tests stop at a signal, and the same command then goes on where they were."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from repairgym.common import write_rows
+from repairgym.common import InputError, write_rows
 from repairgym.jobs.evaluation.journal import Journal
 from repairgym.sandbox import SandboxConfig
 from repairgym.tasks import Frame, Patch, Submission, Task, Verdict, save_tasks
@@ -41,12 +42,42 @@ def stopped_after(submissions, out):
 def test_only_what_is_new_changed_or_unrun_is_graded_again(tmp_path):
     stopped_after(submissions_of("a", "error", "b", "a", "c"), out := tmp_path / "out.jsonl")
     with (tmp_path / ".out.jsonl.verdicts").open("a") as file:
-        file.write('\n["half a li')
+        file.write('{"key": "half a li')
     grader, submissions = Recorder(), submissions_of("a", "error", "changed", "a", "c", "a")
     with Journal(grader, SandboxConfig(), out) as journal:
         assert list(journal.grade(submissions)) == list(Recorder().grade(submissions))
     assert grader.seen == ["error", "changed", "a"]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [('{"version"', '"version"', "damaged in line 1; move the file away"), ('"failed"', '"odd"', "delete it: status")],
+)
+def test_a_damaged_journal_is_named_and_left_as_it_is(tmp_path, old, new, message):
+    stopped_after(submissions_of("a", "b"), out := tmp_path / "out.jsonl")
+    path = tmp_path / ".out.jsonl.verdicts"
+    path.write_text(damaged := path.read_text().replace(old, new, 1))
+    with pytest.raises(InputError, match=message), Journal(Recorder(), SandboxConfig(), out) as journal:
+        list(journal.grade(submissions_of("a", "b")))
+    assert path.read_text() == damaged
+
+
+def test_a_journal_that_another_command_deletes_is_still_read(tmp_path):
+    stopped_after(submissions := submissions_of("a", "b"), out := tmp_path / "out.jsonl")
+    journal = Journal(grader := Recorder(), SandboxConfig(), out)
+    (tmp_path / ".out.jsonl.verdicts").unlink()
+    assert [verdict.message for verdict in journal.grade(submissions)] == ["a", "b"]
+    assert grader.seen == []
+
+
+def test_a_full_disk_stops_no_command_and_leaves_no_half_line(tmp_path, monkeypatch):
+    submissions, out, write = submissions_of("a", "full", "c"), tmp_path / "out.jsonl", os.write
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", lambda file, data: write(file, data[:20] if b'"full"' in data else data))
+        stopped_after(submissions, out)
+    list(Journal(grader := Recorder(), SandboxConfig(), out).grade(submissions))
+    assert grader.seen == ["full"]
 
 
 def test_verdicts_from_other_settings_or_another_commit_are_not_used(tmp_path):
