@@ -14,6 +14,7 @@ from torch import Tensor
 
 from repairgym.actors.learner.weights import Weight, policy_weights
 from repairgym.actors.models import ADAPTER, checkpoint_tensors, config_json
+from repairgym.actors.peft_format import write_adapter
 from repairgym.rewards.loading.low_rank import Factors, merge, write_factors
 
 SHARD_BYTES = 2 << 30
@@ -64,9 +65,8 @@ def save_adapter(policy: Any, base_model: str, folder: Path, is_writer: bool) ->
     tensors = {name: Weight(name, each, None).gather().to("cpu", copy=True) for name, each in own.items()}
     if is_writer:
         config = replace(policy.peft_config[ADAPTER], base_model_name_or_path=base_model, task_type="CAUSAL_LM")
-        config.save_pretrained(str(folder))
-        named = {f"base_model.model.{name.replace(f'.{ADAPTER}', '')}": each for name, each in tensors.items()}
-        save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
+        named = {name.replace(f".{ADAPTER}", ""): tensor for name, tensor in tensors.items()}
+        write_adapter(folder, config.to_dict(), named)
 
 
 def _saved_bytes(weight: Weight) -> int:

@@ -1,18 +1,16 @@
 """Gives vLLM a LoRA adapter as an adapter. Merged into bfloat16 weights, its small changes would be rounded away."""
 
 import itertools
-import json
 import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
-
 from repairgym.actors.attention.tree import SHARED_ARCHITECTURES
 from repairgym.actors.chunks import Adapter, tensor_of
 from repairgym.actors.models import linear_layers
+from repairgym.actors.peft_format import write_adapter
 from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.rewards.loading.low_rank import read_factors
 
@@ -73,10 +71,7 @@ def _write(adapter: Adapter, folder: Path) -> None:
     """Writes the adapter in peft's format. The factors already include its scale."""
     tensors, modules = {}, [name.removesuffix(".weight") for name in adapter]
     for module, (left, right) in zip(modules, adapter.values(), strict=True):
-        tensors[f"base_model.model.{module}.lora_A.weight"] = tensor_of(right)
-        tensors[f"base_model.model.{module}.lora_B.weight"] = tensor_of(left)
-    folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
+        tensors[f"{module}.lora_A.weight"] = tensor_of(right)
+        tensors[f"{module}.lora_B.weight"] = tensor_of(left)
     rank = max(len(right) for _, right in adapter.values())  # It is lower in layers that fewer stages have adapted.
-    settings = {"r": rank, "lora_alpha": rank, "target_modules": modules}
-    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    write_adapter(folder, {"r": rank, "lora_alpha": rank, "target_modules": modules}, tensors)
