@@ -43,9 +43,13 @@ def verdict_reward(
     """The execution reward for one verdict. Raises ValueError if the tests were not run."""
     if verdict.status in ("executor_error", "not_run"):
         raise ValueError(f"a verdict of {verdict.status} says nothing about the repair")
-    if verdict.status == "passed":
-        return 1.0
-    return partial_credit and partial_credit * share_credited(task, verdict, credit_for, unrepaired)
+    share = share_credited(task, verdict, credit_for, unrepaired) if partial_credit else 0.0
+    return reward_of(verdict.status == "passed", share, partial_credit)
+
+
+def reward_of(has_passed: bool, share: float, partial_credit: float) -> float:
+    """The execution reward of a repair that passed this `share` of the credited tests."""
+    return 1.0 if has_passed else partial_credit * share
 
 
 def detail_for(partial_credit: float, credit_for: CreditRule) -> Detail:
@@ -57,8 +61,8 @@ def detail_for(partial_credit: float, credit_for: CreditRule) -> Detail:
 
 def share_credited(task: Task, verdict: Verdict, credit_for: CreditRule, unrepaired: Verdict | None = None) -> float:
     """The share of the credited tests that pass, or 0 if another fails."""
-    wanted = credited_tests(task, verdict, credit_for, unrepaired)
-    if wanted is None or verdict.status == "passed":
+    wanted = None if verdict.status == "passed" else credited_tests(task, verdict, credit_for, unrepaired)
+    if wanted is None:
         return verdict.share_passed
     failing = {test.name for test in verdict.tests if test.status != "passed"}
     return 1 - len(failing) / len(wanted) if verdict.tests and wanted and failing <= wanted else 0.0
@@ -69,8 +73,8 @@ def credited_tests(task: Task, verdict: Verdict, credit_for: CreditRule, unrepai
 
     Most tests pass before any repair, so the share of all would pay a reply that changes nothing.
     """
-    if check_rule(credit_for) != "all" and (listed := _fail_to_pass(task)):
-        return set(listed)
+    if check_rule(credit_for) != "all" and _fail_to_pass(task):
+        return set(_fail_to_pass(task))
     if unrepaired is None and needs_unrepaired(task, verdict, credit_for):
         raise ValueError("credit for fixed tests needs the verdict of the unrepaired code")
     if unrepaired is None or credit_for != "fixed":

@@ -15,9 +15,10 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_ex
 
 from repairgym.common import InfrastructureError, InputError, as_input_error, reraise
 from repairgym.common.schema import validating
-from repairgym.rewards.rules import CreditRule, check_rule, detail_for, needs_unrepaired, share_credited
+from repairgym.rewards.attempt import Attempt
+from repairgym.rewards.rules import CreditRule, check_rule, detail_for, execution_reward, reward_of, with_unrepaired
 from repairgym.sandbox import LocalGrader
-from repairgym.tasks import Patch, Submission, Task, load_tasks, read_reply
+from repairgym.tasks import Submission, Task, load_tasks, read_reply
 
 Label = Task | Mapping[str, Any] | str | int
 """A task, as an object or as JSON, or its id."""
@@ -73,19 +74,18 @@ def compute_score(
         task = _tasks_by_id(tasks)[task]
     if url or isinstance(task, str):
         named = {"task_id": task} if isinstance(task, str) else {"task": task.model_dump(mode="json")}
-        row = _post(
-            f"{str(url).rstrip('/')}/v1/grade?credit_for={credit_for}&detail={detail}",
-            {**named, "completion": solution_str},
-        )
-        has_passed, share = row["status"] == "passed", row["passed"] / max(row["total"], 1)
-        share = share if credit_for == "all" else row.get("credit", share)  # An older server gives none.
-    else:
-        [verdict] = _grader().grade([Submission(task, read_reply(solution_str, task.shown).patch, detail=detail)])
-        has_passed, unrepaired = verdict.or_raise(task).status == "passed", None
-        if partial_credit and needs_unrepaired(task, verdict, credit_for):
-            unrepaired = next(_grader().grade([Submission(task, Patch())])).or_raise(task)
-        share = share_credited(task, verdict, credit_for, unrepaired) if partial_credit else 0.0
-    return {"score": 1.0 if has_passed else partial_credit * share, "acc": float(has_passed)}
+        query = {"credit_for": credit_for, "detail": detail}
+        row = _post(f"{str(url).rstrip('/')}/v1/grade", query, {**named, "completion": solution_str})
+        if row.get("credit_for") != credit_for:
+            raise InputError(f"{url} did not give credit for `{credit_for}` tests; run the same release on the server")
+        has_passed = row["status"] == "passed"
+        return {"score": reward_of(has_passed, row["credit"], partial_credit), "acc": float(has_passed)}
+    reply = read_reply(solution_str, task.shown)
+    [verdict] = _grader().grade([Submission(task, reply.patch, detail=detail)])
+    attempt = Attempt(task, solution_str, reply, verdict.or_raise(task))
+    if partial_credit:
+        [attempt] = with_unrepaired([attempt], _grader(), credit_for)
+    return {"score": execution_reward(attempt, partial_credit, credit_for), "acc": float(verdict.status == "passed")}
 
 
 def read_label(label: Label) -> Task | str:
@@ -114,12 +114,12 @@ def _grader() -> LocalGrader:
     stop=stop_after_attempt(_NUM_TRIES),
     reraise=True,
 )
-def _post(url: str, body: Mapping[str, Any]) -> Any:
+def _post(url: str, query: Mapping[str, str], body: Mapping[str, Any]) -> Any:
     token = os.environ.get("REPAIRGYM_TOKEN")
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     problem = f"the server gave no verdict in {_NUM_TRIES} tries"
     with reraise(InfrastructureError, problem, requests.ConnectionError, requests.Timeout):
-        reply = requests.post(url, json=body, headers=headers, timeout=(10, _REPLY_SECONDS))
+        reply = requests.post(url, params=query, json=body, headers=headers, timeout=(10, _REPLY_SECONDS))
     if reply.status_code >= 500:
         raise InfrastructureError(f"{problem}: {reply.text[:500]}")
     if not reply.ok:

@@ -101,7 +101,7 @@ def own_routes(backend: Backend) -> APIRouter:
         credit = float(verdict.status == "passed")
         if detail != "status":
             credit = await backend.credit(task, verdict, credit_for)
-        return {"task_id": task.id, **verdict_row(verdict), "credit": credit}
+        return {"task_id": task.id, **verdict_row(verdict), "credit": credit, "credit_for": credit_for}
 
     @router.post("/score")
     async def score(request: RepairRequest) -> Json:

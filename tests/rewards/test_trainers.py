@@ -1,4 +1,6 @@
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -25,6 +27,28 @@ def test_trl_gives_text_or_messages():
     assert trl_reward()(prompts=["p"] * 3, completions=completions, task=[ADD] * 3, trainer_state=None) == [1, 0.5, 0]
     with pytest.raises(InputError, match="needs a column 'task'"):
         trl_reward()(prompts=["p"], completions=[RIGHT])
+
+
+class Server(BaseHTTPRequestHandler):
+    """Says that three of four tests pass, with whatever else its server's `more` holds."""
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"status": "failed", "passed": 3, "total": 4, **self.server.more}).encode())
+
+
+def test_a_server_that_credits_other_tests_is_refused():
+    with HTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        settings = {"url": f"http://127.0.0.1:{server.server_port}", "partial_credit": 0.5}
+        server.more = {"credit": 0.5, "credit_for": "fixed"}
+        assert compute_score("any", HALF, ADD, **settings) == {"score": 0.25, "acc": 0}
+        for server.more in ({}, {"credit": 0.75}):
+            with pytest.raises(InputError, match="did not give credit for `fixed` tests"):
+                compute_score("any", HALF, ADD, **settings)
+        server.shutdown()
 
 
 @pytest.mark.slow
