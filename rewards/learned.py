@@ -9,31 +9,31 @@ from repairgym.rewards.attempt import Attempt, Score
 from repairgym.rewards.models.examples import change_of, preamble_of, span_texts
 from repairgym.rewards.models.model_card import ModelCard
 from repairgym.rewards.models.reward_model import load_reward_model
-from repairgym.rewards.registry import LearnedReward
-from repairgym.rewards.spans.span_credit import is_tied, share_scores
+from repairgym.rewards.spans.span_credit import Sharing, is_tied, share_scores
 
 
 class SpanCredit:
     """Scores the attempts at one task with R_seq, and shares each score among its patch's spans."""
 
-    def __init__(self, config: LearnedReward, device: str) -> None:
-        self._config = config
-        self._sequence = load_reward_model(config.sequence, device)
+    def __init__(self, sequence: str, line: str | None, sharing: Sharing, device: str) -> None:
+        """`sequence` and `line` are the folders of R_seq and R_line."""
+        self._sharing = sharing
+        self._sequence = load_reward_model(sequence, device)
         # The model may have been loaded to fit its calibration, before its card had one.
-        self._card = ModelCard.read(Path(local_copy(config.sequence, weights=False)))
-        self._line = None if config.line is None else load_reward_model(config.line, device)
+        self._card = ModelCard.read(Path(local_copy(sequence, weights=False)))
+        self._line = None if line is None else load_reward_model(line, device)
 
     def __call__(self, attempts: Sequence[Attempt]) -> list[Score]:
         card = self._card
         changes = [change_of(attempt, card.change) for attempt in attempts]
         scores = list(map(card.calibrated, self._sequence.score(preamble_of(attempts[0].task, card.reads), changes)))
-        if is_tied(self._config, scores):  # R_line need not run.
+        if is_tied(self._sharing, scores):  # R_line need not run.
             return list(scores)
-        return share_scores(self._config, attempts, scores, self._span_scores(attempts))
+        return share_scores(self._sharing, attempts, scores, self._span_scores(attempts))
 
     def _span_scores(self, attempts: Sequence[Attempt]) -> list[Sequence[float]]:
         """Scores each attempt's spans. An attempt gets no scores if its reward should go to the last token."""
-        if self._config.measured:
+        if self._sharing.measured:
             return [attempt.span_effects or () for attempt in attempts]
         if self._line is None:
             return [() for _ in attempts]

@@ -45,11 +45,11 @@ class _Weighted(Record):
 
     @property
     def needs_effects(self) -> bool:
-        return bool(getattr(self, "measured", False))
+        return False
 
     @property
     def needs_coverage(self) -> bool:
-        return bool(getattr(self, "by_coverage", False))
+        return False
 
     @property
     def needs_unrepaired(self) -> bool:
@@ -84,6 +84,10 @@ class _Shared(_Weighted):
     sign_aware: bool = False
     """A negative score goes mostly to the worst spans. As published, it goes mostly to the best."""
 
+    @property
+    def needs_effects(self) -> bool:
+        return self.measured
+
     @model_validator(mode="after")
     def _has_one_allocator(self) -> Self:
         if "line" in self.models and self.measured:
@@ -105,6 +109,10 @@ class ExecutionReward(_Shared):
     `fail_to_pass`, the same for a task that lists them, and otherwise all. With `all`, all."""
     by_coverage: bool = False
     """Judges each span of a Python patch by the tests that run it, and not by those that run only other spans."""
+
+    @property
+    def needs_coverage(self) -> bool:
+        return self.by_coverage
 
     @property
     def needs_unrepaired(self) -> bool:
@@ -211,7 +219,7 @@ def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
         case LearnedReward():
             from repairgym.rewards.learned import SpanCredit
 
-            return SpanCredit(config, device)
+            return SpanCredit(config.sequence, config.line, config, device)
         case FunctionReward():
             return _user_reward(config.function)
 

@@ -13,6 +13,9 @@ class Sharing(Protocol):
     """The settings of a reward that say how its score is shared."""
 
     @property
+    def measured(self) -> bool: ...
+
+    @property
     def temperature(self) -> float: ...
 
     @property
