@@ -177,13 +177,9 @@ def _locked(path: Path, flags: int = 0) -> Iterator[None]:
 
 def _read(folder: Path) -> Contents:
     try:
-        text = (folder / "ready").read_text()
-    except FileNotFoundError:
+        return Contents(**json.loads((folder / "ready").read_text()))
+    except (FileNotFoundError, ValueError):  # An entry whose record cannot be read is made again.
         return Contents()
-    if not text:  # Earlier releases marked a finished tree with an empty file.
-        _write(folder, contents := replace(folder_contents(folder), token=folder.name))
-        return contents
-    return Contents(**json.loads(text))
 
 
 def _write(folder: Path, contents: Contents) -> None:
