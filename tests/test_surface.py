@@ -60,6 +60,26 @@ def test_the_guard_tells_what_breaks_from_what_does_not(files, name, change, com
     assert files.incompatibilities(old, new) == ([f"{name} {complaint}"] if complaint else [])
 
 
+@pytest.mark.parametrize(
+    ("name", "default", "changelog", "is_allowed"),
+    [
+        ("recipe stages ppo clip", "0.3", "| PPO's `clip` is `0.3` | Set `clip: 0.2` |", True),
+        ("recipe stages ppo clip", "0.3", "`stages.ppo.clip` is now `0.3`", True),
+        ("recipe env reply_format", '"diff"', "`env.reply_format` is `diff`", True),
+        ("repairgym eval --seed", "1", "`--seed` is `1`", True),
+        ("recipe stages grpo clip", "0.3", "`stages.ppo.clip` is `0.3`", False),
+        ("recipe stages ppo clip", "0.3", "`clip` is `0.4`, and `value_clip` is `0.3`", False),
+        ("recipe stages ppo strict", "false", "| `strict` is `true` | Set `strict: false` |", False),
+        ("stored task-digest stdio", "0", "`stdio` is `0`", False),
+    ],
+)
+def test_a_default_may_change_only_to_what_the_changelog_names(files, name, default, changelog, is_allowed):
+    old = files.public_surface()
+    new = old | {name: replace(old[name], default=default)}
+    assert len(files.incompatibilities(old, new)) == 1
+    assert (files.incompatibilities(old, new, changelog) == []) == is_allowed
+
+
 def test_only_a_new_command_may_bring_a_required_flag(files):
     old, needed = files.public_surface(), files.Promise(required=True)
     new = old | {"repairgym new": files.Promise(), "repairgym new --key": needed, "repairgym grade --key": needed}

@@ -7,8 +7,10 @@ from tools.reference.files import broken_promises, generated
 
 parser = argparse.ArgumentParser(prog="python -m tools.reference", description=__doc__)
 parser.add_argument("--allow-breaking", action="store_true", help="accept changes that break users' code")
-if not parser.parse_args().allow_breaking and (broken := broken_promises()):
-    sys.exit("\n".join(["These changes would break users' code. Undo them, or add --allow-breaking.", *broken]))
+broken = [] if parser.parse_args().allow_breaking else broken_promises()
+if broken:
+    remedy = "Undo them, or add --allow-breaking. For a better default, write in CHANGELOG.md that `NAME` is `VALUE`."
+    sys.exit("\n".join([f"These changes would break users' code. {remedy}", *broken]))
 for path, text in generated().items():
     if not path.exists() or path.read_text() != text:
         path.write_text(text)

@@ -21,7 +21,7 @@ def generated() -> dict[Path, str]:
 
 def broken_promises() -> list[str]:
     stored = {name: Promise(**fields) for name, fields in json.loads(SURFACE.read_text()).items()}
-    return incompatibilities(stored, public_surface())
+    return incompatibilities(stored, public_surface(), (ROOT / "CHANGELOG.md").read_text())
 
 
 def _as_text(surface: Surface) -> str:

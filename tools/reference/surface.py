@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import import_module
@@ -71,21 +72,41 @@ def public_surface() -> Surface:
     )
 
 
-def incompatibilities(old: Surface, new: Surface) -> list[str]:
+def incompatibilities(old: Surface, new: Surface, changelog: str = "") -> list[str]:
     found = [f"{name} is gone" for name in old if name not in new]
     for name, now in new.items():
         before = old.get(name)
-        # A setting that was plain text may gain a longer form, with keys that only that form requires.
-        is_new_to_users = (parent := old.get(name.rpartition(" ")[0])) and [*(parent.accepts or ())] != ["string"]
-        if now.required and (is_new_to_users if before is None else not before.required):
+        if before is None:
+            if now.required and _had_keys(old.get(name.rpartition(" ")[0])):
+                found.append(f"{name} is now required")
+            continue
+        if now.required and not before.required:
             found.append(f"{name} is now required")
-        if before and before.position not in (None, now.position):
+        if before.position not in (None, now.position):
             found.append(f"{name} has moved")
-        if before and now.accepts and (lost := [each for each in before.accepts if not _accepts(now, each)]):
+        lost = [each for each in before.accepts if not _accepts(now, each)]
+        if lost and now.accepts:
             found.append(f"{name} no longer accepts {', '.join(lost)}")
-        if before and before.default not in (None, now.default):
+        if before.default not in (None, now.default) and not _is_announced(name, now.default, changelog):
             found.append(f"{name} was {before.default}, and is now {now.default}")
     return found
+
+
+def _had_keys(parent: Promise | None) -> bool:
+    """A setting that was plain text may gain a longer form, with keys that only that form requires."""
+    return parent is not None and parent.accepts != ["string"]
+
+
+def _is_announced(name: str, default: str | None, changelog: str) -> bool:
+    """Whether the changelog names this new default, as in "`strict` is `true`". A stored digest can never change."""
+    if default is None or name.startswith("stored "):
+        return False
+    words = name.split()
+    for key, value in re.findall(r"`([\w.-]+)` is (?:now )?`([^`]+)`", changelog):
+        parts = key.split(".")
+        if words[-len(parts) :] == parts and default in (value, json.dumps(value)):
+            return True
+    return False
 
 
 def _default(value: object) -> str | None:
@@ -164,9 +185,10 @@ def _routes() -> _Entries:
     records = document["components"]["schemas"]
     for route, methods in document["paths"].items():
         for method, operation in methods.items():
-            yield (path := f"http {method.upper()} {route}"), Promise()
-            if body := operation.get("requestBody"):
-                [name] = record_names(body["content"]["application/json"]["schema"])
+            path = f"http {method.upper()} {route}"
+            yield path, Promise()
+            if "requestBody" in operation:
+                [name] = record_names(operation["requestBody"]["content"]["application/json"]["schema"])
                 yield from _keys(path, records[name], records)
 
 
@@ -180,7 +202,8 @@ def _keys(path: str, record: Schema, records: Mapping[str, Schema]) -> _Entries:
         default = _default(schema.get("default", inspect.Parameter.empty))
         yield f"{path} {key}", Promise(key in record.get("required", ()), None, sorted(set(accepts)), default)
         for name in record_names(schema):
-            if kind := kind_of(records[name]):
+            kind = kind_of(records[name])
+            if kind:
                 yield f"{path} {key} {kind}", Promise()
             if name != "Task":
                 yield from _keys(" ".join(filter(None, [path, key, kind])), records[name], records)
