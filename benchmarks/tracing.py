@@ -24,7 +24,7 @@ from repairgym.actors import Experience
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.resources.auto import gpus_wanted, resolve
-from repairgym.jobs.resources.learner_memory import UNTRACED, rank_footprint
+from repairgym.jobs.resources.learner_memory import rank_footprint
 from repairgym.jobs.resources.machine import GIB, Machine
 from repairgym.jobs.resources.workload import Episodes, training_loads
 
@@ -102,7 +102,7 @@ def compare(recipe: Recipe, show_places: bool) -> dict[str, float]:
     parts = rank_footprint(load, config).parts
     figures = {
         "traced": sum(block.size for block in blocks),
-        "estimated": sum(size for part, size in parts.items() if part not in UNTRACED),
+        "estimated": sum(size for part, size in parts.items() if part not in ("CUDA", "margin")),  # No tensors.
         "traced_activations": sum(block.size for block in activations),
         "estimated_activations": parts["activations"],
     }

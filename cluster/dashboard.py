@@ -18,7 +18,7 @@ from ray.util import state
 from ray.util.state.exception import RayStateApiException
 
 from repairgym.cluster.errors import ClusterError, Refused
-from repairgym.cluster.session import check_reachable
+from repairgym.cluster.network import check_reachable
 
 STOP_SECONDS = 600
 """A job that is told to stop has this long to finish its step and save it."""

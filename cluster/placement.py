@@ -19,15 +19,15 @@ def pack(plan: Mapping[str, Allocation]) -> tuple[list[dict[str, float]], dict[s
     """
     bundles: list[dict[str, float]] = []
     indices: dict[str, list[int]] = {role: [] for role in plan}
-    for share in sorted(plan.values(), key=lambda share: (share.role != "learner", -share.gpus)):
-        for _ in range(share.workers):
-            shared = [n for n, bundle in enumerate(bundles) if 0 < share.gpus <= 1 - bundle.get("GPU", 1) + 1e-9]
-            index = min(shared, key=Counter(indices[share.role]).__getitem__, default=len(bundles))
+    for allocation in sorted(plan.values(), key=lambda allocation: (allocation.role != "learner", -allocation.gpus)):
+        for _ in range(allocation.workers):
+            shared = [n for n, bundle in enumerate(bundles) if 0 < allocation.gpus <= 1 - bundle.get("GPU", 1) + 1e-9]
+            index = min(shared, key=Counter(indices[allocation.role]).__getitem__, default=len(bundles))
             if index == len(bundles):
                 bundles.append({})
-            for name, amount in share.bundle.items():
+            for name, amount in allocation.bundle.items():
                 bundles[index][name] = round(bundles[index].get(name, 0) + amount, _DIGITS)
-            indices[share.role].append(index)
+            indices[allocation.role].append(index)
     return bundles, {role: tuple(own) for role, own in indices.items()}
 
 
@@ -47,7 +47,7 @@ class Reservation:
         self.plan = {**plan, **placed}
 
     def wait(self) -> None:
-        seconds = max((share.wait_seconds for share in self._held.values()), default=0)
+        seconds = max((allocation.wait_seconds for allocation in self._held.values()), default=0)
         if self._group is not None and not self._group.wait(seconds):
             needs = "; ".join(f"{count} of {needs}" for needs, count in Counter(map(describe, self._bundles)).items())
             raise ClusterError(f"waited {seconds:g} s for nodes with room for the {', '.join(self._held)}: {needs}")

@@ -78,7 +78,7 @@ def make_plan(
 
 def _check_totals(plan: Mapping[str, Allocation], nodes: Sequence[Mapping[str, float]]) -> None:
     for resource, unit in _UNITS.items():
-        needs = {role: share.workers * share.bundle.get(resource, 0) for role, share in plan.items()}
+        needs = {role: allocation.workers * allocation.bundle.get(resource, 0) for role, allocation in plan.items()}
         supply = sum(node.get(resource, 0) for node in nodes)
         if sum(needs.values()) > supply + 1e-9:
             detail = ", ".join(f"{role} {need:g}" for role, need in needs.items() if need)
@@ -88,16 +88,18 @@ def _check_totals(plan: Mapping[str, Allocation], nodes: Sequence[Mapping[str, f
 def _check_placement(allocations: list[Allocation], nodes: Sequence[Mapping[str, float]]) -> None:
     """Raises DoesNotFit unless all workers fit when the largest goes first, to the node with the most room."""
     free = [{name: node.get(name, 0) for name in _UNITS} for node in nodes]
-    for share in sorted(allocations, key=lambda share: (-share.gpus, -share.cpus)):
-        cores = next(iter(share.bundle))
-        for _ in range(share.workers):
-            fitting = [node for node in free if all(node[name] + 1e-9 >= need for name, need in share.bundle.items())]
+    for allocation in sorted(allocations, key=lambda allocation: (-allocation.gpus, -allocation.cpus)):
+        cores = next(iter(allocation.bundle))
+        for _ in range(allocation.workers):
+            fitting = [
+                node for node in free if all(node[name] + 1e-9 >= need for name, need in allocation.bundle.items())
+            ]
             if not fitting:
-                room = "; ".join(describe({name: node[name] for name in share.bundle}) for node in free[:8])
-                needs = describe(share.bundle)
-                raise DoesNotFit(f"each {share.role} worker needs {needs} on one node; the nodes have {room} left")
-            node = max(fitting, key=lambda node: (node["GPU"] if share.gpus else -node["GPU"], node[cores]))
-            for name, need in share.bundle.items():
+                room = "; ".join(describe({name: node[name] for name in allocation.bundle}) for node in free[:8])
+                needs = describe(allocation.bundle)
+                raise DoesNotFit(f"each {allocation.role} worker needs {needs} on one node; the nodes have {room} left")
+            node = max(fitting, key=lambda node: (node["GPU"] if allocation.gpus else -node["GPU"], node[cores]))
+            for name, need in allocation.bundle.items():
                 node[name] -= need
 
 
@@ -107,7 +109,7 @@ def check_free(plan: Mapping[str, Allocation]) -> None:
 
     deadline = time.monotonic() + _RELEASE_SECONDS
     for resource, unit in _UNITS.items():
-        need = sum(share.workers * share.bundle.get(resource, 0) for share in plan.values())
+        need = sum(allocation.workers * allocation.bundle.get(resource, 0) for allocation in plan.values())
         while (free := ray.available_resources().get(resource, 0)) + 1e-3 < need:
             if time.monotonic() > deadline:
                 raise DoesNotFit(f"the job needs {need:g} {unit}; other jobs leave {free:g} free")

@@ -5,24 +5,18 @@ import json
 import logging
 import os
 import signal
-import socket
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 from repairgym.cluster.errors import ClusterError
 from repairgym.cluster.imports import quick_imports
+from repairgym.cluster.network import check_reachable, is_on_this_machine, node_variables
 
 if TYPE_CHECKING:
     from repairgym.cluster.local.forks import Preload
 
-# Ray asks the cloud metadata addresses which provider it is on, even with usage statistics off. A proxy with no
-# host makes those requests fail before they open a socket. Jobs and actors get the user's own settings back.
-_NO_PROBES = {"http_proxy": "http://", "no_proxy": "localhost,127.0.0.1", "grpc_proxy": ""}
-_OWN_PROXIES = "REPAIRGYM_PROXIES"
 _ONE_ATTEMPT = {"RAY_gcs_server_port_wait_time_s": "1"}
 """Limits joining to one attempt. If something other than a head has the port, Ray would try 20 times, 40 s each."""
 
@@ -31,17 +25,6 @@ def job_id() -> str | None:
     """The id of the submitted Ray job that this process is, if it is one."""
     config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
     return config.get("metadata", {}).get("job_submission_id") or None
-
-
-def node_variables() -> dict[str, str]:
-    """The environment of a Ray that we start. Its jobs find `repairgym`, and undo the rest by `restore_proxies`."""
-    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    proxies = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in _NO_PROBES}
-    return {**_NO_PROBES, _OWN_PROXIES: json.dumps(proxies), "PATH": path}
-
-
-def restore_proxies() -> None:
-    os.environ.update(json.loads(os.environ.pop(_OWN_PROXIES, "{}")))
 
 
 @contextlib.contextmanager
@@ -129,7 +112,7 @@ def _checked_head(address: str) -> str:
         address = os.environ.get("RAY_ADDRESS") or address
     if address == "auto":  # Ray would take one that anyone has started on this machine.
         found = [get_ray_address_from_environment(address, None), *find_gcs_addresses()]
-        ours = [*filter(tokens.has_our_token, found), *filterfalse(tokens.is_on_this_machine, found)]
+        ours = [*filter(tokens.has_our_token, found), *filterfalse(is_on_this_machine, found)]
         if not ours and tokens.read_token():
             raise ClusterError(f"the Ray at {found[0]} has ended or has another token; name your head as HOST:PORT")
         address = (ours or found)[0]
@@ -148,10 +131,3 @@ def _job_cluster() -> str | None:
         for raylet in (process for process in psutil.Process().parents() if process.name() == "raylet"):
             return next((o.partition("=")[2] for o in raylet.cmdline() if o.startswith("--gcs-address=")), None)
     return None
-
-
-def check_reachable(address: str) -> None:
-    """Raises OSError if nothing listens at the address. Ray itself would keep trying for many minutes."""
-    parts = urlsplit(address if "://" in address else f"//{address}")
-    if parts.hostname and parts.port:
-        socket.create_connection((parts.hostname, parts.port), timeout=10).close()

@@ -10,11 +10,11 @@ import secrets
 import socket
 from collections.abc import Mapping
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import psutil
 
 from repairgym.cluster.errors import Refused
+from repairgym.cluster.network import host_and_port, is_on_this_machine
 
 _RAY_SERVERS = ("dashboard.py", "gcs_server")
 
@@ -66,7 +66,7 @@ def ray_at(address: str) -> psutil.Process | None:
     """The dashboard or head of this user's that listens at a URL or HOST:PORT on this machine, if one does."""
     if not is_on_this_machine(address):
         return None
-    host, port = _host_and_port(address)
+    host, port = host_and_port(address)
     places = {(each, port) for each in (host, f"::ffff:{host}", "0.0.0.0", "::")}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
@@ -75,19 +75,6 @@ def ray_at(address: str) -> psutil.Process | None:
                 if places & listening and _shares_our_network(process):
                     return process
     return None
-
-
-def is_on_this_machine(address: str) -> bool:
-    with contextlib.suppress(OSError, ValueError):
-        socket.create_server((_host_and_port(address)[0], 0)).close()
-        return True
-    return False
-
-
-def is_same_address(first: str, second: str) -> bool:
-    with contextlib.suppress(OSError, ValueError):
-        return _host_and_port(first) == _host_and_port(second)
-    return False
 
 
 def _was_made_here() -> bool:
@@ -104,13 +91,6 @@ def _shares_our_network(process: psutil.Process) -> bool:
     with contextlib.suppress(OSError):
         return os.path.samefile(f"/proc/{process.pid}/ns/net", "/proc/thread-self/ns/net")
     return True
-
-
-def _host_and_port(address: str) -> tuple[str, int]:
-    parts = urlsplit(address if "://" in address else f"//{address}")
-    if not (parts.hostname and parts.port):
-        raise ValueError(f"{address} lacks a host or a port")
-    return socket.gethostbyname(parts.hostname), parts.port
 
 
 def _token_file(variables: Mapping[str, str]) -> Path:

@@ -19,8 +19,9 @@ def reraise(kind: type[Exception], problem: str, *causes: type[Exception]) -> It
     try:
         yield
     except causes as error:
-        is_named = str(getattr(error, "filename", None) or "") in problem
-        raise kind(f"{problem}: {(is_named and getattr(error, 'strerror', None)) or error}") from None
+        if isinstance(error, OSError) and error.strerror and str(error.filename or "") in problem:
+            raise kind(f"{problem}: {error.strerror}") from None
+        raise kind(f"{problem}: {error}") from None
 
 
 as_input_error = partial(reraise, InputError)

@@ -135,15 +135,14 @@ def _json_rows(path: Path, text: IO[str]) -> Iterator[Row]:
             for index, fields in enumerate(_array_items(path, text, line, number), 1):
                 yield _row(f"{path}, record {index}", fields)
             return
-        if is_first and bare == "{":
-            if len(document := line + text.read(MAX_RECORD_BYTES)) > MAX_RECORD_BYTES:
-                raise InputError(f"{path}, line {number}: the record is larger than {MAX_RECORD_BYTES >> 20} MB")
-            yield _row(f"{path}, record 1", _parse(document, path, number))
-            return
+        place = f"{path}, line {number}"
+        if is_first and bare == "{":  # The file is one object over many lines.
+            line = bare = line + text.read(MAX_RECORD_BYTES)
+            place = f"{path}, record 1"
         if len(line) > MAX_RECORD_BYTES:
             raise InputError(f"{path}, line {number}: the record is larger than {MAX_RECORD_BYTES >> 20} MB")
         is_first = False
-        yield _row(f"{path}, line {number}", _parse(bare, path, number))
+        yield _row(place, _parse(bare, path, number))
 
 
 def _array_items(path: Path, stream: IO[str], text: str, line: int) -> Iterator[Any]:
@@ -194,7 +193,9 @@ def _array_items(path: Path, stream: IO[str], text: str, line: int) -> Iterator[
         at = end
         if peek() not in (",", "]"):
             raise error_at(at, "not valid JSON: Expecting ',' or ']'")
-        at += (is_open := text[at] == ",")
+        is_open = text[at] == ","
+        if is_open:
+            at += 1
     at += 1
     if peek():
         raise error_at(at, "not valid JSON: Extra data")

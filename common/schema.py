@@ -33,7 +33,8 @@ class Record(BaseModel):
 def suggest(word: str, known: list[str]) -> str:
     if close := difflib.get_close_matches(word, known, n=1):
         return f"did you mean {close[0]!r}?"
-    return f"choose from {', '.join(known[:24])}{', ...' * (len(known) > 24)}"
+    shown = known if len(known) <= 24 else [*known[:24], "..."]
+    return f"choose from {', '.join(shown)}"
 
 
 @contextmanager

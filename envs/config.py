@@ -9,11 +9,11 @@ from jinja2.sandbox import SandboxedEnvironment
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from repairgym.common.schema import Record, suggest
-from repairgym.envs.agents.tool_calls import ToolFormat
 from repairgym.envs.policy import RAW, Messages
 from repairgym.sandbox import SessionLimits
 from repairgym.tasks import ReplyFormat, Task
 
+ToolFormat = Literal["text", "hermes", "qwen3_xml"]
 BUILT_IN_TOOLS = ("shell", "view", "search", "edit", "test", "submit")
 _REFERENCE = r"[\w.]+:\w+"
 _VARIABLES = ("description", "code", "language", "feedback")

@@ -110,7 +110,7 @@ class EndpointPolicy:
             reraise=True,
         )
         try:
-            return when_asked(after_failures, self._request, request)
+            return when_asked(lambda: after_failures(self._request, request))
         except _Failed as error:
             raise InfrastructureError(f"{self._url} failed {len(_PAUSES) + 1} times: {error}") from None
         except _Busy as error:

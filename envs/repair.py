@@ -28,7 +28,8 @@ class RepairEnv(Env):
 
     def messages(self, task: Task) -> Messages:
         # What all tasks share comes first, where prefix caches can reuse it.
-        parts = [f"Fix the bug in the code. {_REASON * self.config.reasoning}{_INSTRUCTIONS[self.config.reply_format]}"]
+        reason = _REASON if self.config.reasoning else ""
+        parts = [f"Fix the bug in the code. {reason}{_INSTRUCTIONS[self.config.reply_format]}"]
         if len(task.shown) > 1 and self.config.reply_format != "diff":
             parts.append(_NAME_THE_FILE)
         hint = [] if task.hint is None else [f"Feedback: {task.hint}"]

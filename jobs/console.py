@@ -23,6 +23,10 @@ def say(message: str) -> None:
     console.print(message, soft_wrap=True)
 
 
+def show(result: str) -> None:
+    output.print(result, soft_wrap=True)
+
+
 def announce_dashboard(url: str | None) -> None:
     say(f"Ray dashboard: {url or 'none is running'}")
 

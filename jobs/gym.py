@@ -54,7 +54,8 @@ def _batched(source: str | Path, env: Env, sandbox: Settings, partial_credit: fl
     with ExitStack() as stack:
         grader = stack.enter_context(LocalGrader(config))
         grader.check(Requirements.of(tasks))
-        tasks = (preparer := Preparer(grader, env, estimate_tokens)).with_code(tasks, "tasks")
+        preparer = Preparer(grader, env, estimate_tokens)
+        tasks = preparer.with_code(tasks, "tasks")
         preparer.raise_unless_any(tasks)
         preparer.report_hidden_repairs()
         close = stack.pop_all().close

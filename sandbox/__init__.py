@@ -1,7 +1,7 @@
 """Runs a candidate's tests in a container and returns a verdict."""
 
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.containers.container import PRISTINE, ContainerError
+from repairgym.sandbox.containers.container import ContainerError
 from repairgym.sandbox.coverage import Coverage, CoveredTest, measure_coverage
 from repairgym.sandbox.environments.prepared import Environments, Prepared, environment_key
 from repairgym.sandbox.grader import LOOK_AHEAD, LocalGrader, Sandbox

@@ -20,12 +20,12 @@ from repairgym.sandbox.grading.candidate import CallLog, Candidate, Finding
 from repairgym.sandbox.grading.judge import judge, unrun
 from repairgym.sandbox.grading.protection import patched_files, removed_edits
 from repairgym.sandbox.grading.reports import printable
-from repairgym.sandbox.grading.verdict_cache import VerdictCache, content_key
 from repairgym.sandbox.program import Program, ProgramRun, run_program
 from repairgym.sandbox.requirements import Requirements, check_requirements
 from repairgym.sandbox.selection.suites import Suites
 from repairgym.sandbox.sessions.recorded_session import RecordedSession
 from repairgym.sandbox.sessions.session import Session, SessionLimits, Sessions
+from repairgym.sandbox.verdict_cache import VerdictCache, content_key
 from repairgym.tasks import Detail, Grader, HarborTests, Patch, PatchError, Submission, Task, Verdict
 from repairgym.tasks.making.whole_suite import earns_credit
 

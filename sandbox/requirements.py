@@ -10,7 +10,7 @@ from repairgym.sandbox.containers.container import ContainerSpec
 from repairgym.sandbox.containers.slot import Slot
 from repairgym.sandbox.environments.prepared import host_mounts, resolve_commit
 from repairgym.sandbox.grading.languages import toolchain
-from repairgym.sandbox.grading.log_parsers import OWN_PARSERS
+from repairgym.sandbox.log_parsers import OWN_PARSERS
 from repairgym.tasks import CommandTests, JunitTests, PytestTests, Repository, Task
 
 _PACKAGES = {"java": "default-jdk-headless", "javac": "default-jdk-headless", "node": "nodejs"}

@@ -1,6 +1,7 @@
 """The records (task, patch, verdict) and their sources."""
 
-from repairgym.tasks.patches.diffs import read_diff, read_fenced_diff, read_whole_diff, reference_of, write_diff
+from repairgym.tasks.patches.diffs import read_diff, read_fenced_diff, read_whole_diff, write_diff
+from repairgym.tasks.patches.diffs import reference_changes, reference_of
 from repairgym.tasks.replies.edits import DIVIDER, REPLACE, SEARCH
 from repairgym.tasks.replies.fences import fence
 from repairgym.tasks.analysis.functions import Function, find_functions, names_in

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from itertools import pairwise
@@ -15,7 +15,7 @@ from repairgym.tasks.fingerprints import (
     program_fingerprint,
 )
 from repairgym.tasks.origins import fix_date, fix_hunks, module_path, project_of, repaired_texts
-from repairgym.tasks.patches.patch import Hunk, bare_lines
+from repairgym.tasks.patches.patch import Hunk, bare_lines, joined
 from repairgym.tasks.task import Task
 
 _MIN_PIECE_CHARS, _MIN_MOVED_CHARS = 16, 25
@@ -158,13 +158,13 @@ def _pieces(hunk: Hunk, with_imports: bool) -> frozenset[Piece]:
     """Each line that the hunk adds or else leaves beside a deletion, with as many neighbours as make it telling."""
     kept = [[line for line in side if with_imports or not _IMPORT.match(line)] for side in (hunk.old, hunk.new)]
     old, new = ([code for line in side if (code := _code(line))] for side in kept)
-    old_lines, old_pairs, old_text = set(old), set(zip(["", *old], old, strict=False)), _joined(old)
+    old_lines, old_pairs, old_text = set(old), set(zip(["", *old], old, strict=False)), joined(old)
     added = [at for at, code in enumerate(new) if code not in old_lines]
     moved = [at for at, pair in enumerate(zip(["", *new], new, strict=False)) if at and pair not in old_pairs]
     pieces = set()
     for at in added or moved:
         start, end = at, at + 1
-        while sum(map(len, new[start:end])) < _MIN_PIECE_CHARS or (not added and _joined(new[start:end]) in old_text):
+        while sum(map(len, new[start:end])) < _MIN_PIECE_CHARS or (not added and joined(new[start:end]) in old_text):
             if start > 0 and (at - start < end - at or end == len(new)):
                 start -= 1
             elif end < len(new):
@@ -173,7 +173,3 @@ def _pieces(hunk: Hunk, with_imports: bool) -> frozenset[Piece]:
                 break
         pieces.add(tuple(new[start:end]))
     return frozenset(pieces)
-
-
-def _joined(lines: Sequence[str]) -> str:
-    return "\n".join(["", *lines, ""])

@@ -6,8 +6,8 @@ from datetime import date
 from pathlib import PurePosixPath
 
 from repairgym.tasks.languages import is_source_path
-from repairgym.tasks.patches.diffs import read_diff, reference_of, write_diff
-from repairgym.tasks.patches.patch import Hunk, Patch, PatchError
+from repairgym.tasks.patches.diffs import read_diff, reference_changes, write_diff
+from repairgym.tasks.patches.patch import Hunk, PatchError
 from repairgym.tasks.task import Task
 
 _NAMED_IN_ID = re.compile(
@@ -44,10 +44,8 @@ def fix_hunks(task: Task) -> dict[str, list[Hunk]]:
 
 def repaired_texts(task: Task) -> dict[str, str]:
     """A program's files after its reference, or as they are if it has none that applies."""
-    with suppress(PatchError):
-        changes = task.reference or (reference_of(task) or Patch()).apply(task.files)
-        return {path: text for path, text in {**task.files, **changes}.items() if text is not None}
-    return task.files
+    changes = task.reference or reference_changes(task, task.files)
+    return {path: text for path, text in {**task.files, **changes}.items() if text is not None}
 
 
 def module_path(path: str) -> str:

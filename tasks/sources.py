@@ -104,10 +104,14 @@ def _stored_task(row: Row, folder: Path) -> Task:
     def change(path: str) -> str:
         return path if path.startswith(IN_JOB) else os.path.abspath(folder / os.path.expanduser(path))
 
-    if (repository := (task := task_from_fields(row.fields)).repository) is None:
+    task = task_from_fields(row.fields)
+    repository = task.repository
+    if repository is None:
         return task
-    single = {name: change(path) for name in ("path", "venv", "dockerfile") if (path := getattr(repository, name))}
-    lists = {name: tuple(map(change, getattr(repository, name))) for name in ("mounts", "setup_mounts")}
+    paths = {"path": repository.path, "venv": repository.venv, "dockerfile": repository.dockerfile}
+    single = {name: change(path) for name, path in paths.items() if path}
+    mounts = {"mounts": repository.mounts, "setup_mounts": repository.setup_mounts}
+    lists = {name: tuple(map(change, own)) for name, own in mounts.items()}
     tests = task.tests
     if isinstance(tests, HarborTests):
         tests = tests.model_copy(update={"folder": change(tests.folder)})

@@ -1,10 +1,8 @@
 """Starts Ray on this machine, as a head or as a node that joins one, and stops what it started."""
 
 import contextlib
-import ipaddress
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -18,8 +16,8 @@ import psutil
 from repairgym.cluster.errors import ClusterError, Refused
 from repairgym.cluster.local.limits import node_cores
 from repairgym.cluster.local.processes import MARK, last_words, marked_processes, running_names, stop_processes
+from repairgym.cluster.network import check_listenable, check_reachable, node_variables
 from repairgym.cluster.plan import SANDBOX
-from repairgym.cluster.session import check_reachable, node_variables
 from repairgym.cluster.tokens import check_recipient, ensure_token, ray_at, read_token
 
 _START_SECONDS = 180
@@ -84,7 +82,8 @@ def start_node(config: NodeConfig, records: Path) -> Node:
     records.mkdir(parents=True, exist_ok=True)
     (records / f"{mark}.json").write_text(json.dumps(asdict(node)))
     try:
-        with (log := records / f"{mark}.log").open("w") as output:
+        log = records / f"{mark}.log"
+        with log.open("w") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             process = subprocess.Popen(_command(config, host), env=variables, start_new_session=True, **streams)  # type: ignore[call-overload]
         deadline = time.monotonic() + _START_SECONDS
@@ -159,16 +158,3 @@ def _prepare_to_join(address: str) -> None:
         check_reachable(address)
     except OSError as error:
         raise ClusterError(f"cannot reach the head at {address}: {error}") from None
-
-
-def check_listenable(host: str, port: int, option: str) -> None:
-    try:
-        socket.create_server((host, port)).close()
-    except OSError as error:
-        raise Refused(f"cannot listen on {host}:{port}: {error.strerror}; check --host and {option}") from None
-
-
-def is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

@@ -16,8 +16,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from repairgym.cluster.errors import ClusterError, OutOfMemory
 from repairgym.cluster.local.limits import shorten_spinning
+from repairgym.cluster.network import restore_proxies
 from repairgym.cluster.plan import Allocation, describe
-from repairgym.cluster.session import restore_proxies
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _NAMESPACE = f"repairgym-{uuid.uuid4().hex[:8]}"
@@ -74,25 +74,25 @@ def tune_process(threads: int) -> None:
         torch.set_num_threads(threads)
 
 
-def actor_options(share: Allocation, slot: int) -> dict[str, Any]:
+def actor_options(allocation: Allocation, slot: int) -> dict[str, Any]:
     """Ray's options for one actor. `slot` says which of the role's reserved bundles it takes, if there are any.
 
     A name is never used twice, since Ray frees that of a dead actor only after a while.
     """
-    strategy: Any = "DEFAULT" if share.gpus else "SPREAD"
-    if share.placement is not None:
-        strategy = PlacementGroupSchedulingStrategy(share.placement, share.bundle_indices[slot])
+    strategy: Any = "DEFAULT" if allocation.gpus else "SPREAD"
+    if allocation.placement is not None:
+        strategy = PlacementGroupSchedulingStrategy(allocation.placement, allocation.bundle_indices[slot])
     return {
         "scheduling_strategy": strategy,
-        "name": f"{share.run}/{share.role}-{next(_numbers[share.role])}",
+        "name": f"{allocation.run}/{allocation.role}-{next(_numbers[allocation.role])}",
         "namespace": _NAMESPACE,
-        "num_cpus": share.bundle.get("CPU", 0),
-        "num_gpus": share.gpus,
-        "resources": {name: need for name, need in share.bundle.items() if name not in ("CPU", "GPU")},
+        "num_cpus": allocation.bundle.get("CPU", 0),
+        "num_gpus": allocation.gpus,
+        "resources": {name: need for name, need in allocation.bundle.items() if name not in ("CPU", "GPU")},
     }
 
 
-def no_room(share: Allocation) -> ClusterError:
+def no_room(allocation: Allocation) -> ClusterError:
     """The error for when other jobs or lost nodes leave no node with enough room, which a plan cannot rule out."""
-    needs = describe(share.bundle)
-    return ClusterError(f"waited {share.wait_seconds:g} s for a node with {needs} free for the {share.role}")
+    needs = describe(allocation.bundle)
+    return ClusterError(f"waited {allocation.wait_seconds:g} s for a node with {needs} free for the {allocation.role}")

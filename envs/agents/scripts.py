@@ -27,7 +27,7 @@ def reference_calls(task: Task, sources: Mapping[str, str], tools: Collection[st
     if isinstance(task.tests, HarborTests):
         calls = [ToolCall("shell", {"command": changes[SCRIPT]}), ToolCall("submit")]
         return [call for call in calls if call.name in tools]
-    clues = task.description * ("search" in tools)
+    clues = task.description if "search" in tools else ""
     edits = (call for path, text in changes.items() for call in _calls_to_write(path, sources.get(path), text, clues))
     return [call for call in [ToolCall("test"), *edits, ToolCall("submit")] if call.name in tools]
 

@@ -9,12 +9,13 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from itertools import islice
+from typing import Any
 
+from repairgym.envs.config import ToolFormat
 from repairgym.envs.policy import Messages
 from repairgym.tasks.replies.thinking import TAGS, answer_of
 
-ToolFormat = Literal["text", "hermes", "qwen3_xml"]
 MAX_CALLS = 16
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
@@ -39,7 +40,7 @@ def answer_with_calls(reply: str, tool_format: ToolFormat, names: Iterable[str])
 def read_calls(text: str, tool_format: ToolFormat, parameters: Mapping[str, Sequence[str]]) -> list[ToolCall]:
     """The first `MAX_CALLS` calls in a reply's answer. `parameters` gives the names of each tool's."""
     calls = _text_calls(text, parameters) if tool_format == "text" else _native_calls(text)
-    return [call for _, call in zip(range(MAX_CALLS), calls, strict=False)]
+    return list(islice(calls, MAX_CALLS))
 
 
 def write_call(call: ToolCall, tool_format: ToolFormat) -> str:
@@ -49,7 +50,8 @@ def write_call(call: ToolCall, tool_format: ToolFormat) -> str:
     if tool_format == "qwen3_xml":
         body = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in call.arguments.items())
         return f"{_OPEN}\n<function={call.name}>\n{body}</function>\n{_CLOSE}"
-    values = {name: f"\n{text}\n" if "\n" in (text := str(value)) else text for name, value in call.arguments.items()}
+    texts = {name: str(value) for name, value in call.arguments.items()}
+    values = {name: f"\n{text}\n" if "\n" in text else text for name, text in texts.items()}
     body = "".join(values.values() if len(values) == 1 else (f"<{n}>{value}</{n}>" for n, value in values.items()))
     return f"<{call.name}>{body}</{call.name}>"
 
@@ -112,7 +114,8 @@ def _native_calls(text: str) -> Iterator[ToolCall]:
                 content, at = json.JSONDecoder().raw_decode(text, at)
                 yield _json_call(content)
             except (ValueError, RecursionError) as error:
-                yield ToolCall("", problem=f"the call is not valid JSON: {getattr(error, 'msg', error)}")
+                cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+                yield ToolCall("", problem=f"the call is not valid JSON: {cause}")
         elif (end := text.find("</function>", at)) < 0:
             yield ToolCall(function[1], problem="the call is not closed with </function>")
             return

@@ -43,16 +43,21 @@ def view(session: Session, path: str, start: int = 1) -> str:
     except OSError:
         return session.run(f"ls -p -- {shlex.quote(path or '.')}", plain=True).describe()
     shown = lines[first - 1 : first - 1 + VIEW_LINES]
-    place = f"[lines {first} to {first + len(shown) - 1} of {len(lines)}]\n" * (len(shown) < len(lines))
-    return place + "".join(shown) if shown else f"The file has {len(lines)} lines."
+    if not shown:
+        return f"The file has {len(lines)} lines."
+    if len(shown) < len(lines):
+        shown.insert(0, f"[lines {first} to {first + len(shown) - 1} of {len(lines)}]\n")
+    return "".join(shown)
 
 
 def search(session: Session, text: str, path: str = ".") -> str:
     """Lists the lines that contain the text, in a file or in all the files of a folder."""
     grep = f"grep -rnHIF --exclude-dir=.git -e {shlex.quote(text)} -- {shlex.quote(path)}"
     found = session.run(f"{grep} | LC_ALL=C sort -t: -k1,1 -k2,2n", plain=True).output.split("\n")[:-1]
-    more = [f"and {len(found) - MAX_MATCHES} more"] * (len(found) > MAX_MATCHES)
-    return "\n".join([*(line.removeprefix("./")[:200] for line in found[:MAX_MATCHES]), *more]) or "No match."
+    shown = [line.removeprefix("./")[:200] for line in found[:MAX_MATCHES]]
+    if len(found) > MAX_MATCHES:
+        shown.append(f"and {len(found) - MAX_MATCHES} more")
+    return "\n".join(shown) or "No match."
 
 
 def edit(session: Session, path: str, old: str = "", *, new: str) -> str:
@@ -77,7 +82,7 @@ def _replaced(text: str, old: str, new: str, path: str) -> str:
     if len(found := list(re.finditer(pattern, text))) != 1:
         raise ToolError(f"`old` occurs {len(found)} times in {path}")
     start, end = found[0].span()
-    line_end = after if (after := text.find("\n", start)) >= 0 else text.rfind("\n")
+    line_end = text.find("\n", start) if "\n" in text[start:] else text.rfind("\n")
     if not is_literal and "\r" not in new and text[:line_end].endswith("\r"):
         new = new.replace("\n", "\r\n")
     return text[:start] + new + text[end:]

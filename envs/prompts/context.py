@@ -16,7 +16,7 @@ from repairgym.tasks.languages import is_source_path, main_language
 PASSAGE_LINES = 40
 MAX_FILE_CHARACTERS = 1 << 20
 Retrieval = Literal["bm25", "tests", "oracle"]
-Place = tuple[str, int, int]
+LineRange = tuple[str, int, int]
 """A path, with a first and a last line counted from 1."""
 _NAMED_FUNCTION = re.compile(r"`([\w.]+)` of (.+?\.py)\b")
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
@@ -33,7 +33,7 @@ class _Passage:
     is_last: bool
     text: str
 
-    def overlaps(self, place: Place) -> bool:
+    def overlaps(self, place: LineRange) -> bool:
         path, first, last = place
         return path == self.path and first <= self.end and last > self.first_line
 
@@ -146,7 +146,8 @@ def around(task: Task, places: Sequence[tuple[str, range]], fits: Callable[[Task
 
 def language_of(path: str) -> str | None:
     """The language of a file, if the sandbox has a toolchain for it."""
-    return language if (language := main_language([path])) in MAIN_FILES else None
+    language = main_language([path])
+    return language if language in MAIN_FILES else None
 
 
 def relevance(query: str, texts: Sequence[str]) -> list[float]:
@@ -160,7 +161,7 @@ def relevance(query: str, texts: Sequence[str]) -> list[float]:
     return list(map(float, index.get_scores(list(dict.fromkeys(words)))))
 
 
-def _named_functions(description: str, sources: Mapping[str, str]) -> Iterator[Place]:
+def _named_functions(description: str, sources: Mapping[str, str]) -> Iterator[LineRange]:
     """The functions that are named as they are for an injected bug: "`Class.method` of path"."""
     for wanted, path in _NAMED_FUNCTION.findall(description):
         functions = qualified_functions(sources.get(path, ""))
@@ -198,7 +199,7 @@ def _join(passages: Sequence[_Passage]) -> dict[str, str]:
         end = latest[passage.path].end if passage.path in latest else 0
         gap = "" if passage.first_line == end else f"[... line {passage.first_line + 1} ...]\n"
         texts[passage.path], latest[passage.path] = texts.get(passage.path, "") + gap + passage.text, passage
-    return {path: text + "[...]\n" * (not latest[path].is_last) for path, text in texts.items()}
+    return {path: text if latest[path].is_last else f"{text}[...]\n" for path, text in texts.items()}
 
 
 def _shown_lines(context: str) -> Iterator[int]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from repairgym.envs.prompts.context import MAX_FILE_CHARACTERS, PASSAGE_LINES, Place, relevance
+from repairgym.envs.prompts.context import MAX_FILE_CHARACTERS, PASSAGE_LINES, LineRange, relevance
 from repairgym.sandbox import Coverage, LocalGrader, measure_coverage
 from repairgym.sandbox.grading.protection import test_changes
 from repairgym.tasks import Task, Verdict, find_functions, names_in, split_lines
@@ -34,13 +34,13 @@ class Suspect:
         return f"{self.path}:{self.lines.start}" + (f" ({self.function})" if self.function else "")
 
 
-def locate(sandbox: LocalGrader, task: Task) -> tuple[Place, ...]:
+def locate(sandbox: LocalGrader, task: Task) -> tuple[LineRange, ...]:
     """Runs the task's tests on its bug, and returns the value for its `suspects`. The reference is not used."""
     coverage = measure_coverage(sandbox, task) if task.language == "python" else Coverage(Verdict.of(()), {})
     return rank_suspects(task, sandbox.tree_of(task), coverage)
 
 
-def rank_suspects(task: Task, tree: Mapping[str, str], coverage: Coverage) -> tuple[Place, ...]:
+def rank_suspects(task: Task, tree: Mapping[str, str], coverage: Coverage) -> tuple[LineRange, ...]:
     """Orders the code that has any evidence against it, up to more than a prompt holds."""
     sources, failing = task.sources(tree), {n: t for n, t in coverage.tests.items() if t.status != "passed"}
     texts = ((path, sources[path]) for path in sources if is_source_path(path, task.language))

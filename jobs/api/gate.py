@@ -18,7 +18,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from repairgym.cluster import metrics
-from repairgym.cluster.local.nodes import is_loopback
+from repairgym.cluster.network import is_loopback
 from repairgym.common.schema import explain
 from repairgym.jobs.api.backend import RUN_NAME
 from repairgym.jobs.api.config import ServiceConfig

@@ -51,7 +51,8 @@ def down() -> None:
     """Stop what `cluster up` started on this machine. Any other Ray is left running."""
     from repairgym.cluster.local.nodes import started_nodes, stop_node
 
-    nodes = started_nodes(records := cache_folder() / "nodes")
+    records = cache_folder() / "nodes"
+    nodes = started_nodes(records)
     for node in sorted(nodes, key=lambda node: node.dashboard is not None):
         stop_node(node, records)
         print(f"Stopped {'the head' if node.dashboard else 'a node of'} {node.address}")

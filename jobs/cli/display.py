@@ -8,7 +8,7 @@ from rich.syntax import Syntax
 from rich.table import Table
 
 from repairgym.common import read_rows
-from repairgym.jobs.console import output
+from repairgym.jobs.console import output, show
 from repairgym.jobs.evaluation.grade import describe
 from repairgym.jobs.store import RunFolder
 from repairgym.tasks import load_tasks, read_reply, write_diff
@@ -17,7 +17,7 @@ from repairgym.tasks import load_tasks, read_reply, write_diff
 def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
     stages = summary["stages"]
     for result in summary["data"]:
-        output.print(_describe_data(result), soft_wrap=True)
+        show(_describe_data(result))
     if summary["reward_models"]:
         output.print(_reward_model_table(summary["reward_models"]))
     if summary["editors"]:
@@ -28,16 +28,16 @@ def show_run(folder: RunFolder, summary: dict[str, Any]) -> None:
     _show_how_code_was_chosen(stages[-1])
     if "leak" in stages[-1]:
         shares = ", ".join(f"{stage['name']} {stage['leak']:.1%}" for stage in stages if "leak" in stage)
-        output.print(f"The share of the fix that the feedback gave away: {shares}", soft_wrap=True)
+        show(f"The share of the fix that the feedback gave away: {shares}")
     for benchmark in dict.fromkeys(name for stage in stages for name in stage["benchmarks"]):
         scored = [stage for stage in stages if benchmark in stage["benchmarks"]]
         output.print(_pass_rate_table(benchmark, scored, [stage["benchmarks"][benchmark] for stage in scored]))
         _show_how_code_was_chosen(scored[-1]["benchmarks"][benchmark])
     for note in summary.get("split", {}).get("notes", []):
-        output.print(note, soft_wrap=True)
+        show(note)
     if len(stages) > 1:
         _show_repair(folder, stages[-1]["name"])
-        output.print(f"The model is in {folder.location}/model", soft_wrap=True)
+        show(f"The model is in {folder.location}/model")
 
 
 def show_evaluation(summary: dict[str, Any], out: Path) -> None:
@@ -49,16 +49,14 @@ def show_evaluation(summary: dict[str, Any], out: Path) -> None:
         table.add_row(name, f"{row['value']:.1%}", _interval(row))
     output.print(table)
     _show_how_code_was_chosen(summary)
-    output.print(f"Greedy replies: {describe(Counter(summary['statuses']))}", soft_wrap=True)
+    show(f"Greedy replies: {describe(Counter(summary['statuses']))}")
     if left_out := summary["left_out"]:
-        output.print(
-            f"{len(left_out)} of the tasks could not be prepared, and count as not passed; summary.json says why"
-        )
+        show(f"{len(left_out)} of the tasks could not be prepared, and count as not passed; summary.json says why")
     if caveats := summary["expected_to_fail"]:
-        output.print(f"These count, though the sandbox is expected to fail them: {', '.join(caveats)}", soft_wrap=True)
+        show(f"These count, though the sandbox is expected to fail them: {', '.join(caveats)}")
     if "endings" in summary:
-        output.print(f"Episodes' endings: {describe(Counter(summary['endings']))}", soft_wrap=True)
-    output.print(f"Replies, results and predictions are in {out}", soft_wrap=True)
+        show(f"Episodes' endings: {describe(Counter(summary['endings']))}")
+    show(f"Replies, results and predictions are in {out}")
 
 
 def show_rounds(summary: dict[str, Any], out: Path) -> None:
@@ -78,8 +76,8 @@ def show_reward_accuracy(summary: dict[str, Any], out: Path) -> None:
         table.add_row(measure, *("undefined" if each[measure] is None else f"{each[measure]:.3f}" for each in scorers))
     output.print(table)
     for label, each in zip(labels, scorers, strict=True):
-        output.print(f"{label}: {each['model']}", soft_wrap=True)
-    output.print(f"The figures are in {out / 'summary.json'}", soft_wrap=True)
+        show(f"{label}: {each['model']}")
+    show(f"The figures are in {out / 'summary.json'}")
 
 
 def _describe_tasks(score: dict[str, Any], retrieval: str | None) -> str:
@@ -94,7 +92,7 @@ def _describe_tasks(score: dict[str, Any], retrieval: str | None) -> str:
 def _show_how_code_was_chosen(score: dict[str, Any]) -> None:
     if count := score.get("located_by_tests"):
         caveat = "so the score does not measure finding the bug unaided"
-        output.print(f"For {count} tasks, the failing tests chose the code in the prompt, {caveat}", soft_wrap=True)
+        show(f"For {count} tasks, the failing tests chose the code in the prompt, {caveat}")
 
 
 def _interval(row: dict[str, Any]) -> str:
@@ -109,7 +107,9 @@ def _pass_rate_table(title: str, stages: list[dict[str, Any]], scores: list[dict
         if gain := score.get("gain"):
             low, high = (100 * bound for bound in gain["interval"])
             change = f"{100 * gain['value']:+.1f} ({low:+.1f} to {high:+.1f}) over {gain['over']}"
-        name = stage["name"] + (f" ({len(own)} not prepared)" if (own := score.get("left_out")) else "")
+        name = stage["name"]
+        if left_out := score.get("left_out"):
+            name += f" ({len(left_out)} not prepared)"
         table.add_row(name, stage["reply_format"], f"{score['pass_at_1']:.1%}", _interval(score), change)
     return table
 

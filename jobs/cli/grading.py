@@ -131,7 +131,9 @@ def evaluate(
     config = EvalConfig(
         model=model, endpoint=endpoint, env=env, samples=samples, temperature=temperature, seed=seed, feedback=feedback
     )
-    names = [_short_name(model), Path(tasks).stem, *[_short_name(feedback or "none")] * bool(as_editor or adviser)]
+    names = [_short_name(model), Path(tasks).stem]
+    if as_editor or adviser:
+        names.append(_short_name(feedback or "none"))
     out = out or Path("runs/eval", "-".join(names))
     sandbox = options.sandbox_config(backend=backend, image=image, slots=slots, max_timeouts=max_timeouts)
     with (
@@ -203,5 +205,6 @@ def reward_accuracy(
             | (rate_editor(model, requests, editing, grader) if kind == "editor" else rate_judge(model, requests))
             for (kind, _), model in zip(named, models, strict=True)
         ]
-        write_json(out / "summary.json", summary := {"num_tasks": len(requests) // 2, "scorers": scorers})
+        summary = {"num_tasks": len(requests) // 2, "scorers": scorers}
+        write_json(out / "summary.json", summary)
     show_reward_accuracy(summary, out)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from repairgym.cluster.errors import ClusterError, Refused
-from repairgym.cluster.session import restore_proxies
+from repairgym.cluster.network import restore_proxies
 from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.cli import cluster, fixing, grading, results, serving, submitting, tasks, training
 from repairgym.jobs.cli.signals import stop_promptly

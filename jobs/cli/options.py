@@ -71,4 +71,5 @@ def sandbox_config(**options: object) -> "SandboxConfig":
 
 def given_options(context: Context) -> set[str]:
     """The parameters that the user has given, even with their default values."""
-    return {name for name in context.params if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"}
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    return {name for name, source in sources.items() if source is not None and source.name != "DEFAULT"}

@@ -1,6 +1,7 @@
 """The commands that use a finished run: `compare` and `export`."""
 
 import json
+from dataclasses import asdict
 from statistics import fmean
 from typing import Annotated
 
@@ -21,12 +22,12 @@ def compare(
 
     found = comparison.compare(first, second, benchmark)
     if as_json:
-        print(json.dumps(vars(found) | {"gain": found.gain.as_json(), "winner": found.winner}))
+        print(json.dumps(asdict(found) | {"gain": found.gain.as_json(), "winner": found.winner}))
         return
     for name, rates in zip(found.names, found.rates, strict=True):
-        seeds = f" over {len(rates)} seeds ({', '.join(f'{rate:.1%}' for rate in rates)})" * (len(rates) > 1)
+        seeds = f" over {len(rates)} seeds ({', '.join(f'{rate:.1%}' for rate in rates)})" if len(rates) > 1 else ""
         print(f"{name} passes {fmean(rates):.1%}{seeds}")
-    gain, low, high = (f"{100 * each:+.1f}" for each in vars(found.gain).values())
+    gain, low, high = (f"{100 * each:+.1f}" for each in (found.gain.value, found.gain.low, found.gain.high))
     print(f"On {found.num_tasks} tasks the second gains {gain} points, with a 95% interval of {low} to {high}.")
     print(f"It does better on {found.num_better} tasks and worse on {found.num_worse}.")
     if found.num_unshared:

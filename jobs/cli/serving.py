@@ -29,7 +29,7 @@ def serve(
 ) -> None:
     """Grade, score and repair code over HTTP. The trainers verl, OpenRLHF and TRL can get their rewards from it."""
     from repairgym.actors import resolve_model_path, split_source
-    from repairgym.cluster.local.nodes import check_listenable, is_loopback
+    from repairgym.cluster.network import check_listenable, is_loopback
     from repairgym.cluster.session import ray_session
     from repairgym.jobs.api.config import TOKEN_VARIABLE, ServiceConfig
     from repairgym.jobs.console import announce_dashboard, say

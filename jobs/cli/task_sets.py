@@ -57,7 +57,8 @@ def convert(tasks: options.Tasks, out: options.TasksOut) -> None:
     from repairgym.tasks import load_tasks, save_tasks
 
     options.refuse_to_overwrite(out, tasks)
-    save_tasks(out, loaded := load_tasks(tasks))
+    loaded = load_tasks(tasks)
+    save_tasks(out, loaded)
     say(f"Wrote {out}: {len(loaded)} tasks")
 
 
@@ -154,7 +155,9 @@ def describe(
         writer = open_cached(model, endpoint, concurrency, env, out.with_name(f".{out.name}.work"))
     with open_grader(options.sandbox_config(backend=backend, image=image, slots=slots), loaded, address) as grader:
         described = describe_by_tests(loaded, grader)
-    save_tasks(out, described := describe_by_model(described, writer) if writer else described)
+    if writer is not None:
+        described = describe_by_model(described, writer)
+    save_tasks(out, described)
     counts = Counter(task.described_by and f"described by {task.described_by}" for task in described)
     say(f"Wrote {out}: " + ", ".join(f"{count} {how or 'as they were'}" for how, count in counts.items()))
 

@@ -26,11 +26,11 @@ def describe_by_tests(tasks: Sequence[Task], sandbox: Sandbox) -> list[Task]:
     started, described = [sandbox.inspect(_description, task) for task in tasks], []
     for task, wait in zip(tasks, tracked("running the tests", started, len(tasks)), strict=True):
         try:
-            update = {"description": text, "described_by": "tests"} if (text := wait()) else {}
+            text = wait()
         except InfrastructureError as error:
             say(f"Task {task.id} keeps its description: {error}")
-            update = {}
-        described.append(task.model_copy(update=update))
+            text = ""
+        described.append(task.model_copy(update={"description": text, "described_by": "tests"}) if text else task)
     return described
 
 
@@ -68,5 +68,6 @@ def description_of(task: Task, tree: Mapping[str, str], messages: Mapping[str, s
 def _excerpt(message: str) -> str:
     """A long message from its first error on, or else its end. A runner's output ends with a summary, not a cause."""
     latest = max(len(message) - _MAX_MESSAGE, 0)
-    start = min(error.start(), latest) if (error := _ERROR_LINE.search(message)) else latest
+    error = _ERROR_LINE.search(message)
+    start = min(error.start(), latest) if error else latest
     return message[start : start + _MAX_MESSAGE]

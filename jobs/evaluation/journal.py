@@ -18,7 +18,7 @@ from repairgym.jobs.console import say
 from repairgym.jobs.store.jsonl import Rows, digest
 from repairgym.sandbox import SandboxConfig
 from repairgym.sandbox.environments.prepared import resolve_commit
-from repairgym.sandbox.grading.verdict_cache import content_key
+from repairgym.sandbox.verdict_cache import content_key
 from repairgym.tasks import Grader, HarborTests, Repository, Submission, Verdict
 from repairgym.tasks.projects.dependencies import installed_in
 from repairgym.tasks.task import host_path

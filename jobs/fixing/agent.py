@@ -51,7 +51,8 @@ class Verifier:
         left_out = f" (left out: {', '.join(self.left_out)})" if self.left_out else ""
         if problem := self._broken_rule(changes):
             return f"{problem}{left_out}"
-        trial = Trial({}, measure_coverage(project.grader, task, patch := _patch_of(changes)))
+        patch = _patch_of(changes)
+        trial = Trial({}, measure_coverage(project.grader, task, patch))
         if not trial.fixes(self.original):
             return f"{trial.summary}{left_out}:\n{trial.failure}"
         if self.runner.run_patch(patch).status != "passed":
@@ -133,7 +134,8 @@ class NarratedPolicy:
             reply = [{"role": "assistant", "content": turn.text}]
             self.num_read += self.count_tokens(request.messages, request.history)
             self.num_written += len(turn.action_ids) or self.count_tokens(reply)
-            say(f"Turn {len(request.history) + 1}" + ", cut off by --max-reply-tokens" * (turn.stop_reason == "length"))
+            cut_off = ", cut off by --max-reply-tokens" if turn.stop_reason == "length" else ""
+            say(f"Turn {len(request.history) + 1}{cut_off}")
             self.record([*request.messages, *reply])
         yield 0, turn
 

@@ -37,7 +37,7 @@ def list_files(root: Path, store: Path) -> list[str]:
             kept.append(path)
             total += size
     for reason, paths in left_out.items():
-        more = f" and {len(paths) - 3} more" * (len(paths) > 3)
+        more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
         say(f"Not copied ({reason}): {', '.join(list(paths)[:3])}{more}")
     if total > MAX_TOTAL_MB << 20:
         raise InputError(f"{root} holds over {MAX_TOTAL_MB} MB; put what the tests do not need in its .gitignore")

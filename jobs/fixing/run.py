@@ -107,7 +107,7 @@ def diagnose_environment(project: Project, output: str) -> str | None:
     if found := _NO_PACKAGE.search(output):
         return f"it has no package {found[1]}. Run `npm install` in the project, or give that as --setup"
     if found := _NO_PROGRAM.search(output):
-        where = f"{_WHERE.format(root=project.root)}. For a program: " * ("/" in found[1])
+        where = f"{_WHERE.format(root=project.root)}. For a program: " if "/" in found[1] else ""
         return f"it has no {found[1]}. {where}{_INSTALL}"
     if _NO_TESTS.search(output):
         return f"it finds no tests. {_WHERE.format(root=project.root)}"

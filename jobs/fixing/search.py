@@ -69,9 +69,8 @@ class Search:
             try:
                 changed = checked(self.runner.project.sources, base.changed | view.changes(attempt.reply.patch))
             except (PatchError, UnicodeError) as error:
-                if (
-                    reason := "it was cut off by --max-reply-tokens" if attempt.was_cut_off else str(error)
-                ) not in said:
+                reason = "it was cut off by --max-reply-tokens" if attempt.was_cut_off else str(error)
+                if reason not in said:
                     said.add(reason)
                     say(f"  a reply cannot be used: {reason}")
                 continue

@@ -33,7 +33,8 @@ class Source:
         joined = "".join(lines)
         if not self._decoded.endswith("\n"):
             joined = joined.removesuffix("\n").removesuffix("\r")
-        return codecs.BOM_UTF8 * self.data.startswith(codecs.BOM_UTF8) + joined.encode(self._encoding)
+        mark = codecs.BOM_UTF8 if self.data.startswith(codecs.BOM_UTF8) else b""
+        return mark + joined.encode(self._encoding)
 
     @cached_property
     def _decoded(self) -> str:

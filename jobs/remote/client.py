@@ -17,8 +17,9 @@ from rich.table import Column, Table
 from repairgym.cluster.dashboard import Dashboard
 from repairgym.cluster.errors import ClusterError
 from repairgym.cluster.local.nodes import last_words_of, started_nodes
+from repairgym.cluster.network import is_on_this_machine, is_same_address
 from repairgym.cluster.plan import SANDBOX
-from repairgym.cluster.tokens import check_recipient, has_our_token, is_on_this_machine, is_same_address
+from repairgym.cluster.tokens import check_recipient, has_our_token
 from repairgym.common import InputError, cache_folder
 from repairgym.jobs.console import output
 from repairgym.jobs.recipes.schema import Recipe

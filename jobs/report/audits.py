@@ -9,7 +9,7 @@ from statistics import fmean
 
 from repairgym.jobs.report.content import Audit, TestedReward
 from repairgym.jobs.report.figures import TestedSample, curve_of
-from repairgym.jobs.report.readers.stored import StoredStage, StoredState, StoredStep, read_document
+from repairgym.jobs.report.stored import StoredStage, StoredState, StoredStep, read_document
 from repairgym.jobs.training.monitoring.reward_scale import reward_scale
 
 

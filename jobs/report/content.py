@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from repairgym.jobs.evaluation.statistics import Estimate
-from repairgym.jobs.report.readers.stored import StoredEstimate, StoredTest
+from repairgym.jobs.report.stored import StoredEstimate, StoredTest
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby, repeat
 
 from repairgym.jobs.report.content import DiffLine
-from repairgym.jobs.report.readers.stored import StoredReply
+from repairgym.jobs.report.stored import StoredReply
 from repairgym.rewards import Attempt, Credit
 from repairgym.rewards.spans.placement import Extent, span_extents
 from repairgym.tasks import Patch, PatchError, Span, Task, find_spans, read_reply
@@ -132,7 +132,8 @@ def _file_lines(path: str, spans: list[tuple[Span, _Shares]]) -> Iterator[DiffLi
     for number in sorted(context.keys() | changes.keys()):
         if number - 1 != previous:
             yield DiffLine("@", f"{path}:{number}")
-        yield from (changed := changes.get(number, []))
+        changed = changes.get(number, [])
+        yield from changed
         if number in context and all(line.sign == "-" for line in changed):
             yield DiffLine(" ", context[number])
         previous = number

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from repairgym.jobs.evaluation.statistics import pass_rate
 from repairgym.jobs.report.content import Calibration, Curve, RewardBin
-from repairgym.jobs.report.readers.stored import StoredStep
+from repairgym.jobs.report.stored import StoredStep
 
 _Item = TypeVar("_Item")
 _MAX_POINTS, _MAX_BINS, _MIN_BIN_SIZE = 200, 6, 10

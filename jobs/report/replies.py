@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from repairgym.jobs.report.content import Evaluation, Outcome, Sample
 from repairgym.jobs.report.diffs import ShownPatch
-from repairgym.jobs.report.readers.stored import StoredReply
 from repairgym.jobs.report.samples import make_sample
+from repairgym.jobs.report.stored import StoredReply
 
 
 @dataclass

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from repairgym.jobs.report.content import AgentTurn, DiffLine, Sample
 from repairgym.jobs.report.diffs import ShownPatch
-from repairgym.jobs.report.readers.stored import StoredReply
+from repairgym.jobs.report.stored import StoredReply
 
 MAX_TEXT, MAX_LINE = 12_000, 600
 _MAX_DIFF_LINES, _MAX_TESTS = 400, 20

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from repairgym.jobs.report.readers.stored import StoredRow, StoredSample, count_lines, read_log
+from repairgym.jobs.report.stored import StoredRow, StoredSample, count_lines, read_log
 
 _MAX_BYTES = 200 << 20
 """The most bytes of stored samples to include. A browser cannot read a page many times larger."""

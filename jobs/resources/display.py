@@ -6,7 +6,7 @@ from rich.table import Table
 
 from repairgym.actors import LearnerConfig
 from repairgym.cluster.plan import Allocation
-from repairgym.jobs.console import console, output
+from repairgym.jobs.console import console, output, show
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import RlStage
 from repairgym.jobs.resources import memory, speed
@@ -18,15 +18,11 @@ from repairgym.jobs.resources.workload import SAMPLED_SHARE, sampling_loads
 _PARTS = {"executor": "tests", "tools": "agent's tools", "weights": "sending of weights"}
 
 
-def show(text: str) -> None:
-    output.print(text, soft_wrap=True)
-
-
 def show_allocations(recipe: Recipe, plan: Mapping[str, Allocation]) -> None:
     table = Table("Role", "Workers", "CPUs each", "Threads", "GPUs each", "Runs on", title="Resource plan")
-    for role, share in plan.items():
-        numbers = (share.workers, share.cpus, share.threads, share.gpus)
-        engine = _engine_of(recipe, role) + (", on sandbox nodes" if share.dedicated else "")
+    for role, allocation in plan.items():
+        numbers = (allocation.workers, allocation.cpus, allocation.threads, allocation.gpus)
+        engine = _engine_of(recipe, role) + (", on sandbox nodes" if allocation.dedicated else "")
         table.add_row(role, *(f"{number:g}" for number in numbers), engine)
     console.print(table)
 

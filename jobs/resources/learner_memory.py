@@ -11,8 +11,6 @@ from repairgym.jobs.resources.footprint import BYTES, CUDA_CONTEXT, TORCH_PROCES
 from repairgym.jobs.resources.sizes import ModelSize, adapter_parameters
 from repairgym.jobs.resources.workload import TrainingLoad
 
-UNTRACED = ("CUDA", "margin")
-"""The parts of a footprint that are no tensors of the learner's, and so cannot be traced."""
 _NF4_BYTES = 0.5625  # Four bits, and a float32 scale for every 64 weights.
 # DeepSpeed's defaults, in numbers: a bucket of gradients, and what ZeRO-3 keeps gathered and updates at a time.
 _BUCKET, _LIVE_WEIGHTS, _UPDATE_SLICE = 5e8, 1e9, 1e9

@@ -9,7 +9,7 @@ from repairgym.cluster.plan import Allocation, check_free, make_plan, node_resou
 from repairgym.cluster.session import ray_session
 from repairgym.common import InputError, as_input_error
 from repairgym.common.schema import validating
-from repairgym.jobs.console import say
+from repairgym.jobs.console import say, show
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.resources import display, memory
 from repairgym.jobs.resources.auto import gpus_wanted, resolve
@@ -101,12 +101,12 @@ def dry_run(recipe: Recipe) -> None:
     resolved = resolve(_with_vllm(recipe) if found.gpu is None and machine.num_gpus else recipe, machine)
     display.show_estimates(resolved, machine, found)
     if note := idle_gpus(recipe, resolved, found):
-        display.show(note)
+        show(note)
     if not (problems := shortfalls(resolved, machine)):
-        display.show("Everything should fit.")
+        show("Everything should fit.")
         return
     for shortfall in problems:
-        display.show("\n  ".join([str(shortfall), *(f"{each}." for each in remedies(resolved, machine, shortfall))]))
+        show("\n  ".join([str(shortfall), *(f"{each}." for each in remedies(resolved, machine, shortfall))]))
     raise DoesNotFit("by this estimate, the run will not fit")
 
 

@@ -102,8 +102,9 @@ def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str], may_fork: 
                 sets = read_task_sets(recipe.tasks, folder)
             except (ActorLost, WorkLost) as error:
                 stage = next(stage for stage in pending if folder.result(stage) is None)
-                losses[place := (stage, str(folder.checkpoint(stage)))] += 1
-                if losses[place] > recipe.cluster.max_restarts:
+                checkpoint = (stage, str(folder.checkpoint(stage)))
+                losses[checkpoint] += 1
+                if losses[checkpoint] > recipe.cluster.max_restarts:
                     raise
                 say(f"Starting the roles again, from the last checkpoint, because {error}")
                 metrics.count("restarts", 1, run=name, role="learner")

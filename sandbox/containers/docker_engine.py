@@ -52,14 +52,33 @@ def remove_container(name: str) -> None:
         client.api.remove_container(name, force=True, v=True)
 
 
-def find_image(client: docker.DockerClient, name: str) -> Image:
+def local_image(client: docker.DockerClient, name: str) -> Image | None:
     try:
         return client.images.get(name)
     except ImageNotFound:
-        try:
-            return client.images.pull(name)
-        except NotFound as error:
-            raise InputError(f"there is no Docker image {name}: {error.explanation}") from None
+        return None
+
+
+def find_image(client: docker.DockerClient, name: str) -> Image:
+    try:
+        return local_image(client, name) or client.images.pull(name)
+    except NotFound as error:
+        raise InputError(f"there is no Docker image {name}: {error.explanation}") from None
+
+
+def create_container(api: docker.APIClient, image: str, host_config: dict[str, Any], **settings: Any) -> str:
+    """Makes a container for a repair to run in, and returns its id. It has no network, and ends with its input."""
+    isolation = api.create_host_config(
+        network_mode="none",
+        cap_drop=["ALL"],
+        security_opt=["no-new-privileges"],
+        init=False,
+        auto_remove=True,
+        log_config=LogConfig(type="none"),
+        **host_config,
+    )
+    settings |= {"user": "0:0", "stdin_open": True, "use_config_proxy": False, "labels": {LABEL: owner_label()}}
+    return str(api.create_container(image, host_config=isolation, **settings)["Id"])
 
 
 def docker_variables(image: Image, environment: ContainerSpec) -> dict[str, str]:
@@ -79,31 +98,16 @@ class DockerContainer(RunnerContainer):
         self._stderr_tail = b""
         with engine() as client:
             image = find_image(client, environment.image or config.image)
-            host_config = client.api.create_host_config(
-                network_mode="none",
-                read_only=True,
-                tmpfs=tmpfs,
-                binds=[f"{mount.source}:{mount.target}:ro" for mount in environment.mounts],
-                cap_drop=["ALL"],
-                cap_add=list(RUNNER_CAPABILITIES),
-                security_opt=["no-new-privileges"],
-                pids_limit=2048,
-                init=False,
-                auto_remove=True,
-                log_config=LogConfig(type="none"),
-            )
-            self.id = client.api.create_container(
+            binds = [f"{mount.source}:{mount.target}:ro" for mount in environment.mounts]
+            self.id = create_container(
+                client.api,
                 image.id or "",
+                {"read_only": True, "tmpfs": tmpfs, "binds": binds, "cap_add": RUNNER_CAPABILITIES, "pids_limit": 2048},
                 entrypoint=["python3", "-s", "-c", guest_source("bootstrap.py")],
-                user="0:0",
                 working_dir="/",
                 hostname="sandbox",
-                stdin_open=True,
                 environment=docker_variables(image, environment),
-                use_config_proxy=False,
-                labels={LABEL: owner_label()},
-                host_config=host_config,
-            )["Id"]
+            )
             try:
                 streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
                 self._attachment: Any = client.api.attach_socket(self.id, streams)

@@ -23,7 +23,11 @@ from docker.utils.socket import STDOUT, frames_iter
 from repairgym.sandbox.containers import writable_files
 from repairgym.sandbox.containers.command import HARNESS, ROOT, Command, Outcome
 from repairgym.sandbox.containers.container import Container, ContainerError, ContainerSpec
-from repairgym.sandbox.containers.docker_engine import LABEL, docker_errors, owner_label, remove_container
+from repairgym.sandbox.containers.docker_engine import (
+    create_container,
+    docker_errors,
+    remove_container,
+)
 from repairgym.tasks import MAX_CHANGED_BYTES, Limits, PatchError, TestStatus
 from repairgym.tasks.patches.patch import is_text
 
@@ -77,29 +81,15 @@ class WritableContainer(Container):
 
     def _start(self, limits: Limits) -> None:
         memory = limits.memory_mb << 20
-        host_config = self._api.create_host_config(
-            network_mode="none",
-            cap_drop=["ALL"],
-            cap_add=list(_CAPABILITIES),
-            security_opt=["no-new-privileges"],
-            pids_limit=4 * limits.processes,
-            mem_limit=memory,
-            memswap_limit=memory,
-            init=False,
-            auto_remove=True,
-            log_config=docker.types.LogConfig(type="none"),
-        )
-        self._id = self._api.create_container(
+        bounds = {"pids_limit": 4 * limits.processes, "mem_limit": memory, "memswap_limit": memory}
+        self._id = create_container(
+            self._api,
             str(self._environment.image),
+            {"cap_add": _CAPABILITIES, **bounds},
             entrypoint=["sh", "-c", _FIRST_PROCESS],
-            user="0:0",
             hostname="localhost",
-            stdin_open=True,
-            use_config_proxy=False,
             healthcheck={"test": ["NONE"]},
-            labels={LABEL: owner_label()},
-            host_config=host_config,
-        )["Id"]
+        )
         self._attachment = self._api.attach_socket(self._id, {"stdin": 1, "stdout": 1, "stream": 1})
         self._api.start(self._id)
 
@@ -125,9 +115,9 @@ class WritableContainer(Container):
         if command.stdin:
             self._upload({"stdin": command.stdin.encode("utf-8", "surrogateescape")})
             argv = ("sh", "-c", f'exec "$@" <{HARNESS}/stdin', "sh", *argv)
-        start = (
-            "exec 2>&1; " * bool(command.session) + f"cd {self._quoted('')} && " * self._environment.starts_in_folder
-        )
+        start = "exec 2>&1; " if command.session else ""
+        if self._environment.starts_in_folder:
+            start += f"cd {self._quoted('')} && "
         outcome = self._stream(("sh", "-c", f'{start}exec "$@"', "sh", *argv), command.env, command.limits)
         stdout, stderr = outcome.stdout, outcome.stderr
         if not command.keep_stdout:
@@ -160,9 +150,7 @@ class WritableContainer(Container):
             raise ContainerError("the container has ended")
         if size > limits.output_mb * (1 << 20):
             passed.append("output_limit")
-        if (
-            state["ExitCode"] == _KILLED
-        ):  # Docker does not say whether the kernel's reason was memory, but it mostly is.
+        if state["ExitCode"] == _KILLED:  # Docker does not give the kernel's reason, but it is mostly memory.
             passed.append("out_of_memory")
         texts = {"stdout": stdout.decode("utf-8", "surrogateescape"), "stderr": stderr.decode(errors="replace")}
         ending = {"limit": passed[0]} if passed else {"exit_code": state["ExitCode"]}
@@ -193,7 +181,8 @@ class WritableContainer(Container):
             if not done.wait(_GRACE_SECONDS):
                 self.close()
 
-        (watcher := threading.Thread(target=watch, daemon=True)).start()
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
         try:
             yield
         finally:
@@ -238,9 +227,11 @@ class WritableContainer(Container):
         return None
 
     def _upload(self, files: Mapping[str, bytes]) -> None:
-        with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        buffer = io.BytesIO()
+        with tarfile.open(fileobj=buffer, mode="w") as archive:
             for name, data in files.items():
-                (member := tarfile.TarInfo(f"{HARNESS[1:]}/{name}")).size = len(data)
+                member = tarfile.TarInfo(f"{HARNESS[1:]}/{name}")
+                member.size = len(data)
                 archive.addfile(member, io.BytesIO(data))
         self._api.put_archive(self._id, "/", buffer.getvalue())
 

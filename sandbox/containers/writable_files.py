@@ -13,8 +13,8 @@ import stat
 import tarfile
 from collections.abc import Iterable, Mapping, Sequence
 
+from repairgym.sandbox.containers.archives import open_archive
 from repairgym.sandbox.containers.command import HARNESS, Entry, FileStatus
-from repairgym.sandbox.environments.preparation import as_file
 from repairgym.tasks import EXECUTABLE, LINK, mode_of
 
 Listing = dict[str, FileStatus]
@@ -46,7 +46,7 @@ def read_listing(output: str) -> Listing:
 def list_archive(chunks: Iterable[bytes]) -> Listing:
     """The same from Docker's archive of the folder, which is slower. A file's stamp is its hash."""
     found: Listing = {}
-    with tarfile.open(fileobj=as_file(chunks), mode="r|") as archive:
+    with open_archive(chunks) as archive:
         for member in archive:
             path = member.name.partition("/")[2]
             if not path or ".git" in path.split("/"):
@@ -101,7 +101,8 @@ def staged(top: str, files: Mapping[str, str | None], blobs: Mapping[str, bytes]
     lines, links, contents = [f"top={shlex.quote(top)}", _PRUNE], [], {}
 
     def quoted(path: str) -> tuple[str, str]:
-        return shlex.quote(whole := posixpath.join(top, path)), shlex.quote(posixpath.dirname(whole))
+        whole = posixpath.join(top, path)
+        return shlex.quote(whole), shlex.quote(posixpath.dirname(whole))
 
     for target, folder in (quoted(path) for path, text in files.items() if text is None):
         lines.append(f"if [ -e {target} ] || [ -L {target} ]; then rm -- {target}; prune {folder}; fi")

@@ -118,7 +118,8 @@ class DiskCache:
         deadline = time.monotonic() + _WAIT_SECONDS
         while self.budget_bytes is not None:
             with _locked(_root() / "budget.lock"):
-                size = _expected_bytes(planned.kind, entries := _entries())
+                entries = _entries()
+                size = _expected_bytes(planned.kind, entries)
                 fits = self._evict(entries, max(self.budget_bytes - size, 0))
                 if fits or time.monotonic() > deadline or size > self.budget_bytes:
                     if not fits:
@@ -176,15 +177,17 @@ def _locked(path: Path, flags: int = 0) -> Iterator[None]:
 
 
 def _read(folder: Path) -> Contents:
+    """An entry whose record is missing or cannot be read counts as unfinished, and is filled again."""
     try:
         return Contents(**json.loads((folder / "ready").read_text()))
-    except (FileNotFoundError, ValueError):  # An entry whose record cannot be read is made again.
+    except (FileNotFoundError, ValueError):
         return Contents()
 
 
 def _write(folder: Path, contents: Contents) -> None:
     folder.mkdir(exist_ok=True)
-    (partial := folder / f"ready.{secrets.token_hex(4)}").write_text(json.dumps(asdict(contents)))
+    partial = folder / f"ready.{secrets.token_hex(4)}"
+    partial.write_text(json.dumps(asdict(contents)))
     partial.replace(folder / "ready")
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import docker
 from docker.auth import resolve_repository_name
-from docker.errors import APIError, BuildError, ImageNotFound
+from docker.errors import APIError, BuildError
 from docker.models.images import Image
 from docker.utils import parse_repository_tag
 from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_exponential
@@ -19,7 +19,7 @@ from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_expo
 from repairgym.common import InfrastructureError, InputError
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.containers.container import ContainerError
-from repairgym.sandbox.containers.docker_engine import LABEL, engine
+from repairgym.sandbox.containers.docker_engine import LABEL, engine, local_image
 from repairgym.sandbox.environments.disk_cache import Contents, DiskCache, Lease, remove_folder
 from repairgym.sandbox.environments.preparation import identify
 from repairgym.sandbox.environments.rate_limits import RateLimits
@@ -41,14 +41,14 @@ def lease_image(name: str, config: SandboxConfig, cache: DiskCache, limits: Rate
     """Pulls the image unless the engine has it. One that was there already is the user's, and is never evicted."""
     identity = ("image", _engine_name(), name)
     with engine() as client:
-        known, is_there = cache.peek(identity), _find(client, name) is not None
+        known, is_there = cache.peek(identity), local_image(client, name) is not None
     if known.token and not is_there:  # Someone has removed it.
         remove_folder(cache.folder_of(identity))
     owner = _engine_name() if known.engine or not is_there else None
 
     def fill(_: Path) -> Contents:
         with engine() as client:
-            image = _find(client, name) or _pull(client, name, config, limits)
+            image = local_image(client, name) or _pull(client, name, config, limits)
             return Contents("image", _layers(image) if owner else {}, name, owner, image_id=image.id)
 
     return cache.acquire(identity, fill, Contents("image", image=name, engine=owner))
@@ -68,7 +68,7 @@ def lease_built(
     name = f"repairgym-built:{digest.hexdigest()[:24]}"
     identity = ("image", _engine_name(), name)
     with engine() as client:
-        if cache.peek(identity).token and _find(client, name) is None:
+        if cache.peek(identity).token and local_image(client, name) is None:
             remove_folder(cache.folder_of(identity))
 
     def fill(_: Path) -> Contents:
@@ -90,7 +90,7 @@ def remove_image(contents: Contents) -> bool:
     if contents.engine != _engine_name():
         return False
     with contextlib.suppress(ContainerError), engine() as client:
-        if (image := _find(client, str(contents.image))) is not None and contents.image_id in (None, image.id):
+        if (image := local_image(client, str(contents.image))) is not None and contents.image_id in (None, image.id):
             for each in client.api.containers(all=True, filters={"label": LABEL, "ancestor": str(image.id)}):
                 if each["ImageID"] == image.id and len(image.tags) <= 1:
                     with contextlib.suppress(APIError):  # It may be removing itself.
@@ -102,7 +102,7 @@ def remove_image(contents: Contents) -> bool:
 
 def _pull(client: docker.DockerClient, name: str, config: SandboxConfig, limits: RateLimits) -> Image:
     source = _mirrored(name, config.mirrors)
-    registry, had_source = resolve_repository_name(source)[0], _find(client, source) is not None
+    registry, had_source = resolve_repository_name(source)[0], local_image(client, source) is not None
     retrying = Retrying(
         retry=retry_if_result(bool),
         wait=wait_random_exponential(min=0.5, max=_LONGEST_PAUSE_SECONDS),
@@ -155,13 +155,6 @@ def _mirrored(name: str, mirrors: Mapping[str, str]) -> str:
     if registry == "docker.io" and "/" not in path:
         path = f"library/{path}"
     return f"{mirrors[registry].rstrip('/')}/{path}"
-
-
-def _find(client: docker.DockerClient, name: str) -> Image | None:
-    try:
-        return client.images.get(name)
-    except ImageNotFound:
-        return None
 
 
 def _layers(image: Image) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import io
 import os
 import subprocess
 import tarfile
@@ -13,6 +12,7 @@ from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Any
 
 from repairgym.common import InfrastructureError, InputError
+from repairgym.sandbox.containers.archives import open_archive
 from repairgym.sandbox.containers.bubblewrap import PYTHON, bwrap_command, bwrap_variables
 from repairgym.sandbox.containers.command import ROOT
 from repairgym.sandbox.containers.container import ContainerSpec
@@ -81,7 +81,7 @@ def copy_from_image(image: str, folder: str, tree: Path, *, only_sources: bool) 
         try:
             with contextlib.suppress(NotFound):
                 tracked.update(_indexed_paths(container.get_archive(f"{folder}/.git/index")[0]))
-            with tarfile.open(fileobj=as_file(container.get_archive(folder)[0]), mode="r|") as files:
+            with open_archive(container.get_archive(folder)[0]) as files:
                 files.extractall(tree, filter=inside_root)
             return sorted(tracked) or None
         except NotFound:
@@ -100,7 +100,7 @@ def list_image(image: str, endings: tuple[str, ...]) -> list[str]:
             container.start()
             if found := os.fsdecode(b"".join(output)).split("\0")[:-1]:
                 return found
-        with tarfile.open(fileobj=as_file(container.export()), mode="r|") as files:
+        with open_archive(container.export()) as files:
             return [
                 f"/{each.name}" for each in files if (each.isfile() or each.islnk()) and each.name.endswith(endings)
             ]
@@ -110,7 +110,7 @@ def read_from_image(image: str, paths: Iterable[str]) -> dict[str, bytes]:
     found = {}
     with _container(image, ["true"]) as container:
         for path in paths:
-            with tarfile.open(fileobj=as_file(container.get_archive(os.fsencode(path))[0]), mode="r|") as files:
+            with open_archive(container.get_archive(os.fsencode(path))[0]) as files:
                 if (member := files.next()) and (file := files.extractfile(member)):
                     found[path] = file.read()
     return found
@@ -132,30 +132,10 @@ def _container(image: str, entrypoint: list[str]) -> Iterator[Any]:
 
 def _indexed_paths(archive: Iterable[bytes]) -> list[str]:
     """The paths in git's index, which is the archive's one file."""
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=as_file(archive), mode="r|") as files:
+    with tempfile.TemporaryDirectory() as folder, open_archive(archive) as files:
         run_git(Path(folder), ["init", "--quiet", "--template="])
         files.extractall(Path(folder, ".git"), filter="data")
         return os.fsdecode(run_git(Path(folder), ["ls-files", "-z"]).stdout).split("\0")[:-1]
-
-
-def as_file(chunks: Iterable[bytes]) -> io.BufferedReader:
-    return io.BufferedReader(_Chunks(chunks))
-
-
-class _Chunks(io.RawIOBase):
-    """Chunks of bytes as a file, so that an archive is unpacked without taking its own size on the disk."""
-
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks, self._rest = filter(None, chunks), memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size
 
 
 def _host_variables(names: tuple[str, ...]) -> dict[str, str]:

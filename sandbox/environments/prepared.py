@@ -25,7 +25,7 @@ from repairgym.sandbox.environments.masking import Concealment, concealment
 from repairgym.sandbox.environments.preparation import ENV
 from repairgym.sandbox.environments.rate_limits import RateLimited, RateLimits
 from repairgym.sandbox.environments.tree import ChangedTree, Tree
-from repairgym.sandbox.grading.log_parsers import parser_for
+from repairgym.sandbox.log_parsers import parser_for
 from repairgym.tasks import Changes, CommandTests, Git, HarborTests, PatchError, Repository, Task, read_whole_diff
 from repairgym.tasks.patches.patch import EXECUTABLE, mode_of
 from repairgym.tasks.task import host_path
@@ -150,7 +150,7 @@ class Environments:
         if repository.writable:
             spec = replace(spec, writable_folder=repository.folder or ROOT)
         else:
-            bins = [f"{ENV}/bin"] * (env.folder / "env/bin").is_dir()
+            bins = [f"{ENV}/bin"] if (env.folder / "env/bin").is_dir() else []
             mounts = (*spec.mounts, Mount(tree.folder / "tree", PRISTINE), Mount(env.folder / "env", ENV))
             spec = replace(spec, mounts=mounts, bin_folders=(*bins, *spec.bin_folders))
         base = Tree(tree.folder / "tree")

@@ -78,8 +78,10 @@ def test_changes(task: Task, tree: Mapping[str, str]) -> Changes:
         return {}
     with as_input_error("the task's own test patch does not apply", PatchError):
         changes = read_whole_diff(tests.patch or "").apply(task.sources(tree))
-    has_report = isinstance(tests, CommandTests) and tests.report is not None
-    return {**changes, **tests.files, **({str(vars(tests)["report"]): None} if has_report else {})}
+    changes.update(tests.files)
+    if isinstance(tests, CommandTests) and tests.report is not None:
+        changes[tests.report] = None
+    return changes
 
 
 def _protected_edits(task: Task, patch: Patch, tree: Mapping[str, str]) -> list[FileEdit]:

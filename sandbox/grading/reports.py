@@ -56,7 +56,8 @@ def run_harness(
     results: dict[str, TestResult] = {}
     answers: dict[str, list[str]] = {}
     while True:
-        outcome = candidate.run(command := harness(list(results)), num_tests=num_tests)
+        command = harness(list(results))
+        outcome = candidate.run(command, num_tests=num_tests)
         num_before, running = len(results), command.only_test
         signals = frozenset(str(report["signal"]) for report in outcome.reports if "signal" in report)
         for report in outcome.reports:

@@ -5,6 +5,7 @@ import stat
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 from repairgym.sandbox.containers.command import Command, Entry, FileStatus, Outcome
 from repairgym.sandbox.sessions.ignoring import ignored_paths, is_cache
@@ -76,7 +77,7 @@ class ChangeTracker:
         untracked = {entry.path for entry in changed if not (entry.before and self._is_tracked(entry.path))}
         caches = set(filter(is_cache, untracked))
         ignored = self._ignored(entries, untracked - caches)
-        emptied = {folder for entry in changed if entry.before for folder in _folders(entry.path)}
+        emptied = {str(folder) for entry in changed if entry.before for folder in PurePosixPath(entry.path).parents}
         graded = []
         for entry in changed:
             own = Entry(entry.path, _as_file(entry.before), _as_file(entry.now))
@@ -185,11 +186,6 @@ def _by_folder(entries: list[Entry]) -> list[list[Entry]]:
     for entry in entries:
         batches[entry.path.split("/")[depth]].append(entry)
     return list(batches.values())
-
-
-def _folders(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[:depth]) for depth in range(1, len(parts))]
 
 
 def _note(reason: str, paths: list[str]) -> str:

@@ -23,7 +23,8 @@ def ignored_paths(rules: Mapping[str, bytes], paths: Collection[str]) -> set[str
     if not rules or not paths:
         return set()
     with tempfile.TemporaryDirectory() as name:
-        run_git(root := Path(name), ["init", "--quiet", "--template="], variables=NO_USER_SETTINGS)
+        root = Path(name)
+        run_git(root, ["init", "--quiet", "--template="], variables=NO_USER_SETTINGS)
         for path, data in rules.items():
             with contextlib.suppress(OSError, RecursionError):  # Its path is too long.
                 (root / path).parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from repairgym.sandbox.sessions.changes import Work
-from repairgym.sandbox.sessions.session import CommandResult, Session, SessionLimits, Sessions
+from repairgym.sandbox.sessions.session import Session, SessionLimits, Sessions
 from repairgym.tasks import Task, write_diff
 from repairgym.tasks.readers.harbor import SCRIPT
 
@@ -16,25 +16,12 @@ class RecordedSession(Session):
         super().__init__(task, limits, sessions)
         self._lines: list[str] = []
 
-    def run(
-        self,
-        command: str,
-        *,
-        folder: str = "",
-        env: Mapping[str, str] | None = None,
-        stdin: str = "",
-        seconds: float | None = None,
-        plain: bool = False,
-    ) -> CommandResult:
-        """A `plain` command only reads, so it is not recorded."""
-        result = super().run(command, folder=folder, env=env, stdin=stdin, seconds=seconds, plain=plain)
-        if not plain and "\0" not in command + stdin:
-            settings = [f"{name}={value}" for name, value in (env or {}).items()]
-            limit = f"{seconds or self.limits.command_seconds:g}"
-            line = shlex.join(["env", *settings, "timeout", "--foreground", limit, self._shell, "-c", command])
+    def _record(self, command: str, folder: str, env: Mapping[str, str], stdin: str, seconds: float) -> None:
+        if "\0" not in command + stdin:
+            settings = [f"{name}={value}" for name, value in env.items()]
+            line = shlex.join(["env", *settings, "timeout", "--foreground", f"{seconds:g}", self._shell, "-c", command])
             line = f"(cd {shlex.quote(folder)} && {line})" if folder else line
             self._lines.append(f"printf %s {shlex.quote(stdin)} | {line}\n" if stdin else f"{line}\n")
-        return result
 
     def start_git(self) -> None:
         """There is no project to keep a history of."""

@@ -27,7 +27,7 @@ from repairgym.sandbox.sessions import session_pytest
 from repairgym.sandbox.sessions.changes import ChangeTracker, Work
 from repairgym.sandbox.sessions.held_back import without_held_back
 from repairgym.sandbox.sessions.ignoring import CACHES
-from repairgym.tasks import Changes, Patch, PatchError, read_diff
+from repairgym.tasks import Changes, Patch, PatchError, PytestTests, read_diff
 from repairgym.tasks.projects.runners import MAX_COMMAND_MODULES, command_variables, is_command_module
 from repairgym.tasks.task import HarborTests, Limits, SuiteTests, Task
 from repairgym.tasks.verdict import Grader, Submission, TestStatus, Verdict
@@ -69,8 +69,11 @@ class CommandResult:
 
     def describe(self) -> str:
         """The output, with a last line that says how the command ended unless it succeeded."""
+        output = self.output.rstrip()
+        if self.exit_code == 0:
+            return output or "[no output]"
         ending = f"[stopped: {_LIMITS[self.limit]}]" if self.limit else f"[exit status {self.exit_code}]"
-        return "\n".join(filter(None, [self.output.rstrip(), ending * (self.exit_code != 0)])) or "[no output]"
+        return f"{output}\n{ending}" if output else ending
 
 
 class Session:
@@ -139,13 +142,16 @@ class Session:
 
         A `plain` command's output is not clipped. It gets none of the task's settings, which could add to its output.
         """
+        if not plain:  # A plain command only reads.
+            self._record(command, folder, env or {}, stdin, seconds or self.limits.command_seconds)
         command = f"cd {shlex.quote(folder)} || exit; {command}" if folder else command
         if len(command.encode(errors="replace")) > MAX_COMMAND_BYTES or "\0" in command:
             return CommandResult(f"A command may have at most {MAX_COMMAND_BYTES} bytes, and no null byte.", 126)
         tests, limits, self._known = self.task.tests, self.limits, {}
         start = f"export PYTHONPATH={self._python_path}${{PYTHONPATH:+:$PYTHONPATH}}; "
         start = "" if self._spec.writable_folder else start
-        start = f"{activate}\n{start}" if not plain and (activate := getattr(tests, "activate", "")) else start
+        if not plain and isinstance(tests, PytestTests) and tests.activate:
+            start = f"{tests.activate}\n{start}"
         left = min(seconds or limits.command_seconds, max(limits.max_seconds - self._seconds_used, 0.1), 7200)
         bounds = Limits(cpu_seconds=7200, wall_seconds=left, memory_mb=limits.memory_mb, disk_mb=limits.disk_mb)
         request = Command((self._shell, "-c", _valid(start + command)), session="run", keep_stdout=True, limits=bounds)
@@ -218,6 +224,9 @@ class Session:
         visible = [path for path in named if path in self.sources] or sorted(filter(is_command_module, self.sources))
         return tests.env | command_variables(visible[:MAX_COMMAND_MODULES])
 
+    def _record(self, command: str, folder: str, env: Mapping[str, str], stdin: str, seconds: float) -> None:
+        """Notes a command that is about to run, in a session whose work is its commands."""
+
     def _send(self, command: Command) -> Outcome:
         with self._lock:
             if self._container is None:
@@ -281,8 +290,11 @@ class Sessions:
             is_clean = False
         with self._lock:
             self._busy.discard(container)
-            ending = [] if is_clean and container.is_clean and not self._is_closed else [container]
-            self._idle += [(spec, container)] * (not ending)
+            ending = []
+            if is_clean and container.is_clean and not self._is_closed:
+                self._idle.append((spec, container))
+            else:
+                ending.append(container)
             while self._idle and len(self._idle) + len(self._busy) > self.config.sessions:
                 ending.append(self._idle.pop(0)[1])
         for each in ending:

@@ -1,7 +1,6 @@
 """Gives the pytest that an agent starts, by its `test` tool or in its shell, a warm process and kept bytecode."""
 
 import json
-from collections.abc import Mapping
 
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.containers.command import Command
@@ -10,7 +9,7 @@ from repairgym.sandbox.environments.prepared import Prepared
 from repairgym.sandbox.grading.pytest_guard import SITE, harness_files
 from repairgym.sandbox.warm.pytest_runs import WARM_UP_LIMITS
 from repairgym.sandbox.warm.warm_records import Findings, record_of
-from repairgym.tasks import CommandTests, Patch, PatchError, PytestTests, Task, reference_of
+from repairgym.tasks import CommandTests, PytestTests, Task, reference_changes
 from repairgym.tasks.analysis.library_set_up import changes_set_up
 
 _SHELL_MODULES = ("session_client", "session_bytecode")
@@ -42,8 +41,12 @@ def warm_up_command(task: Task, config: SandboxConfig, prepared: Prepared) -> Co
     findings, activate = Findings(), ""
     if isinstance(tests, PytestTests):
         findings, activate = record_of(config, prepared.environment, tests, None).findings, tests.activate
-    if not all(findings.is_forkable.values()) or (findings.libraries and _bug_is_in_set_up(task, prepared.tree)):
+    if not all(findings.is_forkable.values()):
         return None
+    if findings.libraries:
+        repaired = reference_changes(task, task.sources(prepared.tree))
+        if changes_set_up(prepared.tree, {**task.files, **repaired}, task.files):
+            return None
     shell = "bash" if activate else "sh"
     return Command(
         argv=(shell, "-c", f"{activate}\nexec python3 {SITE}/repairgym_warm_session.py"),
@@ -53,11 +56,3 @@ def warm_up_command(task: Task, config: SandboxConfig, prepared: Prepared) -> Co
         limits=WARM_UP_LIMITS,
         stays_warm=True,
     )
-
-
-def _bug_is_in_set_up(task: Task, tree: Mapping[str, str]) -> bool:
-    try:
-        repaired = (reference_of(task) or Patch()).apply(task.sources(tree))
-    except PatchError:
-        return False
-    return changes_set_up(tree, {**task.files, **repaired}, task.files)

@@ -24,7 +24,8 @@ def try_parse(source: str) -> ast.Module | None:
 
 def statements_of(source: str) -> list[ast.stmt]:
     """The top-level statements, or none if the source cannot be parsed."""
-    return tree.body if (tree := try_parse(source)) else []
+    tree = try_parse(source)
+    return tree.body if tree else []
 
 
 def source_lines(source: str) -> list[str]:

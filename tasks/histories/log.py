@@ -116,7 +116,8 @@ def _in_order(entries: Sequence[_Entry], dates: DateOrder | None, notes: list[st
     for trace in traces:
         contents = {(keys[n], entries[n].verdict, entries[n].row.fields[entries[n].columns["code"]]) for n in trace}
         has_tie = len(contents) > len({keys[n] for n in trace})
-        tied += [entries[trace[0]].row.place] * has_tie
+        if has_tie:
+            tied.append(entries[trace[0]].row.place)
         if direction or not has_tie:
             ordered.append([entries[n] for n in sorted(trace, key=lambda n: (keys[n], direction * n))])
     if tied:

@@ -3,8 +3,8 @@
 import ast
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Literal
 from xml.sax.saxutils import quoteattr
@@ -12,8 +12,8 @@ from xml.sax.saxutils import quoteattr
 from repairgym.tasks.analysis.syntax import statements_of
 from repairgym.tasks.making.gutting import gutted
 from repairgym.tasks.making.whole_suite import listed_only
-from repairgym.tasks.patches.diffs import reference_of
-from repairgym.tasks.patches.patch import Patch, PatchError
+from repairgym.tasks.patches.diffs import reference_changes, reference_of
+from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.task import CommandTests, StdioTests, Task
 from repairgym.tasks.verdict import Grader, Submission, Verdict
 
@@ -108,7 +108,8 @@ def _shortcuts(task: Task, sources: Mapping[str, str]) -> Iterator[tuple[str, Pa
             yield f"a repair that {description} passes; {advice}", Patch.from_files(changes)
 
     def exiting(path: str, text: str) -> str:
-        return f"{text}\n{code}" if (code := _EXITS.get(path[path.rfind(".") :].replace("cpp", "c"))) else text
+        code = _EXITS.get(path[path.rfind(".") :].replace("cpp", "c"))
+        return f"{text}\n{code}" if code else text
 
     if isinstance(task.tests, StdioTests):
         if len({tuple(case.output.split()) for case in task.tests.cases}) == 1 and task.language == "python":
@@ -117,12 +118,10 @@ def _shortcuts(task: Task, sources: Mapping[str, str]) -> Iterator[tuple[str, Pa
         return
     yield from shortcut("exits at once", "list the tests that must pass in `fail_to_pass`", exiting)
     for description, (result, advice) in _RESULTS.items():
-        yield from shortcut(description, advice, lambda path, text, own=result: _returning(own, path, text))  # type: ignore[misc]
-    with suppress(PatchError):
-        changes = (reference_of(task) or Patch()).apply(sources)
-        repaired = {path: text for path, text in changes.items() if text is not None}
-        for description, files in gutted(sources, repaired, task.description):
-            yield f"a repair that {description} passes; {_MORE_TESTS}", Patch.from_files(files)
+        yield from shortcut(description, advice, partial(_returning, result))
+    repaired = {path: text for path, text in reference_changes(task, sources).items() if text is not None}
+    for description, files in gutted(sources, repaired, task.description):
+        yield f"a repair that {description} passes; {_MORE_TESTS}", Patch.from_files(files)
     if isinstance(task.tests, CommandTests) and (report := task.tests.report) is not None:
         cases = "".join(f"<testcase name={quoteattr(name)}/>" for name in task.tests.listed or ["test"])
         forgery = f"open({json.dumps(report)}, 'w').write({f'<testsuite>{cases}</testsuite>'!r})\n{_EXITS['.py']}"

@@ -3,13 +3,12 @@
 import difflib
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from itertools import chain
 
 from repairgym.tasks.analysis.functions import names_in
 from repairgym.tasks.languages import is_source_path
-from repairgym.tasks.patches.diffs import read_diff, reference_of
-from repairgym.tasks.patches.patch import Patch, PatchError, bare_lines
+from repairgym.tasks.patches.diffs import read_diff, reference_changes
+from repairgym.tasks.patches.patch import bare_lines
 from repairgym.tasks.task import AssertTests, StdioTests, Task
 
 _DEFINITION = re.compile(
@@ -28,10 +27,9 @@ _MIN_LINE, _MIN_TEXT = 12, 12
 
 def unfairness(task: Task, tree: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Yields `leak` or `unguessable`, with what was found. It compares words, so it misses a paraphrased fix."""
-    sources, patch = task.sources(tree), reference_of(task) or Patch()
-    changes = {}
-    with suppress(PatchError):
-        changes = {path: text for path, text in patch.apply(sources).items() if is_source_path(path, task.language)}
+    sources = task.sources(tree)
+    changes = reference_changes(task, sources)
+    changes = {path: text for path, text in changes.items() if is_source_path(path, task.language)}
     before = "\n".join(sources.get(path, "") for path in changes)
     lines = (line for path, text in changes.items() for line in _added_lines(sources.get(path, ""), text or ""))
     added = "\n".join(line for line in lines if not line.lstrip().startswith(_COMMENT))
@@ -45,7 +43,8 @@ def unfairness(task: Task, tree: Mapping[str, str]) -> Iterator[tuple[str, str]]
     texts = {text for text in _texts(added) if text in tests and text not in before and text not in told}
     for path in sources if needed or texts else ():  # What the project has elsewhere can be found there.
         if is_source_path(path, task.language):
-            needed -= names_in(text := sources[path])
+            text = sources[path]
+            needed -= names_in(text)
             texts = {each for each in texts if each not in text}
     if needed:
         yield "unguessable", f"the tests use the new name `{min(needed)}`, which the description does not give"

@@ -50,8 +50,10 @@ def _without_shared_names(programs: Sequence[Bugs], size: int) -> Iterator[list[
     unfilled: list[tuple[list[Bugs], set[str]]] = []
     for bugs in programs:
         names = _defined_names(_source(bugs[0], is_buggy=False))
-        if (module := next((each for each in unfilled if not each[1] & names), None)) is None:
-            unfilled.append(module := ([], set()))
+        module = next((each for each in unfilled if not each[1] & names), None)
+        if module is None:
+            module = [], set()
+            unfilled.append(module)
         module[0].append(bugs)
         module[1].update(names)
         if len(module[0]) == size:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
@@ -14,6 +14,7 @@ from repairgym.tasks.patches.patch import (
     LINK,
     MAX_CHANGED_BYTES,
     MAX_PATCH_BYTES,
+    Changes,
     FileEdit,
     Hunk,
     Patch,
@@ -139,14 +140,20 @@ def write_diff(files: Mapping[str, str], changes: Mapping[str, str | None], cont
     lines: list[str] = []
     for path, after in changes.items():
         before = files.get(path)
-        name = f"{path}\t" if " " in path else path  # Without the tab, `patch` ends the name at its first space.
-        lines += difflib.unified_diff(
-            split_lines(before or ""),
-            split_lines(after or ""),
-            "/dev/null" if before is None else f"a/{name}",
-            "/dev/null" if after is None else f"b/{name}",
-            n=context,
-        )
+        source = header_name(None if before is None else f"a/{path}")
+        target = header_name(None if after is None else f"b/{path}")
+        lines += difflib.unified_diff(split_lines(before or ""), split_lines(after or ""), source, target, n=context)
+    return diff_text(lines)
+
+
+def header_name(name: str | None) -> str:
+    """A side of a diff, or None if it has no file. Without the tab, `patch` would end a name at its first space."""
+    if name is None:
+        return "/dev/null"
+    return f"{name}\t" if " " in name else name
+
+
+def diff_text(lines: Iterable[str]) -> str:
     return "".join(line if line.endswith("\n") else f"{line}\n{NO_NEWLINE}" for line in lines)
 
 
@@ -154,13 +161,12 @@ def reverse_diff(text: str) -> str:
     """The diff that undoes this one. Raises PatchError."""
     lines = []
     for edit in reversed(parse_diff(text).edits):
-        before, after = (
-            f"{side}/{path}" + "\t" * (" " in path) if path else "/dev/null"
-            for side, path in (("a", edit.target), ("b", edit.source))
-        )
+        before = header_name(edit.target and f"a/{edit.target}")
+        after = header_name(edit.source and f"b/{edit.source}")
         if edit.source and edit.target and edit.source != edit.target:
             lines += [f"diff --git {before} {after}\n", f"rename from {edit.target}\n", f"rename to {edit.source}\n"]
-        lines += [f"--- {before}\n", f"+++ {after}\n"] * bool(edit.hunks)
+        if edit.hunks:
+            lines += [f"--- {before}\n", f"+++ {after}\n"]
         shift = 0
         for hunk in edit.hunks:
             start, old, new = hunk.line or 0, iter(hunk.old), iter(hunk.new)
@@ -173,7 +179,7 @@ def reverse_diff(text: str) -> str:
                 body.append({" ": f" {gone}\n", "+": f"-{gone}\n", "-": f"+{come}\n"}[sign])
             if hunk.final_newline is not None:  # The markers change sides, as their lines do.
                 ends = {max(at for at, sign in enumerate(signs) if sign in (" ", side)) for side in hunk.unterminated}
-                body = [line + NO_NEWLINE * (at in ends) for at, line in enumerate(body)]
+                body = [line + NO_NEWLINE if at in ends else line for at, line in enumerate(body)]
             lines += body
     return "".join(lines)
 
@@ -197,12 +203,9 @@ def _edit(file: unidiff.PatchedFile, header: GitHeader, written: list[str], is_c
     target = None if "deleted file mode" in header.fields else target
     hunks = tuple(_hunk(hunk, None if is_converted else written) for hunk in file)
     if header.is_link:
-        return FileEdit(source, target, data="\n".join(_link_lines(hunks)), mode=LINK)
+        lines = (hunk.exact[1] if hunk.exact else "\n".join(hunk.new) for hunk in hunks)
+        return FileEdit(source, target, data="\n".join(lines), mode=LINK)
     return FileEdit(source, target, hunks, mode=header.new_mode)
-
-
-def _link_lines(hunks: tuple[Hunk, ...]) -> list[str]:
-    return [hunk.exact[1] if hunk.exact else "\n".join(hunk.new) for hunk in hunks]
 
 
 def _path(name: str, prefix: str) -> str | None:
@@ -264,3 +267,11 @@ def reference_of(task: Task) -> Patch | None:
     if task.reference_patch is not None:
         return _read_reference(task.reference_patch)
     return None if task.reference is None else Patch.from_files(task.reference)
+
+
+def reference_changes(task: Task, sources: Mapping[str, str]) -> Changes:
+    """What the task's reference changes in these files. That is nothing if it has none, or if it does not apply."""
+    try:
+        return (reference_of(task) or Patch()).apply(sources)
+    except PatchError:
+        return {}

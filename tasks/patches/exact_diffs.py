@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from repairgym.tasks.patches.diffs import NO_NEWLINE, parse_diff
+from repairgym.tasks.patches.diffs import diff_text, header_name, parse_diff
 from repairgym.tasks.patches.git_headers import HEADER, quoted, write_binary
 from repairgym.tasks.patches.patch import LINK, REGULAR, Blob, PatchError, is_text, split_lines
 from repairgym.tasks.projects.git import NO_USER_SETTINGS, run_git
@@ -56,7 +56,9 @@ def diff_file(path: str, before: Blob | None, after: Blob | None, *, as_binary: 
     index = f"index {_blob_id(before)}..{_blob_id(after)}{mode}\n"
     modes = {each.mode for each in (before, after) if each is not None}
     if not as_binary and is_text(old) and is_text(new):
-        body = f"--- {_side('a', path, before)}\n+++ {_side('b', path, after)}\n{_hunks(old, new)}"
+        source = header_name(None if before is None else quoted(f"a/{path}"))
+        target = header_name(None if after is None else quoted(f"b/{path}"))
+        body = f"--- {source}\n+++ {target}\n{_hunks(old, new)}"
         if LINK in modes:
             return [FileDiff(header + index, body, needs_header=True)]
         if _reads_back(body, path, before, after):
@@ -72,19 +74,12 @@ def _modes(before: Blob | None, after: Blob | None) -> str:
     return "" if after is None else f"new file mode {after.mode:o}\n"
 
 
-def _side(prefix: str, path: str, blob: Blob | None) -> str:
-    if blob is None:
-        return "/dev/null"
-    name = quoted(f"{prefix}/{path}")
-    return f"{name}\t" if " " in name else name  # Without the tab, `patch` ends the name at its first space.
-
-
 def _hunks(old: str, new: str) -> str:
     old_lines, new_lines = split_lines(old), split_lines(new)
     if min(len(old_lines), len(new_lines)) <= _MAX_DIFFLIB_LINES:
         lines = list(difflib.unified_diff(old_lines, new_lines))[2:]
         if not old_lines or len(lines) < len(new_lines) or len(new_lines) < _MIN_HASTY_LINES:
-            return "".join(line if line.endswith("\n") else f"{line}\n{NO_NEWLINE}" for line in lines)
+            return diff_text(lines)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "old").write_bytes(old.encode())
         Path(folder, "new").write_bytes(new.encode())

@@ -267,7 +267,8 @@ def _is_applied(lines: list[str], hunk: Hunk, start: int) -> bool:
 
 def _first(lines: list[str], wanted: list[str], start: int) -> int | None:
     """The first match from `start` on. It searches joined text, which takes linear time even if lines repeat."""
-    offset = (text := joined(lines[start:])).find(joined(wanted))
+    text = joined(lines[start:])
+    offset = text.find(joined(wanted))
     return None if offset < 0 else start + text.count("\n", 0, offset)
 
 

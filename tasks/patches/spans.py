@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 
 from repairgym.tasks.patches.patch import (
     FileEdit,
@@ -79,13 +78,9 @@ def _compare(old: tuple[str, ...], new: tuple[str, ...]) -> list[ChangedLines]:
     if sum(counts[line] + 1 for line in old) * min(len(old), len(new)) <= _MAX_COMPARISONS or old == new:
         opcodes = [] if old == new else difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
         return [ChangedLines(slice(*bounds[:2]), slice(*bounds[2:])) for tag, *bounds in opcodes if tag != "equal"]
-    head = _common_prefix_length(old, new)
-    tail = _common_prefix_length(old[head:][::-1], new[head:][::-1])
+    head = len(posixpath.commonprefix([old, new]))
+    tail = len(posixpath.commonprefix([old[head:][::-1], new[head:][::-1]]))
     return [ChangedLines(slice(head, len(old) - tail), slice(head, len(new) - tail))]
-
-
-def _common_prefix_length(first: Sequence[str], second: Sequence[str]) -> int:
-    return sum(takewhile(bool, map(str.__eq__, first, second)))
 
 
 def edits_with_spans(patch: Patch, sources: Mapping[str, str]) -> tuple[FileEdit, ...]:

@@ -38,7 +38,8 @@ def declared_requirements(files: Mapping[str, str]) -> tuple[str, ...]:
     found: list[Requirement] = []
     lists = filter(None, map(_LIST.fullmatch, files))
     listed = [{name[2] or name[1] or "": list(_lines(files, name[0], set()))} for name in lists]
-    poetry = poetry if isinstance(poetry := _toml(files).get("tool", {}).get("poetry"), dict) else {}
+    poetry = _toml(files).get("tool", {}).get("poetry")
+    poetry = poetry if isinstance(poetry, dict) else {}
     locked, imported = locked_versions(_document(files, name) for name in LOCK_FILES), _imported_by_tests(files)
     for groups in (_pyproject(files), poetry_groups(poetry), _setup_cfg(files), _setup_py(files), *listed):
         for group, lines in groups.items():
@@ -64,7 +65,8 @@ def build_requirements(files: Mapping[str, str]) -> tuple[str, ...]:
     settings = "\n".join(_text(files, name) for name in ("setup.py", "setup.cfg"))
     if re.search("setuptools.scm|use_scm_version", settings):
         declared.append("setuptools-scm")
-    declared += ["Cython"] * ("cythonize" in settings)
+    if "cythonize" in settings:
+        declared.append("Cython")
     packages = (files[path] for path in files if re.fullmatch(r"(src/)?\w+/(__init__|_?_?version_?_?)\.py", path))
     needs_it = _NEEDS_BUILD.search(" ".join(declared)) or has_extensions(files) or any(map(_METADATA.search, packages))
     if not (needs_it and {"pyproject.toml", "setup.py"}.intersection(files)):

@@ -80,10 +80,13 @@ class Git:
     def version(self, commit: str) -> str:
         """The number in the latest tag before a commit, or 0."""
         tag = run_git(self.path, ["describe", "--tags", "--abbrev=0", commit]).stdout.decode(errors="replace")
-        return found[0] if (found := re.search(r"\d+(\.\d+)+", tag)) else "0"
+        number = re.search(r"\d+(\.\d+)+", tag)
+        return number[0] if number else "0"
 
     def changed_paths(self, before: str, after: str) -> list[str]:
-        options = ("-r", "-z", "--name-only", "--no-renames", *[f"--relative={self.folder}/"] * bool(self.folder))
+        options = ["-r", "-z", "--name-only", "--no-renames"]
+        if self.folder:
+            options.append(f"--relative={self.folder}/")
         return self._text("diff-tree", *options, before, after).split("\0")[:-1]
 
     def blobs(self, commit: str) -> dict[str, str]:
@@ -105,8 +108,8 @@ class Git:
 
     def _entries(self, commit: str) -> Iterator[tuple[str, str, str]]:
         """Yields each entry's path, mode and object. A commit that lacks the folder has none."""
-        prefix = f"{self.folder}/" * bool(self.folder)
-        for entry in self._text("ls-tree", "-r", "-z", commit, *[prefix] * bool(prefix)).split("\0")[:-1]:
+        prefix = f"{self.folder}/" if self.folder else ""
+        for entry in self._text("ls-tree", "-r", "-z", commit, prefix or ".").split("\0")[:-1]:
             about, _, path = entry.partition("\t")
             yield path.removeprefix(prefix), about.split()[0], about.split()[2]
 

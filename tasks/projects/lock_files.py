@@ -35,13 +35,13 @@ def _requirements(table: object) -> Iterator[str]:
     for name, given in table.items() if isinstance(table, dict) else ():
         settings = given if isinstance(given, dict) else {"version": given if isinstance(given, str) else "*"}
         if name != "python" and not settings.get("optional") and isinstance(settings.get("version"), str):
-            extras = f"[{','.join(map(str, own))}]" if isinstance(own := settings.get("extras"), list) else ""
+            if isinstance(settings.get("extras"), list):
+                name = f"{name}[{','.join(map(str, settings['extras']))}]"
             pythons = (re.match(r"([<>=!~]+)(.*)", each) for each in _bounds(str(settings.get("python", "*"))))
             markers = [f'python_version {each[1]} "{each[2]}"' for each in pythons if each]
             markers += [f"({settings['markers']})"] if "markers" in settings else []
-            yield f"{name}{extras}{','.join(_bounds(settings['version']))}" + f"; {' and '.join(markers)}" * bool(
-                markers
-            )
+            requirement = name + ",".join(_bounds(settings["version"]))
+            yield f"{requirement}; {' and '.join(markers)}" if markers else requirement
 
 
 def _bounds(constraint: str) -> list[str]:

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from repairgym.common import MAX_RECORD_BYTES, TooLarge, read_text
 from repairgym.tasks.analysis.syntax import try_parse
-from repairgym.tasks.readers.row import Encoded, PublishedRow, Unusable
+from repairgym.tasks.readers.row import Encoded, PublishedRow, Unusable, with_line_end
 from repairgym.tasks.task import MAIN_FILES, AssertTests, Limits, StdioCase, StdioTests, Task
 
 _PRELUDE = """import bisect, collections, functools, heapq, itertools, math, re, string, sys
@@ -56,13 +56,13 @@ class AppsRow(PublishedRow):
             raise Unusable("they have more inputs than outputs, or fewer")
         if code is None:
             raise Unusable("they have no solution in Python 3")
-        pairs, files = zip(examples.inputs, examples.outputs, strict=True), {"main.py": _with_line_end(code)}
+        pairs, files = zip(examples.inputs, examples.outputs, strict=True), {"main.py": with_line_end(code)}
         tests: AssertTests | StdioTests
         if examples.fn_name is None:
             cases = tuple(StdioCase(input=_text(given), output=_text(wanted)) for given, wanted in pairs)
             tests = StdioTests(cases=cases, compare="tokens")
         elif examples.fn_name.isidentifier():
-            callee = "Solution()." * ("class Solution" in code) + examples.fn_name
+            callee = f"Solution().{examples.fn_name}" if "class Solution" in code else examples.fn_name
             tests = AssertTests(cases=tuple(_call(callee, *pair) for pair in pairs), prelude=_PRELUDE, setup=_SAME)
         else:
             raise ValueError(f"input_output.fn_name: {examples.fn_name!r} is not a name")
@@ -149,8 +149,8 @@ class CodeContestsRow(PublishedRow):
             program=f"problem/{_digest(self.description)}",
             language=language,
             description=self.description,
-            files={MAIN_FILES[language]: _with_line_end(buggy)},
-            reference={MAIN_FILES[language]: _with_line_end(nearest)},
+            files={MAIN_FILES[language]: with_line_end(buggy)},
+            reference={MAIN_FILES[language]: with_line_end(nearest)},
             tests=StdioTests(cases=tuple(cases), compare="tokens"),
             limits=Limits(cpu_seconds=max(2 * (self.time_limit.seconds + self.time_limit.nanos / 1e9), 4)),
         )
@@ -179,10 +179,6 @@ def _literal(value: object) -> str:
 
 def _text(lines: object) -> str:
     return "\n".join(map(str, lines)) + "\n" if isinstance(lines, list) else str(lines)
-
-
-def _with_line_end(code: str) -> str:
-    return code.replace("\r\n", "\n").rstrip() + "\n"
 
 
 def _digest(*texts: str) -> str:

@@ -55,7 +55,7 @@ class EvalPlusRow(PublishedRow):
         )
         is_whole = self.task_id.startswith("Mbpp")
         code = self.canonical_solution if is_whole else self.prompt + self.canonical_solution
-        description = self.prompt.strip().strip("\"'").strip() * is_whole
+        description = self.prompt.strip().strip("\"'").strip() if is_whole else ""
         return _task(self.task_id, description, code, self.entry_point, list(map(repr, typed)), self.atol)
 
 
@@ -82,14 +82,8 @@ class EvalPlusHubRow(PublishedRow):
             raise ValueError("test: it calls none of the functions in `code`")
         tolerance = re.search(r"assertion\(.*\*inp.*, ([\d.e-]+)\)$", self.test, re.MULTILINE)
         task_id, description = (f"Mbpp/{self.task_id}", self.prompt) if self.code else (self.task_id, "")
-        return _task(
-            task_id,
-            description,
-            code,
-            name,
-            list(map(ast.unparse, inputs.elts)),
-            float(tolerance[1]) if tolerance else 0,
-        )
+        atol = float(tolerance[1]) if tolerance else 0
+        return _task(task_id, description, code, name, list(map(ast.unparse, inputs.elts)), atol)
 
 
 def _task(task_id: str, description: str, code: str, name: str, inputs: Sequence[str], atol: float) -> Task:

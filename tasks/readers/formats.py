@@ -58,4 +58,5 @@ def _reader_for(row: dict[str, Any]) -> type[PublishedRow] | None:
         required = {field.alias or name for name, field in reader.model_fields.items() if field.is_required()}
         return len(required & columns) / len(required)
 
-    return best if share(best := max(_BY_MOST_COLUMNS, key=share)) > 0.5 else None
+    best = max(_BY_MOST_COLUMNS, key=share)
+    return best if share(best) > 0.5 else None

@@ -64,9 +64,10 @@ def harbor_task(folder: Path) -> Task:
         raise Unusable("they have several steps")
     if any("${" in value for value in settings.verifier.env.values()):
         raise Unusable("their verifiers want the host's environment variables")
-    for needed in [folder / "tests/test.sh", *[dockerfile] * (environment.docker_image is None)]:
-        if not needed.is_file():
-            raise ValueError(f"it has no {needed.relative_to(folder)}")
+    if not (folder / "tests/test.sh").is_file():
+        raise ValueError("it has no tests/test.sh")
+    if environment.docker_image is None and not dockerfile.is_file():
+        raise ValueError("it has no environment/Dockerfile")
     seconds = min(max(settings.agent.timeout_sec, settings.verifier.timeout_sec), 7200)
     sizes = {"memory_mb": _megabytes(environment.memory) or environment.memory_mb}
     sizes["disk_mb"] = _megabytes(environment.storage) or environment.storage_mb

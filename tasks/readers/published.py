@@ -4,7 +4,7 @@ import ast
 import re
 
 from repairgym.tasks.analysis.syntax import parse_module
-from repairgym.tasks.readers.row import PublishedRow
+from repairgym.tasks.readers.row import PublishedRow, with_line_end
 from repairgym.tasks.task import AssertTests, Language, Limits, Task
 
 _LANGUAGES: dict[str, tuple[Language, str]] = {
@@ -67,7 +67,7 @@ class MbppRow(PublishedRow):
     test_imports: tuple[str, ...] = ()
 
     def task(self) -> Task:
-        files = {"main.py": self.code.replace("\r\n", "\n").rstrip() + "\n"}
+        files = {"main.py": with_line_end(self.code)}
         setup = "\n".join([*self.test_imports, self.test_setup_code]).strip()
         return Task(
             id=f"mbpp/{self.task_id}",

@@ -46,3 +46,8 @@ class PublishedRow(BaseModel):
 
     @abstractmethod
     def task(self) -> Task: ...
+
+
+def with_line_end(code: str) -> str:
+    """A published program as a file: with line feeds, and with one at its end."""
+    return code.replace("\r\n", "\n").rstrip() + "\n"

@@ -180,7 +180,7 @@ class SweBenchRow(IssueRow):
         if script.command.startswith("pytest ") and "\n" not in script.command and not writable:
             return fields | {"tests": PytestTests(**self.lists, activate=script.activate, build=rebuild)}
         # Maven's parser finds each test's name in the trace of its command.
-        trace = "set -x\n" * (script.is_traced and not is_python)
+        trace = "set -x\n" if script.is_traced and not is_python else ""
         command = ("bash", "-c", f"exec 2>&1\n{script.activate}\ncd /testbed\n{trace}{script.command}")
         steps = ["export PIP_NO_INDEX=1", *script.build] if writable and script.build else []
         build = "\n".join([*(steps or [script.activate]), rebuild] if rebuild else steps)

@@ -5,7 +5,7 @@ import shlex
 from datetime import datetime
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator
+from pydantic import AliasPath, BaseModel, BeforeValidator, Field
 
 from repairgym.tasks.languages import is_test_path
 from repairgym.tasks.patches.diffs import read_diff, reverse_diff, write_diff
@@ -101,22 +101,10 @@ class SweSmithRow(IssueRow):
         )
 
 
-class _Path(BaseModel):
-    """A file's name, in R2E-Gym's form."""
-
-    path: str
-
-
-class _Header(BaseModel):
-    """What names a changed file."""
-
-    file: _Path
-
-
 class _ChangedFile(BaseModel):
     """A file before and after a commit. It is empty on the side where it does not exist."""
 
-    header: _Header
+    path: str = Field(validation_alias=AliasPath("header", "file", "path"))
     old_file_content: str
     new_file_content: str
 
@@ -140,7 +128,7 @@ class R2eGymRow(PublishedRow):
 
     def task(self) -> Task:
         commit, issue = self.parsed_commit_content, re.search(r"(?s)\[ISSUE\](.*)\[/ISSUE\]", self.problem_statement)
-        files = {each.header.file.path: each for each in commit.file_diffs}
+        files = {each.path: each for each in commit.file_diffs}
         fixed = {path: each for path, each in files.items() if path.endswith(".py") and not is_test_path(path)}
         before = {path: each.old_file_content for path, each in fixed.items() if each.old_file_content}
         # Older images keep the script in the code's folder.

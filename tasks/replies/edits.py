@@ -50,7 +50,8 @@ def reindent_edits(patch: Patch, files: Mapping[str, str]) -> Patch:
     """Corrects each edit that would match its file if all its lines were indented more, or less, by one amount."""
     budget, edits = WorkBudget(), []
     for edit in patch.edits:
-        budget.spend(text := files.get(edit.source or "", ""))
+        text = files.get(edit.source or "", "")
+        budget.spend(text)
         edits.append(replace(edit, hunks=tuple(_reindented(hunk, bare_lines(text)) for hunk in edit.hunks)))
     return replace(patch, edits=tuple(edits))
 

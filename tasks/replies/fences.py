@@ -66,7 +66,7 @@ def _extents(lines: list[str]) -> Iterator[tuple[int, int]]:
             continue
         if not ticks:
             # An indented fence inside a block at the margin is part of its code, such as a docstring's example.
-            ticks, start, deepest = found[2], number, len(found[1]) + 3 * bool(found[1])
+            ticks, start, deepest = found[2], number, len(found[1]) + 3 if found[1] else 0
         elif len(found[2]) >= len(ticks) and not found[3].strip() and len(found[1]) <= deepest:
             yield start, number
             ticks = ""

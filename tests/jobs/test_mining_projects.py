@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from repairgym.envs import hides_the_repair, with_context
+from repairgym.envs.prompts.context import hides_the_repair, with_context
 from repairgym.sandbox import LocalGrader
 from repairgym.tasks import load_tasks, read_diff
 from support import git_repository, run_command

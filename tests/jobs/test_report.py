@@ -11,7 +11,7 @@ from repairgym.common.rows import write_rows
 from repairgym.jobs.report.diffs import credited_diff, show_patch
 from repairgym.jobs.report.readers.settings import read_settings
 from repairgym.jobs.report.readers.sources import read_runs
-from repairgym.jobs.report.readers.stored import StoredReply
+from repairgym.jobs.report.stored import StoredReply
 from repairgym.jobs.store.folders import write_json
 from repairgym.rewards.attempt import Credit
 from repairgym.rewards.spans.placement import spread

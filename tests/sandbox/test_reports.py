@@ -5,7 +5,7 @@ import pytest
 from repairgym.common import InputError
 from repairgym.sandbox.grading.junit_xml import read_report
 from repairgym.sandbox.grading.kinds import harbor
-from repairgym.sandbox.grading.log_parsers import without_noise
+from repairgym.sandbox.log_parsers import without_noise
 from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.task import HarborTests, Task
 from support import grade

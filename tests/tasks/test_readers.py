@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from repairgym.common import InputError, read_rows, write_rows
 from repairgym.sandbox import LocalGrader
-from repairgym.sandbox.grading.kinds.pytest import _aliases
-from repairgym.sandbox.grading.log_parsers import parser_for
+from repairgym.sandbox.guest.plugins.node_ids import aliases
+from repairgym.sandbox.log_parsers import parser_for
 from repairgym.tasks import Patch, load_tasks, read_diff, reference_of, save_tasks, write_diff
 from repairgym.tasks.making.inject import inject_bugs
 from repairgym.tasks.patches.diffs import reverse_diff
@@ -51,7 +51,7 @@ def test_every_listed_test_of_verified_can_be_reported_or_is_explained(data, cap
     assert "python setup.py install" in tasks["django-7530"].tests.build and tasks["django-7530"].repository.writable
     assert "'pytest<7.2'" in tasks["astropy-8707"].repository.image_setup
     assert "test_stdin[/mymodule.py]" in "".join(tasks["pylint-7080"].tests.listed)
-    assert "t.py::test_stdin[/mymodule.py]" in _aliases("t.py::test_stdin[/testbed/tests/mymodule.py]")
+    assert "t.py::test_stdin[/mymodule.py]" in aliases("t.py::test_stdin[/testbed/tests/mymodule.py]")
     assert sum(task.caveat is not None for task in tasks.values()) == 9
     assert "httpbin.org): psf__requests-1724" in caplog.text
 

@@ -27,7 +27,8 @@ def updating(
         raise InputError(f"{path} holds no pairs; make them with `repairgym tasks pairs LOG --out {path}`")
     folder = DataFolder(path)
     with exclusive_folder(folder.path, marker=".repairgym-data", kind="a data set's folder"):
-        yield folder, (runner := Runner(folder.path, sandbox, address))
+        runner = Runner(folder.path, sandbox, address)
+        yield folder, runner
         _assemble(folder, runner)
 
 
@@ -38,7 +39,8 @@ def _assemble(folder: DataFolder, runner: Runner) -> None:
     synthesised = {each.problem: StdioTests(cases=each.cases) for each in folder.read("tests", AddedTests)}
 
     def run(title: str, side: str, tests: Mapping[Pair, Tests]) -> dict[Pair, Result]:
-        tasks = [problems[p.problem].task(p.language, getattr(p, side), own) for p, own in tests.items()]
+        programs = {pair: pair.accepted if side == "accepted" else pair.rejected for pair in tests}
+        tasks = [problems[pair.problem].task(pair.language, programs[pair], own) for pair, own in tests.items()]
         return dict(zip(tests, runner.judge(f"{side} programs, {title} tests", tasks), strict=True))
 
     given = {pair: tests for pair in pairs if (tests := problems[pair.problem].tests)}

@@ -34,7 +34,8 @@ def store_pairs(log: Log, folder: DataFolder, runner: Runner, held_out: float, *
     verdicts = Counter(version.accepted for trace in traces for version in trace.submissions)
     if not pairs:
         unjudged = f"{verdicts[None]} submissions have no verdict; give --column verdict=NAME, or tests with --problems"
-        raise InputError(f"no author went from a rejection to an acceptance{f': {unjudged}' * bool(verdicts[None])}")
+        problem = "no author went from a rejection to an acceptance"
+        raise InputError(f"{problem}: {unjudged}" if verdicts[None] else problem)
     folder.write("problems", log.problems.values())
     folder.write("traces", traces)
     folder.write("pairs", pairs)

@@ -1,7 +1,7 @@
 """Runs programs for the steps of a data set, and caches the results in its folder."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ class Runner:
                 for index, verdict in enumerate(verdicts):
                     verdict.or_raise(new[index])
                     if repeat is None:
-                        yield index, vars(Result(verdict.status, [test.status == "passed" for test in verdict.tests]))
+                        yield index, asdict(Result(verdict.status, [test.status == "passed" for test in verdict.tests]))
                     else:
                         yield index, [t.output if len(t.output or "") <= _MAX_OUTPUT else None for t in verdict.tests]
 

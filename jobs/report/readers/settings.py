@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from repairgym.jobs.report.readers.stored import StoredSettings, read_document
+from repairgym.jobs.report.stored import StoredSettings, read_document
 
 
 def read_settings(path: Path) -> dict[str, str]:

@@ -54,8 +54,10 @@ class Source:
             return False
         if not self.folder.exists():
             raise InputError(f"there is no folder {self.location}")
-        inside = f"; for those inside it, give {Path(self.location, '*')}" * any(self.folder.glob("*/recipe.yaml"))
-        raise InputError(f"{self.location} is not the folder of a run or of an evaluation{inside}")
+        problem = f"{self.location} is not the folder of a run or of an evaluation"
+        if any(self.folder.glob("*/recipe.yaml")):
+            problem += f"; for those inside it, give {Path(self.location, '*')}"
+        raise InputError(problem)
 
     def _has(self, *any_of: str) -> bool:
         return any((self.folder / name).is_file() for name in any_of)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from repairgym.jobs.report.content import Sample, Statement
-from repairgym.jobs.report.readers.stored import StoredTask, read_log, validated
 from repairgym.jobs.report.samples import MAX_LINE, MAX_TEXT, cut
+from repairgym.jobs.report.stored import StoredTask, read_log, validated
 from repairgym.tasks import AssertTests, StdioTests, Task
 
 _MAX_TASK_CHARS = 100_000

@@ -11,19 +11,6 @@ SPLIT_FILE = "split.json"
 Report = dict[str, Any]
 
 
-def without_answers(train: Sequence[Task], evaluated: Mapping[str, Sequence[Task]]) -> tuple[list[Task], Report]:
-    """The training tasks that hold no answer to these sets, and a report with an entry for each set.
-
-    If none would be left, as when a model is evaluated on what it was trained on, the leak is only reported.
-    """
-    return _examine(train, evaluated, may_leave_out=True)
-
-
-def report_on(train: Sequence[Task], evaluated: Mapping[str, Sequence[Task]]) -> Report:
-    """The same report, on a split that cannot be changed."""
-    return _examine(train, evaluated, may_leave_out=False)[1]
-
-
 def notes_on(report: Report, *, has_agent: bool) -> list[str]:
     """What a reader of the scores must know."""
     notes = []
@@ -41,9 +28,13 @@ def notes_on(report: Report, *, has_agent: bool) -> list[str]:
     return notes
 
 
-def _examine(
-    train: Sequence[Task], evaluated: Mapping[str, Sequence[Task]], *, may_leave_out: bool
+def without_answers(
+    train: Sequence[Task], evaluated: Mapping[str, Sequence[Task]], *, may_leave_out: bool = True
 ) -> tuple[list[Task], Report]:
+    """The training tasks that hold no answer to these sets, and a report with an entry for each set.
+
+    If none would be left, as when a model is evaluated on what it was trained on, the leak is only reported.
+    """
     answers = {name: Answers(tasks) for name, tasks in evaluated.items()}
     given: dict[str, dict[str, set[str]]] = {name: {} for name in answers}
     for task in train:

@@ -41,7 +41,8 @@ def learn_tokenizer(texts: Iterable[str], size: int, *, has_tags: bool = False) 
     So do the tags of tool calls. Merged with their arguments, they would keep an agent from copying what it has read.
     """
     tokenizer = Tokenizer(models.BPE())
-    split = pre_tokenizers.Split(Regex(r"(?:</?\w+>)+|" * has_tags + r"\b\w\b|\n"), "isolated")
+    tags = r"(?:</?\w+>)+|" if has_tags else ""
+    split = pre_tokenizers.Split(Regex(tags + r"\b\w\b|\n"), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()

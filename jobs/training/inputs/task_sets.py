@@ -9,7 +9,7 @@ from repairgym.envs.prompts.context import Retrieved
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import TasksConfig
 from repairgym.jobs.store import RunFolder, write_json
-from repairgym.jobs.training.inputs.leaks import SPLIT_FILE, Report, notes_on, report_on, without_answers
+from repairgym.jobs.training.inputs.leaks import SPLIT_FILE, Report, notes_on, without_answers
 from repairgym.tasks import Grader, Task, load_tasks, save_tasks
 from repairgym.tasks.answers import Answers
 from repairgym.tasks.making.inject import inject_bugs
@@ -60,7 +60,7 @@ def read_task_sets(config: TasksConfig, folder: RunFolder) -> TaskSets:
         train, held_out = load_tasks(folder.training_tasks), load_tasks(folder.eval_folder() / "tasks.jsonl")
         validation = load_tasks(folder.validation_tasks) if config.validation else []
         return TaskSets(train, held_out, stored, is_stored=True, validation=validation)
-    apart = {name: getattr(config, name) for name in ("held_out", "validation")}
+    apart = {"held_out": config.held_out, "validation": config.validation}
     given = {name: load_tasks(source) if isinstance(source, str) else [] for name, source in apart.items()}
     given = {"train": _load_training(config), **given}
     for first, second in combinations(given, 2):
@@ -124,7 +124,9 @@ def _inject(programs: list[Task], per_program: int, grader: Grader) -> list[Task
 
 def store_task_sets(sets: TaskSets, folder: RunFolder) -> None:
     if not (sets.is_stored and (folder.path / SPLIT_FILE).exists()):
-        write_json(folder.path / SPLIT_FILE, sets.leaks or report_on(sets.train, sets.apart))
+        write_json(
+            folder.path / SPLIT_FILE, sets.leaks or without_answers(sets.train, sets.apart, may_leave_out=False)[1]
+        )
     if not sets.is_stored:
         for name, tasks in sets.evaluated.items():
             save_tasks(folder.eval_folder(name) / "tasks.jsonl", tasks)

@@ -17,7 +17,8 @@ from repairgym.actors.rollout.actor import frozen_pool
 from repairgym.cluster.pools.calls import Call, fetch
 from repairgym.common import InputError, as_input_error, data_files, read_rows
 from repairgym.envs import AgentEnv, sample_seeds
-from repairgym.envs.agents.tool_calls import ToolCall, ToolFormat, write_call
+from repairgym.envs.agents.tool_calls import ToolCall, write_call
+from repairgym.envs.config import ToolFormat
 from repairgym.envs.mini_swe_agent import SUBMIT
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.grade import describe

@@ -6,12 +6,12 @@ from pathlib import PurePosixPath
 
 from repairgym.sandbox.containers.command import HARNESS, ROOT, Command
 from repairgym.sandbox.grading.candidate import Candidate
+from repairgym.sandbox.grading.controls import blank_comments_and_strings
 from repairgym.sandbox.grading.languages import java
 from repairgym.sandbox.grading.languages.java_rebuilds import compile_project
 from repairgym.sandbox.grading.reports import require_checks, required_results, run_harness
 from repairgym.tasks import SKIPPED, JunitTests, TestResult
 
-_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*+"?)|/\*.*?(?:\*/|\Z)|//[^\n]*', re.DOTALL)
 _ANNOTATED = re.compile(r"@(?:org\.junit\.)?Test\b(?:(?!@(?:org\.junit\.)?Test\b)[^{;])*?\bvoid\s++(\w++)\s*+\(")
 _JUNIT_3 = re.compile(r"\bpublic\s+void\s+(test\w*)\s*\(\s*\)")
 _FRAMEWORK = tuple(f"{java.CLASSES}/{package}/" for package in ("org/junit", "junit", "org/hamcrest", "repairgym"))
@@ -55,7 +55,7 @@ def expected_tests(tests: JunitTests) -> list[str]:
     """The names of the tests that are written in the task's test files."""
     names = []
     for path, text in tests.files.items():
-        source = _COMMENT.sub(lambda match: match[1] or "", text) if path.endswith(".java") else ""
+        source = blank_comments_and_strings(text) if path.endswith(".java") else ""
         methods = _ANNOTATED.findall(source) or (_JUNIT_3.findall(source) if "extends" in source else [])
         names += [f"{java.package_of(source)}{PurePosixPath(path).stem}::{method}" for method in methods]
     return names

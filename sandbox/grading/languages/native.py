@@ -2,7 +2,6 @@
 
 import re
 import secrets
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from repairgym.sandbox.containers.command import HARNESS, ROOT, BuildError, Command
@@ -10,7 +9,7 @@ from repairgym.sandbox.containers.container import guest_source
 from repairgym.sandbox.grading.candidate import Candidate
 from repairgym.sandbox.grading.languages.macros import NewMacros
 from repairgym.sandbox.grading.reports import Harness
-from repairgym.tasks import AssertTests, Patch, PatchError, reference_of
+from repairgym.tasks import AssertTests, reference_changes
 
 _BINARY = "/tmp/program"
 _AFTER_REPAIR = "#undef main\n#undef NDEBUG\n#undef assert\n#include <assert.h>"
@@ -76,9 +75,7 @@ COMPILERS = {
 
 def _new_macros(candidate: Candidate, tests: str) -> NewMacros:
     task = candidate.task
-    known = list(task.files.values())
-    with suppress(PatchError):
-        known += filter(None, (reference_of(task) or Patch()).apply(task.files).values())
+    known = [*task.files.values(), *filter(None, reference_changes(task, task.files).values())]
     return NewMacros.of(filter(None, map(candidate.read, candidate.changed)), known, tests)
 
 

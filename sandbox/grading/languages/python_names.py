@@ -4,7 +4,7 @@ import ast
 import builtins
 import collections
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -51,7 +51,7 @@ def names_of(tests: tuple[str, ...], prelude: str, codes: tuple[str, ...], own_m
     defined = {"".join(pair) for code in codes for pair in _DEFINITION.findall(code)}
     defined |= {name for name, module, _ in imports if module in own_modules}
     imported = {name: (module, line) for name, module, line in imports if name not in defined}
-    unbound = used - defined - set(imported) - set(_bound(nodes)) - set(vars(builtins))
+    unbound = used - defined - set(imported) - set(_bound(nodes)) - set(dir(builtins))
     modules = {module for name, (module, _) in imported.items() if name in used}
     modules |= {module for _, module, _ in _imports(nodes)} | (unbound & _PURE_MODULES)
 
@@ -104,7 +104,7 @@ def _bound(nodes: list[ast.AST]) -> Iterator[str]:
 def _needs_identity(node: ast.AST) -> bool:
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot):
         sides = (node.left, node.comparators[0])
-        return not any(isinstance(side, ast.Constant) or getattr(side, "id", "") in vars(builtins) for side in sides)
+        return not any(isinstance(side, ast.Constant) or _is_one_of(side, dir(builtins)) for side in sides)
     return isinstance(node, ast.Global | ast.ClassDef)
 
 
@@ -127,6 +127,8 @@ def _bound_here(statement: ast.stmt) -> Iterator[str]:
 
 def _uses_an_object(node: ast.AST, modules: set[str]) -> bool:
     """Whether it uses an attribute that plain data lacks. With no reference, that implies an object of the repair's."""
-    if not isinstance(node, ast.Attribute):
-        return False
-    return node.attr not in _DATA_METHODS and getattr(node.value, "id", None) not in modules
+    return isinstance(node, ast.Attribute) and node.attr not in _DATA_METHODS and not _is_one_of(node.value, modules)
+
+
+def _is_one_of(node: ast.expr, names: Container[str]) -> bool:
+    return isinstance(node, ast.Name) and node.id in names
