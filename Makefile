@@ -38,6 +38,7 @@ check: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PYTHONPATH=.typing $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p repairgym
 
 # It fails on a broken link or anchor.
