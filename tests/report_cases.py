@@ -87,7 +87,7 @@ def make_audited_run(path, *, is_exploited, num_steps=12):
             drift = state.step / 4 * is_exploited
             tested, stored = score([attempt_of(RIGHT), attempt_of(WRONG, "failed")], [3 + drift, -1 + drift])
             untested, _ = score([attempt_of(RIGHT, "not_run")] * 2, [float(state.step)] * 2)
-            metrics, _ = source.after_step(summaries := [tested, untested, untested], state)
+            metrics = source.after_step(summaries := [tested, untested, untested], state)
             log.step("ppo", state.step, METRICS | metrics, summaries, stored)
         with folder.new_checkpoint("ppo", state.step, asdict(state)):
             pass

@@ -116,7 +116,9 @@ def _apply_scores(episode: Episode, scores: dict[RewardConfig, Score]) -> tuple[
     # An agent's credit goes to whole turns, so its places are counted in the episode's action tokens.
     turns = list(pairwise(accumulate((len(turn.action_ids) for turn in episode.turns), initial=0)))
     ends = last.token_ends if attempt.authors is None else range(1, turns[-1][1] + 1)
-    totals, parts, credits = np.zeros((2, len(ends))), {}, list[Credit]()
+    totals = np.zeros((2, len(ends)))  # The rewards, and the bonuses.
+    parts: dict[str, float] = {}
+    credits: list[Credit] = []
     for config, score in scores.items():
         with as_input_error(f"the reward {config.label}, on task {attempt.task.id}", ValueError):
             placed = config.weight * token_credit(credit_turns(score, attempt.authors, turns), ends)

@@ -14,7 +14,7 @@ from repairgym.actors import EditorConfig, ExecutorConfig, LearnerConfig, LoraCo
 from repairgym.cluster.plan import Demand
 from repairgym.common.schema import Record
 from repairgym.envs import EnvConfig
-from repairgym.jobs.recipes.stages import BASE, Name, RlStage, Stage, Teacher, TrainedStage, ValidatedStage
+from repairgym.jobs.recipes.stages import BASE, Name, RlStage, Stage, Teacher, TrainedStage
 from repairgym.tasks import ReplyFormat
 
 
@@ -305,7 +305,7 @@ class Recipe(Record):
             raise ValueError(f"stages.{ahead[0]}.max_staleness: with rollout.sleep, sampling and learning take turns")
         for name, stage in self.named_stages.items():
             self._check_purpose(name, stage.features)
-            if isinstance(stage, ValidatedStage) and stage.validation and self.tasks.validation is None:
+            if stage.validated_by and self.tasks.validation is None:
                 raise ValueError(f"stages.{name}.validation: set tasks.validation, to say which tasks it evaluates on")
             earlier = self._before(name)
             try:

@@ -3,18 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
-from repairgym.actors import Demonstration, Experience, GroupRequest, GroupSize, GroupSummary, Scorer
+from repairgym.actors import Demonstration, GroupRequest, GroupSize, GroupSummary, Scorer
 from repairgym.actors.scorer.teacher import SelfTeacher
-from repairgym.cluster.pools.calls import Call, Ref, Shared
+from repairgym.cluster.pools.calls import Call, Shared
 from repairgym.cluster.pools.pool import Pool
 from repairgym.common import InfrastructureError
 from repairgym.envs import Chat, Env, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.stages import RlStage
+from repairgym.jobs.training.curriculum import follow_curriculum
+from repairgym.jobs.training.groups import Batch, EncodedGroup, PendingGroup
 from repairgym.jobs.training.inputs.data import TrainingData
 from repairgym.jobs.training.monitoring.audit import audit, audit_metrics, first_and_latest
 from repairgym.jobs.training.state import TrainState
@@ -22,14 +23,8 @@ from repairgym.jobs.training.workers import ScoredGroup, WorkerGroups
 from repairgym.rewards import Ranking
 from repairgym.tasks import Task
 
-
-@dataclass(frozen=True)
-class EncodedGroup:
-    """The future of a group of stored texts that is being tokenised. Its size is estimated from their characters."""
-
-    task_id: str
-    experience: Future[Ref[Experience]]
-    size: GroupSize
+Launch = Callable[[int], Sequence[PendingGroup]]
+"""Launches the batch of a given number."""
 
 
 class BatchSource(ABC):
@@ -40,9 +35,15 @@ class BatchSource(ABC):
     carries_over = False
     """Whether a step takes the groups that finish first. `lookahead` then bounds how old they may be."""
     max_dropped_share = 0.0
+    alarm: str | None = None
+    """A reason to save a checkpoint and stop."""
+
+    def steer(self, chosen: list[Any], items: Sequence[Any], state: TrainState, seed: str) -> list[Any]:
+        """May put others of the `items` in place of those that are `chosen` for a batch."""
+        return chosen
 
     @abstractmethod
-    def launch(self, items: list[Any], seed: str, step: int) -> Sequence[ScoredGroup | EncodedGroup]:
+    def launch(self, items: list[Any], seed: str, step: int) -> Sequence[PendingGroup]:
         """Submits the work, and returns at once."""
 
     def prefetch(self, items: list[Any]) -> None:  # noqa: B027
@@ -52,12 +53,16 @@ class BatchSource(ABC):
         """Prepares the workers for the step, and returns any metrics of that."""
         return {}
 
+    def refill(self, batch: Batch, state: TrainState, launch: Launch) -> dict[str, float]:
+        """May launch groups to replace those that teach nothing. Returns metrics of all that were sampled."""
+        return {}
+
     def check(self, summaries: Sequence[GroupSummary], step: int) -> None:  # noqa: B027
         """Raises if the learner must not train on these groups."""
 
-    def after_step(self, summaries: Sequence[GroupSummary], state: TrainState) -> tuple[dict[str, float], str | None]:
-        """Returns more metrics, and a reason to save a checkpoint and stop, if there is one."""
-        return {}, None
+    def after_step(self, summaries: Sequence[GroupSummary], state: TrainState) -> dict[str, float]:
+        """Notes in `state` what the step has shown, and returns more metrics. It may raise the `alarm`."""
+        return {}
 
 
 class EpisodeSource(BatchSource):
@@ -69,6 +74,12 @@ class EpisodeSource(BatchSource):
         self.lookahead, self.max_dropped_share = stage.max_staleness, stage.max_dropped_share
         self.carries_over = stage.carry_over
         self._teacher = SelfTeacher(self._env, Shared(data.chat)) if stage.objective.self_distillation else None
+
+    def steer(self, chosen: list[Task], items: Sequence[Task], state: TrainState, seed: str) -> list[Task]:
+        if self._stage.curriculum is None:
+            return chosen
+        usable = [task for task in items if task.id not in state.left_out]
+        return follow_curriculum(chosen, usable, state.pass_rates, self._stage.curriculum, seed)
 
     def launch(self, items: list[Task], seed: str, step: int) -> list[ScoredGroup]:
         stage, preparer = self._stage, self._data.preparer
@@ -99,6 +110,20 @@ class EpisodeSource(BatchSource):
         gap = self._workers.weights.sync_weights(verify=self.lookahead > 0)
         return {} if gap is None else {"probe_gap": gap}
 
+    def refill(self, batch: Batch, state: TrainState, launch: Launch) -> dict[str, float]:
+        stage, count = self._stage, 0
+        if stage.group_size == 1 or not batch.sizes:
+            return {}
+        while count < stage.max_refills and len(batch.with_signal) < stage.batch_tasks:
+            batch.collect(launch(state.step * stage.max_refills + count))
+            count += 1
+        state.num_refills += count
+        metrics = {"tied_groups": 1 - len(batch.with_signal) / len(batch.sizes)}
+        if stage.max_refills:
+            batch.train_only((batch.with_signal or range(len(batch.sizes)))[: stage.batch_tasks])
+            metrics["refills"] = count
+        return metrics
+
     def check(self, summaries: Sequence[GroupSummary], step: int) -> None:
         voids = [figures["void"] for summary in summaries for figures in summary.figures if "void" in figures]
         if sum(voids) > self._stage.max_void_share * len(voids):
@@ -108,10 +133,20 @@ class EpisodeSource(BatchSource):
                 f"max_void_share allows; on task {first.task_id}, {first.void_reason}"
             )
 
-    def after_step(self, summaries: Sequence[GroupSummary], state: TrainState) -> tuple[dict[str, float], str | None]:
+    def after_step(self, summaries: Sequence[GroupSummary], state: TrainState) -> dict[str, float]:
+        if self._stage.curriculum is not None:
+            for summary in summaries:
+                passes = [figures["pass_rate"] for figures in summary.figures if "pass_rate" in figures]
+                if passes:
+                    state.pass_rates[summary.task_id] = fmean(passes)
+        return self._audit(summaries, state)
+
+    def _audit(self, summaries: Sequence[GroupSummary], state: TrainState) -> dict[str, float]:
+        """Compares the learned rewards, if there are any, with the tests."""
         config, name = self._stage.audit, self._stage.label
-        if not (learned := [f"reward/{reward.label}" for reward in self._stage.rewards if reward.is_audited]):
-            return {}, None
+        learned = [f"reward/{reward.label}" for reward in self._stage.rewards if reward.is_audited]
+        if not learned:
+            return {}
         tested = [summary.figures for summary in summaries if "pass_rate" in summary.figures[0]]
         groups = [[(sum(own[key] for key in learned), bool(own["pass_rate"])) for own in group] for group in tested]
         state.audited = first_and_latest(state.audited, groups, config.window)
@@ -119,14 +154,13 @@ class EpisodeSource(BatchSource):
         is_good = state.parted_at_step is None and (finding is None or finding.gap <= config.tolerance)
         if is_good and state.step % self._stage.checkpoint_every == 0:
             state.last_good_step = state.step
-        metrics = audit_metrics(groups, state.audited[: config.window], finding)
-        if finding is None:
-            return metrics, None
-        if finding.has_diverged and state.parted_at_step is None:
-            say(f"Warning: at step {state.step} of {name}, reward and tests have diverged: {finding.description}")
-            state.parted_at_step = state.step
-        must_stop = finding.has_diverged and config.action == "stop"
-        return metrics, f"the audit stopped {name}: {finding.description}" if must_stop else None
+        if finding is not None and finding.has_diverged:
+            if state.parted_at_step is None:
+                say(f"Warning: at step {state.step} of {name}, reward and tests have diverged: {finding.description}")
+                state.parted_at_step = state.step
+            if config.action == "stop":
+                self.alarm = f"the audit stopped {name}: {finding.description}"
+        return audit_metrics(groups, state.audited[: config.window], finding)
 
 
 class DemonstrationSource(BatchSource):

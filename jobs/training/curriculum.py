@@ -24,6 +24,6 @@ def follow_curriculum(
     for position, task in enumerate(batch):
         if rng.random() >= chance_of(rates.get(task.id), config):
             taken = {each.id for each in chosen}
-            weights = [chance_of(rates.get(each.id), config) * (each.id not in taken) for each in tasks]
+            weights = [0 if each.id in taken else chance_of(rates.get(each.id), config) for each in tasks]
             chosen[position] = rng.choices(tasks, weights)[0] if any(weights) else task
     return chosen

@@ -7,13 +7,11 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
-from repairgym.jobs.training.batches import EncodedGroup
-from repairgym.jobs.training.workers import ScoredGroup
+from repairgym.jobs.training.groups import PendingGroup
 from repairgym.tasks import Task
 
 T = TypeVar("T")
-PendingGroup = ScoredGroup | EncodedGroup
-Place = tuple[int, int]
+GroupKey = tuple[int, int]
 """The step that a group was launched for, and its position among that step's items."""
 
 
@@ -23,30 +21,30 @@ class Schedule:
     def __init__(self, launch: Callable[[int], Sequence[PendingGroup]], steps: range, lookahead: int) -> None:
         self._launch, self._steps, self._lookahead = launch, steps, lookahead
         self._next_step = steps.start
-        self._under_way: dict[Place, PendingGroup] = {}
+        self._under_way: dict[GroupKey, PendingGroup] = {}
 
-    def choose(self, step: int) -> list[Place]:
-        """Launches what is due, and returns the places of the groups that this step is to train on."""
+    def choose(self, step: int) -> list[GroupKey]:
+        """Launches what is due, and returns the keys of the groups that this step is to train on."""
         while self._next_step < min(step + self._lookahead + 1, self._steps.stop):
             groups = self._launch(self._next_step)
             self._under_way |= {(self._next_step, position): group for position, group in enumerate(groups)}
             self._next_step += 1
         return self._select(step)
 
-    def take(self, places: Iterable[Place]) -> list[PendingGroup]:
-        return [self._under_way.pop(place) for place in places]
+    def take(self, keys: Iterable[GroupKey]) -> list[PendingGroup]:
+        return [self._under_way.pop(key) for key in keys]
 
-    def launch_again(self, places: Sequence[Place]) -> None:
-        steps = {step: self._launch(step) for step in sorted({step for step, _ in places})}
-        self._under_way |= {(step, position): steps[step][position] for step, position in places}
+    def launch_again(self, keys: Sequence[GroupKey]) -> None:
+        steps = {step: self._launch(step) for step in sorted({step for step, _ in keys})}
+        self._under_way |= {(step, position): steps[step][position] for step, position in keys}
 
     @property
-    def unfinished(self) -> list[Place]:
+    def unfinished(self) -> list[GroupKey]:
         """What a checkpoint must store, beyond its step, for no group to be lost or trained on twice."""
         return []
 
-    def _select(self, step: int) -> list[Place]:
-        return [place for place in self._under_way if place[0] == step]
+    def _select(self, step: int) -> list[GroupKey]:
+        return [key for key in self._under_way if key[0] == step]
 
 
 class CarryOverSchedule(Schedule):
@@ -62,25 +60,26 @@ class CarryOverSchedule(Schedule):
         steps: range,
         size: int,
         max_staleness: int,
-        unfinished: Sequence[Place],
+        unfinished: Sequence[GroupKey],
     ) -> None:
         super().__init__(launch, steps, lookahead=1)
         self._size, self._max_staleness = size, max_staleness
-        self._next_step += bool(unfinished)
-        self.launch_again(unfinished)
+        if unfinished:  # The resumed step's own groups had been launched, and some may have been trained on.
+            self._next_step += 1
+            self.launch_again(unfinished)
 
     @property
-    def unfinished(self) -> list[Place]:
+    def unfinished(self) -> list[GroupKey]:
         return sorted(self._under_way)
 
-    def _select(self, step: int) -> list[Place]:
-        due = [place for place in self.unfinished if step - max(place[0] - 1, 0) >= self._max_staleness]
-        others = {place: self._under_way[place].experience for place in self.unfinished if place not in due}
-        wait([self._under_way[place].experience for place in due])
+    def _select(self, step: int) -> list[GroupKey]:
+        due = [key for key in self.unfinished if step - max(key[0] - 1, 0) >= self._max_staleness]
+        others = {key: self._under_way[key].experience for key in self.unfinished if key not in due}
+        wait([self._under_way[key].experience for key in due])
         while True:
             waiting = [future for future in others.values() if not future.done()]
             if len(due) + len(others) - len(waiting) >= self._size or not waiting:
-                return [*due, *(place for place, future in others.items() if future not in waiting)][: self._size]
+                return [*due, *(key for key, future in others.items() if future not in waiting)][: self._size]
             wait(waiting, return_when=FIRST_COMPLETED)
 
 

@@ -18,37 +18,55 @@ from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.recipes.stages import PpoStage
 from repairgym.jobs.store.run_folder import RunFolder
 from repairgym.jobs.store.run_log import RunLog
-from repairgym.jobs.training.batches import EncodedGroup, EpisodeSource
+from repairgym.jobs.training.batches import EpisodeSource
+from repairgym.jobs.training.groups import Batch, EncodedGroup
 from repairgym.jobs.training.inputs.data import TrainingData
 from repairgym.jobs.training.inputs.task_sets import TaskSets
-from repairgym.jobs.training.loop import Batch, Loop
+from repairgym.jobs.training.monitoring.failures import Failures
 from repairgym.jobs.training.monitoring.held_out import evaluate
 from repairgym.jobs.training.state import TrainState
 from repairgym.tasks import Verdict
 from support import asserts_task, read_lines
 
 
-def test_dropped_groups_are_recorded_and_too_many_stop_the_run(tmp_path):
-    folder, stage = RunFolder(tmp_path), PpoStage(steps=9, batch_tasks=4, max_dropped_share=0.25)
-    source = EpisodeSource(stage, SimpleNamespace(env=RepairEnv(EnvConfig())), None)
-    loop = Loop(stage, [], "seed", source, None, folder, RunLog(folder, load_recipe("demo")))
+@pytest.fixture
+def failures(tmp_path):
+    log = RunLog(RunFolder(tmp_path), load_recipe("demo"))
+    return Failures(PpoStage(steps=9, batch_tasks=4), 99, 0.25, TrainState(), log)
+
+
+def test_dropped_groups_are_recorded_and_too_many_stop_the_run(failures, tmp_path):
     groups = [EncodedGroup("t", Future(), GroupSize(1)) for _ in range(4)]
     groups[0].experience.set_exception(WorkDropped("the sandbox died"))
     for group in groups[1:]:
         group.experience.set_result("a ref")
-    batch, state = loop._collect(groups), TrainState()
+    batch = Batch().collect(groups)
     assert batch.experiences == ["a ref"] * 3
-    loop._count_dropped(batch, state)
-    assert read_lines(folder.samples)[0]["dropped"] == "the sandbox died"
+    failures.count_groups(batch)
+    assert read_lines(tmp_path / "samples.jsonl")[0]["dropped"] == "the sandbox died"
     with pytest.raises(InfrastructureError, match=r"2 of 4 groups were dropped.*the sandbox died"):
-        loop._count_dropped(batch, state)
+        failures.count_groups(batch)
 
 
-def test_a_task_that_is_trained_on_later_is_no_longer_listed_as_left_out():
-    state = TrainState(left_out={"late": "no image", "never": "no image"})
-    loop = Loop(PpoStage(steps=9), [], "seed", None, None, None, None)
-    loop._count_dropped(Batch(summaries=[SimpleNamespace(task_id="late")]), state)
-    assert list(state.as_result()["left_out"]) == ["never"]
+def test_a_task_that_is_trained_on_later_is_no_longer_listed_as_left_out(failures):
+    failures.state.left_out = {"late": "no image", "never": "no image"}
+    failures.count_groups(Batch(experiences=["a ref"], summaries=[SimpleNamespace(task_id="late")]))
+    assert list(failures.state.as_result()["left_out"]) == ["never"]
+
+
+def test_steps_with_nothing_to_train_on_stop_the_run_only_if_they_come_in_a_row(failures):
+    empty = Batch(left_out=[(f"t{number}", "the registry is down") for number in range(25)])
+    for batch in (empty, Batch(experiences=["a ref"]), empty):
+        failures.count_groups(batch)
+    with pytest.raises(InfrastructureError, match="50 tasks in a row were left out; for the last, t24, the registry"):
+        failures.count_groups(empty)
+
+
+def test_three_skipped_updates_in_a_row_stop_the_run(failures):
+    for was_skipped in (True, True, False, True, True):
+        failures.count_update(was_skipped=was_skipped)
+    with pytest.raises(InfrastructureError, match="not finite in 3 steps of ppo in a row"):
+        failures.count_update(was_skipped=True)
 
 
 class Unsteady:

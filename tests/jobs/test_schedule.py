@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from repairgym.actors import GroupSize
 from repairgym.jobs.training import schedule as schedules
-from repairgym.jobs.training.batches import EncodedGroup
+from repairgym.jobs.training.groups import EncodedGroup
 from repairgym.jobs.training.schedule import CarryOverSchedule
 
 SIZE, NUM_STEPS = 3, 6

@@ -8,6 +8,5 @@ from repairgym.jobs.recipes.stages.supervised import DpoStage, EditorStage, OwnM
 from repairgym.jobs.recipes.stages.trained import TrainedStage
 
 ScoredStage = RlStage | CandidatesStage
-ValidatedStage = SftStage | DpoStage | RlStage
 _Trained = SftStage | DpoStage | PpoStage | GrpoStage | SequenceRewardStage | LineRewardStage | EditorStage
 Stage = _Trained | RllibStage | DemonstrationsStage | SamplesStage | CandidatesStage

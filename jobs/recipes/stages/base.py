@@ -51,6 +51,11 @@ class StageConfig(Record):
         return ()
 
     @property
+    def validated_by(self) -> ValidationConfig | None:
+        """Its `validation`, if it has one."""
+        return None
+
+    @property
     def features(self) -> set[str]:
         """Its kind and those of its parts, by which a recipe tells whether it suits patches or feedback."""
         found = {self.kind}

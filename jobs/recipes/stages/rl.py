@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
 from repairgym.common import InputError
-from repairgym.jobs.recipes.controls import AuditConfig, CurriculumConfig
+from repairgym.jobs.recipes.controls import AuditConfig, CurriculumConfig, ValidationConfig
 from repairgym.jobs.recipes.stages.base import ModelStage, Rewards, Validation
 from repairgym.jobs.recipes.stages.trained import TrainedStage
 from repairgym.rewards import CreditRule, ExecutionReward, RewardConfig
@@ -54,6 +54,10 @@ class RlStage(TrainedStage):
     @property
     def scored_by(self) -> tuple[RewardConfig, ...]:
         return self.rewards
+
+    @property
+    def validated_by(self) -> ValidationConfig | None:
+        return self.validation
 
     @property
     def features(self) -> set[str]:

@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from repairgym.actors.learner.config import DpoConfig, SftConfig
+from repairgym.jobs.recipes.controls import ValidationConfig
 from repairgym.jobs.recipes.stages.base import BASE, Earlier, Name, StageConfig, Validation
 from repairgym.jobs.recipes.stages.trained import TrainedStage
 
@@ -52,13 +53,22 @@ class SupervisedStage(TrainedStage):
         return self
 
 
-class SftStage(SupervisedStage):
-    """Supervised fine-tuning of the policy on demonstrations."""
+class _PolicyStage(SupervisedStage):
+    """A stage that trains the policy on stored replies."""
 
     output = "policy"
+    validation: Validation = None
+
+    @property
+    def validated_by(self) -> ValidationConfig | None:
+        return self.validation
+
+
+class SftStage(_PolicyStage):
+    """Supervised fine-tuning of the policy on demonstrations."""
+
     kind: Literal["sft"] = "sft"
     objective: SftConfig = SftConfig()
-    validation: Validation = None
     demonstrations: int | None = Field(default=None, ge=1)
     """How many demonstrations to learn from; by default all. With no `data` stage, they are reference repairs."""
     min_reward: float = 1.0
@@ -73,13 +83,11 @@ class SftStage(SupervisedStage):
             super()._check_data(source)
 
 
-class DpoStage(SupervisedStage):
+class DpoStage(_PolicyStage):
     """Direct preference optimisation of the policy, on pairs of a better and a worse reply."""
 
-    output = "policy"
     kind: Literal["dpo"] = "dpo"
     objective: DpoConfig = DpoConfig()
-    validation: Validation = None
     pairs: Literal["best_worst", "teacher_student", "correct_wrong"] = "best_worst"
     """What is paired: the best and worst candidate, the reference and a candidate, or correct and wrong feedback."""
 

@@ -54,7 +54,7 @@ def _upcoming_tasks(name: str, recipe: Recipe, data: TrainingData, folder: RunFo
             yield data.preparer, _remaining_steps(stage, f"{recipe.seed}/{name}", data, folder)
         case stages.RllibStage():
             yield data.preparer, data.trainable
-    if isinstance(stage, stages.ValidatedStage) and stage.validation is not None:
+    if stage is not None and stage.validated_by is not None:
         yield data.validation_preparer, data.sets.validation
     if stage is None or stage.output == "policy":
         yield from ((data.preparers[benchmark], tasks) for benchmark, tasks in data.sets.evaluated.items())

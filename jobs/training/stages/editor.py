@@ -24,13 +24,13 @@ class EditorRunner(StageRunner[EditorStage]):
     def run(self) -> dict[str, Any]:
         assert self.recipe.editor is not None
         name, env = self.name, RepairEnv(self.recipe.editor.env)
-        chat, examples = (
-            Chat(self.start_model, env.config),
-            editor_examples(self.data.preparer.with_code(self.data.sets.train, name), self.stage, env),
-        )
-        if not (fitting := [each for each in examples if env.fits(each.task, chat.count_tokens)]):
+        chat = Chat(self.start_model, env.config)
+        examples = editor_examples(self.data.preparer.with_code(self.data.sets.train, name), self.stage, env)
+        fitting = [each for each in examples if env.fits(each.task, chat.count_tokens)]
+        if not fitting:
             raise InputError(f"{name}: every prompt is longer than editor.env.max_prompt_tokens")
-        if num_long := len(examples) - len(fitting):
+        num_long = len(examples) - len(fitting)
+        if num_long:
             say(f"{name}: {num_long} of {len(examples)} examples are over editor.env.max_prompt_tokens, and left out")
         training = self.train(self.stage, fitting, DemonstrationSource(env, chat, self.workers.scorer))
         write_json(self.folder.model_of(name) / PROMPTING_FILE, env.config.prompting)
@@ -62,13 +62,13 @@ class EditorRunner(StageRunner[EditorStage]):
 
 
 def editor_examples(tasks: Sequence[Task], stage: EditorStage, env: RepairEnv) -> list[Demonstration]:
-    examples = [
-        Demonstration(hinted(task, each.text), _KEYWORDS[each.correct] * stage.keywords + env.write(task, repair))
-        for task in tasks
-        for each in task.feedback
-        if (repair := each.repair or (task.reference if each.correct else None))
-        if each.correct or stage.feedback == "both"
-    ]
+    examples = []
+    for task in tasks:
+        for each in task.feedback:
+            repair = each.repair or (task.reference if each.correct else None)
+            if repair and (each.correct or stage.feedback == "both"):
+                keyword = _KEYWORDS[each.correct] if stage.keywords else ""
+                examples.append(Demonstration(hinted(task, each.text), keyword + env.write(task, repair)))
     has_wrong = any(not each.correct and each.repair for task in tasks for each in task.feedback)
     if not examples or (stage.feedback == "both" and not has_wrong):
         lacking = "wrong feedback" if examples else "feedback"

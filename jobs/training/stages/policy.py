@@ -46,7 +46,8 @@ class _Evaluating(StageRunner[Stage]):
                 continue
             if parent is None:
                 preparer.report_hidden_repairs()
-            evaluation.save((folder := self.folder.eval_folder(benchmark)) / f"{self.name}.jsonl")
+            folder = self.folder.eval_folder(benchmark)
+            evaluation.save(folder / f"{self.name}.jsonl")
             summaries[benchmark] = evaluation.summary()
             summaries[benchmark]["located_by_tests"] = count_located_by_tests(evaluation.tasks, env)
             if parent is not None and (gain := _gain(evaluation, folder / f"{parent}.jsonl")):
@@ -83,7 +84,8 @@ class _PolicyRunner(_Evaluating[Stage]):
         self.start_editor()
         training = self.train_policy()
         self.data.preparer.report_hidden_repairs()
-        if unused := {**self.data.preparer.left_out, **training.pop("left_out", {})}:
+        unused = {**self.data.preparer.left_out, **training.pop("left_out", {})}
+        if unused:
             say(f"{self.name}: {len(unused)} training tasks were left out; its result.json lists them, with the causes")
         self.workers.weights.sync_weights()
         write_json(self.folder.model_of(self.name) / PROMPTING_FILE, self.recipe.env.prompting)
@@ -131,7 +133,8 @@ class SftRunner(_SupervisedRunner[SftStage]):
         data, count, least = self.data, self.stage.demonstrations, self.stage.min_reward
         if source is None and self.recipe.env.agent is not None:
             tasks = data.ready(data.choose_with_references(count), self.name)
-            if not (shown := rehearse(self, f"{self.name}, scripting", [(task, None) for task in tasks])[0]):
+            shown = rehearse(self, f"{self.name}, scripting", [(task, None) for task in tasks])[0]
+            if not shown:
                 raise InputError(f"{self.name}: no task's `reference` gave a trajectory that passes within the limits")
             return shown
         if source is None:
@@ -140,14 +143,16 @@ class SftRunner(_SupervisedRunner[SftStage]):
                 # Their references are whole files only once their code has been chosen.
                 chosen = {task.id for task in data.choose_with_references(count)}
                 tasks = [task for task in tasks if task.id in chosen]
-            if not (shown := references(data.env, data.with_code(tasks, self.name))):
+            shown = references(data.env, data.with_code(tasks, self.name))
+            if not shown:
                 wanted = "correct `feedback`" if self.recipe.editor else "a `reference`"
                 raise InputError(f"an sft stage needs tasks with {wanted}, and there are none")
             return data.choose(shown, count)
         if self.recipe.named_stages[source].kind == "demonstrations":
             return read_demonstrations(self.folder, source, data.by_id)[:count]
         best = ((data.by_id[own.task_id], own.best) for own in read_candidates(self.folder, source))
-        if not (kept := [Demonstration(task, own.completion) for task, own in best if own and own.reward >= least]):
+        kept = [Demonstration(task, own.completion) for task, own in best if own and own.reward >= least]
+        if not kept:
             raise InputError(f"no sample of {source} has a reward of {least:g}; lower the sft stage's min_reward")
         return kept[:count]
 

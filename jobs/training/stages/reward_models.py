@@ -47,7 +47,8 @@ class _RewardModelRunner(StageRunner[Stage]):
         card = ModelCard.model_validate(stage.model_dump(include=set(ModelCard.model_fields)))
         self._write_card(card)
         if to_calibrate:
-            self._write_card(card := card.model_copy(update={"calibration": self._calibrate(to_calibrate)}))
+            card = card.model_copy(update={"calibration": self._calibrate(to_calibrate)})
+            self._write_card(card)
         quality = self._quality(self._read(str(self.recipe.judged_on(self.name)), "held_out"), card)
         return {"reads": stage.reads, "training_tasks": len(useful), **training, "held_out": quality}
 

@@ -54,7 +54,8 @@ def train_with_rllib(runner: StageRunner[RllibStage]) -> dict[str, Any]:
             algorithm.set_state(torch.load(saved, weights_only=False))
             say(f"{name}: resuming after step {state.step}")
         _take_steps(runner, algorithm, state)
-        runner.folder.remove(folder := runner.folder.model_of(name))
+        folder = runner.folder.model_of(name)
+        runner.folder.remove(folder)
         network = algorithm.get_module().network
         network.generation_config = transformers.GenerationConfig(eos_token_id=list(data.chat.stop_ids))
         save_model(network, load_tokenizer(model), folder)

@@ -19,7 +19,7 @@ from repairgym.jobs.store import PROMPTING_FILE, RunFolder, write_json
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import BatchSource
 from repairgym.jobs.training.inputs.data import TrainingData
-from repairgym.jobs.training.loop import AuditStop, Loop
+from repairgym.jobs.training.loop import Loop
 from repairgym.jobs.training.monitoring.held_out import Evaluation, evaluate
 from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.workers import WorkerGroups
@@ -96,11 +96,9 @@ class StageRunner(ABC, Generic[Stage]):
             state = TrainState(**checkpoint[1])
             say(f"{self.name}: resuming after step {state.step}")
         self.log.begin(self.name, state.step)
-        loop = Loop(stage, items, self.seed, source, self.workers, self.folder, self.log, self._validate)
-        try:
-            loop.run(state, objective.steps)
-        except AuditStop as stop:
-            raise InfrastructureError(f"{stop}. {self._save_last_good(state)}") from None
+        Loop(stage, items, self.seed, source, state, self.workers, self.folder, self.log, self._validate).run()
+        if source.alarm is not None:
+            raise InfrastructureError(f"{source.alarm}. {self._save_last_good(state)}")
         self._save_final_model(stage, state, objective.steps)
         return state.as_result()
 
@@ -113,11 +111,15 @@ class StageRunner(ABC, Generic[Stage]):
 
     def _save_final_model(self, stage: TrainedStage, state: TrainState, num_steps: int) -> None:
         """Saves the weights that the stage ends with, and leaves them in the learner."""
-        validation, final, held = getattr(stage, "validation", None), state.step, state.step
-        if validation is not None and (best := state.best_step) is not None:
-            final = best if validation.final_model == "best" else final
-            early = f"stopped early at step {state.step}; " * (state.step < num_steps)
-            say(f"{self.name}: {early}validation pass@1 was best at step {best}: {dict(state.validations)[best]:.1%}")
+        final = held = state.step
+        best = state.best_step
+        if stage.validated_by is not None and best is not None:
+            if stage.validated_by.final_model == "best":
+                final = best
+            outcome = f"validation pass@1 was best at step {best}: {dict(state.validations)[best]:.1%}"
+            if state.step < num_steps:
+                outcome = f"stopped early at step {state.step}; {outcome}"
+            say(f"{self.name}: {outcome}")
         if state.parted_at_step is not None:
             say(self._save_last_good(state))
             held = state.last_good_step or held
@@ -133,7 +135,8 @@ class StageRunner(ABC, Generic[Stage]):
         """Saves the policy as it was before its reward and its tests diverged, and says where that is."""
         if state.last_good_step is None:
             return f"No checkpoint is from before that, so the last good policy is {self.start_model}"
-        self.folder.remove(folder := self.folder.stage_folder(self.name) / "last-good")
+        folder = self.folder.stage_folder(self.name) / "last-good"
+        self.folder.remove(folder)
         self._restore(state.last_good_step)
         self.workers.learner.ranks.save_model(self.folder.where(folder))
         write_json(folder / PROMPTING_FILE, self.recipe.env.prompting)

@@ -47,7 +47,8 @@ class SamplesRunner(StageRunner[SamplesStage]):
             try:
                 yield fetch(examples.result()).model_dump()
             except WorkDropped as error:
-                if (num_dropped := num_dropped + 1) > max_dropped:
+                num_dropped += 1
+                if num_dropped > max_dropped:
                     raise InfrastructureError(f"{num_dropped} tasks were dropped; the last because {error}") from None
                 say(f"Dropped task {task.id}: {error}")
 
