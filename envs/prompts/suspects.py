@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -28,51 +28,65 @@ class Suspect:
     lines: range
     text: str
     function: str | None = None
-    score: float = 0.0
 
     def __str__(self) -> str:
         return f"{self.path}:{self.lines.start}" + (f" ({self.function})" if self.function else "")
 
 
+@dataclass(frozen=True)
+class ScoredLines:
+    """Some lines of a suspect, and the weight of the evidence against them."""
+
+    suspect: Suspect
+    lines: range
+    score: float
+
+
 def locate(sandbox: LocalGrader, task: Task) -> tuple[LineRange, ...]:
     """Runs the task's tests on its bug, and returns the value for its `suspects`. The reference is not used."""
     coverage = measure_coverage(sandbox, task) if task.language == "python" else Coverage(Verdict.of(()), {})
-    return rank_suspects(task, sandbox.tree_of(task), coverage)
-
-
-def rank_suspects(task: Task, tree: Mapping[str, str], coverage: Coverage) -> tuple[LineRange, ...]:
-    """Orders the code that has any evidence against it, up to more than a prompt holds."""
+    tree = sandbox.tree_of(task)
     sources, failing = task.sources(tree), {n: t for n, t in coverage.tests.items() if t.status != "passed"}
     texts = ((path, sources[path]) for path in sources if is_source_path(path, task.language))
     parts = [
         each for path, text in texts if len(text) <= MAX_FILE_CHARACTERS for each in parts_of(path, text, task.language)
     ]
-    suspicion, frames = ochiai(coverage, len(failing)), {(f.path, f.line) for t in failing.values() for f in t.frames}
+    frames = {(frame.path, frame.line): _FRAME for test in failing.values() for frame in test.frames}
     tests = "\n".join([*failing_test_sources(task, tree, list(failing)[:_MAX_QUOTED]).values(), added_test_text(task)])
     query = "\n".join([task.description, tests, *(test.message for test in failing.values())])
-    named, namesakes = names_in(query), Counter(part.function for part in parts)
+    pieces = weigh_evidence(parts, coverage, frames, query, _WORDS)
+    best = {each.suspect.path: each.score for each in sorted(pieces, key=lambda each: each.score)}
+
+    def score(piece: ScoredLines) -> float:
+        """A repair often adds an import, which no test can point to."""
+        is_import = piece.suspect.function is None and _IMPORT.search(_text(piece.suspect, piece.lines))
+        return max(piece.score, _IMPORTS * best[piece.suspect.path]) if is_import else piece.score
+
+    ranked = sorted(filter(score, pieces), key=score, reverse=True)[:_MAX_PLACES]
+    return tuple((each.suspect.path, max(each.lines[0] - 1, 1), each.lines[-1] + 1) for each in ranked)
+
+
+def weigh_evidence(
+    parts: Sequence[Suspect], coverage: Coverage, frames: Mapping[tuple[str, int], float], query: str, by_words: float
+) -> list[ScoredLines]:
+    """Scores each piece of the code, for a task's prompt or for `fix`.
+
+    `frames` gives the weight of each path and line in a traceback, and `by_words` that of the best match to `query`.
+    """
+    suspicion, named, namesakes = _ochiai(coverage), names_in(query), Counter(part.function for part in parts)
     pieces = [(part, lines) for part in parts for lines in _pieces(part.lines)]
-    words = relevance(query, [f"{part.path} {part.function} {_text(part, lines)}" for part, lines in pieces])
-    most = max(words, default=0) or 1
-
-    def evidence(part: Suspect, lines: range, by_words: float) -> float:
-        own = suspicion.get(part.path, {})
-        covered = (max(own.get(line, 0) for line in each) for each in (lines, part.lines[1:] or part.lines))
-        score = sum(covered) / 2 * bool(part.function) + _WORDS * by_words / most
-        score += _FRAME * any((part.path, line) in frames for line in lines)
-        return score + _NAMED * (part.function in named) / namesakes[part.function]
-
-    scores = [evidence(part, lines, own) for (part, lines), own in zip(pieces, words, strict=True)]
-    best: dict[str, float] = defaultdict(float)
-    for (part, _), score in zip(pieces, scores, strict=True):
-        best[part.path] = max(best[part.path], score)
-    # A repair often adds an import, which no test can point to.
-    is_import = [part.function is None and bool(_IMPORT.search(_text(part, lines))) for part, lines in pieces]
-    final = [
-        max(s, _IMPORTS * best[part.path] * own) for (part, _), s, own in zip(pieces, scores, is_import, strict=True)
-    ]
-    ranked = [pieces[at] for at in sorted(range(len(pieces)), key=lambda at: -final[at]) if final[at] > 0]
-    return tuple((part.path, max(lines[0] - 1, 1), lines[-1] + 1) for part, lines in ranked[:_MAX_PLACES])
+    matches = relevance(query, [f"{part.path} {part.function} {_text(part, lines)}" for part, lines in pieces])
+    most, scored = max(matches, default=0) or 1, []
+    for (part, lines), match in zip(pieces, matches, strict=True):
+        score = by_words * match / most
+        if part.function:  # A `def` line runs on import, as does all code outside functions.
+            own, body = suspicion.get(part.path, {}), part.lines[1:] or part.lines
+            score += sum(max(own.get(line, 0) for line in each) for each in (lines, body)) / 2
+        score += max(frames.get((part.path, line), 0) for line in lines)
+        if part.function in named:
+            score += _NAMED / namesakes[part.function]
+        scored.append(ScoredLines(part, lines, score))
+    return scored
 
 
 def _pieces(lines: range) -> list[range]:
@@ -110,9 +124,10 @@ def _lines_of_test(text: str, words: list[str], language: str) -> range | None:
     return namesakes[0] if len(namesakes) == 1 else None
 
 
-def ochiai(coverage: Coverage, num_failing: int) -> dict[str, dict[int, float]]:
+def _ochiai(coverage: Coverage) -> dict[str, dict[int, float]]:
     """The Ochiai score of each line that a failing test ran. It is 1 if all failing tests ran it, and no others."""
     failed, total = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
+    num_failing = sum(test.status != "passed" for test in coverage.tests.values())
     for test in coverage.tests.values():
         places = [(path, line) for path, lines in test.lines.items() for line in lines]
         total.update(places)
