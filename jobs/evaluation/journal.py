@@ -89,7 +89,7 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
                 self._rows.append({"key": key, "value": value})
 
     def _kept_verdict(self, key: str) -> Verdict:
-        with validating(f"{self._path} is damaged, so delete it"):
+        with validating(f"{self._path} is damaged; delete it, and its tests are run again. In a verdict"):
             return _verdicts().validate_python(self.find(key))
 
 

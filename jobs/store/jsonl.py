@@ -67,10 +67,14 @@ class Rows(Mapping[Any, Row]):
         offset = 0
         with open(self.open(), "rb", closefd=False) as file:
             for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n"):  # A killed run may have left half a line.
+                if _is_half(line):
                     os.ftruncate(self.open(), offset)
-                elif line.strip():
+                    return
+                if line.strip():
                     self._places[self._key_in(line, number)] = offset, len(line)
+                if not line.endswith(b"\n"):  # An editor may have taken away the last line's end.
+                    os.write(self.open(), b"\n")
+                    return
                 offset += len(line)
 
     def _key_in(self, line: bytes, number: int) -> Any:
@@ -81,6 +85,17 @@ class Rows(Mapping[Any, Row]):
             remedy = "move the file away, and what it held is computed again"
             raise InputError(f"{self._path} is damaged in line {number}; {remedy}") from None
         return key
+
+
+def _is_half(line: bytes) -> bool:
+    """Whether this is the start of a row, as a killed run may leave it. No row of ours holds a carriage return."""
+    if line.endswith(b"\n") or b"\r" in line:
+        return False
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 class JsonlStore:

@@ -52,15 +52,32 @@ def test_only_what_is_new_changed_or_unrun_is_graded_again(tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [('{"version"', '"version"', "damaged in line 1; move the file away"), ('"failed"', '"odd"', "delete it: status")],
+    [
+        ('{"version"', '"version"', "damaged in line 1; move the file away"),
+        ("\n", "\r", "damaged in line 1; move the file away"),
+        ('"failed"', '"odd"', "damaged; delete it.*status"),
+    ],
 )
 def test_a_damaged_journal_is_named_and_left_as_it_is(tmp_path, old, new, message):
     stopped_after(submissions_of("a", "b"), out := tmp_path / "out.jsonl")
     path = tmp_path / ".out.jsonl.verdicts"
-    path.write_text(damaged := path.read_text().replace(old, new, 1))
+    damaged = path.read_text().replace(old, new).encode()
+    path.write_bytes(damaged)
     with pytest.raises(InputError, match=message), Journal(Recorder(), SandboxConfig(), out) as journal:
         list(journal.grade(submissions_of("a", "b")))
-    assert path.read_text() == damaged
+    assert path.read_bytes() == damaged
+
+
+@pytest.mark.parametrize(
+    ("start", "line_end", "end"), [("", "\n", ""), ("\ufeff", "\r\n", "\r\n"), ("\n", "\n\n", "\n ")]
+)
+def test_a_journal_that_an_editor_saved_loses_no_verdict(tmp_path, start, line_end, end):
+    stopped_after(submissions_of("a", "b"), out := tmp_path / "out.jsonl")
+    path = tmp_path / ".out.jsonl.verdicts"
+    path.write_bytes((start + line_end.join(path.read_text().splitlines()) + end).encode())
+    for expected in (["c"], []):
+        list(Journal(grader := Recorder(), SandboxConfig(), out).grade(submissions_of("a", "b", "c")))
+        assert grader.seen == expected
 
 
 def test_a_journal_that_another_command_deletes_is_still_read(tmp_path):
