@@ -29,7 +29,8 @@ def plan_grading(tasks: list[Task], repairs: Repairs, detail: Detail = "tests") 
     """Prepares the submissions. Every record is checked now, so that a bad one is not found hours into the run."""
     if not isinstance(repairs, Path):
         patches = {task.id: Patch() if repairs == "buggy" else reference_of(task) for task in tasks}
-        if lacking := [task_id for task_id, patch in patches.items() if patch is None]:
+        lacking = [task_id for task_id, patch in patches.items() if patch is None]
+        if lacking:
             raise InputError(f"{len(lacking)} tasks have no reference, such as {lacking[0]}")
         own = [Submission(task, patches[task.id] or Patch(), detail=detail) for task in tasks]
         return GradingPlan(own, len(tasks), tasks)

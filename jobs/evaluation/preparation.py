@@ -128,13 +128,13 @@ class Preparer:
             self._raise_if_most_are_missing(self.left_out, out_of=self._needed.size)
 
     def report_hidden_repairs(self) -> None:
-        if self._env and (count := sum(map(hides_the_repair, self.shown.values()))):
-            remedy = "a higher `max_prompt_tokens`" + " or `oracle` retrieval" * (
-                self._env.config.retrieval != "oracle"
-            )
-            say(
-                f"{count} of {len(self.shown)} prompts lack code that their reference changes; {remedy} would show more"
-            )
+        count = sum(map(hides_the_repair, self.shown.values()))
+        if self._env is None or not count:
+            return
+        remedy = "a higher `max_prompt_tokens`"
+        if self._env.config.retrieval != "oracle":
+            remedy += " or `oracle` retrieval"
+        say(f"{count} of {len(self.shown)} prompts lack code that their reference changes; {remedy} would show more")
 
     def raise_unless_any(self, tasks: Sequence[Task]) -> None:
         if not tasks and self.left_out:
@@ -161,11 +161,13 @@ class Preparer:
 
     def _count_fitting(self, tasks: Sequence[Task], room: Callable[[int], int], held: Collection[Hashable] = ()) -> int:
         """How many of the first tasks have environments that fit in this part of the capacity, beside those `held`."""
-        if not any(task.has_environment for task in tasks) or (capacity := self.sandbox.capacity()) is None:
+        capacity = self.sandbox.capacity() if any(task.has_environment for task in tasks) else None
+        if capacity is None:
             return len(tasks)
         keys = set(held)
         for number, task in enumerate(tasks):
-            keys |= {environment_key(task)} if task.has_environment else set()
+            if task.has_environment:
+                keys.add(environment_key(task))
             if len(keys) > room(capacity):
                 return number
         return len(tasks)
@@ -174,8 +176,8 @@ class Preparer:
         for task in tasks[:_MAX_AHEAD]:
             self._start(task)
         for number, task in enumerate(tasks):
-            for later in tasks[number + _MAX_AHEAD :][:1]:
-                self._start(later)
+            if number + _MAX_AHEAD < len(tasks):
+                self._start(tasks[number + _MAX_AHEAD])
             yield self._finish(task)
 
     def _start(self, task: Task) -> None:
@@ -189,7 +191,8 @@ class Preparer:
             self._started[task.id] = self.sandbox.inspect(_prepare, task, config)
 
     def _finish(self, task: Task) -> Task | None:
-        if (wait := self._started.pop(task.id, None)) is not None:
+        wait = self._started.pop(task.id, None)
+        if wait is not None:
             try:
                 found = wait()
             except WorkDropped as error:
@@ -202,7 +205,8 @@ class Preparer:
                 say(f"Task {task.id} has now been prepared")
             if isinstance(found, Retrieved):
                 self.shown[task.id] = self._screen(found).fill(self._fits)
-                self.too_long.update([task.id] * (not self._fits(self.shown[task.id])))
+                if not self._fits(self.shown[task.id]):
+                    self.too_long.add(task.id)
         return None if task.id in self.left_out else self.shown.get(task.id, task)
 
 

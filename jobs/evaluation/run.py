@@ -71,7 +71,8 @@ def evaluate_model(
         tally.endings.update(episode.ending for episode in episodes.values())
 
         def patch(task: Task, number: int) -> Patch:
-            if (episode := episodes.get((task.id, number))) is None or task.id in too_long:
+            episode = episodes.get((task.id, number))
+            if episode is None or task.id in too_long:
                 return NO_REPLY.patch
             own = episode.attempt.reply.patch
             is_cut_short = own.problem is not None and episode.attempt.was_cut_off
@@ -99,7 +100,8 @@ def evaluate_model(
             save_tasks(out / "tasks.jsonl", (preparer.shown.get(task.id, task) for task in tasks))
         preparer.report_hidden_repairs()
         tally.report()
-        if num_failed := sum(own.count("executor_error") for own in tally.statuses.values()):
+        num_failed = sum(own.count("executor_error") for own in tally.statuses.values())
+        if num_failed:
             raise InfrastructureError(f"{num_failed} repairs could not be run; see {out / 'results.jsonl'}")
         pairs = zip(tally.tasks, tally.diffs, strict=True)
         rows = (
@@ -199,7 +201,8 @@ def collect_episodes(
         for index, episode in run_episodes(env, [requests[key] for key in keys], policy, adviser=adviser):
             yield {"task_id": keys[index][0], "sample": keys[index][1], **_row(episode)}
 
-    (store := JsonlStore(path, "task_id", "sample")).fill("sampling", {key: key for key in requests}, sample)
+    store = JsonlStore(path, "task_id", "sample")
+    store.fill("sampling", {key: key for key in requests}, sample)
     return {key: _episode(env, request, store.rows[key]) for key, request in requests.items()}
 
 
@@ -209,8 +212,12 @@ def _row(episode: Episode) -> Row:
     if episode.attempt.authors is not None:
         return {"completion": episode.attempt.text, "ending": episode.ending, "transcript": episode.transcript}
     *earlier, last = episode.turns
-    row: Row = {"completion": last.text} | ({"unfinished": "out_of_tokens"} if last.stop_reason == "length" else {})
-    return row | ({"earlier_replies": [turn.text for turn in earlier]} if earlier else {})
+    row: Row = {"completion": last.text}
+    if last.stop_reason == "length":
+        row["unfinished"] = "out_of_tokens"
+    if earlier:
+        row["earlier_replies"] = [turn.text for turn in earlier]
+    return row
 
 
 def _episode(env: Env, request: EpisodeRequest, row: Row) -> Episode:

@@ -20,12 +20,12 @@ _APPROVAL = 0.75
 
 def paired_feedback(tasks: Sequence[Task], seed: int) -> list[EditRequest]:
     """Returns the correct feedback and then the wrong feedback of each task that has both."""
-    requests = [
-        EditRequest(task, feedback.text, *sample_seeds(str(seed), 0, 0, task, 1))
-        for task in tasks
-        if (correct := feedback_of(task, correct=True)) and (wrong := feedback_of(task, correct=False))
-        for feedback in (correct, wrong)
-    ]
+    requests = []
+    for task in tasks:
+        correct, wrong = feedback_of(task, correct=True), feedback_of(task, correct=False)
+        if correct and wrong:
+            [own_seed] = sample_seeds(str(seed), 0, 0, task, 1)
+            requests += [EditRequest(task, correct.text, own_seed), EditRequest(task, wrong.text, own_seed)]
     if not requests:
         raise InputError("no task has both correct and wrong feedback; `repairgym tasks add-feedback` writes it")
     return requests

@@ -37,11 +37,13 @@ def show_prompt(task: Task, env: Env, model: str | None, sandbox: SandboxConfig,
     count: CountTokens = chat.count_tokens if chat else estimate_tokens
     if env.shows_code and task.repository is not None and task.context is None:
         with open_grader(sandbox, [task], address) as grader:
-            shown = (preparer := Preparer(grader, env, count)).ready([task])
+            preparer = Preparer(grader, env, count)
+            shown = preparer.ready([task])
         preparer.raise_unless_any(shown)
         preparer.report_hidden_repairs()
         [task] = shown
     messages = env.messages(task)
     print(chat.prompt_text(messages) if chat else "\n\n".join(message["content"] for message in messages))
     fit = "" if env.fits(task, count) else f", which is over the limit of {env.config.max_prompt_tokens}"
-    say(f"{task.id}: {'about ' * (chat is None)}{count(messages)} tokens{fit}")
+    about = "about " if chat is None else ""
+    say(f"{task.id}: {about}{count(messages)} tokens{fit}")

@@ -6,14 +6,12 @@ from repairgym.tasks import TestResult, Verdict
 
 
 def verdict_row(verdict: Verdict) -> dict[str, Any]:
-    return {
-        "status": verdict.status,
-        "passed": verdict.passed,
-        "total": verdict.total,
-        **({"message": verdict.message} if verdict.message else {}),
-        **({"void_reason": verdict.void_reason} if verdict.void_reason else {}),
-        "tests": [_test_row(test) for test in verdict.tests],
-    }
+    row: dict[str, Any] = {"status": verdict.status, "passed": verdict.passed, "total": verdict.total}
+    if verdict.message:
+        row["message"] = verdict.message
+    if verdict.void_reason:
+        row["void_reason"] = verdict.void_reason
+    return row | {"tests": [_test_row(test) for test in verdict.tests]}
 
 
 def _test_row(test: TestResult) -> dict[str, Any]:

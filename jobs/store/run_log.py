@@ -67,7 +67,8 @@ class RunLog:
     ) -> str:
         """Logs a step, with some of its `samples` and their tasks. Returns the main figures, for the progress bar."""
         metrics = {**_means(summaries), **metrics}
-        if num_samples := sum(len(summary.figures) for summary in summaries):
+        num_samples = sum(len(summary.figures) for summary in summaries)
+        if num_samples:
             metrics["samples_per_second"] = num_samples / metrics["step_seconds"]
         self._latest = (stage, {"step": step, **metrics})
         _append(self._folder.metrics, stage, step, [metrics])
@@ -103,8 +104,10 @@ def _sample_row(task_id: str, sample: SampleReport) -> dict[str, Any]:
 
 def _means(summaries: Sequence[GroupSummary]) -> dict[str, float]:
     columns = defaultdict(list)
-    for name, value in (each for summary in summaries for figures in summary.figures for each in figures.items()):
-        columns[name].append(value)
+    for summary in summaries:
+        for figures in summary.figures:
+            for name, value in figures.items():
+                columns[name].append(value)
     executed = {"executed": len(columns["pass_rate"])} if "pass_rate" in columns else {}
     return {name: fmean(values) for name, values in columns.items()} | executed
 
@@ -117,8 +120,10 @@ def _append(path: Path, stage: str, step: int, rows: Sequence[dict[str, Any]]) -
 def _lines_until(path: Path, stage: str, step: int) -> Iterator[str]:
     with path.open() as file:
         for line in file:
-            # A killed run may have left half a line.
-            if line.endswith("\n") and ((row := json.loads(line))["stage"] != stage or row["step"] <= step):
+            if not line.endswith("\n"):  # A killed run may have left half a line.
+                break
+            row = json.loads(line)
+            if row["stage"] != stage or row["step"] <= step:
                 yield line
 
 

@@ -63,7 +63,8 @@ def subtract_factors(
 @torch.no_grad()
 def separate_adapters(network: Any, model: str) -> None:
     """Undoes the rounding of the adapters in a network that transformers has loaded from `model`."""
-    if not (factors := read_factors(model)):
+    factors = read_factors(model)
+    if not factors:
         return
     for name, weight in subtract_factors(read_weights(network, model, factors.__contains__), factors):
         network.get_parameter(name).copy_(weight)
@@ -100,7 +101,8 @@ def factors_of(layer: Any) -> Factors | None:
 
 
 def _add_low_rank(layer: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    if (factors := factors_of(layer)) is None:
+    factors = factors_of(layer)
+    if factors is None:
         return output
     (left, right), inputs = factors, arguments[0]
     if isinstance(layer, nn.Embedding):

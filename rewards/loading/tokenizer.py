@@ -16,7 +16,8 @@ def load_tokenizer(model: str, **options: Any) -> Any:
     tokenizer = AutoTokenizer.from_pretrained(model, **options)
     if not keeps_code(tokenizer):
         with contextlib.suppress(OSError, ValueError):
-            if keeps_code(as_saved := PreTrainedTokenizerFast.from_pretrained(model, **options)):
+            as_saved = PreTrainedTokenizerFast.from_pretrained(model, **options)
+            if keeps_code(as_saved):
                 return as_saved
     return tokenizer
 

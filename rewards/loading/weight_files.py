@@ -52,7 +52,8 @@ def read_weights(
             name, pattern = rename_source_key(key, renamings, converters, network.base_model_prefix, places)
             if name not in places and key in places:
                 name, pattern = key, None
-            if name not in places or (part := _part_to_read(key, experts.get(name))) is None:
+            part = _part_to_read(key, experts.get(name))
+            if name not in places or part is None:
                 continue
             if name not in plans:
                 plans[name] = WeightRenaming(key, name) if pattern is None else deepcopy(by_pattern[pattern])

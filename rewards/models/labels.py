@@ -30,7 +30,8 @@ def label_spans(task: Task, spans: Sequence[Span], verdict: Verdict, patched: Fi
         ("coverage", SUSPECT, (span for test in failures for span in blame.covered(test))),
     ]
     for rule, label, suspects in cascade:
-        if blamed := set(suspects):
+        blamed = set(suspects)
+        if blamed:
             return rule, tuple(label if span in blamed else UNBLAMED for span in spans)
     return "no_evidence", (SUSPECT,) * len(spans)
 

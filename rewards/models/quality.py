@@ -82,7 +82,8 @@ def _over_tasks(tasks: Iterable[Sequence[tuple[float, float]]]) -> dict[str, Any
 
 
 def _mean(values: Iterable[float]) -> float | None:
-    return fmean(known) if (known := list(values)) else None
+    known = list(values)
+    return fmean(known) if known else None
 
 
 def reward_accuracy(correct: Sequence[float], wrong: Sequence[float], threshold: float) -> dict[str, float | None]:

@@ -30,7 +30,8 @@ def line_extents(attempt: Attempt) -> dict[tuple[str, int], Extent]:
 def _written_hunks(attempt: Attempt) -> Iterator[tuple[str, Hunk, list[Extent]]]:
     """Each hunk's path, the hunk, and the lines of the reply that wrote it, which are none if they cannot be found."""
     reply_format = attempt.reply.format or "whole"
-    lines = split_lines(attempt.text[(answer := answer_start(attempt.text) or 0) :])
+    answer = answer_start(attempt.text) or 0
+    lines = split_lines(attempt.text[answer:])
     # Lines are compared without their indentation, which a list, a normalised diff or a reindented edit changes.
     rows = [
         (line.strip(), (start, start + len(line)))

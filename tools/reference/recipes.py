@@ -107,8 +107,8 @@ def _values(schema: Schema, record_name: str) -> str:
 def _plain(option: Schema, record_name: str) -> str:
     if "$ref" in option:
         return record_name
-    if values := choices(option):
-        return quoted(values)
+    if choices(option):
+        return quoted(choices(option))
     if option["type"] == "array":
         return f"a list of {_values(option['items'], record_name)}"
     if option["type"] == "object":

@@ -7,7 +7,8 @@ Schema = Mapping[str, Any]
 
 
 def alternatives(schema: Schema) -> Iterator[Schema]:
-    if options := schema.get("anyOf") or schema.get("oneOf"):
+    options = schema.get("anyOf") or schema.get("oneOf")
+    if options:
         for option in options:
             yield from alternatives(option)
     else:
