@@ -1,15 +1,17 @@
 """Sets a stage's learned reward against its tests, on the samples that had both, and reads the audit's finding."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
 from repairgym.jobs.report.content import Audit, TestedReward
 from repairgym.jobs.report.figures import TestedSample, curve_of
 from repairgym.jobs.report.stored import StoredStage, StoredState, StoredStep, read_document
+from repairgym.jobs.store import migrations
 from repairgym.jobs.training.monitoring.reward_scale import reward_scale
 
 
@@ -53,9 +55,7 @@ def _recorded_alarm(folder: Path) -> int | None:
 def _tested_reward(
     stage: StoredStage, rows: Sequence[tuple[int, dict[str, float]]], tested: Sequence[TestedSample]
 ) -> TestedReward | None:
-    """Uses the audit's metrics. For the steps of a release that did not log them, the stored samples stand in."""
-    by_step = {point.step: point for point in [*_stored_points(tested), *_logged_points(rows, stage.learned)]}
-    points = [by_step[step] for step, _ in rows if step in by_step]
+    points = list(_points(stage, rows, tested))
     scale = next((own["audit_scale"] for _, own in reversed(rows) if own.get("audit_scale", 0) > 0), None)
     if not points or (scale is None and not tested):
         return None
@@ -73,19 +73,13 @@ def _tested_reward(
     )
 
 
-def _stored_points(tested: Sequence[TestedSample]) -> Iterator[_Point]:
-    for step, group in groupby(tested, lambda each: each.step):
-        own = list(group)
-        yield _Point(step, fmean(each.reward for each in own), fmean(each.has_passed for each in own), len(own))
-
-
-def _logged_points(rows: Sequence[tuple[int, dict[str, float]]], learned: Collection[str]) -> Iterator[_Point]:
-    for step, own in rows:
-        if "pass_rate" not in own or (count := round(own.get("executed", 0))) < 1:
-            continue
-        parts = [own.get(f"reward/{name}") for name in learned]
-        were_all_tested = count == round(own.get("samples_per_second", 0) * own.get("step_seconds", 0))
-        if "audit_reward" in own:
-            yield _Point(step, own["audit_reward"], own["pass_rate"], count)
-        elif were_all_tested and None not in parts:
-            yield _Point(step, sum(filter(None, parts)), own["pass_rate"], count)
+def _points(
+    stage: StoredStage, rows: Sequence[tuple[int, dict[str, float]]], tested: Sequence[TestedSample]
+) -> Iterator[_Point]:
+    samples = defaultdict(list)
+    for each in tested:
+        samples[each.step].append((each.reward, each.has_passed))
+    for step, logged in rows:
+        metrics = migrations.upgrade_audit_metrics(logged, stage.learned, samples[step])
+        if {"audit_reward", "pass_rate"} <= metrics.keys() and metrics.get("executed", 0) >= 1:
+            yield _Point(step, metrics["audit_reward"], metrics["pass_rate"], round(metrics["executed"]))

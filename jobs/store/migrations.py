@@ -1,11 +1,15 @@
 """All that turns what an earlier release stored into today's form. The rest of `jobs` knows only today's.
 
+Two older forms are read by layers that cannot import this one: `Task.needs_whole_suite` knows mined tasks by their
+ids, and `read_factors` also looks in a model's `qlora/` folder.
+
 `tests/test_released.py` runs these on the folders of real releases.
 """
 
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
 from repairgym.common.schema import Record
@@ -52,6 +56,25 @@ def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
         return manifest
     step, _ = max(manifest["validations"], key=lambda validation: validation[1])
     return manifest | {"best_step": step, "improved_at_step": step}
+
+
+def upgrade_audit_metrics(
+    metrics: dict[str, float], learned: Sequence[str], tested: Sequence[tuple[float, bool]]
+) -> dict[str, float]:
+    """Release c228606 did not log a step's `audit_reward`, the mean of the `learned` rewards of its tested samples.
+
+    Unless all were tested, those that were stored stand in. `tested` has the reward of each, and whether it passed.
+    """
+    if "audit_reward" in metrics:
+        return metrics
+    names = [f"reward/{name}" for name in learned]
+    num_samples = round(metrics.get("samples_per_second", 0) * metrics.get("step_seconds", 0))
+    if 0 < num_samples == metrics.get("executed") and {"pass_rate", *names} <= metrics.keys():
+        return metrics | {"audit_reward": sum(metrics[name] for name in names)}
+    if not tested:
+        return metrics
+    rewards, passes = zip(*tested, strict=True)
+    return metrics | {"audit_reward": fmean(rewards), "pass_rate": fmean(passes), "executed": len(tested)}
 
 
 def upgrade_evaluation(settings: dict[str, Any], tasks: Sequence[Task]) -> dict[str, Any]:
