@@ -217,7 +217,7 @@ class Environments:
             shared = self._acquire((sharing, setup, runs_in, spec.mounts), "packages", fill_shared)
         identity = (commit, setup, runs_in, spec.mounts if setup else ())
         extras = (repository.folder, repository.writable, sharing if repository.install or setup else None)
-        tree = self._acquire((*identity, *extras) if any(extras) else identity, "tree", fill)
+        tree = self._acquire((*identity, *extras), "tree", fill)
         return tree, shared or tree
 
     def _version_variables(self, repository: Repository) -> tuple[tuple[str, str], ...]:
