@@ -36,6 +36,8 @@ def resolve(recipe: Recipe, machine: Machine) -> Recipe:
     if machine.gpu is None:
         return _size_for_host(recipe, machine).with_settings({"gpus": None})
     plans = [_size_sample_batches(each, machine) for each in list(_layouts(recipe, machine)) or [recipe]]
+    if all(gpu_shortfalls(plan, machine) for plan in plans):
+        plans += _with_adapter_offloaded(recipe, machine)
     flaws = [_flaws(plan, machine) for plan in plans]
     soundest = [plan for plan, own in zip(plans, flaws, strict=True) if own == min(flaws)]
     times = [_seconds(plan, machine) for plan in soundest] if len(soundest) > 1 else [0]
@@ -60,6 +62,18 @@ def _layouts(recipe: Recipe, machine: Machine) -> Iterator[Recipe]:
     for settings in Layouts(recipe, machine, max(count, 1), min(room, 1)):
         with suppress(ValueError):  # It contradicts a setting that the recipe gives.
             yield _with_defaults(recipe, settings)
+
+
+def _with_adapter_offloaded(recipe: Recipe, machine: Machine) -> list[Recipe]:
+    """The plans that fit with LoRA's optimizer on the host. That saves little, so the other layouts do not try it."""
+    if recipe.learner.lora is None or "learner" not in free_roles(recipe):
+        return []
+    try:
+        recipe = _with_defaults(recipe, {"learner.offload": "optimizer", "learner.zero_stage": 2})
+    except ValueError:  # The recipe gives a ZeRO stage that cannot offload.
+        return []
+    plans = (_size_sample_batches(each, machine) for each in _layouts(recipe, machine))
+    return [plan for plan in plans if not shortfalls(plan, machine)]
 
 
 def _with_defaults(recipe: Recipe, settings: Settings) -> Recipe:

@@ -145,7 +145,7 @@ def _training_load(recipe: Recipe, stage: TrainedStage) -> TrainingLoad:
     if not isinstance(stage, RlStage):
         is_dpo = isinstance(stage, DpoStage)
         source = recipe.named_stages[str(recipe.data_of(stage.label))] if stage.output == "reward model" else None
-        group_size = source.group_size if isinstance(source, SamplesStage | RlStage) else 1 + is_dpo
+        group_size = source.group_size if isinstance(source, SamplesStage | RlStage) else 2 if is_dpo else 1
         return TrainingLoad(size, Episodes.of(env, group_size), stage.batch_tasks, has_reference=is_dpo)
     objective = stage.objective
     critic = stage.objective.critic if isinstance(stage, PpoStage) else None

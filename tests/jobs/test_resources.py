@@ -93,14 +93,14 @@ def test_the_shipped_pods_hold_every_shipped_recipe(name):
         make_plan(demands, [node | {"GPU": 0} for node in nodes])
 
 
-@pytest.mark.parametrize(("gpus", "gib"), [(1, 80), (1, 24), (2, 40), (3, 80), (8, 80), (16, 141)])
+@pytest.mark.parametrize(("gpus", "gib"), [(1, 80), (1, 24), (1, 21), (2, 40), (3, 80), (8, 80), (16, 141)])
 @pytest.mark.parametrize("name", ["boostapr-1gpu", "coffee-1gpu"])
 def test_auto_uses_every_gpu_and_overfills_none(name, gpus, gib):
     recipe = with_vllm(name)
     resolved = resolve(recipe, found := machine(gpus, gib))
     assert count_gpus(resolved) == gpus
     assert idle_gpus(recipe, resolved, found) is None
-    assert not shortfalls(resolved, found) or gib == 24
+    assert not shortfalls(resolved, found)
     plan = make_plan(resolved.demands, [{"CPU": 64, "GPU": count} for count in found.gpus_by_node])
     assert len(set(pack({role: share for role, share in plan.items() if share.gpus})[1]["learner"])) == (
         resolved.learner.ranks
