@@ -2,7 +2,7 @@
 
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.containers.container import ContainerError
-from repairgym.sandbox.coverage import Coverage, CoveredTest, measure_coverage
+from repairgym.sandbox.coverage import Coverage, measure_coverage
 from repairgym.sandbox.environments.prepared import Environments, Prepared, environment_key
 from repairgym.sandbox.grader import LOOK_AHEAD, LocalGrader, Sandbox
 from repairgym.sandbox.program import Program, ProgramRun

@@ -1,25 +1,9 @@
 """Which lines of a task's Python code each of its tests runs."""
 
-import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from repairgym.tasks import CommandTests, Frame, Grader, Patch, Submission, Task, TestResult, TestStatus, Verdict
-
-Lines = Mapping[str, frozenset[int]]
-"""Line numbers, from 1, by path in the task's folder. Test files are among them; libraries are not."""
-
-
-@dataclass(frozen=True)
-class CoveredTest:
-    """One test's result, with the lines that it ran."""
-
-    status: TestStatus
-    lines: Lines
-    """Empty for a test that was stopped at a limit, or never ran."""
-    seconds: float
-    message: str
-    frames: tuple[Frame, ...]
+from repairgym.tasks import CommandTests, Grader, Patch, Submission, Task, TestResult, Verdict
 
 
 @dataclass(frozen=True)
@@ -28,7 +12,7 @@ class Coverage:
 
     verdict: Verdict
     """The verdict of the whole run. A command is judged here by its exit status alone."""
-    tests: Mapping[str, CoveredTest]
+    tests: Mapping[str, TestResult]
     """By id, in the order in which they ran. Skipped tests are left out."""
 
 
@@ -47,18 +31,10 @@ def measure_coverage(grader: Grader, task: Task, patch: Patch | None = None) -> 
     verdict.or_raise(task)
     is_void = verdict.void_reason is not None
     results = [result for whole in verdict.tests for result in _itemised(whole, is_void) if not result.was_skipped]
-    return Coverage(verdict, {result.name: _covered(result) for result in results})
+    return Coverage(verdict, {result.name: result for result in results})
 
 
 def _itemised(whole: TestResult, is_void: bool) -> tuple[TestResult, ...]:
     failed = any(part.status != "passed" and not part.was_skipped for part in whole.parts)
     is_explained = failed or whole.status == "passed" or is_void
     return whole.parts if whole.parts and is_explained else (*whole.parts, whole)
-
-
-def _covered(result: TestResult) -> CoveredTest:
-    lines: dict[str, frozenset[int]] = {}
-    for written, numbers in (result.covered or {}).items():
-        path = posixpath.normpath(written)  # A module may have been imported through `tests/../src`.
-        lines[path] = lines.get(path, frozenset()).union(numbers)
-    return CoveredTest(result.status, lines, result.seconds, result.message, result.frames)

@@ -1,6 +1,8 @@
 """What running the tests showed, and the protocol of anything that can run them."""
 
+import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -50,6 +52,14 @@ class TestResult:
     @property
     def was_skipped(self) -> bool:
         return self.message == SKIPPED
+
+    @property
+    def lines(self) -> dict[str, set[int]]:
+        """What is `covered`, under plain paths. A module may have been imported through `tests/../src`."""
+        lines: dict[str, set[int]] = defaultdict(set)
+        for path, numbers in (self.covered or {}).items():
+            lines[posixpath.normpath(path)].update(numbers)
+        return dict(lines)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from repairgym.common import InfrastructureError
 from repairgym.jobs.fixing.project import Project, Texts
-from repairgym.sandbox import Coverage, CoveredTest, measure_coverage
+from repairgym.sandbox import Coverage, measure_coverage
 from repairgym.sandbox.containers.command import ROOT
 from repairgym.tasks import CommandTests, Limits, Patch, Submission, Task, TestResult
 from repairgym.tasks.verdict import without_addresses
@@ -36,7 +36,7 @@ class Trial:
     """If not, only the tests that failed before the change have run, and they failed in the same way."""
 
     @property
-    def failing(self) -> dict[str, CoveredTest]:
+    def failing(self) -> dict[str, TestResult]:
         return {name: test for name, test in self.coverage.tests.items() if test.status != "passed"}
 
     @property
