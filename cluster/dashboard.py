@@ -22,7 +22,7 @@ from repairgym.cluster.network import check_reachable
 
 STOP_SECONDS = 600
 """A job that is told to stop has this long to finish its step and save it."""
-_HIDDEN = "repairgym_errand"  # The metadata key of the jobs that `head_job` runs.
+_HIDDEN = "repairgym_head_job"  # The metadata key of the jobs that `head_job` runs.
 _POLL_SECONDS = 0.3
 _TRANSFER_SECONDS = 24 * 3600
 

@@ -27,7 +27,7 @@ app.command()(submitting.submit)
 app.add_typer(submitting.app, name="jobs")
 app.command()(cluster.scale)
 app.command()(serving.serve)
-app.add_typer(head_jobs.app, name="errand", hidden=True)  # Clients of earlier releases use this name.
+app.add_typer(head_jobs.app, name="head-job", hidden=True)
 app.command()(training.report)
 app.command()(results.compare)
 app.command()(results.export)

@@ -87,7 +87,7 @@ def submit(
 
 
 def scale(dashboard: Dashboard, run: str | None, least: int, most: int, seconds: float) -> dict[str, Any]:
-    command = ["repairgym", "errand", "scale", "--", run or "", str(least), str(most), str(seconds)]
+    command = ["repairgym", "head-job", "scale", "--", run or "", str(least), str(most), str(seconds)]
     with dashboard.head_job(command, ANSWER, seconds + 120) as (_, answer):
         return dict(json.loads(answer))
 
@@ -103,7 +103,7 @@ def fetch(dashboard: Dashboard, source: str, out: Path, *, everything: bool) -> 
     is_job = any(job.submission_id == source for job in dashboard.jobs())
     if (location := folder_of(dashboard.logs(source)) if is_job else source) is None:
         raise InputError(f"the job {source} has no run folder; see `repairgym jobs logs {source}`")
-    command = ["repairgym", "errand", "offer", *["--everything"] * everything, "--", location]
+    command = ["repairgym", "head-job", "offer", *["--everything"] * everything, "--", location]
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".fetch-") as scratch:
         archive, unpacked = Path(scratch, "run.tar"), Path(scratch, "run")
