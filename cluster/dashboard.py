@@ -23,7 +23,7 @@ from repairgym.cluster.network import check_reachable
 STOP_SECONDS = 600
 """A job that is told to stop has this long to finish its step and save it."""
 _HIDDEN = "repairgym_head_job"  # The metadata key of the jobs that `head_job` runs.
-_POLL_SECONDS = 0.3
+_POLL_SECONDS, _FOLLOW_POLL_SECONDS = 0.3, 1
 _TRANSFER_SECONDS = 24 * 3600
 
 
@@ -73,14 +73,27 @@ class Dashboard:
             return str(self._jobs.get_job_logs(self.job(job_id).submission_id))
 
     def follow(self, job_id: str, show: Callable[[str], object]) -> Any:
-        """Shows the log until the job ends, and returns the job."""
+        """Shows the log until the job ends, and returns the job. Ray's stream would go on for 2 or 3 s longer."""
+        num_shown = 0
 
         async def tail() -> None:
+            nonlocal num_shown
             async for text in self._jobs.tail_job_logs(self.job(job_id).submission_id):
                 show(text)
+                num_shown += len(text)
+
+        async def tail_until_end() -> None:
+            tailing = asyncio.create_task(tail())
+            while not (await asyncio.wait([tailing], timeout=_FOLLOW_POLL_SECONDS))[0]:
+                with contextlib.suppress(ClusterError):  # The stream may outlast a fault of the network.
+                    if self.job(job_id).status.is_terminal():
+                        show(self.logs(job_id)[num_shown:])
+                        tailing.cancel()
+                        return
+            tailing.result()
 
         with self._translating_errors():
-            asyncio.run(tail())
+            asyncio.run(tail_until_end())
         return self._await_end(job_id, 30)
 
     def stop(self, job_id: str) -> Any:

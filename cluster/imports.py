@@ -18,7 +18,13 @@ def quick_imports() -> Iterator[None]:
             gc.enable()
 
 
-def import_quickly(modules: Iterable[str]) -> None:
+def import_quickly(modules: Iterable[str], *, freeze: bool = True) -> None:
+    """With `freeze`, later collections skip all that exists by now, which saves a second or two after torch.
+
+    That is only for a process of our own, since a cycle among those objects is never freed.
+    """
     with quick_imports():
         for module in modules:
             import_module(module)
+        if freeze:
+            gc.freeze()

@@ -1,5 +1,6 @@
 """What several test modules, and the actors they start, share."""
 
+import gc
 import json
 import os
 import random
@@ -194,6 +195,9 @@ class Clerk:
 
     def pair(self, number):
         return number, -number
+
+    def collects_garbage(self):
+        return gc.isenabled()
 
     def pid(self):
         return os.getpid()

@@ -72,9 +72,12 @@ def status(job: Job, address: DashboardAddress = None) -> None:
 @app.command()
 def stop(job: Job, address: DashboardAddress = None) -> None:
     """Stop a job once it has saved its training step. Submit it again to resume."""
+    from repairgym.jobs.console import waiting
     from repairgym.jobs.remote.client import connect, status_of
 
-    print(status_of(connect(address).stop(job)))
+    with waiting("Waiting for the job to save its step"):
+        stopped = connect(address).stop(job)
+    print(status_of(stopped))
 
 
 @app.command()
@@ -85,10 +88,12 @@ def fetch(
     address: DashboardAddress = None,
 ) -> None:
     """Copy a job's results to this machine. They are its summary, metrics, samples, evaluations and final model."""
+    from repairgym.jobs.console import waiting
     from repairgym.jobs.remote import client
 
     out = out or Path("runs", Path(job).name)
-    client.fetch(client.connect(address), job, out, everything=everything)
+    with waiting("Fetching the run"):
+        client.fetch(client.connect(address), job, out, everything=everything)
     print(f"Fetched to {out}")
 
 

@@ -21,7 +21,7 @@ from repairgym.cluster.network import is_on_this_machine, is_same_address
 from repairgym.cluster.plan import SANDBOX
 from repairgym.cluster.tokens import check_recipient, has_our_token
 from repairgym.common import InputError, cache_folder
-from repairgym.jobs.console import output
+from repairgym.jobs.console import output, waiting
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.remote.head_jobs import ANSWER
 from repairgym.jobs.remote.packaging import RECIPE_FILE, pack
@@ -88,7 +88,7 @@ def submit(
 
 def scale(dashboard: Dashboard, run: str | None, least: int, most: int, seconds: float) -> dict[str, Any]:
     command = ["repairgym", "head-job", "scale", "--", run or "", str(least), str(most), str(seconds)]
-    with dashboard.head_job(command, ANSWER, seconds + 120) as (_, answer):
+    with waiting("Resizing the pool"), dashboard.head_job(command, ANSWER, seconds + 120) as (_, answer):
         return dict(json.loads(answer))
 
 

@@ -23,5 +23,5 @@ def training_session(config: ClusterConfig, *, may_fork: bool) -> Iterator[None]
     shorten_spinning()
     preload = _LIBRARIES if may_fork and not installed_gpus() else None
     with ray_session(config.address, dashboard=config.dashboard, announce=announce_dashboard, preload=preload):
-        import_quickly([*_LIBRARIES.driver, "repairgym.jobs.training.startup"])
+        import_quickly([*_LIBRARIES.driver, "repairgym.jobs.training.startup"], freeze=may_fork)
         yield

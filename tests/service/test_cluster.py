@@ -228,7 +228,8 @@ def test_the_run_ends_as_an_unbroken_one_beside_it_does(site):
     wait_for(lambda: site.status("plain") not in ("PENDING", "RUNNING") or time.sleep(1), 400)
     assert (site.status("plain"), site.status()) == ("SUCCEEDED", "RUNNING"), site.log("plain")
     (home / "gate/open").touch()
-    assert "The model is in s3://bucket/team/runs/recipe/model" in site.command("jobs", "logs", site.job, "--follow")
+    followed = site.command("jobs", "logs", site.job, "--follow")
+    assert followed.count("The model is in s3://bucket/team/runs/recipe/model") == 1 and site.log() in followed
 
     for job, out in ((site.job, "broken"), ("plain", "unbroken")):
         site.command("jobs", "fetch", job, "--out", out)
