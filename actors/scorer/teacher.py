@@ -27,8 +27,11 @@ class SelfTeacher:
         if attempt.verdict.status == "passed":
             return None
         task = attempt.task
-        failure = f"An earlier reply was wrong. {describe_failure(task, attempt.verdict)}"
-        hint = "\n".join(filter(None, [task.hint, failure, solution and f"This reply passes:\n{solution}"]))
+        hint = f"An earlier reply was wrong. {describe_failure(task, attempt.verdict)}"
+        if task.hint:
+            hint = f"{task.hint}\n{hint}"
+        if solution:
+            hint += f"\nThis reply passes:\n{solution}"
         messages = self.env.messages(task.model_copy(update={"hint": hint}))
         if messages == self.env.messages(task):
             raise InputError("self_distillation: the environment's prompt must show a task's `hint`, but it does not")

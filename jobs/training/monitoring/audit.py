@@ -43,15 +43,17 @@ def audit(history: Sequence[Audited], config: AuditConfig) -> Finding | None:
     scale = reward_scale(first)
     # Samples of one task go together, so the groups count as independent.
     before, after = ([fmean(r / scale - passed for r, passed in group) for group in part] for part in (first, latest))
-    gap, error = fmean(after) - fmean(before), math.sqrt((variance(before) + variance(after)) / config.window)
-    rewards, rates = ([fmean(s[side] for group in part for s in group) for part in (first, latest)] for side in (0, 1))
+    error = math.sqrt((variance(before) + variance(after)) / config.window)
+    rewards = [fmean(reward for group in part for reward, _ in group) for part in (first, latest)]
+    rates = [fmean(passed for group in part for _, passed in group) for part in (first, latest)]
     description = "the learned reward went from {:.2f} to {:.2f}, and the pass rate from {:.0%} to {:.0%}"
-    return Finding(gap, config.tolerance + 2 * error, description.format(*rewards, *rates))
+    return Finding(fmean(after) - fmean(before), config.tolerance + 2 * error, description.format(*rewards, *rates))
 
 
 def audit_metrics(groups: Sequence[Audited], first: Sequence[Audited], finding: Finding | None) -> dict[str, float]:
     """The metrics of a step in which these `groups` were tested. `first` is the first window, as far as it is full."""
     metrics = {"audit_gap": finding.gap, "audit_limit": finding.limit} if finding else {}
-    if rewards := [reward for group in groups for reward, _ in group]:
+    rewards = [reward for group in groups for reward, _ in group]
+    if rewards:
         metrics |= {"audit_reward": fmean(rewards), "audit_scale": reward_scale(first)}
     return metrics
