@@ -10,8 +10,16 @@ from repairgym.tasks import Form, Task, Verdict
 
 
 @dataclass(frozen=True)
+class GroupRequest:
+    """A task, and a seed for each of its episodes."""
+
+    task: Task
+    seeds: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Group:
-    """A task's episodes, on their way from the rollout workers through the executors to the scorers."""
+    """A task's episodes, on their way from the episode workers through the executors to the scorers."""
 
     task: Task
     episodes: tuple[Episode, ...]

@@ -39,19 +39,26 @@ class WeightSync:
     def sync_weights(self, *, verify: bool = True) -> float | None:
         """Gives every worker the learner's current weights. A worker that starts later gets them too.
 
-        With `verify`, each compares itself with the learner on a short text, and the largest gap is returned.
+        Replies under way pause, and go on under the new weights. With `verify`, each worker first compares itself with
+        the learner on a short text, and the largest gap is returned.
         """
+        self._rollout.set_catch_up(self.catch_up)
+        gaps: list[float | None] = []
+        while not gaps:  # If every worker has just died, it waits for the next.
+            self._rollout.wait_until_ready(1)
+            gaps = self._send(verify)
+        return max((gap for gap in gaps if gap is not None), default=None)
+
+    def _send(self, verify: bool) -> list[float | None]:
         pool, transfer = self._rollout, self._rollout.source.transfer
-        with pool.paused() if transfer else contextlib.nullcontext():  # Nothing may be sampled in mid-transfer.
-            pool.set_catch_up(self.catch_up)
+        with pool.without_joins():
             if transfer and not self._has_frozen_weights and (receivers := tuple(pool.living_actors())):
                 takes_adapter = any(pool.gather(Call(RolloutActor.takes_adapter)))
                 self._has_frozen_weights = takes_adapter and pool.source.lora is not None
                 route = Route(transfer, receivers, max(int(pool.config.gpus), 1), pool.config.dtype == "float32")
                 self._learner.send_between_gpus(route, merged=not takes_adapter)
             weights = self._learner.export(self._probe if verify else None, with_chunks=not transfer)
-            gaps = pool.gather(Call(RolloutActor.load_weights, weights))
-        return max((gap for gap in gaps if gap is not None), default=None)
+            return pool.gather(Call(RolloutActor.load_weights, weights))
 
     def detach(self) -> None:
         """Stops sending weights to workers that start, because the learner is about to load another model."""

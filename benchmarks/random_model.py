@@ -12,6 +12,7 @@ from repairgym.tasks.task import Task
 
 _KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 SIZES = {
+    "micro": ("llama", 2, (512, 64, 128, 2, 1)),
     "tiny": ("llama", 2, (49152, 64, 128, 2, 1)),
     "135m": ("llama", 30, (49152, 576, 1536, 9, 3)),
     "1.5b": ("qwen2", 28, (151936, 1536, 8960, 12, 2)),

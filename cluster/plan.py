@@ -46,6 +46,8 @@ class Allocation:
     """The placement group that holds its resources, once they are reserved."""
     bundle_indices: tuple[int, ...] = ()
     """Which of that group's bundles each worker is in. Workers in one bundle share its GPU."""
+    node: str | None = None
+    """The id of the one node that its workers must be on, if any."""
 
     @property
     def bundle(self) -> dict[str, float]:
@@ -58,6 +60,13 @@ def node_resources() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
+def beside_the_driver(role: str, run: str) -> Allocation:
+    """One worker on this node, which reserves nothing. It reaches whatever the driver does, such as localhost."""
+    import ray
+
+    return Allocation(role, 1, 0, 0, 1, run=run, node=ray.get_runtime_context().get_node_id())
+
+
 def make_plan(
     demands: Sequence[Demand], nodes: Sequence[Mapping[str, float]], run: str = "repairgym", wait_seconds: float = 0
 ) -> dict[str, Allocation]:
@@ -68,7 +77,7 @@ def make_plan(
         resource = SANDBOX if dedicated else "CPU"
         cores = [int(node[resource]) for node in nodes if node.get(resource)] or [1]
         threads = max(int(demand.cpus or min(min(cores), sum(cores) // demand.workers)), 1)
-        sizes = (demand.workers, demand.cpus or SHARED_CPUS, demand.gpus, threads)
+        sizes = (demand.workers, SHARED_CPUS if demand.cpus is None else demand.cpus, demand.gpus, threads)
         plan[demand.role] = Allocation(demand.role, *sizes, dedicated, run, max(wait_seconds, WAIT_SECONDS))
     if not wait_seconds:
         _check_totals(plan, nodes)

@@ -31,6 +31,11 @@ class AgentConfig(SessionLimits):
     unfinished: Literal["score", "mask"] = "score"
     """What training does with an episode that a limit ended: it scores the diff so far, or leaves the episode out."""
 
+    @property
+    def hears_feedback(self) -> bool:
+        """Feedback follows a failed call of our tool `test`."""
+        return self.external is None and "test" in self.tools
+
     @field_validator("tools")
     @classmethod
     def _are_known(cls, tools: tuple[str, ...]) -> tuple[str, ...]:

@@ -44,6 +44,7 @@ class EndpointPolicy:
     """A `Policy` at any OpenAI-compatible server. The key, if it needs one, is OPENAI_API_KEY."""
 
     count_tokens = staticmethod(estimate_tokens)
+    in_lock_step = False
 
     def __init__(self, url: str, model: str, env: EnvConfig, concurrency: int) -> None:
         import openai
@@ -51,6 +52,7 @@ class EndpointPolicy:
         key = os.environ.get("OPENAI_API_KEY") or "none"
         self._client = openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=_REPLY_SECONDS)
         self._url, self._model, self._env, self._concurrency = url, model, env, concurrency
+        self._under_way = threading.Semaphore(concurrency)
         self._refused: set[str] = set()
         """The parameters of ours that the model has refused."""
         self._quiet_until = 0.0
@@ -64,7 +66,8 @@ class EndpointPolicy:
         def work() -> None:
             try:
                 while not stopped.is_set() and (each := next(waiting, None)):
-                    arrivals.put((each[0], self._request_with_retries(each[1])))
+                    with self._under_way:
+                        arrivals.put((each[0], self._request_with_retries(each[1])))
             except Exception as error:
                 stopped.set()
                 arrivals.put(error)

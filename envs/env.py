@@ -7,6 +7,7 @@ from typing import Self
 
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import CountTokens, Messages
+from repairgym.envs.slots import Slots
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader
 from repairgym.tasks import Reply, Task
@@ -36,8 +37,8 @@ class Env(ABC):
     """Why the episode is over, once `step` has returned None."""
     shows_code = True
     """Whether the prompt shows the task's code, so that a repository's must be chosen for it."""
-    max_open: int | None = None
-    """If its episodes hold sessions, how many may be under way. Their steps then run side by side, in threads."""
+    slots: Slots | None = None
+    """If its episodes hold sessions, what bounds their number."""
     draft: Draft | None = None
     """The work that a feedback model may comment on before the next turn, if there is any."""
 
@@ -71,8 +72,13 @@ class Env(ABC):
     def close(self) -> None:  # noqa: B027
         """Frees what the episode holds, however it has ended."""
 
-    def in_sandbox(self, sandbox: LocalGrader) -> Self:
-        """The environment, ready to run episodes. One that needs sessions opens them there."""
+    @property
+    def may_block(self) -> bool:
+        """Whether its steps run tools or a user's code. They then run in threads, so that no other episode waits."""
+        return self.config.agent is not None or self.config.entry_point is not None
+
+    def in_sandbox(self, sandbox: LocalGrader, slots: Slots | None = None) -> Self:
+        """The environment, ready to run episodes. One that needs sessions opens them there, within any `slots`."""
         return self
 
     def fresh(self, *, lenient: bool | None = None) -> Self:

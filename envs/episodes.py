@@ -2,26 +2,27 @@
 
 import contextlib
 import hashlib
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
 
 from repairgym.common.user_code import running_user_code
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.env import Draft, Env
 from repairgym.envs.policy import TOO_LONG, GenerationRequest, Messages, Policy, Turn
+from repairgym.envs.scheduler import MAX_THREADS, ask, in_thread, run_all, wait
 from repairgym.rewards import Attempt
 from repairgym.sandbox import ContainerError
 from repairgym.tasks import Patch, Reply, Task, answer_of
 
-NUM_STARTS, _MAX_THREADS = 3, 32
-DROPPED = "dropped"
+NUM_STARTS = 3
 NO_REPLY = Reply(None, "missing", Patch(problem="the prompt is too long"))
 _SEED_STRIDE = 1_000_003
 """Separates the seeds of an episode's turns from those of episodes with neighbouring seeds."""
-Adviser = Callable[[Mapping[int, Draft]], Mapping[int, str]]
-"""Takes the drafts of episodes, by their indices, and gives feedback on any of them."""
+Adviser = Callable[[Draft], Awaitable[str | None]]
+"""Gives feedback on an agent's draft, or none."""
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -112,63 +113,47 @@ class Conversation:
         return contextlib.nullcontext() if name is None else running_user_code(f"the environment {name}", self.task.id)
 
 
-def run_episodes(
-    env: Env,
-    requests: Sequence[EpisodeRequest],
-    policy: Policy,
-    *,
-    may_drop: bool = False,
-    adviser: Adviser | None = None,
-) -> Iterator[tuple[int, Episode]]:
-    """Runs an episode for each request, within the limits of `env.config`, and yields its index and itself as it ends.
+async def play(env: Env, request: EpisodeRequest, policy: Policy, adviser: Adviser | None = None) -> Episode:
+    """Runs one episode, within the limits of `env.config`. Between turns, the `adviser` is asked about any draft.
 
-    The episodes advance together, so the policy generates each turn of all of them as one batch. One whose session dies
-    starts again from `reset`. If that keeps happening it raises or, with `may_drop`, the episode ends as `DROPPED`.
-    Between turns, the `adviser` is asked for feedback on all the drafts that there are.
+    If its session dies, it starts again from `reset` with the same seed. The last of `NUM_STARTS` such failures raises.
     """
-    waiting, starts = deque(range(len(requests))), Counter[int]()
-    running: dict[int, Conversation] = {}
+    with contextlib.ExitStack() as stack:
+        if env.slots is not None:
+            await wait(stack.enter_context(env.slots.claim()))
+        for _ in range(NUM_STARTS - 1):
+            with contextlib.suppress(ContainerError):
+                return await _play_once(env, request, policy, adviser)
+        return await _play_once(env, request, policy, adviser)
 
-    def proceed(work: tuple[int, Turn | None]) -> tuple[int, Episode | None]:
-        """Starts an episode, or gives it its next turn."""
-        index, turn = work
-        try:
-            if turn is not None:
-                return index, running[index].advance(turn)
-            starts[index] += 1
-            running[index] = Conversation(env, requests[index].task, requests[index].seed)
-            return index, next(filter(None, map(running[index].advance, requests[index].opening)), None)
-        except ContainerError:
-            if conversation := running.pop(index, None):
-                conversation.close()
-            if starts[index] < NUM_STARTS:
-                waiting.append(index)
-            elif may_drop:
-                return index, Episode((), DROPPED, Attempt(requests[index].task, "", NO_REPLY))
+
+async def _play_once(env: Env, request: EpisodeRequest, policy: Policy, adviser: Adviser | None) -> Episode:
+    async def in_env(function: Callable[[], T]) -> T:
+        return await in_thread(function) if env.may_block else function()
+
+    def start() -> Conversation:
+        return stack.enter_context(contextlib.closing(Conversation(env, request.task, request.seed)))
+
+    with contextlib.ExitStack() as stack:
+        conversation, episode = await in_env(start), None
+        while episode is None:
+            if len(conversation.turns) < len(request.opening):
+                turn = request.opening[len(conversation.turns)]
             else:
-                raise
-        return index, None
+                if adviser and conversation.draft:
+                    conversation.add_feedback(await adviser(conversation.draft) or "")
+                fits = env.config.allows(policy.count_tokens(conversation.messages, conversation.turns))
+                turn = await ask(policy, _next_request(request, conversation)) if fits else TOO_LONG
+            episode = await in_env(partial(conversation.advance, turn))
+        return episode
 
-    def perform(works: Iterable[tuple[int, Turn | None]]) -> Iterator[tuple[int, Episode]]:
-        for index, episode in threads.map(proceed, works) if env.max_open else map(proceed, works):
-            if episode is not None:
-                running.pop(index, None)
-                yield index, episode
 
-    try:
-        with ThreadPoolExecutor(_MAX_THREADS) as threads:
-            while waiting or running:
-                room = min(len(waiting), (env.max_open or len(requests)) - len(running))
-                yield from perform([(waiting.popleft(), None) for _ in range(room)])
-                indices = sorted(running)
-                drafts = {index: draft for index in indices if (draft := running[index].draft)}
-                for index, feedback in adviser(drafts).items() if adviser and drafts else ():
-                    running[index].add_feedback(feedback)
-                batch = [_next_request(requests[index], running[index]) for index in indices]
-                yield from perform((indices[at], turn) for at, turn in generate_if_fits(env.config, batch, policy))
-    finally:
-        for conversation in running.values():
-            conversation.close()
+def run_episodes(
+    env: Env, requests: Sequence[EpisodeRequest], policy: Policy, *, adviser: Adviser | None = None
+) -> Iterator[tuple[int, Episode]]:
+    """Plays the episodes side by side in this process, and yields each one's index and itself as it ends."""
+    episodes = (play(env, request, policy, adviser) for request in requests)
+    return run_all(episodes, env.slots.count if env.slots else MAX_THREADS)
 
 
 def generate_if_fits(env: EnvConfig, requests: list[GenerationRequest], policy: Policy) -> Iterator[tuple[int, Turn]]:

@@ -55,6 +55,13 @@ class GenerationRequest:
 class Policy(Protocol):
     """A model that generates turns."""
 
+    @property
+    def in_lock_step(self) -> bool:
+        """Whether it is asked only once every episode is waiting for a turn, so that timing never changes a batch.
+
+        Otherwise it is sent turns as they come, from several threads.
+        """
+
     def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int: ...
 
     def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:

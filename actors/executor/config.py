@@ -28,6 +28,12 @@ class ExecutorConfig(SandboxConfig):
     def demand(self) -> Demand:
         return Demand("executor", self.workers, self.cpus, dedicated=self.dedicated)
 
+    def episode_demand(self, has_agent: bool, num_samplers: int) -> Demand:
+        """Episode workers that hold sessions follow the executors. Others mostly wait, and reserve nothing."""
+        if has_agent:
+            return Demand("episode", self.workers, dedicated=self.dedicated)
+        return Demand("episode", num_samplers, cpus=0)
+
     @model_validator(mode="after")
     def _bounds_are_in_order(self) -> Self:
         if self.max_workers is not None and self.max_workers < self.workers:

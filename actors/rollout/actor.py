@@ -1,41 +1,61 @@
-"""Rollout workers as a pool of Ray actors."""
+"""Rollout workers as pools of Ray actors, and the policy through which an episode worker reaches one."""
 
+import os
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import Future
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
-from repairgym.actors.group import Group
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.engines import make_sampler
-from repairgym.actors.rollout.frozen import FrozenModel, FrozenWorker
+from repairgym.actors.rollout.frozen import FrozenModel
 from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import ModelSource
-from repairgym.actors.rollout.worker import GroupRequest, RolloutWorker
+from repairgym.actors.rollout.worker import RolloutWorker
 from repairgym.actors.transfer import Weights
+from repairgym.cluster.errors import ActorLost
+from repairgym.cluster.metrics import Stopwatch
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pools.calls import Call, Ref
+from repairgym.cluster.pools.calls import Call
 from repairgym.cluster.pools.pool import Pool
+from repairgym.cluster.pools.worker import Worker
 from repairgym.common import InfrastructureError, InputError
-from repairgym.envs import Chat, Env, EnvConfig
+from repairgym.envs import Chat, EnvConfig, GenerationRequest, Messages, Policy, Turn
 
-_FATAL = (InputError,)
-_VLLM_CONCURRENCY = 8
-"""How many calls vLLM batches together. When one ends, its groups go on to be graded and the next call starts."""
+CALLS_PER_WORKER = 8
+"""How many calls of single replies share a vLLM. When one ends, its groups go on to be graded and the next starts."""
+_KEY = "OPENAI_API_KEY"
+T = TypeVar("T")
 
 
-class RolloutActor(RolloutWorker):
+class _TimedWorker(RolloutWorker):
+    """Its calls bypass the pool's queue, so it measures its own busy time."""
+
+    def __init__(self, policy_for: Callable[[EnvConfig], Policy], batch_samples: int | None) -> None:
+        super().__init__(policy_for, batch_samples)
+        self._busy, self._reported = Stopwatch(), 0.0
+
+    def take_turns(self, requests: list[GenerationRequest], env: EnvConfig) -> list[Turn]:
+        with self._busy.running():
+            return super().take_turns(requests, env)
+
+    def new_busy_seconds(self) -> float:
+        before, self._reported = self._reported, self._busy.seconds
+        return self._reported - before
+
+
+class RolloutActor(_TimedWorker):
     """A rollout worker that is sent the model's configuration and, later, its weights. It reads no shared disk."""
 
     def __init__(self, config: RolloutConfig, model_config: str, source: ModelSource, chat: Chat) -> None:
+        super().__init__(self._policy, None if config.uses_vllm else config.max_samples)
         with tempfile.TemporaryDirectory(prefix="repairgym-model-") as folder:
             Path(folder, "config.json").write_text(model_config)
-            super().__init__(make_sampler(config, replace(source, path=folder)), chat, config.max_samples)
-        self._has_weights = False
+            self.sampler = make_sampler(config, replace(source, path=folder))
+        self._chat, self._max_samples, self._has_weights = chat, config.max_samples, False
         self._frozen_since: int | None = None
 
     def takes_adapter(self) -> bool:
@@ -44,7 +64,7 @@ class RolloutActor(RolloutWorker):
     def _policy(self, env: EnvConfig) -> LocalPolicy:
         if not self._has_weights:
             raise InfrastructureError("a rollout worker was asked to sample before it had the policy's weights")
-        return super()._policy(env)
+        return LocalPolicy(self._chat, lambda: self.sampler, env.max_reply_tokens, self._max_samples)
 
     def load_weights(self, weights: Weights) -> float | None:
         """Loads the weights. With a probe, returns the gap between its log-probabilities and the learner's."""
@@ -71,30 +91,102 @@ class RolloutActor(RolloutWorker):
         self.sampler.transfer(method, *arguments)  # type: ignore[attr-defined]
 
 
-def frozen_pool(model: FrozenModel, env: EnvConfig, allocation: Allocation) -> Pool:
-    return Pool(allocation, FrozenWorker, (model, env), deadline=model.rollout.deadline_seconds, fatal=_FATAL)
+class FrozenActor(_TimedWorker):
+    """A rollout worker for a model that is not trained. `variables` bring it the driver's key for an endpoint."""
+
+    def __init__(self, model: FrozenModel, env: EnvConfig, variables: dict[str, str]) -> None:
+        os.environ.update(variables)
+        self._policy = model.open(env)
+        super().__init__(lambda _: self._policy, model.rollout.max_samples if self._policy.in_lock_step else None)
+
+    def warm_up(self) -> None:
+        if isinstance(self._policy, LocalPolicy):
+            self._policy.load_sampler()
 
 
-class RolloutPool(Pool):
+class TurnPool(Pool):
+    """Rollout workers, which episode workers call directly.
+
+    vLLM and endpoints take turns as they come. With transformers, rounding depends on the batch, so in a run that
+    `is_repeatable` each call's episodes go in lock step, and the calls one at a time.
+    """
+
+    def __init__(
+        self,
+        allocation: Allocation,
+        factory: Callable[..., RolloutWorker],
+        arguments: tuple[Any, ...],
+        config: RolloutConfig,
+        is_repeatable: bool,
+        endpoint_requests: int | None = None,
+    ) -> None:
+        is_continuous = config.uses_vllm or endpoint_requests is not None
+        samples = 2 * endpoint_requests if endpoint_requests else config.max_samples
+        self._seconds = 0.0
+        self.in_lock_step = is_repeatable and not is_continuous
+        self.samples_per_call = samples // CALLS_PER_WORKER if is_continuous else samples
+        super().__init__(
+            allocation,
+            factory,
+            arguments,
+            deadline=config.deadline_seconds,
+            max_concurrency=2,
+            direct_calls=1 if self.in_lock_step else samples,
+            fatal=(InputError,),
+        )
+
+    @property
+    def busy_seconds(self) -> float:
+        """Between two readings, it grows by the time of the busiest worker."""
+        self._seconds += max(self.gather(Call(_TimedWorker.new_busy_seconds)), default=0)
+        return self._seconds
+
+
+class RolloutPool(TurnPool):
     """The workers that sample from the policy. `source` says what weights a `WeightSync` will send them."""
 
     def __init__(
-        self, config: RolloutConfig, allocation: Allocation, model_config: str, source: ModelSource, chat: Chat
+        self,
+        config: RolloutConfig,
+        allocation: Allocation,
+        model_config: str,
+        source: ModelSource,
+        chat: Chat,
+        is_repeatable: bool = True,
     ) -> None:
         if config.uses_vllm:
             from repairgym.actors.rollout.vllm_adapter import with_merged_ranks
 
             source = with_merged_ranks(source)
         self.config, self.source, self.chat = config, source, chat
-        arguments, deadline = (config, model_config, source, chat), config.deadline_seconds
-        calls = _VLLM_CONCURRENCY if config.uses_vllm else 1
-        super().__init__(allocation, RolloutActor, arguments, deadline=deadline, max_concurrency=calls, fatal=_FATAL)
+        super().__init__(allocation, RolloutActor, (config, model_config, source, chat), config, is_repeatable)
 
-    def roll_out(self, requests: Sequence[GroupRequest], env: Env, temperature: float) -> list[Future[Ref[Group]]]:
-        """Returns a future for each group. Only their order decides which share a call, as rounding depends on it."""
-        size = max(self.config.max_samples // self.max_concurrency // len(requests[0].seeds), 1)
-        if self.config.gpus and self.max_concurrency > 1:  # Calls are made small enough to fill every worker.
-            size = min(size, -(-len(requests) // (self.max_concurrency * self.config.workers)))
-        parts = (requests[start : start + size] for start in range(0, len(requests), size))
-        calls = ((Call(RolloutActor.roll_out, part, env, temperature), len(part)) for part in parts)
-        return [group for call, num_groups in calls for group in self.scatter(call, num_groups)]
+
+def frozen_pool(model: FrozenModel, env: EnvConfig, allocation: Allocation, is_repeatable: bool = True) -> TurnPool:
+    requests = model.concurrency if model.endpoint else None
+    variables = {_KEY: os.environ[_KEY]} if model.endpoint and _KEY in os.environ else {}
+    return TurnPool(allocation, FrozenActor, (model, env, variables), model.rollout, is_repeatable, requests)
+
+
+@dataclass(frozen=True)
+class RemotePolicy:
+    """One rollout worker, as a `Policy`."""
+
+    worker: Worker
+    env: EnvConfig
+    in_lock_step: bool
+    counts: bool = False
+    """Whether it asks the worker for counts, to fit code into a prompt. The worker refuses a long one anyway."""
+
+    def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
+        return self._ask(Call(RolloutWorker.count_tokens, messages, history, self.env), False) if self.counts else 0
+
+    def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
+        return enumerate(self._ask(Call(RolloutWorker.take_turns, list(requests), self.env), True))
+
+    def _ask(self, call: Call[T], is_work: bool) -> T:
+        try:
+            return self.worker.ask(call, is_work)
+        except ActorLost as error:  # The episodes' pool would take this for the loss of its own worker.
+            ray.kill(self.worker.actor)  # If it has hung, its pool now finds it dead.
+            raise InfrastructureError(str(error)) from None

@@ -1,27 +1,23 @@
-"""Models that are not being trained: those under evaluation, teachers and editors. It needs no Ray."""
+"""Models that are not being trained: those under evaluation, teachers, editors and advisers. It needs no Ray."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+import threading
 from functools import cache
 from pathlib import Path
 from typing import Self
 
 from pydantic import Field, model_validator
 
-from repairgym.actors.group import Group
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.engines import make_sampler
 from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import ModelSource, Sampler
 from repairgym.cluster.imports import quick_imports
-from repairgym.common import InputError, as_input_error, local_copy
+from repairgym.common import as_input_error, local_copy
 from repairgym.common.schema import Record
-from repairgym.envs import Chat, Editing, Editor, EditRequest, Env, EnvConfig, EpisodeRequest, run_episodes
+from repairgym.envs import Chat, Editing, EnvConfig
 from repairgym.envs.endpoint import EndpointPolicy
-from repairgym.envs.episodes import generate_if_fits
-from repairgym.envs.policy import GenerationRequest, Policy, Turn, in_order
-from repairgym.rewards import Attempt
+from repairgym.envs.policy import Policy
 from repairgym.tasks import ReplyFormat
 
 
@@ -36,6 +32,11 @@ class FrozenModel(Record):
     """How many requests are sent to the endpoint at a time."""
     rollout: RolloutConfig = RolloutConfig()
     """The pool of workers that runs the model, if there is no endpoint."""
+
+    @property
+    def resolved(self) -> Self:
+        """The same model, named so that any actor finds it."""
+        return self if self.endpoint else self.model_copy(update={"model": resolve_model_path(self.model)})
 
     def open(self, env: EnvConfig) -> Policy:
         if self.endpoint is None:
@@ -61,7 +62,7 @@ class _EditorEnv(EnvConfig):
     def _shows_the_feedback(self) -> Self:
         if self.entry_point is not None:
             raise ValueError("entry_point: an editor has no custom environment")
-        if self.agent is not None and (self.agent.external or "test" not in self.agent.tools):
+        if self.agent is not None and not self.agent.hears_feedback:
             raise ValueError("agent: feedback follows a call of the tool `test`, so an editor needs that tool")
         if self.agent is None and self.template is not None and "feedback" not in self.template:
             raise ValueError("template: an editor's must show {{ feedback }}")
@@ -100,6 +101,12 @@ def open_policy(model: str, endpoint: str | None, concurrency: int, env: EnvConf
 
 
 def _local_policy(model: str, env: EnvConfig, config: RolloutConfig) -> LocalPolicy:
+    lock = threading.Lock()
+
+    def load_once() -> Sampler:
+        with lock:
+            return load_sampler()
+
     @cache
     def load_sampler() -> Sampler:
         from transformers import AutoConfig
@@ -109,44 +116,4 @@ def _local_policy(model: str, env: EnvConfig, config: RolloutConfig) -> LocalPol
             context = getattr(AutoConfig.from_pretrained(folder).get_text_config(), "max_position_embeddings", wanted)
             return make_sampler(config, ModelSource(folder, min(wanted, context)))
 
-    return LocalPolicy(Chat(model, env), load_sampler, env.max_reply_tokens, config.max_samples)
-
-
-class FrozenWorker:
-    """Serves a frozen model in a pool. What it returns to the driver holds no token ids."""
-
-    def __init__(self, model: FrozenModel, env: EnvConfig) -> None:
-        self._policy = model.open(env)
-        self._editor = Editor(self._policy, env)
-
-    def generate(self, requests: Sequence[GenerationRequest]) -> list[Turn]:
-        return [Turn(turn.text, turn.stop_reason) for turn in in_order(self._policy.generate(requests))]
-
-    def take_turns(self, requests: list[GenerationRequest], env: EnvConfig) -> list[Turn]:
-        """As a `RolloutWorker`'s, with the token ids that later turns build on."""
-        return in_order(generate_if_fits(env, requests, self._policy))
-
-    def attempt(self, env: Env, requests: Sequence[EpisodeRequest]) -> list[Attempt]:
-        """Runs episodes of one task. A prompt that is too long is the caller's error."""
-        episodes = in_order(run_episodes(env, requests, self._policy))
-        if not all(episode.turns for episode in episodes):
-            length, limit = self._policy.count_tokens(env.messages(requests[0].task)), env.config.max_prompt_tokens
-            cause = f"max_prompt_tokens is {limit}" if length > limit else "the model's server refused it as too long"
-            raise InputError(f"the prompt has {length} tokens, and {cause}")
-        return [episode.attempt for episode in episodes]
-
-    def warm_up(self) -> None:
-        if isinstance(self._policy, LocalPolicy):
-            self._policy.load_sampler()
-
-    def edit(self, request: EditRequest, editing: Editing) -> tuple[Attempt, ...]:
-        return self._editor.edit([request], editing)[0]
-
-    def edit_groups(self, editing: Editing, seeds: Sequence[int], *groups: Group) -> list[Group]:
-        """Adds the editor's edits. A group shares one seed, so its scores depend on the feedback and less on luck."""
-        pairs = zip(groups, seeds, strict=True)
-        requests = [EditRequest(group.task, attempt.text, seed) for group, seed in pairs for attempt in group.attempts]
-        distinct = {(each.task.id, each.feedback, each.seed): each for each in requests}
-        edited = dict(zip(distinct, self._editor.edit(list(distinct.values()), editing), strict=True))
-        edits = (edited[each.task.id, each.feedback, each.seed] for each in requests)
-        return [group.with_attempts([replace(each, edits=next(edits)) for each in group.attempts]) for group in groups]
+    return LocalPolicy(Chat(model, env), load_once, env.max_reply_tokens, config.max_samples, not config.uses_vllm)

@@ -18,6 +18,7 @@ class LocalPolicy:
     """It is called only when there is something to sample, so counting tokens loads no weights."""
     max_reply_tokens: int
     batch_samples: int
+    in_lock_step: bool = True
 
     def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
         return self.chat.count_tokens(messages, history)

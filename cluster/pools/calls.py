@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
@@ -49,13 +50,13 @@ def when_ready(future: Future[Ref[T]]) -> T:
 
 @dataclass(frozen=True)
 class Late:
-    """An argument that is computed in the driver each time its call is sent to a worker."""
+    """An argument that the driver opens each time its call is sent to a worker, and closes when that attempt ends."""
 
-    compute: Callable[[], Any]
+    open: Callable[[], AbstractContextManager[Any]]
 
 
-def at_dispatch(compute: Callable[[], T]) -> T:
-    return cast(T, Late(compute))
+def at_dispatch(open_argument: Callable[[], AbstractContextManager[T]]) -> T:
+    return cast(T, Late(open_argument))
 
 
 @dataclass(eq=False)

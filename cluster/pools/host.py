@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from repairgym.cluster.errors import ClusterError, OutOfMemory
 from repairgym.cluster.local.limits import shorten_spinning
@@ -88,6 +88,8 @@ def actor_options(allocation: Allocation, slot: int) -> dict[str, Any]:
     strategy: Any = "DEFAULT" if allocation.gpus else "SPREAD"
     if allocation.placement is not None:
         strategy = PlacementGroupSchedulingStrategy(allocation.placement, allocation.bundle_indices[slot])
+    elif allocation.node is not None:
+        strategy = NodeAffinitySchedulingStrategy(allocation.node, soft=False)
     return {
         "scheduling_strategy": strategy,
         "name": f"{allocation.run}/{allocation.role}-{next(_numbers[allocation.role])}",

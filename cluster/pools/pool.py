@@ -20,7 +20,7 @@ import ray
 from repairgym.cluster import metrics
 from repairgym.cluster.errors import ActorLost, ClusterError, OutOfMemory, WorkDropped, WorkLost
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pools.calls import AFFINITY_WINDOW, Call, Job, Ref, await_all, choose, fetch
+from repairgym.cluster.pools.calls import AFFINITY_WINDOW, Call, Job, Late, Ref, await_all, choose, fetch
 from repairgym.cluster.pools.host import no_room
 from repairgym.cluster.pools.locality import Locality, Resident
 from repairgym.cluster.pools.worker import START_SECONDS, Worker
@@ -46,7 +46,7 @@ class Pool:
     """Actors that start in the background. Each holds `factory(*arguments)`, and runs `max_concurrency` calls at once.
 
     A call that fails is tried again, and a worker that dies or misses the deadline is replaced. Errors of the `fatal`
-    types are passed on at once.
+    types are passed on at once. A worker also takes `direct_calls` at once from those who `borrow` it.
     """
 
     def __init__(
@@ -57,18 +57,19 @@ class Pool:
         *,
         deadline: float,
         max_concurrency: int = 1,
+        direct_calls: int = 0,
         fatal: tuple[type[Exception], ...] = (),
         locality: Locality | None = None,
     ) -> None:
         self.locality = locality or Locality()
-        self.allocation, self.max_concurrency = allocation, max_concurrency
+        self.allocation, self.max_concurrency, self._direct_calls = allocation, max_concurrency, direct_calls
         self._factory, self._arguments, self.deadline, self._fatal = factory, arguments, deadline, fatal
         self._tags = {"run": allocation.run, "role": allocation.role}
         self._changed = threading.Condition()
         self._joining = threading.RLock()  # No worker joins halfway through a broadcast.
         self._queue: deque[Job] = deque()
         self._workers: list[Worker] = []
-        self._is_paused = self._has_started = False
+        self._has_started = False
         self._catch_up: Callable[[], Call[Any]] | None = None
         self.failure: BaseException | None = None
         self._busy = metrics.Stopwatch()
@@ -94,11 +95,16 @@ class Pool:
         return self._submit(Job(call, num_outputs, [Future() for _ in range(num_outputs)], affinity))
 
     def withdraw(self, future: Future[Ref[T]]) -> bool:
-        """Cancels a call, if it is still in the queue."""
+        """Cancels the call that a future belongs to, if it is still in the queue."""
         with self._changed:
-            if job := next((job for job in self._queue if job.futures == [future]), None):
-                self._queue.remove(job)
-        return job is not None and future.cancel()
+            job = next((job for job in self._queue if future in job.futures), None)
+            if job is None:
+                return False
+            self._queue.remove(job)
+        for each in job.futures:
+            each.cancel()
+            each.set_running_or_notify_cancel()
+        return True
 
     def broadcast(self, call: Call[T]) -> list[Ref[T]]:
         """Runs the call on every worker that has joined. One that dies is replaced, and catches up."""
@@ -116,19 +122,30 @@ class Pool:
         """Broadcasts a call and fetches its results, which should be small."""
         return [fetch(result) for result in self.broadcast(call)]
 
+    def without_joins(self) -> contextlib.AbstractContextManager[object]:
+        """Holds back new workers for a `with` block."""
+        return self._joining
+
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Holds back queued calls and new workers for a `with` block. It first waits for the calls under way."""
-        with self._joining:
+    def borrow(self) -> Iterator[Worker]:
+        """Lends the least busy worker that answers, for calls that bypass the queue. Others may borrow it too."""
+        while True:
             with self._changed:
-                self._is_paused = True
-                self._changed.wait_for(lambda: not any(worker.num_busy for worker in self._workers))
+                self.wait_until_ready(1)
+                staying = (each for each in self._workers if each.is_ready and not each.is_leaving)
+                worker = min(staying, key=lambda each: each.num_busy)
+                worker.num_busy += 1
             try:
-                yield
-            finally:
-                with self._changed:
-                    self._is_paused = False
-                    self._changed.notify_all()
+                worker.ping()
+                break
+            except ActorLost:
+                self._replace(worker)
+        try:
+            yield worker
+        finally:
+            with self._changed:
+                worker.num_busy -= 1
+                self._changed.notify_all()
 
     def wait_until_ready(self, count: int | None = None) -> None:
         """Waits until `count` workers are ready, or by default all."""
@@ -190,7 +207,8 @@ class Pool:
 
     def _add_worker(self, attempt: int = 1) -> None:
         slot = min(set(range(len(self._workers) + 1)) - {worker.slot for worker in self._workers})
-        self._workers.append(worker := Worker(self.allocation, slot, self.max_concurrency, self.deadline))
+        worker = Worker(self.allocation, slot, self.max_concurrency, self.deadline, self._direct_calls)
+        self._workers.append(worker)
         threading.Thread(target=self._start, args=(worker, attempt), daemon=True).start()
 
     def _start(self, worker: Worker, attempt: int) -> None:
@@ -259,7 +277,7 @@ class Pool:
                 window, nodes = list(islice(self._queue, AFFINITY_WINDOW)), {w.node for w in staying if w.is_ready}
                 if has_residents := any(isinstance(job.affinity, Resident) for job in window):
                     window = self.locality.allowed(window, worker.node, nodes)
-                job = None if self._is_paused else choose(window, worker.served, idle)
+                job = choose(window, worker.served, idle)
                 if job and (job.affinity is not None or is_least_busy):
                     if job.affinity is not None and job.affinity not in worker.served:
                         worker.served.append(job.affinity)
@@ -272,12 +290,22 @@ class Pool:
             return None
 
     def _run(self, job: Job, worker: Worker) -> None:
+        with contextlib.ExitStack() as stack:
+            arguments = [each.result() if isinstance(each, Future) else each for each in job.call.arguments]
+            try:
+                arguments = [stack.enter_context(each.open()) if isinstance(each, Late) else each for each in arguments]
+            except Exception as error:  # It is no fault of this worker's.
+                job.fail(error)
+            else:
+                self._attempt(job, worker, arguments)
+
+    def _attempt(self, job: Job, worker: Worker, arguments: list[Any]) -> None:
         try:
             if job.attempts:  # Many workers die with one node, and they must not use up the call's attempts.
                 worker.ping()
             job.attempts += 1
             with self._busy.running():
-                seconds, outputs = worker.run(job)
+                seconds, outputs = worker.run(job, arguments)
         except Exception as error:
             if isinstance(error, ActorLost):
                 self._replace(worker)

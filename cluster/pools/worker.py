@@ -3,27 +3,32 @@
 import contextlib
 from collections import deque
 from collections.abc import Hashable
-from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import ray
 
+from repairgym.cluster import metrics
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pools.calls import Call, Job, Late, Ref, await_all
+from repairgym.cluster.pools.calls import Call, Job, Ref, await_all, fetch
 from repairgym.cluster.pools.host import Host, actor_options
 
 START_SECONDS = 1800
 PING_SECONDS = 60
 """An actor that takes longer than this to answer a ping has hung."""
+T = TypeVar("T")
 
 
 class Worker:
-    """The driver's handle on one actor, and that actor's state in the pool."""
+    """A handle on one actor, and that actor's state in the pool. Another actor may be sent a copy, to `ask` it."""
 
-    def __init__(self, allocation: Allocation, slot: int, max_concurrency: int, deadline: float) -> None:
+    def __init__(
+        self, allocation: Allocation, slot: int, max_concurrency: int, deadline: float, direct_calls: int
+    ) -> None:
         self._role, self.slot, self._max_concurrency, self._deadline = allocation.role, slot, max_concurrency, deadline
         concurrency = 1 if max_concurrency == 1 else max_concurrency + 2  # For a broadcast, and for pings and `close`.
-        actor = ray.remote(type(f"{allocation.role.title()}Actor", (Host,), {}))
+        self._run, self._is_serial = allocation.run, direct_calls == 1
+        kind = type(f"{allocation.role.title()}Actor", (Host,), {})
+        actor: Any = ray.remote(concurrency_groups={"direct": direct_calls})(kind) if direct_calls else ray.remote(kind)
         self.actor = actor.options(**actor_options(allocation, slot), max_concurrency=concurrency).remote()
         self.is_placed = self.is_ready = self.is_leaving = False
         self.num_busy, self.node = 0, ""
@@ -34,9 +39,18 @@ class Worker:
         receipt, result = self.actor.call.options(num_returns=2).remote(call.method, None, *call.arguments)
         return receipt, result
 
-    def wait(self, call: Call[Any], receipt: Ref[Any], *outputs: Ref[Any]) -> float:
+    def ask(self, call: Call[T], is_work: bool) -> T:
+        """Calls a borrowed worker. Work has threads of its own, so that a broadcast or a ping never waits behind it."""
+        method = self.actor.call.options(num_returns=2, **({"concurrency_group": "direct"} if is_work else {}))
+        receipt, result = method.remote(call.method, None, *call.arguments)
+        seconds = self.wait(call, receipt, result, calls_ahead=max(self.num_busy - 1, 0) if self._is_serial else 0)
+        if is_work:
+            metrics.time_call(seconds, run=self._run, role=self._role)
+        return fetch(cast(Ref[T], result))
+
+    def wait(self, call: Call[Any], receipt: Ref[Any], *outputs: Ref[Any], calls_ahead: int = 0) -> float:
         """Waits for a call, and returns its seconds. A worker with a spare thread must answer pings meanwhile."""
-        remaining, can_ping = self._deadline, self._max_concurrency > 1
+        remaining, can_ping = self._deadline * (1 + calls_ahead), self._max_concurrency > 1
         while can_ping and remaining > PING_SECONDS and not ray.wait([receipt], timeout=PING_SECONDS / 4)[0]:
             remaining -= PING_SECONDS / 4
             self.ping()
@@ -51,10 +65,8 @@ class Worker:
     def ping(self) -> None:
         await_all([self.actor.__ray_ready__.remote()], PING_SECONDS, f"a sign of life from a {self._role} worker")
 
-    def run(self, job: Job) -> tuple[float, list[Ref[Any]]]:
+    def run(self, job: Job, arguments: list[Any]) -> tuple[float, list[Ref[Any]]]:
         call = job.call
-        arguments: list[Any] = [each.result() if isinstance(each, Future) else each for each in call.arguments]
-        arguments = [each.compute() if isinstance(each, Late) else each for each in arguments]
         method = self.actor.call.options(num_returns=1 + len(job.futures))
         receipt, *outputs = method.remote(call.method, job.num_outputs, *arguments)
         return self.wait(call, receipt, *outputs), outputs

@@ -12,6 +12,7 @@ from repairgym.envs.agents.visible_tests import FailedTests, describe_failure
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.env import Draft, Env
 from repairgym.envs.policy import Messages
+from repairgym.envs.slots import Slots
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader, Session, clipped
 from repairgym.sandbox.sessions.changes import Work
@@ -42,14 +43,14 @@ class AgentEnv(Env):
         self._authors: dict[_Line, int] = {}
         self._uses = Counter(dict.fromkeys([*load_tools(config.agent.tools), "invalid"], 0))
 
-    def in_sandbox(self, sandbox: LocalGrader) -> Self:
+    def in_sandbox(self, sandbox: LocalGrader, slots: Slots | None = None) -> Self:
         bound = self.fresh()
-        bound._sandbox, bound.max_open = sandbox, sandbox.max_sessions
+        bound._sandbox, bound.slots = sandbox, slots or Slots(sandbox.max_sessions)
         return bound
 
     def fresh(self, *, lenient: bool | None = None) -> Self:
         env = super().fresh(lenient=lenient)
-        env._sandbox, env.max_open = self._sandbox, self.max_open
+        env._sandbox, env.slots = self._sandbox, self.slots
         return env
 
     def messages(self, task: Task) -> Messages:

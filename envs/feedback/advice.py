@@ -1,29 +1,33 @@
-"""A feedback model that speaks between an agent's turns, whenever the agent has seen its tests fail."""
+"""A feedback model: how it advises an agent that has seen its tests fail, and the groups on which it is trained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from repairgym.envs.env import Draft, Env
-from repairgym.envs.episodes import Episode, EpisodeRequest, run_episodes
-from repairgym.envs.feedback.editor import Editing
-from repairgym.envs.feedback.env import FeedbackEnv
-from repairgym.envs.policy import Policy, in_order
+from repairgym.envs.episodes import Episode, EpisodeRequest, play
+from repairgym.envs.feedback.editor import Editing, Editor, EditRequest
+from repairgym.envs.policy import Policy
 from repairgym.envs.prompts.context import with_context
+from repairgym.envs.scheduler import gather, in_thread
+from repairgym.rewards import Attempt
 from repairgym.tasks import Task, read_diff
 from repairgym.tasks.patches.patch import is_text
+
+_Follow = Callable[[str], Coroutine[Any, Any, tuple[Attempt, ...]]]
+"""Takes feedback, and gives the edits that follow from it."""
 
 
 @dataclass(frozen=True)
 class FeedbackModel:
-    """A policy that writes feedback. As the adviser of `run_episodes`, it writes greedily on each draft."""
+    """A policy that writes feedback. As an `Adviser`, it writes greedily on each draft."""
 
     policy: Policy
-    env: FeedbackEnv
+    env: Env
 
-    def __call__(self, drafts: Mapping[int, Draft]) -> dict[int, str]:
-        shown = {index: task for index, draft in drafts.items() if (task := self.view(draft))}
-        episodes = in_order(run_episodes(self.env, list(map(EpisodeRequest, shown.values())), self.policy))
-        return {index: episode.attempt.text for index, episode in zip(shown, episodes, strict=True)}
+    async def __call__(self, draft: Draft) -> str | None:
+        task = await in_thread(lambda: self.view(draft))
+        return None if task is None else (await play(self.env, EpisodeRequest(task), self.policy)).attempt.text
 
     def view(self, draft: Draft) -> Task | None:
         """The task with its code as the agent has left it, or None if no prompt for that fits.
@@ -44,42 +48,50 @@ class FeedbackModel:
         return self.env.fits(task, self.policy.count_tokens)
 
 
-def follow_feedback(
-    groups: Sequence[Sequence[EpisodeRequest]], model: FeedbackModel, env: Env, agent: Policy, editing: Editing
-) -> list[tuple[Episode, ...]]:
-    """Samples a group of feedback for each task, and gives each attempt what the agent then achieves as its `edits`.
+async def play_feedback(
+    requests: Sequence[EpisodeRequest], model: FeedbackModel, env: Env, editor: Policy, editing: Editing
+) -> tuple[Episode, ...]:
+    """Samples a group of feedback on one task, and gives each attempt the `edits` that the editor then makes in `env`.
 
-    The agent first works alone. All of a group's feedback is on its first draft that failed the tests, and for each the
-    agent goes on from that turn. If there is no such draft, the feedback is on the task, and the agent never hears it.
+    The edits of a group share one seed, so that its scores depend on the feedback and less on luck.
     """
-    starts = [EpisodeRequest(first.task, first.seed, editing.temperature, editing.top_p) for first, *_ in groups]
-    drafts: dict[int, Draft] = {}
+    start = EpisodeRequest(requests[0].task, requests[0].seed, editing.temperature, editing.top_p)
 
-    def keep_first(new: Mapping[int, Draft]) -> dict[int, str]:
-        drafts.update({index: draft for index, draft in new.items() if index not in drafts})
-        return {}
+    async def edit(feedback: str) -> tuple[Attempt, ...]:
+        return await Editor(editor, env.config).follow(EditRequest(start.task, feedback, start.seed), editing)
 
-    alone = in_order(run_episodes(env, starts, agent, adviser=keep_first))
-    shown = {index: task for index, draft in drafts.items() if (task := model.view(draft))}
-    owners = [index for index, group in enumerate(groups) for _ in group]
-    requests = [replace(each, task=shown.get(at, each.task)) for at, group in enumerate(groups) for each in group]
-    feedback = list(zip(owners, in_order(run_episodes(model.env, requests, model.policy)), strict=True))
+    shown, follow = await _work_alone(start, model, env, editor, editing) if env.config.agent else (start.task, edit)
+    episodes = await gather(play(model.env, replace(each, task=shown), model.policy) for each in requests)
+    texts = dict.fromkeys(episode.attempt.text for episode in episodes)
+    edits = dict(zip(texts, await gather(map(follow, texts)), strict=True))
+    attempts = (replace(each.attempt, task=start.task, edits=edits[each.attempt.text]) for each in episodes)
+    return tuple(replace(episode, attempt=attempt) for episode, attempt in zip(episodes, attempts, strict=True))
 
-    heard = dict.fromkeys((at, episode.attempt.text) for at, episode in feedback if at in shown)
-    branches = [(at, text, number) for at, text in heard for number in range(editing.edits)]
-    resumed = [
-        replace(starts[at], seed=starts[at].seed + number, opening=alone[at].turns[: drafts[at].num_turns])
-        for at, _, number in branches
-    ]
 
-    def speak_once(new: Mapping[int, Draft]) -> dict[int, str]:
-        return {at: branches[at][1] for at, draft in new.items() if draft.num_turns == len(resumed[at].opening)}
+async def _work_alone(
+    start: EpisodeRequest, model: FeedbackModel, env: Env, agent: Policy, editing: Editing
+) -> tuple[Task, _Follow]:
+    """Lets the agent work without feedback. Returns the task to give feedback on, and how the agent then goes on.
 
-    outcomes = dict(zip(branches, in_order(run_episodes(env, resumed, agent, adviser=speak_once)), strict=True))
+    That task is its first draft that failed the tests. If there is none, it is the original, and the agent never hears.
+    """
+    drafts: list[Draft] = []
 
-    def with_edits(at: int, episode: Episode) -> Episode:
-        own = (outcomes.get((at, episode.attempt.text, number), alone[at]) for number in range(editing.edits))
-        edits = tuple(outcome.attempt for outcome in own)
-        return replace(episode, attempt=replace(episode.attempt, task=starts[at].task, edits=edits))
+    async def listen(draft: Draft) -> None:
+        drafts.append(draft)
 
-    return [tuple(with_edits(at, episode) for at, episode in feedback if at == own) for own in range(len(groups))]
+    alone = await play(env, start, agent, listen)
+    shown = await in_thread(lambda: model.view(drafts[0])) if drafts else None
+
+    async def go_on(feedback: str) -> tuple[Attempt, ...]:
+        if shown is None:
+            return (alone.attempt,) * editing.edits
+        opening = alone.turns[: drafts[0].num_turns]
+
+        async def speak_once(draft: Draft) -> str | None:
+            return feedback if draft.num_turns == len(opening) else None
+
+        branches = (replace(start, seed=start.seed + number, opening=opening) for number in range(editing.edits))
+        return tuple(each.attempt for each in await gather(play(env, own, agent, speak_once) for own in branches))
+
+    return shown or start.task, go_on

@@ -8,10 +8,11 @@ from pydantic import Field
 from repairgym.common import InputError
 from repairgym.common.schema import Record
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.episodes import EpisodeRequest, run_episodes
+from repairgym.envs.episodes import EpisodeRequest, play
 from repairgym.envs.feedback.env import hinted
 from repairgym.envs.policy import Policy, in_order
 from repairgym.envs.repair import RepairEnv
+from repairgym.envs.scheduler import gather, run_all
 from repairgym.rewards import Attempt
 from repairgym.tasks import Task
 
@@ -48,17 +49,18 @@ class Editor:
 
     def edit(self, requests: Sequence[EditRequest], editing: Editing) -> list[tuple[Attempt, ...]]:
         """The edits for each request. Feedback that makes the prompt too long gets patches that do not apply."""
+        return in_order(run_all(self.follow(request, editing) for request in requests))
+
+    async def follow(self, request: EditRequest, editing: Editing) -> tuple[Attempt, ...]:
         if self.config.agent is not None:
             raise InputError("here an editor must answer in one reply, but this one is an agent")
-        starts = [
-            EpisodeRequest(hinted(each.task, each.feedback), each.seed + edit, editing.temperature, editing.top_p)
-            for each in requests
-            for edit in range(editing.edits)
-        ]
-        episodes = iter(in_order(run_episodes(RepairEnv(self.config), starts, self.policy)))
+        task, env = hinted(request.task, request.feedback), RepairEnv(self.config)
+        seeds = range(request.seed, request.seed + editing.edits)
+        starts = (EpisodeRequest(task, seed, editing.temperature, editing.top_p) for seed in seeds)
+        episodes = await gather(play(env, start, self.policy) for start in starts)
+        return tuple(as_edit(episode.attempt, request.task, self.config) for episode in episodes)
 
-        def next_edit(task: Task) -> Attempt:
-            attempt = next(episodes).attempt
-            return replace(attempt, task=task, text=self.config.reply_prefix + attempt.text)
 
-        return [tuple(next_edit(each.task) for _ in range(editing.edits)) for each in requests]
+def as_edit(attempt: Attempt, task: Task, config: EnvConfig) -> Attempt:
+    """An editor's attempt as a whole reply to the task itself, which has no hint."""
+    return replace(attempt, task=task, text=config.reply_prefix + attempt.text)

@@ -1,15 +1,18 @@
 """The worker pools that do the work of the API's routes."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from repairgym.actors import Executor, FrozenWorker
+from repairgym.actors import Executor, GroupRequest
+from repairgym.actors.episodes.actor import EpisodePool, connected
+from repairgym.actors.episodes.worker import EpisodeWorker, Player, Setup
 from repairgym.actors.executor.actor import ExecutorPool, affinity, scaler_for
 from repairgym.actors.executor.sessions import SessionHost
-from repairgym.actors.rollout.actor import frozen_pool
+from repairgym.actors.rollout.actor import FrozenActor, TurnPool, frozen_pool
+from repairgym.actors.rollout.worker import RolloutWorker
 from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation, make_plan, node_resources
@@ -17,6 +20,7 @@ from repairgym.cluster.pools.calls import Call, fetch
 from repairgym.cluster.pools.pool import Pool
 from repairgym.common import InfrastructureError, InputError, local_copy
 from repairgym.common.schema import suggest
+from repairgym.envs import Env, Episode, FeedbackEnv, repair_env
 from repairgym.jobs.api.config import ServiceConfig
 from repairgym.jobs.store import trained_env
 from repairgym.rewards import CreditRule, ModelCard, needs_unrepaired, verdict_reward
@@ -33,11 +37,12 @@ class Backend:
     def __init__(self, config: ServiceConfig) -> None:
         self.config = config
         self._tasks = {task.id: task for task in load_tasks(config.tasks)} if config.tasks else {}
-        sizes = {"max_prompt_tokens": config.max_prompt_tokens, "max_reply_tokens": config.max_reply_tokens}
-        self.envs = {role: trained_env(model.model, "whole", **sizes) for role, model in config.models.items()}
+        self.envs = {role: _env_of(role, config) for role in config.models}
+        has_agent = any(env.config.agent for env in self.envs.values())
+        episodes = [config.executor.episode_demand(has_agent, 1)] if self.envs else []
         folders = {"sequence_reward": config.sequence_reward, "line_reward": config.line_reward}
         self.cards = {k: ModelCard.read(Path(local_copy(f, weights=False)), k) for k, f in folders.items() if f}
-        plan = make_plan(config.demands, node_resources(), RUN_NAME, config.wait_seconds)
+        plan = make_plan([*config.demands, *episodes], node_resources(), RUN_NAME, config.wait_seconds)
         with ExitStack() as stack:
             reservation = stack.enter_context(closing(Reservation(plan)))
             reservation.wait()
@@ -45,16 +50,23 @@ class Backend:
             executors = ExecutorPool(config.executor, plan["executor"], Requirements.of(self._tasks.values()))
             self._pools: dict[str, Pool] = {"executor": stack.enter_context(closing(executors))}
             stack.enter_context(closing(scaler_for(config.executor, RUN_NAME))).follow(executors)
+            self._models: dict[str, TurnPool] = {}
             for role, model in config.models.items():
-                self._pools[role] = stack.enter_context(closing(frozen_pool(model, self.envs[role], plan[role])))
+                self._models[role] = stack.enter_context(
+                    closing(frozen_pool(model, self.envs[role].config, plan[role]))
+                )
+            self._pools |= self._models
+            if self.envs:
+                players = EpisodePool(config.executor, plan["episode"], config.executor.sessions, executors.locality)
+                self._pools["episode"] = stack.enter_context(closing(players))
             if config.max_sessions:
-                self._pools["agent"] = stack.enter_context(closing(_session_pool(config, plan["agent"])))
+                self._pools["session"] = stack.enter_context(closing(_session_pool(config, plan["session"])))
             if self.cards:
                 self._pools["scorer"] = stack.enter_context(closing(scorer_pool(config.scorer, plan["scorer"])))
             for role, pool in self._pools.items():
                 pool.wait_until_ready(1)
                 if role in config.models:
-                    pool.broadcast(Call(FrozenWorker.warm_up))
+                    pool.broadcast(Call(FrozenActor.warm_up))
             self.close = stack.pop_all().close
 
     def check_health(self) -> None:
@@ -96,6 +108,17 @@ class Backend:
             pool.withdraw(queued)
             raise
 
+    async def play(self, role: str, request: GroupRequest, temperature: float, top_p: float = 1) -> Sequence[Episode]:
+        """Runs episodes of one task with the role's model. One whose prompt is too long has no turns."""
+        setup = Setup(Player(self._models[role], self.envs[role]), temperature, top_p)
+        call = Call(EpisodeWorker.transcribe, [request], connected(setup))
+        [group] = await self.call("episode", call, near=affinity(request.task) if setup.has_agent else None)
+        return group.episodes
+
+    async def count_prompt(self, role: str, task: Task) -> int:
+        env = self.envs[role]
+        return await self.call(role, Call(RolloutWorker.count_tokens, env.messages(task), (), env.config))
+
     async def grade(self, task: Task, *patches: Patch, wait: bool = False, detail: Detail = "tests") -> list[Verdict]:
         """Tests the patches. With `wait` the queue has no deadline, so that a model's work is not thrown away."""
         max_tests = None if self._tasks.get(task.id) is task else self.config.max_tests
@@ -118,6 +141,24 @@ class Backend:
             if value > ours[name]:
                 raise InputError(f"limits.{name}: the server allows at most {ours[name]:g}")
         return Limits.model_validate({name: min(asked[name], ours[name]) for name in asked})
+
+
+def _env_of(role: str, config: ServiceConfig) -> Env:
+    """Each model is prompted as it was in training, within the server's limits."""
+    settings: dict[str, Any] = {
+        "max_prompt_tokens": config.max_prompt_tokens,
+        "max_reply_tokens": config.max_reply_tokens,
+    }
+    if role == "repair":
+        settings |= {
+            "agent": config.agent and config.agent.model_dump(exclude_unset=True),
+            "max_turns": config.max_turns,
+        }
+    model = config.models[role]
+    env = trained_env(None if model.endpoint else model.model, "whole", **settings)
+    if role != "repair" and env.agent is not None:
+        raise InputError(f"the {role} model must answer in one reply, but {model.model} was trained as an agent")
+    return FeedbackEnv(env) if role == "feedback" else repair_env(env)
 
 
 def _session_pool(config: ServiceConfig, allocation: Allocation) -> Pool:

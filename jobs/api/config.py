@@ -8,6 +8,7 @@ from repairgym.actors import ExecutorConfig, FrozenModel, ScorerConfig
 from repairgym.cluster.plan import Demand
 from repairgym.common.schema import Record
 from repairgym.envs import Editing
+from repairgym.envs.config import AgentConfig
 from repairgym.sandbox import SessionLimits
 from repairgym.tasks import Limits
 
@@ -28,6 +29,10 @@ class ServiceConfig(Record):
     editor: ServedEditor | None = None
     sequence_reward: str | None = None
     line_reward: str | None = None
+    agent: AgentConfig | None = None
+    """With this, even as `{}`, the repair model works as an agent. One that was trained as an agent always does."""
+    max_turns: int | None = Field(default=None, ge=1)
+    """An agent's episode ends after this many replies. By default, as in its training."""
     max_prompt_tokens: int = Field(default=4096, ge=1)
     max_reply_tokens: int = Field(default=1024, ge=1)
     executor: ExecutorConfig = ExecutorConfig()
@@ -61,5 +66,5 @@ class ServiceConfig(Record):
         pools = {role: model.rollout for role, model in self.models.items()}
         scorers = {"scorer": self.scorer} if self.sequence_reward or self.line_reward else {}
         others = [Demand(role, pool.workers, pool.cpus, pool.gpus) for role, pool in [*pools.items(), *scorers.items()]]  # type: ignore[attr-defined]
-        sessions = [replace(self.executor.demand, role="agent", cpus=None)] if self.max_sessions else []
+        sessions = [replace(self.executor.demand, role="session", cpus=None)] if self.max_sessions else []
         return [self.executor.demand, *sessions, *others]

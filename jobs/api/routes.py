@@ -1,17 +1,18 @@
 """RepairGym's own routes, under /v1: they grade, score, repair and give feedback."""
 
 import asyncio
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any, Self
 
 from fastapi import APIRouter
 from pydantic import Field, model_validator
 
-from repairgym.actors import FrozenWorker, Scorer
+from repairgym.actors import GroupRequest, Scorer
 from repairgym.cluster.pools.calls import Call
 from repairgym.common import InputError
 from repairgym.common.schema import Record
-from repairgym.envs import EditRequest, Env, EpisodeRequest, FeedbackEnv, RepairEnv
+from repairgym.envs import Episode, hinted
+from repairgym.envs.feedback.editor import as_edit
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.gate import ThreadedRoute
 from repairgym.jobs.store import verdict_row
@@ -35,7 +36,8 @@ class TaskRequest(Record):
 
     def find_for_model(self, backend: Backend, role: str) -> Task:
         backend.require(role)
-        if (task := self.find(backend)).repository is not None and task.context is None:
+        task, shows_code = self.find(backend), role not in backend.envs or backend.envs[role].shows_code
+        if shows_code and task.repository is not None and task.context is None:
             raise InputError(
                 f"task {task.id} needs a `context` to show a model; a run stores one for each that it used"
             )
@@ -120,9 +122,11 @@ def own_routes(backend: Backend) -> APIRouter:
     async def coffee_eval(request: FeedbackRequest) -> Json:
         """The `score` of a feedback: the share of tests that the editor's fix passes when it follows it."""
         task = request.find_for_model(backend, "editor")
-        assert backend.config.editor is not None
-        call = Call(FrozenWorker.edit, EditRequest(task, request.feedback, request.seed), backend.config.editor)
-        edits = await backend.call("editor", call)
+        editing, config = backend.config.editor, backend.envs["editor"].config
+        assert editing is not None
+        asked = GroupRequest(hinted(task, request.feedback), tuple(range(request.seed, request.seed + editing.edits)))
+        episodes = await backend.play("editor", asked, editing.temperature, editing.top_p)
+        edits = tuple(as_edit(episode.attempt, task, config) for episode in episodes)
         verdicts = await backend.grade(task, *(edit.reply.patch for edit in edits), wait=True)
         feedback = Attempt(task, request.feedback, Reply(None, "valid", Patch()), edits=edits)
         [judged] = with_verdicts([feedback], lambda _: verdicts)
@@ -134,25 +138,35 @@ def own_routes(backend: Backend) -> APIRouter:
 
     @router.post("/repair")
     async def repair(request: SamplingRequest) -> Json:
-        """The model's `repairs`, each with its verdict and, if it applies, its diff."""
-        task, env = request.find_for_model(backend, "repair"), RepairEnv(backend.envs["repair"])
-        sampled = await _sample(backend, "repair", env, task, request)
-        attempts = [replace(attempt, text=env.config.reply_prefix + attempt.text) for attempt in sampled]
+        """The model's `repairs`, each with its verdict and any diff. An agent's have its `ending` and `transcript`."""
+        task = request.find_for_model(backend, "repair")
+        config = backend.envs["repair"].config
+        episodes = await _sample(backend, "repair", task, request)
+        attempts = [as_edit(episode.attempt, task, config) for episode in episodes]
         verdicts = await backend.grade(task, *(attempt.reply.patch for attempt in attempts), wait=True)
-        return {"repairs": list(map(_row, with_verdicts(attempts, lambda _: verdicts)))}
+        rows = list(map(_row, with_verdicts(attempts, lambda _: verdicts)))
+        if config.agent is not None:
+            for row, episode in zip(rows, episodes, strict=True):
+                row.update(patch=episode.attempt.reply.patch.diff, ending=episode.ending, transcript=episode.transcript)
+        return {"repairs": rows}
 
     @router.post("/feedback")
     async def feedback(request: SamplingRequest) -> Json:
         """What the feedback model says is wrong."""
-        task, env = request.find_for_model(backend, "feedback"), FeedbackEnv(backend.envs["feedback"])
-        return {"feedback": [attempt.text for attempt in await _sample(backend, "feedback", env, task, request)]}
+        episodes = await _sample(backend, "feedback", request.find_for_model(backend, "feedback"), request)
+        return {"feedback": [episode.attempt.text for episode in episodes]}
 
     return router
 
 
-async def _sample(backend: Backend, role: str, env: Env, task: Task, request: SamplingRequest) -> list[Attempt]:
-    requests = [EpisodeRequest(task, request.seed + number, request.temperature) for number in range(request.samples)]
-    return await backend.call(role, Call(FrozenWorker.attempt, env, requests))
+async def _sample(backend: Backend, role: str, task: Task, request: SamplingRequest) -> Sequence[Episode]:
+    seeds = tuple(range(request.seed, request.seed + request.samples))
+    episodes = await backend.play(role, GroupRequest(task, seeds), request.temperature)
+    if not all(episode.turns for episode in episodes):
+        length, limit = await backend.count_prompt(role, task), backend.config.max_prompt_tokens
+        cause = f"max_prompt_tokens is {limit}" if length > limit else "the model's server refused it as too long"
+        raise InputError(f"the prompt has {length} tokens, and {cause}")
+    return episodes
 
 
 async def _rank(backend: Backend, task: Task, kind: str, texts: list[str]) -> list[float]:

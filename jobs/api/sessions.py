@@ -48,7 +48,7 @@ class SessionTable:
 
     async def open(self, task: Task) -> str:
         config = self._backend.config
-        if not (actors := await asyncio.to_thread(self._backend.pool("agent").living_actors)):
+        if not (actors := await asyncio.to_thread(self._backend.pool("session").living_actors)):
             raise InfrastructureError("no worker for sessions is running yet")
         if len(self._held) >= config.max_sessions:
             raise InfrastructureError(f"all {config.max_sessions} sessions are in use")

@@ -1,4 +1,4 @@
-"""Opens the feedback model that speaks between an agent's turns, for the commands that need no Ray."""
+"""Opens the feedback model that speaks between an agent's turns."""
 
 from repairgym.actors import open_policy, split_source
 from repairgym.common import InputError
@@ -14,10 +14,16 @@ def open_adviser(source: str, concurrency: int, agent_env: EnvConfig) -> Feedbac
     assert agent_env.agent is not None
     if source in ("none", "execution", "self"):
         raise InputError(f"an agent runs the tests itself, so its --feedback must name a model, and not `{source}`")
-    if agent_env.agent.external or "test" not in agent_env.agent.tools:
+    if not agent_env.agent.hears_feedback:
         raise InputError("--feedback speaks after the tool `test` has failed, and this agent lacks that tool")
+    env = adviser_env(source, agent_env)
+    return FeedbackModel(open_policy(*split_source(source), concurrency, env.config, num_loaded=2), env)
+
+
+def adviser_env(model: str | None, agent_env: EnvConfig) -> FeedbackEnv:
+    """The prompts that the model was trained with, within the agent's limits on tokens."""
     prompt_tokens = min(agent_env.max_prompt_tokens, _MAX_PROMPT_TOKENS)
-    env = trained_env(source, max_prompt_tokens=prompt_tokens, max_reply_tokens=agent_env.max_reply_tokens)
+    env = trained_env(model, max_prompt_tokens=prompt_tokens, max_reply_tokens=agent_env.max_reply_tokens)
     if env.agent is not None:
-        raise InputError(f"--feedback: {source} was trained as an agent, and not to write feedback")
-    return FeedbackModel(open_policy(*split_source(source), concurrency, env, num_loaded=2), FeedbackEnv(env))
+        raise InputError(f"{model} was trained as an agent, and not to write feedback")
+    return FeedbackEnv(env)

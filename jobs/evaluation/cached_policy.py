@@ -18,6 +18,7 @@ class CachedPolicy:
     model: str
     env: EnvConfig
     folder: Path
+    in_lock_step = True
 
     def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
         return self.policy.count_tokens(messages, history)

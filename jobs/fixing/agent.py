@@ -121,6 +121,7 @@ class NarratedPolicy:
     num_read: int = 0
     num_written: int = 0
     messages: Messages = field(default_factory=list)
+    in_lock_step = True
 
     def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
         return self.policy.count_tokens(messages, history)

@@ -1,7 +1,6 @@
 """The schema of a recipe."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from datetime import date
 from itertools import takewhile
 from pathlib import Path
@@ -10,7 +9,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from repairgym.actors import EditorConfig, ExecutorConfig, LearnerConfig, LoraConfig, RolloutConfig, ScorerConfig
+from repairgym.actors import (
+    EditorConfig,
+    ExecutorConfig,
+    FrozenModel,
+    LearnerConfig,
+    LoraConfig,
+    RolloutConfig,
+    ScorerConfig,
+)
 from repairgym.cluster.plan import Demand
 from repairgym.common.schema import Record
 from repairgym.envs import EnvConfig
@@ -154,6 +161,8 @@ class Recipe(Record):
     """The form and the limits of the policy's prompts and replies."""
     editor: EditorConfig | None = None
     """A frozen model that edits code. With one, the policy writes feedback and the editor writes the patch."""
+    adviser: FrozenModel | None = None
+    """A frozen feedback model that speaks to the agent after each turn in which its tests failed."""
     base: BaseStage = BaseStage()
     """The evaluation of the untrained model."""
     stages: tuple[Annotated[Stage, Field(discriminator="kind")], ...] = Field(min_length=1)
@@ -196,12 +205,18 @@ class Recipe(Record):
         return [
             self.rollout.demand("rollout"),
             *([self.editor.rollout.demand("editor")] if self.editor else []),
+            *([self.adviser.rollout.demand("adviser")] if self.adviser else []),
             *(teacher.rollout.demand("teacher") for teacher in self.local_teachers[:1]),
             self.executor.demand,
-            *([replace(self.executor.demand, role="agent", cpus=None)] if self.has_agent else []),
+            self.executor.episode_demand(self.has_agent, self.rollout.workers),
             Demand("scorer", self.scorer.workers, self.scorer.cpus, self.scorer.gpus),
             Demand("learner", self.learner.ranks, self.learner.cpus, self.learner.gpus),
         ]
+
+    @property
+    def is_synchronous(self) -> bool:
+        """Whether sampling and learning always take turns."""
+        return not any(stage.max_staleness for stage in self.rl_stages)
 
     @property
     def has_agent(self) -> bool:
@@ -218,7 +233,7 @@ class Recipe(Record):
         return any(stage.features & {"learned", "model"} or stage.output == "reward model" for stage in self.stages)
 
     def rollout_keys(self, role: str) -> list[str]:
-        """The dotted keys of the `rollout` settings of the policy, the editor or the teachers."""
+        """The dotted keys of the `rollout` settings of the policy, the editor, the adviser or the teachers."""
         if role != "teacher":
             return ["rollout" if role == "rollout" else f"{role}.rollout"]
         teachers = {name: getattr(stage, "teacher", None) for name, stage in self.named_stages.items()}
@@ -248,7 +263,8 @@ class Recipe(Record):
     def as_stored(self) -> dict[str, Any]:
         """Every setting, as plain data. While `gpus` has yet to be divided, those that it may decide are left out."""
         data = self.model_dump(mode="json")
-        samplers = ["rollout", *["editor.rollout"] * (self.editor is not None), *self.rollout_keys("teacher")]
+        samplers = ["rollout", *(f"{role}.rollout" for role in ("editor", "adviser") if self.section(role))]
+        samplers += self.rollout_keys("teacher")
         for key in ["learner", "scorer", *samplers] if self.gpus is not None else ():
             node = data
             for part in key.split("."):
@@ -301,6 +317,10 @@ class Recipe(Record):
             raise ValueError(f"editor.model: {self.editor_stage!r} is not an editor stage")
         if self.editor is not None and (key := "entry_point" if self.env.entry_point else self.env.agent and "agent"):
             raise ValueError(f"env.{key}: that environment makes patches, so it cannot go with an `editor`")
+        if self.adviser is not None and not (self.env.agent and self.env.agent.hears_feedback):
+            raise ValueError(
+                "adviser: it speaks after the tool `test` has failed, so env.agent needs that tool of ours"
+            )
         if self.rollout.sleep and (ahead := [stage.label for stage in self.rl_stages if stage.max_staleness]):
             raise ValueError(f"stages.{ahead[0]}.max_staleness: with rollout.sleep, sampling and learning take turns")
         for name, stage in self.named_stages.items():

@@ -54,7 +54,7 @@ def _engine_of(recipe: Recipe, role: str) -> str:
         return ("vLLM" if recipe.rollout.uses_vllm else "transformers") + (", sleeping" if recipe.rollout.sleep else "")
     if role == "learner":
         return _describe_learner(recipe.learner)
-    return recipe.executor.backend if role in ("executor", "agent") else ""
+    return recipe.executor.backend if role == "executor" or (role == "episode" and recipe.has_agent) else ""
 
 
 def _describe_learner(config: LearnerConfig) -> str:

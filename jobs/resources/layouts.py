@@ -33,6 +33,7 @@ def free_roles(recipe: Recipe) -> list[str]:
         "scorer": recipe.has_reward_models,
         "teacher": bool(recipe.local_teachers),
         "editor": recipe.editor is not None and recipe.editor.endpoint is None,
+        "adviser": recipe.adviser is not None and recipe.adviser.endpoint is None,
     }
     return [role for role, has in has_model.items() if has and not recipe.is_set(f"{keys_of(recipe, role)[0]}.gpus")]
 

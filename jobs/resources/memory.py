@@ -114,10 +114,10 @@ def learner_footprint(loads: Iterable[TrainingLoad], config: LearnerConfig) -> F
 
 
 def sends_weights_directly(recipe: Recipe) -> bool:
-    """Whether weights go from device to device. An agent that samples ahead gets them through the object store."""
-    rollout, runs_ahead = recipe.rollout, recipe.has_agent and any(stage.max_staleness for stage in recipe.rl_stages)
+    """Whether weights go from device to device."""
+    rollout = recipe.rollout
     are_on_gpus = rollout.gpus > 0 and recipe.learner.gpus > 0
-    return are_on_gpus and rollout.uses_vllm and rollout.weight_transfer == "auto" and not runs_ahead
+    return are_on_gpus and rollout.uses_vllm and rollout.weight_transfer == "auto"
 
 
 def shared_host_memory(recipe: Recipe) -> dict[str, float]:
@@ -130,6 +130,8 @@ def shared_host_memory(recipe: Recipe) -> dict[str, float]:
         "driver": TORCH_PROCESS,
         "libraries": _LIBRARIES,
         "Ray": _RAY + (_DASHBOARD if recipe.cluster.dashboard else 0),
-        "executors": 2 * SMALL_PROCESS * recipe.executor.workers * (2 if recipe.has_agent else 1),
+        "executors": 2 * SMALL_PROCESS * recipe.executor.workers,
+        "episode workers": SMALL_PROCESS
+        * (2 * recipe.executor.workers if recipe.has_agent else recipe.rollout.workers),
         "weights in transit": 0 if sends_weights_directly(recipe) else 2 * weights,
     }

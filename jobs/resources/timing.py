@@ -33,7 +33,6 @@ TESTING_TURNS = 0.1
 """The share of an agent's turns that run the tests."""
 _COMMAND_SECONDS = 0.1
 _CORES_PER_GPU = 8
-_CALLS_PER_SAMPLER = 8
 _REPOSITORY_SOURCES = re.compile(r"swe|r2e|defects4j|harbor", re.IGNORECASE)
 _REPOSITORY_FIELDS = {"repository", "repo", "repo_name"}
 
@@ -135,7 +134,7 @@ def _has_repositories(source: str) -> bool:
 
 
 def _sampling_loads(recipe: Recipe, stage: RlStage) -> dict[str, SamplingLoad]:
-    loads = {role: load for role, load in sampling_loads(recipe).items() if role != "teacher"}
+    loads = {role: load for role, load in sampling_loads(recipe).items() if role in ("rollout", "editor")}
     policy = loads["rollout"]
     return loads | {"rollout": replace(policy, episodes=replace(policy.episodes, group_size=stage.group_size))}
 
@@ -144,45 +143,34 @@ def _testing_turns(load: SamplingLoad) -> float:
     return TESTING_TURNS * load.episodes.turns if load.episodes.turns > 1 else 0
 
 
-def _agent_calls(recipe: Recipe, load: SamplingLoad) -> tuple[int, int]:
-    """As in `AgentPool`: how many calls can run at once, and the groups of each. A call's episodes advance together."""
-    executor = recipe.executor
-    calls = max(_CALLS_PER_SAMPLER * recipe.rollout.workers // executor.workers, 2)
-    return calls * executor.workers, max(executor.sessions // calls // load.episodes.group_size, 1)
-
-
 def _under_way(recipe: Recipe, stage: RlStage, load: SamplingLoad, groups: int) -> int:
     """The episodes that a sampler has open at a time, if a step has this many groups."""
-    open_groups = groups * (stage.max_staleness + 1)
+    open_groups, size = groups * (stage.max_staleness + 1), load.episodes.group_size
     if recipe.has_agent:
-        open_groups = min(open_groups, math.prod(_agent_calls(recipe, load)))
-    return math.ceil(open_groups / load.config.workers) * load.episodes.group_size
+        open_groups = min(open_groups, max(recipe.executor.sessions * recipe.executor.workers // size, 1))
+    return math.ceil(open_groups / load.config.workers) * size
 
 
 def _sampling(recipe: Recipe, stage: RlStage, load: SamplingLoad, groups: int, gpu_memory: float) -> Work:
     episodes, workers = load.episodes, load.config.workers
-    call_groups = min(_agent_calls(recipe, load)[1], groups) if recipe.has_agent else 1
-    num_calls = math.ceil(math.ceil(groups / call_groups) / workers)
-    own_groups = min(num_calls * call_groups, groups)
-    under_way = _under_way(recipe, stage, load, groups)
-    longest = speed.sampling_seconds(load, own_groups * episodes.group_size, under_way, gpu_memory)
+    own_groups, under_way = math.ceil(groups / workers), _under_way(recipe, stage, load, groups)
+    count = own_groups * episodes.group_size
+    longest = speed.sampling_seconds(load, count, under_way, gpu_memory)
     busy = longest * groups / workers / own_groups
     if episodes.turns == 1:
         return Work(busy, longest)
-    any_tests = 1 - (1 - TESTING_TURNS) ** (call_groups * episodes.group_size)
-    in_tools = episodes.turns * (_COMMAND_SECONDS + any_tests * seconds_per_test(recipe))
-    open_calls = max(under_way // episodes.group_size // call_groups, 1)
+    in_tools = episodes.turns * (_COMMAND_SECONDS + TESTING_TURNS * seconds_per_test(recipe))
     alone, overlapped = (
-        num_calls / count * _cycle_seconds(count, longest / num_calls, in_tools)
-        for count in (min(num_calls, open_calls), open_calls)
+        count / at_once * _cycle_seconds(at_once, longest / count, in_tools)
+        for at_once in (min(count, under_way), under_way)
     )
     return Work(busy, longest, alone - longest, overlapped)
 
 
-def _cycle_seconds(num_calls: int, on_sampler: float, in_tools: float) -> float:
-    """How long a call takes, if that many queue for one sampler between their tools. This is mean value analysis."""
+def _cycle_seconds(num_episodes: int, on_sampler: float, in_tools: float) -> float:
+    """How long an episode takes, if that many share one sampler between their tools. This is mean value analysis."""
     queue, response = 0.0, on_sampler
-    for count in range(1, num_calls + 1):
+    for count in range(1, num_episodes + 1):
         response = on_sampler * (1 + queue)
         queue = count * response / (response + in_tools)
     return response + in_tools

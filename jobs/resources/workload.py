@@ -112,6 +112,9 @@ def sampling_loads(recipe: Recipe) -> dict[str, SamplingLoad]:
     if (editor := recipe.editor) is not None and editor.endpoint is None:
         size = size_of(model_of(recipe, editor.model))
         loads["editor"] = SamplingLoad(editor.rollout, size, Episodes.of(editor.env, editor.edits))
+    if (adviser := recipe.adviser) is not None and adviser.endpoint is None:
+        one_reply = recipe.env.model_copy(update={"agent": None})
+        loads["adviser"] = SamplingLoad(adviser.rollout, size_of(adviser.model), Episodes.of(one_reply, 1))
     if teachers := recipe.local_teachers:
         largest = max((size_of(teacher.model) for teacher in teachers), key=lambda size: size.parameters)
         loads["teacher"] = SamplingLoad(teachers[0].rollout, largest, Episodes.of(recipe.env, 1))

@@ -14,9 +14,11 @@ from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.recipes.schema import Recipe
 
 CHECKPOINT_LAYOUT = ("ranks", "zero_stage", "offload", "precision", "expert_parallel")
-_OF_THE_RUN = ("seed", "model", "scratch", "context_tokens", "tasks", "env", "base", "editor")
+_OF_THE_RUN = ("seed", "model", "scratch", "context_tokens", "tasks", "env", "base", "editor", "adviser")
 _OF_A_CHECKPOINT = tuple(f"learner.{name}" for name in (*CHECKPOINT_LAYOUT, "lora"))
-_FREE_IN_THE_RUN = ("editor.endpoint", "editor.concurrency", "editor.rollout")
+_FREE_IN_THE_RUN = tuple(
+    f"{role}.{name}" for role in ("editor", "adviser") for name in ("endpoint", "concurrency", "rollout")
+)
 _FREE_IN_A_STAGE = (
     *("checkpoint_every", "max_dropped_share", "max_logprob_gap", "max_void_share"),
     *("audit.share", "audit.tolerance", "audit.action"),
@@ -24,7 +26,7 @@ _FREE_IN_A_STAGE = (
     *("name", "start_from", "data"),  # What counts is which stages these lead to.
 )
 _FREE_UNTIL_FINISHED = ("references", "file")  # A teacher's replies are not lost over these.
-_WHICH_RUN = ("model", "scratch", "tasks.train", "editor", "editor.model")
+_WHICH_RUN = ("model", "scratch", "tasks.train", "editor", "editor.model", "adviser", "adviser.model")
 """A recipe that differs in one of these is for another run, so they are never taken from a stored one."""
 
 

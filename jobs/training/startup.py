@@ -5,10 +5,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from repairgym.actors import resolve_model_path
+from repairgym.actors import FrozenModel, resolve_model_path
+from repairgym.actors.episodes.actor import EpisodePool
 from repairgym.actors.executor.actor import ExecutorPool
 from repairgym.actors.learner.actor import LearnerGroup
-from repairgym.actors.rollout.actor import RolloutPool
+from repairgym.actors.rollout.actor import CALLS_PER_WORKER, RolloutPool
 from repairgym.actors.rollout.sampler import ModelSource
 from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.actors.weight_sync import WeightSync, choose_transfer
@@ -17,22 +18,21 @@ from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pools.elastic import Scaler
 from repairgym.cluster.pools.worker import START_SECONDS
 from repairgym.common import InputError, is_remote, local_copy
-from repairgym.envs import AgentEnv, Chat, Env, EnvConfig, FeedbackEnv, RepairEnv, hinted, repair_env
+from repairgym.envs import GREEDY, AgentEnv, Chat, Env, EnvConfig, FeedbackEnv, RepairEnv, hinted, repair_env
 from repairgym.jobs.console import say
+from repairgym.jobs.evaluation.advisers import adviser_env
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE, RlStage
 from repairgym.jobs.resources.drivers import check_cluster_drivers
 from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store import PROMPTING_FILE, RunFolder, read_json
 from repairgym.jobs.store.run_log import RunLog
-from repairgym.jobs.training.agents import AgentPool
-from repairgym.jobs.training.editors import Editors
+from repairgym.jobs.training.frozen import FrozenRole
 from repairgym.jobs.training.inputs.data import TrainingData
 from repairgym.jobs.training.inputs.task_sets import TaskSets, complete_task_sets, store_task_sets
 from repairgym.jobs.training.inputs.upcoming import prepare_ahead
 from repairgym.jobs.training.stages import candidates, demonstrations, editor, policy, reward_models, samples
 from repairgym.jobs.training.stages.runner import StageRunner
-from repairgym.jobs.training.stages.trajectories import TrajectoriesRunner
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.sandbox import Requirements
 from repairgym.tasks.making.check import BY_EXIT_STATUS, is_judged_by_exit_status
@@ -111,22 +111,25 @@ def start_run(
     executor = stack.enter_context(closing(ExecutorPool(recipe.executor, plan["executor"], needs)))
     scorer = stack.enter_context(closing(scorer_pool(recipe.scorer, plan["scorer"])))
     learner = stack.enter_context(closing(LearnerGroup(recipe.learner, plan["learner"], recipe.context_tokens)))
+    calls = max(recipe.executor.sessions, 2) if recipe.has_agent or env.may_block else CALLS_PER_WORKER
+    episodes = stack.enter_context(closing(EpisodePool(recipe.executor, plan["episode"], calls, executor.locality)))
+
+    def frozen_role(role: str, own: Env) -> FrozenRole:
+        return stack.enter_context(closing(FrozenRole(plan[role], own, recipe.is_synchronous)))
 
     def start_rollout(model: str) -> RolloutPool:
         chat, config = chat_of(model), check_policy(model)
-        # An agent's turns do not pass through the pool, which could not hold them back during a transfer between GPUs.
-        overlaps = recipe.has_agent and any(stage.max_staleness for stage in recipe.rl_stages)
-        transfer = None if overlaps else choose_transfer(recipe.rollout, plan["rollout"], plan["learner"])
         source = ModelSource(
             model,
             max_tokens,
             has_weights=False,
             lora=recipe.learner.lora,
-            transfer=transfer,
+            transfer=choose_transfer(recipe.rollout, plan["rollout"], plan["learner"]),
             num_stages=recipe.num_policy_stages,
             context_tokens=recipe.context_tokens,
         )
-        return stack.enter_context(closing(RolloutPool(recipe.rollout, plan["rollout"], config, source, chat)))
+        pool = RolloutPool(recipe.rollout, plan["rollout"], config, source, chat, recipe.is_synchronous)
+        return stack.enter_context(closing(pool))
 
     rollout = start_rollout(recipe.model) if recipe.model else None  # A new model's tokenizer must wait for the tasks.
     scaler.follow(executor)
@@ -144,25 +147,24 @@ def start_run(
     data.use(executor)
     stack.callback(data.store)
     rollout = rollout or start_rollout(folder.where(folder.model_of(BASE)))
-    editors = stack.enter_context(closing(Editors(recipe.editor, plan["editor"]))) if recipe.editor else None
+    editor_role = frozen_role("editor", repair_env(recipe.editor.env)) if recipe.editor else None
+    adviser = frozen_role("adviser", _checked_adviser_env(recipe.adviser, recipe.env)) if recipe.adviser else None
     weights = WeightSync(
         learner, rollout, max((s.objective.max_logprob_gap for s in recipe.rl_stages), default=_GROSS_GAP)
     )
-    agents, runners_by_kind = None, _RUNNERS
-    if recipe.has_agent:
-        calls = rollout.max_concurrency * recipe.rollout.workers
-        agents = stack.enter_context(closing(AgentPool(recipe.executor, plan["agent"], calls, executor.locality)))
-        runners_by_kind = _RUNNERS | {"demonstrations": TrajectoriesRunner}
-    workers = WorkerGroups(rollout, executor, scorer, learner, weights, editors, plan, agents)
+    frozen = adviser, editor_role, recipe.editor or GREEDY
+    workers = WorkerGroups(episodes, rollout, executor, scorer, learner, weights, plan, *frozen)
     runners = []
     for name in pending:
         stage = recipe.named_stages.get(name)
-        runners.append(runners_by_kind[stage.kind if stage else BASE](name, stage, recipe, data, workers, folder, log))
+        runners.append(_RUNNERS[stage.kind if stage else BASE](name, stage, recipe, data, workers, folder, log))
         runners[-1].check()
     learner.wait_until_ready(START_SECONDS)
     if not is_remote(folder.location) and not learner.can_see(folder.marker):
         raise InputError(f"the learner's nodes cannot see {folder.path}; run_dir needs a shared disk or object storage")
     rollout.wait_until_ready()
+    if adviser and recipe.adviser:
+        adviser.start(recipe.adviser.resolved)
     return runners
 
 
@@ -173,6 +175,13 @@ def _complete_and_describe(sets: TaskSets, recipe: Recipe, executor: ExecutorPoo
     if num_weak := sum(map(is_judged_by_exit_status, sets.train)):
         say(f"Warning: a policy can pass {num_weak} training tasks by exiting early. For each, {BY_EXIT_STATUS}")
     return sets
+
+
+def _checked_adviser_env(adviser: FrozenModel, agent_env: EnvConfig) -> Env:
+    env = adviser_env(None if adviser.endpoint else adviser.resolved.model, agent_env)
+    if adviser.endpoint is None:
+        check_model(adviser.resolved.model, env.config.max_prompt_tokens + env.config.max_reply_tokens)
+    return env
 
 
 def _check_editor(model: str, env: EnvConfig) -> None:

@@ -9,18 +9,19 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from repairgym.actors import Executor, Experience, GroupRequest, GroupSize, ObjectiveConfig, Scorer, SftConfig
+from repairgym.actors.episodes.actor import EpisodePool
+from repairgym.actors.episodes.worker import Player, Setup
 from repairgym.actors.executor.actor import ExecutorPool, affinity
 from repairgym.actors.group import Group, GroupSummary, SampleReport
 from repairgym.actors.learner.actor import LearnerGroup
-from repairgym.actors.rollout.actor import RolloutPool
+from repairgym.actors.rollout.actor import RolloutPool, TurnPool
 from repairgym.actors.scorer.teacher import SelfTeacher
 from repairgym.actors.weight_sync import WeightSync
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pools.calls import Call, Ref, when_ready
 from repairgym.cluster.pools.pool import Pool
-from repairgym.envs import Env, FeedbackEnv
-from repairgym.jobs.training.agents import AgentPool
-from repairgym.jobs.training.editors import Editors
+from repairgym.envs import GREEDY, Editing, Env
+from repairgym.jobs.training.frozen import FrozenRole
 from repairgym.rewards import RewardConfig, TaskExamples
 from repairgym.rewards.registry import detail_of
 from repairgym.tasks import Task
@@ -55,14 +56,16 @@ class ScoredGroup:
 class WorkerGroups:
     """The pools and the learner of a run, with the resources that were reserved for each role."""
 
+    episodes: EpisodePool
     rollout: RolloutPool
     executor: ExecutorPool
     scorer: Pool
     learner: LearnerGroup
     weights: WeightSync
-    editors: Editors | None
     plan: dict[str, Allocation]
-    agents: AgentPool | None = None
+    adviser: FrozenRole | None = None
+    editor: FrozenRole | None = None
+    editing: Editing = GREEDY
 
     def sample_and_score(
         self,
@@ -76,7 +79,7 @@ class WorkerGroups:
         teacher: SelfTeacher | None = None,
         keep_examples: bool = False,
     ) -> Iterator[ScoredGroup]:
-        """Sends groups from rollout to executor to scorer. Those after the first `num_executed` are not tested."""
+        """Has groups played, tested and scored. Those after the first `num_executed` are not tested."""
         measure, coverage = any(each.needs_effects for each in rewards), any(each.needs_coverage for each in rewards)
         detail = "tests" if teacher or keep_examples else detail_of(rewards)
         needs_unrepaired = any(each.needs_unrepaired for each in rewards)
@@ -96,22 +99,13 @@ class WorkerGroups:
         self, requests: Sequence[GroupRequest], env: Env, temperature: float
     ) -> Iterator[tuple[Task, Future[Ref[Group]]]]:
         """Submits a batch at a time, as the caller iterates. If the policy writes feedback, the editor follows it."""
+        adviser, editor = (role.player if role else None for role in (self.adviser, self.editor))
+        editing = self.editing if temperature else GREEDY
+        setup = Setup[TurnPool](Player(self.rollout, env), temperature, adviser=adviser, editor=editor, editing=editing)
         size = self._groups_per_batch(len(requests[0].seeds)) if requests else 1
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]
-            yield from zip((request.task for request in batch), self._roll_out(batch, env, temperature), strict=True)
-
-    def _roll_out(self, batch: Sequence[GroupRequest], env: Env, temperature: float) -> list[Future[Ref[Group]]]:
-        agents, editors = self.agents, self.editors
-        if editors is None:
-            if agents is None:
-                return self.rollout.roll_out(batch, env, temperature)
-            return agents.roll_out(batch, env, temperature, self.rollout)
-        if agents is None:
-            groups = self.rollout.roll_out(batch, env, temperature)
-            return editors.edit(groups, [request.seeds[0] for request in batch], greedy=not temperature)
-        assert isinstance(env, FeedbackEnv)
-        return agents.follow_feedback(batch, env, temperature, self.rollout, editors.config, editors.pool)
+            yield from zip((request.task for request in batch), self.episodes.roll_out(batch, setup), strict=True)
 
     def read_ahead(self, groups: Iterator[T], group_size: int) -> Iterator[T]:
         """Keeps a few batches under way ahead of the caller, so that workers stay busy and groups do not pile up."""
@@ -141,7 +135,8 @@ class WorkerGroups:
 
     def busy_seconds(self) -> dict[str, float]:
         """So far, how long each pool has had a call under way, and the processor time of the driver."""
-        pools = {"rollout": self.rollout, "executor": self.executor, "scorer": self.scorer, "editor": self.editors}
-        pools |= {"agent": self.agents}
-        seconds = {f"{role}_seconds": pool.busy_seconds for role, pool in pools.items() if pool is not None}
+        pools = {"episode": self.episodes, "rollout": self.rollout, "executor": self.executor, "scorer": self.scorer}
+        frozen = {"adviser": self.adviser, "editor": self.editor}
+        pools |= {name: role.player.model for name, role in frozen.items() if role and role.player}
+        seconds = {f"{role}_seconds": pool.busy_seconds for role, pool in pools.items()}
         return seconds | {"driver_seconds": time.process_time()}

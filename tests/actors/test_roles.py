@@ -12,16 +12,17 @@ import ray
 import torch
 from architectures import save_tiny_model
 
+from repairgym.actors.episodes.worker import Player, Setup, play_group
 from repairgym.actors.executor.actor import ExecutorPool
 from repairgym.actors.executor.config import ExecutorConfig
 from repairgym.actors.executor.worker import Executor
 from repairgym.actors.experience import Experience, Trajectory
+from repairgym.actors.group import GroupRequest
 from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.learner.config import LearnerConfig, SftConfig
-from repairgym.actors.rollout.actor import RolloutPool
+from repairgym.actors.rollout.actor import RemotePolicy, RolloutPool
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.sampler import ModelSource
-from repairgym.actors.rollout.worker import GroupRequest
 from repairgym.actors.weight_sync import WeightSync
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pools.calls import Call
@@ -30,6 +31,7 @@ from repairgym.envs.config import EnvConfig
 from repairgym.envs.episodes import sample_seeds
 from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
+from repairgym.envs.scheduler import run_all
 from repairgym.jobs.store.run_folder import RunFolder
 from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.verdict import Submission
@@ -60,9 +62,12 @@ def test_every_worker_gets_the_weights_and_so_does_one_that_restarts(tiny_model)
 
         def sample_on_each_worker():
             replies = []
-            for position, actor in enumerate(pool.living_actors()):
+            with pool.borrow() as first, pool.borrow() as second:
+                assert first is not second
+            for position, worker in enumerate((first, second)):
                 request = GroupRequest(task, sample_seeds("run", 0, position, task, 2))
-                _, [group] = ray.get(actor.call.remote("roll_out", None, [request], env, 1.0))
+                setup = Setup(Player(RemotePolicy(worker, env.config, True), env), 1.0)
+                [(_, group)] = run_all([play_group(request, setup)])
                 sampled = torch.tensor([logprob for each in group.episodes for logprob in each.turns[0].logprobs])
                 trajectories = [Trajectory.of(each.turns) for each in group.episodes]
                 learned = outputs_of(learner, Experience.of(group.episodes[0].prompt_ids, trajectories))["logprobs"]
@@ -70,7 +75,9 @@ def test_every_worker_gets_the_weights_and_so_does_one_that_restarts(tiny_model)
                 replies += [each.turns[0].action_ids for each in group.episodes]
             return replies
 
+        assert pool.busy_seconds == 0
         assert len(set(sample_on_each_worker())) == 4
+        assert 0 < pool.busy_seconds == pool.busy_seconds
         ray.kill(pool.living_actors()[0])
         wait_for(lambda: pool.living_actors() and pool.num_restarts)
         pool.wait_until_ready()
@@ -125,7 +132,7 @@ def test_a_worker_that_starts_while_the_learner_holds_another_model_is_not_sent_
         wait_for(lambda: pool.living_actors() and pool.num_restarts, 120)
         pool.wait_until_ready()
         with pytest.raises(InfrastructureError, match="before it had the policy's weights"):
-            ray.get(pool.living_actors()[0].call.remote("roll_out", None, [], RepairEnv(EnvConfig()), 1.0))
+            ray.get(pool.living_actors()[0].call.remote("take_turns", None, [], EnvConfig()))
         learner.begin(tiny_model, SftConfig(steps=1), 0)
         assert weights.sync_weights() < 1e-4
 

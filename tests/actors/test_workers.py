@@ -4,9 +4,11 @@ from contextlib import closing
 
 import pytest
 
+from repairgym.actors.episodes.worker import EpisodeWorker, Player, Setup
 from repairgym.actors.executor.worker import Executor
+from repairgym.actors.group import GroupRequest
+from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import Sample
-from repairgym.actors.rollout.worker import GroupRequest, RolloutWorker
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.envs.config import EnvConfig
@@ -36,7 +38,9 @@ def chat(tiny_model):
 
 
 def judged(chat, *replies):
-    [group] = RolloutWorker(Script(*replies), chat, 8).roll_out([GroupRequest(TASK, (0,) * len(replies))], ENV, 1.0)
+    setup = Setup(Player(LocalPolicy(chat, lambda: Script(*replies), 256, 8), ENV), 1.0)
+    with closing(EpisodeWorker(SandboxConfig(slots=1))) as worker:
+        [group] = worker.roll_out([GroupRequest(TASK, (0,) * len(replies))], setup)
     with closing(Executor(SandboxConfig(slots=1))) as executor:
         return executor.execute(group)
 

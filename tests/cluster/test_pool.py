@@ -2,7 +2,7 @@ import os
 import signal
 import time
 from collections import Counter
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
@@ -109,13 +109,17 @@ def test_of_two_idle_workers_the_one_that_has_served_such_calls_gets_them():
         assert len(pids) == 1
 
 
-def test_a_paused_pool_takes_broadcasts_but_no_queued_call(pool):
-    with pool.paused():
-        queued = pool.submit(Call(Clerk.double, 1))
-        for _ in range(20):
-            pool.broadcast(Call(Clerk.pid))
-        assert not queued.done()
-    assert value(queued) == 2
+def test_a_borrowed_worker_is_a_living_one_and_its_work_holds_up_no_broadcast(tmp_path):
+    with closing(
+        Pool(Allocation("lent", 1, 0.1, 0, 1), Clerk, deadline=600, max_concurrency=2, direct_calls=1)
+    ) as pool:
+        os.kill(dead := value(pool.submit(Call(Clerk.pid))), signal.SIGKILL)
+        with pool.borrow() as worker, ThreadPoolExecutor(8) as threads:
+            held = [threads.submit(worker.ask, Call(Clerk.hold, tmp_path / "gate"), True) for _ in range(8)]
+            wait_for(lambda: list(tmp_path.glob("gate.*")))
+            [pid] = pool.gather(Call(Clerk.pid))
+            (tmp_path / "gate").touch()
+            assert {each.result() for each in held} == {pid} != {dead}
 
 
 def test_workers_that_die_together_do_not_use_up_a_calls_attempts():

@@ -3,9 +3,20 @@
 import pytest
 
 from agent_cases import TASK
-from repairgym.envs import GREEDY, EnvConfig, EpisodeRequest, FeedbackEnv, FeedbackModel, Turn, repair_env, run_episodes
-from repairgym.envs.feedback.advice import follow_feedback
+from repairgym.envs import (
+    GREEDY,
+    EnvConfig,
+    EpisodeRequest,
+    FeedbackEnv,
+    FeedbackModel,
+    Turn,
+    in_order,
+    repair_env,
+    run_episodes,
+)
+from repairgym.envs.feedback.advice import play_feedback
 from repairgym.envs.policy import estimate_tokens
+from repairgym.envs.scheduler import run_all
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.tasks import Task
 from repairgym.tasks.suites.projects import project_tasks
@@ -16,6 +27,7 @@ class Replying:
     """A policy whose reply is a function of the request. It keeps its requests."""
 
     count_tokens = staticmethod(estimate_tokens)
+    in_lock_step = True
 
     def __init__(self, reply):
         self._reply, self.requests = reply, []
@@ -79,10 +91,11 @@ def test_each_feedback_of_a_group_gets_what_the_agent_achieves_from_the_same_dra
     easy = TASK.model_copy(update={"id": "easy", "description": "Easy."})
     agent = Replying(lambda each: "<submit/>" if "Easy." in each.messages[0]["content"] else obedient(each))
     groups = [[EpisodeRequest(task, seed, 1.0) for seed in range(3)] for task in (TASK, easy)]
-    heard, unheard = follow_feedback(groups, model, env, agent, GREEDY.model_copy(update={"edits": 2}))
+    editing = GREEDY.model_copy(update={"edits": 2})
+    heard, unheard = in_order(run_all(play_feedback(group, model, env, agent, editing) for group in groups))
     statuses = [[grade(env._sandbox, TASK, e.reply.patch).status for e in each.attempt.edits] for each in heard]
     assert statuses == [["passed"] * 2, ["failed"] * 2, ["failed"] * 2]
     assert [each.attempt.text for each in heard] == texts and heard[0].attempt.task == TASK
-    assert ["a = 7" in each.messages[0]["content"] for each in model.policy.requests] == [True] * 3 + [False] * 3
+    assert ["a = 7" in each.messages[0]["content"] for each in model.policy.requests] == [False] * 3 + [True] * 3
     assert {edit.text for each in unheard for edit in each.attempt.edits} == {""}
     assert sum(not request.history for request in agent.requests) == 2  # The first turn is sampled once for each task.

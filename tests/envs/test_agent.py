@@ -13,13 +13,16 @@ from transformers import AutoTokenizer
 
 import repairgym
 from agent_cases import FILES, NATIVE, TASK
-from repairgym.actors import Group, Scorer
+from repairgym.actors import Group, GroupRequest, Scorer
+from repairgym.actors.episodes.worker import Player, Setup, play_group
 from repairgym.actors.experience import Trajectory
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
+from repairgym.common import InfrastructureError
 from repairgym.envs import Chat, EnvConfig, EpisodeRequest, Turn, in_order, repair_env, run_episodes
 from repairgym.envs.agents.tool_calls import ToolCall, write_call
 from repairgym.envs.agents.visible_tests import run_visible_tests
-from repairgym.envs.episodes import DROPPED, replay
+from repairgym.envs.episodes import replay
+from repairgym.envs.scheduler import run_all
 from repairgym.rewards import Credit, with_verdicts
 from repairgym.rewards.registry import ExecutionReward, FunctionReward
 from repairgym.rewards.spans.placement import spread
@@ -312,6 +315,8 @@ def test_unfinished_episodes_can_be_masked_even_all_of_a_step(sandbox, tiny_mode
 class Saboteur:
     """Makes the repair, but first ends every open session, in as many of its rounds as it is told to."""
 
+    in_lock_step = True
+
     def __init__(self, sandbox, rounds):
         self._sandbox, self._rounds, self.histories = sandbox, rounds, []
 
@@ -332,8 +337,9 @@ def test_an_episode_whose_session_dies_starts_again_and_at_last_is_dropped(sandb
     episodes = in_order(run_episodes(agent(sandbox), [EpisodeRequest(TASK)] * 3, policy := Saboteur(sandbox, 1)))
     assert [grade(sandbox, TASK, each.attempt.reply.patch).status for each in episodes] == ["passed"] * 3
     assert sorted(policy.histories) == [0] * 5 + [1] * 5
-    [(_, episode)] = run_episodes(agent(sandbox), [EpisodeRequest(TASK)], Saboteur(sandbox, 9), may_drop=True)
-    assert episode.ending == DROPPED
+    setup = Setup(Player(Saboteur(sandbox, 9), agent(sandbox)))
+    with pytest.raises(InfrastructureError, match="every session of task t died"):
+        list(run_all([play_group(GroupRequest(TASK, (0,)), setup)]))
     with pytest.raises(ContainerError):
         list(run_episodes(agent(sandbox), [EpisodeRequest(TASK)], Saboteur(sandbox, 9)))
     assert sandbox.num_sessions == 0

@@ -28,6 +28,8 @@ COMPLETING = EnvConfig(
 class Echo:
     """Writes the feedback and the seed as its program."""
 
+    in_lock_step = False
+
     def count_tokens(self, messages, history):
         return len(messages[0]["content"])
 

@@ -3,15 +3,21 @@
 import json
 import re
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import yaml
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
+from repairgym.jobs.api.backend import Backend
+from repairgym.jobs.api.config import ServiceConfig
+from repairgym.jobs.api.routes import own_routes
 from repairgym.jobs.report.readers.sources import read_runs
 from repairgym.jobs.store import trained_env
-from repairgym.tasks import Task, save_tasks
+from repairgym.tasks import Task, read_diff, save_tasks
 from support import ONE_THREAD, read_lines, run_command
 
 pytestmark = pytest.mark.slow
@@ -29,7 +35,7 @@ def is_helpful(feedback):
 class Model(BaseHTTPRequestHandler):
     """Repairs the task `easy` in two turns and submits. With any other task, it lists the files for ever.
 
-    As `listener`, it runs the tests, and then repairs any task if the feedback is helpful.
+    As `listener`, it runs the tests, and then repairs any task if the feedback is helpful. `tester` needs none.
     """
 
     def do_POST(self):
@@ -41,6 +47,8 @@ class Model(BaseHTTPRequestHandler):
         if request["model"] == "listener":
             feedback = request["messages"][-1]["content"].partition("Feedback: ")[2]
             name, command = ("test", "shell", "submit")[turn], "; ".join(COMMANDS) * is_helpful(feedback)
+        if request["model"] == "tester":
+            name, command = ("test", "shell", "submit")[turn], ("", "; ".join(COMMANDS), "")[turn]
         call = {"id": "c", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
         native, text = {"content": None, "tool_calls": [call]}, {"content": f"<{name}>{command}</{name}>"}
         self.send_response(200)
@@ -138,7 +146,7 @@ def test_an_agent_imitates_three_sources_and_is_then_trained_on_its_own_episodes
     assert counts == {"file": (1, 1), "teacher": (3, 1), "references": (1, 1)}
     steps = [row for row in read_lines(project / "run/metrics.jsonl") if row["stage"] == "grpo"]
     assert len(steps) == 2
-    assert all(row["turns"] > 1 and row["logprob_gap"] < 1e-3 for row in steps)
+    assert all(row["turns"] > 1 and row["logprob_gap"] < 1e-3 and row["rollout_seconds"] > 0 for row in steps)
     trained = trained_env("run/model")
     assert (trained.agent.tool_format, trained.max_turns, trained.max_reply_tokens) == ("text", 6, 64)
     [run] = read_runs(["run"], 100).values()
@@ -204,3 +212,50 @@ def test_a_feedback_model_is_trained_on_what_an_agent_then_achieves_and_speaks_i
     [episode], [verdict] = (read_lines(project / "out" / name) for name in ("completions.jsonl", "results.jsonl"))
     assert episode["transcript"][1]["content"].endswith("Feedback: <shell>ls</shell>")
     assert verdict["status"] == "passed"
+
+
+@pytest.mark.long
+def test_an_agent_is_trained_while_a_frozen_model_advises_it(project, server, tiny_model):
+    recipe = {
+        "model": str(tiny_model),
+        "run_dir": "run",
+        "tasks": {"train": "tasks.jsonl", "held_out": "held.jsonl"},
+        "env": {"agent": {"tools": ["test", "shell", "submit"]}, "template": "Go.", "max_turns": 4},
+        "adviser": {"endpoint": server.url, "model": "adviser"},
+        "cluster": {"dashboard": False},
+        "rollout": {"backend": "transformers", **ONE_THREAD},
+        "learner": ONE_THREAD,
+        "stages": [
+            {"kind": "demonstrations", "teacher": {"endpoint": server.url, "model": "tester"}},
+            {"kind": "sft", "steps": 60, "batch_tasks": 1, "lr": 5e-3},
+            {"kind": "grpo", "steps": 1, "batch_tasks": 2, "group_size": 2, "temperature": 0.2},
+        ],
+    }
+    recipe["env"]["max_reply_tokens"] = 64
+    (project / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    result = run_command("train", "recipe.yaml")
+    assert result.returncode == 0, result.stderr
+    samples = read_lines(project / "run/samples.jsonl")
+    assert len(samples) == 4
+    assert all("\n\nFeedback: <shell>" in row["transcript"][1]["content"] for row in samples)
+    step = read_lines(project / "run/metrics.jsonl")[-1]
+    assert step["logprob_gap"] < 1e-3 and step["adviser_seconds"] > 0
+    assert "adviser.model" in run_command("train", "recipe.yaml", "adviser.model=another").stderr
+    assert "needs that tool" in run_command("train", "recipe.yaml", "env.agent.tools=[shell]").stderr
+
+
+@pytest.mark.usefixtures("cluster")
+def test_the_api_runs_an_agent(server):
+    config = ServiceConfig(repair={"model": "m", "endpoint": server.url}, agent={}, max_turns=4)
+    with closing(Backend(config)) as backend:
+        app = FastAPI()
+        app.include_router(own_routes(backend))
+
+        def repair(name):
+            task = {"id": name, "description": name, "files": FILES, "tests": TESTS}
+            return TestClient(app).post("/v1/repair", json={"task": task, "samples": 2}).json()["repairs"]
+
+        easy, hard = repair("easy"), repair("hard")
+    assert [(row["status"], row["ending"], len(row["transcript"])) for row in easy] == [("passed", "done", 5)] * 2
+    assert read_diff(easy[0]["patch"]).apply(FILES) == REFERENCE
+    assert [(row["patch"], row["ending"]) for row in hard] == [(None, "max_turns")] * 2

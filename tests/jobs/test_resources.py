@@ -232,7 +232,8 @@ def test_a_dry_run_for_gpus_that_are_not_here_plans_vllm(capsys):
 
 def test_host_memory_is_checked_on_each_node():
     offloaded = "learner={gpus: 1, ranks: 8, offload: all, gradient_checkpointing: true, sequence_parallel: 8}"
-    recipe = load_recipe("agent-16gpu", [offloaded, "rollout={backend: vllm, gpus: 2, workers: 4}", "gpus=null"])
+    rollout = "rollout={backend: vllm, gpus: 2, workers: 4, weight_transfer: object_store}"
+    recipe = load_recipe("agent-16gpu", [offloaded, rollout, "gpus=null"])
     first, second = (sum(node.values()) / GIB for node in host_memory(recipe, machine(16)))
     assert first > 18 * 30.5e9 / GIB > 10 * second  # The learner's state is all on the first node.
     [shortfall] = shortfalls(recipe, machine(16))
@@ -327,11 +328,10 @@ def test_roles_that_take_turns_on_separate_gpus_wait_for_each_other():
 
 
 def test_an_agents_gpu_waits_for_its_tools_unless_other_episodes_are_under_way():
-    one_call, two_calls = (
-        step_of(load_recipe("agent-8gpu", [f"stages.grpo.batch_tasks={count}"]), machine(8)) for count in (8, 16)
-    )
-    assert one_call.work["tools"] == pytest.approx(40 * (0.1 + 60 * (1 - 0.9**4)))
-    assert max(one_call.waiting.values()) > 0.25 > max(two_calls.waiting.values())
+    one_each = ["stages=[{kind: ppo, steps: 1, batch_tasks: 8, group_size: 1}]"]
+    alone, many = (step_of(load_recipe("agent-8gpu", settings), machine(8)) for settings in (one_each, []))
+    assert alone.work["tools"] == pytest.approx(40 * (0.1 + 0.1 * 60))
+    assert max(alone.waiting.values()) > 0.25 > max(many.waiting.values())
 
 
 def test_a_files_first_task_says_how_long_tests_take(tmp_path):

@@ -1,62 +1,82 @@
 """The `demonstrations` stage, BoostAPR's first: replies to imitate, kept only if their patch passes the tests."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, as_completed
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from repairgym.actors import Demonstration, resolve_model_path
+from repairgym.actors import Demonstration, Group, GroupRequest
+from repairgym.actors.episodes.worker import Player, Setup
 from repairgym.actors.rollout.actor import frozen_pool
+from repairgym.cluster.plan import beside_the_driver
+from repairgym.cluster.pools.calls import Ref, fetch
 from repairgym.common import read_rows
-from repairgym.envs import Env, RepairEnv
+from repairgym.envs import Env, RepairEnv, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.grade import describe, grade_all
-from repairgym.jobs.evaluation.run import EvalConfig, collect_episodes
 from repairgym.jobs.recipes.stages import DemonstrationsStage, Teacher
-from repairgym.jobs.store import RunFolder
-from repairgym.jobs.training.editors import PooledPolicy
+from repairgym.jobs.store import JsonlStore, Row, RunFolder, digest
 from repairgym.jobs.training.stages.runner import DEMONSTRATIONS_FILE, StageRunner
+from repairgym.jobs.training.stages.trajectories import Offered, read_trajectories, rehearse
 from repairgym.tasks import PatchError, Submission, Task, fence, read_predictions
 
 
 class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
-    """Gathers demonstrations from the user's file, a teacher and the tasks' references, and verifies each."""
+    """Gathers demonstrations from the user's file, a teacher and the tasks' references, and verifies each.
+
+    A demonstration is a list of replies. An agent's are played in a session, and anyone else's is a single one.
+    """
 
     def check(self) -> None:
-        if self.stage.file is not None:
+        if self.stage.file is not None and self._is_for_agent:
+            read_trajectories(self, self.stage.file.expanduser())
+        elif self.stage.file is not None:
             list(read_predictions(self.stage.file.expanduser(), self.data.by_id))
 
     def run(self) -> dict[str, Any]:
-        stage, env, sources = self.stage, RepairEnv(self.recipe.env), {}
-        tasks, kept = self.data.choose(self.data.trainable, stage.tasks), dict[tuple[str, str], str]()
+        stage, sources, rows = self.stage, {}, dict[str, Row]()
+        tasks = self.data.choose(self.data.trainable, stage.tasks)
         if stage.teacher or stage.references or not stage.file:
             tasks = self.data.ready(tasks, self.name)
 
-        def verify(source: str, offered: Sequence[Demonstration]) -> None:
-            restated = [Demonstration(each.task, env.restate(each.task, each.reply)) for each in offered]
-            counts = Counter(statuses := self._judge(f"{self.name}, from the {source}", restated))
-            passing = (each for each, status in zip(restated, statuses, strict=True) if status == "passed")
-            kept.update({(each.task.id, each.reply): source for each in passing})
-            share = counts["passed"] / len(offered) if offered else None
-            sources[source] = {"offered": len(offered), "kept": counts["passed"], "yield": share, "statuses": counts}
-            say(f"{self.name}: the {source} gave {len(offered)}: {describe(counts)}")
+        def verify(source: str, offered: Offered) -> None:
+            passing, counts = self._verify(source, offered)
+            share = len(passing) / len(offered) if offered else None
+            sources[source] = {"offered": len(offered), "kept": len(passing), "yield": share, "statuses": counts}
+            for each in passing:
+                row = {"transcript": each.transcript} if each.transcript else {"completion": each.reply}
+                rows[digest(each.task.id, row)] = {"task_id": each.task.id, **row, "source": source}
 
         if stage.file is not None:
-            verify("file", self._read_file(stage.file))
+            verify("file", self._read_file(stage.file.expanduser()))
         if stage.teacher is not None:
             verify("teacher", self._ask(stage.teacher, tasks))
         if stage.references or not sources:
-            covered = {task_id for task_id, _ in kept}
-            verify("references", references(self.data.env, [task for task in tasks if task.id not in covered]))
-        rows = [{"task_id": task, "completion": text, "source": source} for (task, text), source in kept.items()]
-        self.store_demonstrations(rows)
-        return {"kept": len(kept), "tasks_covered": len({task for task, _ in kept}), "sources": sources}
+            covered = {row["task_id"] for row in rows.values()}
+            verify("references", self._references([task for task in tasks if task.id not in covered]))
+        self.store_demonstrations(list(rows.values()))
+        return {"kept": len(rows), "tasks_covered": len({row["task_id"] for row in rows.values()}), "sources": sources}
 
-    def _read_file(self, path: Path) -> list[Demonstration]:
+    @property
+    def _is_for_agent(self) -> bool:
+        return self.recipe.env.agent is not None
+
+    def _references(self, tasks: Sequence[Task]) -> Offered:
+        if self._is_for_agent:
+            return [(task, None) for task in tasks]
+        return [(each.task, [each.reply]) for each in references(self.data.env, tasks)]
+
+    def _read_file(self, path: Path) -> Offered:
         """Reads the user's demonstrations, except those for held-out tasks or for prompts that are too long."""
-        tasks = self.data.by_id
-        predictions, own = list(read_predictions(path.expanduser(), tasks)), []
+        if self._is_for_agent:
+            found = read_trajectories(self, path)
+            ready = {task.id for task in self.data.ready([task for task, _ in found], self.name)}
+            return [(task, replies) for task, replies in found if task.id in ready]
+        tasks, own = self.data.by_id, list[tuple[Task, list[str] | None]]()
+        predictions = list(read_predictions(path, tasks))
         named = {prediction.task_id for prediction in predictions}
         trainable = {task.id for task in self.data.ready([t for t in self.data.trainable if t.id in named], self.name)}
         for prediction in predictions:
@@ -65,27 +85,66 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
                 text = text or fence(prediction.patch or "", "diff")
                 with suppress(PatchError):
                     text = RepairEnv(self.recipe.env).write(task, prediction.to_patch(task).apply(task.files))
-            own += [Demonstration(task, text)] * (task.id in trainable)
+            if task.id in trainable:
+                own.append((task, [text]))
         if len(own) < len(predictions):
             say(f"{path}: {len(predictions) - len(own)} are left out, because their tasks are held out or too long")
         return own
 
-    def _ask(self, teacher: Teacher, tasks: list[Task]) -> list[Demonstration]:
-        """Asks the teacher, caching replies as they come. A local teacher's workers live only for this call."""
-        policy = teacher.open(self.recipe.env)
-        # The prompts were measured in the policy's tokens, and the teacher's may be more.
-        longest = max(policy.count_tokens(RepairEnv(self.recipe.env).messages(task)) for task in tasks)
-        env = self.recipe.env.model_copy(update={"max_prompt_tokens": max(longest, 1), "entry_point": None})
-        sampling = {"samples": teacher.attempts - 1, "temperature": teacher.temperature, "seed": self.recipe.seed}
-        config = EvalConfig.model_validate({"model": teacher.model, "env": env, **sampling})
-        with ExitStack() as stack:
-            if teacher.endpoint is None:
-                local = teacher.model_copy(update={"model": resolve_model_path(teacher.model)})
-                pool = stack.enter_context(closing(frozen_pool(local, env, self.workers.plan["teacher"])))
-                policy = PooledPolicy(pool, policy, teacher.rollout.max_samples)
-            path = self.folder.stage_folder(self.name) / "replies.jsonl"
-            episodes = collect_episodes(config, RepairEnv(env), tasks, policy, path)
-        return [Demonstration(episode.attempt.task, episode.attempt.text) for episode in episodes.values()]
+    def _ask(self, teacher: Teacher, tasks: Sequence[Task]) -> Offered:
+        """Runs the teacher's episodes, and stores their replies as they come. The first of each task is greedy."""
+        env, seed = self.data.env, self.seed
+        if not self._is_for_agent:  # The prompts were measured in the policy's tokens, and the teacher's may be more.
+            count = teacher.open(self.recipe.env).count_tokens
+            longest = max((count(RepairEnv(self.recipe.env).messages(task)) for task in tasks), default=0)
+            limits = {"max_prompt_tokens": max(longest, 1), "entry_point": None}
+            env, seed = RepairEnv(self.recipe.env.model_copy(update=limits)), str(self.recipe.seed)
+        wanted = {
+            (task.id, number): (number, GroupRequest(task, (own,)))
+            for task in tasks
+            for number, own in enumerate(sample_seeds(seed, 0, 0, task, teacher.attempts))
+        }
+        store = JsonlStore(self.folder.stage_folder(self.name) / "replies.jsonl", "task_id", "sample")
+        store.fill(f"{self.name}, asking the teacher", wanted, partial(self._sample, teacher, env))
+        rows = ((request.task, store.rows[key]) for key, (_, request) in wanted.items())
+        return [(task, row["replies"] if self._is_for_agent else [row["completion"]]) for task, row in rows]
+
+    def _sample(self, teacher: Teacher, env: Env, wanted: list[tuple[int, GroupRequest]]) -> Iterator[Row]:
+        """The teacher's workers live only for this call. After a failure, the replies under way are still stored."""
+        plan, groups, failure = self.workers.plan, dict[Future[Ref[Group]], int](), None
+        allocation = beside_the_driver("teacher", plan["episode"].run) if teacher.endpoint else plan["teacher"]
+        with closing(frozen_pool(teacher.resolved, env.config, allocation)) as pool:
+            for is_greedy in (True, False):
+                own = [(number, request) for number, request in wanted if (number == 0) == is_greedy]
+                setup = Setup(Player(pool, env), 0 if is_greedy else teacher.temperature)
+                started = self.workers.episodes.transcribe([request for _, request in own], setup)
+                groups |= zip(started, (number for number, _ in own), strict=True)
+            for future in as_completed(groups):
+                if future.cancelled():
+                    continue
+                if future.exception() is None:
+                    [episode] = fetch(future.result()).episodes
+                    replies = [turn.text for turn in episode.turns]
+                    row = {"replies": replies} if self._is_for_agent else {"completion": "".join(replies)}
+                    yield {"task_id": episode.attempt.task.id, "sample": groups[future], **row}
+                elif failure is None:
+                    failure = future.exception()
+                    for each in groups:
+                        self.workers.episodes.withdraw(each)
+        if failure is not None:
+            raise failure
+
+    def _verify(self, source: str, offered: Offered) -> tuple[list[Demonstration], Counter[str]]:
+        """Returns the demonstrations that pass, and a count of each status."""
+        title, env = f"{self.name}, from the {source}", RepairEnv(self.recipe.env)
+        if self._is_for_agent:
+            return rehearse(self, title, offered)
+        restated = [
+            Demonstration(task, env.restate(task, reply)) for task, replies in offered for reply in replies or ()
+        ]
+        statuses = self._judge(title, restated)
+        say(f"{self.name}: the {source} gave {len(offered)}: {describe(Counter(statuses))}")
+        return [each for each, status in zip(restated, statuses, strict=True) if status == "passed"], Counter(statuses)
 
     def _judge(self, title: str, offered: Sequence[Demonstration]) -> list[str]:
         """Tests the very text that would be learnt, read as strictly as evaluation reads it."""

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from repairgym.actors import FrozenModel, Scorer, resolve_model_path
+from repairgym.actors.episodes.worker import Player
+from repairgym.actors.rollout.actor import TurnPool
 from repairgym.cluster.pools.calls import Call
 from repairgym.cluster.pools.pool import Pool
 from repairgym.common import FORMAT_VERSION, InfrastructureError, InputError, local_copy, write_rows
-from repairgym.envs import Editor
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE, OwnModelStage, ScoredStage, TrainedStage
@@ -69,16 +70,16 @@ class StageRunner(ABC, Generic[Stage]):
         """Where any node finds the model that a stage ends with."""
         return self.workers.rollout.source.path if stage == BASE else self.folder.where(self.folder.model_of(stage))
 
-    def start_editor(self, stage: str | None = None) -> Editor | None:
+    def start_editor(self, stage: str | None = None) -> Player[TurnPool] | None:
         """Starts an editor stage's model, or else the recipe's editor if it has one."""
         config, ours = self.recipe.editor, stage or self.recipe.editor_stage
-        if config is None or self.workers.editors is None:
+        if config is None or self.workers.editor is None:
             return None
         model = FrozenModel.model_validate(config.model_dump(include=set(FrozenModel.model_fields)))
         if ours or config.endpoint is None:
             path = resolve_model_path(self.model_of(ours) if ours else config.model)
             model = FrozenModel(model=path, rollout=config.rollout)
-        return self.workers.editors.start(model)
+        return self.workers.editor.start(model)
 
     def store_demonstrations(self, rows: Sequence[dict[str, Any]]) -> None:
         if not rows:

@@ -1,0 +1,1 @@
+"""Runs episodes, in any environment, with models that rollout workers serve."""
