@@ -1,12 +1,13 @@
 """What the loop does with groups that we failed on, and with prompts that are too long."""
 
+import os
 from concurrent.futures import Future
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
-from repairgym.actors import SampleReport
+from repairgym.actors import GroupSummary, SampleReport
 from repairgym.actors.experience import GroupSize
 from repairgym.cluster.errors import WorkDropped
 from repairgym.common.errors import InfrastructureError
@@ -22,9 +23,11 @@ from repairgym.jobs.training.batches import EpisodeSource
 from repairgym.jobs.training.groups import Batch, EncodedGroup
 from repairgym.jobs.training.inputs.data import TrainingData
 from repairgym.jobs.training.inputs.task_sets import TaskSets
+from repairgym.jobs.training.loop import Loop
 from repairgym.jobs.training.monitoring.failures import Failures
 from repairgym.jobs.training.monitoring.held_out import evaluate
 from repairgym.jobs.training.state import TrainState
+from repairgym.jobs.training.workers import ScoredGroup
 from repairgym.tasks import Verdict
 from support import asserts_task, read_lines
 
@@ -67,6 +70,36 @@ def test_three_skipped_updates_in_a_row_stop_the_run(failures):
         failures.count_update(was_skipped=was_skipped)
     with pytest.raises(InfrastructureError, match="not finite in 3 steps of ppo in a row"):
         failures.count_update(was_skipped=True)
+
+
+class Gamed(EpisodeSource):
+    """Each step has one group. Its learned reward rises with the steps, while half of it goes on passing."""
+
+    def launch(self, items, seed, step):
+        figures = tuple({"reward/learned": 5 * step + passed, "pass_rate": passed} for passed in (0, 1))
+        futures = [Future() for _ in range(3)]
+        for future, value in zip(futures, ["a ref", GroupSummary("t", GroupSize(1), figures, None), ()], strict=True):
+            future.set_result(value)
+        return [ScoredGroup("t", *futures)]
+
+    def prefetch(self, items): ...
+
+    def before_step(self):
+        return {}
+
+
+@pytest.mark.parametrize(("action", "last_step"), [("stop", 8), ("warn", 12)])
+def test_an_alarm_ends_the_loop_after_its_step_is_logged_and_saved(action, last_step, tmp_path, monkeypatch):
+    monkeypatch.setattr("repairgym.jobs.training.groups.fetch", lambda value: value)
+    rewards, audit = [{"kind": "learned", "sequence": "r"}], {"window": 4, "action": action}
+    stage, folder = PpoStage(steps=12, batch_tasks=1, rewards=rewards, audit=audit), RunFolder(tmp_path)
+    learner = SimpleNamespace(ranks=SimpleNamespace(save_checkpoint=os.makedirs))
+    workers = SimpleNamespace(busy_seconds=dict, learn=lambda *_: {}, learner=learner)
+    source, state = Gamed(stage, SimpleNamespace(env=RepairEnv(EnvConfig())), workers), TrainState()
+    Loop(stage, ["t"], "seed", source, state, workers, folder, RunLog(folder, load_recipe("demo")), None).run()
+    assert [row["step"] for row in read_lines(folder.metrics)] == list(range(1, last_step + 1))
+    assert folder.checkpoint("ppo")[1]["step"] == last_step
+    assert (state.parted_at_step, source.alarm is not None) == (8, action == "stop")
 
 
 class Unsteady:
