@@ -20,10 +20,10 @@ from repairgym.jobs.recipes.stages import TrainedStage
 from repairgym.jobs.store import RunFolder
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import BatchSource
+from repairgym.jobs.training.failures import Failures
 from repairgym.jobs.training.groups import Batch, PendingGroup
 from repairgym.jobs.training.interrupts import deferred_interrupt
 from repairgym.jobs.training.monitoring import health
-from repairgym.jobs.training.monitoring.failures import Failures
 from repairgym.jobs.training.monitoring.held_out import Evaluation
 from repairgym.jobs.training.schedule import CarryOverSchedule, GroupKey, Schedule, batch_at
 from repairgym.jobs.training.state import TrainState

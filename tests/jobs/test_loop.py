@@ -20,11 +20,11 @@ from repairgym.jobs.recipes.stages import PpoStage
 from repairgym.jobs.store.run_folder import RunFolder
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import EpisodeSource
+from repairgym.jobs.training.failures import Failures
 from repairgym.jobs.training.groups import Batch, EncodedGroup
 from repairgym.jobs.training.inputs.data import TrainingData
 from repairgym.jobs.training.inputs.task_sets import TaskSets
 from repairgym.jobs.training.loop import Loop
-from repairgym.jobs.training.monitoring.failures import Failures
 from repairgym.jobs.training.monitoring.held_out import evaluate
 from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.workers import ScoredGroup
