@@ -1,7 +1,7 @@
 """Times one RL step of 64 agent episodes of 20 turns, whose commands have a long tail, in several checkouts in turn.
 
 Most commands take about a tenth of a second. One in each episode, at a random turn, stands for a run of the tests and
-takes 20 to 40 s. The commands are `sleep`s in real sessions, and every checkout gets the same ones. The model is tiny,
+takes one to two minutes. The commands are `sleep`s in real sessions, and every checkout gets the same ones. The model is tiny,
 so the step is nearly all waiting. The slowest episode is the one whose own commands add up to most: no step can be
 shorter than that.
 
@@ -36,6 +36,8 @@ RECIPE = {
     "tasks": {"train": "train.jsonl", "held_out": "held-out.jsonl"},
     "env": {"agent": {"external": "sleeper:solve", "tools": ["submit"]}, "max_turns": TURNS, "max_reply_tokens": 4},
     "cluster": {"dashboard": False},
+    "rollout": {"cpus": 0.5},  # A second thread only slows a tiny model down.
+    "learner": {"cpus": 0.5},
     "executor": {"slots": GROUPS * GROUP_SIZE},  # A sleep needs no core.
     "stages": [{"kind": "grpo", "steps": 1, "batch_tasks": GROUPS, "group_size": GROUP_SIZE, "max_staleness": 1}],
 }
@@ -92,6 +94,6 @@ def main(checkouts: list[Path], test_seconds: float, overrides: list[str]) -> No
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkouts", type=Path, nargs="*", default=[Path(__file__).parents[1]], help="the oldest first")
-    parser.add_argument("--test-seconds", type=float, default=40, help="the longest that a run of the tests takes")
+    parser.add_argument("--test-seconds", type=float, default=120, help="the longest that a run of the tests takes")
     parser.add_argument("--set", dest="overrides", action="append", default=[], metavar="KEY=VALUE", help="a setting")
     main(**vars(parser.parse_args()))
