@@ -1,9 +1,9 @@
 """Times one RL step of 64 agent episodes of 20 turns, whose commands have a long tail, in several checkouts in turn.
 
 Most commands take about a tenth of a second. One in each episode, at a random turn, stands for a run of the tests and
-takes one to two minutes. The commands are `sleep`s in real sessions, and every checkout gets the same ones. The model is tiny,
-so the step is nearly all waiting. The slowest episode is the one whose own commands add up to most: no step can be
-shorter than that.
+takes one to two minutes. The commands are `sleep`s in real sessions, and every checkout gets the same ones. The model
+is tiny, so the step is nearly all waiting. The slowest episode is the one whose own commands add up to most: no step
+can be shorter than that.
 
 With transformers, a synchronous run keeps its episodes in lock step so as to be repeatable. The stage therefore allows
 stale samples, which changes nothing else in a run of one step. With vLLM, `--set stages.grpo.max_staleness=0` does too.
