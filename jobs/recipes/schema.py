@@ -21,8 +21,11 @@ from repairgym.actors import (
 from repairgym.cluster.plan import Demand
 from repairgym.common.schema import Record
 from repairgym.envs import EnvConfig
-from repairgym.jobs.recipes.stages import BASE, Name, RlStage, Stage, Teacher, TrainedStage
+from repairgym.jobs.recipes.stages import BASE, DemonstrationsStage, Name, RlStage, Stage, Teacher, TrainedStage
 from repairgym.tasks import ReplyFormat
+
+_FOR_PATCHES = {"demonstrations", "samples", "learned", "measured", "by_coverage", "keep_samples", "self_distillation"}
+_FOR_SINGLE_REPLIES = {"candidates", "dpo", "rllib", "self_distillation"}
 
 
 class ScratchModel(Record):
@@ -236,7 +239,7 @@ class Recipe(Record):
         """The dotted keys of the `rollout` settings of the policy, the editor, the adviser or the teachers."""
         if role != "teacher":
             return ["rollout" if role == "rollout" else f"{role}.rollout"]
-        teachers = {name: getattr(stage, "teacher", None) for name, stage in self.named_stages.items()}
+        teachers = {stage.label: stage.teacher for stage in self.stages if isinstance(stage, DemonstrationsStage)}
         return [f"stages.{name}.teacher.rollout" for name, each in teachers.items() if each and each.endpoint is None]
 
     def section(self, key: str) -> Any:
@@ -263,9 +266,11 @@ class Recipe(Record):
     def as_stored(self) -> dict[str, Any]:
         """Every setting, as plain data. While `gpus` has yet to be divided, those that it may decide are left out."""
         data = self.model_dump(mode="json")
+        if self.gpus is None:
+            return data
         samplers = ["rollout", *(f"{role}.rollout" for role in ("editor", "adviser") if self.section(role))]
         samplers += self.rollout_keys("teacher")
-        for key in ["learner", "scorer", *samplers] if self.gpus is not None else ():
+        for key in ["learner", "scorer", *samplers]:
             node = data
             for part in key.split("."):
                 node = node[list(self.named_stages).index(part)] if isinstance(node, list) else node[part]
@@ -293,7 +298,8 @@ class Recipe(Record):
 
     def inputs_of(self, name: str) -> list[str]:
         """The stages that must finish before this one. The first gives its model."""
-        if (stage := self.named_stages.get(name)) is None:
+        stage = self.named_stages.get(name)
+        if stage is None:
             return [self.editor_stage] if self.editor_stage else []
         editor = None if stage.output == "editor" else self.editor_stage
         others = [
@@ -311,17 +317,20 @@ class Recipe(Record):
         if (self.model is None) == (self.scratch is None):
             raise ValueError("give either `model` or `scratch`")
         names = [BASE, "tasks", *(stage.label for stage in self.stages)]
-        if taken := next((name for name in names if names.count(name) > 1), None):
-            raise ValueError(f"stages: the name {taken!r} is taken; give the stage another `name`")
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"stages: the name {name!r} is taken; give the stage another `name`")
         if self.editor_stage and self.named_stages[self.editor_stage].output != "editor":
             raise ValueError(f"editor.model: {self.editor_stage!r} is not an editor stage")
-        if self.editor is not None and (key := "entry_point" if self.env.entry_point else self.env.agent and "agent"):
+        if self.editor is not None and (self.env.entry_point or self.env.agent):
+            key = "entry_point" if self.env.entry_point else "agent"
             raise ValueError(f"env.{key}: that environment makes patches, so it cannot go with an `editor`")
         if self.adviser is not None and not (self.env.agent and self.env.agent.hears_feedback):
             raise ValueError(
                 "adviser: it speaks after the tool `test` has failed, so env.agent needs that tool of ours"
             )
-        if self.rollout.sleep and (ahead := [stage.label for stage in self.rl_stages if stage.max_staleness]):
+        ahead = [stage.label for stage in self.rl_stages if stage.max_staleness]
+        if self.rollout.sleep and ahead:
             raise ValueError(f"stages.{ahead[0]}.max_staleness: with rollout.sleep, sampling and learning take turns")
         for name, stage in self.named_stages.items():
             self._check_purpose(name, stage.features)
@@ -339,23 +348,19 @@ class Recipe(Record):
 
     def _check_purpose(self, name: str, features: set[str]) -> None:
         """With an `editor` the policy writes feedback, and without one it writes patches."""
-        if self.editor is None and (misfits := features & {"editor", "correct_wrong", "leak"}):
-            raise ValueError(f"stages.{name}: `{min(misfits)}` is for feedback, and needs the recipe's `editor`")
-        for_patches = {
-            "demonstrations",
-            "samples",
-            "learned",
-            "measured",
-            "by_coverage",
-            "keep_samples",
-            "self_distillation",
-        }
-        if self.editor is not None and (misfits := features & for_patches):
-            raise ValueError(f"stages.{name}: `{min(misfits)}` is for patches, but with an `editor` there is feedback")
-        if self.env.agent is not None and (misfits := features & {"candidates", "dpo", "rllib", "self_distillation"}):
-            raise ValueError(f"stages.{name}: `{min(misfits)}` is for single replies, so it cannot go with env.agent")
-        if self.editor is not None and self.has_agent and (misfits := features & {"editor", "rllib"}):
-            raise ValueError(f"stages.{name}: `{min(misfits)}` is for single replies, but the editor is an agent")
+
+        def refuse(misfits: set[str], reason: str) -> None:
+            if features & misfits:
+                raise ValueError(f"stages.{name}: `{min(features & misfits)}` is for {reason}")
+
+        if self.editor is None:
+            refuse({"editor", "correct_wrong", "leak"}, "feedback, and needs the recipe's `editor`")
+        else:
+            refuse(_FOR_PATCHES, "patches, but with an `editor` there is feedback")
+        if self.env.agent is not None:
+            refuse(_FOR_SINGLE_REPLIES, "single replies, so it cannot go with env.agent")
+        if self.editor is not None and self.has_agent:
+            refuse({"editor", "rllib"}, "single replies, but the editor is an agent")
         if self.env.agent is not None and self.env.agent.external and features & {"sft", "demonstrations"}:
             raise ValueError(f"stages.{name}: an external agent is trained by RL only; run SFT in a recipe without it")
         if "self_distillation" in features and "feedback" not in (self.env.template or "feedback"):
