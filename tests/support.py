@@ -1,6 +1,5 @@
 """What several test modules, and the actors they start, share."""
 
-import gc
 import json
 import os
 import random
@@ -195,9 +194,6 @@ class Clerk:
 
     def pair(self, number):
         return number, -number
-
-    def collects_garbage(self):
-        return gc.isenabled()
 
     def pid(self):
         return os.getpid()

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import itertools
 import os
 import sys
@@ -28,13 +27,8 @@ _numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
 class Host:
     """The Ray actor that holds a pool's worker and calls its methods."""
 
-    def __init__(self) -> None:
-        gc.disable()  # To read the arguments of `start`, Ray may import torch. See `import_quickly`.
-
     def start(self, role: str, threads: int, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> str:
         """Builds the worker, and returns its node. As a constructor, it could not raise an error with its own type."""
-        gc.freeze()
-        gc.enable()
         tune_process(threads)
         self._role = role
         with translating_out_of_memory(role, "start"):

@@ -38,10 +38,6 @@ def test_results_chain_by_reference(pool):
     assert [value(output) for output in outputs] == [6, -6]
 
 
-def test_a_worker_collects_garbage_once_it_has_started(pool):
-    assert value(pool.submit(Call(Clerk.collects_garbage)))
-
-
 def test_a_call_whose_input_is_not_ready_takes_no_worker(pool):
     late = Future()
     waiting = pool.submit(Call(Clerk.double, late))
