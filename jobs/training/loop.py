@@ -1,8 +1,8 @@
 """The one training loop. Each step samples, scores, learns and records.
 
-tasks -> rollout -> executor -> scorer -> learner
-            ^                                |
-            +---------- weights -------------+
+tasks -> episodes -> executor -> scorer -> learner
+            |                                 |
+         rollout <--------- weights ----------+
 
 SFT, DPO and the reward models use the same loop, with a `BatchSource` of stored text in place of episodes.
 """
