@@ -28,7 +28,9 @@ def solve(session, url):
     messages = [{"role": "user", "content": "Go"}]
     for seconds in COMMANDS[session.task.id].pop() if session.task.id in COMMANDS else [0]:
         reply = requests.post(f"{url}/chat/completions", json={"messages": messages}).json()["choices"][0]["message"]
-        messages += [reply, {"role": "user", "content": session.run(f"sleep {seconds}").describe()}]
+        result = session.run(f"sleep {seconds}", seconds=3600)
+        assert result.exit_code == 0, result.describe()
+        messages += [reply, {"role": "user", "content": result.describe()}]
 """
 RECIPE = {
     "model": "model",
