@@ -21,7 +21,7 @@ from repairgym.actors.experience import Experience, GroupSize, Trajectory
 from repairgym.actors.learner import distributed
 from repairgym.actors.learner.config import GrpoConfig, LearnerConfig, PpoConfig
 from repairgym.actors.learner.learner import Learner
-from repairgym.actors.learner.shares import plan_shares
+from repairgym.actors.learner.rank_batches import plan_rank_batches
 from repairgym.envs.policy import Turn
 
 VOCABULARY, GROUP_SIZE, PROMPT_TOKENS = 300, 8, 16
@@ -59,7 +59,7 @@ def measure(options: argparse.Namespace, folder: str) -> dict[str, float]:
     learner.begin(folder, objective, 0)
 
     def peak_of_step(num_groups: int, num_ranks: int) -> tuple[int, int]:
-        share = plan_shares([GroupSize(options.tokens)] * num_groups, objective, "seed", num_ranks)[0]
+        share = plan_rank_batches([GroupSize(options.tokens)] * num_groups, objective, "seed", num_ranks)[0]
         Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
         groups = [received_group(seed, options.tokens, learner.version) for seed in share.groups]
         learner.step(share.updates, *groups)

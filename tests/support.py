@@ -13,7 +13,7 @@ from pathlib import Path
 
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.group import Group
-from repairgym.actors.learner.shares import plan_shares
+from repairgym.actors.learner.rank_batches import plan_rank_batches
 from repairgym.actors.rollout.policy import LocalPolicy
 from repairgym.actors.rollout.sampler import Sample
 from repairgym.envs.episodes import Episode
@@ -98,7 +98,7 @@ def take_step(learner, *groups):
     sizes = [group.size for group in groups]
     if hasattr(learner, "ranks"):
         return learner.step(0, groups, sizes)
-    [share] = plan_shares(sizes, learner._optimization, "0/0", 1)
+    [share] = plan_rank_batches(sizes, learner._optimization, "0/0", 1)
     return learner.step(share.updates, *(groups[at] for at in share.groups))
 
 

@@ -97,8 +97,9 @@ class ExecutorPool(Pool):
 
     def _greet(self, worker: Worker) -> None:
         call = Call(Executor.describe_node, True)
-        worker.wait(call, *(refs := worker.submit(call)))
-        node, self._capacities[node], images = fetch(refs[1])
+        receipt, result = worker.submit(call)
+        worker.wait(call, receipt, result)
+        node, self._capacities[node], images = fetch(result)
         for image in images:
             self.locality.add(Resident(image), worker.node)
 

@@ -10,7 +10,7 @@ import ray
 
 from repairgym.actors.experience import Experience, GroupSize
 from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig
-from repairgym.actors.learner.shares import plan_shares
+from repairgym.actors.learner.rank_batches import plan_rank_batches
 from repairgym.actors.transfer import Probe, Route, Weights
 from repairgym.cluster.errors import ClusterError
 from repairgym.cluster.imports import import_quickly
@@ -134,7 +134,7 @@ class LearnerGroup:
     def step(self, number: int, groups: Sequence[Ref[Experience]], sizes: Sequence[GroupSize]) -> dict[str, float]:
         """Takes the stage's step of that number, from 0. Each rank is sent only the groups that it trains on."""
         config = self._config
-        by_set = plan_shares(sizes, self._objective, f"{self._seed}/{number}", config.replicas)
+        by_set = plan_rank_batches(sizes, self._objective, f"{self._seed}/{number}", config.replicas)
         ranks = self._await(self._started, config.deadline_seconds, "the learner to start")
         shares = [by_set[rank // config.sequence_parallel] for rank in ranks]
         with self._lock:

@@ -37,8 +37,8 @@ from repairgym.actors.learner.objectives.plugins import try_plugins
 from repairgym.actors.learner.objectives.policy_gradient import Grpo, Ppo
 from repairgym.actors.learner.packing import Row, collate
 from repairgym.actors.learner.passes import Passes
+from repairgym.actors.learner.rank_batches import Part
 from repairgym.actors.learner.saving import save_adapter, save_policy
-from repairgym.actors.learner.shares import Part
 from repairgym.actors.learner.weights import Weight, plan_chunks, policy_weights
 from repairgym.common import cache_folder, is_remote, local_copy, writable
 from repairgym.common.errors import InfrastructureError, InputError, as_input_error
@@ -121,7 +121,7 @@ class Learner:
     def step(
         self, updates: list[list[int]], *groups: Experience, parts: Mapping[int, Part] | None = None
     ) -> dict[str, float]:
-        """Trains on this rank's groups, as its `Share` says. The metrics cover all ranks."""
+        """Trains on this rank's groups, as its `RankBatch` says. The metrics cover all ranks."""
         parts, whole_groups = parts or {}, _rows(groups)
         own_groups = [
             [rows[n] for n in parts[at].episodes] if at in parts else rows for at, rows in enumerate(whole_groups)

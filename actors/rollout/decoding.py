@@ -72,7 +72,7 @@ class SharedDecoder:
         self._capacity = max(map(len, prompts)) + _MIN_GROWTH
         self._visible = torch.arange(self._capacity, device=self._device) < self._lengths[:, None]
         # A repeated prompt counts as no tokens, so it is prefilled together with its first copy.
-        sizes = (len(ids) * (ids != before) for ids, before in zip(prompts, [(), *prompts], strict=False))
+        sizes = (0 if ids == before else len(ids) for ids, before in zip(prompts, [(), *prompts], strict=False))
         batch_of = [(total - 1) // _PREFILL_TOKENS for total in accumulate(sizes)]
         parts = [list(buffers) for _, buffers in groupby(range(len(prompts)), key=batch_of.__getitem__)]
         return self._logits(torch.cat([self._prefill(buffers, [prompts[n] for n in buffers]) for buffers in parts]))
@@ -84,7 +84,8 @@ class SharedDecoder:
         buffers, rows = self._buffer_of_row, torch.arange(len(parents), device=self._device)
         slots = rows - torch.searchsorted(buffers, buffers)
         offsets = self._used[buffers] + slots
-        self._used += (counts := buffers.bincount(minlength=len(self._used)))
+        counts = buffers.bincount(minlength=len(self._used))
+        self._used += counts
         self._visible[rows, offsets] = True
         row_counts, lengths = counts.tolist(), self._used.tolist()
         num_slots, length, config = max(row_counts), max(lengths), self._network.config

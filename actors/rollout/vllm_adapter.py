@@ -62,7 +62,8 @@ class AdapterSlot:
         if not adapter:  # Under full training, a stage may start from a model that has none.
             return
         number = next(self._numbers)
-        _write(adapter, folder := Path(self._folder.name, str(number)))
+        folder = Path(self._folder.name, str(number))
+        _write(adapter, folder)
         self.request = LoRARequest(f"policy-{number}", number, str(folder))
         self._engine.add_lora(self.request)
 

@@ -104,8 +104,9 @@ class ExternalAgentEnv(AgentEnv):
     def _next_request(self) -> object:
         """Waits for the agent's next request, or else returns what its function returned."""
         assert self._running is not None
+        seconds = self.settings.max_seconds + _SPARE_SECONDS
         try:
-            event = self._running[0].events.get(timeout=(seconds := self.settings.max_seconds + _SPARE_SECONDS))
+            event = self._running[0].events.get(timeout=seconds)
         except queue.Empty:
             raise InputError(f"{self._name} made no request for {seconds:g} s on task {self.task.id}") from None
         with running_user_code(self._name, self.task.id):

@@ -23,7 +23,8 @@ class FeedbackEnv(Env):
         return self.config.messages(task, "\n\n".join([_INSTRUCTION, *statement_of(task)]))
 
     def demonstration(self, task: Task) -> str | None:
-        return feedback.text if (feedback := feedback_of(task, correct=True)) else None
+        feedback = feedback_of(task, correct=True)
+        return feedback.text if feedback else None
 
     def read(self, task: Task, text: str) -> Reply:
         return Reply(None, "valid" if answer_of(text).strip() else "missing", _UNEDITED)

@@ -98,7 +98,8 @@ class Backend:
     async def call(self, role: str, call: Call[T], timeout: float | None = None, near: Hashable = None) -> T:
         """Runs a call in a pool, with `near` as its affinity. It is given up if still queued after `timeout`."""
         pool = self._pools[role]
-        future = asyncio.wrap_future(queued := pool.submit(call, near))
+        queued = pool.submit(call, near)
+        future = asyncio.wrap_future(queued)
         try:
             await asyncio.wait([future], timeout=timeout)
             if not future.done() and pool.withdraw(queued):

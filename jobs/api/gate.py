@@ -128,7 +128,8 @@ class ThreadedRoute(APIRoute):
 
 def _parse(body: bytes, model: type[BaseModel]) -> BaseModel:
     try:
-        request = model.model_validate(data := json.loads(body))
+        data = json.loads(body)
+        request = model.model_validate(data)
         json.dumps(data, ensure_ascii=False).encode()
         return request
     except UnicodeError:

@@ -109,7 +109,8 @@ def own_routes(backend: Backend) -> APIRouter:
     async def score(request: RepairRequest) -> Json:
         """Scores a repair with no test run: `sequence` for all of it, and `spans` for its blocks of changed lines."""
         task, scores = request.find_for_model(backend, "scorer"), dict[str, Any]()
-        attempt = Attempt(task, "", Reply(None, "valid", patch := await request.read(task)))
+        patch = await request.read(task)
+        attempt = Attempt(task, "", Reply(None, "valid", patch))
         if card := backend.cards.get("sequence_reward"):
             [scores["sequence"]] = await _rank(backend, task, "sequence_reward", [change_of(attempt, card.change)])
         if card := backend.cards.get("line_reward"):

@@ -79,7 +79,9 @@ def _bypass_proxies(address: str) -> None:
 def submit(
     address: str | None, recipe: Recipe, includes: Sequence[Path], stage: str | None, rerun: bool
 ) -> tuple[Dashboard, str]:
-    flags = [f"--stage={stage}"] * (stage is not None) + ["--rerun"] * rerun
+    flags = [] if stage is None else [f"--stage={stage}"]
+    if rerun:
+        flags.append("--rerun")
     with tempfile.TemporaryDirectory(prefix="repairgym-job-") as folder:
         pack(recipe, includes, Path(folder))
         dashboard, name = connect(address), re.sub(r"[^\w.-]+", "-", Path(recipe.run_dir).name)
@@ -103,7 +105,8 @@ def fetch(dashboard: Dashboard, source: str, out: Path, *, everything: bool) -> 
     is_job = any(job.submission_id == source for job in dashboard.jobs())
     if (location := folder_of(dashboard.logs(source)) if is_job else source) is None:
         raise InputError(f"the job {source} has no run folder; see `repairgym jobs logs {source}`")
-    command = ["repairgym", "head-job", "offer", *["--everything"] * everything, "--", location]
+    flags = ["--everything"] if everything else []
+    command = ["repairgym", "head-job", "offer", *flags, "--", location]
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".fetch-") as scratch:
         archive, unpacked = Path(scratch, "run.tar"), Path(scratch, "run")
@@ -122,7 +125,7 @@ def show_nodes(nodes: Sequence[Any]) -> None:
     table = Table("Node", "State", "CPUs", "GPUs", "Sandbox cores")
     for node in sorted(nodes, key=lambda node: (not node.is_head_node, node.node_ip)):
         amounts = (f"{node.resources_total.get(name, 0):g}" for name in ("CPU", "GPU", SANDBOX))
-        table.add_row(node.node_ip + " (head)" * node.is_head_node, node.state.lower(), *amounts)
+        table.add_row(f"{node.node_ip} (head)" if node.is_head_node else node.node_ip, node.state.lower(), *amounts)
     output.print(table)
 
 

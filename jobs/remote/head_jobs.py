@@ -51,7 +51,8 @@ def offer(location: str, everything: Annotated[bool, Option(help="As `jobs fetch
         folder = Path(scratch, "run") if is_remote(location) else Path(location)
         if is_remote(location):
             Bucket(location).download(folder, is_wanted)
-        with tarfile.open(archive := Path(scratch, "run.tar"), "w", dereference=True) as tar:
+        archive = Path(scratch, "run.tar")
+        with tarfile.open(archive, "w", dereference=True) as tar:
             for name in filter(is_wanted, _names(folder)):
                 tar.add(folder / name, name)
         _answer({"file": str(archive.relative_to(logs)), "bytes": archive.stat().st_size})

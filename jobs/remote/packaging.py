@@ -70,7 +70,8 @@ def _sections(data: Any) -> Iterator[dict[str, Any]]:
 def _pack_tasks(source: str, folder: Path) -> str:
     """Packs tasks as one file. They are loaded on this machine, so that a bad file is reported before submitting."""
     tasks = load_tasks(source)
-    save_tasks(plain := folder / "tasks.jsonl", map(migrations.without_later_fields, tasks))
+    plain = folder / "tasks.jsonl"
+    save_tasks(plain, map(migrations.without_later_fields, tasks))
     name = _pack_file(plain, folder)
     plain.unlink()
     save_tasks(folder / name, carry_repositories(tasks, folder))

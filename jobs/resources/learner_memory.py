@@ -144,7 +144,7 @@ def _mlp(size: ModelSize, config: LearnerConfig) -> tuple[float, float]:
     in_use = kept + (1 if is_fused and is_trained else 2) * size.mlp_width
     if (experts := size.experts) is not None:  # Each of a token's experts has copies of its input and its output.
         inner, outer = experts.active * experts.mlp_width, experts.active * size.width
-        kept += 3 * inner + outer + is_trained * (inner + outer)
+        kept += 4 * inner + 2 * outer if is_trained else 3 * inner + outer
         in_use += 4 * inner + (5 if config.expert_parallel > 1 else 4) * outer
     return kept, in_use
 

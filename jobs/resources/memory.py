@@ -126,12 +126,12 @@ def shared_host_memory(recipe: Recipe) -> dict[str, float]:
     The store holds the last weights until the next have arrived.
     """
     weights = size_of(model_of(recipe, BASE)).parameters * BYTES[recipe.learner.dtype]
+    episode_processes = 2 * recipe.executor.workers if recipe.has_agent else recipe.rollout.workers
     return {
         "driver": TORCH_PROCESS,
         "libraries": _LIBRARIES,
         "Ray": _RAY + (_DASHBOARD if recipe.cluster.dashboard else 0),
         "executors": 2 * SMALL_PROCESS * recipe.executor.workers,
-        "episode workers": SMALL_PROCESS
-        * (2 * recipe.executor.workers if recipe.has_agent else recipe.rollout.workers),
+        "episode workers": SMALL_PROCESS * episode_processes,
         "weights in transit": 0 if sends_weights_directly(recipe) else 2 * weights,
     }

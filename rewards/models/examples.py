@@ -64,7 +64,8 @@ class Target(Record):
 
     def of(self, patch: PatchExample) -> float:
         cost = min(self.line_cost * patch.changed_lines, self.max_cost)
-        return self.applies * (patch.status != "patch_error") + self.passes * patch.share_passed - cost
+        for_applying = 0 if patch.status == "patch_error" else self.applies
+        return for_applying + self.passes * patch.share_passed - cost
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,8 @@ def _run(candidate: Candidate) -> list[TestResult]:
 
 
 def _expected(task: Task) -> list[str]:
-    match tests := task.tests:
+    tests = task.tests
+    match tests:
         case StdioTests() | AssertTests():
             return [str(number) for number in range(len(tests.cases))]
         case _ if tests.listed:

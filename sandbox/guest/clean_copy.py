@@ -82,7 +82,7 @@ class CleanCopy:
         path = folder + "/" + name
         target = self._target + path
         mode, size = self._source.mode_and_size(path)
-        self.cost += (size + _BYTES_PER_FILE) * (self._events < 0)
+        self.cost += size + _BYTES_PER_FILE if self._events < 0 else 0
         if stat.S_ISDIR(mode):
             os.mkdir(target)
             self._stamps[path] = {each: self._copy(path, each) for each in self._source.names(path)}

@@ -214,7 +214,8 @@ class WholeSuite:
     def _rounds(self, patch: Patch, modules: Sequence[str], names: Sequence[str]) -> Iterator[Sequence[TestResult]]:
         """Yields the results of a run, and then of one more for the tests that each timeout leaves."""
         while True:
-            yield (results := self._run(patch, modules, names))
+            results = self._run(patch, modules, names)
+            yield results
             names = [test.name for test in results if test.status == "not_run"]
             if not (names and any(test.status == "timeout" for test in results)):
                 return

@@ -9,7 +9,7 @@ from repairgym.actors.attention.tree import AttentionSpec
 from repairgym.actors.experience import Experience, GroupSize, RunLengths, Trajectory
 from repairgym.actors.learner.config import GrpoConfig, SftConfig
 from repairgym.actors.learner.packing import Row, collate, divide
-from repairgym.actors.learner.shares import plan_shares
+from repairgym.actors.learner.rank_batches import plan_rank_batches
 from repairgym.envs.policy import Turn
 
 ids = st.lists(st.integers(1, 3), min_size=1, max_size=6).map(tuple)
@@ -81,7 +81,7 @@ def test_each_group_goes_to_one_rank_and_the_updates_are_those_of_a_single_rank(
         )
         return [sorted(group for own in update for group in own) for update in each]
 
-    [whole], shares = (plan_shares(sizes, config, "seed", count) for count in (1, num_ranks))
+    [whole], shares = (plan_rank_batches(sizes, config, "seed", count) for count in (1, num_ranks))
     assert sorted(group for share in shares for group in share.groups) == whole.groups
     assert updates(shares) == updates([whole])
 
@@ -89,7 +89,7 @@ def test_each_group_goes_to_one_rank_and_the_updates_are_those_of_a_single_rank(
 @pytest.mark.parametrize(("epochs", "minibatches", "slack"), [(1, 1, 1.05), (1, 4, 1.1), (2, 4, 1.25)])
 def test_ranks_get_like_shares_of_every_update(epochs, minibatches, slack):
     sizes = [GroupSize(200 + 7 * number) for number in range(128)]
-    shares = plan_shares(sizes, GrpoConfig(steps=1, epochs=epochs, minibatches=minibatches), "seed", 4)
+    shares = plan_rank_batches(sizes, GrpoConfig(steps=1, epochs=epochs, minibatches=minibatches), "seed", 4)
     for update in range(epochs * minibatches):
         loads = [sum(sizes[share.groups[at]].num_tokens for at in share.updates[update]) for share in shares]
         assert max(loads) < slack * sum(loads) / 4
@@ -116,7 +116,7 @@ group_sizes = st.builds(group_size, st.integers(1, 99), st.lists(st.integers(1, 
 @given(st.lists(group_sizes, min_size=1, max_size=9), st.integers(1, 8))
 def test_every_episode_goes_to_one_rank_and_dividing_groups_never_slows_the_step(sizes, num_ranks):
     shares, whole = (
-        plan_shares(sizes, config, "seed", num_ranks) for config in (GrpoConfig(steps=1), SftConfig(steps=1))
+        plan_rank_batches(sizes, config, "seed", num_ranks) for config in (GrpoConfig(steps=1), SftConfig(steps=1))
     )
     everything = [(group, episode) for group, size in enumerate(sizes) for episode in range(len(size.episode_tokens))]
     assert sorted(each for share in shares for each in episodes_of(share, sizes)) == everything
@@ -128,5 +128,5 @@ def test_every_episode_goes_to_one_rank_and_dividing_groups_never_slows_the_step
 @pytest.mark.parametrize("num_groups", [1, 2, 3, 9])
 def test_few_groups_of_long_episodes_keep_every_rank_busy(num_groups):
     sizes = [group_size(1000, [60_000] * 8)] * num_groups
-    work = [work_of(share, sizes) for share in plan_shares(sizes, GrpoConfig(steps=1), "seed", 8)]
+    work = [work_of(share, sizes) for share in plan_rank_batches(sizes, GrpoConfig(steps=1), "seed", 8)]
     assert max(work) < 1.05 * min(work)

@@ -18,7 +18,7 @@ from repairgym.actors.learner.config import Optimization
 from repairgym.actors.learner.modeling.networks import Needs, Output
 from repairgym.actors.learner.objectives import losses
 from repairgym.actors.learner.packing import Row
-from repairgym.actors.learner.shares import Part
+from repairgym.actors.learner.rank_batches import Part
 
 Columns = dict[str, Tensor]
 """Named tensors with one value for each action token of some rows."""

@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from repairgym.common import FORMAT_VERSION, InfrastructureError, InputError, write_rows
@@ -83,7 +83,7 @@ class Mining:
 
     def _report(self, mined: MinedTasks, unit: str) -> None:
         listing = self._folder / "dropped.jsonl"
-        write_rows(listing, ({"version": FORMAT_VERSION, **vars(each)} for each in mined.dropped))
+        write_rows(listing, ({"version": FORMAT_VERSION, **asdict(each)} for each in mined.dropped))
         made = f"{len(mined.tasks)} tasks from {len(mined.tasks) + len(mined.dropped)} {unit}"
         if mined.tasks:
             save_tasks(self.out, mined.tasks)
@@ -92,7 +92,8 @@ class Mining:
             say(f"Dropped, and listed in {listing}:")
         details = {each.reason: f", such as {each.detail}" for each in reversed(mined.dropped) if each.detail}
         for reason, count in Counter(each.reason for each in mined.dropped).most_common():
-            say(f"{count:7}  {reason}{details.get(reason, '') * (reason != UNRUN)}")
+            detail = "" if reason == UNRUN else details.get(reason, "")
+            say(f"{count:7}  {reason}{detail}")
         if unrun := [each for each in mined.dropped if each.reason == UNRUN]:
             raise InfrastructureError(f"{unrun[0].id} {UNRUN}, and the same command tries it again: {unrun[0].detail}")
         if not mined.tasks:

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -177,7 +177,7 @@ class TrialRunner:
             """Returns whether to go on."""
             nonlocal last_tried
             title = f"{len(mined.tasks)} tasks so far; trying"
-            values, gave_up = self.run_each(title, batch, lambda task: vars(trial(task)))
+            values, gave_up = self.run_each(title, batch, lambda task: asdict(trial(task)))
             for task, value in zip(batch, values, strict=True):
                 if not isinstance(value, dict):
                     mined.dropped.append(Dropped(task.id, UNRUN, str(value)))

@@ -21,7 +21,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Share:
+class RankBatch:
     """One rank's part of a step. The ranks of a sequence-parallel set all have the same."""
 
     groups: list[int]
@@ -32,7 +32,9 @@ class Share:
     """For the groups that it does not train on whole, by their positions in `groups`."""
 
 
-def plan_shares(sizes: Sequence[GroupSize], config: ObjectiveConfig, seed: str, num_ranks: int) -> list[Share]:
+def plan_rank_batches(
+    sizes: Sequence[GroupSize], config: ObjectiveConfig, seed: str, num_ranks: int
+) -> list[RankBatch]:
     """The updates do not depend on the number of ranks. Only PPO and GRPO divide a group between ranks."""
     chosen, epochs, minibatches = [group for group, size in enumerate(sizes) if not size.is_empty], 1, 1
     if isinstance(config, PolicyGradient):
@@ -55,12 +57,13 @@ def plan_shares(sizes: Sequence[GroupSize], config: ObjectiveConfig, seed: str, 
     if isinstance(config, PolicyGradient):
         holders = {group: _spread(sizes[group], owner, loads, takes_part[group]) for group, owner in owners.items()}
 
-    def share_of(rank: int) -> Share:
+    def batch_of(rank: int) -> RankBatch:
         groups = [group for group in chosen if rank in holders[group]]
         parts = {at: Part(group, holders[group][rank]) for at, group in enumerate(groups) if len(holders[group]) > 1}
-        return Share(groups, [[at for at, group in enumerate(groups) if group in update] for update in updates], parts)
+        positions = [[at for at, group in enumerate(groups) if group in update] for update in updates]
+        return RankBatch(groups, positions, parts)
 
-    return [share_of(rank) for rank in range(num_ranks)]
+    return [batch_of(rank) for rank in range(num_ranks)]
 
 
 def _spread(size: GroupSize, owner: int, loads: NDArray[np.int64], updates: NDArray[np.bool_]) -> dict[int, list[int]]:
