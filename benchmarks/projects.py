@@ -23,7 +23,7 @@ def project_task(folder: Path, listed: Sequence[str] = (), venv: Path | None = N
     project = Project(Git.at(folder), venv=venv)
     commit = project.git.resolve("HEAD")
     files = Snapshot(project.git, commit)
-    modules = [] if listed else sorted(filter(project.is_test_module, files))
+    modules = [] if listed else sorted(project.suite(files))
     tests = project.tests(files, modules, files={path: files[path] for path in modules}, pass_to_pass=tuple(listed))
     return Task(id=project.name, repository=project.repository(commit, files), **tests)
 

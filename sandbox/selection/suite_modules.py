@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
@@ -11,11 +11,17 @@ from repairgym.tasks import CommandTests, SuiteTests, statements_of
 from repairgym.tasks.languages import is_source_path, is_test_path
 from repairgym.tasks.origins import module_path
 from repairgym.tasks.patches.patch import is_text
-from repairgym.tasks.projects.runners import is_command_module, is_its_own, is_pytest_module
+from repairgym.tasks.projects.runners import (
+    PYTEST_SETTINGS,
+    is_command_module,
+    is_its_own,
+    is_pytest_module,
+    setting_values,
+    within_testpaths,
+)
 
 _DOCTEST_MODULE = "test_repairgym_doctests.py"
-_SETTINGS = ("pytest.ini", "pytest.toml", "pyproject.toml", "setup.cfg", "tox.ini", "noxfile.py", "Makefile")
-_PYTHON_FILES = re.compile(r"^python_files\s*=\s*(\[[^\]]*\]|.*(?:\n[ \t]+.*)*)", re.MULTILINE)
+_SETTINGS = (*PYTEST_SETTINGS, "noxfile.py", "Makefile")
 _DOCUMENTS = (".rst", ".txt", ".md")
 _Doctest = tuple[str, str, str]
 """A module, the top-level name in it that the examples belong to, and their text. A document has only the text."""
@@ -24,17 +30,18 @@ _Doctest = tuple[str, str, str]
 def suite_modules(tests: SuiteTests, files: Mapping[str, str]) -> dict[str, str]:
     """The text of each module. If the project's settings mention doctests, one more module holds them all."""
     if isinstance(tests, CommandTests):
-        return _texts(files, set(filter(is_command_module, files)))
+        return _texts(files, filter(is_command_module, files))
     workflows = [path for path in files if path.startswith(".github/workflows/")]
     settings = "\n".join(files[path] for path in (*_SETTINGS, *workflows) if path in files)
-    patterns = [each for value in _PYTHON_FILES.findall(settings) for each in re.findall(r"[\w*?.-]+\.py", value)]
-    modules = _texts(files, {path for path in files if is_pytest_module(path) or _is_named(path, patterns)})
+    patterns = re.findall(r"[\w*?.-]+\.py", " ".join(setting_values("python_files", settings)))
+    named = [path for path in files if is_pytest_module(path) or _is_named(path, patterns)]
+    modules = _texts(files, within_testpaths(named, files))
     if "doctest" in settings and (doctests := dict(_doctests(files))):
         modules[_DOCTEST_MODULE] = f"{guest_source('doctest_cases.py')}\n\nDOCTESTS.update({doctests!a})\n"
     return modules
 
 
-def _texts(files: Mapping[str, str], paths: set[str]) -> dict[str, str]:
+def _texts(files: Mapping[str, str], paths: Iterable[str]) -> dict[str, str]:
     return {path: files[path] for path in sorted(paths) if is_text(files[path])}
 
 

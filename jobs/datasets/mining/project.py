@@ -13,8 +13,9 @@ from repairgym.jobs.datasets.mining.packages import shared_setup
 from repairgym.sandbox.grading.protection import TEST_FOLDERS
 from repairgym.tasks import CommandTests, Git, Limits, PytestTests, Repository
 from repairgym.tasks.languages import is_test_path, main_language
+from repairgym.tasks.patches.patch import is_text
 from repairgym.tasks.projects.dependencies import build_requirements, declared_requirements, has_extensions
-from repairgym.tasks.projects.runners import command_variables, is_command_module, is_pytest_module
+from repairgym.tasks.projects.runners import command_variables, is_command_module, is_pytest_module, within_testpaths
 from repairgym.tasks.readers.trees import tree_tasks
 
 _NOT_SOURCE = ("doc", "docs", "example", "examples", "benchmarks", "setup.py", "noxfile.py")
@@ -75,6 +76,11 @@ class Project:
 
     def is_test_module(self, path: str) -> bool:
         return is_pytest_module(path) if self.command is None else is_command_module(path)
+
+    def suite(self, files: Mapping[str, str]) -> list[str]:
+        """The test modules that the project's own runner would load."""
+        modules = [path for path in files if self.is_test_module(path) and is_text(files[path])]
+        return within_testpaths(modules, files) if self.command is None else modules
 
     def belongs_to_tests(self, path: str) -> bool:
         return belongs_to_tests(path) or (self.command is not None and is_test_path(path) and path.isprintable())

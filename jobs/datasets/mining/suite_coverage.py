@@ -13,7 +13,6 @@ from repairgym.jobs.datasets.mining.trials import TrialRunner
 from repairgym.sandbox import measure_coverage
 from repairgym.tasks import Grader, PytestTests, Repository, Snapshot, Submission, Task, TestResult, Verdict
 from repairgym.tasks.making.whole_suite import WholeSuite
-from repairgym.tasks.patches.patch import is_text
 
 _MODULES_AT_ONCE = 16
 _MAX_TRACED_SECONDS = 2
@@ -41,7 +40,7 @@ class SuiteCoverage:
 
 def measure_tests(project: Project, repository: Repository, grader: Grader, runner: TrialRunner) -> SuiteCoverage:
     files = Snapshot(project.git, repository.commit)
-    paths = [path for path in files if project.is_test_module(path) and is_text(files[path])]
+    paths = project.suite(files)
     if not paths:
         raise InputError(f"commit {repository.commit[:10]} of {project.git.path} has no test_*.py or *_test.py")
     parts = []
