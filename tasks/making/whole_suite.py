@@ -153,6 +153,9 @@ class WholeSuite:
             failed = [test for test in _failures(results) if test.name not in listed]
             renamed = self._renamed(patch, batch, failed)
             failed = [test for test in failed if _function(test.name) not in renamed]
+            if failed and len(controls) > 1 and isinstance(self._tests, PytestTests):
+                excused = self._failing_by_bug(part.only({test.name for test in failed}))
+                failed = [test for test in failed if test.name not in excused]
             trials = [(failed, Batch(part.modules, tuple(test.name for test in results)))]
             if isinstance(self._tests, PytestTests):
                 # A few tests alone are quick. Only one that depends on those before it needs them all again.
@@ -164,6 +167,11 @@ class WholeSuite:
             if failed and part != batch and self._control_failures(self.reference, part, 0):
                 return self._broken(patch, batch, batch, controls)
         return []
+
+    def _failing_by_bug(self, batch: Batch) -> frozenset[str]:
+        """The tests that the bug fails when they run alone. Those that the reference fails too need other tests."""
+        with_bug = self._control_failures(Patch(), batch, 0)
+        return with_bug and with_bug - self._control_failures(self.reference, batch, 0)
 
     def _renamed(self, patch: Patch, batch: Batch, failed: Sequence[TestResult]) -> set[str]:
         """The parametrised tests that fail only because their cases' names come from the code, and have changed.

@@ -9,6 +9,7 @@ from repairgym.tasks import Patch, Submission, Task, Verdict
 from repairgym.tasks import TestResult as Result
 from repairgym.tasks.making.check import find_weak
 from repairgym.tasks.making.whole_suite import Batch, WholeSuite, listed_only
+from repairgym.tasks.projects.runners import within_testpaths
 from repairgym.tasks.task import Repository
 from support import git_repository, grade
 
@@ -168,3 +169,34 @@ def test_other_tasks_keep_to_their_lists(task):
     assert not task.model_copy(update={"id": "owner__shop-12"}).needs_whole_suite
     with pytest.raises(ValidationError, match="whole_suite: it needs a repository"):
         Task(id="t", files={"a.py": ""}, tests={"kind": "pytest", "files": {"test_a.py": ""}, "whole_suite": True})
+
+
+def test_the_suite_keeps_to_the_projects_testpaths(grader, task, tmp_path):
+    files = {**FILES, "pytest.ini": "[pytest]\ntestpaths = tests/test_sums.py\n"}
+    task = task.model_copy(update={"repository": Repository(path=str(git_repository(tmp_path / "shop", files)))})
+    assert broken_by(grader, task, {"sums.py": RIGHT, **BROKEN}) == ("passed", [], 1)
+    assert broken_by(grader, task, {"sums.py": RIGHT.replace("n % 2 == 0", "False")}) == ("failed", ["test_even"], 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({"pyproject.toml": '[tool.pytest.ini_options]\r\ntestpaths = [\r\n  "lib/",  # All.\r\n]\r\n'}, "ab"),
+        ({"setup.cfg": "[tool:pytest]\ntestpaths =\n  ./bench\n  lib/*/test_a.py\nxfail_strict = true\n"}, "ac"),
+        ({"pytest.ini": "[pytest]\ntestpaths = **/tests\n", "tox.ini": "[pytest]\ntestpaths = bench\n"}, "a"),
+        ({"tox.ini": "[pytest]\ntestpaths = . lib\n"}, "abc"),
+        ({"tox.ini": "[pytest]\ntestpaths = gone\n"}, "abc"),
+        ({}, "abc"),
+    ],
+)
+def test_testpaths_are_read_as_pytest_reads_them(settings, kept):
+    modules = ["lib/tests/test_a.py", "lib/test_b.py", "bench/test_c.py"]
+    assert "".join(path[-4] for path in within_testpaths(modules, settings)) == kept
+
+
+def test_a_test_that_needs_another_counts_against_a_partial_repair(grader, task, tmp_path):
+    pair = "import words\nsaid = []\ndef test_say():\n    said.append('a')\n"
+    pair += "def test_said():\n    assert words.shout(said[0]) == 'A'\n"
+    files = {"sums.py": RIGHT, "words.py": FILES["words.py"], "tests/test_sums.py": OWN, "tests/test_pair.py": pair}
+    task = task.model_copy(update={"repository": Repository(path=str(git_repository(tmp_path / "shop", files)))})
+    assert broken_by(grader, task, {"sums.py": RIGHT.replace("== 0", "== 1"), **BROKEN}) == ("failed", ["test_said"], 0)
