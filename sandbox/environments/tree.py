@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -23,17 +24,14 @@ class Tree(Mapping[str, str]):
         self.root = root.resolve()
 
     def __getitem__(self, path: str) -> str:
-        try:
-            file = (self.root / path).resolve()
-            if (
-                file.is_relative_to(self.root)
-                and file.is_file()
-                and (status := file.stat()).st_size <= MAX_CHANGED_BYTES
-            ):
-                text = file.read_bytes().decode("utf-8", "surrogateescape")
+        with suppress(OSError, ValueError):  # A loop of links, or a name that no file can have.
+            file = os.path.realpath(os.path.join(self.root, path))
+            status = os.stat(file)
+            is_inside = file.startswith(f"{self.root}/")
+            if is_inside and stat.S_ISREG(status.st_mode) and status.st_size <= MAX_CHANGED_BYTES:
+                with open(file, encoding="utf-8", errors="surrogateescape", newline="") as stream:
+                    text = stream.read()
                 return Blob(text, EXECUTABLE) if status.st_mode & stat.S_IXUSR else text
-        except (OSError, RuntimeError, ValueError):  # A loop of links, or a name that no file can have.
-            pass
         raise KeyError(path)
 
     def __iter__(self) -> Iterator[str]:

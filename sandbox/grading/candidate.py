@@ -44,6 +44,8 @@ class Observations:
     """Whether a test module did not load, in a task that has no reference with which it might."""
     peeks: set[str] = field(default_factory=set)
     """The test modules whose source the repair's code has read."""
+    python: tuple[int, ...] = ()
+    """The major and minor version of the Python that ran pytest."""
 
     def excuses(self, finding: Finding) -> bool:
         """Whether this baseline excuses a repair's finding: it caused the same, or never got far enough to tell."""

@@ -17,8 +17,12 @@ def changes_set_up(tree: Mapping[str, str], before: _Written, after: _Written) -
 
     Both are the files that are written over the tree.
     """
+
+    def text(files: _Written, path: str) -> str:
+        return (files[path] if path in files else tree.get(path)) or ""
+
     paths = (path for path in {*before, *after} if path.endswith(".py"))
-    return any(_differs(*(files.get(path, tree.get(path)) or "" for files in (before, after))) for path in paths)
+    return any(_differs(text(before, path), text(after, path)) for path in paths)
 
 
 def _differs(before: str, after: str) -> bool:

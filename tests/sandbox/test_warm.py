@@ -2,10 +2,12 @@
 
 import json
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import pytest
 
 from repairgym.sandbox.containers.container import RunnerContainer
+from repairgym.sandbox.grading.kinds import syntax_errors
 from repairgym.sandbox.warm import head_starts, warm_records
 from repairgym.tasks import Patch, Task
 from support import git_repository, grade, statuses
@@ -366,3 +368,32 @@ def test_a_test_can_spawn_a_process(grader_with, tmp_path, monkeypatch, runs_bef
     )
     with grader_with() as grader:
         assert attempt(grader, bug_in(tmp_path, {"tests/test_lib.py": TESTS + spawns}), FIX).status == "passed"
+
+
+def test_one_run_serves_for_the_syntax_errors_in_a_file_that_the_tests_need(grader_with, tmp_path, commands):
+    task = bug_in(tmp_path)
+    with grader_with(cache_size=8) as grader:
+        first = attempt(grader, task, "def f(:\n")
+        commands.clear()
+        second = attempt(grader, task, "def f():\nreturn 2\n")
+        assert not commands
+        assert attempt(grader, task, FIX).status == "passed"
+    assert statuses(first) == statuses(second) == ["failed"]
+    assert 'File "lib.py", line 1' in first.tests[0].message and "SyntaxError" in first.tests[0].message
+    assert 'File "lib.py", line 2' in second.tests[0].message and "IndentationError" in second.tests[0].message
+
+
+def test_a_syntax_error_is_run_if_a_test_can_do_without_the_file_or_has_another_python(
+    grader_with, tmp_path, commands, monkeypatch
+):
+    lazy = "def test_f():\n    import lib\n    assert lib.f() == 2\ndef test_other():\n    pass\n"
+    tests = {"kind": "pytest", "fail_to_pass": [f"tests/test_lib.py::test_{name}" for name in ("f", "other")]}
+    task = bug_in(tmp_path, {"tests/test_lib.py": lazy}, tests=tests)
+    with grader_with(cache_size=8) as grader:
+        assert [statuses(attempt(grader, task, text)) for text in ("(", "((")] == [["failed", "passed"]] * 2
+        monkeypatch.setattr(syntax_errors, "sys", SimpleNamespace(version_info=(3, 0)))
+        task = bug_in(tmp_path / "eager")
+        attempt(grader, task, "(")
+        commands.clear()
+        assert statuses(attempt(grader, task, "((")) == ["failed"]
+        assert commands

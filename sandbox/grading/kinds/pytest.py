@@ -5,11 +5,13 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import PurePosixPath
 
 from repairgym.common import InputError
 from repairgym.sandbox.containers.container import ContainerError
 from repairgym.sandbox.grading.candidate import CONTROL_PASSED, Candidate, Observations
+from repairgym.sandbox.grading.kinds.syntax_errors import unless_unloadable
 from repairgym.sandbox.grading.lost_tests import lost_cases
 from repairgym.sandbox.grading.reports import MAX_TESTS, printable, require_checks, required_results
 from repairgym.sandbox.guest.plugins.node_ids import aliases
@@ -18,11 +20,16 @@ from repairgym.tasks import SKIPPED, PytestTests, TestResult, read_diff, stateme
 
 
 def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
+    return unless_unloadable(candidate, tests, partial(_run, candidate, tests))
+
+
+def _run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
     control = f"test_{secrets.token_hex(4)}"
     paths, max_tests = _test_paths(tests), candidate.max_tests or MAX_TESTS
     job = {"paths": paths, "wanted": tests.listed, "max_tests": max_tests, "control": control}
     finished = run_with_head_start(candidate, tests, job)
     reports = finished.last.reports
+    candidate.seen.python = next((tuple(report["python"]) for report in reports[:1] if "python" in report), ())
     if not reports and "No module named 'pytest'" in finished.last.stderr:
         raise ContainerError("the task's environment has no pytest")
     if "too_many" in finished.signals and (candidate.is_baseline or candidate.from_baseline(_has_too_many)):
@@ -40,7 +47,7 @@ def run(candidate: Candidate, tests: PytestTests) -> list[TestResult]:
     broken = {str(r["collection_error"]): str(r.get("message")) for r in reports if "collection_error" in r}
     if broken:
         finished = replace(finished, absent=TestResult("", "failed", message=printable(next(iter(broken.values())))))
-    for path in paths:
+    for path in () if tests.listed else paths:
         is_silent = not any(name.startswith(f"{path}::") for name in found)
         if is_silent or path in broken:
             found += _written_tests(path, statements_of(candidate.read(path) or ""))

@@ -8,6 +8,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any, Dict, Iterator, List, Optional, Set
 
 import pytest
+from _pytest._code import code as tracebacks
 from _pytest.config import default_plugins
 
 from .. import evidence
@@ -27,10 +28,11 @@ class Plugin:
         self._error: Optional[BaseException] = None
         self._has_skipped = False
         self._members: Dict[str, Set[str]] = {}
-        """The names of the classes and functions in each module that hold a wanted test."""
+        """The names of the classes and functions in each module or class that hold a wanted test."""
         for name in self._wanted:
-            path, _, rest = name.partition("[")[0].partition("::")
-            self._members.setdefault(path, set()).add(rest.partition("::")[0])
+            parts = name.partition("[")[0].split("::")
+            for depth in range(1, len(parts)):
+                self._members.setdefault("::".join(parts[:depth]), set()).add(parts[depth])
         self._is_plainly_named: Dict[str, bool] = {}
 
     @pytest.hookimpl(hookwrapper=True)
@@ -40,13 +42,18 @@ class Plugin:
         yield
 
     @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self) -> Optional[bool]:
+        """Since version 8, pytest also looks at the neighbours of its given files. It asks only about those."""
+        return True if hasattr(pytest, "Dir") else None
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: Any, name: str) -> Optional[List[Any]]:
-        """Makes nothing of a module's other members, unless a plugin gives the tests names of its own."""
+        """Makes nothing of a module's or a class's other members, unless a plugin gives the tests other names."""
         members = self._members.get(collector.nodeid)
         if members is None or name in members:
             return None
         if collector.nodeid not in self._is_plainly_named:
-            self._is_plainly_named[collector.nodeid] = members <= set(vars(collector.obj))
+            self._is_plainly_named[collector.nodeid] = members <= set(dir(collector.obj))
         return [] if self._is_plainly_named[collector.nodeid] else None
 
     def pytest_collectreport(self, report: Any) -> None:
@@ -76,6 +83,8 @@ class Plugin:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Any:
+        if call.excinfo:  # We read its frames ourselves, and pytest would look up the file of each.
+            item._traceback_filter = lambda error: error.traceback[-1:]
         with self._reporter.tracer.paused():  # To show a failure, pytest calls the `__repr__` of each argument.
             report = (yield).get_result()
         self._has_skipped |= report.skipped
@@ -111,12 +120,31 @@ class Control:
             items.append(create(name=self._name, parent=parent, callobj=lambda: _must_fail()))
 
 
+class ShortErrors:
+    """The pytest plugin that makes an error on import quick to show.
+
+    pytest prints one line for each frame of it, but would parse the frame's whole file to find where a statement ends.
+    """
+
+    def __init__(self) -> None:
+        self._usual = vars(tracebacks).get("getstatementrange_ast")
+        vars(tracebacks)["getstatementrange_ast"] = lambda line, *given, **named: (None, line, line + 1)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self) -> None:
+        vars(tracebacks)["getstatementrange_ast"] = self._usual
+
+
 class Ending:
     """The pytest plugin that ends the process once all is reported, and so saves pytest's summary and clean-up."""
 
     def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter, loader: loading.Loader) -> None:
         self._reporter, self._loader = reporter, loader
         self._modules_before = set(sys.modules) if job["lists_imports"] else None
+        self._has_told_why = False
+
+    def pytest_collectreport(self, report: Any) -> None:
+        self._has_told_why |= report.failed
 
     def pytest_collection_finish(self) -> None:
         self._list_imports()
@@ -124,7 +152,8 @@ class Ending:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: Any, exitstatus: int) -> None:
         self._list_imports()
-        if exitstatus in (0, 1) and getattr(session, "items", None):  # Otherwise the summary tells what went wrong.
+        has_run = exitstatus in (0, 1) and getattr(session, "items", None)
+        if has_run or self._has_told_why:  # Otherwise the summary tells what went wrong.
             sys.stdout.flush()
             os._exit(int(exitstatus))
 
@@ -161,9 +190,10 @@ def main() -> None:
     else:
         untouched = guard.Untouched(sys.modules["__main__"])
     reporter = evidence.Reporter(key, job["is_traced"])
+    reporter.send(python=sys.version_info[:2])
     watch = guard.Guard(job, reporter, untouched)
     plugins += [Plugin(job, reporter), watch, Control(job, reporter), Ending(job, reporter, watch.loader)]
-    plugins += call_counts.plugins(job["count_calls"], reporter)
+    plugins += [ShortErrors(), *call_counts.plugins(job["count_calls"], reporter)]
     # Only now, with pytest imported, may the task's files be found.
     sys.path[:1] = [path for path in job["import_paths"] if os.path.isdir(path)]
     paths = [os.path.join(".", path) for path in job["paths"] if os.path.exists(path)]
