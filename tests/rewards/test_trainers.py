@@ -4,7 +4,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from repairgym.common.errors import InputError
+from repairgym.common.errors import InfrastructureError, InputError
+from repairgym.rewards import trainers
 from repairgym.rewards.trainers import compute_score, trl_reward
 from repairgym.tasks.replies.fences import fence
 from repairgym.tasks.sources import load_tasks
@@ -48,6 +49,30 @@ def test_a_server_that_credits_other_tests_is_refused():
         for server.more in ({}, {"credit": 0.75}):
             with pytest.raises(InputError, match="did not give credit for `fixed` tests"):
                 compute_score("any", HALF, ADD, **settings)
+        server.shutdown()
+
+
+class FailingServer(Server):
+    def do_POST(self):
+        if not self.server.statuses:
+            return super().do_POST()
+        self.rfile.read(int(self.headers["Content-Length"]))
+        return self.send_error(self.server.statuses.pop())
+
+
+def test_a_servers_failure_is_retried_and_its_refusal_is_not(monkeypatch):
+    monkeypatch.setattr(trainers._post.retry, "sleep", lambda seconds: None)
+    with HTTPServer(("127.0.0.1", 0), FailingServer) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        settings = {"url": f"http://127.0.0.1:{server.server_port}", "partial_credit": 0.5}
+        server.more, server.statuses = {"credit": 0.5, "credit_for": "fixed"}, [504] * 7
+        assert compute_score("any", HALF, ADD, **settings) == {"score": 0.25, "acc": 0}
+        server.statuses = [504] * 8
+        with pytest.raises(InfrastructureError, match="no verdict in 8 tries"):
+            compute_score("any", HALF, ADD, **settings)
+        server.statuses = [422]
+        with pytest.raises(InputError, match="refused the request"):
+            compute_score("any", HALF, ADD, **settings)
         server.shutdown()
 
 
