@@ -79,6 +79,10 @@ class Preparer:
         self._raise_if_most_are_missing(self._latest)
         return ready
 
+    def can_prepare(self, task: Task) -> bool:
+        """Prepares a task once more, and leaves it out if that fails."""
+        return next(self._each([task])) is not None
+
     def fill_disk(self, tasks: Sequence[Task], title: str, held: set[Hashable]) -> bool:
         """Prepares the first of the tasks, until one more might evict an environment. Returns whether all had room.
 

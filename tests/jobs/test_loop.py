@@ -128,6 +128,34 @@ def test_a_task_that_cannot_be_prepared_counts_against_the_score_and_is_tried_ag
     assert (after["pass_at_1"], after["left_out"]) == (1, {})
 
 
+@pytest.mark.parametrize("cause", ["eviction", "crashes"])
+def test_a_dropped_attempt_counts_against_the_score_only_if_its_task_cannot_be_prepared(cause, monkeypatch):
+    monkeypatch.setattr("repairgym.jobs.training.monitoring.held_out.fetch", lambda value: value)
+    tasks = [asserts_task("x = 1").model_copy(update={"id": f"t{n}", "image": "image"}) for n in range(2)]
+    sandbox = Unsteady()
+
+    def sample_and_score(requests, *_, **__):
+        """The groups share a call, which fails if t0 is among them."""
+        if cause == "eviction":
+            sandbox.down.add("t0")
+        reports = Future()
+        if any(request.task.id == "t0" for request in requests):
+            reports.set_exception(WorkDropped("a call failed 3 times"))
+        else:
+            reports.set_result([SampleReport("", "valid", Verdict("passed", (), 0), {}, 1, "stop", 0)])
+        return [SimpleNamespace(reports=reports)] * len(requests)
+
+    env, chat = RepairEnv(EnvConfig()), SimpleNamespace(count_tokens=len)
+    workers, preparer = SimpleNamespace(sample_and_score=sample_and_score), Preparer(sandbox)
+    if cause == "crashes":
+        with pytest.raises(WorkDropped, match="failed 3 times"):
+            evaluate("sft", tasks, env, chat, workers, preparer)
+        assert not preparer.left_out
+    else:
+        summary = evaluate("sft", tasks, env, chat, workers, preparer).summary()
+        assert (summary["pass_at_1"], summary["left_out"]) == (0.5, {"t0": "the registry is down"})
+
+
 def test_long_prompts_are_reported_left_out_of_training_and_failed_in_evaluation(tiny_model, capsys):
     short, long, chat = asserts_task("x = 1"), asserts_task("x = 1\n" * 500), Chat(tiny_model)
     env = RepairEnv(EnvConfig(max_prompt_tokens=256))

@@ -82,11 +82,12 @@ def evaluate(
             for task, group in zip(fitting, groups, strict=True):
                 try:
                     [sample] = fetch(group.reports.result())
-                except WorkDropped as error:  # Its environment may have been evicted, and then not come back.
-                    if not task.has_environment:
-                        raise
-                    preparer.leave_out(task, str(error))
-                    continue
+                except WorkDropped:
+                    if not preparer.can_prepare(task):  # Its environment was evicted, and has not come back.
+                        continue
+                    # It may have shared a call with such a task. If it fails alone too, the failure is ours.
+                    [alone] = workers.sample_and_score([GroupRequest(task, (0,))], env, temperature=0)
+                    [sample] = fetch(alone.reports.result())
                 samples[task.id] = replace(sample, completion=env.config.reply_prefix + sample.completion)
                 num_passed += sample.verdict.status == "passed"
                 advance(f"{num_passed} passed")
