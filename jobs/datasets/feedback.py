@@ -37,10 +37,20 @@ class Annotator:
     brief: bool = False
     counts: Counter[str] = field(default_factory=Counter)
 
-    def describe(self, changes: Sequence[Change]) -> list[Feedback | None]:
-        """The feedback for each change, or None where the prompt is too long or the reply is empty."""
-        replies = self.policy.ask([(self._prompt(change), 0) for change in changes])
-        return [self._feedback(change, reply) for change, reply in zip(changes, replies, strict=True)]
+    def describe(self, changes: Sequence[tuple[str, Change]]) -> dict[str, list[Feedback]]:
+        """Gathers feedback under each change's key. A prompt that is too long, or an empty reply, gives none."""
+        replies = self.policy.ask([(self._prompt(change), 0) for _, change in changes])
+        written: dict[str, list[Feedback]] = {}
+        for (key, change), reply in zip(changes, replies, strict=True):
+            text = answer_of(reply or "").strip()
+            if not text:
+                self.counts["prompts too long" if reply is None else "empty replies"] += 1
+                continue
+            self.counts["correct" if change.is_correct else "wrong"] += 1
+            repair, source = None if change.is_correct else dict(change.after), f"model:{self.policy.model}"
+            feedback = Feedback(text=text, correct=change.is_correct, repair=repair, source=source)
+            written.setdefault(key, []).append(feedback)
+        return written
 
     def summary(self) -> str:
         tally = ", ".join(f"{count} {name}" for name, count in self.counts.items())
@@ -53,14 +63,6 @@ class Annotator:
             request = [fence(write_diff(change.before, change.after, context=1), "diff"), _REQUEST]
         code = [fence(text, change.language) for text in change.before.values()]
         return "\n\n".join(filter(None, [change.description, *code, *request]))
-
-    def _feedback(self, change: Change, reply: str | None) -> Feedback | None:
-        if not (text := answer_of(reply or "").strip()):
-            self.counts["prompts too long" if reply is None else "empty replies"] += 1
-            return None
-        self.counts["correct" if change.is_correct else "wrong"] += 1
-        repair = None if change.is_correct else dict(change.after)
-        return Feedback(text=text, correct=change.is_correct, repair=repair, source=f"model:{self.policy.model}")
 
 
 def with_feedback(tasks: Sequence[Task], annotator: Annotator, grader: Grader) -> list[Task]:
@@ -76,10 +78,8 @@ def with_feedback(tasks: Sequence[Task], annotator: Annotator, grader: Grader) -
         for is_correct, after in [(True, repair), *((False, mutant.files) for mutant in own)]
         if not any(each.correct == is_correct for each in task.feedback)
     ]
-    written = {task.id: list(task.feedback) for task in tasks}
-    for (task_id, _), feedback in zip(wanted, annotator.describe([change for _, change in wanted]), strict=True):
-        written[task_id] += [feedback] if feedback else []
-    return [task.model_copy(update={"feedback": tuple(written[task.id])}) for task in tasks]
+    written = annotator.describe(wanted)
+    return [task.model_copy(update={"feedback": (*task.feedback, *written.get(task.id, ()))}) for task in tasks]
 
 
 def _correct_change(task: Task) -> dict[str, str]:

@@ -194,10 +194,6 @@ class Recipe(Record):
         return [stage for stage in self.stages if isinstance(stage, RlStage)]
 
     @property
-    def num_policy_stages(self) -> int:
-        return sum(stage.output == "policy" for stage in self.stages)
-
-    @property
     def order(self) -> list[str]:
         """The stages' names in running order. `base` comes after the editor stages, since it needs their editor."""
         names, num_editors = list(self.named_stages), sum(stage.output == "editor" for stage in self.stages)

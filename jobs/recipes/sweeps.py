@@ -47,6 +47,5 @@ def _read_axis(axis: str) -> tuple[str, list[object]]:
 
 
 def _folder_name(value: object) -> str:
-    return re.sub(r"[^\w.+-]+", "_", value if isinstance(value, str) else json.dumps(value, default=str)).strip("_")[
-        -100:
-    ]
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    return re.sub(r"[^\w.+-]+", "_", text).strip("_")[-100:]

@@ -12,7 +12,7 @@ from repairgym.jobs.report.content import Audit, TestedReward
 from repairgym.jobs.report.figures import TestedSample, curve_of
 from repairgym.jobs.report.stored import StoredStage, StoredState, StoredStep, read_document
 from repairgym.jobs.store import migrations
-from repairgym.jobs.training.monitoring.reward_scale import reward_scale
+from repairgym.jobs.training.monitoring.audit import reward_scale
 
 
 @dataclass(frozen=True)

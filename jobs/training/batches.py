@@ -14,10 +14,10 @@ from repairgym.common import InfrastructureError
 from repairgym.envs import Chat, Env, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.stages import RlStage
-from repairgym.jobs.training.curriculum import follow_curriculum
 from repairgym.jobs.training.groups import Batch, EncodedGroup, PendingGroup
 from repairgym.jobs.training.inputs.data import TrainingData
 from repairgym.jobs.training.monitoring.audit import audit, audit_metrics, first_and_latest
+from repairgym.jobs.training.schedule import follow_curriculum
 from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.workers import ScoredGroup, WorkerGroups
 from repairgym.rewards import Ranking

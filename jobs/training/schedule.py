@@ -1,12 +1,13 @@
 """Decides which items each step samples, and which of the groups under way it trains on."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
+from repairgym.jobs.recipes.controls import CurriculumConfig
 from repairgym.jobs.training.groups import PendingGroup
 from repairgym.tasks import Task
 
@@ -109,3 +110,25 @@ def weighted(items: Sequence[T], weights: Sequence[float]) -> Sequence[T]:
     least = min(weights)
     ends = [round(total / least) for total in accumulate(weights, initial=0.0)]
     return [item for item, (start, end) in zip(items, pairwise(ends), strict=True) for _ in range(end - start)]
+
+
+def _chance_of(rate: float | None, config: CurriculumConfig) -> float:
+    """The chance that a task is taken, given its latest pass rate if it has one."""
+    if rate is None:
+        return 1.0
+    if not config.min_pass_rate <= rate <= config.max_pass_rate:
+        return config.retry_share
+    return max(4 * rate * (1 - rate), config.retry_share) if config.weighting == "variance" else 1.0
+
+
+def follow_curriculum(
+    batch: Sequence[Task], tasks: Sequence[Task], rates: Mapping[str, float], config: CurriculumConfig, seed: str
+) -> list[Task]:
+    """Draws another of `tasks` for each that has proved too easy or too hard. If none is left, that one stays."""
+    rng, chosen = random.Random(seed), list(batch)
+    for position, task in enumerate(batch):
+        if rng.random() >= _chance_of(rates.get(task.id), config):
+            taken = {each.id for each in chosen}
+            weights = [0 if each.id in taken else _chance_of(rates.get(each.id), config) for each in tasks]
+            chosen[position] = rng.choices(tasks, weights)[0] if any(weights) else task
+    return chosen

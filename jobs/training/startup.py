@@ -27,13 +27,12 @@ from repairgym.jobs.resources.drivers import check_cluster_drivers
 from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store import PROMPTING_FILE, RunFolder, read_json
 from repairgym.jobs.store.run_log import RunLog
-from repairgym.jobs.training.frozen import FrozenRole
 from repairgym.jobs.training.inputs.data import TrainingData
 from repairgym.jobs.training.inputs.task_sets import TaskSets, complete_task_sets, store_task_sets
 from repairgym.jobs.training.inputs.upcoming import prepare_ahead
 from repairgym.jobs.training.stages import candidates, demonstrations, editor, policy, reward_models, samples
 from repairgym.jobs.training.stages.runner import StageRunner
-from repairgym.jobs.training.workers import WorkerGroups
+from repairgym.jobs.training.workers import FrozenRole, WorkerGroups
 from repairgym.sandbox import Requirements
 from repairgym.tasks.making.check import BY_EXIT_STATUS, is_judged_by_exit_status
 
@@ -125,7 +124,7 @@ def start_run(
             has_weights=False,
             lora=recipe.learner.lora,
             transfer=choose_transfer(recipe.rollout, plan["rollout"], plan["learner"]),
-            num_stages=recipe.num_policy_stages,
+            num_stages=sum(stage.output == "policy" for stage in recipe.stages),
             context_tokens=recipe.context_tokens,
         )
         pool = RolloutPool(recipe.rollout, plan["rollout"], config, source, chat, recipe.is_synchronous)

@@ -8,20 +8,20 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
-from repairgym.actors import Executor, Experience, GroupRequest, GroupSize, ObjectiveConfig, Scorer, SftConfig
+from repairgym.actors import Executor, FrozenModel, GroupRequest, ObjectiveConfig, Scorer, SftConfig
 from repairgym.actors.episodes.actor import EpisodePool
 from repairgym.actors.episodes.worker import Player, Setup
 from repairgym.actors.executor.actor import ExecutorPool, affinity
+from repairgym.actors.experience import Experience, GroupSize
 from repairgym.actors.group import Group, GroupSummary, SampleReport
 from repairgym.actors.learner.actor import LearnerGroup
-from repairgym.actors.rollout.actor import RolloutPool, TurnPool
+from repairgym.actors.rollout.actor import FrozenActor, RolloutPool, TurnPool, frozen_pool
 from repairgym.actors.scorer.teacher import SelfTeacher
 from repairgym.actors.weight_sync import WeightSync
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pools.calls import Call, Ref, when_ready
 from repairgym.cluster.pools.pool import Pool
 from repairgym.envs import GREEDY, Editing, Env
-from repairgym.jobs.training.frozen import FrozenRole
 from repairgym.rewards import RewardConfig, TaskExamples
 from repairgym.rewards.registry import detail_of
 from repairgym.tasks import Task
@@ -50,6 +50,30 @@ class ScoredGroup:
         failed: Future[Any] = Future()
         failed.set_exception(LeftOut(cause))
         return cls(task_id, failed, failed, failed)
+
+
+class FrozenRole:
+    """An editor's or an adviser's rollout workers. They hold one model at a time, and none until a stage needs one."""
+
+    def __init__(self, allocation: Allocation, env: Env, is_repeatable: bool = True) -> None:
+        self._allocation, self._env, self._is_repeatable = allocation, env, is_repeatable
+        self._model: FrozenModel | None = None
+        self.player: Player[TurnPool] | None = None
+
+    def start(self, model: FrozenModel) -> Player[TurnPool]:
+        if self.player is None or model != self._model:
+            self.close()
+            pool = frozen_pool(model, self._env.config, self._allocation, self._is_repeatable)
+            self._model, self.player = model, Player(pool, self._env)
+            if 0 < self._allocation.gpus < 1:  # vLLM measures the GPU's free memory, so no other role may be loading.
+                pool.wait_until_ready()
+                pool.broadcast(Call(FrozenActor.warm_up))
+        return self.player
+
+    def close(self) -> None:
+        if self.player is not None:
+            self.player.model.close()
+        self.player = None
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from repairgym.jobs.recipes.controls import CurriculumConfig
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.recipes.sweeps import sweep
 from repairgym.jobs.store import RunFolder
-from repairgym.jobs.training.curriculum import follow_curriculum
 from repairgym.jobs.training.inputs.task_sets import complete_task_sets, read_task_sets, store_task_sets
 from repairgym.jobs.training.monitoring import health
+from repairgym.jobs.training.schedule import follow_curriculum
 from repairgym.jobs.training.state import TrainState
 from repairgym.rewards import make_reward
 from repairgym.rewards.registry import CutOffReward

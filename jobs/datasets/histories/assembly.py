@@ -15,8 +15,6 @@ from repairgym.sandbox import SandboxConfig
 from repairgym.tasks import Feedback, StdioTests, Task, Tests, save_tasks
 from repairgym.tasks.histories.records import Pair, Problem, files_of
 
-PUBLISHED = "model:published"
-
 
 @contextmanager
 def updating(
@@ -101,6 +99,6 @@ def _task(pair: Pair, problem: Problem, given: Tests | None, added: StdioTests |
     assert tests is not None
     if isinstance(given, StdioTests) and added is not None:
         tests = given.model_copy(update={"cases": given.cases + added.cases})
-    published = [Feedback(text=pair.feedback, correct=True, source=PUBLISHED)] if pair.feedback else []
+    published = [Feedback(text=pair.feedback, correct=True, source="model:published")] if pair.feedback else []
     fields = {"id": pair.id, "reference": files_of(pair.language, pair.accepted), "feedback": (*published, *own)}
     return problem.task(pair.language, pair.rejected, tests).model_copy(update=fields)

@@ -1,10 +1,7 @@
 """Adds feedback to pairs. The wrong kind describes the change to the author's next program, which was rejected too."""
 
-from collections import defaultdict
-
 from repairgym.jobs.datasets.feedback import Annotator, Change
 from repairgym.jobs.datasets.histories.folder import AddedFeedback, DataFolder, content_of
-from repairgym.tasks import Feedback
 from repairgym.tasks.histories.records import Pair, files_of
 
 
@@ -12,15 +9,12 @@ def add_feedback(folder: DataFolder, annotator: Annotator) -> None:
     """Has the model write both kinds for each pair. A pair that was published with correct feedback keeps it."""
     problems = folder.problems()
     wanted = [
-        (pair, _change(problems[pair.problem].description, pair, target, is_correct=is_correct))
+        (content_of(pair), _change(problems[pair.problem].description, pair, target, is_correct=is_correct))
         for pair in folder.pairs()
         for is_correct, target in ((True, None if pair.feedback else pair.accepted), (False, pair.next_rejected))
         if target is not None
     ]
-    written: dict[str, list[Feedback]] = defaultdict(list)
-    for (pair, _), feedback in zip(wanted, annotator.describe([change for _, change in wanted]), strict=True):
-        if feedback is not None:
-            written[content_of(pair)].append(feedback)
+    written = annotator.describe(wanted)
     folder.write("feedback", (AddedFeedback(pair=key, feedback=tuple(own)) for key, own in written.items()))
     counts = {name.replace(" ", "_"): count for name, count in annotator.counts.items()}
     folder.report("feedback", {"model": annotator.policy.model, **counts})

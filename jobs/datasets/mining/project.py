@@ -49,30 +49,23 @@ class Project:
         """Describes a commit. Unless the user gave an environment, it has the packages that `files` declare."""
         venv = os.path.abspath(self.venv.expanduser()) if self.venv else None
         given = {"path": str(self.git.path), "folder": self.git.folder or None, "setup": self.setup, "venv": venv}
-        if not (self.setup or self.venv):
-            if self.command is not None:
-                given |= shared_setup(files, self.command)
-            if not given["setup"]:
-                needed, tools = declared_requirements(files), build_requirements(files)
-                requirements = tuple(sorted({*needed, *tools, "pytest"})) if tools else needed
-                return Repository.model_validate(
-                    given | {"commit": commit, "requirements": requirements, "install": bool(tools)}
-                )
-        return Repository.model_validate(given | {"commit": commit})
+        if self.command is not None and not (self.setup or self.venv):
+            given |= shared_setup(files, self.command)
+        if given["setup"] or self.venv:
+            return Repository.model_validate(given | {"commit": commit})
+        needed, tools = declared_requirements(files), build_requirements(files)
+        requirements = tuple(sorted({*needed, *tools, "pytest"})) if tools else needed
+        declared = {"commit": commit, "requirements": requirements, "install": bool(tools)}
+        return Repository.model_validate(given | declared)
 
     def tests(self, tree: Mapping[str, str], modules: Sequence[str], **changes: Any) -> dict[str, Any]:
         """A task's `tests` and `limits`, for the commit with this `tree`, which changes these test modules."""
-        if self.command is None:
-            if not has_extensions(tree):
-                return {"tests": PytestTests(**changes, options=self.pytest_options)}
-            return {
-                "tests": PytestTests(**changes, options=self.pytest_options, build=_REBUILD),
-                "limits": _BUILD_LIMITS,
-            }
-        return {
-            "tests": CommandTests(**changes, command=self.command, report=self.report, env=command_variables(modules)),
-            "limits": _BUILD_LIMITS,
-        }
+        if self.command is not None:
+            tests = CommandTests(**changes, command=self.command, report=self.report, env=command_variables(modules))
+            return {"tests": tests, "limits": _BUILD_LIMITS}
+        if not has_extensions(tree):
+            return {"tests": PytestTests(**changes, options=self.pytest_options)}
+        return {"tests": PytestTests(**changes, options=self.pytest_options, build=_REBUILD), "limits": _BUILD_LIMITS}
 
     def is_test_module(self, path: str) -> bool:
         return is_pytest_module(path) if self.command is None else is_command_module(path)

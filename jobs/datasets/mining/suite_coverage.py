@@ -48,7 +48,7 @@ def measure_tests(project: Project, repository: Repository, grader: Grader, runn
         modules = {path: files[path] for path in paths[start : start + _MODULES_AT_ONCE]}
         tests = PytestTests(files=modules, options=project.pytest_options)
         parts.append(Task(id=f"{paths[start]} and the next modules", repository=repository, tests=tests))
-    reports, _ = runner.run_each("measuring coverage", parts, lambda part: _measure(grader, part))
+    reports = runner.run_each("measuring coverage", parts, lambda part: _measure(grader, part))
     tests_of: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for report in reports:
         if isinstance(report, InfrastructureError):

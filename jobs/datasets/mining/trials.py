@@ -128,14 +128,12 @@ class TrialRunner:
         self._num_threads, self._environment = num_threads, environment
         self._errors_in_a_row = 0
 
-    def run_each(self, title: str, tasks: Sequence[Task], function: Callable[[Task], Any]) -> tuple[list[Any], bool]:
-        """Returns each task's value or InfrastructureError, and whether it gave up after too many errors in a row."""
+    def run_each(self, title: str, tasks: Sequence[Task], function: Callable[[Task], Any]) -> list[Any]:
+        """Returns each task's value or InfrastructureError. It gives up after too many errors in a row."""
         keys = {task.id: digest(task.model_dump(exclude_defaults=True), self._environment) for task in tasks}
         errors: dict[str, InfrastructureError] = {}
-        gave_up = False
 
         def work(new: list[Task]) -> Iterator[tuple[int, Any]]:
-            nonlocal gave_up
             threads = ThreadPoolExecutor(self._num_threads)
             waiting = {threads.submit(function, task): index for index, task in enumerate(new)}
             try:
@@ -147,8 +145,7 @@ class TrialRunner:
                     except InfrastructureError as error:
                         errors[new[index].id] = error
                         self._errors_in_a_row += 1
-                        gave_up = self._errors_in_a_row >= _MAX_FAILURES_IN_A_ROW
-                        if gave_up:
+                        if self._errors_in_a_row >= _MAX_FAILURES_IN_A_ROW:
                             break
                 for future, index in waiting.items():  # If it gave up, results that had already come are kept.
                     if future.done() and future.exception() is None:
@@ -159,7 +156,7 @@ class TrialRunner:
                 threads.shutdown(wait=False, cancel_futures=True)
 
         values = self._cache.resolve(title, [(keys[task.id], task) for task in tasks], work)
-        return [errors.get(task.id) or value for task, value in zip(tasks, values, strict=True)], gave_up
+        return [errors.get(task.id) or value for task, value in zip(tasks, values, strict=True)]
 
     def collect(
         self,
@@ -177,7 +174,7 @@ class TrialRunner:
             """Returns whether to go on."""
             nonlocal last_tried
             title = f"{len(mined.tasks)} tasks so far; trying"
-            values, gave_up = self.run_each(title, batch, lambda task: asdict(trial(task)))
+            values = self.run_each(title, batch, lambda task: asdict(trial(task)))
             for task, value in zip(batch, values, strict=True):
                 if not isinstance(value, dict):
                     mined.dropped.append(Dropped(task.id, UNRUN, str(value)))
@@ -189,7 +186,7 @@ class TrialRunner:
                     kept[task.family] += 1
             batch.clear()
             last_tried = time.monotonic()
-            return not gave_up and len(mined.tasks) != limit
+            return self._errors_in_a_row < _MAX_FAILURES_IN_A_ROW and len(mined.tasks) != limit
 
         for candidate in candidates:
             if time.monotonic() - last_tried > _MAX_GATHERING_SECONDS:

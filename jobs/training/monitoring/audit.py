@@ -7,10 +7,9 @@ rise in reward, divided by that, predicts a gain in pass rate. The gap is that p
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
+from statistics import fmean, pstdev, variance
 
 from repairgym.jobs.recipes.controls import AuditConfig
-from repairgym.jobs.training.monitoring.reward_scale import reward_scale
 
 Audited = Sequence[tuple[float, bool]]
 """One group: each sample's learned reward, and whether it passed."""
@@ -27,6 +26,14 @@ class Finding:
     @property
     def has_diverged(self) -> bool:
         return self.gap > self.limit
+
+
+def reward_scale(groups: Sequence[Audited]) -> float:
+    """The reward's gap between passing and failing, but at least its spread, so a tiny gap does not magnify noise."""
+    samples = [sample for group in groups for sample in group]
+    passing, failing = ([reward for reward, passed in samples if passed == side] for side in (True, False))
+    separation = fmean(passing) - fmean(failing) if passing and failing else 0
+    return max(separation, pstdev(passing + failing)) or 1.0
 
 
 def first_and_latest(history: Sequence[Audited], groups: Sequence[Audited], window: int) -> list[Audited]:

@@ -13,15 +13,17 @@ from repairgym.actors.episodes.worker import Player, Setup
 from repairgym.actors.rollout.actor import frozen_pool
 from repairgym.cluster.plan import beside_the_driver
 from repairgym.cluster.pools.calls import Ref, fetch
-from repairgym.common import read_rows
+from repairgym.common import FORMAT_VERSION, InputError, read_rows, write_rows
 from repairgym.envs import Env, RepairEnv, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.grade import describe, grade_all
 from repairgym.jobs.recipes.stages import DemonstrationsStage, Teacher
 from repairgym.jobs.store import JsonlStore, Row, RunFolder, digest
-from repairgym.jobs.training.stages.runner import DEMONSTRATIONS_FILE, StageRunner
+from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.training.stages.trajectories import Offered, read_trajectories, rehearse
 from repairgym.tasks import PatchError, Submission, Task, fence, read_predictions
+
+_FILE = "demonstrations.jsonl"
 
 
 class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
@@ -57,7 +59,10 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
         if stage.references or not sources:
             covered = {row["task_id"] for row in rows.values()}
             verify("references", self._references([task for task in tasks if task.id not in covered]))
-        self.store_demonstrations(list(rows.values()))
+        if not rows:
+            raise InputError(f"{self.name}: no demonstration passed its tests; `references: true` adds the references")
+        path = self.folder.stage_folder(self.name) / _FILE
+        write_rows(path, ({"version": FORMAT_VERSION, **row} for row in rows.values()))
         return {"kept": len(rows), "tasks_covered": len({row["task_id"] for row in rows.values()}), "sources": sources}
 
     @property
@@ -161,8 +166,7 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
 
 
 def read_demonstrations(folder: RunFolder, stage: str, tasks: Mapping[str, Task]) -> list[Demonstration]:
-    rows = read_rows(folder.stage_folder(stage) / DEMONSTRATIONS_FILE)
-    stored = (row.fields for row in rows)
+    stored = (row.fields for row in read_rows(folder.stage_folder(stage) / _FILE))
     return [Demonstration(tasks[r["task_id"]], r.get("completion", ""), None, r.get("transcript")) for r in stored]
 
 

@@ -11,7 +11,7 @@ from repairgym.actors.episodes.worker import Player
 from repairgym.actors.rollout.actor import TurnPool
 from repairgym.cluster.pools.calls import Call
 from repairgym.cluster.pools.pool import Pool
-from repairgym.common import FORMAT_VERSION, InfrastructureError, InputError, local_copy, write_rows
+from repairgym.common import InfrastructureError, local_copy
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE, OwnModelStage, ScoredStage, TrainedStage
@@ -26,7 +26,6 @@ from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.rewards import ModelCard, RewardConfig
 
-DEMONSTRATIONS_FILE = "demonstrations.jsonl"
 Stage = TypeVar("Stage")
 Scored = TypeVar("Scored", bound=ScoredStage)
 
@@ -80,12 +79,6 @@ class StageRunner(ABC, Generic[Stage]):
             path = resolve_model_path(self.model_of(ours) if ours else config.model)
             model = FrozenModel(model=path, rollout=config.rollout)
         return self.workers.editor.start(model)
-
-    def store_demonstrations(self, rows: Sequence[dict[str, Any]]) -> None:
-        if not rows:
-            raise InputError(f"{self.name}: no demonstration passed its tests; `references: true` adds the references")
-        path = self.folder.stage_folder(self.name) / DEMONSTRATIONS_FILE
-        write_rows(path, ({"version": FORMAT_VERSION, **row} for row in rows))
 
     def train(self, stage: TrainedStage, items: Sequence[Any], source: BatchSource) -> dict[str, Any]:
         """Runs the training loop, from the stage's checkpoint if it has one, and saves the model."""
