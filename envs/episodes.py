@@ -65,7 +65,12 @@ class Conversation:
         with self._calling_env():
             self._env = env.fresh()
             self._env.task = task
-            self.messages = self.observation = _checked(self._env.reset(task, seed))
+            try:
+                self.messages = self.observation = _checked(self._env.reset(task, seed))
+            except BaseException:
+                with contextlib.suppress(Exception):  # It may miss what `reset` did not get to, which is not the cause.
+                    self._env.close()
+                raise
         self._prompt_length = len(self.messages)
 
     def advance(self, turn: Turn) -> Episode | None:

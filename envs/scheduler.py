@@ -3,6 +3,7 @@
 It is not asyncio, which cannot say when every task is waiting. A policy in lock step needs to know that.
 """
 
+import contextlib
 import queue
 import threading
 import types
@@ -125,8 +126,9 @@ class _Scheduler:
     def close(self) -> None:
         self._is_closed = True
         self._threads.shutdown(cancel_futures=True)
-        for task in self._tasks:
-            task.coroutine.close()
+        with contextlib.ExitStack() as stack:  # If one fails to close, the others still give their sessions back.
+            for task in self._tasks:
+                stack.callback(task.coroutine.close)
 
     def _take_due(self) -> list[tuple[Policy, list[_Question]]]:
         keys = [key for key, (policy, _) in self._unsent.items() if not (policy.in_lock_step and self._elsewhere)]

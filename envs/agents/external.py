@@ -60,12 +60,9 @@ class ExternalAgentEnv(AgentEnv):
 
         self._running = proxy, threading.Thread(target=work, daemon=True)
         self._running[1].start()
-        try:
-            if not isinstance(request := self._next_request(), ChatRequest) or not request.messages:
-                raise InputError(f"{self._name} sent no prompt to its URL on task {task.id}")
-        except BaseException:
-            self.close()
-            raise
+        request = self._next_request()
+        if not isinstance(request, ChatRequest) or not request.messages:
+            raise InputError(f"{self._name} sent no prompt to its URL on task {task.id}")
         self._tools = {tool.function.name: tool.function for tool in request.tools or ()}
         self._uses.update(dict.fromkeys(self._tools, 0))
         self._seen = request.conversation

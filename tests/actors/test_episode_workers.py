@@ -97,6 +97,37 @@ def test_a_call_that_fails_gives_back_its_sessions():
         assert (worker._sandbox.num_sessions, worker._slots._num_free) == (0, 2)
 
 
+def closing_badly(closed, first_prompt):
+    """A user's environment that notes the seed of each episode that it closes, and then fails."""
+
+    class Untidy(RepairEnv):
+        def reset(self, task, seed):
+            self.seed = seed
+            return first_prompt()
+
+        def close(self):
+            closed.append(self.seed)
+            raise OSError("cannot clean up")
+
+    return Untidy(EnvConfig(entry_point="mine:Untidy"))
+
+
+@pytest.mark.parametrize(("first_prompt", "cause"), [(lambda: 1 / 0, "ZeroDivisionError"), (str, "expected a list")])
+def test_an_environment_whose_reset_fails_is_closed_and_that_failure_is_named(first_prompt, cause):
+    closed = []
+    with pytest.raises(InputError, match=cause):
+        list(run_episodes(closing_badly(closed, first_prompt), [EpisodeRequest(TASK, 7)], Recording(True)))
+    assert closed == [7]
+
+
+def test_after_an_error_every_episode_is_closed_though_one_fails_to():
+    closed = []
+    env = closing_badly(closed, lambda: [{"role": "user", "content": "Go"}])
+    with pytest.raises(InputError, match="cannot clean up"):
+        list(run_episodes(env, [EpisodeRequest(TASK, seed) for seed in range(4)], Recording(True, lambda: 1 / 0)))
+    assert sorted(closed) == [0, 1, 2, 3]
+
+
 def test_turns_that_wait_for_a_busy_model_share_its_next_batch():
     gate, env = threading.Event(), EnvConfig()
     policy = Recording(True, lambda: gate.wait(SECONDS))
