@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -80,22 +79,18 @@ def _divide_experts(network: Any, index: int, count: int) -> dict[str, slice]:
     if count == 1:
         return {}
     shares = {}
-    for path, name, layer in list(_stacked_experts(network)):
-        whole = layer.get_parameter(name)
+    for name, whole in list(network.named_parameters()):
+        path, _, own_name = name.rpartition(".")
+        if not path.endswith(".experts"):
+            continue
         if len(whole) % count:
             raise ValueError(f"its {len(whole)} experts cannot be divided between {count} ranks")
         size = len(whole) // count
-        shares[f"{path}.{name}"] = slice(index * size, (index + 1) * size)
-        layer.register_parameter(name, nn.Parameter(whole.new_empty(size, *whole.shape[1:])))
+        shares[name] = slice(index * size, (index + 1) * size)
+        network.get_submodule(path).register_parameter(own_name, nn.Parameter(whole.new_empty(size, *whole.shape[1:])))
     if not shares:
         raise ValueError(f"it has no stacked experts to divide between {count} ranks")
     return shares
-
-
-def _stacked_experts(network: Any) -> Iterator[tuple[str, str, nn.Module]]:
-    for path, layer in network.named_modules():
-        if path.endswith(".experts"):
-            yield from ((path, name, layer) for name, _ in layer.named_parameters(recurse=False))
 
 
 class _Sharder:

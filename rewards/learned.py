@@ -9,7 +9,7 @@ from repairgym.rewards.attempt import Attempt, Score
 from repairgym.rewards.models.examples import change_of, preamble_of, span_texts
 from repairgym.rewards.models.model_card import ModelCard
 from repairgym.rewards.models.reward_model import load_reward_model
-from repairgym.rewards.spans.span_credit import Sharing, is_tied, share_scores
+from repairgym.rewards.spans.span_credit import Sharing
 
 
 class SpanCredit:
@@ -27,9 +27,9 @@ class SpanCredit:
         card = self._card
         changes = [change_of(attempt, card.change) for attempt in attempts]
         scores = list(map(card.calibrated, self._sequence.score(preamble_of(attempts[0].task, card.reads), changes)))
-        if is_tied(self._sharing, scores):  # R_line need not run.
+        if self._sharing.is_tied(scores):  # R_line need not run.
             return list(scores)
-        return share_scores(self._sharing, attempts, scores, self._span_scores(attempts))
+        return self._sharing.share(attempts, scores, self._span_scores(attempts))
 
     def _span_scores(self, attempts: Sequence[Attempt]) -> list[Sequence[float]]:
         """Scores each attempt's spans. An attempt gets no scores if its reward should go to the last token."""

@@ -19,7 +19,7 @@ from repairgym.rewards.rules import (
     void_penalty,
 )
 from repairgym.rewards.spans.coverage_credit import credit_by_coverage
-from repairgym.rewards.spans.span_credit import share_scores
+from repairgym.rewards.spans.span_credit import Sharing
 from repairgym.tasks import Detail
 
 AUDITED_KINDS = ("learned", "model")
@@ -71,18 +71,8 @@ class _Weighted(Record):
         return self.kind in AUDITED_KINDS
 
 
-class _Shared(_Weighted):
+class _Shared(Sharing, _Weighted):
     """A reward whose score can be shared among the spans of the patch."""
-
-    measured: bool = False
-    """Shares the score by each span's effect on the tests, for which the patch is run without it."""
-    temperature: float = Field(default=0.5, gt=0)
-    """The temperature of the softmax that shares the score among the spans."""
-    credit: Literal["reward", "advantage"] = "reward"
-    """Where the score goes. With `reward`, as published, it goes to the spans. With `advantage` it goes to the last
-    token, and the spans share the patch's advantage over its group, always as with `sign_aware`."""
-    sign_aware: bool = False
-    """A negative score goes mostly to the worst spans. As published, it goes mostly to the best."""
 
     @property
     def needs_effects(self) -> bool:
@@ -229,7 +219,7 @@ def _execution_scores(config: ExecutionReward, attempts: Sequence[Attempt]) -> l
     if config.by_coverage:
         return credit_by_coverage(attempts, scores, config.partial_credit, config.credit_for)
     effects = [(attempt.span_effects or ()) if config.measured else () for attempt in attempts]
-    return share_scores(config, attempts, scores, effects)
+    return config.share(attempts, scores, effects)
 
 
 def _user_reward(reference: str) -> Reward:

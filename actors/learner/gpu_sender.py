@@ -79,7 +79,7 @@ class _Source(WeightSource):  # type: ignore[misc]
         return self._converted((weight.name, self._gather(weight)) for weight in self.weights)
 
     def _gather(self, weight: Weight) -> Tensor:
-        whole = weight.gather(merged=False).to(dtype=self._dtype)
+        whole = weight.gather().to(dtype=self._dtype)
         return merge(whole, *weight.factors()) if self.merged and weight.adapter is not None else whole
 
     def _converted(self, tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

@@ -206,7 +206,7 @@ class Learner:
     def export_chunks(self) -> Iterator[Chunk]:
         """Yields the weights without the adapter. All ranks gather them, but only rank 0's chunks hold anything."""
         for chunk in plan_chunks(self.weights()):
-            tensors = {weight.name: weight.gather(merged=False) for weight in chunk}
+            tensors = {weight.name: weight.gather() for weight in chunk}
             yield Chunk({name: array_of(tensor) for name, tensor in tensors.items() if self._rank == 0})
 
     def export_adapter(self) -> Adapter:

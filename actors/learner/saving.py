@@ -33,7 +33,7 @@ def save_policy(policy: Any, folder: Path, is_writer: bool) -> None:
     for number, shard in enumerate(shards, 1):
         tensors: dict[str, Tensor] = {}
         for weight in shard:
-            whole = weight.gather(merged=False)
+            whole = weight.gather()
             if weight.adapter is not None:
                 left, right = weight.factors()
                 whole = merge(whole.float(), left, right) if is_writer else whole

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from repairgym.actors.learner.modeling.quantization import QuantizedLinear
 from repairgym.actors.models import ADAPTER
-from repairgym.rewards.loading.low_rank import Factors, factors_of, merge
+from repairgym.rewards.loading.low_rank import Factors, factors_of
 
 CHUNK_BYTES = 64 << 20
 
@@ -49,10 +49,9 @@ class Weight:
     def num_bytes(self) -> int:
         return torch.Size(self.shape).numel() * self.source.dtype.itemsize
 
-    def gather(self, *, merged: bool = True) -> Tensor:
-        """The whole tensor, by default with its adapter merged in. It is valid until the next step."""
-        whole = self.source.dequantize() if isinstance(self.source, QuantizedLinear) else _whole(self.source)
-        return merge(whole, *self.factors()) if merged and self.adapter is not None else whole
+    def gather(self) -> Tensor:
+        """The whole tensor, without its adapter. It is valid until the next step."""
+        return self.source.dequantize() if isinstance(self.source, QuantizedLinear) else _whole(self.source)
 
     def factors(self) -> Factors:
         """The two matrices whose product all its adapters add. Stacked experts have a pair each."""

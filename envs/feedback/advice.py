@@ -8,7 +8,7 @@ from repairgym.envs.env import Draft, Env
 from repairgym.envs.episodes import Episode, EpisodeRequest, play
 from repairgym.envs.feedback.editor import Editing, Editor, EditRequest
 from repairgym.envs.policy import Policy
-from repairgym.envs.prompts.context import with_context
+from repairgym.envs.prompts.context import retrieve
 from repairgym.envs.scheduler import gather, in_thread
 from repairgym.rewards import Attempt
 from repairgym.tasks import Task, read_diff
@@ -41,7 +41,7 @@ class FeedbackModel:
         )
         if task.repository is not None or not self._fits(task):
             tree = {path: text for path, text in draft.sources.items() if path not in files}
-            task = with_context(task, tree, "bm25", self._fits, f"{task.description}\n{draft.failure}\n{draft.diff}")
+            task = retrieve(task, tree, "bm25", f"{task.description}\n{draft.failure}\n{draft.diff}").fill(self._fits)
         return task if self._fits(task) else None
 
     def _fits(self, task: Task) -> bool:

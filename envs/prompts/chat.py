@@ -5,7 +5,6 @@ import difflib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any
@@ -20,15 +19,6 @@ from repairgym.rewards.loading.tokenizer import keeps_code, load_tokenizer
 from repairgym.tasks import TAGS
 
 _PLACEHOLDER = "REPLY"
-
-
-@dataclass(frozen=True)
-class Decoded:
-    """The text of sampled tokens."""
-
-    text: str
-    token_ends: tuple[int, ...]
-    """How many characters of the text are complete after each token."""
 
 
 class Chat:
@@ -113,8 +103,8 @@ class Chat:
     def encode(self, text: str) -> tuple[int, ...]:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def decode(self, token_ids: Sequence[int]) -> Decoded:
-        """A reply's text. It begins with the tag that opens thinking, if the template has written that."""
+    def decode(self, token_ids: Sequence[int]) -> Turn:
+        """A reply's `text` and `token_ends`. It begins with the tag that opens thinking, if the template wrote that."""
         from tokenizers.decoders import DecodeStream
 
         backend, stream = self._tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=True)
@@ -127,7 +117,7 @@ class Chat:
         opening = self._opened_thinking
         if opening and is_finished and TAGS[opening] not in text:  # The model answered without thinking.
             opening = ""
-        return Decoded(opening + text, tuple(len(opening) + end for end in ends))
+        return Turn(opening + text, token_ends=tuple(len(opening) + end for end in ends))
 
     def _as_text(self, content: str) -> str:
         """Breaks up special tokens, so that a file or a command's output cannot end a turn or pose as the user."""

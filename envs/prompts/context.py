@@ -114,12 +114,6 @@ def retrieve(
     return Retrieved(task.model_copy(update={"files": files, "reference": changes, "reference_patch": None}), ranked)
 
 
-def with_context(
-    task: Task, tree: Mapping[str, str], retrieval: Retrieval, fits: Callable[[Task], bool], query: str | None = None
-) -> Task:
-    return retrieve(task, tree, retrieval, query).fill(fits)
-
-
 def hides_the_repair(task: Task) -> bool:
     """Whether its context lacks a line that its reference changes, or both lines between which it adds some."""
     for path, after in (task.reference or {}).items():

@@ -3,49 +3,48 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Literal, Protocol
+from typing import Literal
 
+from pydantic import Field
+
+from repairgym.common.schema import Record
 from repairgym.rewards.attempt import Attempt, Credit, Score
 from repairgym.rewards.spans.placement import spread
 
 
-class Sharing(Protocol):
+class Sharing(Record):
     """The settings of a reward that say how its score is shared."""
 
-    @property
-    def measured(self) -> bool: ...
+    measured: bool = False
+    """Shares the score by each span's effect on the tests, for which the patch is run without it."""
+    temperature: float = Field(default=0.5, gt=0)
+    """The temperature of the softmax that shares the score among the spans."""
+    credit: Literal["reward", "advantage"] = "reward"
+    """Where the score goes. With `reward`, as published, it goes to the spans. With `advantage` it goes to the last
+    token, and the spans share the patch's advantage over its group, always as with `sign_aware`."""
+    sign_aware: bool = False
+    """A negative score goes mostly to the worst spans. As published, it goes mostly to the best."""
 
-    @property
-    def temperature(self) -> float: ...
+    def share(
+        self, attempts: Sequence[Attempt], scores: Sequence[float], span_scores: Sequence[Sequence[float]]
+    ) -> list[Score]:
+        """Shares the score of each attempt at one task. One with no `span_scores` keeps its score on the last token."""
+        if self.is_tied(scores):
+            return list(scores)
 
-    @property
-    def credit(self) -> Literal["reward", "advantage"]: ...
+        def share_one(attempt: Attempt, score: float, own: Sequence[float]) -> Score:
+            if not own:
+                return score
+            if self.credit == "reward":
+                return spread(attempt, allocate(score, own, self.temperature, sign_aware=self.sign_aware))
+            bonuses = advantage_bonuses(score - fmean(scores), own, self.temperature)
+            return [Credit(0, 0, score), *spread(attempt, bonuses, is_bonus=True)]
 
-    @property
-    def sign_aware(self) -> bool: ...
+        return [share_one(*each) for each in zip(attempts, scores, span_scores, strict=True)]
 
-
-def share_scores(
-    sharing: Sharing, attempts: Sequence[Attempt], scores: Sequence[float], span_scores: Sequence[Sequence[float]]
-) -> list[Score]:
-    """Shares the score of each attempt at one task. One with no `span_scores` keeps its score on the last token."""
-    if is_tied(sharing, scores):
-        return list(scores)
-
-    def share(attempt: Attempt, score: float, own: Sequence[float]) -> Score:
-        if not own:
-            return score
-        if sharing.credit == "reward":
-            return spread(attempt, allocate(score, own, sharing.temperature, sign_aware=sharing.sign_aware))
-        bonuses = advantage_bonuses(score - fmean(scores), own, sharing.temperature)
-        return [Credit(0, 0, score), *spread(attempt, bonuses, is_bonus=True)]
-
-    return [share(*each) for each in zip(attempts, scores, span_scores, strict=True)]
-
-
-def is_tied(sharing: Sharing, scores: Sequence[float]) -> bool:
-    """Whether the spans are to share an advantage, and no attempt has one."""
-    return sharing.credit == "advantage" and len(set(scores)) == 1
+    def is_tied(self, scores: Sequence[float]) -> bool:
+        """Whether the spans are to share an advantage, and no attempt has one."""
+        return self.credit == "advantage" and len(set(scores)) == 1
 
 
 def allocate(score: float, span_scores: Sequence[float], temperature: float, *, sign_aware: bool) -> list[float]:

@@ -67,7 +67,7 @@ def policy_of(learner, base):
     """The learner's weights and adapters in a plain float32 model."""
     network = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32).requires_grad_(False)
     for weight in learner.weights():
-        whole = weight.gather(merged=False).float()
+        whole = weight.gather().float()
         network.get_parameter(weight.name).copy_(whole if weight.adapter is None else merge(whole, *weight.factors()))
     return network
 

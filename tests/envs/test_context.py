@@ -1,7 +1,7 @@
 import pytest
 
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.prompts.context import hides_the_repair, with_context
+from repairgym.envs.prompts.context import hides_the_repair, retrieve
 from repairgym.envs.repair import RepairEnv
 from repairgym.tasks.patches.diffs import write_diff
 from repairgym.tasks.task import Task
@@ -19,7 +19,7 @@ TASK = Task(
 
 
 def shown(retrieval, budget):
-    return with_context(TASK, TREE, retrieval, lambda task: sum(map(len, task.context.values())) <= budget)
+    return retrieve(TASK, TREE, retrieval).fill(lambda task: sum(map(len, task.context.values())) <= budget)
 
 
 @pytest.mark.parametrize("budget", [100, 800, 2000, 99_999])
@@ -61,5 +61,5 @@ def test_the_function_that_a_description_names_comes_first(retrieval):
             "reference": {"shop.py": right},
         }
     )
-    context = with_context(task, TREE, retrieval, lambda own: own.context["shop.py"].count("\n") <= 82).context
+    context = retrieve(task, TREE, retrieval).fill(lambda own: own.context["shop.py"].count("\n") <= 82).context
     assert "    def total(self):\n        net = 1 - 2\n        return net\n" in context["shop.py"]

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from repairgym.common.errors import InfrastructureError
-from repairgym.envs.prompts.context import with_context
+from repairgym.envs.prompts.context import retrieve
 from repairgym.jobs.datasets.mining.suite_coverage import slowest
 from repairgym.jobs.datasets.mining.trials import UNRUN, TrialResult, TrialRunner, confirm
 from repairgym.sandbox.config import SandboxConfig
@@ -116,7 +116,7 @@ def test_bugs_go_in_covered_lines_and_bring_the_passing_tests_that_run_them(docu
     assert (total.files[SOURCE], total.tests.fail_to_pass) == (PRICES, (f"{TESTS}::test_three",))
     assert "test_three: AssertionError: assert 8 == 15" in total.description
     tree = Environments(SandboxConfig()).prepare(total).tree
-    shown = with_context(total, tree, "bm25", lambda task: len(task.context) == 1)
+    shown = retrieve(total, tree, "bm25").fill(lambda task: len(task.context) == 1)
     assert (shown.context, shown.reference) == ({SOURCE: PRICES}, {SOURCE: FIXED})
     assert len(load_tasks(documented / "sound.jsonl")) == len(tasks) + 2
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from repairgym.envs.prompts.context import hides_the_repair, with_context
+from repairgym.envs.prompts.context import hides_the_repair, retrieve
 from repairgym.sandbox import LocalGrader
 from repairgym.tasks import load_tasks, read_diff
 from support import git_repository, run_command
@@ -51,7 +51,7 @@ def test_a_merged_pull_request_is_one_change_and_its_tests_point_to_the_code(min
     with LocalGrader() as grader:
         tree = grader.tree_of(task)
         own, by_words = (
-            with_context(each, tree, "bm25", lambda shown: len(shown.context["shop.py"]) < 400)
+            retrieve(each, tree, "bm25").fill(lambda shown: len(shown.context["shop.py"]) < 400)
             for each in (task, task.model_copy(update={"suspects": (), "description": "The total cost is wrong"}))
         )
     assert (hides_the_repair(own), hides_the_repair(by_words)) == (False, True)

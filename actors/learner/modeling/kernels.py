@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -53,8 +54,7 @@ def choose_kernels(config: LearnerConfig, model_config: Any, device: torch.devic
         notes.append(f"{name} failed its check, so {fallback}. The cause: {cause}")
         return False
 
-    def flash_error() -> float:
-        return _flash_error(model_config, spec, device, dtype)
+    flash_error = partial(_flash_error, model_config, spec, device, dtype)
 
     def flash_3_error() -> float:
         activate_flash_attention_impl("FA3")
