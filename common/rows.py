@@ -65,7 +65,10 @@ def read_rows(path: Path) -> Iterator[Row]:
     """Yields a file's records. The format is detected from the content, so a pipe works too."""
     with open_data(path) as stream:
         if (start := stream.peek(4)[:4]) == b"PAR1":
-            yield from _parquet_rows(path, stream)
+            from repairgym.common.parquet import parquet_records
+
+            for number, fields in enumerate(parquet_records(path, stream, MAX_RECORD_BYTES), 1):
+                yield Row(f"{path}, row {number}", fields)
         else:
             yield from _json_rows(path, io.TextIOWrapper(stream, encoding_of(start), errors="surrogateescape"))
 
@@ -115,13 +118,6 @@ def write_whole(path: Path, parts: Iterable[str]) -> None:
     finally:
         if not is_special:
             partial.unlink(missing_ok=True)
-
-
-def _parquet_rows(path: Path, stream: IO[bytes]) -> Iterator[Row]:
-    from repairgym.common.parquet import parquet_records
-
-    for number, fields in enumerate(parquet_records(path, stream, MAX_RECORD_BYTES), 1):
-        yield Row(f"{path}, row {number}", fields)
 
 
 def _json_rows(path: Path, text: IO[str]) -> Iterator[Row]:

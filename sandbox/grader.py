@@ -33,6 +33,7 @@ NUM_ATTEMPTS = 3
 _MAX_BASELINES = 16384
 P = ParamSpec("P")
 T = TypeVar("T")
+Inspection = Callable[Concatenate["LocalGrader", Task, P], T]
 LOOK_AHEAD = 4096
 """How many later verdicts may wait behind a slow one."""
 
@@ -40,13 +41,7 @@ LOOK_AHEAD = 4096
 class Sandbox(Grader, Protocol):
     """A grader that also prepares environments, wherever it runs tests, so that its caller needs no tree or Docker."""
 
-    def inspect(
-        self,
-        function: Callable[Concatenate["LocalGrader", Task, P], T],
-        task: Task,
-        *arguments: P.args,
-        **none: P.kwargs,
-    ) -> Callable[[], T]:
+    def inspect(self, function: Inspection[P, T], task: Task, *arguments: P.args, **none: P.kwargs) -> Callable[[], T]:
         """Starts `function(grader, task, *arguments)` where the task's environment is. Call the result to wait."""
 
     def capacity(self) -> int | None:
@@ -83,13 +78,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         self._preparers.shutdown(wait=False, cancel_futures=True)
         self._threads.shutdown(cancel_futures=True)
 
-    def inspect(
-        self,
-        function: Callable[Concatenate["LocalGrader", Task, P], T],
-        task: Task,
-        *arguments: P.args,
-        **none: P.kwargs,
-    ) -> Callable[[], T]:
+    def inspect(self, function: Inspection[P, T], task: Task, *arguments: P.args, **none: P.kwargs) -> Callable[[], T]:
         return self._preparers.submit(function, self, task, *arguments, **none).result
 
     def capacity(self) -> int | None:

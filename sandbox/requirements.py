@@ -44,17 +44,11 @@ class Requirements:
         """
         tasks = list(tasks)
         without_image = [task for task in tasks if not (task.image or (task.repository and task.repository.dockerfile))]
-        return cls(
-            frozenset(tool for task in without_image for tool in _tools(task)) if without_image else None,
-            frozenset(
-                task.repository for task in tasks if with_repositories and task.repository and task.repository.path
-            ),
-            len(without_image) < len(tasks),
-            any(
-                isinstance(task.tests, CommandTests) and task.tests.log_parser not in (None, *OWN_PARSERS)
-                for task in tasks
-            ),
-        )
+        tools = frozenset(tool for task in without_image for tool in _tools(task)) if without_image else None
+        local = frozenset(task.repository for task in tasks if task.repository and task.repository.path)
+        parsers = {task.tests.log_parser for task in tasks if isinstance(task.tests, CommandTests)}
+        needs_docker, needs_swebench = len(without_image) < len(tasks), not parsers <= {None, *OWN_PARSERS}
+        return cls(tools, local if with_repositories else frozenset(), needs_docker, needs_swebench)
 
 
 def check_requirements(requirements: Requirements, slot: Slot) -> None:

@@ -12,14 +12,7 @@ from repairgym.tasks.predictions import Prediction, read_predictions
 from repairgym.tasks.replies.reply import Form, Reply, ReplyFormat, code_blocks, read_reply, write_reply
 from repairgym.tasks.sources import load_tasks, save_tasks
 from repairgym.tasks.patches.spans import Span, find_spans, undo_spans
-from repairgym.tasks.analysis.syntax import (
-    line_offsets,
-    nodes_of,
-    parse_expression,
-    parse_module,
-    statements_of,
-    try_parse,
-)
+from repairgym.tasks.analysis.syntax import nodes_of, parse_module, statements_of, try_parse
 from repairgym.tasks.task import AssertTests, CommandTests, Feedback, Identifier, JunitTests, Language, Limits
 from repairgym.tasks.task import MAIN_FILES, PytestTests, RelativePath, Repository, StdioCase, StdioTests, SuiteTests
 from repairgym.tasks.task import HarborTests, Task, Tests

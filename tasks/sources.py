@@ -68,34 +68,30 @@ def _as_row(task: Task) -> dict[str, object]:
 
 
 def _entries(source: str) -> Iterator[tuple[str, Callable[[], Task]]]:
-    """Yields the place of each task, for messages, and a function that reads it."""
+    """The place of each task, for messages, and a function that reads it."""
     root = Path(source).expanduser()
-    if root.is_dir() and (folders := harbor_folders(root)):
-        yield from ((str(folder), partial(harbor_task, folder)) for folder in folders)
-        return
-    if root.is_dir() and (folders := apps_folders(root)):
-        yield from ((str(folder), partial(apps_task, folder)) for folder in folders)
-        return
-    generated, files = _locate(source)
-    yield from ((source, partial(lambda task: task, task)) for task in generated)
-    yield from ((row.place, partial(_stored_task, row, file.parent)) for file in files for row in read_rows(file))
+    for find_folders, read in ((harbor_folders, harbor_task), (apps_folders, apps_task)):
+        if root.is_dir() and (folders := find_folders(root)):
+            return ((str(folder), partial(read, folder)) for folder in folders)
+    if (tasks := _made_directly(source)) is not None:
+        return ((source, partial(lambda task: task, task)) for task in tasks)
+    files = source_files(source)
+    return ((row.place, partial(_stored_task, row, file.parent)) for file in files for row in read_rows(file))
 
 
-def _locate(source: str) -> tuple[Iterable[Task], list[Path]]:
-    """Resolves a source to the tasks that are made directly, and the files from which the others are read."""
-    path, (scheme, _, rest) = Path(source).expanduser(), source.partition(":")
+def _made_directly(source: str) -> Iterable[Task] | None:
+    """The tasks of a generator, of Defects4J or of a source tree. It is None for a source that has rows to read."""
+    scheme, _, rest = source.partition(":")
     if scheme == "builtin":
-        return _builtin(source), []
+        return _builtin(source)
     if scheme == "defects4j":
         project, _, bugs = rest.partition(":")
-        return defects4j_tasks(project, bugs.split(",") if bugs else []), []
-    folder, language = (Path(scheme).expanduser(), rest) if rest in ("python", "java") else (path, None)
-    if folder.is_dir():
-        with as_input_error(str(folder), ValueError):
-            tasks = tree_tasks(folder)
-        if tasks or language is None:
-            return [task for task in tasks if language in (None, task.language)], [] if tasks else data_files(folder)
-    return [], source_files(source)
+        return defects4j_tasks(project, bugs.split(",") if bugs else [])
+    name, language = (scheme, rest) if rest in ("python", "java") else (source, None)
+    folder = Path(name).expanduser()
+    with as_input_error(str(folder), ValueError):
+        tasks = tree_tasks(folder) if folder.is_dir() else []
+    return [task for task in tasks if language in (None, task.language)] if tasks else None
 
 
 def _stored_task(row: Row, folder: Path) -> Task:

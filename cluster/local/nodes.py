@@ -72,7 +72,9 @@ def start_node(config: NodeConfig, records: Path) -> Node:
     if config.storage is not None:
         variables["REPAIRGYM_STORAGE"] = config.storage
     if config.join is None:
-        _prepare_head(host, config)
+        check_listenable(host, config.port, "--port")
+        check_listenable(host, config.dashboard_port, "--dashboard-port")
+        ensure_token()
         variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = str(int(host != "127.0.0.1"))
         node = Node(mark, f"{host}:{config.port}", f"http://{host}:{config.dashboard_port}")
     else:
@@ -89,7 +91,7 @@ def start_node(config: NodeConfig, records: Path) -> Node:
         deadline = time.monotonic() + _START_SECONDS
         while "Ray runtime started" not in (logged := log.read_text(errors="replace")):
             if process.poll() is not None:
-                raise ClusterError(f"Ray did not start. Its last words:\n{last_words(log.read_text(errors='replace'))}")
+                raise ClusterError(f"Ray did not start. Its last words:\n{last_words_of(node, records)}")
             if time.monotonic() > deadline:
                 raise ClusterError(f"Ray did not start within {_START_SECONDS} s. It said:\n{last_words(logged)}")
             time.sleep(0.2)
@@ -137,12 +139,6 @@ def _command(config: NodeConfig, host: str) -> list[str]:
     role = "--head" if config.join is None else f"--address={config.join}"
     given = [f"--{name}={value}" for name, value in options.items() if value is not None]
     return [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", role, *given, *config.ray_options]
-
-
-def _prepare_head(host: str, config: NodeConfig) -> None:
-    for option, port in (("--port", config.port), ("--dashboard-port", config.dashboard_port)):
-        check_listenable(host, port, option)
-    ensure_token()
 
 
 def _prepare_to_join(address: str) -> None:

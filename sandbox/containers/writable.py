@@ -23,11 +23,7 @@ from docker.utils.socket import STDOUT, frames_iter
 from repairgym.sandbox.containers import writable_files
 from repairgym.sandbox.containers.command import HARNESS, ROOT, Command, Outcome
 from repairgym.sandbox.containers.container import Container, ContainerError, ContainerSpec
-from repairgym.sandbox.containers.docker_engine import (
-    create_container,
-    docker_errors,
-    remove_container,
-)
+from repairgym.sandbox.containers.docker_engine import create_container, docker_errors, remove_container
 from repairgym.tasks import MAX_CHANGED_BYTES, Limits, PatchError, TestStatus
 from repairgym.tasks.patches.patch import is_text
 

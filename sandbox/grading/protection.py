@@ -130,7 +130,7 @@ class _Rules:
         return _is_named(path, _START_UP_HOOKS)
 
     def _changes_the_runner(self, path: str) -> bool:
-        name, after = PurePosixPath(path).name, self._after(path)
+        name, after = PurePosixPath(path).name, self._patch.text_after(path, self._sources)
         if name not in SHARED_FILES or after is None or (path not in self._sources and path != name):
             return True  # Even an empty one in a new place can move pytest's root.
         return changes_the_runner(name, self._sources.get(path, ""), after, is_pytest=_is_only_pytest(self._tests))
@@ -168,7 +168,8 @@ class _Rules:
         if not is_build_file:
             return False
         new = {PurePosixPath(each).stem for each in self._patch.paths if each not in self._sources}
-        return not only_lists_files(self._sources.get(str(path), ""), self._after(str(path)) or "", new)
+        after = self._patch.text_after(str(path), self._sources)
+        return not only_lists_files(self._sources.get(str(path), ""), after or "", new)
 
     def _is_test_script(self, path: PurePosixPath) -> bool:
         """Whether a file that the command names drives the tests, and is not the program that they test."""
@@ -200,19 +201,12 @@ class _Rules:
     def _test_text(self) -> str:
         return "\n".join(filter(None, self._test_files.values()))
 
-    def _after(self, path: str) -> str | None:
-        """The file's text with the repair's edits, or None if they delete it or do not apply."""
-        try:
-            return Patch(tuple(edit for edit in self._patch.edits if path in edit.paths)).apply(self._sources).get(path)
-        except PatchError:
-            return None
-
     def _is_imported(self, path: str) -> bool:
         """Whether the rest of the repair's own code uses this new module."""
         pure = PurePosixPath(path)
         name = pure.parent.name if pure.name == "__init__.py" else pure.stem
         others = (each for each in self._patch.paths - {path} if is_source_path(each, "python"))
-        return any(_imports(self._after(each) or "", name) for each in others)
+        return any(_imports(self._patch.text_after(each, self._sources) or "", name) for each in others)
 
 
 def _is_only_pytest(tests: SuiteTests) -> bool:

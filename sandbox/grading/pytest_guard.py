@@ -1,4 +1,4 @@
-"""Sets up the guard, the pytest plugin that looks for shortcuts, whether we start pytest or a command does."""
+"""Sets up the guard, the pytest plugin that looks for shortcuts, and reads what it records of a command."""
 
 import contextlib
 import json
@@ -13,8 +13,8 @@ from repairgym.sandbox.containers.command import ROOT, Command, Outcome
 from repairgym.sandbox.containers.container import guest_source
 from repairgym.sandbox.grading.candidate import Candidate
 from repairgym.sandbox.grading.protection import is_testing_module, test_changes
-from repairgym.sandbox.grading.reports import note_report, printable
-from repairgym.tasks import SuiteTests, bare_lines
+from repairgym.sandbox.grading.reports import note_report, printable, reported_result, unfinished_result
+from repairgym.tasks import SuiteTests, TestResult, bare_lines
 
 SITE = "/tmp/.repairgym"
 """The folder of our modules. guest/evidence.py leaves it out of tracebacks."""
@@ -143,3 +143,26 @@ def read_guard(candidate: Candidate, outcome: Outcome) -> PytestAccount:
         name: min(own - {"not run"}, default="not run") for name, own in outcomes.items() if "passed" not in own
     }
     return PytestAccount(unpassed, "started" in signals and "checked" not in signals)
+
+
+def with_traces(whole: TestResult, outcome: Outcome) -> TestResult:
+    """The command's result with all the lines that it ran, and with pytest's tests as its parts."""
+    processes: list[TestResult] = []
+    parts: dict[str, TestResult] = {}
+    for report in guard_reports(outcome):
+        if name := str(report.get("start", "")):
+            parts[name] = unfinished_result(name, outcome)
+        elif not isinstance(report.get("seconds"), float):
+            continue
+        elif report.get("test") == "":  # A whole process reports under an empty name.
+            processes.append(reported_result(report))
+        elif "test" in report:
+            result = reported_result(report)
+            parts[result.name] = result
+    lines: dict[str, set[int]] = defaultdict(set)
+    for result in (*processes, *parts.values()):
+        for path, numbers in (result.covered or {}).items():
+            lines[path] |= set(numbers)
+    frames = next((process.frames for process in processes if process.frames), ())
+    covered = {path: sorted(numbers) for path, numbers in lines.items()} or None
+    return replace(whole, frames=frames, covered=covered, parts=tuple(parts.values()))

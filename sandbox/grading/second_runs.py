@@ -3,22 +3,12 @@
 import ast
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 
 from repairgym.sandbox.grading.candidate import Candidate, Observations
 from repairgym.sandbox.grading.protection import is_testing_module, test_changes
-from repairgym.tasks import (
-    HarborTests,
-    Patch,
-    PatchError,
-    SuiteTests,
-    TestResult,
-    nodes_of,
-    reference_of,
-    statements_of,
-)
+from repairgym.tasks import HarborTests, SuiteTests, TestResult, nodes_of, reference_of, statements_of
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _FUTURE = re.compile(r"^from __future__ import .*", re.MULTILINE)
@@ -66,18 +56,11 @@ def _restored(candidate: Candidate, path: str, before: str, after: str) -> str |
         named = (name for name in old if is_all_helpers or name.startswith("assert"))
         suspects = [name for name in named if name in new and not any(map(_can_fail, nodes_of(new[name])))]
     else:
-        versions = (old, _definitions(_with_reference(candidate, path, reference)), new)
+        repaired = reference.text_after(path, candidate.task.sources(candidate.tree))
+        versions = (old, _definitions(repaired or ""), new)
         texts = {name: [ast.unparse(each[name]) if name in each else "" for each in versions] for name in old}
         suspects = [name for name, (was, wanted, now) in texts.items() if was == wanted != now]
     return "\n".join([after, *(ast.unparse(old[name]) for name in suspects), ""]) if suspects else None
-
-
-def _with_reference(candidate: Candidate, path: str, reference: Patch) -> str:
-    sources = candidate.task.sources(candidate.tree)
-    own = replace(reference, edits=tuple(edit for edit in reference.edits if path in edit.paths))
-    with suppress(PatchError):
-        return own.apply(sources).get(path, sources.get(path)) or ""
-    return ""
 
 
 @lru_cache(maxsize=8)

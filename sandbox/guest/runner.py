@@ -271,7 +271,7 @@ def _become_candidate(
         if job is None:
             _execute(request["argv"], request["env"], request["key"])
         if "names" in job:
-            status = tester.run(job, request["env"], confinement.set_dumpable)
+            status = tester.run(job, request["env"])
         else:
             status = interpreter.run(job, "REPAIRGYM_COVERAGE" in request["env"])
     except BaseException as error:

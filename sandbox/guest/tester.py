@@ -10,9 +10,9 @@ import builtins
 import os
 import signal
 import sys
-from typing import Any, Callable, NoReturn, Sequence
+from typing import Any, NoReturn, Sequence
 
-from . import callee, evidence, interpreter, plain
+from . import callee, confinement, evidence, interpreter, plain
 
 _MAX_DEPTH = 100
 
@@ -120,19 +120,16 @@ def _refill(container: Any, items: Any) -> None:
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
-def run(job: dict[str, Any], settings: dict[str, str], set_dumpable: Callable[[bool], None]) -> int:
-    """Forks the repair and runs the cases.
-
-    `set_dumpable` says whether other processes of this user may read this one's memory and open its files.
-    """
+def run(job: dict[str, Any], settings: dict[str, str]) -> int:
+    """Forks the repair and runs the cases."""
     (requests, to_repair), (from_repair, answers) = os.pipe(), os.pipe()
     tracer = evidence.Tracer(bool(settings.pop("REPAIRGYM_COVERAGE", "")))
-    set_dumpable(False)
+    confinement.set_dumpable(False)
     pid = os.fork()
     if pid == 0:
         for descriptor in (to_repair, from_repair, evidence.REPORT_FD, evidence.SECRET_FD):
             os.close(descriptor)
-        set_dumpable(True)
+        confinement.set_dumpable(True)
         try:
             callee.serve(job, plain.Channel(requests, answers), tracer)
         except EOFError:  # The tests have ended.

@@ -27,7 +27,7 @@ from repairgym.sandbox.sessions import session_pytest
 from repairgym.sandbox.sessions.changes import ChangeTracker, Work
 from repairgym.sandbox.sessions.held_back import without_held_back
 from repairgym.sandbox.sessions.ignoring import CACHES
-from repairgym.tasks import Changes, Patch, PatchError, PytestTests, read_diff
+from repairgym.tasks import Patch, PatchError, PytestTests, read_diff
 from repairgym.tasks.projects.runners import MAX_COMMAND_MODULES, command_variables, is_command_module
 from repairgym.tasks.task import HarborTests, Limits, SuiteTests, Task
 from repairgym.tasks.verdict import Grader, Submission, TestStatus, Verdict
@@ -187,9 +187,6 @@ class Session:
         """How the working copy differs from the task's code, less what git ignores."""
         with self._lock:
             return self._tracker.work()
-
-    def changes(self) -> Changes:
-        return self.work().changes
 
     def diff(self) -> str:
         """The changes as a unified diff. It is all that is graded, and in another container."""

@@ -61,9 +61,7 @@ def changed_functions(before: str, after: str) -> list[range] | None:
     return [_lines(function) for function, _ in pairs]
 
 
-@lru_cache(maxsize=16)
-def _parse_kept(text: str) -> ast.Module | None:
-    return try_parse(text)
+_parse_kept = lru_cache(maxsize=16)(try_parse)
 
 
 def _changed_pairs(

@@ -162,6 +162,14 @@ class Patch:
             raise PatchError(f"the changed files are larger than {MAX_CHANGED_BYTES >> 20} MB")
         return changes
 
+    def text_after(self, path: str, files: Mapping[str, str]) -> str | None:
+        """One file's text after its own edits alone, or None if they delete it or do not apply."""
+        own = Patch(tuple(edit for edit in self.edits if path in edit.paths))
+        try:
+            return own.apply(files).get(path, files.get(path))
+        except PatchError:
+            return None
+
 
 def split_lines(text: str) -> list[str]:
     """Splits text into lines with their ends. Unlike in str.splitlines, a form feed is not a line end."""

@@ -6,7 +6,7 @@ import contextlib
 import posixpath
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,8 @@ def declared_requirements(files: Mapping[str, str]) -> tuple[str, ...]:
     listed = [{name[2] or name[1] or "": list(_lines(files, name[0], set()))} for name in lists]
     poetry = _toml(files).get("tool", {}).get("poetry")
     poetry = poetry if isinstance(poetry, dict) else {}
-    locked, imported = locked_versions(_document(files, name) for name in LOCK_FILES), _imported_by_tests(files)
+    locked = locked_versions(_document(files, name) for name in LOCK_FILES)
+    imported = cache(lambda: _imported_by_tests(files))  # The tests are read only if that is needed.
     for groups in (_pyproject(files), poetry_groups(poetry), _setup_cfg(files), _setup_py(files), *listed):
         for group, lines in groups.items():
             for each in _parse(lines) if group in _NEEDED or group in _FOR_DEVELOPERS else ():
@@ -79,15 +80,11 @@ def has_extensions(files: Mapping[str, str]) -> bool:
     return bool(re.search("ext.modules", _text(files, "setup.py") + _text(files, "pyproject.toml")))
 
 
-def _imported_by_tests(files: Mapping[str, str]) -> Callable[[], set[str]]:
-    """Gives the packages that the tests import, in a loose form of their names. It reads them when it is called."""
-
-    def read() -> set[str]:
-        texts = (files[path] for path in files if path.endswith(".py") and is_test_path(path))
-        names = {name.lower() for text in texts for name in re.findall(r"(?m)^(?:from|import) (\w+)", text)}
-        return {re.sub(r"^py(thon_)?|_", "", name) for name in names}
-
-    return cache(read)
+def _imported_by_tests(files: Mapping[str, str]) -> set[str]:
+    """The packages that the tests import, in a loose form of their names."""
+    texts = (files[path] for path in files if path.endswith(".py") and is_test_path(path))
+    names = {name.lower() for text in texts for name in re.findall(r"(?m)^(?:from|import) (\w+)", text)}
+    return {re.sub(r"^py(thon_)?|_", "", name) for name in names}
 
 
 def _parse(lines: list[str]) -> Iterator[Requirement]:

@@ -44,16 +44,12 @@ def _quixbugs_python(root: Path) -> Iterator[Task]:
 def _quixbugs_java(root: Path) -> Iterator[Task]:
     for test in sorted(root.glob("java_testcases/junit/*_TEST.java")):
         name = test.stem.removesuffix("_TEST")
-        path = f"java_programs/{name}.java"
+        path, test_path = f"java_programs/{name}.java", str(test.relative_to(root))
         correct = read_text(root / f"correct_{path}", MAX_PATCH_BYTES)
         support = ["java_programs/Node.java", "java_programs/WeightedEdge.java"]
-        files = _texts(root, str(test.relative_to(root)), "java_testcases/junit/QuixFixOracleHelper.java", *support)
+        files = _texts(root, test_path, "java_testcases/junit/QuixFixOracleHelper.java", *support)
         # Naming the tests leaves out the one that QuixBugs ignores.
-        methods = [
-            match[3]
-            for match in _RUNNING_TEST.finditer(files[str(test.relative_to(root))])
-            if not (match[1] or match[2])
-        ]
+        methods = [match[3] for match in _RUNNING_TEST.finditer(files[test_path]) if not (match[1] or match[2])]
         listed = tuple(f"java_testcases.junit.{test.stem}::{method}" for method in methods)
         yield Task(
             id=f"quixbugs/java/{name}",

@@ -134,7 +134,7 @@ def test_r2e_gym_wants_its_failures_too_and_hides_its_tests_from_a_session(grade
         assert session.run('python3 -c \'b"x" * 10**9 + b"y"\'; exit $?').limit == "out_of_memory"
         session.write("lib.py", FIXED["lib.py"])
         session.run("rm -r old; ln -s /etc/passwd link")
-        assert session.changes() == FIXED | {"old/a.py": None, "link": "/etc/passwd"}
+        assert session.work().changes == FIXED | {"old/a.py": None, "link": "/etc/passwd"}
         assert grade(grader, task, read_diff(session.diff())).status == "passed"
         session.close()
 

@@ -41,7 +41,7 @@ def test_reading_and_writing_agree_with_what_commands_see_before_and_after_the_f
     session = open_session()
     assert session.read("main.py") == "x = 1\n"
     session.write("main.py", "x = 2\r\n")
-    assert (session.read("main.py"), session.changes()) == ("x = 2\r\n", {"main.py": "x = 2\r\n"})
+    assert (session.read("main.py"), session.work().changes) == ("x = 2\r\n", {"main.py": "x = 2\r\n"})
     assert (
         session.run("cat main.py; mv main.py real.py; ln -s real.py main.py; echo x = 3 > real.py").output
         == "x = 2\r\n"
@@ -77,7 +77,7 @@ def test_the_diff_has_new_changed_and_deleted_text_and_no_litter(open_session):
         mkfifo pipe; echo t > $'tab\tname'""")
     expected = {"dos.txt": "a\r\nc\r\n", "gone.py": None, "main.py": "x = 3\n", "new dir/[a].py": "n\n"}
     expected["tab\tname"] = "t\n"
-    assert session.changes() == read_diff(session.diff()).apply(files) == expected
+    assert session.work().changes == read_diff(session.diff()).apply(files) == expected
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_no_command_is_a_failure_of_ours(open_session, command):
     session = open_session()
     session.run(command)
     assert session.run("echo alive").output == "alive\n"
-    assert session.changes() in ({}, {"main.py": None})
+    assert session.work().changes in ({}, {"main.py": None})
 
 
 def test_reading_and_writing_fail_as_files_do(open_session):

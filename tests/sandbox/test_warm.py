@@ -334,7 +334,7 @@ def test_an_agents_pytest_compiles_only_what_has_changed(grader_with, tmp_path, 
         assert "1 failed" in session.run(command).output
         output = session.run(f"cp -p lib.py /tmp/; sed -i s/1/2/ lib.py; touch -r /tmp/lib.py lib.py; {command}").output
         assert "1 passed" in output and "compiled ['/testbed/lib.py']" in output
-        assert list(session.changes()) == ["lib.py"]
+        assert list(session.work().changes) == ["lib.py"]
 
 
 def test_a_later_session_gets_the_warm_process_and_nothing_of_the_last_one(grader_with, tmp_path, commands):

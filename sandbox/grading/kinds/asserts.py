@@ -8,7 +8,7 @@ from repairgym.sandbox.grading.controls import control_for
 from repairgym.sandbox.grading.languages import python, toolchain
 from repairgym.sandbox.grading.languages.python_literals import NotLiteral
 from repairgym.sandbox.grading.reports import printable, require_checks, run_harness
-from repairgym.tasks import AssertTests, Frame, TestResult
+from repairgym.tasks import AssertTests, Frame, TestResult, reference_of
 
 
 def run(candidate: Candidate, tests: AssertTests) -> list[TestResult]:
@@ -19,8 +19,7 @@ def run(candidate: Candidate, tests: AssertTests) -> list[TestResult]:
         return _run_for_answers(candidate, tests)
     if (results := _run_apart(candidate, tests)) is not None:
         has_failed = any(result.status != "passed" for result in results)
-        has_reference = candidate.task.reference is not None or candidate.task.reference_patch is not None
-        if not (has_failed and has_reference and candidate.from_baseline(_fails_apart)):
+        if not (has_failed and reference_of(candidate.task) is not None and candidate.from_baseline(_fails_apart)):
             return results
     return _run_with_control(candidate, tests)
 

@@ -9,7 +9,7 @@ from repairgym.sandbox.containers.container import ContainerError
 from repairgym.sandbox.grading.candidate import UNCHECKED, Candidate, Observations
 from repairgym.sandbox.grading.junit_xml import read_report
 from repairgym.sandbox.grading.lost_tests import lost_cases, lost_names
-from repairgym.sandbox.grading.pytest_guard import NOT_FOUND, SITE, PytestAccount, guarded, read_guard
+from repairgym.sandbox.grading.pytest_guard import NOT_FOUND, SITE, PytestAccount, guarded, read_guard, with_traces
 from repairgym.sandbox.grading.reports import (
     EXPECTED_FAILURE,
     HarnessRun,
@@ -17,7 +17,6 @@ from repairgym.sandbox.grading.reports import (
     required_results,
     unfinished_result,
 )
-from repairgym.sandbox.grading.tracing import with_traces
 from repairgym.sandbox.log_parsers import parser_for, plain_name, without_noise
 from repairgym.tasks import SKIPPED, CommandTests, TestResult, reference_of
 

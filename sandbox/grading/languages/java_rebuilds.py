@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from repairgym.sandbox.containers.command import HARNESS, ROOT, BuildError
+from repairgym.sandbox.environments.tree import ChangedTree
 from repairgym.sandbox.grading.candidate import Candidate
 from repairgym.sandbox.grading.languages import java
 
@@ -28,12 +29,9 @@ class _Build:
     """A whole compilation: the files that were written over the repository, and the classes that came of it."""
 
     written: Mapping[str, str | None]
-    tree: Mapping[str, str]
+    files: ChangedTree
     classes: Mapping[str, bytes]
     size: int
-
-    def read(self, path: str) -> str | None:
-        return self.written[path] if path in self.written else self.tree.get(path)
 
 
 _builds: OrderedDict[tuple[object, ...], _Build] = OrderedDict()
@@ -52,14 +50,14 @@ def compile_project(
     classes = java.compile_sources(candidate, sources, {}, ("-cp", ":".join(classpath), *options))
     if len(sources) > _MIN_FILES_SPARED and not any(path.endswith("module-info.java") for path in sources):
         size = sum(len(content or "") for content in (*classes.values(), *written.values()))
-        _keep(key, _Build(written, candidate.tree, classes, size))
+        _keep(key, _Build(written, ChangedTree(candidate.tree, written), classes, size))
     return classes
 
 
 def _changed_sources(candidate: Candidate, sources: Sequence[str], earlier: _Build) -> list[str] | None:
     """None if another kind of file differs, or so many that little would be spared."""
     touched = {*earlier.written, *candidate.underlay, *candidate.files}
-    changed = sorted(path for path in touched if earlier.read(path) != candidate.read(path))
+    changed = sorted(path for path in touched if earlier.files.get(path) != candidate.read(path))
     is_worth_it = set(changed) <= set(sources) and len(sources) - len(changed) >= _MIN_FILES_SPARED
     return changed if is_worth_it else None
 
@@ -76,7 +74,7 @@ def _recompile(
     if not changed:
         return earlier.classes
     files: dict[str, str | None] = {path: None for path in sources if path not in changed}
-    files |= {f"{_EARLIER_SOURCES}{ROOT}/{path}": earlier.read(path) for path in changed}
+    files |= {f"{_EARLIER_SOURCES}{ROOT}/{path}": earlier.files.get(path) for path in changed}
     blobs = {_EARLIER_CLASSES + path.removeprefix(java.CLASSES): data for path, data in earlier.classes.items()}
     command = java.compilation(candidate, changed, files, ("-cp", ":".join([_EARLIER_CLASSES, *classpath]), *options))
     fresh = candidate.build(replace(command, blobs=blobs))

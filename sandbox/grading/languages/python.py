@@ -12,7 +12,8 @@ from repairgym.sandbox.grading.candidate import Candidate
 from repairgym.sandbox.grading.languages.python_literals import LiteralCase, literal_case
 from repairgym.sandbox.grading.languages.python_names import Names, names_of
 from repairgym.sandbox.grading.reports import Harness
-from repairgym.tasks import AssertTests, PatchError, Task, line_offsets, reference_of, statements_of
+from repairgym.tasks import AssertTests, PatchError, Task, reference_of
+from repairgym.tasks.analysis.syntax import line_offsets, statements_of
 
 TOOLS = ()
 _RUNTIME_MB = 16

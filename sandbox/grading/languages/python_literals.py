@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
-from repairgym.tasks import nodes_of, parse_expression, parse_module
+from repairgym.tasks.analysis.syntax import nodes_of, parse_expression, parse_module
 
 _UNREADABLE = (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, ArithmeticError)
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
