@@ -45,6 +45,9 @@ def pack(recipe: Recipe, includes: Sequence[Path], folder: Path) -> None:
             if isinstance(model, str) and model not in recipe.named_stages and Path(model).expanduser().is_dir():
                 section[key] = resolve_model_path(model)
                 say(f"Models are not carried: the cluster's nodes must see {section[key]}")
+    if (agent := recipe.env.agent) is not None:
+        for reference in (*agent.tools, agent.external or ""):
+            _pack_module(reference.rpartition(":")[0], folder)
     for path in includes:
         if path.is_absolute() or ".." in path.parts or not path.exists():
             raise InputError(f"--include takes a file or folder inside the working directory, and {path} is none")

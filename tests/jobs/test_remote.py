@@ -58,6 +58,15 @@ def test_a_job_carries_its_own_advantage_and_loss_but_no_file_with_the_name_of_a
     assert {path.name for path in job.glob("*.py")} == {"unrelated.py", "deep.py", "rewards.py"}
 
 
+@pytest.mark.parametrize("agent", ["{tools: [view, submit, 'unrelated:f']}", "{external: 'unrelated:f'}"])
+def test_a_job_carries_the_code_of_its_agent_but_no_file_with_the_name_of_a_built_in_tool(project, agent):
+    Path("view.py").touch()
+    (job := project / "job").mkdir()
+    settings = ["tasks.train=../tasks.jsonl", "stages=[{kind: grpo, steps: 1}]", "scratch=null", "model=model"]
+    pack(load_recipe("ppo-micro", [*settings, f"env={{agent: {agent}}}"]), (), job)
+    assert [path.name for path in job.glob("*.py")] == ["unrelated.py"]
+
+
 def test_the_same_tasks_get_the_same_name_and_others_another(project):
     first, again = (packed(project / name).tasks.train for name in ("first", "again"))
     save_tasks(project / "tasks.jsonl", load_tasks("builtin:micro:7"))
