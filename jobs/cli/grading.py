@@ -39,7 +39,7 @@ def grade(
     settings = {"coverage": coverage, "cache_size": None if cache else 0, "max_timeouts": max_timeouts}
     config = options.sandbox_config(backend=backend, image=image, slots=slots, **settings)
     with open_grader(config, work.tasks, address) as grader, Journal(grader, config, out) as journal:
-        statuses = grade_to_file(work.submissions, work.count, journal, out)
+        statuses = grade_to_file(work, journal, out)
     say(f"Wrote {out}: {describe(statuses)}")
     if statuses["executor_error"]:
         raise InfrastructureError(f"{statuses['executor_error']} repairs could not be run; the results say why")

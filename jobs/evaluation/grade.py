@@ -46,12 +46,12 @@ def plan_grading(tasks: list[Task], repairs: Repairs, detail: Detail = "tests") 
     return GradingPlan(submissions, counts.total(), [by_id[task_id] for task_id in counts])
 
 
-def grade_to_file(submissions: Iterable[Submission], count: int, grader: Grader, out: Path) -> Counter[str]:
-    """Grades into a file and counts each status. It streams, so memory does not grow with `count`."""
+def grade_to_file(plan: GradingPlan, grader: Grader, out: Path) -> Counter[str]:
+    """Grades into a file and counts each status. It streams, so memory does not grow with the plan."""
     statuses: Counter[str] = Counter()
 
     def counted() -> Iterator[Row]:
-        for row in graded_rows(submissions, count, grader):
+        for row in graded_rows(plan.submissions, plan.count, grader):
             statuses[row["status"]] += 1
             yield row
 

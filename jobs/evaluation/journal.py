@@ -15,13 +15,15 @@ from pydantic import TypeAdapter
 from repairgym.common import InputError, cache_folder
 from repairgym.common.schema import validating
 from repairgym.jobs.console import say
-from repairgym.jobs.store.jsonl import Rows, digest
+from repairgym.jobs.store import JsonlCache, digest
 from repairgym.sandbox import SandboxConfig
 from repairgym.sandbox.environments.prepared import resolve_commit
 from repairgym.sandbox.verdict_cache import content_key
 from repairgym.tasks import Grader, HarborTests, Repository, Submission, Verdict
 from repairgym.tasks.projects.dependencies import installed_in
 from repairgym.tasks.task import host_path
+
+_VERDICT = TypeAdapter(Verdict)
 
 
 class Journal(contextlib.AbstractContextManager["Journal"]):
@@ -36,9 +38,9 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
         self._settings = config.model_dump_json(exclude={"slots"})
         self._numbers, self._state_of = count(), cache(_state_of)
         self._has_resumed = False
-        self._rows: Rows | None = None
+        self._rows: JsonlCache | None = None
         with contextlib.suppress(OSError):  # A command does not fail for want of a place to keep its work.
-            self._rows = Rows(self._path, "key")
+            self._rows = JsonlCache(self._path)
 
     def __exit__(self, kind: object, *rest: object) -> None:
         if kind is None:
@@ -90,12 +92,7 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
 
     def _kept_verdict(self, key: str) -> Verdict:
         with validating(f"{self._path} is damaged; delete it, and its tests are run again. In a verdict"):
-            return _verdicts().validate_python(self.find(key))
-
-
-@cache
-def _verdicts() -> TypeAdapter[Verdict]:
-    return TypeAdapter(Verdict)
+            return _VERDICT.validate_python(self.find(key))
 
 
 def _path_for(out: Path | None) -> Path:

@@ -90,7 +90,9 @@ def evaluate_model(
             sandbox.inspect(_diff, t, patch(t, 0)) if t.repository else partial(_diff, None, t, patch(t, 0))
             for t in window
         ]
-        tally.diffs += [wait() for wait in diffs]
+        for task, diff in zip(window, diffs, strict=True):
+            row = {"instance_id": task.id, "model_name_or_path": config.model, "model_patch": diff()}
+            tally.predictions.append(row)
 
     with exclusive_folder(out, marker=".repairgym-eval", kind="an evaluation's folder"):
         _store_settings(config, tasks, out)
@@ -103,11 +105,7 @@ def evaluate_model(
         num_failed = sum(own.count("executor_error") for own in tally.statuses.values())
         if num_failed:
             raise InfrastructureError(f"{num_failed} repairs could not be run; see {out / 'results.jsonl'}")
-        pairs = zip(tally.tasks, tally.diffs, strict=True)
-        rows = (
-            {"instance_id": task.id, "model_name_or_path": config.model, "model_patch": diff} for task, diff in pairs
-        )
-        write_rows(out / "predictions.jsonl", rows)
+        write_rows(out / "predictions.jsonl", tally.predictions)
         summary = _summarise(config, tasks, tally.statuses)
         summary["prompts_too_long"] = tally.num_over_our_limit + tally.num_over_server_limit
         summary |= {"replies_out_of_tokens": tally.num_cut_off, "left_out": preparer.left_out}
@@ -125,7 +123,7 @@ class _Tally:
 
     tasks: list[Task] = field(default_factory=list)
     statuses: dict[str, list[str]] = field(default_factory=dict)
-    diffs: list[str] = field(default_factory=list)
+    predictions: list[Row] = field(default_factory=list)
     endings: Counter[str] = field(default_factory=Counter)
     num_over_our_limit: int = 0
     num_over_server_limit: int = 0
@@ -203,7 +201,7 @@ def collect_episodes(
 
     store = JsonlStore(path, "task_id", "sample")
     store.fill("sampling", {key: key for key in requests}, sample)
-    return {key: _episode(env, request, store.rows[key]) for key, request in requests.items()}
+    return {key: _episode(env, request, store[key]) for key, request in requests.items()}
 
 
 def _row(episode: Episode) -> Row:

@@ -18,17 +18,13 @@ _MAX_BYTES = 400 << 20
 def carry_repositories(tasks: list[Task], folder: Path) -> list[Task]:
     """Returns the tasks with paths into `folder`. A repository goes with only the commits that they use."""
     commits: dict[str, dict[str, str]] = defaultdict(dict)
-    for repository in (task.repository for task in tasks if task.repository):
-        if repository.path and repository.commit not in commits[repository.path]:
-            known = commits[repository.path]
-            known[repository.commit] = (
-                Git(Path(repository.path)).resolve(repository.commit) if Path(repository.path).exists() else ""
-            )
+    repositories = [task.repository for task in tasks if task.repository]
+    for repository in repositories:
+        if (path := repository.path) and repository.commit not in commits[path]:
+            commits[path][repository.commit] = Git(Path(path)).resolve(repository.commit) if Path(path).exists() else ""
     places = {path: _carry_commits(path, sorted(set(own.values())), folder) for path, own in commits.items()}
-    if outside := next(
-        (path for t in tasks if (r := t.repository) for path in filter(None, (r.venv, *r.mounts))), None
-    ):
-        say(f"Virtual environments and mounts are not carried: the cluster's nodes must see {outside}")
+    if outside := [path for each in repositories for path in (each.venv, *each.mounts) if path]:
+        say(f"Virtual environments and mounts are not carried: the cluster's nodes must see {outside[0]}")
 
     def moved(task: Task) -> Task:
         if (repository := task.repository) is None:

@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
@@ -13,16 +12,6 @@ from repairgym.jobs.report.figures import TestedSample, curve_of
 from repairgym.jobs.report.stored import StoredStage, StoredState, StoredStep, read_document
 from repairgym.jobs.store import migrations
 from repairgym.jobs.training.monitoring.audit import reward_scale
-
-
-@dataclass(frozen=True)
-class _Point:
-    """The mean learned reward and the pass rate of the same tested samples of one step."""
-
-    step: int
-    reward: float
-    pass_rate: float
-    num_samples: int
 
 
 def read_audit(folder: Path, stage: StoredStage, steps: Sequence[StoredStep], tested: Sequence[TestedSample]) -> Audit:
@@ -55,31 +44,26 @@ def _recorded_alarm(folder: Path) -> int | None:
 def _tested_reward(
     stage: StoredStage, rows: Sequence[tuple[int, dict[str, float]]], tested: Sequence[TestedSample]
 ) -> TestedReward | None:
-    points = list(_points(stage, rows, tested))
-    scale = next((own["audit_scale"] for _, own in reversed(rows) if own.get("audit_scale", 0) > 0), None)
-    if not points or (scale is None and not tested):
-        return None
-    window = stage.audit.window * stage.group_size
-    counts = [point.num_samples for point in points]
-    first = points[: 1 + sum(total < window for total in accumulate(counts))]
-    weights = counts[: len(first)]
-    return TestedReward(
-        reward=curve_of([(point.step, point.reward) for point in points]),
-        pass_rate=curve_of([(point.step, point.pass_rate) for point in points]),
-        num_samples=sum(counts),
-        first_reward=fmean([point.reward for point in first], weights),
-        first_pass_rate=fmean([point.pass_rate for point in first], weights),
-        scale=scale or reward_scale([[(each.reward, each.has_passed) for each in tested[:window]]]),
-    )
-
-
-def _points(
-    stage: StoredStage, rows: Sequence[tuple[int, dict[str, float]]], tested: Sequence[TestedSample]
-) -> Iterator[_Point]:
     samples = defaultdict(list)
     for each in tested:
         samples[each.step].append((each.reward, each.has_passed))
+    rewards, pass_rates, counts = [], [], []  # Each step's figures are of the same tested samples.
     for step, logged in rows:
         metrics = migrations.upgrade_audit_metrics(logged, stage.learned, samples[step])
         if {"audit_reward", "pass_rate"} <= metrics.keys() and metrics.get("executed", 0) >= 1:
-            yield _Point(step, metrics["audit_reward"], metrics["pass_rate"], round(metrics["executed"]))
+            rewards.append((step, metrics["audit_reward"]))
+            pass_rates.append((step, metrics["pass_rate"]))
+            counts.append(round(metrics["executed"]))
+    scale = next((own["audit_scale"] for _, own in reversed(rows) if own.get("audit_scale", 0) > 0), None)
+    if not counts or (scale is None and not tested):
+        return None
+    window = stage.audit.window * stage.group_size
+    num_first = 1 + sum(total < window for total in accumulate(counts))
+    return TestedReward(
+        reward=curve_of(rewards),
+        pass_rate=curve_of(pass_rates),
+        num_samples=sum(counts),
+        first_reward=fmean([reward for _, reward in rewards[:num_first]], counts[:num_first]),
+        first_pass_rate=fmean([rate for _, rate in pass_rates[:num_first]], counts[:num_first]),
+        scale=scale or reward_scale([[(each.reward, each.has_passed) for each in tested[:window]]]),
+    )

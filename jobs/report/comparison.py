@@ -1,6 +1,6 @@
 """Says whether one run, stage or evaluation beats another, on the tasks that both attempted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -61,7 +61,7 @@ def compare(first: str, second: str, benchmark: str | None = None) -> Comparison
                 raise InputError(f"{problem}: the {part} is not the same")
     families = [known[0][name].family if known and name in known[0] else name for name in shared]
     before, after = ([[float(each.passes[name]) for name in shared] for each in side] for side in sides)
-    changes = [fmean(new) - fmean(old) for old, new in zip(_by_task(before), _by_task(after), strict=True)]
+    changes = [fmean(run[at] for run in after) - fmean(run[at] for run in before) for at in range(len(shared))]
     return Comparison(
         (sides[0][0].name, sides[1][0].name),
         (list(map(fmean, before)), list(map(fmean, after))),
@@ -99,10 +99,6 @@ def _files(task: Task, beside: Task) -> dict[str, str]:
     return {
         path: text for path, text in task.files.items() if path in beside.files or path not in (task.reference or ())
     }
-
-
-def _by_task(by_seed: Sequence[Sequence[float]]) -> list[tuple[float, ...]]:
-    return list(zip(*by_seed, strict=True))
 
 
 def _read_side(side: str, benchmark: str | None) -> tuple[list[str], list[Outcomes]]:

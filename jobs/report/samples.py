@@ -1,14 +1,46 @@
-"""Turns a stored reply into a sample on the page, cut to a size that can be read."""
+"""Turns stored replies into the page's samples, cut to a size that can be read, and into every task's outcome."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 
-from repairgym.jobs.report.content import AgentTurn, DiffLine, Sample
+from repairgym.jobs.report.content import AgentTurn, DiffLine, Evaluation, Outcome, Sample
 from repairgym.jobs.report.diffs import ShownPatch
 from repairgym.jobs.report.stored import StoredReply
 
 MAX_TEXT, MAX_LINE = 12_000, 600
 _MAX_DIFF_LINES, _MAX_TESTS = 400, 20
+
+
+@dataclass
+class Replies:
+    """The samples of one run, and the outcomes of each of its evaluations."""
+
+    task_ids: frozenset[str]
+    """The tasks whose replies become samples."""
+    samples: list[Sample] = field(default_factory=list)
+    num_seen: int = 0
+    _outcomes: dict[tuple[str, str], dict[str, Outcome]] = field(default_factory=dict)
+
+    def add(
+        self, row: StoredReply, source: str, stage: str, digest: str | None, show: Callable[[StoredReply], ShownPatch]
+    ) -> None:
+        """Adds a reply, whose patch `show` draws if it is needed. Only a greedy reply is its task's outcome."""
+        self.num_seen += 1
+        if is_held := row.task_id in self.task_ids:
+            self.samples.append(make_sample(row, source, stage, show(row)))
+        if row.sample:
+            return
+        if (source, stage) not in self._outcomes:
+            # A round has replies only to the tasks that still fail, so the others keep their earlier outcome.
+            earlier = next(reversed(self._outcomes.values()), {}) if row.round else {}
+            self._outcomes[source, stage] = dict(earlier)
+        place = len(self.samples) - 1 if is_held else None
+        self._outcomes[source, stage][row.task_id] = Outcome(row.task_id, row.status, digest, place)
+
+    @property
+    def evaluations(self) -> list[Evaluation]:
+        return [Evaluation(source, stage, list(own.values())) for (source, stage), own in self._outcomes.items()]
 
 
 def make_sample(row: StoredReply, source: str, stage: str, patch: ShownPatch) -> Sample:

@@ -228,22 +228,16 @@ def read_log(path: Path, kind: type[_Model]) -> Iterator[_Model]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                row: _Model | None = kind.model_validate_json(line)
-            except ValidationError:
-                row = _read_line(line, kind, f"{path}, line {number}")
-            if row is not None:
-                yield row
-
-
-def _read_line(line: bytes, kind: type[_Model], place: str) -> _Model | None:
-    """Reads a line that pydantic's faster parser refused, as it does for a lone surrogate, or says what is wrong."""
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        if line.endswith(b"\n") and line.strip():
-            raise InputError(f"{place}: not valid JSON: {error}") from None
-        return None
-    return validated(fields, kind, place)
+                row = kind.model_validate_json(line)
+            except ValidationError:  # Pydantic's faster parser also refuses a lone surrogate.
+                try:
+                    fields = json.loads(line)
+                except (ValueError, RecursionError) as error:
+                    if line.endswith(b"\n") and line.strip():
+                        raise InputError(f"{path}, line {number}: not valid JSON: {error}") from None
+                    continue
+                row = validated(fields, kind, f"{path}, line {number}")
+            yield row
 
 
 def count_lines(path: Path) -> int:

@@ -82,9 +82,8 @@ def _with_defaults(recipe: Recipe, settings: Settings) -> Recipe:
 
 def _flaws(plan: Recipe, machine: Machine) -> tuple[float, float, int]:
     """The bytes that the plan lacks on the GPUs and on the host, and the GPUs that it leaves unused."""
-    on_gpus, on_host = (
-        sum(each.need - each.supply for each in check(plan, machine)) for check in (gpu_shortfalls, host_shortfalls)
-    )
+    on_gpus = sum(each.need - each.supply for each in gpu_shortfalls(plan, machine))
+    on_host = sum(each.need - each.supply for each in host_shortfalls(plan, machine))
     return on_gpus, on_host, abs(machine.num_gpus - count_gpus(plan))
 
 

@@ -73,7 +73,8 @@ class Layouts:
         if "learner" not in roles:
             yield from self._apart(roles, count)
             return
-        splits = [ranks] if ranks else range(count - 1, 0, -1) if count <= _MOST_SPLITS else _coarse_splits(count)
+        step = 2 ** max(math.ceil(math.log2(count / _MOST_SPLITS)), 0)
+        splits = [ranks] if ranks else range((count - 1) // step * step, 0, -step)
         for own, beside in product(splits, (["learner"], ["learner", "scorer"])):
             if own < count and set(beside) < set(roles):
                 others = [role for role in roles if role not in beside]
@@ -181,8 +182,3 @@ class Layouts:
 
     def _for_role(self, role: str, **settings: Any) -> Settings:
         return {f"{key}.{name}": value for key in keys_of(self._recipe, role) for name, value in settings.items()}
-
-
-def _coarse_splits(count: int) -> range:
-    step = 2 ** math.ceil(math.log2(count / _MOST_SPLITS))
-    return range((count - 1) // step * step, 0, -step)

@@ -41,7 +41,7 @@ def trained_parameters(load: TrainingLoad, config: LearnerConfig) -> int:
 
 def own_parameters(size: ModelSize, config: LearnerConfig) -> float:
     """The parameters of the model as a rank computes with it, which may lack other ranks' experts."""
-    return size.parameters - size.expert_parameters * (1 - 1 / config.expert_parallel)
+    return size.parameters - size.experts.parameters * (1 - 1 / config.expert_parallel)
 
 
 def _model_state(load: TrainingLoad, config: LearnerConfig) -> dict[str, float]:
@@ -68,7 +68,7 @@ def _buffers(load: TrainingLoad, config: LearnerConfig, activations: float) -> f
     """What DeepSpeed holds in passing: buckets, gathered weights, and the largest gradient before it is reduced."""
     size, each = load.size, BYTES[config.dtype]
     shard = trained_parameters(load, config) / config.ranks
-    largest = max(size.vocabulary * size.width, size.expert_parameters / size.num_layers / config.expert_parallel)
+    largest = max(size.vocabulary * size.width, size.experts.parameters / size.num_layers / config.expert_parallel)
     gradient = each * largest if config.lora is None else 0
     if config.zero_stage < 2:
         return gradient
@@ -142,10 +142,10 @@ def _mlp(size: ModelSize, config: LearnerConfig) -> tuple[float, float]:
     is_fused, is_trained = _is_fused(size, config), config.lora is None
     kept = (3 if is_fused else 4) * size.mlp_width
     in_use = kept + (1 if is_fused and is_trained else 2) * size.mlp_width
-    if (experts := size.experts) is not None:  # Each of a token's experts has copies of its input and its output.
-        inner, outer = experts.active * experts.mlp_width, experts.active * size.width
-        kept += 4 * inner + 2 * outer if is_trained else 3 * inner + outer
-        in_use += 4 * inner + (5 if config.expert_parallel > 1 else 4) * outer
+    # Each of a token's experts has copies of its input and its output.
+    inner, outer = size.experts.active * size.experts.mlp_width, size.experts.active * size.width
+    kept += 4 * inner + 2 * outer if is_trained else 3 * inner + outer
+    in_use += 4 * inner + (5 if config.expert_parallel > 1 else 4) * outer
     return kept, in_use
 
 

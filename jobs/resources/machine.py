@@ -5,6 +5,7 @@ import subprocess
 from dataclasses import dataclass, replace
 from importlib import metadata
 
+from repairgym.cluster.plan import node_resources
 from repairgym.common.limits import usable_memory
 
 GIB = 1 << 30
@@ -29,7 +30,7 @@ class Machine:
     gpu: Gpu | None = None
     """The smallest GPU, or None if there is none that torch can use."""
     host_memory: float | None = None
-    """In bytes, if the whole run is on this one machine."""
+    """In bytes. With several nodes, it is that of the smallest one with GPUs, as Ray counts it."""
 
     @property
     def num_gpus(self) -> int:
@@ -69,15 +70,15 @@ def this_machine() -> Machine:
 
 def ray_cluster() -> Machine:
     """Describes the cluster. Ray counts GPUs but does not know their memory, so each GPU node is asked."""
-    import ray
-
     from repairgym.cluster.pools.calls import ask_gpu_nodes
 
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    counts = {node["NodeID"]: int(count) for node in nodes if (count := node["Resources"].get("GPU"))}
+    nodes = node_resources()
+    with_gpus = [node for node in nodes if node.get("GPU")]
     gpus: list[Gpu] = list(filter(None, ask_gpu_nodes(_usable_gpu, "the nodes to describe their GPUs")))
     smallest = min(gpus, key=lambda gpu: gpu.memory, default=None)
-    return Machine(tuple(counts.values()), smallest, usable_memory() if len(nodes) == 1 else None)
+    sizes = [node.get("memory", 0) + node.get("object_store_memory", 0) for node in with_gpus]
+    host_memory = usable_memory() if len(nodes) == 1 else min(sizes, default=None)
+    return Machine(tuple(int(node["GPU"]) for node in with_gpus), smallest, host_memory)
 
 
 def _usable_gpu() -> Gpu | None:

@@ -97,7 +97,7 @@ def scorer_footprint(recipe: Recipe) -> Footprint:
 
 def _inference_width(size: ModelSize) -> int:
     """The numbers that a forward pass holds of a token: one layer's activations, and all layers' keys and values."""
-    experts = size.experts.active * (size.experts.mlp_width + size.width) if size.experts else 0
+    experts = size.experts.active * (size.experts.mlp_width + size.width)
     return 6 * size.width + 3 * size.query_width + 4 * (size.mlp_width + experts) + size.token_cache
 
 

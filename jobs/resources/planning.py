@@ -1,7 +1,6 @@
 """Plans a run's resources, also for `--dry-run`, and saves more memory if a role runs out of it."""
 
 import os
-from dataclasses import replace
 
 from repairgym.actors.learner.layout import check_layout
 from repairgym.cluster.errors import ClusterError, DoesNotFit, OutOfMemory
@@ -25,7 +24,7 @@ _LOADING = ("start", "begin", "load_weights", "load_checkpoint")
 
 def plan_run(recipe: Recipe, pending: list[str], name: str) -> tuple[Recipe, dict[str, Allocation]]:
     """The recipe with its devices and batch sizes decided, and what each role gets."""
-    found = _cluster()
+    found = ray_cluster()
     wanted = gpus_wanted(recipe, found)
     if recipe.gpus is not None and wanted > found.num_gpus and not recipe.cluster.wait_seconds:
         raise DoesNotFit(
@@ -132,11 +131,4 @@ def _hardware(recipe: Recipe) -> Machine:
     if not (recipe.cluster.address or os.environ.get("RAY_ADDRESS")):
         return this_machine()
     with ray_session(recipe.cluster.address):
-        return _cluster()
-
-
-def _cluster() -> Machine:
-    """With several nodes, its `host_memory` is that of the smallest one with GPUs, as Ray counts it."""
-    machine = ray_cluster()
-    sizes = [node.get("memory", 0) + node.get("object_store_memory", 0) for node in node_resources() if node.get("GPU")]
-    return replace(machine, host_memory=machine.host_memory or min(sizes, default=None))
+        return ray_cluster()

@@ -90,7 +90,7 @@ def _assess(chooser: Chooser, config: LearnerConfig) -> Choice:
 
 def _layouts(chooser: Chooser, ranks: int) -> Iterator[LearnerConfig]:
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
-    has_experts = all(load.size.experts for load in chooser.loads)
+    has_experts = all(load.size.experts.active for load in chooser.loads)
     options: dict[str, Sequence[Any]] = {
         "zero_stage": (2, 3) if ranks > 1 else (0, 2),
         "offload": ("none", "optimizer") if chooser.config.lora is None else ("none",),

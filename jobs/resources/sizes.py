@@ -12,14 +12,14 @@ from repairgym.jobs.recipes.schema import ScratchModel
 
 @dataclass(frozen=True)
 class Experts:
-    """The routed experts of a mixture."""
+    """The routed experts of a mixture. A dense model has none that is active."""
 
-    count: int
+    count: int = 1
     """In each layer."""
-    active: int
+    active: int = 0
     """How many of them each token goes to."""
-    mlp_width: int
-    parameters: int
+    mlp_width: int = 0
+    parameters: int = 0
     """Of all of them, in all layers."""
 
 
@@ -49,7 +49,7 @@ class ModelSize:
     """What the linear-attention layers keep of a sequence."""
     mlp_width: int
     """The inner width of the MLP that every token goes through. In a mixture, that is the shared expert, if any."""
-    experts: Experts | None
+    experts: Experts
     shares_prefixes: bool
 
     @property
@@ -66,14 +66,9 @@ class ModelSize:
         return 2 * self.key_width * len(self.windows)
 
     @property
-    def expert_parameters(self) -> int:
-        return self.experts.parameters if self.experts else 0
-
-    @property
     def active_parameters(self) -> float:
         """The layers' parameters that one token is multiplied by."""
-        unused = 1 - self.experts.active / self.experts.count if self.experts else 0
-        return self.trunk_parameters - unused * self.expert_parameters
+        return self.trunk_parameters - (1 - self.experts.active / self.experts.count) * self.experts.parameters
 
     @property
     def linear_parameters(self) -> int:
@@ -109,7 +104,7 @@ def size_of(model: str | ScratchModel) -> ModelSize:
 
     width, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
     counts = {name: parameter.numel() for name, parameter in trunk.named_parameters()}
-    mlp_width, experts = get("intermediate_size", 4 * width), None
+    mlp_width, experts = get("intermediate_size", 4 * width), Experts()
     if active := get("num_experts_per_tok"):
         routed = sum(count for name, count in counts.items() if ".experts." in name)
         count = get("num_experts") or get("num_local_experts") or get("n_routed_experts", active)

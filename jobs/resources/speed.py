@@ -55,8 +55,8 @@ def learning_seconds(load: TrainingLoad, config: LearnerConfig, node_gpus: int) 
     attention = num_prompts * _attention_flops(size, 0, episodes.shared)
     attention += count * _attention_flops(size, episodes.shared, episodes.own)
     matrices = 2 * size.active_parameters * tokens + 2 * size.vocabulary * size.width * count * episodes.sampled
-    is_tiled = config.mlp_tile_tokens is not None
-    mlps = 6 * size.width * size.num_layers * tokens * _active_mlp_width(size) if is_tiled else 0
+    mlp_width = size.mlp_width + size.experts.active * size.experts.mlp_width
+    mlps = 6 * size.width * size.num_layers * tokens * mlp_width if config.mlp_tile_tokens is not None else 0
 
     # Frozen weights need no gradient, which halves the backward pass of a matrix. Attention's is 2.5 forward passes.
     trained, recomputed = load.epochs * load.num_trained, int(config.gradient_checkpointing)
@@ -72,10 +72,6 @@ def learning_seconds(load: TrainingLoad, config: LearnerConfig, node_gpus: int) 
     if config.offload_activations:
         seconds += trained * 2 * each * own_tokens * size.width * size.num_layers / TO_HOST
     return seconds + load.epochs * _gradient_seconds(load, config, num_batches, node_gpus)
-
-
-def _active_mlp_width(size: ModelSize) -> int:
-    return size.mlp_width + (size.experts.active * size.experts.mlp_width if size.experts else 0)
 
 
 def _seconds_a_byte(ranks: int, config: LearnerConfig, node_gpus: int) -> float:
@@ -97,8 +93,7 @@ def _weight_seconds(size: ModelSize, config: LearnerConfig, node_gpus: int) -> f
 def _exchange_seconds(size: ModelSize, config: LearnerConfig, node_gpus: int) -> float:
     """What sequence and expert parallelism spend on one token in one pass."""
     heads = 2 * (size.query_width + size.key_width) * _seconds_a_byte(config.sequence_parallel, config, node_gpus)
-    copies = size.experts.active if size.experts else 0
-    experts = 2 * copies * size.width * _seconds_a_byte(config.expert_parallel, config, node_gpus)
+    experts = 2 * size.experts.active * size.width * _seconds_a_byte(config.expert_parallel, config, node_gpus)
     return BYTES[config.dtype] * size.num_layers * (heads + experts)
 
 
@@ -128,7 +123,7 @@ def sampling_seconds(load: SamplingLoad, count: int, under_way: int, gpu_memory:
     mean_share = (episodes.shared + episodes.own / 2) / episodes.length
     room = cached_episodes(load, gpu_memory) / (1 if episodes.turns == 1 else mean_share)
     batch = min(count, under_way, config.max_samples, room)
-    unread = size.expert_parameters * (1 - size.experts.active / size.experts.count) ** batch if size.experts else 0
+    unread: float = size.experts.parameters * (1 - size.experts.active / size.experts.count) ** batch
     read = BYTES[config.dtype] * (size.parameters - unread) / gpus + batch * mean_share * cache_bytes(load, 1)
     one_pass = read / device.memory_bytes + (_VLLM_PASS_SECONDS if config.uses_vllm else _TRANSFORMERS_PASS_SECONDS)
     return flops / gpus / device.flops + exchanged / WITHIN_NODE + episodes.sampled * count / batch * one_pass

@@ -21,8 +21,8 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
-class Rows(Mapping[Any, Row]):
-    """The rows of a file, by the values of their key fields. Only their places in the file are held in memory."""
+class JsonlStore(Mapping[Any, Row]):
+    """Rows that are appended as they are computed, by their key fields. Only their places are held in memory."""
 
     def __init__(self, path: Path, *key_fields: str) -> None:
         self._path, self._key_of = path, itemgetter(*key_fields)
@@ -34,7 +34,7 @@ class Rows(Mapping[Any, Row]):
 
     def __getitem__(self, key: Any) -> Row:
         offset, length = self._places[key]
-        row: Row = json.loads(os.pread(self.open(), length, offset))
+        row: Row = json.loads(os.pread(self._open(), length, offset))
         return row
 
     def __contains__(self, key: object) -> bool:
@@ -46,16 +46,27 @@ class Rows(Mapping[Any, Row]):
     def __len__(self) -> int:
         return len(self._places)
 
+    def fill(self, title: str, items: Mapping[Any, Item], compute: Callable[[list[Item]], Iterable[Row]]) -> None:
+        """Gives `compute` the items whose keys have no row yet, and stores the rows that it yields, in any order."""
+        missing = [item for key, item in items.items() if key not in self]
+        if not missing:
+            return
+        self._open()  # Nothing costly is begun that could not be stored.
+        with progress(title, len(items), len(items) - len(missing)) as advance:
+            for row in compute(missing):
+                self.append(row)
+                advance("")
+
     def append(self, row: Row) -> None:
         line = json.dumps({"version": FORMAT_VERSION, **row}).encode() + b"\n"
-        num_written = os.write(self.open(), line)
-        offset = os.lseek(self.open(), 0, os.SEEK_CUR) - num_written
+        num_written = os.write(self._open(), line)
+        offset = os.lseek(self._open(), 0, os.SEEK_CUR) - num_written
         if num_written < len(line):
-            os.ftruncate(self.open(), offset)
+            os.ftruncate(self._open(), offset)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._path))
         self._places[self._key_of(row)] = offset, len(line)
 
-    def open(self) -> int:
+    def _open(self) -> int:
         """Makes the file if need be. It stays open, so that its rows can be read even if another command deletes it."""
         if self._descriptor is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,15 +76,15 @@ class Rows(Mapping[Any, Row]):
 
     def _read_places(self) -> None:
         offset = 0
-        with open(self.open(), "rb", closefd=False) as file:
+        with open(self._open(), "rb", closefd=False) as file:
             for number, line in enumerate(file, 1):
                 if _is_half(line):
-                    os.ftruncate(self.open(), offset)
+                    os.ftruncate(self._open(), offset)
                     return
                 if line.strip():
                     self._places[self._key_in(line, number)] = offset, len(line)
                 if not line.endswith(b"\n"):  # An editor may have taken away the last line's end.
-                    os.write(self.open(), b"\n")
+                    os.write(self._open(), b"\n")
                     return
                 offset += len(line)
 
@@ -98,24 +109,6 @@ def _is_half(line: bytes) -> bool:
     return False
 
 
-class JsonlStore:
-    """Rows that are appended as they are computed, and identified by some of their fields."""
-
-    def __init__(self, path: Path, *key_fields: str) -> None:
-        self.rows = Rows(path, *key_fields)
-
-    def fill(self, title: str, items: Mapping[Any, Item], compute: Callable[[list[Item]], Iterable[Row]]) -> None:
-        """Gives `compute` the items whose keys have no row yet, and stores the rows that it yields, in any order."""
-        missing = [item for key, item in items.items() if key not in self.rows]
-        if not missing:
-            return
-        self.rows.open()  # Nothing costly is begun that could not be stored.
-        with progress(title, len(items), len(items) - len(missing)) as advance:
-            for row in compute(missing):
-                self.rows.append(row)
-                advance("")
-
-
 class JsonlCache(JsonlStore):
     """A store of values under a digest of their inputs, so that changed inputs never get an old value."""
 
@@ -132,4 +125,4 @@ class JsonlCache(JsonlStore):
                 yield {"key": missing[index][0], "value": value}
 
         self.fill(title, {key: (key, item) for key, item in keyed}, new_rows)
-        return [self.rows.get(key, {}).get("value") for key, _ in keyed]
+        return [self.get(key, {}).get("value") for key, _ in keyed]

@@ -10,7 +10,7 @@ from repairgym.jobs.report.content import Progress, Rate, RunReport
 from repairgym.jobs.report.diffs import ShownPatch, diff_lines, show_reply
 from repairgym.jobs.report.readers.settings import read_settings, short_name
 from repairgym.jobs.report.readers.statements import read_tasks, statements_of
-from repairgym.jobs.report.replies import Replies
+from repairgym.jobs.report.samples import Replies
 from repairgym.jobs.report.selection import Allowance
 from repairgym.jobs.report.stored import StoredReply, read_document, read_log
 from repairgym.jobs.store import migrations

@@ -13,8 +13,7 @@ from repairgym.jobs.report.diffs import show_patch, show_reply
 from repairgym.jobs.report.figures import TestedSample, calibrations, curves, seconds_by_role
 from repairgym.jobs.report.readers.settings import read_settings, short_name
 from repairgym.jobs.report.readers.statements import read_tasks, statements_of
-from repairgym.jobs.report.replies import Replies
-from repairgym.jobs.report.samples import make_sample
+from repairgym.jobs.report.samples import Replies, make_sample
 from repairgym.jobs.report.selection import Allowance, GroupSelection
 from repairgym.jobs.report.stored import read_document, read_log
 from repairgym.tasks import Task

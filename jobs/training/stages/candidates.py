@@ -60,7 +60,7 @@ class CandidatesRunner(ScoredRunner[CandidatesStage]):
 
 
 def read_candidates(folder: RunFolder, stage: str) -> list[Candidates]:
-    return list(map(Candidates.model_validate, _store(folder, stage).rows.values()))
+    return list(map(Candidates.model_validate, _store(folder, stage).values()))
 
 
 def _store(folder: RunFolder, stage: str) -> JsonlStore:

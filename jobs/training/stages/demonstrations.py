@@ -111,7 +111,7 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
         }
         store = JsonlStore(self.folder.stage_folder(self.name) / "replies.jsonl", "task_id", "sample")
         store.fill(f"{self.name}, asking the teacher", wanted, partial(self._sample, teacher, env))
-        rows = ((request.task, store.rows[key]) for key, (_, request) in wanted.items())
+        rows = ((request.task, store[key]) for key, (_, request) in wanted.items())
         return [(task, row["replies"] if self._is_for_agent else [row["completion"]]) for task, row in rows]
 
     def _sample(self, teacher: Teacher, env: Env, wanted: list[tuple[int, GroupRequest]]) -> Iterator[Row]:

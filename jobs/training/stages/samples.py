@@ -54,7 +54,7 @@ class SamplesRunner(StageRunner[SamplesStage]):
 
 
 def read_examples(folder: RunFolder, stage: str, part: Part) -> list[TaskExamples]:
-    return list(map(TaskExamples.model_validate, _store(folder, stage, part).rows.values()))
+    return list(map(TaskExamples.model_validate, _store(folder, stage, part).values()))
 
 
 def read_audited(folder: RunFolder, stage: str) -> list[TaskExamples]:
