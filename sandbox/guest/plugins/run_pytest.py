@@ -34,6 +34,7 @@ class Plugin:
             for depth in range(1, len(parts)):
                 self._members.setdefault("::".join(parts[:depth]), set()).add(parts[depth])
         self._is_plainly_named: Dict[str, bool] = {}
+        self._has_only_files = False
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: Any) -> Iterator[None]:
@@ -41,10 +42,13 @@ class Plugin:
             config.option.numprocesses = 0
         yield
 
+    def pytest_sessionstart(self, session: Any) -> None:
+        self._has_only_files = all(os.path.isfile(each.partition("::")[0]) for each in session.config.args)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self) -> Optional[bool]:
         """Since version 8, pytest also looks at the neighbours of its given files. It asks only about those."""
-        return True if hasattr(pytest, "Dir") else None
+        return True if self._has_only_files and hasattr(pytest, "Dir") else None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: Any, name: str) -> Optional[List[Any]]:
