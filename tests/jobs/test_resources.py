@@ -334,6 +334,13 @@ def test_an_agents_gpu_waits_for_its_tools_unless_other_episodes_are_under_way()
     assert max(alone.waiting.values()) > 0.25 > max(many.waiting.values())
 
 
+def test_auto_finds_room_for_an_adviser():
+    recipe = load_recipe("agent-8gpu", ["adviser.model=Qwen/Qwen3-8B"])
+    resolved = resolve(recipe, machine(8))
+    assert resolved.adviser.rollout.gpus > 0 and count_gpus(resolved) == 8
+    assert not shortfalls(resolved, machine(8))
+
+
 def test_a_files_first_task_says_how_long_tests_take(tmp_path):
     (tmp_path / "mined.jsonl").write_text('{"repository": {"path": "."}}\n')
     (tmp_path / "sweep.jsonl").write_text('{"files": {}}\n')
