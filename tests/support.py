@@ -203,6 +203,10 @@ class Clerk:
         wait_for(Path(gate).exists, 120)
         return os.getpid()
 
+    def nap(self, seconds):
+        time.sleep(seconds)
+        return seconds
+
     def fail_once(self, flag, how):
         if not Path(flag).exists():
             Path(flag).touch()

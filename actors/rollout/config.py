@@ -38,7 +38,7 @@ class RolloutConfig(Record):
     draft_tokens: int = Field(default=0, ge=0)
     """How many tokens vLLM guesses at a time from the text so far. The policy's distribution stays the same."""
     deadline_seconds: float = Field(default=3600, gt=0)
-    """A worker whose call takes longer is replaced."""
+    """A worker that has calls, and ends none for this long, is replaced."""
 
     @property
     def uses_vllm(self) -> bool:

@@ -30,7 +30,7 @@ class Host:
     def start(self, role: str, threads: int, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> str:
         """Builds the worker, and returns its node. As a constructor, it could not raise an error with its own type."""
         tune_process(threads)
-        self._role = role
+        self._role, self._worked_at = role, time.monotonic()
         with translating_out_of_memory(role, "start"):
             self._worker = factory(*arguments)
         return str(ray.get_runtime_context().get_node_id())
@@ -45,6 +45,16 @@ class Host:
             result = getattr(self._worker, method)(*arguments)
         seconds = time.perf_counter() - began
         return seconds if num_outputs == 0 else (seconds, *([result] if num_outputs is None else result))
+
+    def work(self, method: str, *arguments: Any) -> Any:
+        """As `call`, for a borrower's work, which may have to wait for that of others."""
+        try:
+            return self.call(method, None, *arguments)
+        finally:
+            self._worked_at = time.monotonic()
+
+    def seconds_since_work_ended(self) -> float:
+        return time.monotonic() - self._worked_at
 
     def close(self) -> None:
         if close := getattr(getattr(self, "_worker", None), "close", None):

@@ -62,7 +62,7 @@ class Pool:
         locality: Locality | None = None,
     ) -> None:
         self.locality = locality or Locality()
-        self.allocation, self.max_concurrency, self._direct_calls = allocation, max_concurrency, direct_calls
+        self.allocation, self.max_concurrency, self.direct_calls = allocation, max_concurrency, direct_calls
         self._factory, self._arguments, self.deadline, self._fatal = factory, arguments, deadline, fatal
         self._tags = {"run": allocation.run, "role": allocation.role}
         self._changed = threading.Condition()
@@ -207,7 +207,7 @@ class Pool:
 
     def _add_worker(self, attempt: int = 1) -> None:
         slot = min(set(range(len(self._workers) + 1)) - {worker.slot for worker in self._workers})
-        worker = Worker(self.allocation, slot, self.max_concurrency, self.deadline, self._direct_calls)
+        worker = Worker(self.allocation, slot, self.max_concurrency, self.deadline, self.direct_calls)
         self._workers.append(worker)
         threading.Thread(target=self._start, args=(worker, attempt), daemon=True).start()
 

@@ -1,6 +1,7 @@
 """One actor of a pool, as the pool sees it."""
 
 import contextlib
+import time
 from collections import deque
 from collections.abc import Hashable
 from typing import Any, TypeVar, cast
@@ -8,6 +9,7 @@ from typing import Any, TypeVar, cast
 import ray
 
 from repairgym.cluster import metrics
+from repairgym.cluster.errors import ActorLost
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pools.calls import Call, Job, Ref, await_all, fetch
 from repairgym.cluster.pools.host import Host, actor_options
@@ -26,7 +28,7 @@ class Worker:
     ) -> None:
         self._role, self.slot, self._max_concurrency, self._deadline = allocation.role, slot, max_concurrency, deadline
         concurrency = 1 if max_concurrency == 1 else max_concurrency + 2  # For a broadcast, and for pings and `close`.
-        self._run, self._is_serial = allocation.run, direct_calls == 1
+        self._run = allocation.run
         kind = type(f"{allocation.role.title()}Actor", (Host,), {})
         actor: Any = ray.remote(concurrency_groups={"direct": direct_calls})(kind) if direct_calls else ray.remote(kind)
         self.actor = actor.options(**actor_options(allocation, slot), max_concurrency=concurrency).remote()
@@ -41,16 +43,27 @@ class Worker:
 
     def ask(self, call: Call[T], is_work: bool) -> T:
         """Calls a borrowed worker. Work has threads of its own, so that a broadcast or a ping never waits behind it."""
-        method = self.actor.call.options(num_returns=2, **({"concurrency_group": "direct"} if is_work else {}))
-        receipt, result = method.remote(call.method, None, *call.arguments)
-        seconds = self.wait(call, receipt, result, calls_ahead=max(self.num_busy - 1, 0) if self._is_serial else 0)
         if is_work:
-            metrics.time_call(seconds, run=self._run, role=self._role)
+            method = self.actor.work.options(num_returns=2, concurrency_group="direct")
+            receipt, result = method.remote(call.method, *call.arguments)
+            self._wait_while_working(call, receipt)
+            metrics.time_call(self.wait(call, receipt, result), run=self._run, role=self._role)
+        else:
+            receipt, result = self.submit(call)
+            self.wait(call, receipt, result)
         return fetch(cast(Ref[T], result))
 
-    def wait(self, call: Call[Any], receipt: Ref[Any], *outputs: Ref[Any], calls_ahead: int = 0) -> float:
+    def _wait_while_working(self, call: Call[Any], receipt: Ref[Any]) -> None:
+        """Any amount of work may be ahead of the call, so its deadline starts again whenever some of that ends."""
+        began, purpose = time.monotonic(), f"a sign of life from a {self._role} worker"
+        while not ray.wait([receipt], timeout=min(PING_SECONDS / 4, self._deadline))[0]:
+            [seconds] = await_all([self.actor.seconds_since_work_ended.remote()], PING_SECONDS, purpose)
+            if min(seconds, time.monotonic() - began) > self._deadline:
+                raise ActorLost(f"waited {self._deadline:g} s for the {self._role}'s {call.method}")
+
+    def wait(self, call: Call[Any], receipt: Ref[Any], *outputs: Ref[Any]) -> float:
         """Waits for a call, and returns its seconds. A worker with a spare thread must answer pings meanwhile."""
-        remaining, can_ping = self._deadline * (1 + calls_ahead), self._max_concurrency > 1
+        remaining, can_ping = self._deadline, self._max_concurrency > 1
         while can_ping and remaining > PING_SECONDS and not ray.wait([receipt], timeout=PING_SECONDS / 4)[0]:
             remaining -= PING_SECONDS / 4
             self.ping()

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import ray
 
-from repairgym.cluster.errors import WorkDropped
+from repairgym.cluster.errors import ActorLost, WorkDropped
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pools.calls import Call
 from repairgym.cluster.pools.pool import Load, Pool
@@ -116,6 +116,17 @@ def test_a_borrowed_worker_is_a_living_one_and_its_work_holds_up_no_broadcast(tm
             [pid] = pool.gather(Call(Clerk.pid))
             (tmp_path / "gate").touch()
             assert {each.result() for each in held} == {pid} != {dead}
+
+
+def test_a_borrowed_worker_misses_its_deadline_by_hanging_and_not_by_having_a_long_queue(tmp_path):
+    with (
+        closing(Pool(Allocation("busy", 1, 0.1, 0, 1), Clerk, deadline=6, max_concurrency=2, direct_calls=1)) as pool,
+        pool.borrow() as worker,
+        ThreadPoolExecutor(40) as threads,
+    ):
+        assert list(threads.map(lambda _: worker.ask(Call(Clerk.nap, 0.2), True), range(40))) == [0.2] * 40
+        with pytest.raises(ActorLost, match="waited 6 s for the busy's fail_once"):
+            worker.ask(Call(Clerk.fail_once, tmp_path / "flag", "hang"), True)
 
 
 def test_workers_that_die_together_do_not_use_up_a_calls_attempts():
