@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,11 +17,12 @@ from repairgym.actors.rollout.worker import RolloutWorker
 from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation, make_plan, node_resources
-from repairgym.cluster.pools.calls import Call, fetch
+from repairgym.cluster.pools.calls import Call, Ref, fetch
 from repairgym.cluster.pools.pool import Pool
 from repairgym.common import InfrastructureError, InputError, local_copy
 from repairgym.common.schema import suggest
 from repairgym.envs import Env, Episode, FeedbackEnv, repair_env
+from repairgym.envs.slots import Slots
 from repairgym.jobs.api.config import ServiceConfig
 from repairgym.jobs.store import trained_env
 from repairgym.rewards import CreditRule, ModelCard, needs_unrepaired, verdict_reward
@@ -56,6 +58,7 @@ class Backend:
                     closing(frozen_pool(model, self.envs[role].config, plan[role]))
                 )
             self._pools |= self._models
+            self._slots = {role: _slots_of(pool) for role, pool in self._models.items()}
             if self.envs:
                 players = EpisodePool(config.executor, plan["episode"], config.executor.sessions, executors.locality)
                 self._pools["episode"] = stack.enter_context(closing(players))
@@ -97,8 +100,10 @@ class Backend:
 
     async def call(self, role: str, call: Call[T], timeout: float | None = None, near: Hashable = None) -> T:
         """Runs a call in a pool, with `near` as its affinity. It is given up if still queued after `timeout`."""
+        return await self._result(role, self._pools[role].submit(call, near), timeout)
+
+    async def _result(self, role: str, queued: Future[Ref[T]], timeout: float | None = None) -> T:
         pool = self._pools[role]
-        queued = pool.submit(call, near)
         future = asyncio.wrap_future(queued)
         try:
             await asyncio.wait([future], timeout=timeout)
@@ -110,10 +115,20 @@ class Backend:
             raise
 
     async def play(self, role: str, request: GroupRequest, temperature: float, top_p: float = 1) -> Sequence[Episode]:
-        """Runs episodes of one task with the role's model. One whose prompt is too long has no turns."""
-        setup = Setup(Player(self._models[role], self.envs[role]), temperature, top_p)
+        """Runs episodes of one task with the role's model. One whose prompt is too long has no turns.
+
+        A call that has begun cannot be withdrawn, so a request waits here until the model has room for it.
+        """
+        model = self._models[role]
+        setup = Setup(Player(model, self.envs[role]), temperature, top_p)
         call = Call(EpisodeWorker.transcribe, [request], connected(setup))
-        [group] = await self.call("episode", call, near=affinity(request.task) if setup.has_agent else None)
+        with ExitStack() as stack:
+            granted = stack.enter_context(self._slots[role].claim(min(len(request.seeds), model.direct_calls)))
+            await asyncio.wait([asyncio.wrap_future(granted)])
+            queued = self._pools["episode"].submit(call, affinity(request.task) if setup.has_agent else None)
+            claim = stack.pop_all()
+        queued.add_done_callback(lambda _: claim.close())  # The call may outlast its client.
+        [group] = await self._result("episode", queued)
         return group.episodes
 
     async def count_prompt(self, role: str, task: Task) -> int:
@@ -160,6 +175,11 @@ def _env_of(role: str, config: ServiceConfig) -> Env:
     if role != "repair" and env.agent is not None:
         raise InputError(f"the {role} model must answer in one reply, but {model.model} was trained as an agent")
     return FeedbackEnv(env) if role == "feedback" else repair_env(env)
+
+
+def _slots_of(model: TurnPool) -> Slots:
+    """A slot for each sample that the model takes at once. In lock step, one call runs and another is ready."""
+    return Slots(model.allocation.workers * max(model.direct_calls, 2))
 
 
 def _session_pool(config: ServiceConfig, allocation: Allocation) -> Pool:

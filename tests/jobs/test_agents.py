@@ -1,5 +1,6 @@
 """Agents through the command line: `eval`, `train` and the report's data, and mini-swe-agent in our sessions."""
 
+import asyncio
 import json
 import re
 import threading
@@ -12,13 +13,14 @@ import yaml
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
+from repairgym.actors import GroupRequest
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.config import ServiceConfig
 from repairgym.jobs.api.routes import own_routes
 from repairgym.jobs.report.readers.sources import read_runs
 from repairgym.jobs.store import trained_env
 from repairgym.tasks import Task, read_diff, save_tasks
-from support import ONE_THREAD, read_lines, run_command
+from support import ONE_THREAD, read_lines, run_command, wait_for
 
 pytestmark = pytest.mark.slow
 MANUAL = (Path(__file__).parents[2] / "docs/agents.md").read_text()
@@ -259,3 +261,26 @@ def test_the_api_runs_an_agent(server):
     assert [(row["status"], row["ending"], len(row["transcript"])) for row in easy] == [("passed", "done", 5)] * 2
     assert read_diff(easy[0]["patch"]).apply(FILES) == REFERENCE
     assert [(row["patch"], row["ending"]) for row in hard] == [(None, "max_turns")] * 2
+
+
+@pytest.mark.usefixtures("cluster")
+def test_the_api_drops_the_waiting_requests_of_clients_that_have_left(server, monkeypatch):
+    gate, answer = threading.Event(), Model.do_POST
+    monkeypatch.setattr(Model, "do_POST", lambda handler: gate.wait(300) and answer(handler))
+    task = Task(id="t", files=FILES, tests=TESTS)
+
+    async def leave_and_ask_again(backend):
+        load = backend.pool("episode").load
+        for seeds in (range(4), range(4, 8)):  # The second clients find the calls of the first still under way.
+            clients = [asyncio.create_task(backend.play("repair", GroupRequest(task, (seed,)), 1)) for seed in seeds]
+            await asyncio.to_thread(wait_for, lambda: load().running >= 2 and not load().queued, 300)
+            for client in clients:
+                client.cancel()
+            await asyncio.wait(clients)
+        gate.set()
+        await backend.play("repair", GroupRequest(task, (8, 9, 10)), 1)
+        await asyncio.to_thread(wait_for, lambda: not load().running, 300)
+
+    with closing(Backend(ServiceConfig(repair={"model": "m", "endpoint": server.url, "concurrency": 1}))) as backend:
+        asyncio.run(leave_and_ask_again(backend))
+    assert sorted(request["seed"] for request in server.requests) == [0, 1, 8, 9, 10]
