@@ -118,7 +118,13 @@ class Conversation:
         return contextlib.nullcontext() if name is None else running_user_code(f"the environment {name}", self.task.id)
 
 
-async def play(env: Env, request: EpisodeRequest, policy: Policy, adviser: Adviser | None = None) -> Episode:
+async def play(
+    env: Env,
+    request: EpisodeRequest,
+    policy: Policy,
+    adviser: Adviser | None = None,
+    on_restart: Callable[[], None] = lambda: None,
+) -> Episode:
     """Runs one episode, within the limits of `env.config`. Between turns, the `adviser` is asked about any draft.
 
     If its session dies, it starts again from `reset` with the same seed. The last of `NUM_STARTS` such failures raises.
@@ -129,6 +135,7 @@ async def play(env: Env, request: EpisodeRequest, policy: Policy, adviser: Advis
         for _ in range(NUM_STARTS - 1):
             with contextlib.suppress(ContainerError):
                 return await _play_once(env, request, policy, adviser)
+            on_restart()
         return await _play_once(env, request, policy, adviser)
 
 

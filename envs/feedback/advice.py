@@ -80,7 +80,7 @@ async def _work_alone(
     async def listen(draft: Draft) -> None:
         drafts.append(draft)
 
-    alone = await play(env, start, agent, listen)
+    alone = await play(env, start, agent, listen, on_restart=drafts.clear)
     shown = await in_thread(lambda: model.view(drafts[0])) if drafts else None
 
     async def go_on(feedback: str) -> tuple[Attempt, ...]:

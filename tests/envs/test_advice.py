@@ -17,7 +17,7 @@ from repairgym.envs import (
 from repairgym.envs.feedback.advice import play_feedback
 from repairgym.envs.policy import estimate_tokens
 from repairgym.envs.scheduler import run_all
-from repairgym.sandbox import LocalGrader, SandboxConfig
+from repairgym.sandbox import ContainerError, LocalGrader, SandboxConfig
 from repairgym.tasks import Task
 from repairgym.tasks.suites.projects import project_tasks
 from support import git_repository, grade
@@ -99,3 +99,19 @@ def test_each_feedback_of_a_group_gets_what_the_agent_achieves_from_the_same_dra
     assert ["a = 7" in each.messages[0]["content"] for each in model.policy.requests] == [False] * 3 + [True] * 3
     assert {edit.text for each in unheard for edit in each.attempt.edits} == {""}
     assert sum(not request.history for request in agent.requests) == 2  # The first turn is sampled once for each task.
+
+
+def test_feedback_is_not_on_a_draft_from_a_start_whose_session_died(env, monkeypatch):
+    step, replies = type(env).step, iter(["<shell>echo a = 666 > a.py</shell><test/>", "die"])
+
+    def step_or_die(self, reply):
+        if reply == "die":
+            raise ContainerError("the container has died")
+        return step(self, reply)
+
+    monkeypatch.setattr(type(env), "step", step_or_die)
+    agent = Replying(lambda request: next(replies, None) or obedient(request))
+    model = FeedbackModel(Replying(lambda _: "true"), FeedbackEnv(EnvConfig()))
+    list(run_all([play_feedback([EpisodeRequest(TASK)], model, env, agent, GREEDY)]))
+    [prompt] = [request.messages[-1]["content"] for request in model.policy.requests]
+    assert "a = 7" in prompt and "666" not in prompt
