@@ -183,3 +183,14 @@ def test_a_command_is_judged_by_a_swebench_log_parser(grader):
 
 def test_a_program_that_the_sandbox_lacks_is_our_failure(grader):
     assert grade(grader, command_task(command=["no-such-program"])).status == "executor_error"
+
+
+def test_pytest_is_not_left_to_show_a_long_chain_of_errors(grader):
+    """It takes quadratic time over one, which would turn a failure into a timeout."""
+    endless = "def f(x):\n    try:\n        raise KeyError\n    except KeyError:\n        return f(x)\n"
+    conftest = "def pytest_runtest_logreport(report):\n    assert report.passed or len(report.longrepr.chain) == 1\n"
+    source = "import unittest\nfrom lib import f\ndef test_f(*self):\n    f(1)\n"
+    source += "class Case(unittest.TestCase):\n    test_f = test_f\n"
+    tests = {"kind": "pytest", "files": {"test_lib.py": source, "conftest.py": conftest}}
+    verdict = grade(grader, Task(id="t", files={"lib.py": endless}, tests=tests))
+    assert [test.message.partition(":")[0] for test in verdict.tests] == ["RecursionError"] * 2

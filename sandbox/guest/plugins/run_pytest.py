@@ -34,21 +34,12 @@ class Plugin:
             for depth in range(1, len(parts)):
                 self._members.setdefault("::".join(parts[:depth]), set()).add(parts[depth])
         self._is_plainly_named: Dict[str, bool] = {}
-        self._has_only_files = False
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_cmdline_main(self, config: Any) -> Iterator[None]:
         if getattr(config.option, "numprocesses", None):  # The workers of pytest-xdist would run without this plugin.
             config.option.numprocesses = 0
         yield
-
-    def pytest_sessionstart(self, session: Any) -> None:
-        self._has_only_files = all(os.path.isfile(each.partition("::")[0]) for each in session.config.args)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_ignore_collect(self) -> Optional[bool]:
-        """Since version 8, pytest also looks at the neighbours of its given files. It asks only about those."""
-        return True if self._has_only_files and hasattr(pytest, "Dir") else None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: Any, name: str) -> Optional[List[Any]]:
@@ -87,8 +78,6 @@ class Plugin:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Any:
-        if call.excinfo:  # We read its frames ourselves, and pytest would look up the file of each.
-            item._traceback_filter = lambda error: error.traceback[-1:]
         with self._reporter.tracer.paused():  # To show a failure, pytest calls the `__repr__` of each argument.
             report = (yield).get_result()
         self._has_skipped |= report.skipped
@@ -124,19 +113,28 @@ class Control:
             items.append(create(name=self._name, parent=parent, callobj=lambda: _must_fail()))
 
 
-class ShortErrors:
-    """The pytest plugin that makes an error on import quick to show.
-
-    pytest prints one line for each frame of it, but would parse the frame's whole file to find where a statement ends.
-    """
+class Economies:
+    """The pytest plugin that spares pytest work whose result nobody reads. pytest must be given only files."""
 
     def __init__(self) -> None:
-        self._usual = vars(tracebacks).get("getstatementrange_ast")
+        # An error on import shows one line for each frame, but pytest would parse the frame's whole file for that.
+        self._find_statement = vars(tracebacks).get("getstatementrange_ast")
         vars(tracebacks)["getstatementrange_ast"] = lambda line, *given, **named: (None, line, line + 1)
 
     @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self) -> Optional[bool]:
+        """Since version 8, pytest also looks at the neighbours of its given files. It asks only about those."""
+        return True if hasattr(pytest, "Dir") else None
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self) -> None:
-        vars(tracebacks)["getstatementrange_ast"] = self._usual
+        vars(tracebacks)["getstatementrange_ast"] = self._find_statement
+
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> None:
+        """pytest would look up each frame's file, and take seconds over the chain of errors that recursion leaves."""
+        if call.excinfo:
+            item._traceback_filter = lambda error: error.traceback[-1:]
+            BaseException.__setattr__(call.excinfo.value, "__cause__", None)  # This hides its context too.
 
 
 class Ending:
@@ -197,7 +195,7 @@ def main() -> None:
     reporter.send(python=sys.version_info[:2])
     watch = guard.Guard(job, reporter, untouched)
     plugins += [Plugin(job, reporter), watch, Control(job, reporter), Ending(job, reporter, watch.loader)]
-    plugins += [ShortErrors(), *call_counts.plugins(job["count_calls"], reporter)]
+    plugins += [Economies(), *call_counts.plugins(job["count_calls"], reporter)]
     # Only now, with pytest imported, may the task's files be found.
     sys.path[:1] = [path for path in job["import_paths"] if os.path.isdir(path)]
     paths = [os.path.join(".", path) for path in job["paths"] if os.path.exists(path)]
