@@ -85,4 +85,4 @@ passes.collate = collate
 """
     result = trace("8b-128k", DENSE, 1, before=fault)
     assert result.returncode == 1
-    assert "tensors on both the host and the GPU, at learner/head.py" in result.stderr
+    assert "tensors on both the host and the GPU, at modeling/head.py" in result.stderr
