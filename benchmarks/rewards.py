@@ -96,12 +96,15 @@ class PlainRuns:
         return reward if required <= self.passing(task, patch) else 0.0
 
     def _control(self, task, patch):
-        """What passes with the reference or with the bug. Bugs that were injected in one commit share the first."""
+        """What passes with the reference or with the bug. Bugs that were injected in one commit share the first.
+
+        It runs twice, since the names of some tests hold the time of day.
+        """
         tree = self._grader.tree_of(task)
         code = {path: text for path, text in patched_files(task, patch, tree).items() if text != tree.get(path)}
         key = digest(repr(task.repository), code)
         if key not in self._controls:
-            self._controls[key] = self.passing(task, patch)
+            self._controls[key] = self.passing(task, patch) & self.passing(task, patch)
         return self._controls[key]
 
     def passing(self, task, patch):
