@@ -200,6 +200,11 @@ class PolicyGradient(Optimization):
     """The run stops if sampler and learner, at the same weights, differ by more than this on average."""
 
     @property
+    def clips(self) -> tuple[float, float]:
+        """How far a ratio may fall below 1, and how far it may rise above."""
+        return self.clip, self.clip_high or self.clip
+
+    @property
     def has_users_code(self) -> bool:
         return ":" in self.policy_loss
 

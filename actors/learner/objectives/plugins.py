@@ -84,8 +84,7 @@ def try_plugins(config: PolicyGradient, group_size: int, device: torch.device) -
     # The tokens' log-probabilities, old ones, advantages, episodes and lengths. The last episode is on policy and tied.
     columns = [[-1, -2, -3, -1], [-2, -1, -2, -1], [1, 1, -1, 0], [0, 0, 1, 2], [2, 2, 1, 1]]
     logprobs, old, advantages, episodes, lengths = (torch.tensor(each, device=device).float() for each in columns)
-    clips = config.clip, config.clip_high or config.clip
-    losses, _ = loss(TokenBatch(logprobs.requires_grad_(), old, advantages, episodes.long(), lengths, *clips))
+    losses, _ = loss(TokenBatch(logprobs.requires_grad_(), old, advantages, episodes.long(), lengths, *config.clips))
     with running_user_code(loss.title):
         [gradient] = torch.autograd.grad(losses.sum(), logprobs)
     if not (losses.isfinite().all() and gradient.isfinite().all()):

@@ -51,9 +51,8 @@ class _PolicyGradient(Objective):
             log_ratios = (targets["teacher_logprobs"] - old).clamp(-_MAX_TEACHER_LOG_RATIO, _MAX_TEACHER_LOG_RATIO)
             advantages = advantages + config.self_distillation * log_ratios * targets["has_teacher"]
         episodes = targets["is_first"].long().cumsum(0) - 1
-        clips = config.clip, config.clip_high or config.clip
         each, is_clipped = self._policy_loss(
-            TokenBatch(logprobs, old, advantages, episodes, targets["lengths"], *clips)
+            TokenBatch(logprobs, old, advantages, episodes, targets["lengths"], *config.clips)
         )
         weights, is_capped = losses.importance_weights(
             old, targets["sampler_logprobs"], config.max_correction, mask=config.correction == "mask"
