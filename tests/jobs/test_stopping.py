@@ -1,6 +1,7 @@
 """Commands that run tests stop at a signal, and the same command then goes on where they were."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -153,11 +154,11 @@ def test_grade_keeps_what_it_had_when_it_was_stopped(tmp_path):
     write_rows(tmp_path / "p.jsonl", [{"task_id": "t", "files": {"main.py": code}} for code in codes])
     arguments, kept = ["grade", "tasks.jsonl", "p.jsonl", "--out", "out.jsonl"], tmp_path / ".out.jsonl.verdicts"
     signalled(arguments, tmp_path, lambda _: kept.exists() and kept.stat().st_size)
-    first = kept.read_text()
+    drawn = re.search(r"AssertionError: [0-9a-f]{16}", kept.read_text()).group()
     write_rows(tmp_path / "p.jsonl", [{"task_id": "t", "files": {"main.py": code}} for code in (codes[0], "x = 1")])
     assert "Resuming from" in run_command(*arguments, cwd=tmp_path).stderr
     messages = [row["tests"][0]["message"] for row in read_lines(tmp_path / "out.jsonl")]
-    assert [message[-16:] in first for message in messages] == [True, False]
+    assert messages == [drawn, "AssertionError: 1"]
     assert not kept.exists()
 
 
