@@ -30,6 +30,8 @@ class NeededSet:
 
     name: str
     size: int
+    is_scored: bool = True
+    """Whether a task that is left out counts as not passed. A failure of ours must then leave none out."""
 
 
 class Preparer:
@@ -200,6 +202,9 @@ class Preparer:
             try:
                 found = wait()
             except WorkDropped as error:
+                if self._needed is not None and self._needed.is_scored:
+                    problem = f"the executors failed while they prepared {self._needed.name} task {task.id}: {error}"
+                    raise InfrastructureError(f"{problem}\nRun the same command again to go on") from None
                 found = str(error)
             if isinstance(found, RateLimited):
                 raise found

@@ -156,6 +156,21 @@ def test_a_dropped_attempt_counts_against_the_score_only_if_its_task_cannot_be_p
         assert (summary["pass_at_1"], summary["left_out"]) == (0.5, {"t0": "the registry is down"})
 
 
+def test_executors_that_crash_while_preparing_stop_an_evaluation_but_only_leave_out_a_training_task():
+    def crash():
+        raise WorkDropped("a call failed 3 times")
+
+    tasks = [asserts_task("x = 1").model_copy(update={"id": f"t{n}", "image": "image"}) for n in range(3)]
+    sandbox = SimpleNamespace(capacity=lambda: None, inspect=lambda _, task, __: crash if task.id == "t0" else tuple)
+    env, chat = RepairEnv(EnvConfig()), SimpleNamespace(count_tokens=len)
+    data = TrainingData(TaskSets(tasks, tasks, {"other": tasks}, validation=tasks), env, chat, 0, sandbox, None)
+    for preparer in (*data.preparers.values(), data.validation_preparer):
+        with pytest.raises(InfrastructureError, match=r"executors failed while they prepared .* t0: a call failed 3"):
+            evaluate("sft", tasks, env, chat, None, preparer)
+        assert not preparer.left_out
+    assert data.preparer.ready(tasks) == tasks[1:] and list(data.preparer.left_out) == ["t0"]
+
+
 def test_long_prompts_are_reported_left_out_of_training_and_failed_in_evaluation(tiny_model, capsys):
     short, long, chat = asserts_task("x = 1"), asserts_task("x = 1\n" * 500), Chat(tiny_model)
     env = RepairEnv(EnvConfig(max_prompt_tokens=256))

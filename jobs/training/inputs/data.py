@@ -36,7 +36,8 @@ class TrainingData:
         def preparer(name: str, tasks: Sequence[Task]) -> Preparer:
             return Preparer(sandbox, env, chat.count_tokens, NeededSet(name, len(tasks)))
 
-        self.preparer = Preparer(sandbox, env, chat.count_tokens, NeededSet("training", len(sets.train)), sets.screen)
+        training = NeededSet("training", len(sets.train), is_scored=False)
+        self.preparer = Preparer(sandbox, env, chat.count_tokens, training, sets.screen)
         self.preparers = {name: preparer(name or "held-out", tasks) for name, tasks in sets.evaluated.items()}
         """One for each set that is evaluated. `preparer` is that of the training tasks."""
         self.validation_preparer = preparer("validation", sets.validation)
