@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def _feedback(
     model = Editor(open_policy(*split_source(str(editor)), _CONCURRENCY, config), config)
     sampling = Editing.model_validate(editing or {})
     batched = _batched(tasks, FeedbackEnv(EnvConfig.model_validate(env or {})), sandbox, partial_credit, credit_for)
-    return replace(batched, editor=model, editing=sampling)
+    return replace(batched, edit=partial(model.edit, editing=sampling))
 
 
 def _batched(source: str | Path, env: Env, sandbox: Settings, partial_credit: float, rule: CreditRule) -> BatchedEnv:

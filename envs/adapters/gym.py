@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 from repairgym.common import InputError
 from repairgym.envs.env import Env
 from repairgym.envs.episodes import Conversation, Episode
-from repairgym.envs.feedback.editor import Editing, Editor, EditRequest
+from repairgym.envs.feedback.editor import EditRequest
 from repairgym.envs.policy import Turn
 from repairgym.rewards import Attempt, CreditRule, execution_reward, leak_of, with_unrepaired, with_verdicts
 from repairgym.tasks import Grader, Submission, Task
@@ -47,8 +47,7 @@ class BatchedEnv:
     tasks: Sequence[Task]
     env: Env
     grader: Grader
-    editor: Editor | None = None
-    editing: Editing = Editing()  # noqa: RUF009
+    edit: Callable[[list[EditRequest]], list[tuple[Attempt, ...]]] | None = None
     partial_credit: float = 1.0
     close: Callable[[], None] = lambda: None
     credit_for: CreditRule = "fixed"
@@ -82,9 +81,9 @@ class BatchedEnv:
 
     def _grade(self, attempts: list[Attempt], rng: np.random.Generator) -> list[Attempt]:
         """Adds edits and verdicts. A sandbox failure raises, so that it never becomes a reward."""
-        if self.editor is not None:
+        if self.edit is not None:
             requests = [EditRequest(attempt.task, attempt.text, int(rng.integers(2**31))) for attempt in attempts]
-            edits = self.editor.edit(requests, self.editing)
+            edits = self.edit(requests)
             attempts = [replace(attempt, edits=own) for attempt, own in zip(attempts, edits, strict=True)]
         attempts = with_verdicts(attempts, lambda rs: self.grader.grade(Submission(r.task, r.reply.patch) for r in rs))
         return with_unrepaired(attempts, self.grader, self.credit_for) if self.partial_credit else attempts

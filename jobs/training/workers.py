@@ -19,10 +19,11 @@ from repairgym.actors.rollout.actor import FrozenActor, RolloutPool, TurnPool, f
 from repairgym.actors.scorer.teacher import SelfTeacher
 from repairgym.actors.weight_sync import WeightSync
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pools.calls import Call, Ref, when_ready
+from repairgym.cluster.pools.calls import Call, Ref, fetch, when_ready
 from repairgym.cluster.pools.pool import Pool
-from repairgym.envs import GREEDY, Editing, Env
-from repairgym.rewards import RewardConfig, TaskExamples
+from repairgym.envs import GREEDY, Editing, EditRequest, Env, hinted
+from repairgym.envs.feedback.editor import as_edit
+from repairgym.rewards import Attempt, RewardConfig, TaskExamples
 from repairgym.rewards.registry import detail_of
 from repairgym.tasks import Task
 
@@ -60,7 +61,7 @@ class FrozenRole:
         self._model: FrozenModel | None = None
         self.player: Player[TurnPool] | None = None
 
-    def start(self, model: FrozenModel) -> Player[TurnPool]:
+    def start(self, model: FrozenModel) -> None:
         if self.player is None or model != self._model:
             self.close()
             pool = frozen_pool(model, self._env.config, self._allocation, self._is_repeatable)
@@ -68,7 +69,6 @@ class FrozenRole:
             if 0 < self._allocation.gpus < 1:  # vLLM measures the GPU's free memory, so no other role may be loading.
                 pool.wait_until_ready()
                 pool.broadcast(Call(FrozenActor.warm_up))
-        return self.player
 
     def close(self) -> None:
         if self.player is not None:
@@ -130,6 +130,20 @@ class WorkerGroups:
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]
             yield from zip((request.task for request in batch), self.episodes.roll_out(batch, setup), strict=True)
+
+    def edit(self, requests: Sequence[EditRequest], editing: Editing) -> list[tuple[Attempt, ...]]:
+        """The editor's edits for feedback that the driver holds. The episode workers play them."""
+        assert self.editor is not None and self.editor.player is not None
+        editor = self.editor.player
+        hints = [
+            GroupRequest(hinted(each.task, each.feedback), tuple(range(each.seed, each.seed + editing.edits)))
+            for each in requests
+        ]
+        groups = self.episodes.transcribe(hints, Setup(editor, editing.temperature, editing.top_p))
+        return [
+            tuple(as_edit(attempt, request.task, editor.env.config) for attempt in fetch(group.result()).attempts)
+            for request, group in zip(requests, groups, strict=True)
+        ]
 
     def read_ahead(self, groups: Iterator[T], group_size: int) -> Iterator[T]:
         """Keeps a few batches under way ahead of the caller, so that workers stay busy and groups do not pile up."""

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from repairgym.actors import Demonstration, GroupRequest
-from repairgym.actors.episodes.worker import Setup
-from repairgym.cluster.pools.calls import fetch
+from repairgym.actors import Demonstration
 from repairgym.common import InputError
-from repairgym.envs import Chat, RepairEnv, feedback_of, hinted
+from repairgym.envs import GREEDY, Chat, EditRequest, RepairEnv, feedback_of, hinted
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.grade import grade_all
 from repairgym.jobs.evaluation.statistics import pass_rate
@@ -43,16 +41,15 @@ class EditorRunner(StageRunner[EditorStage]):
         preparer = self.data.preparers[None]
         held_out = preparer.with_code(self.data.sets.held_out, self.name)
         held_out += [task for task in self.data.sets.held_out if task.id in preparer.left_out]
-        editor, rates = self.start_editor(self.name), {}
-        assert editor is not None
+        self.start_editor(self.name)
+        rates = {}
         paired = [task for task in held_out if len({each.correct for each in task.feedback}) == 2]
         for kind, scored in (("correct", paired), ("wrong", paired), ("none", held_out)):
             tasks = [task for task in scored if task.id not in preparer.left_out]
             given = [None if kind == "none" else feedback_of(task, correct=kind == "correct") for task in tasks]
-            hints = (hinted(task, own.text if own else None) for task, own in zip(tasks, given, strict=True))
-            groups = self.workers.episodes.transcribe([GroupRequest(task, (0,)) for task in hints], Setup(editor))
-            edits = (fetch(group.result()).attempts[0].reply.patch for group in groups)
-            patches = [Submission(task, patch, detail="status") for task, patch in zip(tasks, edits, strict=True)]
+            requests = [EditRequest(task, own.text if own else None) for task, own in zip(tasks, given, strict=True)]
+            edits = self.workers.edit(requests, GREEDY)
+            patches = [Submission(edit.task, edit.reply.patch, detail="status") for [edit] in edits]
             verdicts = grade_all(patches, self.workers.executor, f"{self.name}, feedback: {kind}")
             passes = {task.id: verdict.status == "passed" for task, verdict in zip(tasks, verdicts, strict=True)}
             if scored:

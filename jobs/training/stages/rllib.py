@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import uuid
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,8 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core import COMPONENT_LEARNER_GROUP
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from repairgym.actors.episodes.worker import Player
 from repairgym.actors.models import extend_context
-from repairgym.actors.rollout.actor import TurnPool
-from repairgym.actors.rollout.worker import RolloutWorker
-from repairgym.cluster.pools.calls import Call, fetch
 from repairgym.common import local_copy, writable
-from repairgym.envs import Editor, GenerationRequest, Messages, Turn
 from repairgym.envs.adapters.gym import BatchedEnv, TextVectorEnv
 from repairgym.envs.adapters.rllib import LanguageModule, TokenVectorEnv
 from repairgym.jobs.console import progress, say
@@ -38,31 +33,15 @@ _LOGGED = {"policy_loss": "policy_loss", "vf_loss": "value_loss"}
 _STATE_FILE = "rllib_learner.pt"
 
 
-@dataclass(frozen=True)
-class _QueuedPolicy:
-    """The editor's pool as a `Policy` of the driver, where RLlib steps its environments. A worker checks lengths."""
-
-    player: Player[TurnPool]
-    in_lock_step = True
-
-    def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
-        return 0
-
-    def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
-        call = Call(RolloutWorker.take_turns, list(requests), self.player.env.config)
-        return enumerate(fetch(self.player.model.submit(call).result()))
-
-
 def train_with_rllib(runner: StageRunner[RllibStage]) -> dict[str, Any]:
     """Trains the model, from the stage's checkpoint if it has one, and saves it."""
     logging.getLogger("ray.rllib").setLevel(logging.ERROR)
     set_up_transformers(on_gpu=False)
     name, stage, data, model = runner.name, runner.stage, runner.data, local_copy(runner.start_model)
-    player, env_id = runner.start_editor(), f"tokens-{uuid.uuid4().hex}"
-    editor = Editor(_QueuedPolicy(player), player.env.config) if player else None
-    editing = editor, runner.workers.editing
+    env_id, workers = f"tokens-{uuid.uuid4().hex}", runner.workers
+    edit = partial(workers.edit, editing=workers.editing) if runner.recipe.editor else None
     credit: dict[str, Any] = {"partial_credit": stage.partial_credit, "credit_for": stage.credit_for}
-    env = BatchedEnv(data.ready(data.trainable, runner.name), data.env, runner.workers.executor, *editing, **credit)
+    env = BatchedEnv(data.ready(data.trainable, name), data.env, workers.executor, edit, **credit)
     gymnasium.register(env_id, vector_entry_point=lambda **size: TokenVectorEnv(TextVectorEnv(env, **size), data.chat))
     config = transformers.AutoConfig.from_pretrained(model)
     extend_context(config, runner.recipe.context_tokens)

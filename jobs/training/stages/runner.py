@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from repairgym.actors import FrozenModel, Scorer, resolve_model_path
-from repairgym.actors.episodes.worker import Player
-from repairgym.actors.rollout.actor import TurnPool
 from repairgym.cluster.pools.calls import Call
 from repairgym.cluster.pools.pool import Pool
 from repairgym.common import InfrastructureError, local_copy
@@ -69,16 +67,16 @@ class StageRunner(ABC, Generic[Stage]):
         """Where any node finds the model that a stage ends with."""
         return self.workers.rollout.source.path if stage == BASE else self.folder.where(self.folder.model_of(stage))
 
-    def start_editor(self, stage: str | None = None) -> Player[TurnPool] | None:
+    def start_editor(self, stage: str | None = None) -> None:
         """Starts an editor stage's model, or else the recipe's editor if it has one."""
         config, ours = self.recipe.editor, stage or self.recipe.editor_stage
         if config is None or self.workers.editor is None:
-            return None
+            return
         model = FrozenModel.model_validate(config.model_dump(include=set(FrozenModel.model_fields)))
         if ours or config.endpoint is None:
             path = resolve_model_path(self.model_of(ours) if ours else config.model)
             model = FrozenModel(model=path, rollout=config.rollout)
-        return self.workers.editor.start(model)
+        self.workers.editor.start(model)
 
     def train(self, stage: TrainedStage, items: Sequence[Any], source: BatchSource) -> dict[str, Any]:
         """Runs the training loop, from the stage's checkpoint if it has one, and saves the model."""
