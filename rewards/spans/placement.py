@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from repairgym.rewards.attempt import Attempt, Credit
 from repairgym.tasks import DIVIDER, REPLACE, SEARCH, Hunk, ReplyFormat, answer_start, split_lines
-from repairgym.tasks.patches.spans import ChangedLines, changed_runs, edits_with_spans, hunks_of, path_of
+from repairgym.tasks.patches.spans import changed_runs, edits_with_spans, hunks_of, path_of
 
 Extent = tuple[int, int]
 """The start and end of some text, in characters."""
@@ -13,22 +13,18 @@ Extent = tuple[int, int]
 
 def span_extents(attempt: Attempt) -> list[list[Extent]]:
     """Finds each span's edited lines in the reply. Removed lines have no place in a reply of whole files."""
-    reply_format = attempt.reply.format or "whole"
-    return [
-        list(_joined([rows[row] for row in _rows_of(run, hunk, reply_format)])) if rows else []
-        for _, hunk, rows in _written_hunks(attempt)
-        for run in changed_runs(hunk)
-    ]
+    hunks = _written_hunks(attempt)
+    return [list(_joined(old[run.old] + new[run.new])) for _, hunk, old, new in hunks for run in changed_runs(hunk)]
 
 
 def line_extents(attempt: Attempt) -> dict[tuple[str, int], Extent]:
     """Finds every line of a reply of whole files, edited or not, by its path and its number in the patched file."""
     hunks = _written_hunks(attempt)
-    return {(path, number): extent for path, _, rows in hunks for number, extent in enumerate(rows, 1)}
+    return {(path, number): extent for path, _, _, new in hunks for number, extent in enumerate(new, 1)}
 
 
-def _written_hunks(attempt: Attempt) -> Iterator[tuple[str, Hunk, list[Extent]]]:
-    """Each hunk's path, the hunk, and the lines of the reply that wrote it, which are none if they cannot be found."""
+def _written_hunks(attempt: Attempt) -> Iterator[tuple[str, Hunk, list[Extent], list[Extent]]]:
+    """Each hunk's path, the hunk, and where the reply has its old and its new lines, if they can be found."""
     reply_format = attempt.reply.format or "whole"
     answer = answer_start(attempt.text) or 0
     lines = split_lines(attempt.text[answer:])
@@ -41,15 +37,19 @@ def _written_hunks(attempt: Attempt) -> Iterator[tuple[str, Hunk, list[Extent]]]
     texts, cursor = [text for text, _ in rows], 0
     for edit in edits_with_spans(attempt.reply.patch, attempt.task.shown):
         for hunk in hunks_of(edit, attempt.task.shown.get(path_of(edit), "")):
-            wanted = [line.strip() for line in _as_written(hunk, reply_format)]
+            written = _as_written(hunk, reply_format)
+            wanted = [line.strip() for _, line in written]
             starts = [at for at in range(cursor, len(texts)) if texts[at : at + len(wanted)] == wanted]
             if not starts:
-                yield path_of(edit), hunk, []
+                yield path_of(edit), hunk, [], []
                 continue
             # If the reply has several copies of a whole file, the parser takes the last.
             start = starts[-1 if reply_format == "whole" else 0]
             cursor = 0 if reply_format == "whole" else start + len(wanted)
-            yield path_of(edit), hunk, [extent for _, extent in rows[start : start + len(wanted)]]
+            old, new = (
+                [rows[at][1] for at, (sign, _) in enumerate(written, start) if sign in (" ", side)] for side in "-+"
+            )
+            yield path_of(edit), hunk, old, new
 
 
 def spread(attempt: Attempt, values: Sequence[float], *, is_bonus: bool = False) -> list[Credit]:
@@ -61,28 +61,12 @@ def credit_at(extents: Sequence[Extent], value: float, *, is_bonus: bool = False
     return Credit(*(extents[0] if extents else (0, 0)), value, tuple(extents[1:]), is_bonus)
 
 
-def _as_written(hunk: Hunk, reply_format: ReplyFormat) -> list[str]:
-    if reply_format == "whole":
-        return list(hunk.new)
-    if reply_format == "edits":
-        return [SEARCH, *hunk.old, DIVIDER, *hunk.new, REPLACE]
-    old, new, lines = iter(hunk.old), iter(hunk.new), []
-    for sign in hunk.signs or "":
-        if sign == " ":
-            next(old)
-        lines.append(sign + next(old if sign == "-" else new))
-    return lines
-
-
-def _rows_of(run: ChangedLines, hunk: Hunk, reply_format: ReplyFormat) -> list[int]:
-    old, new = range(run.old.start, run.old.stop), range(run.new.start, run.new.stop)
-    if reply_format == "whole":
-        return list(new)
-    if reply_format == "edits":
-        return [1 + row for row in old] + [2 + len(hunk.old) + row for row in new]
-    signs = hunk.signs or ""
-    old_rows, new_rows = ([row for row, sign in enumerate(signs) if sign != other] for other in "+-")
-    return sorted(old_rows[run.old] + new_rows[run.new])
+def _as_written(hunk: Hunk, reply_format: ReplyFormat) -> list[tuple[str, str]]:
+    """The hunk's lines in this format, each after the sign that a diff would give it. A marker has no sign."""
+    if reply_format == "diff":
+        return [(row[0], row) for row in hunk.rows]
+    old, new = [("-", line) for line in hunk.old], [("+", line) for line in hunk.new]
+    return new if reply_format == "whole" else [("", SEARCH), *old, ("", DIVIDER), *new, ("", REPLACE)]
 
 
 def _joined(extents: list[Extent]) -> Iterator[Extent]:

@@ -11,7 +11,7 @@ from repairgym.sandbox.containers.command import Command, Entry, FileStatus, Out
 from repairgym.sandbox.sessions.ignoring import ignored_paths, is_cache
 from repairgym.tasks import EXECUTABLE, LINK, MAX_CHANGED_BYTES, MAX_PATCH_BYTES, REGULAR, Blob, Changes
 from repairgym.tasks.patches.diffs import LEFT_OUT
-from repairgym.tasks.patches.exact_diffs import FileDiff, diff_file, join_diffs
+from repairgym.tasks.patches.exact_diffs import diff_file, join_diffs
 from repairgym.tasks.patches.git_headers import quoted
 
 _ROOM = MAX_PATCH_BYTES - (64 << 10)
@@ -38,7 +38,7 @@ class _Change:
     """What has become of one path."""
 
     after: Blob | None
-    parts: list[FileDiff]
+    parts: list[str]
 
     @property
     def size(self) -> int:

@@ -19,13 +19,16 @@ from repairgym.tasks.patches.patch import (
     Hunk,
     Patch,
     PatchError,
+    side_of,
     split_lines,
 )
 from repairgym.tasks.task import Task
 
 NO_NEWLINE = "\\ No newline at end of file\n"
-_HUNK_HEADER = re.compile(r"@@(?: -(\d+)(?:,\d+)? \+(\d+))?")
+_LOOSE_HUNK = re.compile(r"(?m)^@@(?: -(\d+)(?:,\d+)? \+(\d+))?.*\n((?:(?!@@|diff |--- .*\n\+\+\+ ).*\n)*+)")
+"""A hunk whose counts cannot be trusted: its two starts, if it gives them, and its lines up to the next header."""
 _HUGE_NUMBER = re.compile(r"@@[^@]*?\d{10}")
+_OPPOSITE = {" ": " ", "+": "-", "-": "+"}
 _BINARY_ENDINGS = (" differ\n", " has changed\n")
 LEFT_OUT = "Left out, "
 """It begins each note that follows an agent's diff."""
@@ -107,32 +110,22 @@ def _read_files(written: list[str], lines: list[str], offset: int, header: GitHe
     # If even the hunks' headers end with a carriage return, the diff's line ends say nothing about the files'.
     is_converted = any(line.startswith("@@") and line.endswith("\r\n") for line in written)
     own = lines if is_converted else written
-    return [_edit(file, GitHeader() if number else header, own, is_converted) for number, file in enumerate(files)]
+    return [_edit(file, GitHeader() if number else header, own) for number, file in enumerate(files)]
 
 
 def normalize_diff(text: str, only_path: str | None = None) -> str:
     """Repairs mechanical slips: wrong hunk counts, context lines that lost their space, a missing file header."""
-    lines = split_lines(text.rstrip("\r\n") + "\n")
-    normalized: list[str] = []
-    at, has_file_header = 0, False
-    while at < len(lines):
-        has_file_header |= lines[at].startswith("+++ ")
-        header = _HUNK_HEADER.match(lines[at])
-        if header is None:
-            normalized.append(lines[at])
-            at += 1
-            continue
-        if only_path is not None and not has_file_header:
-            normalized += [f"--- a/{only_path}\n", f"+++ b/{only_path}\n"]
-            has_file_header = True
-        end = at + 1
-        while end < len(lines) and not lines[end].startswith(("@@", "diff ")) and not _is_file_header(lines, end):
-            end += 1
-        body = [line if line[0] in " +-\\" else " " + line for line in lines[at + 1 : end]]
-        num_old, num_new = (sum(line[0] in signs for line in body) for signs in (" -", " +"))
-        normalized += [f"@@ -{header[1] or 1},{num_old} +{header[2] or 1},{num_new} @@\n", *body]
-        at = end
-    return "".join(normalized)
+    text = text.rstrip("\r\n") + "\n"
+    first = re.search(r"(?m)^(@@|\+\+\+ )", text)
+    if only_path is not None and first and first[0] == "@@":
+        text = f"{text[: first.start()]}--- a/{only_path}\n+++ b/{only_path}\n{text[first.start() :]}"
+
+    def recounted(hunk: re.Match[str]) -> str:
+        rows = [line if line[0] in " +-\\" else " " + line for line in split_lines(hunk[3])]
+        num_old, num_new = len(side_of(rows, "-")), len(side_of(rows, "+"))
+        return f"@@ -{hunk[1] or 1},{num_old} +{hunk[2] or 1},{num_new} @@\n{''.join(rows)}"
+
+    return _LOOSE_HUNK.sub(recounted, text)
 
 
 def write_diff(files: Mapping[str, str], changes: Mapping[str, str | None], context: int = 3) -> str:
@@ -169,31 +162,23 @@ def reverse_diff(text: str) -> str:
             lines += [f"--- {before}\n", f"+++ {after}\n"]
         shift = 0
         for hunk in edit.hunks:
-            start, old, new = hunk.line or 0, iter(hunk.old), iter(hunk.new)
+            start = hunk.line or 0
             sides = ((start + shift, hunk.new), (start, hunk.old))
             lines.append("@@ -{} +{} @@\n".format(*(f"{at + bool(own)},{len(own)}" for at, own in sides)))
             shift += len(hunk.new) - len(hunk.old)
-            body, signs = [], hunk.signs or ""
-            for sign in signs:
-                gone, come = next(new) if sign != "-" else "", next(old) if sign != "+" else ""
-                body.append({" ": f" {gone}\n", "+": f"-{gone}\n", "-": f"+{come}\n"}[sign])
-            if hunk.final_newline is not None:  # The markers change sides, as their lines do.
-                ends = {max(at for at, sign in enumerate(signs) if sign in (" ", side)) for side in hunk.unterminated}
-                body = [line + NO_NEWLINE if at in ends else line for at, line in enumerate(body)]
-            lines += body
-    return "".join(lines)
-
-
-def _is_file_header(lines: list[str], at: int) -> bool:
-    return lines[at].startswith("--- ") and at + 1 < len(lines) and lines[at + 1].startswith("+++ ")
+            for row in hunk.rows:
+                end = "\n" if row.endswith("\n") else ""
+                lines.append(_OPPOSITE[row[0]] + row[1:].rstrip("\r\n") + end)
+    return diff_text(lines)
 
 
 def _is_change(lines: list[str], at: int) -> bool:
+    is_file_header = lines[at].startswith("--- ") and at + 1 < len(lines) and lines[at + 1].startswith("+++ ")
     is_mail_signature = lines[at] == "-- \n"
-    return lines[at][0] in "+-" and not _is_file_header(lines, at) and not is_mail_signature
+    return lines[at][0] in "+-" and not is_file_header and not is_mail_signature
 
 
-def _edit(file: unidiff.PatchedFile, header: GitHeader, written: list[str], is_converted: bool) -> FileEdit:
+def _edit(file: unidiff.PatchedFile, header: GitHeader, written: list[str]) -> FileEdit:
     source, target = _path(file.source_file, "a/"), _path(file.target_file, "b/")
     if source is None and target is None:
         raise PatchError("not a valid diff: a file has no name")
@@ -201,10 +186,9 @@ def _edit(file: unidiff.PatchedFile, header: GitHeader, written: list[str], is_c
         source = target  # As in `diff -u main.py.orig main.py`.
     source = None if "new file mode" in header.fields else source
     target = None if "deleted file mode" in header.fields else target
-    hunks = tuple(_hunk(hunk, None if is_converted else written) for hunk in file)
+    hunks = tuple(_hunk(hunk, written) for hunk in file)
     if header.is_link:
-        lines = (hunk.exact[1] if hunk.exact else "\n".join(hunk.new) for hunk in hunks)
-        return FileEdit(source, target, data="\n".join(lines), mode=LINK)
+        return FileEdit(source, target, data="\n".join("".join(side_of(hunk.rows, "+")) for hunk in hunks), mode=LINK)
     return FileEdit(source, target, hunks, mode=header.new_mode)
 
 
@@ -213,24 +197,15 @@ def _path(name: str, prefix: str) -> str | None:
     return None if name == "/dev/null" else name.removeprefix(prefix)
 
 
-def _hunk(hunk: unidiff.Hunk, written: list[str] | None) -> Hunk:
-    lines = [line for line in hunk if line.line_type in (" ", "-", "+")]
-    old, new = (tuple(line.value.rstrip("\n") for line in lines if line.line_type != other) for other in "+-")
-    # "No newline at end of file" is about the line before it.
-    unterminated = "".join(sign for sign, kind in pairwise([" ", *(line.line_type for line in hunk)]) if kind == "\\")
-    final_newline = set(unterminated) == {"-"} if unterminated else None
-    start = hunk.source_start - 1 if old else hunk.source_start
-    exact = None
-    if written is not None:
-        rows = [written[(line.diff_line_no or 0) - 1].removesuffix("\n") + "\n" for line in lines]
-        exact = _side(rows, "-", unterminated), _side(rows, "+", unterminated)
-    return Hunk(old, new, start, final_newline, "".join(line.line_type for line in lines), unterminated, exact=exact)
-
-
-def _side(rows: list[str], sign: str, unterminated: str) -> str:
-    """The text of one side of a hunk. An empty row is a line of context that has lost its space."""
-    text = "".join(row if row[0] in "\r\n" else row[1:] for row in rows if row[0] == sign or row[0] not in "+-")
-    return text.removesuffix("\n") if {sign, " "} & set(unterminated) else text
+def _hunk(hunk: unidiff.Hunk, written: list[str]) -> Hunk:
+    rows = []
+    for line in hunk:
+        if line.line_type in (" ", "-", "+"):
+            row = written[(line.diff_line_no or 0) - 1].removesuffix("\n") + "\n"
+            rows.append(row if row[0] == line.line_type else f" {row}")  # An empty line of context may lack its space.
+        elif line.line_type == "\\" and rows:  # "No newline at end of file" is about the line before it.
+            rows[-1] = rows[-1].removesuffix("\n")
+    return Hunk.of_rows(rows, hunk.source_start - 1 if hunk.source_length else hunk.source_start)
 
 
 def read_diff(text: str) -> Patch:

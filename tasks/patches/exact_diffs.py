@@ -6,42 +6,30 @@ import hashlib
 import re
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from repairgym.tasks.patches.diffs import diff_text, header_name, parse_diff
 from repairgym.tasks.patches.git_headers import HEADER, quoted, write_binary
-from repairgym.tasks.patches.patch import LINK, REGULAR, Blob, PatchError, is_text, split_lines
+from repairgym.tasks.patches.patch import LINK, REGULAR, Blob, PatchError, is_text, mode_of, split_lines
 from repairgym.tasks.projects.git import NO_USER_SETTINGS, run_git
 
 _MAX_DIFFLIB_LINES = 3000
 """difflib can take quadratic time, so git compares longer files."""
 _MIN_HASTY_LINES = 200
 """From this length, difflib passes over frequent lines. If it then finds nothing in common, git is asked too."""
+_PLAIN_HEADER = re.compile(rf"{HEADER}.*\n(?:new file mode {REGULAR:o}\n|deleted file mode .*\n)?(?=--- )")
+"""Matches git's header where it says nothing that the lines after it do not."""
 
 
-@dataclass(frozen=True)
-class FileDiff:
-    """One file's part of a diff."""
-
-    header: str
-    body: str
-    needs_header: bool
-    """Whether git's header says anything that the body does not."""
-
-    def __len__(self) -> int:
-        return len(self.header) + len(self.body)
-
-
-def join_diffs(parts: Iterable[FileDiff]) -> str:
-    """A plain unified diff, unless a part needs git's header. Then all get one, which tells git where each ends."""
+def join_diffs(parts: Iterable[str]) -> str:
+    """A plain unified diff, unless a part needs git's header. Then all keep theirs, which tells git where each ends."""
     parts = list(parts)
-    if any(part.needs_header for part in parts):
-        return "".join(part.header + part.body for part in parts)
-    return "".join(part.body for part in parts)
+    if all(map(_PLAIN_HEADER.match, parts)):
+        parts = [_PLAIN_HEADER.sub("", part, count=1) for part in parts]
+    return "".join(parts)
 
 
-def diff_file(path: str, before: Blob | None, after: Blob | None, *, as_binary: bool = False) -> list[FileDiff]:
+def diff_file(path: str, before: Blob | None, after: Blob | None, *, as_binary: bool = False) -> list[str]:
     """What turns one state of a path into another. None stands for no file. A binary diff omits the old text."""
     if before is not None and after is not None:
         if (before, before.mode) == (after, after.mode):
@@ -51,19 +39,18 @@ def diff_file(path: str, before: Blob | None, after: Blob | None, *, as_binary: 
     header = f"{HEADER}{quoted(f'a/{path}')} {quoted(f'b/{path}')}\n{_modes(before, after)}"
     old, new = before or "", after or ""
     if old == new:
-        return [FileDiff(header, "", needs_header=True)]
+        return [header]
     mode = f" {before.mode:o}" if before is not None and after is not None and before.mode == after.mode else ""
     index = f"index {_blob_id(before)}..{_blob_id(after)}{mode}\n"
-    modes = {each.mode for each in (before, after) if each is not None}
     if not as_binary and is_text(old) and is_text(new):
         source = header_name(None if before is None else quoted(f"a/{path}"))
         target = header_name(None if after is None else quoted(f"b/{path}"))
         body = f"--- {source}\n+++ {target}\n{_hunks(old, new)}"
-        if LINK in modes:
-            return [FileDiff(header + index, body, needs_header=True)]
+        if LINK in (mode_of(before), mode_of(after)):
+            return [header + index + body]
         if _reads_back(body, path, before, after):
-            return [FileDiff(header, body, needs_header=len(modes) > 1 or (before is None and modes != {REGULAR}))]
-    return [FileDiff(header + index, write_binary(new.encode(errors="surrogateescape")), needs_header=True)]
+            return [header + body]
+    return [header + index + write_binary(new.encode(errors="surrogateescape"))]
 
 
 def _modes(before: Blob | None, after: Blob | None) -> str:

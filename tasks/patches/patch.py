@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Self
@@ -70,16 +70,20 @@ class Hunk:
     new: tuple[str, ...]
     line: int | None = None
     """Where `old` should start, from 0: the nearest match is taken. With None the match must be unique."""
-    final_newline: bool | None = None
-    """Whether the file ends with a newline afterwards, where the hunk says."""
-    signs: str | None = field(default=None, compare=False)
-    """The first character of each line, where the hunk was written as a diff."""
-    unterminated: str = field(default="", compare=False, repr=False)
-    """The first character of each of those lines that ends its file without a newline."""
     anchors: tuple[str, ...] | None = None
     """If given, the match is the first that comes after the previous hunk and then after each of these lines."""
-    exact: tuple[str, str] | None = field(default=None, compare=False)
-    """The old and the new lines with their own ends, where the hunk was written as a diff."""
+    rows: tuple[str, ...] = field(default=(), compare=False)
+    """Where it was written as a diff, each line with its sign and with the end that it has in its file, if any."""
+
+    @classmethod
+    def of_rows(cls, rows: Sequence[str], line: int | None = None, anchors: tuple[str, ...] | None = None) -> Self:
+        old, new = (tuple(text.rstrip("\r\n") for text in side_of(rows, sign)) for sign in "-+")
+        return cls(old, new, line, anchors, tuple(rows))
+
+
+def side_of(rows: Iterable[str], sign: str) -> list[str]:
+    """The old lines of a diff's rows if `sign` is "-", and the new ones if it is "+", with their ends."""
+    return [row[1:] for row in rows if row[0] in (" ", sign)]
 
 
 @dataclass(frozen=True)
@@ -205,13 +209,13 @@ def _apply_exactly(text: str, hunks: tuple[Hunk, ...]) -> str | None:
     lines, bare = split_lines(text), bare_lines(text)
     pieces, at = [], 0
     for hunk in hunks:
-        if hunk.exact is None or hunk.line is None or not at <= hunk.line <= len(lines) or (lines and not hunk.old):
+        if not hunk.rows or hunk.line is None or not at <= hunk.line <= len(lines) or (lines and not hunk.old):
             return None
-        (old, new), end = hunk.exact, hunk.line + len(hunk.old)
-        is_whole = end == len(lines) or not new or new.endswith("\n")
-        if not is_whole or "".join(lines[hunk.line : end]) != old or _is_applied(bare, hunk, hunk.line):
+        new, end = side_of(hunk.rows, "+"), hunk.line + len(hunk.old)
+        is_whole = all(line.endswith("\n") for line in (new[:-1] if end == len(lines) else new))
+        if not is_whole or lines[hunk.line : end] != side_of(hunk.rows, "-") or _is_applied(bare, hunk, hunk.line):
             return None
-        pieces += [*lines[at : hunk.line], new]
+        pieces += lines[at : hunk.line] + new
         at = end
     return "".join([*pieces, *lines[at:]])
 
@@ -232,8 +236,8 @@ def _apply_hunks(text: str, hunks: tuple[Hunk, ...], path: str) -> str:
         lines[span] = [kept.get(line, line + ending) for line in hunk.new]
         bare[span] = hunk.new
         shift = shift_after(hunk, start, shift)
-        if hunk.final_newline is not None:
-            final_newline = hunk.final_newline
+        if unterminated := {row[0] for row in hunk.rows if not row.endswith("\n")}:
+            final_newline = unterminated == {"-"}
     result = "".join(lines)
     return result if final_newline else result.removesuffix("\n").removesuffix("\r")
 

@@ -62,9 +62,9 @@ def hunks_of(edit: FileEdit, before: str) -> tuple[Hunk, ...]:
 
 def changed_runs(hunk: Hunk) -> list[ChangedLines]:
     """The runs of changed lines in a hunk: as its diff marked them, or else by comparing old and new."""
-    if hunk.signs is None:
+    if not hunk.rows:
         return _compare(hunk.old, hunk.new)
-    signs = hunk.signs
+    signs = "".join(row[0] for row in hunk.rows)
 
     def counted(run: re.Match[str], other_side: str) -> slice:
         return slice(*(end - signs.count(other_side, 0, end) for end in run.span()))

@@ -33,8 +33,7 @@ def _edit(action: str, path: str, body: list[str]) -> FileEdit:
     if action == "Delete":
         return FileEdit(path, None)
     if action == "Add":
-        added = tuple(line.removeprefix("+") for line in body)
-        return FileEdit(None, path, (Hunk((), added, signs="+" * len(added)),))
+        return FileEdit(None, path, (Hunk.of_rows([f"+{line.removeprefix('+')}\n" for line in body]),))
     target = body.pop(0).removeprefix(_MOVE).strip() if body and body[0].startswith(_MOVE) else path
     hunks: list[Hunk] = []
     anchors: tuple[str, ...] = ()
@@ -52,5 +51,4 @@ def _edit(action: str, path: str, body: list[str]) -> FileEdit:
 def _hunk(rows: list[str], anchors: tuple[str, ...], path: str) -> Hunk:
     if stray := next((row for row in rows if row[0] not in " +-"), None):
         raise PatchError(f"{path}: a line of the patch begins with none of a space, + and -: {stray[:80]!r}")
-    old, new = (tuple(row[1:] for row in rows if row[0] != other) for other in "+-")
-    return Hunk(old, new, signs="".join(row[0] for row in rows), anchors=anchors)
+    return Hunk.of_rows([f"{row}\n" for row in rows], anchors=anchors)

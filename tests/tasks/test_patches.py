@@ -4,7 +4,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from repairgym.tasks.patches.diffs import parse_diff, write_diff
+from repairgym.tasks.patches.diffs import NO_NEWLINE, parse_diff, reverse_diff, write_diff
 from repairgym.tasks.patches.patch import PatchError
 from repairgym.tasks.replies.reply import read_reply, write_reply
 
@@ -76,6 +76,12 @@ def test_replies_without_a_usable_patch(text, form):
     assert reply.form == form
     with pytest.raises(PatchError):
         reply.patch.apply(FILES)
+
+
+def test_a_marker_of_no_newline_that_follows_no_line_is_passed_over():
+    diff = f"--- a/main.py\n+++ b/main.py\n@@ -2 +2 @@\n{NO_NEWLINE}-b = 2\n+b = 5\n"
+    assert parse_diff(diff).apply(FILES) == FIXED
+    assert parse_diff(reverse_diff(diff)).apply(FIXED) == FILES
 
 
 def test_an_ambiguous_search_is_refused():
