@@ -1,13 +1,12 @@
 """Where a task's code comes from: its project, its place in that project's history, and the lines of its fix."""
 
 import re
-from contextlib import suppress
 from datetime import date
 from pathlib import PurePosixPath
 
 from repairgym.tasks.languages import is_source_path
 from repairgym.tasks.patches.diffs import read_diff, reference_changes, write_diff
-from repairgym.tasks.patches.patch import Hunk, PatchError
+from repairgym.tasks.patches.patch import Hunk
 from repairgym.tasks.task import Task
 
 _NAMED_IN_ID = re.compile(
@@ -35,10 +34,8 @@ def fix_date(task: Task) -> date | None:
 
 def fix_hunks(task: Task) -> dict[str, list[Hunk]]:
     """What the reference changes, by path, with a few lines around. Other files count only if it changes no source."""
-    hunks = {}
-    with suppress(PatchError):
-        text = task.reference_patch or write_diff(task.files, task.reference or {})
-        hunks = {str(edit.target or edit.source): list(edit.hunks) for edit in read_diff(text).edits}
+    text = task.reference_patch or write_diff(task.files, task.reference or {})
+    hunks = {str(edit.target or edit.source): list(edit.hunks) for edit in read_diff(text).edits}
     return {path: own for path, own in hunks.items() if is_source_path(path, task.language)} or hunks
 
 

@@ -110,20 +110,12 @@ def _fixed_files(task: Task) -> Iterable[str]:
 
 def _linked(tasks: Sequence[Task], marks_of: Callable[[Task], Iterable[str]]) -> dict[str, list[Task]]:
     """Groups the families that share a mark, even through others. Each group has the first of its families' names."""
-    parents = {task.family: task.family for task in tasks}
-
-    def first_name(family: str) -> str:
-        while parents[family] != family:
-            parents[family] = parents[parents[family]]
-            family = parents[family]
-        return family
-
-    owners: dict[str, str] = {}
-    for task in tasks:
-        for mark in marks_of(task):
-            first, second = sorted(map(first_name, [task.family, owners.setdefault(mark, task.family)]))
-            parents[second] = first
-    return _grouped(tasks, lambda task: [first_name(task.family)])
+    linked = {task.family: [task.family] for task in tasks}
+    for own in _grouped(tasks, marks_of).values():
+        names = {linked[task.family][0] for task in own}
+        merged = sorted(family for name in names for family in linked[name])
+        linked |= dict.fromkeys(merged, merged)
+    return _grouped(tasks, lambda task: [linked[task.family][0]])
 
 
 def _grouped(tasks: Sequence[Task], names_of: Callable[[Task], Iterable[str]]) -> dict[str, list[Task]]:

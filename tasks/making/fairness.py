@@ -1,6 +1,5 @@
 """Finds what makes a task unfair: a description that gives the fix away, or tests that need what nobody could guess."""
 
-import difflib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -31,8 +30,8 @@ def unfairness(task: Task, tree: Mapping[str, str]) -> Iterator[tuple[str, str]]
     changes = reference_changes(task, sources)
     changes = {path: text for path, text in changes.items() if is_source_path(path, task.language)}
     before = "\n".join(sources.get(path, "") for path in changes)
-    lines = (line for path, text in changes.items() for line in _added_lines(sources.get(path, ""), text or ""))
-    added = "\n".join(line for line in lines if not line.lstrip().startswith(_COMMENT))
+    old, new = set(bare_lines(before)), (line for text in changes.values() for line in bare_lines(text or ""))
+    added = "\n".join(line for line in new if line not in old and not line.lstrip().startswith(_COMMENT))
     tests, told = added_test_text(task), "\n".join([task.description, task.hint or ""])
     new_names, tested = names_in(added) - names_in(before), names_in(tests)
     written = (task.hint or "") if task.described_by == "tests" else told  # Failing tests know nothing of the fix.
@@ -60,12 +59,6 @@ def _leaks(told: str, added: str, before: str, tests: str, own_names: Iterable[s
         if len(bare := _squeezed(text)) > 3 and bare in said and bare in fix and bare not in known:
             yield text
     yield from sorted(set(own_names).intersection(_CODE_NAME.findall(told)))
-
-
-def _added_lines(before: str, after: str) -> Iterator[str]:
-    new = bare_lines(after)
-    for tag, _, _, start, end in difflib.SequenceMatcher(None, bare_lines(before), new).get_opcodes():
-        yield from new[start:end] if tag != "equal" else ()
 
 
 def _texts(code: str) -> Iterator[str]:

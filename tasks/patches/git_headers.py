@@ -53,11 +53,9 @@ class GitHeader:
 
     @property
     def is_link(self) -> bool:
-        return any(value.endswith(f"{LINK:o}") for name, value in self.fields.items() if _gives_mode(name, value))
-
-
-def _gives_mode(name: str, value: str) -> bool:
-    return name.endswith("mode") or (name == "index" and " " in value)
+        """Whether any mode is a link's. One that does not change is at the end of the line `index`."""
+        modes = [value for name, value in self.fields.items() if name.endswith("mode")]
+        return f"{LINK:o}" in (*modes, self.fields.get("index", "").partition(" ")[2])
 
 
 def quoted(name: str) -> str:

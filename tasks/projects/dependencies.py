@@ -38,11 +38,14 @@ def declared_requirements(files: Mapping[str, str]) -> tuple[str, ...]:
     found: list[Requirement] = []
     lists = filter(None, map(_LIST.fullmatch, files))
     listed = [{name[2] or name[1] or "": list(_lines(files, name[0], set()))} for name in lists]
-    poetry = _toml(files).get("tool", {}).get("poetry")
+    content = _toml(files)
+    project, poetry = content.get("project", {}), content.get("tool", {}).get("poetry")
     poetry = poetry if isinstance(poetry, dict) else {}
     locked = locked_versions(_document(files, name) for name in LOCK_FILES)
     imported = cache(lambda: _imported_by_tests(files))  # The tests are read only if that is needed.
-    for groups in (_pyproject(files), poetry_groups(poetry), _setup_cfg(files), _setup_py(files), *listed):
+    standard = _groups(project.get("dependencies"), project.get("optional-dependencies"))
+    development = _groups(None, content.get("dependency-groups"))
+    for groups in (standard, development, poetry_groups(poetry), _setup_cfg(files), _setup_py(files), *listed):
         for group, lines in groups.items():
             for each in _parse(lines) if group in _NEEDED or group in _FOR_DEVELOPERS else ():
                 # An old version of a test tool may not run on the sandbox's Python, and makes no difference to a bug.
@@ -53,7 +56,7 @@ def declared_requirements(files: Mapping[str, str]) -> tuple[str, ...]:
                     found.append(each)
                 elif re.sub(r"^py(thon[-_])?|[-_]", "", each.name.lower()) in imported():
                     found.append(Requirement(each.name))
-    own = canonicalize_name(str(_toml(files).get("project", {}).get("name", poetry.get("name", ""))))
+    own = canonicalize_name(str(project.get("name", poetry.get("name", ""))))
     found = [each for each in found if canonicalize_name(each.name) != own]
     if all(each.name == "pytest" for each in found):
         return ()
@@ -119,15 +122,6 @@ def _document(files: Mapping[str, str], path: str) -> dict[str, Any]:
 
 def _toml(files: Mapping[str, str]) -> dict[str, Any]:
     return {name: table for name, table in _document(files, "pyproject.toml").items() if isinstance(table, dict)}
-
-
-def _pyproject(files: Mapping[str, str]) -> Groups:
-    content = _toml(files)
-    project = content.get("project", {})
-    groups = _groups(project.get("dependencies"), project.get("optional-dependencies"))
-    for name, lines in _groups(None, content.get("dependency-groups")).items():
-        groups.setdefault(name, []).extend(lines)
-    return groups
 
 
 def _setup_cfg(files: Mapping[str, str]) -> Groups:

@@ -1,12 +1,11 @@
 """Reads SWE-bench, its Multilingual set and SWE-Gym, whose tasks run in the official images."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import date, datetime
+from datetime import datetime
 from typing import Any
 
-from pydantic import AliasChoices, Field, ValidationError, field_validator
+from pydantic import AliasChoices, Field
 
 from repairgym.tasks.languages import main_language
 from repairgym.tasks.patches.diffs import read_diff
@@ -64,16 +63,8 @@ class IssueRow(PublishedRow):
     problem_statement: str
     fail_to_pass: Encoded[list[str]] = Field(alias="FAIL_TO_PASS")
     pass_to_pass: Encoded[list[str]] = Field(alias="PASS_TO_PASS")
-    created_at: datetime | date | None = None
-
-    @field_validator("created_at", mode="wrap")
-    @classmethod
-    def _may_be_unreadable(cls, given: object, read: Callable[[object], object]) -> object:
-        """Only a split by date needs it, and that says when one is missing."""
-        try:
-            return read(given)
-        except ValidationError:
-            return None
+    created_at: datetime | object = Field(default=None, union_mode="left_to_right")
+    """It may be unreadable. Only a split by date needs it, and that says when one is missing."""
 
     @property
     def lists(self) -> dict[str, Any]:
@@ -86,7 +77,7 @@ class IssueRow(PublishedRow):
         return "cpp" if (fixed, tested) == ("c", "cpp") else fixed or tested or "text"
 
     def task_with(self, **fields: Any) -> Task:
-        day = self.created_at.date() if isinstance(self.created_at, datetime) else self.created_at
+        day = self.created_at.date() if isinstance(self.created_at, datetime) else None
         own = {"id": self.instance_id, "description": self.problem_statement, "reference_patch": self.patch}
         return Task.model_validate({**own, "date": day, "limits": LIMITS, **fields})
 
