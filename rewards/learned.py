@@ -1,6 +1,7 @@
 """BoostAPR's reward: R_seq's score of a patch, spread over the patch's spans."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from repairgym.common import local_copy
 from repairgym.rewards.attempt import Attempt, Score
 from repairgym.rewards.models.examples import change_of, preamble_of, span_texts
 from repairgym.rewards.models.model_card import ModelCard
-from repairgym.rewards.models.reward_model import load_reward_model
+from repairgym.rewards.models.reward_model import RewardModel, load_reward_model
 from repairgym.rewards.spans.span_credit import Sharing
 
 
@@ -27,18 +28,12 @@ class SpanCredit:
         card = self._card
         changes = [change_of(attempt, card.change) for attempt in attempts]
         scores = list(map(card.calibrated, self._sequence.score(preamble_of(attempts[0].task, card.reads), changes)))
-        if self._sharing.is_tied(scores):  # R_line need not run.
-            return list(scores)
-        return self._sharing.share(attempts, scores, self._span_scores(attempts))
+        return self._sharing.share(attempts, scores, None if self._line is None else partial(_span_scores, self._line))
 
-    def _span_scores(self, attempts: Sequence[Attempt]) -> list[Sequence[float]]:
-        """Scores each attempt's spans. An attempt gets no scores if its reward should go to the last token."""
-        if self._sharing.measured:
-            return [attempt.span_effects or () for attempt in attempts]
-        if self._line is None:
-            return [() for _ in attempts]
-        task = attempts[0].task
-        spans = [span_texts(task, attempt.reply.patch, self._line.card.change) for attempt in attempts]
-        texts = [text for own in spans if len(own) > 1 for text in own]  # A lone span needs no score.
-        span_scores = iter(self._line.score(preamble_of(task, self._line.card.reads), texts))
-        return [list(islice(span_scores, len(own))) if len(own) > 1 else [0.0] * len(own) for own in spans]
+
+def _span_scores(line: RewardModel, attempts: Sequence[Attempt]) -> list[list[float]]:
+    task = attempts[0].task
+    spans = [span_texts(task, attempt.reply.patch, line.card.change) for attempt in attempts]
+    texts = [text for own in spans if len(own) > 1 for text in own]  # A lone span needs no score.
+    span_scores = iter(line.score(preamble_of(task, line.card.reads), texts))
+    return [list(islice(span_scores, len(own))) if len(own) > 1 else [0.0] * len(own) for own in spans]

@@ -1,7 +1,7 @@
-"""The rewards that a recipe can name."""
+"""The rewards that a recipe can name. The `make` of each gives the function that scores the attempts at one task."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from statistics import fmean
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
@@ -9,15 +9,7 @@ from pydantic import Field, model_validator
 from repairgym.common.schema import Record
 from repairgym.common.user_code import import_object, running_user_code
 from repairgym.rewards.attempt import Attempt, Reward, Score
-from repairgym.rewards.rules import (
-    FORMAT_PENALTIES,
-    CreditRule,
-    detail_for,
-    execution_reward,
-    leak_of,
-    length_penalty,
-    void_penalty,
-)
+from repairgym.rewards.rules import FORMAT_PENALTIES, CreditRule, detail_for, execution_reward, leak_of
 from repairgym.rewards.spans.coverage_credit import credit_by_coverage
 from repairgym.rewards.spans.span_credit import Sharing
 from repairgym.tasks import Detail
@@ -120,11 +112,23 @@ class ExecutionReward(_Shared):
             raise ValueError("by_coverage shares out the credit for single tests, so it needs a partial_credit above 0")
         return self
 
+    def make(self, device: str = "cpu") -> Reward:
+        def reward(attempts: Sequence[Attempt]) -> list[Score]:
+            scores = [execution_reward(attempt, self.partial_credit, self.credit_for) for attempt in attempts]
+            if self.by_coverage:
+                return credit_by_coverage(attempts, scores, self.partial_credit, self.credit_for)
+            return self.share(attempts, scores)
+
+        return reward
+
 
 class FormatReward(_Weighted):
     """0 for a well-formed patch, down to -1.5 for a reply with none."""
 
     kind: Literal["format"] = "format"
+
+    def make(self, device: str = "cpu") -> Reward:
+        return lambda attempts: [FORMAT_PENALTIES[attempt.reply.form] for attempt in attempts]
 
 
 class CutOffReward(_Weighted):
@@ -134,17 +138,32 @@ class CutOffReward(_Weighted):
     ramp_tokens: int = Field(default=0, ge=0)
     """DAPO's soft penalty: it grows from 0 to -1 over this many tokens before the limit."""
 
+    def make(self, device: str = "cpu") -> Reward:
+        return lambda attempts: [-1.0 if each.was_cut_off else self._ramp(each.tokens_left) for each in attempts]
+
+    def _ramp(self, tokens_left: int | None) -> float:
+        return min(tokens_left / self.ramp_tokens - 1, 0.0) if self.ramp_tokens and tokens_left is not None else 0.0
+
 
 class VoidReward(_Weighted):
     """-1 for a repair whose run is void, because it took a shortcut."""
 
     kind: Literal["void"] = "void"
 
+    def make(self, device: str = "cpu") -> Reward:
+        """Feedback gets the mean over its edits."""
+        return lambda attempts: [
+            -fmean(run.verdict.void_reason is not None for run in each.edits or [each]) or 0.0 for each in attempts
+        ]
+
 
 class LeakReward(_Weighted):
     """Minus the share of the fix that a feedback gives away as code."""
 
     kind: Literal["leak"] = "leak"
+
+    def make(self, device: str = "cpu") -> Reward:
+        return lambda attempts: [-leak_of(attempt) for attempt in attempts]
 
 
 class ModelReward(_Weighted):
@@ -158,6 +177,11 @@ class ModelReward(_Weighted):
     batch_size: int = Field(default=16, ge=1)
     """Replies in one forward pass."""
 
+    def make(self, device: str = "cpu") -> Reward:
+        from repairgym.rewards.models.classifier import ClassifierReward
+
+        return ClassifierReward(self.model, self.output, self.batch_size, device)
+
 
 class FunctionReward(_Weighted):
     """A Python function of your own."""
@@ -165,6 +189,15 @@ class FunctionReward(_Weighted):
     kind: Literal["function"] = "function"
     function: str = Field(pattern=r"^[\w.]+:\w+$")
     """`module:name`. It takes an `Attempt`, and returns a number or a list of `Credit`."""
+
+    def make(self, device: str = "cpu") -> Reward:
+        function: Callable[[Attempt], Score] = import_object(self.function, "reward")
+
+        def reward(attempts: Sequence[Attempt]) -> list[Score]:
+            with running_user_code(f"the reward {self.function}", attempts[0].task.id):
+                return [function(attempt) for attempt in attempts]
+
+        return reward
 
 
 class LearnedReward(_Shared):
@@ -180,6 +213,11 @@ class LearnedReward(_Shared):
     def models(self) -> dict[str, str]:
         return {"sequence": self.sequence} | ({} if self.line is None else {"line": self.line})
 
+    def make(self, device: str = "cpu") -> Reward:
+        from repairgym.rewards.learned import SpanCredit
+
+        return SpanCredit(self.sequence, self.line, self, device)
+
 
 _RuleReward = ExecutionReward | FormatReward | CutOffReward | VoidReward | LeakReward
 RewardConfig = Annotated[_RuleReward | ModelReward | FunctionReward | LearnedReward, Field(discriminator="kind")]
@@ -188,45 +226,3 @@ RewardConfig = Annotated[_RuleReward | ModelReward | FunctionReward | LearnedRew
 def detail_of(configs: Sequence[RewardConfig]) -> Detail:
     """How much of each verdict these rewards read. With none, a verdict is wanted for its own sake."""
     return min((config.detail for config in configs), key=get_args(Detail).index, default="tests")
-
-
-def make_reward(config: RewardConfig, device: str = "cpu") -> Reward:
-    match config:
-        case ExecutionReward():
-            return partial(_execution_scores, config)
-        case VoidReward():
-            return lambda attempts: [void_penalty(attempt) for attempt in attempts]
-        case FormatReward():
-            return lambda attempts: [FORMAT_PENALTIES[attempt.reply.form] for attempt in attempts]
-        case CutOffReward():
-            return lambda attempts: [length_penalty(attempt, config.ramp_tokens) for attempt in attempts]
-        case LeakReward():
-            return lambda attempts: [-leak_of(attempt) for attempt in attempts]
-        case ModelReward():
-            from repairgym.rewards.models.classifier import ClassifierReward
-
-            return ClassifierReward(config.model, config.output, config.batch_size, device)
-        case LearnedReward():
-            from repairgym.rewards.learned import SpanCredit
-
-            return SpanCredit(config.sequence, config.line, config, device)
-        case FunctionReward():
-            return _user_reward(config.function)
-
-
-def _execution_scores(config: ExecutionReward, attempts: Sequence[Attempt]) -> list[Score]:
-    scores = [execution_reward(attempt, config.partial_credit, config.credit_for) for attempt in attempts]
-    if config.by_coverage:
-        return credit_by_coverage(attempts, scores, config.partial_credit, config.credit_for)
-    effects = [(attempt.span_effects or ()) if config.measured else () for attempt in attempts]
-    return config.share(attempts, scores, effects)
-
-
-def _user_reward(reference: str) -> Reward:
-    function: Callable[[Attempt], Score] = import_object(reference, "reward")
-
-    def reward(attempts: Sequence[Attempt]) -> list[Score]:
-        with running_user_code(f"the reward {reference}", attempts[0].task.id):
-            return [function(attempt) for attempt in attempts]
-
-    return reward

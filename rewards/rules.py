@@ -113,17 +113,6 @@ def check_rule(credit_for: CreditRule) -> CreditRule:
     return credit_for
 
 
-def length_penalty(attempt: Attempt, ramp_tokens: int) -> float:
-    if attempt.was_cut_off:
-        return -1.0
-    return min(attempt.tokens_left / ramp_tokens - 1, 0.0) if ramp_tokens and attempt.tokens_left is not None else 0.0
-
-
-def void_penalty(attempt: Attempt) -> float:
-    """-1 for a run that is void because the repair took a shortcut. Feedback gets the mean over its edits."""
-    return -fmean(each.verdict.void_reason is not None for each in attempt.edits or [attempt]) or 0.0
-
-
 def leak_of(attempt: Attempt) -> float:
     """The largest share that a feedback gives away, of the reference fix or of any edit that passed."""
     task, shares = attempt.task, [0.0]

@@ -13,7 +13,7 @@ from repairgym.actors.scorer.teacher import SelfTeacher
 from repairgym.common import InputError, as_input_error
 from repairgym.envs import Chat, Env, Episode, Messages, Turn
 from repairgym.envs.agents.agent import AGENT_ENDINGS
-from repairgym.rewards import Credit, Ranking, Reward, RewardConfig, Score, leak_of, make_reward
+from repairgym.rewards import Credit, Ranking, Reward, RewardConfig, Score, leak_of
 from repairgym.rewards.credit import credit_turns, placed_credits, token_credit
 from repairgym.tasks import Task
 
@@ -48,7 +48,7 @@ class Scorer:
     def prepare(self, configs: Sequence[RewardConfig]) -> None:
         for config in configs:
             if config not in self._rewards:
-                self._rewards[config] = make_reward(config, self._device)
+                self._rewards[config] = config.make(self._device)
 
     def score(
         self,

@@ -1,7 +1,7 @@
 """Shares a patch's score among its spans, as reward or as advantage."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Literal
 
@@ -10,6 +10,8 @@ from pydantic import Field
 from repairgym.common.schema import Record
 from repairgym.rewards.attempt import Attempt, Credit, Score
 from repairgym.rewards.spans.placement import spread
+
+SpanScorer = Callable[[Sequence[Attempt]], Sequence[Sequence[float]]]
 
 
 class Sharing(Record):
@@ -26,11 +28,13 @@ class Sharing(Record):
     """A negative score goes mostly to the worst spans. As published, it goes mostly to the best."""
 
     def share(
-        self, attempts: Sequence[Attempt], scores: Sequence[float], span_scores: Sequence[Sequence[float]]
+        self, attempts: Sequence[Attempt], scores: Sequence[float], score_spans: SpanScorer | None = None
     ) -> list[Score]:
-        """Shares the score of each attempt at one task. One with no `span_scores` keeps its score on the last token."""
-        if self.is_tied(scores):
+        """Shares the score of each attempt at one task. One whose spans have no scores keeps it on the last token."""
+        is_tied = self.credit == "advantage" and len(set(scores)) == 1  # No attempt has an advantage to share.
+        if is_tied or not (self.measured or score_spans):
             return list(scores)
+        span_scores = score_spans(attempts) if score_spans else [attempt.span_effects or () for attempt in attempts]
 
         def share_one(attempt: Attempt, score: float, own: Sequence[float]) -> Score:
             if not own:
@@ -41,10 +45,6 @@ class Sharing(Record):
             return [Credit(0, 0, score), *spread(attempt, bonuses, is_bonus=True)]
 
         return [share_one(*each) for each in zip(attempts, scores, span_scores, strict=True)]
-
-    def is_tied(self, scores: Sequence[float]) -> bool:
-        """Whether the spans are to share an advantage, and no attempt has one."""
-        return self.credit == "advantage" and len(set(scores)) == 1
 
 
 def allocate(score: float, span_scores: Sequence[float], temperature: float, *, sign_aware: bool) -> list[float]:

@@ -14,7 +14,6 @@ from repairgym.jobs.training.inputs.task_sets import complete_task_sets, read_ta
 from repairgym.jobs.training.monitoring import health
 from repairgym.jobs.training.schedule import follow_curriculum
 from repairgym.jobs.training.state import TrainState
-from repairgym.rewards import make_reward
 from repairgym.rewards.registry import CutOffReward
 from repairgym.tasks import load_tasks
 
@@ -140,8 +139,8 @@ def test_a_reward_model_that_began_before_its_shipped_recipe_was_calibrated_stay
 
 def test_the_length_penalty_grows_over_its_ramp():
     attempts = [Attempt(TASKS[0], "", None, tokens_left=left, was_cut_off=left == 0) for left in (9, 4, 1, 0, None)]
-    assert make_reward(CutOffReward(ramp_tokens=4))(attempts) == [0, 0, -0.75, -1, 0]
-    assert make_reward(CutOffReward())(attempts) == [0, 0, 0, -1, 0]
+    assert CutOffReward(ramp_tokens=4).make()(attempts) == [0, 0, -0.75, -1, 0]
+    assert CutOffReward().make()(attempts) == [0, 0, 0, -1, 0]
 
 
 def test_a_sweep_has_a_folder_for_each_combination_with_the_seeds_innermost():

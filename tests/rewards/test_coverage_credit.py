@@ -7,7 +7,7 @@ import pytest
 from pydantic import ValidationError
 
 from repairgym.actors.executor.worker import Executor
-from repairgym.rewards import Attempt, ExecutionReward, make_reward
+from repairgym.rewards import Attempt, ExecutionReward
 from repairgym.sandbox import SandboxConfig
 from repairgym.tasks import read_reply
 from support import asserts_task, group_of
@@ -37,7 +37,7 @@ def run():
 
 def bonuses(attempts, **settings):
     """For each attempt, the bonus of its edit to each function."""
-    scores = make_reward(ExecutionReward(by_coverage=True, **settings))(attempts)
+    scores = ExecutionReward(by_coverage=True, **settings).make()(attempts)
     return [
         {attempt.text[each.start :].split("'")[1][0]: each.value for each in score if each.is_bonus}
         if isinstance(score, list)
@@ -60,7 +60,7 @@ def test_every_edit_answers_for_a_bug_that_was_left_and_a_patch_that_did_not_app
     expected = [pytest.approx({"f": -1 / 6, "g": -1 / 6, "h": 0}), {}]
     assert bonuses([whole, partial]) == expected
     assert bonuses([whole, partial, unfit]) == [*expected, {}]
-    [[score, *_], other] = make_reward(ExecutionReward(by_coverage=True))([whole, partial])
+    [[score, *_], other] = ExecutionReward(by_coverage=True).make()([whole, partial])
     assert (score.value, other) == (1, pytest.approx(2 / 3))
 
 
@@ -72,7 +72,7 @@ def test_a_span_that_no_test_ran_keeps_its_advantage(run):
 
 def test_without_coverage_the_score_stays_on_the_last_token(run):
     attempts = [replace(each, span_tests=None) for each in run(edits(f="f", g="wrong"), edits(f="wrong", g="g"))]
-    assert make_reward(ExecutionReward(by_coverage=True))(attempts) == pytest.approx([1 / 3, 1 / 3])
+    assert ExecutionReward(by_coverage=True).make()(attempts) == pytest.approx([1 / 3, 1 / 3])
 
 
 @pytest.mark.parametrize(("setting", "cause"), [({"partial_credit": 0}, "above 0"), ({"measured": True}, "not both")])
@@ -87,7 +87,7 @@ def test_in_a_whole_file_a_line_that_was_copied_is_judged_by_the_same_tests_as_o
         return f"```\n{code}```"
 
     attempts = run(whole(f="f", g="g"), whole(), whole(h="h"), whole(f="f", h="h"))
-    scores = make_reward(ExecutionReward(by_coverage=True))(attempts)
+    scores = ExecutionReward(by_coverage=True).make()(attempts)
     mean, advantages = sum(score.value for score, *_ in scores) / len(scores), []
     for attempt, (score, *credits) in zip(attempts, scores, strict=True):
         own = [each for each in credits if "return" in attempt.text[each.start : each.end]]

@@ -16,7 +16,7 @@ from repairgym.rewards.attempt import Attempt
 from repairgym.rewards.models.examples import change_of, preamble_of, span_texts
 from repairgym.rewards.models.model_card import ModelCard
 from repairgym.rewards.models.reward_model import load_reward_model
-from repairgym.rewards.registry import ExecutionReward, FormatReward, LearnedReward, make_reward
+from repairgym.rewards.registry import ExecutionReward, FormatReward, LearnedReward
 from repairgym.rewards.rules import FORMAT_PENALTIES
 from repairgym.rewards.spans.placement import span_extents
 from repairgym.rewards.spans.span_credit import advantage_bonuses, allocate
@@ -115,7 +115,7 @@ def test_measured_effects_take_the_place_of_r_line(score):
 def test_the_execution_reward_is_shared_by_measured_effects_only_if_it_asks(measured):
     read = RepairEnv(EnvConfig(), lenient=True).read(TASK, DIFF)
     attempt = Attempt(TASK, DIFF, read, Verdict("passed", ()), span_effects=(0.5, -0.5))
-    [score] = make_reward(ExecutionReward(measured=measured))([attempt])
+    [score] = ExecutionReward(measured=measured).make()([attempt])
     expected = [1 / (1 + math.exp(-2)), 1 / (1 + math.exp(2))] if measured else 1
     assert ([credit.value for credit in score] if measured else score) == pytest.approx(expected)
 
@@ -198,7 +198,7 @@ def dense(runs):
 def test_a_calibration_that_is_saved_after_the_model_was_loaded_still_applies(tiny_model, tmp_path):
     config = LearnedReward(sequence=random_reward_model(tiny_model, tmp_path, "sequence_reward"))
     attempts = [Attempt(TASK, "", RepairEnv(EnvConfig()).read(TASK, reply(["change"] * 8, "edits")))]
-    [raw] = make_reward(config)(attempts)
+    [raw] = config.make()(attempts)
     card = ModelCard.read(tmp_path).model_dump() | {"calibration": {"slope": 2, "offset": -1}}
     (tmp_path / "reward_model.json").write_text(json.dumps(card))
-    assert make_reward(config)(attempts) == pytest.approx([1 / (1 + math.exp(1 - 2 * raw))])
+    assert config.make()(attempts) == pytest.approx([1 / (1 + math.exp(1 - 2 * raw))])

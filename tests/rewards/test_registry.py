@@ -4,7 +4,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from repairgym.rewards.attempt import Attempt
-from repairgym.rewards.registry import FunctionReward, RewardConfig, detail_of, make_reward
+from repairgym.rewards.registry import FunctionReward, RewardConfig, detail_of
 from support import asserts_task
 
 
@@ -15,7 +15,7 @@ def test_a_users_file_is_not_shadowed_by_a_folder_of_its_name(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     attempts = [Attempt(asserts_task("x = 1"), text, None) for text in ("a", "ab")]
-    assert make_reward(FunctionReward(function="scores:twice"))(attempts) == [2, 4]
+    assert FunctionReward(function="scores:twice").make()(attempts) == [2, 4]
 
 
 @pytest.mark.parametrize(
