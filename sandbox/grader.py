@@ -14,7 +14,6 @@ from repairgym.common.limits import usable_cores
 from repairgym.sandbox.config import SandboxConfig
 from repairgym.sandbox.containers.container import ContainerError, ContainerSpec
 from repairgym.sandbox.containers.slot import Slot
-from repairgym.sandbox.containers.stopping import Stop
 from repairgym.sandbox.environments.prepared import Environments
 from repairgym.sandbox.grading.candidate import CallLog, Candidate, Finding
 from repairgym.sandbox.grading.judge import judge, unrun
@@ -56,9 +55,8 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         num_slots = self._config.slots or usable_cores()
         self._slots = [Slot(self._config) for _ in range(num_slots)]
         self._free = list(self._slots)
-        self._stop = Stop()
-        self._threads = ThreadPoolExecutor(num_slots, "slot", self._stop.heed)
-        self._preparers = ThreadPoolExecutor(self._config.parallel_pulls, "prepare", self._stop.heed)
+        self._threads = ThreadPoolExecutor(num_slots, "slot")
+        self._preparers = ThreadPoolExecutor(self._config.parallel_pulls, "prepare")
         self.environments = Environments(self._config)
         self._sessions = Sessions(self._config, self.environments, self)
         self.max_sessions = self._config.sessions
@@ -73,7 +71,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
     def close(self) -> None:
         for slot in self._slots:  # These go first: a thread that ends kills its containers without reaping them.
             slot.close()
-        self._stop.give()
+        self.environments.close()
         self._sessions.close()
         self._preparers.shutdown(wait=False, cancel_futures=True)
         self._threads.shutdown(cancel_futures=True)

@@ -1,26 +1,36 @@
-"""Reads the archives that Docker streams, without taking their size in memory or on the disk."""
+"""Reads a container's files through Docker's archives, which need no program there. A missing path raises NotFound."""
 
+import contextlib
 import io
+import math
+import os
 import tarfile
-from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
-
-def open_archive(chunks: Iterable[bytes]) -> tarfile.TarFile:
-    return tarfile.open(fileobj=io.BufferedReader(_Chunks(chunks)), mode="r|")
+_CHUNK_BYTES = 32 << 10
 
 
-class _Chunks(io.RawIOBase):
-    """Chunks of bytes as a file."""
+def open_archive(container: Any, path: str) -> tarfile.TarFile:
+    """Streams a folder, without taking its size in memory or on the disk."""
+    chunks, _ = container.get_archive(path, _CHUNK_BYTES)
+    stream: Any = SimpleNamespace(read=lambda size: next(chunks, b""))
+    return tarfile.open(fileobj=stream, mode="r|", bufsize=_CHUNK_BYTES)
 
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks, self._rest = filter(None, chunks), memoryview(b"")
 
-    def readable(self) -> bool:
-        return True
+def read_file(container: Any, path: str, max_bytes: float = math.inf) -> bytes | None:
+    """The bytes of a regular file, or None if it is something else or is larger."""
+    chunks, status = container.get_archive(os.fsencode(path))
+    if status["mode"] >> 24 == 0 and status["size"] <= max_bytes:  # The high bits tell its type.
+        return next(iter(unpacked(b"".join(chunks)).values()), None)
+    return None
 
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size
+
+def unpacked(data: bytes) -> dict[str, bytes]:
+    """The regular files of an archive, as far as it can be read."""
+    found = {}
+    with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
+        for member in archive:
+            if (member.isfile() or member.islnk()) and (file := archive.extractfile(member)):
+                found[member.name.removeprefix("./")] = file.read()
+    return found

@@ -47,11 +47,6 @@ def owner_label() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"
 
 
-def remove_container(name: str) -> None:
-    with contextlib.suppress(ContainerError), engine() as client:  # It may be removing itself.
-        client.api.remove_container(name, force=True, v=True)
-
-
 def local_image(client: docker.DockerClient, name: str) -> Image | None:
     try:
         return client.images.get(name)
@@ -66,8 +61,11 @@ def find_image(client: docker.DockerClient, name: str) -> Image:
         raise InputError(f"there is no Docker image {name}: {error.explanation}") from None
 
 
-def create_container(api: docker.APIClient, image: str, host_config: dict[str, Any], **settings: Any) -> str:
-    """Makes a container for a repair to run in, and returns its id. It has no network, and ends with its input."""
+def start_attached(api: docker.APIClient, image: str, host_config: dict[str, Any], **settings: Any) -> tuple[str, Any]:
+    """Starts a container for a repair to run in, and returns its id and its streams.
+
+    It has no network, and ends with its input.
+    """
     isolation = api.create_host_config(
         network_mode="none",
         cap_drop=["ALL"],
@@ -78,7 +76,28 @@ def create_container(api: docker.APIClient, image: str, host_config: dict[str, A
         **host_config,
     )
     settings |= {"user": "0:0", "stdin_open": True, "use_config_proxy": False, "labels": {LABEL: owner_label()}}
-    return str(api.create_container(image, host_config=isolation, **settings)["Id"])
+    name, stream = api.create_container(image, host_config=isolation, **settings)["Id"], None
+    try:
+        stream = api.attach_socket(name, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
+        api.start(name)
+    except BaseException:
+        end_attached(name, stream)
+        raise
+    return name, stream
+
+
+def end_attached(name: str, stream: Any) -> None:
+    with contextlib.suppress(ContainerError), engine() as client:  # It may be removing itself.
+        client.api.remove_container(name, force=True, v=True)
+    close_stream(stream)
+
+
+def close_stream(stream: Any) -> None:
+    """Closes one of the client's raw streams, which hides its socket and its response."""
+    for part in (getattr(stream, "_response", None), getattr(stream, "_sock", None), stream):
+        with contextlib.suppress(OSError, ValueError):
+            if part is not None:
+                part.close()
 
 
 def docker_variables(image: Image, environment: ContainerSpec) -> dict[str, str]:
@@ -99,7 +118,7 @@ class DockerContainer(RunnerContainer):
         with engine() as client:
             image = find_image(client, environment.image or config.image)
             binds = [f"{mount.source}:{mount.target}:ro" for mount in environment.mounts]
-            self.id = create_container(
+            self.id, self._attachment = start_attached(
                 client.api,
                 image.id or "",
                 {"read_only": True, "tmpfs": tmpfs, "binds": binds, "cap_add": RUNNER_CAPABILITIES, "pids_limit": 2048},
@@ -108,20 +127,11 @@ class DockerContainer(RunnerContainer):
                 hostname="sandbox",
                 environment=docker_variables(image, environment),
             )
-            try:
-                streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-                self._attachment: Any = client.api.attach_socket(self.id, streams)
-                self._output = self._socket = getattr(self._attachment, "_sock", self._attachment)
-                client.api.start(self.id)
-            except BaseException:
-                remove_container(self.id)
-                raise
+        self._output = self._socket = getattr(self._attachment, "_sock", self._attachment)
         self._bootstrap(config.start_seconds, environment.private_tree)
 
     def close(self) -> None:
-        remove_container(self.id)
-        self._attachment.close()
-        self._socket.close()
+        end_attached(self.id, self._attachment)
 
     def _send(self, data: bytes) -> None:
         self._socket.sendall(data)

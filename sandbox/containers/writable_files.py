@@ -3,17 +3,13 @@
 Docker's own list of changes will not do. It compares sizes and times, so it misses a file that was moved over another.
 """
 
-import contextlib
 import hashlib
-import io
-import os
 import posixpath
 import shlex
 import stat
 import tarfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from repairgym.sandbox.containers.archives import open_archive
 from repairgym.sandbox.containers.command import HARNESS, Entry, FileStatus
 from repairgym.tasks import EXECUTABLE, LINK, mode_of
 
@@ -43,26 +39,25 @@ def read_listing(output: str) -> Listing:
     }
 
 
-def list_archive(chunks: Iterable[bytes]) -> Listing:
+def list_archive(archive: tarfile.TarFile) -> Listing:
     """The same from Docker's archive of the folder, which is slower. A file's stamp is its hash."""
     found: Listing = {}
-    with open_archive(chunks) as archive:
-        for member in archive:
-            path = member.name.partition("/")[2]
-            if not path or ".git" in path.split("/"):
-                continue
-            found.pop(posixpath.dirname(path), None)
-            if member.isdir():
-                found[path] = _EMPTY_FOLDER
-            elif member.issym():
-                found[path] = FileStatus(LINK, 0, "", member.linkname)
-            elif member.islnk():
-                found[path] = found.get(member.linkname.partition("/")[2], FileStatus(0, 0, "", ""))
-            elif member.isfile() and (file := archive.extractfile(member)):
-                digest = hashlib.sha256(file.read()).hexdigest()
-                found[path] = FileStatus(stat.S_IFREG | member.mode, member.size, digest, "")
-            else:
-                found[path] = FileStatus(0, 0, "", "")
+    for member in archive:
+        path = member.name.partition("/")[2]
+        if not path or ".git" in path.split("/"):
+            continue
+        found.pop(posixpath.dirname(path), None)
+        if member.isdir():
+            found[path] = _EMPTY_FOLDER
+        elif member.issym():
+            found[path] = FileStatus(LINK, 0, "", member.linkname)
+        elif member.islnk():
+            found[path] = found.get(member.linkname.partition("/")[2], FileStatus(0, 0, "", ""))
+        elif member.isfile() and (file := archive.extractfile(member)):
+            digest = hashlib.sha256(file.read()).hexdigest()
+            found[path] = FileStatus(stat.S_IFREG | member.mode, member.size, digest, "")
+        else:
+            found[path] = FileStatus(0, 0, "", "")
     return found
 
 
@@ -72,29 +67,19 @@ def compared(before: Listing, now: Listing) -> list[Entry]:
     return [entry for entry in entries if entry.before != entry.now or entry.path.endswith(".gitignore")]
 
 
-def unpacked(data: bytes) -> dict[str, bytes]:
-    """The regular files of an archive, as far as it can be read."""
-    found = {}
-    with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
-        for member in archive:
-            if (member.isfile() or member.islnk()) and (file := archive.extractfile(member)):
-                found[member.name.removeprefix("./")] = file.read()
-    return found
-
-
-def opening(hidden: Sequence[str], touched: Sequence[str]) -> bytes:
+def opening(hidden: Sequence[str], touched: Sequence[str]) -> str:
     """A script that removes some paths, gives others one time, and prints the shell to use."""
     lines = [f"rm -rf -- {names}" for names in _in_batches(hidden)]
     lines += [f"touch -c -r {HARNESS}/now -- {names} || :" for names in _in_batches(touched)]
-    return os.fsencode("\n".join([f": >{HARNESS}/now", *lines, f"rm -r {HARNESS}", "command -v bash || echo sh"]))
+    return "\n".join([f": >{HARNESS}/now", *lines, f"rm -r {HARNESS}", "command -v bash || echo sh"])
 
 
 def _in_batches(paths: Sequence[str]) -> list[str]:
     return [shlex.join(paths[at : at + _PATHS_PER_COMMAND]) for at in range(0, len(paths), _PATHS_PER_COMMAND)]
 
 
-def staged(top: str, files: Mapping[str, str | None], blobs: Mapping[str, bytes]) -> dict[str, bytes]:
-    """What to put in the harness's folder: the files' bytes, and a `script` that does as the guest's `lay_out` does.
+def staged(top: str, files: Mapping[str, str | None], blobs: Mapping[str, bytes]) -> tuple[str, dict[str, bytes]]:
+    """A script that does as the guest's `lay_out` does, and the files' bytes, which it needs in the harness's folder.
 
     The container's own shell copies them into place, so that each keeps its owner and mode and gets a new time.
     """
@@ -123,4 +108,4 @@ def staged(top: str, files: Mapping[str, str | None], blobs: Mapping[str, bytes]
             lines.append(f"[ ! -x {target} ] || chmod a-x -- {target}")
         if isinstance(text, str) and "\0" in text:
             lines.append(f"touch -t 200001010000 -- {target} || :")
-    return {"script": os.fsencode("\n".join([*lines, *links, f"rm -r {HARNESS}"])), **contents}
+    return "\n".join([*lines, *links, f"rm -r {HARNESS}"]), contents

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 _SITE = re.compile(r"(.*/)?(site-packages|dist-packages|[^/]+\.egg|build/lib[^/]*|opt/repairgym)")
 _LIBRARY = re.compile(r"/(lib(64)?/python[\d.]*|node_modules)/")
@@ -16,7 +15,17 @@ class Listing:
     """The absolute paths of some of a container's files."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        self.paths = frozenset(paths)
+        self.paths, self.folders = frozenset(paths), set[str]()
+        self._by_name: dict[str, list[str]] = defaultdict(list)
+        self._bytecode: dict[str, list[str]] = defaultdict(list)
+        for path in self.paths:
+            folder, _, name = path.rpartition("/")
+            self._by_name[name].append(path)
+            if name.endswith(".pyc"):
+                self._bytecode[f"{folder.removesuffix('/__pycache__')}/{name.partition('.')[0]}.py"].append(path)
+            while folder and folder not in self.folders:
+                self.folders.add(folder)
+                folder = folder.rpartition("/")[0]
 
     def ending_with(self, path: str) -> list[str]:
         return [each for each in self._by_name.get(posixpath.basename(path), ()) if each.endswith(f"/{path}")]
@@ -26,30 +35,6 @@ class Listing:
 
     def bytecode_of(self, path: str) -> list[str]:
         return self._bytecode.get(path, [])
-
-    @cached_property
-    def folders(self) -> set[str]:
-        found: set[str] = set()
-        for path in self.paths:
-            while (path := path.rpartition("/")[0]) and path not in found:
-                found.add(path)
-        return found
-
-    @cached_property
-    def _by_name(self) -> dict[str, list[str]]:
-        found = defaultdict(list)
-        for path in self.paths:
-            found[path.rpartition("/")[2]].append(path)
-        return found
-
-    @cached_property
-    def _bytecode(self) -> dict[str, list[str]]:
-        found = defaultdict(list)
-        for path in self.paths:
-            if path.endswith(".pyc"):
-                folder, _, name = path.rpartition("/")
-                found[f"{folder.removesuffix('/__pycache__')}/{name.partition('.')[0]}.py"].append(path)
-        return found
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import docker
@@ -39,19 +39,7 @@ _LONGEST_PAUSE_SECONDS, _FAULT_SECONDS = 60, 40
 
 def lease_image(name: str, config: SandboxConfig, cache: DiskCache, limits: RateLimits) -> Lease:
     """Pulls the image unless the engine has it. One that was there already is the user's, and is never evicted."""
-    identity = ("image", _engine_name(), name)
-    with engine() as client:
-        known, is_there = cache.peek(identity), local_image(client, name) is not None
-    if known.token and not is_there:  # Someone has removed it.
-        remove_folder(cache.folder_of(identity))
-    owner = _engine_name() if known.engine or not is_there else None
-
-    def fill(_: Path) -> Contents:
-        with engine() as client:
-            image = local_image(client, name) or _pull(client, name, config, limits)
-            return Contents("image", _layers(image) if owner else {}, name, owner, image_id=image.id)
-
-    return cache.acquire(identity, fill, Contents("image", image=name, engine=owner))
+    return _lease(cache, "image", name, lambda client: local_image(client, name) or _pull(client, name, config, limits))
 
 
 def lease_built(
@@ -66,23 +54,33 @@ def lease_built(
         for path in sorted(filter(Path.is_file, [dockerfile, *dockerfile.parent.rglob("*")])):
             digest.update(repr((path.relative_to(dockerfile.parent), path.stat().st_size)).encode() + path.read_bytes())
     name = f"repairgym-built:{digest.hexdigest()[:24]}"
+
+    def build(client: docker.DockerClient) -> Image:
+        try:
+            return client.images.build(tag=name, rm=True, forcerm=True, timeout=3600, **source)[0]  # type: ignore[arg-type]
+        except BuildError as error:
+            if "toomanyrequests" in error.msg:
+                raise limits.reached("a base image's registry", error.msg) from None
+            output = "".join(str(each.get("stream", "")) for each in error.build_log)
+            raise InfrastructureError(f"the image cannot be built: {error.msg}\n{output[-1000:]}".strip()) from None
+
+    return _lease(cache, "built", name, build)
+
+
+def _lease(cache: DiskCache, kind: str, name: str, fetch: Callable[[docker.DockerClient], Image]) -> Lease:
     identity = ("image", _engine_name(), name)
     with engine() as client:
-        if cache.peek(identity).token and local_image(client, name) is None:
-            remove_folder(cache.folder_of(identity))
+        known, is_there = cache.peek(identity), local_image(client, name) is not None
+    if known.token and not is_there:  # Someone has removed it.
+        remove_folder(cache.folder_of(identity))
+    owner = _engine_name() if kind == "built" or known.engine or not is_there else None
 
     def fill(_: Path) -> Contents:
-        with engine(timeout=3600) as client:
-            try:
-                image = client.images.build(tag=name, rm=True, forcerm=True, **source)[0]  # type: ignore[arg-type]
-            except BuildError as error:
-                if "toomanyrequests" in error.msg:
-                    raise limits.reached("a base image's registry", error.msg) from None
-                output = "".join(str(each.get("stream", "")) for each in error.build_log)
-                raise InfrastructureError(f"the image cannot be built: {error.msg}\n{output[-1000:]}".strip()) from None
-            return Contents("built", _layers(image), name, _engine_name(), image_id=image.id)
+        with engine() as client:
+            image = fetch(client)
+            return Contents(kind, _layers(image) if owner else {}, name, owner, image_id=image.id)
 
-    return cache.acquire(identity, fill, Contents("built", image=name, engine=_engine_name()))
+    return cache.acquire(identity, fill, Contents(kind, image=name, engine=owner))
 
 
 def remove_image(contents: Contents) -> bool:

@@ -6,17 +6,19 @@ import os
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from pathlib import Path, PurePosixPath
-from subprocess import DEVNULL, PIPE, STDOUT
+from subprocess import DEVNULL, STDOUT
+from threading import Event
 from typing import Any
 
 from repairgym.common import InfrastructureError, InputError
-from repairgym.sandbox.containers.archives import open_archive
+from repairgym.sandbox.containers.archives import open_archive, read_file
 from repairgym.sandbox.containers.bubblewrap import PYTHON, bwrap_command, bwrap_variables
 from repairgym.sandbox.containers.command import ROOT
 from repairgym.sandbox.containers.container import ContainerSpec
-from repairgym.sandbox.containers.stopping import stopped_by
 from repairgym.tasks import MAX_PATCH_BYTES, run_git
 
 ENV = "/opt/env"
@@ -46,12 +48,15 @@ def identify(image: str | None) -> str:
         return str(find_image(client, image).id)
 
 
-def run(script: str, image: str | None, environment: ContainerSpec, folders: dict[str, Path]) -> None:
-    """Runs a set-up script that may write to these folders, in Docker if there is an image and else in bubblewrap."""
+def run(script: str, image: str | None, environment: ContainerSpec, folders: dict[str, Path], stop: Event) -> None:
+    """Runs a set-up script that may write to these folders, in Docker if there is an image and else in bubblewrap.
+
+    Once `stop` is set, the script is ended, and this raises CancelledError.
+    """
     if image is None:
-        status, output = _run_in_bubblewrap(script, environment, folders)
+        status, output = _in_bubblewrap(script, environment, folders, stop)
     else:
-        status, output = _run_in_docker(script, image, environment, folders)
+        status, output = _in_docker(script, image, environment, folders, stop)
     if status != 0:
         raise InfrastructureError(f"the set-up command exited with status {status}: {output[-1500:].strip()}")
 
@@ -80,8 +85,8 @@ def copy_from_image(image: str, folder: str, tree: Path, *, only_sources: bool) 
     with _container(image, ["true"]) as container:
         try:
             with contextlib.suppress(NotFound):
-                tracked.update(_indexed_paths(container.get_archive(f"{folder}/.git/index")[0]))
-            with open_archive(container.get_archive(folder)[0]) as files:
+                tracked.update(_indexed_paths(read_file(container, f"{folder}/.git/index") or b""))
+            with open_archive(container, folder) as files:
                 files.extractall(tree, filter=inside_root)
             return sorted(tracked) or None
         except NotFound:
@@ -100,20 +105,14 @@ def list_image(image: str, endings: tuple[str, ...]) -> list[str]:
             container.start()
             if found := os.fsdecode(b"".join(output)).split("\0")[:-1]:
                 return found
-        with open_archive(container.export()) as files:
-            return [
-                f"/{each.name}" for each in files if (each.isfile() or each.islnk()) and each.name.endswith(endings)
-            ]
+        with open_archive(container, "/") as files:
+            names = (each.name for each in files if each.isfile() or each.islnk())
+            return [str(PurePosixPath("/", name)) for name in names if name.endswith(endings)]
 
 
 def read_from_image(image: str, paths: Iterable[str]) -> dict[str, bytes]:
-    found = {}
     with _container(image, ["true"]) as container:
-        for path in paths:
-            with open_archive(container.get_archive(os.fsencode(path))[0]) as files:
-                if (member := files.next()) and (file := files.extractfile(member)):
-                    found[path] = file.read()
-    return found
+        return {path: data for path in paths if (data := read_file(container, path)) is not None}
 
 
 @contextlib.contextmanager
@@ -130,11 +129,11 @@ def _container(image: str, entrypoint: list[str]) -> Iterator[Any]:
             container.remove(force=True, v=True)
 
 
-def _indexed_paths(archive: Iterable[bytes]) -> list[str]:
-    """The paths in git's index, which is the archive's one file."""
-    with tempfile.TemporaryDirectory() as folder, open_archive(archive) as files:
+def _indexed_paths(index: bytes) -> list[str]:
+    """The paths in git's index."""
+    with tempfile.TemporaryDirectory() as folder:
         run_git(Path(folder), ["init", "--quiet", "--template="])
-        files.extractall(Path(folder, ".git"), filter="data")
+        Path(folder, ".git/index").write_bytes(index)
         return os.fsdecode(run_git(Path(folder), ["ls-files", "-z"]).stdout).split("\0")[:-1]
 
 
@@ -142,8 +141,17 @@ def _host_variables(names: tuple[str, ...]) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.upper() in names}
 
 
-def _run_in_bubblewrap(script: str, environment: ContainerSpec, folders: dict[str, Path]) -> tuple[int, str]:
-    start, *rest = bwrap_command(environment)
+def _wait_until(has_ended: Callable[[], bool], stop: Event) -> None:
+    deadline = time.monotonic() + SETUP_SECONDS
+    while not has_ended():
+        if stop.wait(0.05):
+            raise CancelledError("the sandbox was closed")
+        if time.monotonic() > deadline:
+            raise InfrastructureError(f"the set-up command did not finish within {SETUP_SECONDS} s")
+
+
+def _in_bubblewrap(script: str, spec: ContainerSpec, folders: dict[str, Path], stop: Event) -> tuple[int, str]:
+    start, *rest = bwrap_command(spec)
     command = [start, "--tmpfs", "/tmp", *rest, "--cap-drop", "ALL", "--chdir", ROOT]
     certificates = _host_variables(_CERTIFICATE_VARIABLES)
     for path in (*(f"/etc/{name}" for name in _NETWORK_FILES), *certificates.values()):
@@ -152,24 +160,25 @@ def _run_in_bubblewrap(script: str, environment: ContainerSpec, folders: dict[st
         command += ["--ro-bind-try", str(Path.home() / name), f"/tmp/{name}"]
     for target, source in folders.items():
         command += ["--bind", str(source), target]
-    env = bwrap_variables(environment) | _host_variables(_NETWORK_VARIABLES) | certificates
+    env = bwrap_variables(spec) | _host_variables(_NETWORK_VARIABLES) | certificates
     command += ["sh", "-ec", script]
-    with subprocess.Popen(command, env=env, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT) as process:
+    with (
+        tempfile.TemporaryFile("a+b") as output,
+        subprocess.Popen(command, env=env, stdin=DEVNULL, stdout=output, stderr=STDOUT) as process,
+    ):
         try:
-            with stopped_by(process.kill):
-                output = process.communicate(timeout=SETUP_SECONDS)[0]
-        except subprocess.TimeoutExpired:
-            raise InfrastructureError(f"the set-up command did not finish within {SETUP_SECONDS} s") from None
+            _wait_until(lambda: process.poll() is not None, stop)
         finally:
             process.kill()
-    return process.returncode, output.decode(errors="replace")
+        output.seek(0)
+        return process.returncode, output.read().decode(errors="replace")
 
 
-def _run_in_docker(script: str, name: str, environment: ContainerSpec, folders: dict[str, Path]) -> tuple[int, str]:
+def _in_docker(script: str, name: str, spec: ContainerSpec, folders: dict[str, Path], stop: Event) -> tuple[int, str]:
     from repairgym.sandbox.containers.docker_engine import docker_variables, engine, find_image
 
     volumes = [f"{source}:{target}" for target, source in folders.items()]
-    volumes += [f"{mount.source}:{mount.target}:ro" for mount in environment.mounts]
+    volumes += [f"{mount.source}:{mount.target}:ro" for mount in spec.mounts]
     with engine() as client:
         image = find_image(client, name)
         container = client.containers.create(
@@ -177,15 +186,14 @@ def _run_in_docker(script: str, name: str, environment: ContainerSpec, folders: 
             entrypoint=["timeout", str(SETUP_SECONDS), "sh", "-ec", script],
             user=f"{os.getuid()}:{os.getgid()}",
             working_dir=ROOT,
-            environment=docker_variables(image, environment) | _host_variables(_NETWORK_VARIABLES),
+            environment=docker_variables(image, spec) | _host_variables(_NETWORK_VARIABLES),
             volumes=volumes,
             cap_drop=["ALL"],
             security_opt=["no-new-privileges"],
         )
         try:
             container.start()
-            with stopped_by(container.kill):
-                status = container.wait(timeout=SETUP_SECONDS + 60)["StatusCode"]
-            return status, container.logs(tail=50).decode(errors="replace")
+            _wait_until(lambda: not client.api.inspect_container(str(container.id))["State"]["Running"], stop)
+            return container.wait()["StatusCode"], container.logs(tail=50).decode(errors="replace")
         finally:
             container.remove(force=True, v=True)

@@ -76,7 +76,7 @@ class Environments:
         self._recent: deque[Prepared] = deque(maxlen=0 if config.disk_bytes else _NUM_RECENT)
         self._failures: dict[Hashable, tuple[float, str]] = {}
         """Until when each environment that failed is not tried again, and why it failed."""
-        self._limits = RateLimits()
+        self._limits, self._stop = RateLimits(), threading.Event()
         self._locks: dict[Hashable, threading.Lock] = {}
         self._commit_of = lru_cache(maxsize=None)(resolve_commit)  # A branch may move while a run goes on.
 
@@ -107,6 +107,10 @@ class Environments:
         mounts = (*spec.mounts, *_session_masks(() if spec.writable_folder else hidden.parts))
         session = _without_repository(replace(spec, mounts=mounts))
         return Prepared(for_grading, tree, files | hidden.replacements, shared, base, session, hidden)
+
+    def close(self) -> None:
+        """Ends the set-up commands that other threads are waiting for."""
+        self._stop.set()
 
     def _image_of(self, spec: ContainerSpec) -> str | None:
         return spec.image or (self._config.image if self._config.backend == "docker" else None)
@@ -192,12 +196,12 @@ class Environments:
 
         def run(script: str, folders: dict[str, Path], *mounts: Mount) -> None:
             own = replace(spec, mounts=(*spec.mounts, *mounts), variables=self._version_variables(repository))
-            preparation.run(script, image, own, folders)
+            preparation.run(script, image, own, folders, self._stop)
 
         def fill_shared(tree: Path, env: Path) -> None:
             if repository.requirements:  # pip does not see the repository, so all commits can share what it installs.
                 script = f"python3 -m venv {ENV}\n{_PIP} -- {shlex.join(repository.requirements)}"
-                preparation.run(script, image, spec, {ROOT: tree, ENV: env})
+                preparation.run(script, image, spec, {ROOT: tree, ENV: env}, self._stop)
             else:
                 check_out(tree)
                 run(str(setup), {ROOT: tree, ENV: env})

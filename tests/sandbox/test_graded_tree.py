@@ -200,3 +200,12 @@ def test_nothing_is_written_through_a_link_that_the_repair_makes(grader):
     link = "diff --git a/to b/to\nnew file mode 120000\n--- /dev/null\n+++ b/to\n@@ -0,0 +1 @@\n+/tmp\n\\ No newline\n"
     through = "diff --git a/to/x b/to/x\nnew file mode 100644\n"
     assert grade(grader, asserts_task("", "assert 1"), read_diff(link + through)).status == "patch_error"
+
+
+@pytest.mark.slow
+def test_a_command_that_closes_its_output_is_still_stopped_at_its_limit(setting):
+    grader, task = setting
+    with closing(grader.open_session(task)) as session:
+        assert session.run("exec >&- 2>&-; sleep 45", seconds=1).limit == "timeout"
+        assert session.run("yes").limit == "output_limit"
+        assert session.run("echo alive").output == "alive\n"

@@ -1,5 +1,7 @@
 """The sandbox runs, and builds C extensions, with a Python from pyenv, uv or conda."""
 
+from threading import Event
+
 import pytest
 
 from repairgym.sandbox import LocalGrader
@@ -32,7 +34,7 @@ def test_tests_run_with_a_python_that_was_built_for_old_systems(monkeypatch):
 
 def test_an_extension_builds_against_our_python(tmp_path):
     (tmp_path / "fast.c").write_text(MODULE)
-    preparation.run(BUILD, None, ContainerSpec(), {ROOT: tmp_path})
+    preparation.run(BUILD, None, ContainerSpec(), {ROOT: tmp_path}, Event())
     assert (tmp_path / "built").read_text() == "fast"
 
 
@@ -44,5 +46,5 @@ def test_a_virtual_environment_brings_what_its_python_builds_with_and_nothing_el
     (tmp_path / "venv/bin").mkdir(parents=True)
     (tmp_path / "venv/bin/python").symlink_to(tmp_path / "prefix/bin/python")
     spec = host_mounts(ContainerSpec(), Repository(venv=str(tmp_path / "venv")))
-    preparation.run(f"ls {tmp_path}/prefix > seen", None, spec, {ROOT: tmp_path})
+    preparation.run(f"ls {tmp_path}/prefix > seen", None, spec, {ROOT: tmp_path}, Event())
     assert set((tmp_path / "seen").read_text().split()) == {"bin", folder}

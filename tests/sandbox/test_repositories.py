@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from concurrent.futures import CancelledError
 
 import pytest
 
@@ -13,7 +14,7 @@ from repairgym.tasks.patches.diffs import parse_diff, reference_of, write_diff
 from repairgym.tasks.patches.patch import Patch
 from repairgym.tasks.readers.swe_bench import SweBenchRow
 from repairgym.tasks.task import Task
-from support import git_repository, grade, statuses
+from support import git_repository, grade, statuses, wait_for
 
 pytestmark = pytest.mark.slow
 FILES = {
@@ -83,6 +84,15 @@ def test_a_failed_set_up_is_our_failure_with_its_output_and_leaves_no_copy(grade
         verdict = grade(grader, task_in(repository, setup="echo no such package; exit 7"))
     assert (verdict.status, verdict.total) == ("executor_error", 2)
     assert "status 7: no such package" in verdict.message
+    assert not list((tmp_path / "cache").rglob("lib.py"))
+
+
+def test_closing_the_grader_ends_a_set_up_and_leaves_no_copy(grader_with, repository, tmp_path):
+    with grader_with() as grader:
+        preparing = grader.inspect(type(grader).tree_of, task_in(repository, setup="touch /opt/env/begun; sleep 900"))
+        wait_for(lambda: list((tmp_path / "cache").rglob("begun")))
+    with pytest.raises(CancelledError, match="closed"):
+        preparing()
     assert not list((tmp_path / "cache").rglob("lib.py"))
 
 
