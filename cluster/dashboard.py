@@ -23,7 +23,7 @@ from repairgym.cluster.network import check_reachable
 STOP_SECONDS = 600
 """A job that is told to stop has this long to finish its step and save it."""
 _HIDDEN = "repairgym_head_job"  # The metadata key of the jobs that `head_job` runs.
-_POLL_SECONDS, _FOLLOW_POLL_SECONDS = 0.3, 1
+_POLL_SECONDS = 0.3
 _TRANSFER_SECONDS = 24 * 3600
 
 
@@ -84,7 +84,7 @@ class Dashboard:
 
         async def tail_until_end() -> None:
             tailing = asyncio.create_task(tail())
-            while not (await asyncio.wait([tailing], timeout=_FOLLOW_POLL_SECONDS))[0]:
+            while not (await asyncio.wait([tailing], timeout=_POLL_SECONDS))[0]:
                 with contextlib.suppress(ClusterError):  # The stream may outlast a fault of the network.
                     if self.job(job_id).status.is_terminal():
                         show(self.logs(job_id)[num_shown:])

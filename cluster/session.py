@@ -8,14 +8,13 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from itertools import filterfalse
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from repairgym.cluster.errors import ClusterError
 from repairgym.cluster.imports import quick_imports
-from repairgym.cluster.network import check_reachable, is_on_this_machine, node_variables
-
-if TYPE_CHECKING:
-    from repairgym.cluster.local.forks import Preload
+from repairgym.cluster.local.fork_client import SERVER
+from repairgym.cluster.local.forks import Preload, can_fork, fork_server
+from repairgym.cluster.network import check_reachable, is_on_this_machine
 
 _ONE_ATTEMPT = {"RAY_gcs_server_port_wait_time_s": "1"}
 """Limits joining to one attempt. If something other than a head has the port, Ray would try 20 times, 40 s each."""
@@ -34,26 +33,25 @@ def ray_session(
     dashboard: bool = False,
     announce: Callable[[str | None], None] = lambda url: None,
     echo: bool = True,
-    preload: "Preload | None" = None,
+    preload: Preload | None = None,
 ) -> Iterator[None]:
     """Joins a cluster, or starts a Ray that listens on loopback and ends with the block.
 
     `announce` is called with the dashboard's URL, or with None if there is none. If we start the `dashboard`, that
-    happens in the background. With `echo`, what actors print is shown. With `preload`, the workers of a Ray that we
-    start are forks that have those modules already, if this process can still be forked safely.
+    happens in the background. With `echo`, what actors print is shown. With `preload`, workers are forks that have
+    those modules already, if this process can still be forked safely. That is so in a Ray that we start, and for a job
+    on a head that `cluster up` started.
     """
+    is_job_on_our_head = address is None and job_id() is not None and SERVER in os.environ
     address = address or _job_cluster() or os.environ.get("RAY_ADDRESS")
     # On any system, this keeps a Ray that we start on loopback. In joining, it stops Ray from putting the machine's
     # outward address in the place of 127.0.0.1, where a head on loopback never answers.
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     with contextlib.ExitStack() as stack:
-        worker_prefix, own, url = "", None, None
-        if address is None and preload is not None:
-            from repairgym.cluster.local.forks import can_fork, fork_server
-
-            if can_fork():
-                worker_prefix = stack.enter_context(fork_server(preload))
+        server, own, url = "", None, None
+        if preload is not None and (address is None or is_job_on_our_head) and can_fork():
+            server = stack.enter_context(fork_server(preload, is_job=is_job_on_our_head))
         with quick_imports():
             import ray
 
@@ -63,10 +61,11 @@ def ray_session(
             options = {"logging_level": logging.ERROR, "log_to_driver": echo}
             with _keeping_sigterm():
                 if address is None:
-                    own = OwnRay(node_variables(), worker_prefix)
+                    own = OwnRay(server)
                     own.start(options)
                 else:
-                    url = _join(address, options).dashboard_url
+                    forking = {"runtime_env": {"env_vars": {SERVER: server}}} if server else {}
+                    url = _join(address, options | forking).dashboard_url
             stack.callback(ray.shutdown, wait_for_processes=True)
         if own is not None and dashboard:
             stack.enter_context(own.serving_dashboard(announce))

@@ -13,22 +13,21 @@ import select
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 from typing import NoReturn
 
 from repairgym.cluster.imports import import_quickly
+from repairgym.cluster.local.fork_client import SERVER
 
 _NOT_FORK_SAFE = ("ray", "torch", "pyarrow", "tokenizers")
 """Once a program has used one of these, it may have threads or connections that a fork would lack."""
-_SETUP_OPTIONS = ("--language=", "--serialized-runtime-env-context=")
-_CLIENT = Path(__file__).with_name("fork_client.py")
 _LONGEST_ADDRESS = 107
 
 
@@ -48,7 +47,10 @@ class _Request:
 
     streams: list[int]
     command: list[str]
+    """Python's own flags, the worker's script, and its arguments."""
     variables: dict[str, str]
+    wanted: dict[str, str]
+    """Those of the variables that its runtime environment sets. A working directory is among them, in PYTHONPATH."""
     folder: str
     client: int
 
@@ -65,8 +67,8 @@ def can_fork() -> bool:
 
 
 @contextlib.contextmanager
-def fork_server(preload: Preload) -> Iterator[str]:
-    """Yields what to put before Ray's command for a worker. The workers end with the block, or with this process."""
+def fork_server(preload: Preload, *, is_job: bool) -> Iterator[str]:
+    """Yields the server's address, which is empty if it has none. The workers end with the block, or this process."""
     import_quickly(preload.driver)
     with contextlib.ExitStack() as stack:
         folder = tempfile.mkdtemp(prefix="repairgym-")  # Only this user may enter it.
@@ -80,10 +82,10 @@ def fork_server(preload: Preload) -> Iterator[str]:
             sys.stdout.flush()
             sys.stderr.flush()
             if not (server := os.fork()):
-                _exit_after(lambda: _Server(listener, lifeline).serve(preload.workers))
+                _exit_after(lambda: _Server(listener, lifeline).serve(preload.workers, is_job))
         stack.callback(os.waitpid, server, 0)
         stack.enter_context(held)
-        yield subprocess.list2cmdline([sys.executable, "-I", "-S", _CLIENT, address])
+        yield address
 
 
 class _Server:
@@ -91,9 +93,12 @@ class _Server:
 
     def __init__(self, listener: socket.socket, lifeline: socket.socket) -> None:
         self._listener, self._lifeline = listener, lifeline
+        self._variables = {**os.environ, SERVER: listener.getsockname()}
         self._workers: set[int] = set()
 
-    def serve(self, modules: Sequence[str]) -> None:
+    def serve(self, modules: Sequence[str], is_job: bool) -> None:
+        if is_job and os.fork():  # Ray stops a job by a signal to all below its driver, which must finish its step.
+            return
         self._leave_driver()
         try:
             import_quickly(modules)
@@ -122,6 +127,8 @@ class _Server:
 
     def _fork(self, connection: socket.socket, request: _Request) -> None:
         try:
+            if not request.wanted.items() <= self._variables.items():  # The modules were imported without these.
+                return
             os.environ.clear()
             os.environ.update(request.variables)
             import_quickly(["ray"])  # It reads its settings as it is imported, so it waits for a worker's variables.
@@ -149,9 +156,7 @@ def _become_worker(connection: socket.socket, request: _Request) -> None:
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
     connection.sendall(b"!")
-    # Ray's command is Python, a script for the runtime environment, Python's own flags, and the worker's script.
-    words = [word for word in request.command[2:] if not word.startswith(_SETUP_OPTIONS)]
-    sys.argv = words[next(number for number, word in enumerate(words) if not word.startswith("-")) :]
+    sys.argv = list(dropwhile(lambda word: word.startswith("-"), request.command))
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

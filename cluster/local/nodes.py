@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from repairgym.cluster.errors import ClusterError, Refused
+from repairgym.cluster.local import fork_client
 from repairgym.cluster.local.limits import node_cores
 from repairgym.cluster.local.processes import MARK, last_words, marked_processes, running_names, stop_processes
 from repairgym.cluster.network import check_listenable, check_reachable, node_variables
@@ -25,6 +26,12 @@ _STOP_SECONDS = 4
 """A node ends in less. But once a head has run a job, its processes wait for each other for as long as they are let."""
 _SETTLE_SECONDS = 5
 """Ray says that it has started before it has looked at its processes, which it then does once a second."""
+_WITH_FORKS = f"""
+import ray.scripts.scripts
+ray._private.ray_constants.SETUP_WORKER_FILENAME = {fork_client.__file__!r}
+ray.scripts.scripts.main()
+"""
+"""Ray's command line, for the head. Jobs' drivers run there, so its workers can be forks of them."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,7 @@ def start_node(config: NodeConfig, records: Path) -> Node:
         check_listenable(host, config.port, "--port")
         check_listenable(host, config.dashboard_port, "--dashboard-port")
         ensure_token()
+        variables[fork_client.SERVER] = ""
         variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = str(int(host != "127.0.0.1"))
         node = Node(mark, f"{host}:{config.port}", f"http://{host}:{config.dashboard_port}")
     else:
@@ -136,9 +144,11 @@ def _command(config: NodeConfig, host: str) -> list[str]:
     options["resources"] = json.dumps({SANDBOX: config.sandbox}) if config.sandbox else None
     if config.join is None:
         options |= {"port": config.port, "dashboard-host": host, "dashboard-port": config.dashboard_port}
-    role = "--head" if config.join is None else f"--address={config.join}"
+        start = ["-c", _WITH_FORKS, "start", "--head"]
+    else:
+        start = ["-m", "ray.scripts.scripts", "start", f"--address={config.join}"]
     given = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    return [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", role, *given, *config.ray_options]
+    return [sys.executable, "-u", *start, "--block", *given, *config.ray_options]
 
 
 def _prepare_to_join(address: str) -> None:

@@ -17,11 +17,12 @@ import ray
 from ray._private.node import Node
 
 from repairgym.cluster.errors import ClusterError
+from repairgym.cluster.local import fork_client
 from repairgym.cluster.local.limits import node_cores, object_store_bytes
 from repairgym.cluster.local.processes import MARK, last_words, stop_processes
+from repairgym.cluster.network import node_variables
 from repairgym.cluster.tokens import ensure_token
 
-_WORKER_COMMAND = "--python_worker_command="
 _NODE_POLL_SECONDS, _NODE_WAIT_SECONDS = 0.03, 5
 _start_ray_processes = Node.start_ray_processes
 _DASHBOARD_LIBRARIES = ("aiohttp", "aiohttp_cors", "grpc", "opencensus", "opentelemetry", "prometheus_client")
@@ -30,11 +31,11 @@ _FEW_CORES, _DASHBOARD_DELAY_SECONDS = 2, 10
 
 
 class OwnRay:
-    """Starts Ray's processes with these `variables`, and its workers with `worker_prefix` before their command."""
+    """Starts Ray's processes. Its workers are forks, if `fork_server` is the address of one."""
 
-    def __init__(self, variables: Mapping[str, str], worker_prefix: str = "") -> None:
-        self._mark, self._worker_prefix = uuid.uuid4().hex, worker_prefix
-        self._variables = {**variables, MARK: self._mark}
+    def __init__(self, fork_server: str) -> None:
+        self._mark = uuid.uuid4().hex
+        self._variables = {**node_variables(), MARK: self._mark, fork_client.SERVER: fork_server}
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def start(self, options: Mapping[str, Any]) -> None:
@@ -46,7 +47,8 @@ class OwnRay:
             later = patch.multiple(Node, start_api_server=_leave_for_later, start_monitor=_leave_for_later)
             installed = patch("ray._private.utils.get_dashboard_dependency_error", _missing_dashboard_library)
             prompt = patch.object(Node, "start_ray_processes", _start_and_await_node)
-            with patch.dict(os.environ, self._variables), self._launching(), later, installed, prompt:
+            forking = patch("ray._private.ray_constants.SETUP_WORKER_FILENAME", fork_client.__file__)
+            with patch.dict(os.environ, self._variables), self._launching(), later, installed, prompt, forking:
                 ray.init("local", include_dashboard=False, **sizes, **options)
                 self._node = ray._private.worker._global_node
         except BaseException as error:
@@ -97,8 +99,6 @@ class OwnRay:
 
         Ray has no setting for that. Only Linux ends Ray's processes with their parent; elsewhere they share our group.
         """
-        if self._worker_prefix:
-            command = [word.replace(_WORKER_COMMAND, f"{_WORKER_COMMAND}{self._worker_prefix} ", 1) for word in command]
         group = 0 if sys.platform == "linux" else None
         process = subprocess.Popen(command, env={**env, **self._variables}, process_group=group, **options)
         self._processes.append(process)

@@ -8,6 +8,7 @@ import sys
 
 import psutil
 import pytest
+from network import network
 
 from repairgym.cluster.local.processes import running_names
 from support import wait_for
@@ -84,6 +85,65 @@ def test_forks_end_when_the_driver_is_killed(start):
 def test_a_program_with_threads_is_not_forked(start):
     _, found, _ = start("import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()")
     assert [each["modules"] for each in found] == [[], [], []]
+
+
+JOB = """
+import json, os, pathlib, signal, sys, threading
+from repairgym.cluster.local.forks import Preload
+from repairgym.cluster.session import ray_session
+
+stopped = threading.Event()
+signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+with ray_session(preload=Preload(driver=["colorsys"], workers=[])):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Actor:
+        def describe(self):
+            import carried
+            return dict(pid=os.getpid(), is_fork="colorsys" in sys.modules, own=os.environ["OWN"], files=os.listdir())
+
+    head = {"node:__internal_head__": 0.01}
+    actors = dict(
+        head=Actor.options(resources=head).remote(),
+        joined=Actor.options(resources={"sandbox": 0.01}).remote(),
+        changed=Actor.options(resources=head, runtime_env={"env_vars": {"OWN": "2"}}).remote(),
+        expanded=Actor.options(resources=head, runtime_env={"env_vars": {"OWN": "${HOME}"}}).remote(),
+    )
+    for name in ("started", "stopped"):
+        found = {key: ray.get(actor.describe.remote()) for key, actor in actors.items()}
+        pathlib.Path(sys.argv[1], name).write_text(json.dumps(found))
+        stopped.wait()
+"""
+
+
+@pytest.mark.service
+def test_a_jobs_workers_are_forks_on_the_head_alone_and_outlast_the_signal_that_stops_it():
+    with network(2) as (hub, head, joined):
+        small, dashboard = ["--", f"--object-store-memory={100 << 20}"], f"http://{head.address}:8265"
+        head.repairgym("cluster", "up", "--host", head.address, "--cpus", 0, *small)
+        joining = ["--join", f"{head.address}:6379", "--host", joined.address, "--sandbox", 1, "--cpus", 0]
+        joined.repairgym("cluster", "up", *joining, *small, f"--temp-dir={joined.home}")
+        (hub.home / "job").mkdir()
+        (hub.home / "job/job_driver.py").write_text(JOB)
+        (hub.home / "job/carried.py").write_text("")
+        environment = {"working_dir": "job", "env_vars": {"OWN": "1", "RAY_JOB_STOP_WAIT_TIME_S": "300"}}
+        options = ["--address", dashboard, "--runtime-env-json", json.dumps(environment), "--submission-id", "a"]
+        command = ["exec", sys.executable, "job_driver.py", hub.home]
+        hub.run(sys.executable, "-m", "ray.scripts.scripts", "job", "submit", *options, "--no-wait", "--", *command)
+        started = hub.home / "started"
+        found = json.loads(wait_for(lambda: started.exists() and started.read_text(), 300))
+        assert {key: (each["is_fork"], each["own"]) for key, each in found.items()} == {
+            "head": (True, "1"),
+            "joined": (False, "1"),
+            "changed": (False, "2"),
+            "expanded": (False, str(head.home)),
+        }
+        assert all("carried.py" in each["files"] for each in found.values())
+        assert found["head"]["pid"] in head.pids() and found["joined"]["pid"] in joined.pids()
+        assert hub.repairgym("jobs", "stop", "a", "--address", dashboard).strip() == "stopped"
+        assert json.loads((hub.home / "stopped").read_text())["head"]["pid"] == found["head"]["pid"]
+        wait_for(lambda: not head.find("job_driver.py") and found["head"]["pid"] not in head.pids(), 120)
 
 
 DASHBOARD = """

@@ -205,7 +205,8 @@ def test_a_lost_node_is_survived(site, which):
 
 def test_a_killed_driver_leaves_no_sandbox_and_resumes_when_submitted_again(site):
     sandboxes = [child for actor in site.sandbox.find("ray::ExecutorActor") for child in actor.children(recursive=True)]
-    [driver] = [each for each in site.head.find("repairgym train") if each.name() != "sh"]
+    trains = [each for each in site.head.find("repairgym train") if each.name() != "sh"]
+    driver = min(trains, key=psutil.Process.create_time)  # Its fork server has the same command line.
     driver.send_signal(signal.SIGKILL)
     began, site.job = time.monotonic(), site.submit()
     site.await_job(lambda: "resuming after step" in site.log())
