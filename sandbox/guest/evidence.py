@@ -31,7 +31,8 @@ class Tracer:
         if self.is_wanted:
             import threading
 
-            self._lines, self._line_tracers = {}, {}
+            for lines in list(self._lines.values()):
+                lines.clear()
             threading.settrace(self._trace)
             sys.settrace(self._trace)
 
@@ -52,6 +53,8 @@ class Tracer:
 
     def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
         """Python calls this at each call, and what it returns at each line, so both do as little as they can."""
+        if frame.f_trace is not None:  # A generator is resuming. Reading its code again would call every audit hook.
+            return frame.f_trace
         code = frame.f_code
         try:
             tracer = self._line_tracers[code.co_filename]

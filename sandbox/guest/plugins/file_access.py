@@ -41,6 +41,8 @@ class Watch:
         self.may_have_new_code = not hasattr(sys, "addaudithook")
         """Whether any function may have been given other code."""
         if hasattr(sys, "addaudithook"):
+            # At each event Python looks up this name in the hook, and in a method it is slow to find it missing.
+            vars(Watch._on_event)["__cantrace__"] = False
             sys.addaudithook(self._on_event)
 
     def add_module(self, path: str) -> None:
