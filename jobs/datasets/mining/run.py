@@ -46,11 +46,6 @@ class Mining:
         repository = self._repository(self.project.git.resolve(self.revision))
         with self._started(repository, max_timeouts=1) as (grader, runner):
             suite = measure_tests(self.project, repository, grader, runner)
-            usable = f"{suite.num_usable} of {suite.num_tests} tests of commit {repository.commit[:10]} are usable"
-            usable += f"; {suite.problem}" if suite.problem else ""
-            if not suite.tests_of:
-                raise InputError(f"no passing test runs the repository's source: {usable}")
-            say(usable)
             injector = Injector(self.project, repository, suite, seed, num_edits)
             self._report(injector.inject(grader, runner, per_function, self.limit), "mutants")
 

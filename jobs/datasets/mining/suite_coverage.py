@@ -2,11 +2,12 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from repairgym.common import InfrastructureError, InputError
+from repairgym.jobs.console import say
 from repairgym.jobs.datasets.mining import trials
 from repairgym.jobs.datasets.mining.project import Project, is_source
 from repairgym.jobs.datasets.mining.trials import TrialRunner
@@ -32,10 +33,6 @@ class SuiteCoverage:
 
     Any test counts, because whichever runs first pays for the fixtures that they share.
     """
-    num_tests: int
-    num_usable: int
-    problem: str
-    """Why the first failing test fails."""
 
 
 def measure_tests(project: Project, repository: Repository, grader: Grader, runner: TrialRunner) -> SuiteCoverage:
@@ -57,17 +54,18 @@ def measure_tests(project: Project, repository: Repository, grader: Grader, runn
             for path in filter(files.__contains__, lines):
                 for number in lines[path]:
                     tests_of[path][number].append(name)
-    return SuiteCoverage(
-        tests_of,
-        {name: seconds for report in reports for name, seconds in report["seconds"].items()},
-        sum(report["num_tests"] for report in reports),
-        sum(len(report["lines"]) for report in reports),
-        next((report["problem"] for report in reports if report["problem"]), ""),
-    )
+    seconds = {name: seconds for report in reports for name, seconds in report["seconds"].items()}
+    num_tests = sum(report["num_tests"] for report in reports)
+    problem = next((f"; {report['problem']}" for report in reports if report["problem"]), "")
+    usable = f"{len(seconds)} of {num_tests} tests of commit {repository.commit[:10]} are usable{problem}"
+    if not tests_of:
+        raise InputError(f"no passing test runs the repository's source: {usable}")
+    say(usable)
+    return SuiteCoverage(tests_of, seconds)
 
 
 def _measure(grader: Grader, part: Task) -> dict[str, Any]:
-    """Runs the modules four times, of which the third is traced, and keeps the tests that always pass."""
+    """Runs the modules three times, of which the last is traced, and keeps the tests that always pass."""
     assert isinstance(part.tests, PytestTests)
     first: dict[str, TestResult] = {}
 
@@ -82,10 +80,12 @@ def _measure(grader: Grader, part: Task) -> dict[str, Any]:
         task = _with_modules(part, {path: part.tests.files[path] for path in batch.modules})
         second = _second_run(grader, task, batch.passing, first)
         slow = slowest({name: min(test.seconds, first[name].seconds) for name, test in second.items()})
-        traced = dict(_traced(grader, task, [name for name in second if name not in slow]))
-        last, start_seconds = _run_again(grader, task, list(traced))  # By now a run starts as a mutant's will.
-        lines.update((name, traced[name]) for name in last)
-        seconds |= dict.fromkeys(last, max([start_seconds, *(2 * test.seconds for test in last.values())]))
+        # By now a run starts as a mutant's will.
+        traced, start_seconds = _run_again(grader, task, [name for name in second if name not in slow], is_traced=True)
+        usable = [name for name in second if name in traced and traced[name].seconds < _MAX_TRACED_SECONDS]
+        for name in usable:
+            lines[name] = {path: sorted(numbers) for path, numbers in traced[name].lines.items() if is_source(path)}
+        seconds |= dict.fromkeys(usable, max([start_seconds, *(2 * second[name].seconds for name in usable)]))
     return {"lines": lines, "seconds": seconds, "num_tests": len(first), "problem": trials.first_problem(first)}
 
 
@@ -108,23 +108,20 @@ def _second_run(grader: Grader, task: Task, names: Sequence[str], first: trials.
     return _run_again(grader, task, names)[0]
 
 
-def _run_again(grader: Grader, task: Task, names: Sequence[str]) -> tuple[dict[str, TestResult], float]:
-    """Those of the tests that pass, and how long the run took apart from its tests."""
-    began = time.monotonic()
-    results = trials.run_tests(grader, trials.with_test_lists(task, names, ())) if names else {}
+def _run_again(
+    grader: Grader, task: Task, names: Sequence[str], *, is_traced: bool = False
+) -> tuple[dict[str, TestResult], float]:
+    """Those of the tests that pass, and how long the run took apart from its tests.
+
+    A timeout ends a run, so the tests after it get another.
+    """
+    if not names:
+        return {}, 0
+    listed, began = trials.with_test_lists(task, names, ()), time.monotonic()
+    results = measure_coverage(grader, listed).tests if is_traced else trials.run_tests(grader, listed)
     start_seconds = time.monotonic() - began - sum(test.seconds for test in results.values())
     passed = {name: results[name] for name in trials.passes(results)}
     if any(test.status == "timeout" for test in results.values()):
-        passed |= _run_again(grader, task, [name for name in names if results[name].status == "not_run"])[0]
+        unrun = [name for name, test in results.items() if test.status == "not_run"]
+        passed |= _run_again(grader, task, unrun, is_traced=is_traced)[0]
     return passed, start_seconds
-
-
-def _traced(grader: Grader, task: Task, names: Sequence[str]) -> Iterator[tuple[str, dict[str, list[int]]]]:
-    """Yields the lines of source that each test runs. A timeout ends a run, so the tests after it get another."""
-    while names:
-        tests = measure_coverage(grader, trials.with_test_lists(task, names, ())).tests
-        for name, test in tests.items():
-            if test.status == "passed" and test.seconds < _MAX_TRACED_SECONDS:
-                yield name, {path: sorted(numbers) for path, numbers in test.lines.items() if is_source(path)}
-        has_timeout = any(test.status == "timeout" for test in tests.values())
-        names = [name for name, test in tests.items() if has_timeout and test.status == "not_run"]
