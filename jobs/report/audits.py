@@ -16,23 +16,19 @@ from repairgym.jobs.training.monitoring.audit import reward_scale
 
 def read_audit(folder: Path, stage: StoredStage, steps: Sequence[StoredStep], tested: Sequence[TestedSample]) -> Audit:
     """`folder` is the stage's own, and `tested` holds those of its stored samples that were tested."""
-    rows = [(row.step, _finite(row)) for row in steps]
+    rows = [(row.step, row.finite) for row in steps]
     step, latest = next(((step, own) for step, own in reversed(rows) if "audit_gap" in own), (None, {}))
     alarms = (step for step, own in rows if own.get("audit_gap", 0) > own.get("audit_limit", math.inf))
     num_tested = round(sum(own.get("executed", 0) for _, own in rows))
     return Audit(
         num_tested=num_tested,
-        num_needed=2 * stage.audit.window * stage.group_size,
+        num_needed=2 * stage.audit_window * stage.group_size,
         diverged_at_step=_recorded_alarm(folder) or next(alarms, None),
         step=step,
         gap=latest.get("audit_gap"),
         limit=latest.get("audit_limit"),
         tested=_tested_reward(stage, rows, tested),
     )
-
-
-def _finite(row: StoredStep) -> dict[str, float]:
-    return {name: value for name, value in (row.model_extra or {}).items() if math.isfinite(value)}
 
 
 def _recorded_alarm(folder: Path) -> int | None:
@@ -57,7 +53,7 @@ def _tested_reward(
     scale = next((own["audit_scale"] for _, own in reversed(rows) if own.get("audit_scale", 0) > 0), None)
     if not counts or (scale is None and not tested):
         return None
-    window = stage.audit.window * stage.group_size
+    window = stage.audit_window * stage.group_size
     num_first = 1 + sum(total < window for total in accumulate(counts))
     return TestedReward(
         reward=curve_of(rewards),

@@ -1,6 +1,6 @@
 """The data that the report's page holds. Its scripts read these fields by name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from repairgym.jobs.evaluation.statistics import Estimate
@@ -77,28 +77,19 @@ class Audit:
 
 
 @dataclass(frozen=True)
-class Progress:
-    """How far one stage has come."""
-
-    name: str
-    is_finished: bool
-    step: int = 0
-    num_steps: int | None = None
-
-
-@dataclass(frozen=True)
 class Stage:
-    """The curves and timings of one training stage."""
+    """How far one stage has come, with the curves and timings of any steps that it has taken."""
 
     name: str
-    num_steps: int
     is_finished: bool
-    curves: dict[str, Curve]
+    step: int | None = None
+    planned_steps: int | None = None
+    curves: dict[str, Curve] = field(default_factory=dict)
     """By metric. `learned_reward` is the sum of the rewards that models give."""
-    seconds: dict[str, float]
+    seconds: dict[str, float] = field(default_factory=dict)
     """By role, and for whole steps as `step`."""
-    calibrations: list[Calibration]
-    audit: Audit | None
+    calibrations: list[Calibration] = field(default_factory=list)
+    audit: Audit | None = None
 
 
 @dataclass(frozen=True)
@@ -191,10 +182,10 @@ class RunReport:
 
     title: str
     """What was trained or evaluated, in a few words."""
-    progress: list[Progress]
     settings: dict[str, str]
     rates: list[Rate]
     stages: list[Stage]
+    """All of them, in running order."""
     evaluations: list[Evaluation]
     samples: list[Sample]
     num_samples: int

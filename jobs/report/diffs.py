@@ -27,18 +27,14 @@ class ShownPatch:
     """Why it does not apply, for a reply whose verdict was not stored or that was never tested."""
 
 
-def show_reply(tasks: Mapping[str, Task], row: StoredReply, prefix: str = "") -> ShownPatch:
-    """Draws an evaluated reply against the code that it was given: its task's, or an earlier round's draft."""
-    task = tasks.get(row.task_id)
-    return show_patch(task.model_copy(update={"files": row.draft}) if task and row.draft else task, row, prefix)
-
-
 def show_patch(task: Task | None, row: StoredReply, prefix: str = "", credits: Sequence[Credit] = ()) -> ShownPatch:
     """Draws a reply's patch. Its lines are numbered only if it applies, and only where their numbers are known."""
     if task is None or row.status == "dropped":
         return ShownPatch()
     if row.transcript and not row.completion:
         return ShownPatch([DiffLine("@", "No line is changed.")])
+    if row.draft:  # The reply was given an earlier round's code.
+        task = task.model_copy(update={"files": row.draft})
     was_refused = row.status == "patch_error"
     text = row.completion if row.transcript else prefix + row.completion
     attempt = Attempt(task, row.completion, read_reply(text, task.shown, lenient=not was_refused))

@@ -46,8 +46,8 @@ def curve_of(points: Sequence[tuple[int, float]]) -> Curve:
 def seconds_by_role(steps: Sequence[StoredStep]) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
     for row in steps:
-        for name, value in (row.model_extra or {}).items():
-            if name.endswith("_seconds") and "/" not in name and math.isfinite(value):
+        for name, value in row.finite.items():
+            if name.endswith("_seconds") and "/" not in name:
                 totals[name.removesuffix("_seconds")] += value
     return dict(totals)
 

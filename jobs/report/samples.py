@@ -1,63 +1,74 @@
 """Turns stored replies into the page's samples, cut to a size that can be read, and into every task's outcome."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 
-from repairgym.jobs.report.content import AgentTurn, DiffLine, Evaluation, Outcome, Sample
-from repairgym.jobs.report.diffs import ShownPatch
+from repairgym.jobs.report.content import AgentTurn, DiffLine, Evaluation, Outcome, Rate, RunReport, Sample, Stage
+from repairgym.jobs.report.diffs import ShownPatch, show_patch
+from repairgym.jobs.report.readers.statements import MAX_LINE, MAX_TEXT, cut, read_tasks, statements_of
+from repairgym.jobs.report.selection import Allowance
 from repairgym.jobs.report.stored import StoredReply
+from repairgym.tasks import Task
 
-MAX_TEXT, MAX_LINE = 12_000, 600
 _MAX_DIFF_LINES, _MAX_TESTS = 400, 20
 
 
 @dataclass
 class Replies:
-    """The samples of one run, and the outcomes of each of its evaluations."""
+    """The samples of one run with their tasks, by source, and the outcomes of each of its evaluations."""
 
-    task_ids: frozenset[str]
-    """The tasks whose replies become samples."""
+    allowance: Allowance
     samples: list[Sample] = field(default_factory=list)
+    tasks: dict[str, dict[str, Task]] = field(default_factory=dict)
     num_seen: int = 0
     _outcomes: dict[tuple[str, str], dict[str, Outcome]] = field(default_factory=dict)
 
-    def add(
-        self, row: StoredReply, source: str, stage: str, digest: str | None, show: Callable[[StoredReply], ShownPatch]
+    def add_evaluated(
+        self,
+        source: str,
+        folder: Path,
+        rows: Iterable[tuple[str, StoredReply]],
+        show: Callable[[Task | None, StoredReply], ShownPatch] = show_patch,
     ) -> None:
-        """Adds a reply, whose patch `show` draws if it is needed. Only a greedy reply is its task's outcome."""
-        self.num_seen += 1
-        if is_held := row.task_id in self.task_ids:
-            self.samples.append(make_sample(row, source, stage, show(row)))
-        if row.sample:
-            return
-        if (source, stage) not in self._outcomes:
-            # A round has replies only to the tasks that still fail, so the others keep their earlier outcome.
-            earlier = next(reversed(self._outcomes.values()), {}) if row.round else {}
-            self._outcomes[source, stage] = dict(earlier)
-        place = len(self.samples) - 1 if is_held else None
-        self._outcomes[source, stage][row.task_id] = Outcome(row.task_id, row.status, digest, place)
+        """Adds the replies to a folder's tasks, each with its stage. Only a greedy reply is its task's outcome."""
+        self.tasks[source], digests = read_tasks(folder, self.allowance.task_ids, with_digests=True)
+        for stage, row in rows:
+            self.num_seen += 1
+            if is_held := row.task_id in self.allowance.task_ids:
+                self.samples.append(make_sample(row, source, stage, show(self.tasks[source].get(row.task_id), row)))
+            if row.sample:
+                continue
+            if (source, stage) not in self._outcomes:
+                # A round has replies only to the tasks that still fail, so the others keep their earlier outcome.
+                earlier = next(reversed(self._outcomes.values()), {}) if row.round else {}
+                self._outcomes[source, stage] = dict(earlier)
+            place = len(self.samples) - 1 if is_held else None
+            outcome = Outcome(row.task_id, row.status, digests.get(row.task_id), place)
+            self._outcomes[source, stage][row.task_id] = outcome
 
-    @property
-    def evaluations(self) -> list[Evaluation]:
-        return [Evaluation(source, stage, list(own.values())) for (source, stage), own in self._outcomes.items()]
+    def report(self, title: str, settings: dict[str, str], rates: list[Rate], stages: list[Stage]) -> RunReport:
+        evaluations = [Evaluation(source, stage, list(own.values())) for (source, stage), own in self._outcomes.items()]
+        statements = statements_of(self.tasks, self.samples, self.allowance.max_code_chars)
+        return RunReport(title, settings, rates, stages, evaluations, self.samples, self.num_seen, statements)
 
 
 def make_sample(row: StoredReply, source: str, stage: str, patch: ShownPatch) -> Sample:
-    """Cuts a reply to size, and lists its failed tests first. It has no step or rewards, which only training gives."""
+    """Cuts a reply to size, and lists its failed tests first."""
     ran = sorted((test for test in row.tests if test.status != "not_run"), key=lambda test: test.status == "passed")
     return Sample(
         task_id=row.task_id,
         source=source,
         stage=stage,
-        step=None,
+        step=row.step,
         number=row.sample,
         status=row.status,
         passed=row.passed,
         total=row.total,
         message=cut(row.message or patch.problem, MAX_TEXT),
         tests=ran[:_MAX_TESTS],
-        rewards={},
+        rewards=row.rewards,
         reply=cut(row.completion, MAX_TEXT),
         feedback=row.feedback and cut(row.feedback, MAX_TEXT),
         diff=_cut_lines(patch.lines),
@@ -66,10 +77,6 @@ def make_sample(row: StoredReply, source: str, stage: str, patch: ShownPatch) ->
         ending=row.ending,
         turns=_turns(row) or None,
     )
-
-
-def cut(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[:limit]}… and {len(text) - limit:,} more characters"
 
 
 def _cut_lines(diff: Sequence[DiffLine]) -> list[DiffLine]:

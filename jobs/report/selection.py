@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from repairgym.jobs.report.stored import StoredRow, StoredSample, count_lines, read_log
+from repairgym.jobs.report.stored import StoredRow, StoredSample, read_log
 
 _MAX_BYTES = 200 << 20
 """The most bytes of stored samples to include. A browser cannot read a page many times larger."""
@@ -20,9 +20,8 @@ class Allowance:
 
     task_ids: frozenset[str]
     """The tasks whose evaluated replies it holds. They are the same for every stage of every run."""
-    max_samples: int
-    """This and `max_bytes` limit its training samples."""
-    max_bytes: int
+    training: dict[Path, float]
+    """The share that it holds of each file of training samples."""
     max_code_chars: int
     """How much of its tasks' code it holds."""
 
@@ -32,12 +31,21 @@ def allot(replies: Sequence[Path], training: Sequence[Path], num_runs: int, max_
 
     The replies may fill half of it, and whatever the training samples leave. The runs share the rest equally.
     """
-    sizes = [(count_lines(path), path.stat().st_size) for path in training if path.is_file() and path.stat().st_size]
-    count_limit = max(max_samples // 2, max_samples - sum(count for count, _ in sizes))
-    byte_limit = max(_MAX_BYTES // 2, _MAX_BYTES - sum(size for _, size in sizes))
-    task_ids, count, size = _choose_tasks(replies, count_limit, byte_limit)
-    shares = (max_samples - count) // max(len(sizes), 1), (_MAX_BYTES - size) // max(len(sizes), 1)
-    return Allowance(task_ids, *shares, _MAX_CODE_CHARS // num_runs)
+    sizes = {path: (_count_lines(path), path.stat().st_size) for path in training if path.is_file()}
+    sizes = {path: (count, size) for path, (count, size) in sizes.items() if size}
+    count_limit = max(max_samples // 2, max_samples - sum(count for count, _ in sizes.values()))
+    byte_limit = max(_MAX_BYTES // 2, _MAX_BYTES - sum(size for _, size in sizes.values()))
+    task_ids, num_replies, num_bytes = _choose_tasks(replies, count_limit, byte_limit)
+    shares = {
+        path: min((max_samples - num_replies) / max(count, 1), (_MAX_BYTES - num_bytes) / size) / len(sizes)
+        for path, (count, size) in sizes.items()
+    }
+    return Allowance(task_ids, shares, _MAX_CODE_CHARS // num_runs)
+
+
+def _count_lines(path: Path) -> int:
+    with path.open("rb") as file:
+        return sum(line.endswith(b"\n") for line in file)
 
 
 def _choose_tasks(files: Sequence[Path], max_count: int, max_bytes: int) -> tuple[frozenset[str], int, int]:
@@ -56,22 +64,15 @@ def _choose_tasks(files: Sequence[Path], max_count: int, max_bytes: int) -> tupl
     return frozenset(chosen), count, size
 
 
-class GroupSelection:
-    """Chooses whole groups of training samples, evenly spaced through their file."""
-
-    def __init__(self, path: Path, allowance: Allowance) -> None:
-        num_lines, num_bytes = (count_lines(path), path.stat().st_size) if path.is_file() else (0, 0)
-        self._share = min(allowance.max_samples / max(num_lines, 1), allowance.max_bytes / max(num_bytes, 1))
-        self.num_seen = self._num_kept = 0
-
-    def choose(self, rows: Iterable[StoredSample]) -> Iterator[tuple[StoredSample, int]]:
-        """Yields each chosen sample with its number among all those of its step and task."""
-        for _, of_step in groupby(rows, lambda row: (row.stage, row.step)):
-            numbers = Counter[str]()
-            for task_id, own in groupby(of_step, lambda row: row.task_id):
-                group = [(row, number) for number, row in enumerate(own, numbers[task_id])]
-                numbers[task_id] += len(group)
-                self.num_seen += len(group)
-                if self._num_kept + len(group) <= self._share * self.num_seen:
-                    self._num_kept += len(group)
-                    yield from group
+def choose_groups(rows: Iterable[StoredSample], share: float) -> Iterator[StoredSample]:
+    """Yields whole groups, evenly spaced. Each sample gets its number among all those of its step and task."""
+    num_seen = num_kept = 0
+    for _, of_step in groupby(rows, lambda row: (row.stage, row.step)):
+        numbers = Counter[str]()
+        for task_id, own in groupby(of_step, lambda row: row.task_id):
+            group = list(enumerate(own, numbers[task_id]))
+            numbers[task_id] += len(group)
+            num_seen += len(group)
+            if num_kept + len(group) <= share * num_seen:
+                num_kept += len(group)
+                yield from (row.model_copy(update={"sample": number}) for number, row in group)

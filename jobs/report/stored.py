@@ -1,11 +1,12 @@
 """The stored fields that a report reads. Other fields are ignored, so that any release's folder can be read."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from repairgym.common import InputError, as_input_error
 from repairgym.common.schema import validating
@@ -13,7 +14,6 @@ from repairgym.common.yaml_text import parse_yaml
 from repairgym.rewards import AUDITED_KINDS, Credit
 
 _Model = TypeVar("_Model", bound=BaseModel)
-_BLOCK_BYTES = 1 << 20
 
 
 class _Stored(BaseModel, allow_inf_nan=False):
@@ -57,38 +57,32 @@ class StoredRow(_Versioned):
     task_id: str
 
 
-class StoredEpisode(_Versioned):
-    """The fields that an agent's sample or reply has beside its diff."""
+class StoredReply(StoredRow, StoredVerdict):
+    """A row that holds a reply, or its result. Each kind of file has only some of the fields."""
 
+    completion: str = ""
+    feedback: str | None = None
+    sample: int = 0
+    step: int | None = None
+    rewards: dict[str, float] = {}
+    round: int | None = None
+    draft: dict[str, str] | None = None
+    """After the first round, the files that the editor was given."""
     ending: str | None = None
+    """This and the following fields are an agent's, whose `completion` is its diff."""
     transcript: list[StoredMessage] = []
     turn_credits: list[tuple[float, float]] = []
 
 
-class StoredSample(StoredEpisode):
+class StoredSample(StoredReply):
     """A row of a run's samples.jsonl."""
 
-    task_id: str
     stage: str
     step: int
-    completion: str = ""
     edit: str | None = None
     verdict: StoredVerdict = StoredVerdict()
-    rewards: dict[str, float] = {}
     credits: list[Credit] = []
     dropped: str | None = None
-
-
-class StoredReply(StoredEpisode, StoredVerdict):
-    """A row from the evaluation of a stage or a model. Each kind of file has only some of the fields."""
-
-    task_id: str
-    completion: str = ""
-    feedback: str | None = None
-    sample: int = 0
-    round: int | None = None
-    draft: dict[str, str] | None = None
-    """After the first round, the files that the editor was given."""
 
 
 class StoredTask(BaseModel, extra="allow"):
@@ -103,6 +97,10 @@ class StoredStep(_Versioned, extra="allow", allow_inf_nan=True):
     __pydantic_extra__: dict[str, float]
     stage: str
     step: int
+
+    @property
+    def finite(self) -> dict[str, float]:
+        return {name: value for name, value in (self.model_extra or {}).items() if math.isfinite(value)}
 
 
 class StoredState(_Versioned):
@@ -174,12 +172,6 @@ class StoredReward(_Stored):
         return self.name or self.kind
 
 
-class StoredAudit(_Stored):
-    """A stage's `audit` section."""
-
-    window: int = Field(default=64, ge=1)
-
-
 class StoredStage(StoredReward):
     """A stage of a recipe. Like a reward, it has a kind and may have a name."""
 
@@ -187,7 +179,7 @@ class StoredStage(StoredReward):
     steps: int | None = None
     epochs: float | None = None
     group_size: int = Field(default=1, ge=1)
-    audit: StoredAudit = StoredAudit()
+    audit_window: int = Field(default=64, ge=1, validation_alias=AliasPath("audit", "window"))
 
     @property
     def learned(self) -> list[str]:
@@ -238,11 +230,6 @@ def read_log(path: Path, kind: type[_Model]) -> Iterator[_Model]:
                     continue
                 row = validated(fields, kind, f"{path}, line {number}")
             yield row
-
-
-def count_lines(path: Path) -> int:
-    with path.open("rb") as file:
-        return sum(block.count(b"\n") for block in iter(lambda: file.read(_BLOCK_BYTES), b""))
 
 
 def validated(fields: Any, kind: type[_Model], place: str) -> _Model:

@@ -26,6 +26,11 @@ def read(path, max_samples=1000):
     return run
 
 
+def trained_stage(run):
+    [stage] = [stage for stage in run.stages if stage.step is not None]
+    return stage
+
+
 @pytest.mark.parametrize("reply_format", ["edits", "diff", "whole"])
 def test_each_span_shows_the_credit_that_it_was_given(reply_format):
     attempt = attempt_of(write_reply(TASK.files, FIX, reply_format))
@@ -54,8 +59,8 @@ def test_a_run_in_progress_is_read_up_to_its_torn_line_and_left_as_it_is(tmp_pat
         (folder / name).write_text((folder / name).read_text()[:-20])
     before = (folder / "samples.jsonl").read_bytes()
     run = read(folder)
-    [stage] = run.stages
-    assert (stage.num_steps, stage.is_finished, stage.seconds) == (11, False, {"step": 22, "rollout": 5.5})
+    stage = trained_stage(run)
+    assert (stage.step, stage.is_finished, stage.seconds) == (11, False, {"step": 22, "rollout": 5.5})
     assert (len(run.samples), run.rates) == (23, [])
     assert (folder / "samples.jsonl").read_bytes() == before
 
@@ -63,7 +68,7 @@ def test_a_run_in_progress_is_read_up_to_its_torn_line_and_left_as_it_is(tmp_pat
 def test_a_long_run_keeps_whole_groups_from_all_its_length_and_its_figures_use_everything(tmp_path):
     run = read(make_run(tmp_path / "run", 400), max_samples=8)
     assert [sample.step for sample in run.samples] == [100, 100, 200, 200, 300, 300, 400, 400]
-    [stage] = run.stages
+    stage = trained_stage(run)
     assert (run.num_samples, stage.curves["learned_reward"].steps[:2]) == (800, [1.5, 3.5])
     assert [sum(each.num_samples for each in half.bins) for half in stage.calibrations] == [400, 400]
     worst, *_, best = stage.calibrations[1].bins
@@ -75,7 +80,7 @@ def test_an_evaluation_that_is_resumed_with_more_samples_is_unfinished(tmp_path)
     write_rows(tmp_path / "results.jsonl", [{"task_id": "t", "status": "passed"}])
     for num_replies, is_finished in [(1, True), (2, False)]:
         write_rows(tmp_path / "completions.jsonl", [{"task_id": "t", "sample": n} for n in range(num_replies)])
-        assert [stage.is_finished for stage in read(tmp_path).progress] == [is_finished]
+        assert [stage.is_finished for stage in read(tmp_path).stages] == [is_finished]
 
 
 def test_the_replies_of_a_stage_that_is_being_run_again_are_left_out(tmp_path):
@@ -133,21 +138,21 @@ def test_sections_without_names_keep_their_own_settings(tmp_path):
 def test_a_metric_that_only_ends_in_seconds_is_no_role(tmp_path):
     folder = make_run(tmp_path / "a", 1)
     rewrite(folder / "metrics.jsonl", lambda row: row | {"ending/max_seconds": 0.5})
-    assert list(read(folder).stages[0].seconds) == ["step", "rollout"]
+    assert list(trained_stage(read(folder)).seconds) == ["step", "rollout"]
 
 
 def test_a_run_without_the_audits_metrics_is_drawn_from_its_stored_samples_alike(tmp_path):
     folder = make_audited_run(tmp_path / "a", is_exploited=True)
-    logged = read(folder).stages[0].audit
+    logged = trained_stage(read(folder)).audit
     added = ("audit_reward", "audit_scale", "audit_limit")
     rewrite(folder / "metrics.jsonl", lambda row: {name: value for name, value in row.items() if name not in added})
-    audit = read(folder).stages[0].audit
+    audit = trained_stage(read(folder)).audit
     assert audit.tested.reward.values == pytest.approx(logged.tested.reward.values)
     assert (audit.tested.scale, audit.gap) == pytest.approx((logged.tested.scale, logged.gap))
     assert audit.diverged_at_step == logged.diverged_at_step is not None
     assert read_lines(folder / "metrics.jsonl")[-1]["reward/learned"] != pytest.approx(audit.tested.reward.values[-1])
     (folder / "samples.jsonl").unlink()
-    assert read(folder).stages[0].audit.tested is None
+    assert trained_stage(read(folder)).audit.tested is None
 
 
 def test_an_evaluation_pairs_each_reply_with_its_result(tmp_path):

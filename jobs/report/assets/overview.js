@@ -1,7 +1,7 @@
 /** Each run with all its stages, and how far it has come. */
 function progressView(runs) {
-  const stageView = ({ name, is_finished, step, num_steps }) => {
-    const state = step ? `step ${count(step)}${num_steps ? ` of ${count(num_steps)}` : ""}` : "not finished";
+  const stageView = ({ name, is_finished, step, planned_steps }) => {
+    const state = step ? `step ${count(step)}${planned_steps ? ` of ${count(planned_steps)}` : ""}` : "not finished";
     return is_finished ? element("li.done", {}, name) : element("li", {}, `${name}: ${state}`);
   };
   const runView = (run) =>
@@ -11,7 +11,7 @@ function progressView(runs) {
       element("b", {}, runs.length > 1 ? key(run.colour, run.name) : run.name),
       element(run.isFinished ? "span.badge.good" : "span.badge.caution", {}, run.isFinished ? "Finished" : "Unfinished"),
       element("span", {}, run.title),
-      element("ol", {}, run.progress.map(stageView)),
+      element("ol", {}, run.stages.map(stageView)),
       !run.isFinished && element("p", {}, "It is still running or was stopped. The figures below are those that it has so far."),
     );
   return element("div.progress", {}, runs.map(runView));
@@ -53,12 +53,12 @@ function rateRow(rate, place, showsRun) {
 function timeSection(runs) {
   const stages = stagesOf(runs);
   const roles = distinct(stages.flatMap((stage) => Object.keys(stage.seconds))).filter((role) => role !== "step");
-  const rows = stages.map(({ label, colour: shade, num_steps, is_finished, seconds }) => {
+  const rows = stages.map(({ label, colour: shade, step, is_finished, seconds }) => {
     const longest = Math.max(...Object.values(seconds), 1e-9);
     const bar = (value) =>
       value >= 0.05 &&
       element("div.bar", { style: `--share: ${(100 * value) / longest}%; --shade: ${shade}` }, duration(value));
-    const steps = count(num_steps) + (is_finished ? "" : ", unfinished");
+    const steps = count(step) + (is_finished ? "" : ", unfinished");
     return [element("b", {}, label), steps, ...["step", ...roles].map((role) => bar(seconds[role]))];
   });
   const note = "Summed over each stage's steps. Roles work at the same time, so theirs may add up to more than the wall time.";

@@ -6,15 +6,14 @@ from functools import partial
 from pathlib import Path
 
 from repairgym.jobs.report import stored
-from repairgym.jobs.report.content import Progress, Rate, RunReport
-from repairgym.jobs.report.diffs import ShownPatch, diff_lines, show_reply
+from repairgym.jobs.report.content import Rate, RunReport, Stage
+from repairgym.jobs.report.diffs import ShownPatch, diff_lines, show_patch
 from repairgym.jobs.report.readers.settings import read_settings, short_name
-from repairgym.jobs.report.readers.statements import read_tasks, statements_of
 from repairgym.jobs.report.samples import Replies
 from repairgym.jobs.report.selection import Allowance
 from repairgym.jobs.report.stored import StoredReply, read_document, read_log
 from repairgym.jobs.store import migrations
-from repairgym.tasks import Prediction, find_spans, read_diff
+from repairgym.tasks import Prediction, Task, find_spans, read_diff
 
 _SOURCE = "evaluation"
 _REPLY_FIELDS = ("completion", "sample", "ending", "transcript")
@@ -33,7 +32,6 @@ def read_evaluation(folder: Path, allowance: Allowance) -> RunReport:
         summary = read_document(folder / "summary.json", stored.EvaluationSummary)
         settings |= {"model": summary.model} | ({"feedback": summary.feedback} if summary.feedback else {})
         rates = _rates(summary)
-    tasks = read_tasks(folder / "tasks.jsonl", allowance.task_ids, with_digests=True)
     if (completions := folder / "completions.jsonl").exists():
         rows, prefix = _with_results(completions, folder / "results.jsonl"), env.reply_prefix
         predictions = migrations.diffs_in_place_of_tasks(folder)
@@ -41,28 +39,21 @@ def read_evaluation(folder: Path, allowance: Allowance) -> RunReport:
     else:
         rows, prefix, diffs = read_log(folder / "results.jsonl", StoredReply), "", {}
 
-    def show(row: StoredReply) -> ShownPatch:
+    def show(task: Task | None, row: StoredReply) -> ShownPatch:
         if row.task_id in diffs and not row.sample:
             return ShownPatch(diff_lines(find_spans(read_diff(diffs[row.task_id]), {})))
-        return show_reply(tasks.shown, row, prefix)
+        return show_patch(task, row, prefix)
 
-    replies, graded, ungraded = Replies(allowance.task_ids), set[str](), set[str]()
-    for row in rows:
-        stage = f"round {row.round}" if row.round else "sampled" if row.sample else "greedy"
-        replies.add(row, _SOURCE, stage, tasks.digests.get(row.task_id), show)
-        (ungraded if row.status == "not_run" else graded).add(row.task_id)
-    return RunReport(
-        title=f"evaluation of {short_name(settings['model'])}" if "model" in settings else _SOURCE,
-        # While it is resumed with more samples, the summary is still the earlier one.
-        progress=[Progress(_SOURCE, is_finished and not graded & ungraded)],
-        settings=settings,
-        rates=rates,
-        stages=[],
-        evaluations=replies.evaluations,
-        samples=replies.samples,
-        num_samples=replies.num_seen,
-        statements=statements_of({_SOURCE: tasks.shown}, replies.samples, allowance.max_code_chars),
-    )
+    def staged() -> Iterator[tuple[str, StoredReply]]:
+        for row in rows:
+            (ungraded if row.status == "not_run" else graded).add(row.task_id)
+            yield f"round {row.round}" if row.round else "sampled" if row.sample else "greedy", row
+
+    replies, graded, ungraded = Replies(allowance), set[str](), set[str]()
+    replies.add_evaluated(_SOURCE, folder, staged(), show)
+    title = f"evaluation of {short_name(settings['model'])}" if "model" in settings else _SOURCE
+    # While it is resumed with more samples, the summary is still the earlier one.
+    return replies.report(title, settings, rates, [Stage(_SOURCE, is_finished and not graded & ungraded)])
 
 
 def _with_results(completions: Path, results: Path) -> Iterator[StoredReply]:

@@ -4,35 +4,29 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Collection, Container, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from repairgym.jobs.report.content import Sample, Statement
-from repairgym.jobs.report.samples import MAX_LINE, MAX_TEXT, cut
 from repairgym.jobs.report.stored import StoredTask, read_log, validated
 from repairgym.tasks import AssertTests, StdioTests, Task
 
+MAX_TEXT, MAX_LINE = 12_000, 600
 _MAX_TASK_CHARS = 100_000
 
 
-@dataclass(frozen=True)
-class StoredTasks:
-    """What a report needs of one tasks.jsonl."""
-
-    shown: dict[str, Task]
-    """The tasks that have a sample on the page."""
-    digests: dict[str, str]
-    """A digest of every task, which tells apart different tasks that have the same id in two runs."""
+def cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}… and {len(text) - limit:,} more characters"
 
 
-def read_tasks(path: Path, wanted: Container[str], *, with_digests: bool = False) -> StoredTasks:
-    tasks = StoredTasks({}, {})
+def read_tasks(folder: Path, wanted: Container[str], *, with_digests: bool) -> tuple[dict[str, Task], dict[str, str]]:
+    """The wanted tasks, and a digest of every task, which tells apart different tasks that have one id in two runs."""
+    path, tasks, digests = folder / "tasks.jsonl", {}, {}
     for row in read_log(path, StoredTask):
         if row.id in wanted:
-            tasks.shown[row.id] = validated(dict(row), Task, str(path))
+            tasks[row.id] = validated(dict(row), Task, str(path))
         if with_digests:
-            tasks.digests[row.id] = _digest(row)
-    return tasks
+            digests[row.id] = _digest(row)
+    return tasks, digests
 
 
 def _digest(task: StoredTask) -> str:

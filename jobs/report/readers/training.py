@@ -2,19 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from repairgym.jobs.report import stored
 from repairgym.jobs.report.audits import read_audit
-from repairgym.jobs.report.content import Progress, Rate, RunReport, Sample, Stage
-from repairgym.jobs.report.diffs import show_patch, show_reply
+from repairgym.jobs.report.content import Rate, RunReport, Sample, Stage
+from repairgym.jobs.report.diffs import show_patch
 from repairgym.jobs.report.figures import TestedSample, calibrations, curves, seconds_by_role
 from repairgym.jobs.report.readers.settings import read_settings, short_name
-from repairgym.jobs.report.readers.statements import read_tasks, statements_of
+from repairgym.jobs.report.readers.statements import read_tasks
 from repairgym.jobs.report.samples import Replies, make_sample
-from repairgym.jobs.report.selection import Allowance, GroupSelection
+from repairgym.jobs.report.selection import Allowance, choose_groups
 from repairgym.jobs.report.stored import read_document, read_log
 from repairgym.tasks import Task
 
@@ -30,41 +28,31 @@ def reply_files(folder: Path) -> list[Path]:
 def read_training(folder: Path, allowance: Allowance) -> RunReport:
     recipe = read_document(folder / "recipe.yaml", stored.StoredRecipe)
     learned = {stage.label: stage.learned for stage in recipe.stages}
-    selection = GroupSelection(folder / "samples.jsonl", allowance)
-    tested: dict[str, list[TestedSample]] = defaultdict(list)
+    replies, samples, tested = Replies(allowance), folder / "samples.jsonl", defaultdict(list)
 
     def noting_tested() -> Iterator[stored.StoredSample]:
-        for row in read_log(folder / "samples.jsonl", stored.StoredSample):
+        for row in read_log(samples, stored.StoredSample):
+            replies.num_seen += 1
             parts = [row.rewards[name] for name in learned.get(row.stage, ()) if name in row.rewards]
             if parts and (status := row.verdict.status) != "not_run":
                 tested[row.stage].append(TestedSample(row.step, row.task_id, sum(parts), status == "passed"))
             yield row
 
-    rows = list(selection.choose(noting_tested()))
-    tasks = {_TRAINING: read_tasks(folder / "tasks.jsonl", {row.task_id for row, _ in rows}).shown}
-    trained = [_trained(row, n, tasks[_TRAINING].get(row.task_id), recipe.env.reply_prefix) for row, n in rows]
-    replies = Replies(allowance.task_ids, trained, selection.num_seen)
+    rows = list(choose_groups(noting_tested(), allowance.training.get(samples, 0)))
+    replies.tasks[_TRAINING], _ = read_tasks(folder, {row.task_id for row in rows}, with_digests=False)
+    replies.samples += [_trained(row, replies.tasks[_TRAINING].get(row.task_id), recipe.env) for row in rows]
     for source, place in _task_sets(folder).items():
-        own = read_tasks(place / "tasks.jsonl", allowance.task_ids, with_digests=True)
-        tasks[source] = own.shown
-        for stage, path in _replies_in(place, folder, recipe).items():
-            for reply in read_log(path, stored.StoredReply):
-                replies.add(reply, source, stage, own.digests.get(reply.task_id), partial(show_reply, own.shown))
-    steps: dict[str, list[stored.StoredStep]] = defaultdict(list)
+        files = _replies_in(place, folder, recipe).items()
+        evaluated = ((stage, row) for stage, path in files for row in read_log(path, stored.StoredReply))
+        replies.add_evaluated(source, place, evaluated)
+    steps = defaultdict(list)
     for step in read_log(folder / "metrics.jsonl", stored.StoredStep):
         steps[step.stage].append(step)
+    stages = [_stage(folder, stage, steps[stage.label], tested[stage.label]) for stage in recipe.stages]
+    # The untrained model is evaluated once the editors are trained.
+    stages.insert(sum(stage.kind == "editor" for stage in recipe.stages), Stage(_BASE, _is_finished(folder, _BASE)))
     settings = read_settings(folder / "recipe.yaml")
-    return RunReport(
-        title=_title(recipe, settings),
-        progress=_progress(folder, recipe, steps),
-        settings=settings,
-        rates=_rates(folder),
-        stages=[_stage(folder, s, steps[s.label], tested[s.label]) for s in recipe.stages if steps[s.label]],
-        evaluations=replies.evaluations,
-        samples=replies.samples,
-        num_samples=replies.num_seen,
-        statements=statements_of(tasks, replies.samples, allowance.max_code_chars),
-    )
+    return replies.report(_title(recipe, settings), settings, _rates(folder), stages)
 
 
 def _task_sets(folder: Path) -> dict[str, Path]:
@@ -87,16 +75,13 @@ def _is_finished(folder: Path, stage: str) -> bool:
     return (folder / "stages" / stage / "result.json").exists()
 
 
-def _trained(row: stored.StoredSample, number: int, task: Task | None, prefix: str) -> Sample:
+def _trained(row: stored.StoredSample, task: Task | None, env: stored.StoredEnv) -> Sample:
     """Builds a training sample. Where the policy wrote feedback, the editor's patch is shown without credits."""
     verdict = row.verdict if row.dropped is None else stored.StoredVerdict(status="dropped", message=row.dropped)
-    text, feedback = (row.completion, None) if row.edit is None else (row.edit, row.completion)
-    fields = vars(verdict) | {name: getattr(row, name) for name in stored.StoredEpisode.model_fields}
-    reply = stored.StoredReply.model_construct(
-        task_id=row.task_id, completion=text, feedback=feedback, sample=number, **fields
-    )
-    patch = show_patch(task, reply, prefix, row.credits) if row.edit is None else show_patch(task, reply)
-    return replace(make_sample(reply, _TRAINING, row.stage, patch), step=row.step, rewards=row.rewards)
+    texts = {} if row.edit is None else {"completion": row.edit, "feedback": row.completion}
+    reply = row.model_copy(update=vars(verdict) | texts)
+    patch = show_patch(task, reply, env.reply_prefix, row.credits) if row.edit is None else show_patch(task, reply)
+    return make_sample(reply, _TRAINING, row.stage, patch)
 
 
 def _title(recipe: stored.StoredRecipe, settings: Mapping[str, str]) -> str:
@@ -105,29 +90,18 @@ def _title(recipe: stored.StoredRecipe, settings: Mapping[str, str]) -> str:
     return f"{method} {model} on {', '.join(map(short_name, settings.get('tasks.train', 'its tasks').split(', ')))}"
 
 
-def _progress(
-    folder: Path, recipe: stored.StoredRecipe, steps: Mapping[str, Sequence[stored.StoredStep]]
-) -> list[Progress]:
-    """Every stage in running order, in which the untrained model is evaluated once the editors are trained."""
-    planned = [(stage.label, stage.planned_steps) for stage in recipe.stages]
-    planned.insert(sum(stage.kind == "editor" for stage in recipe.stages), (_BASE, None))
-    return [
-        Progress(name, _is_finished(folder, name), steps[name][-1].step if steps.get(name) else 0, num_steps)
-        for name, num_steps in planned
-    ]
-
-
 def _stage(
     folder: Path, stage: stored.StoredStage, steps: Sequence[stored.StoredStep], tested: Sequence[TestedSample]
 ) -> Stage:
     return Stage(
         stage.label,
-        num_steps=steps[-1].step,
         is_finished=_is_finished(folder, stage.label),
+        step=steps[-1].step if steps else None,
+        planned_steps=stage.planned_steps,
         curves=curves(steps, stage.learned),
         seconds=seconds_by_role(steps),
         calibrations=calibrations(tested),
-        audit=read_audit(folder / "stages" / stage.label, stage, steps, tested) if stage.learned else None,
+        audit=read_audit(folder / "stages" / stage.label, stage, steps, tested) if stage.learned and steps else None,
     )
 
 
