@@ -51,19 +51,19 @@ class Search:
         suspects, texts = find_suspects(self.runner.project, base), self.runner.project.texts(base.changed)
         excerpts = [excerpt_of(suspect, texts) for suspect in suspects]
         if self.repairer.was_trained_here and len(suspects) == 1:
-            return [*excerpts]
+            return excerpts
         hint, whole = self._test_output(base, last_failed), self.repairer.env.reply_format == "whole"
         overview = overview_of(suspects, texts, lambda task: self.repairer.fits(hinted(task, hint)), whole=whole)
         if overview.task.shown == excerpts[0].task.shown:
-            return [*excerpts]
+            return excerpts
         return [*excerpts, overview] if self.repairer.was_trained_here else [overview, *excerpts]
 
     def _try(self, view: View, base: Trial, number: int, last_failed: Trial | None) -> Iterator[Trial]:
         task = hinted(view.task, self._feedback(view, base, number, last_failed))
         if not self.repairer.fits(task):
-            say(f"Round {number}, {view}: the prompt is longer than --max-prompt-tokens")
+            say(f"Round {number}, {view.title}: the prompt is longer than --max-prompt-tokens")
             return
-        say(f"Round {number}: {view}")
+        say(f"Round {number}: {view.title}")
         said = set()
         for attempt in self._attempts(task, number):
             try:

@@ -16,51 +16,16 @@ _UNUSED_TESTS = CommandTests(command="false")
 
 
 @dataclass(frozen=True)
-class Excerpt:
-    """A view that shows one suspect as a program of its own."""
+class View:
+    """Some of a project's code, as a task for a model."""
 
-    suspect: Suspect
-    file: str
+    title: str
     task: Task
-    numbers: tuple[int, ...]
-    """The file's line, from 0, for each line that is shown."""
-    indent: str
-
-    def __str__(self) -> str:
-        return str(self.suspect)
-
-    def changes(self, patch: Patch) -> Texts:
-        [(name, shown)] = self.task.files.items()
-        [text] = _changed(patch, {name: shown}).values()
-        after, lines = bare_lines(text), split_lines(self.file)
-        places = [*self.numbers, self.numbers[-1] + 1]
-        opcodes = difflib.SequenceMatcher(None, bare_lines(shown), after, autojunk=False).get_opcodes()
-        for tag, start, stop, new_start, new_stop in reversed(opcodes):
-            if tag != "equal":
-                for number in reversed(places[start:stop]):
-                    del lines[number]
-                new = after[new_start:new_stop]
-                lines[places[start] : places[start]] = [f"{line and self.indent}{line}\n" for line in new]
-        return {self.suspect.path: "".join(lines)}
+    changes: Callable[[Patch], Texts]
+    """Puts a reply's patch back into the files. Raises PatchError."""
 
 
-@dataclass(frozen=True)
-class Overview:
-    """A view that shows all the suspects, with as much of their files as fits."""
-
-    task: Task
-
-    def __str__(self) -> str:
-        return ", ".join(self.task.shown)
-
-    def changes(self, patch: Patch) -> Texts:
-        return _changed(patch, self.task.files)
-
-
-View = Excerpt | Overview
-
-
-def excerpt_of(suspect: Suspect, texts: Texts) -> Excerpt:
+def excerpt_of(suspect: Suspect, texts: Texts) -> View:
     """Presents a suspect like a training task: not indented, and with its Python docstring as the description."""
     lines, language = bare_lines(suspect.text), language_of(suspect.path) or "python"
     indent = lines[0].removesuffix(lines[0].lstrip()) if suspect.function else ""
@@ -69,14 +34,29 @@ def excerpt_of(suspect: Suspect, texts: Texts) -> Excerpt:
     shown = [number for number in range(len(lines)) if number not in hidden]
     files = {suspect.path: "".join(f"{lines[number]}\n" for number in shown)}
     task = Task(id=str(suspect), language=language, description=description, files=files, tests=_UNUSED_TESTS)
-    return Excerpt(suspect, texts[suspect.path], task, tuple(suspect.lines.start - 1 + n for n in shown), indent)
+    places = [suspect.lines.start - 1 + number for number in [*shown, shown[-1] + 1]]
+    """The file's line, from 0, for each line that is shown, and then for the line after them."""
+
+    def changes(patch: Patch) -> Texts:
+        after, file = bare_lines(_changed(patch, files)[suspect.path]), split_lines(texts[suspect.path])
+        opcodes = difflib.SequenceMatcher(None, bare_lines(files[suspect.path]), after, autojunk=False).get_opcodes()
+        for tag, start, stop, new_start, new_stop in reversed(opcodes):
+            if tag != "equal":
+                for number in reversed(places[start:stop]):
+                    del file[number]
+                new = after[new_start:new_stop]
+                file[places[start] : places[start]] = [f"{line and indent}{line}\n" for line in new]
+        return {suspect.path: "".join(file)}
+
+    return View(str(suspect), task, changes)
 
 
-def overview_of(suspects: Sequence[Suspect], texts: Texts, fits: Callable[[Task], bool], *, whole: bool) -> Overview:
+def overview_of(suspects: Sequence[Suspect], texts: Texts, fits: Callable[[Task], bool], *, whole: bool) -> View:
     """Presents the suspects together. A model that rewrites `whole` files sees all of the likeliest one's file."""
     files = {suspect.path: texts[suspect.path] for suspect in suspects[: 1 if whole else None]}
     task = Task(id="overview", language=language_of(suspects[0].path) or "python", files=files, tests=_UNUSED_TESTS)
-    return Overview(task if whole else around(task, [(each.path, each.lines) for each in suspects], fits))
+    task = task if whole else around(task, [(each.path, each.lines) for each in suspects], fits)
+    return View(", ".join(task.shown), task, lambda patch: _changed(patch, task.files))
 
 
 def _changed(patch: Patch, files: Texts) -> Texts:
