@@ -12,21 +12,18 @@ from repairgym.tasks.making.fairness import unfairness
 
 
 def examine(tasks: Sequence[Task], sandbox: Sandbox, journal: Journal, *, shortcuts: bool) -> list[Check]:
-    checks, waits = list[Check](), {}
-    for each in tracked("checking", check_tasks(tasks, journal), len(tasks)):
-        if each.finding == "sound" and shortcuts:
-            waits[len(checks)] = _start_shortcuts(each, sandbox, journal)
-        elif each.finding == "sound":
-            waits[len(checks)] = sandbox.inspect(_flagged, each.task, each)
-        elif each.task.caveat:
-            each = replace(each, reason=f"{each.task.caveat}; {each.reason}")
-        checks.append(each)
-    finished = (waits[number]() if number in waits else each for number, each in enumerate(checks))
-    return list(tracked("trying shortcuts" if shortcuts else "looking for leaks", finished, len(checks)))
+    checks = tracked("checking", check_tasks(tasks, journal), len(tasks))
+    waits = [_look_further(each, sandbox, journal, shortcuts) for each in checks]
+    return [wait() for wait in tracked("trying shortcuts" if shortcuts else "looking for leaks", waits, len(waits))]
 
 
-def _start_shortcuts(sound: Check, sandbox: Sandbox, journal: Journal) -> Callable[[], Check]:
-    task = sound.task
+def _look_further(first: Check, sandbox: Sandbox, journal: Journal, shortcuts: bool) -> Callable[[], Check]:
+    """Starts the checks that only a sound task gets. Call the result to wait."""
+    task = first.task
+    if first.finding != "sound":
+        return lambda: replace(first, reason=f"{task.caveat}; {first.reason}") if task.caveat else first
+    if not shortcuts:
+        return sandbox.inspect(_flagged, task, first)
     key = journal.key(Submission(task, Patch()), ["shortcuts", task.id, task.description])
     known = journal.find(key)
     if known is not None:

@@ -1,8 +1,9 @@
 """Grades repairs and stores the results."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import tee
 from pathlib import Path
 from typing import Literal
 
@@ -60,18 +61,12 @@ def grade_to_file(plan: GradingPlan, grader: Grader, out: Path) -> Counter[str]:
 
 
 def graded_rows(submissions: Iterable[Submission], count: int, grader: Grader) -> Iterator[Row]:
-    task_ids, num_passed = deque[str](), 0
-
-    def noted() -> Iterator[Submission]:
-        for submission in submissions:
-            task_ids.append(submission.task.id)
-            yield submission
-
+    (ahead, graded), num_passed = tee(submissions), 0
     with progress("grading", count) as advance:
-        for verdict in grader.grade(noted()):
+        for verdict, submission in zip(grader.grade(ahead), graded, strict=True):
             num_passed += verdict.status == "passed"
             advance(f"{num_passed} passed")
-            yield {"version": FORMAT_VERSION, "task_id": task_ids.popleft(), **verdict_row(verdict)}
+            yield {"version": FORMAT_VERSION, "task_id": submission.task.id, **verdict_row(verdict)}
 
 
 def grade_all(submissions: Sequence[Submission], grader: Grader, title: str) -> list[Verdict]:

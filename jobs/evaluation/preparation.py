@@ -12,7 +12,7 @@ from repairgym.common import InfrastructureError, InputError
 from repairgym.envs import CountTokens, Env, EnvConfig, hides_the_repair
 from repairgym.envs.prompts.context import Retrieved, retrieve
 from repairgym.envs.prompts.suspects import locate
-from repairgym.jobs.console import progress, say
+from repairgym.jobs.console import Advance, progress, say
 from repairgym.sandbox import LocalGrader, RateLimited, Sandbox, environment_key
 from repairgym.tasks import Task
 
@@ -76,14 +76,14 @@ class Preparer:
 
     def ready(self, tasks: Sequence[Task]) -> list[Task]:
         """Prepares tasks side by side, and returns those for which that succeeded."""
-        ready = list(filter(None, self._each(tasks)))
+        ready = self._each(tasks)
         self._latest.extend(task.id for task in tasks)
         self._raise_if_most_are_missing(self._latest)
         return ready
 
     def can_prepare(self, task: Task) -> bool:
         """Prepares a task once more, and leaves it out if that fails."""
-        return next(self._each([task])) is not None
+        return bool(self._each([task]))
 
     def fill_disk(self, tasks: Sequence[Task], title: str, held: set[Hashable]) -> bool:
         """Prepares the first of the tasks, until one more might evict an environment. Returns whether all had room.
@@ -93,11 +93,8 @@ class Preparer:
         rest = [task for task in tasks if task.has_environment]
         with progress(f"{title}, preparing", len(rest)) as advance:
             while size := self._count_fitting(rest, lambda capacity: capacity, held):
-                window, rest = rest[:size], rest[size:]
-                for task in self._each(window):
-                    if task is not None:
-                        held.add(environment_key(task))
-                    advance(self._note)
+                held.update(map(environment_key, self._each(rest[:size], advance)))
+                rest = rest[size:]
         untried = {task.id for task in rest}
         tried = [task.id for task in tasks if task.id not in untried]
         self._raise_if_most_are_missing(tried)
@@ -110,21 +107,19 @@ class Preparer:
         rest = list(tasks)
         while rest:
             size = max(self._count_fitting(rest, lambda capacity: capacity // 2), 1)
-            window, rest, ready = rest[:size], rest[size:], []
+            window, rest = rest[:size], rest[size:]
             if any(task.has_environment for task in window):
                 with progress(f"{title}, preparing", len(tasks), len(tasks) - len(rest) - size) as advance:
-                    for task in self._each(window):
-                        ready.append(task)
-                        advance(self._note)
+                    window = self._each(window, advance)
                 self.prefetch(rest[:size], size)
-            yield list(filter(None, ready or window))
+            yield window
         self._raise_if_most_are_missing([task.id for task in tasks])
 
     def with_code(self, tasks: Sequence[Task], title: str) -> list[Task]:
         """The tasks with their prompts' code. One that needs none is not prepared."""
         for _ in self.windows(self.lacking_code(tasks), title):
             pass
-        return [self.shown.get(task.id, task) for task in tasks if task.id not in self.left_out]
+        return self._usable(tasks)
 
     def leave_out(self, task: Task, cause: str) -> None:
         if task.id not in self.left_out:
@@ -146,10 +141,6 @@ class Preparer:
         if not tasks and self.left_out:
             task_id, cause = next(iter(self.left_out.items()))
             raise InfrastructureError(f"none of the tasks could be prepared; for {task_id}, {cause}")
-
-    @property
-    def _note(self) -> str:
-        return f"{len(self.left_out)} left out" if self.left_out else ""
 
     def _raise_if_most_are_missing(self, task_ids: Collection[str], out_of: int | None = None) -> None:
         """Judges these tasks, or else the `out_of` that they are among."""
@@ -178,13 +169,19 @@ class Preparer:
                 return number
         return len(tasks)
 
-    def _each(self, tasks: Sequence[Task]) -> Iterator[Task | None]:
+    def _each(self, tasks: Sequence[Task], advance: Advance = lambda note: None) -> list[Task]:
+        """Those of the tasks that can be prepared, with their code."""
         for task in tasks[:_MAX_AHEAD]:
             self._start(task)
         for number, task in enumerate(tasks):
             if number + _MAX_AHEAD < len(tasks):
                 self._start(tasks[number + _MAX_AHEAD])
-            yield self._finish(task)
+            self._finish(task)
+            advance(f"{len(self.left_out)} left out" if self.left_out else "")
+        return self._usable(tasks)
+
+    def _usable(self, tasks: Sequence[Task]) -> list[Task]:
+        return [self.shown.get(task.id, task) for task in tasks if task.id not in self.left_out]
 
     def _start(self, task: Task) -> None:
         if task.id in self._unused_on_full_disk:
@@ -196,7 +193,7 @@ class Preparer:
             config = self._env.config if self._env and self.needs_code(self.shown.get(task.id, task)) else None
             self._started[task.id] = self.sandbox.inspect(_prepare, task, config)
 
-    def _finish(self, task: Task) -> Task | None:
+    def _finish(self, task: Task) -> None:
         wait = self._started.pop(task.id, None)
         if wait is not None:
             try:
@@ -216,7 +213,6 @@ class Preparer:
                 self.shown[task.id] = self._screen(found).fill(self._fits)
                 if not self._fits(self.shown[task.id]):
                     self.too_long.add(task.id)
-        return None if task.id in self.left_out else self.shown.get(task.id, task)
 
 
 def count_located_by_tests(tasks: Sequence[Task], env: Env) -> int:

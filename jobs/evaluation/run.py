@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -59,16 +58,16 @@ def evaluate_model(
     """
     env = repair_env(config.env)
     env = env.in_sandbox(sandbox) if isinstance(sandbox, LocalGrader) else env
-    preparer, tally = Preparer(sandbox, env, policy.count_tokens, NeededSet("evaluation", len(tasks))), _Tally()
+    preparer = Preparer(sandbox, env, policy.count_tokens, NeededSet("evaluation", len(tasks)))
+    statuses, predictions, endings, counts = dict[str, list[str]](), list[Row](), Counter[str](), Counter[str]()
 
     def results(window: list[Task]) -> Iterator[Row]:
         fitting = [task for task in window if env.fits(task, policy.count_tokens)]
         episodes = collect_episodes(config, env, fitting, policy, out / "completions.jsonl", adviser)
         too_long = {task_id for (task_id, _), episode in episodes.items() if not episode.turns}
-        tally.num_over_our_limit += len(window) - len(fitting)
-        tally.num_over_server_limit += len(too_long)
-        tally.num_cut_off += sum(episode.attempt.was_cut_off for episode in episodes.values())
-        tally.endings.update(episode.ending for episode in episodes.values())
+        counts.update(over_our_limit=len(window) - len(fitting), over_server_limit=len(too_long))
+        counts["cut_off"] += sum(episode.attempt.was_cut_off for episode in episodes.values())
+        endings.update(episode.ending for episode in episodes.values())
 
         def patch(task: Task, number: int) -> Patch:
             episode = episodes.get((task.id, number))
@@ -83,60 +82,46 @@ def evaluate_model(
             Submission(task, patch(task, number), detail=detail) for task in window for number in range(width)
         )
         for row in graded_rows(everything, width * len(window), grader):
-            tally.statuses.setdefault(row["task_id"], []).append(row["status"])
+            statuses.setdefault(row["task_id"], []).append(row["status"])
             yield row
-        tally.tasks += window
         diffs = [
             sandbox.inspect(_diff, t, patch(t, 0)) if t.repository else partial(_diff, None, t, patch(t, 0))
             for t in window
         ]
         for task, diff in zip(window, diffs, strict=True):
-            row = {"instance_id": task.id, "model_name_or_path": config.model, "model_patch": diff()}
-            tally.predictions.append(row)
+            predictions.append({"instance_id": task.id, "model_name_or_path": config.model, "model_patch": diff()})
 
     with exclusive_folder(out, marker=".repairgym-eval", kind="an evaluation's folder"):
         _store_settings(config, tasks, out)
         save_tasks(out / "tasks.jsonl", tasks)
         write_rows(out / "results.jsonl", (row for each in preparer.windows(tasks, "tasks") for row in results(each)))
+        shown = [preparer.shown.get(task.id, task) for task in tasks]
         if preparer.shown:  # A repository task now has the code that its prompt showed.
-            save_tasks(out / "tasks.jsonl", (preparer.shown.get(task.id, task) for task in tasks))
+            save_tasks(out / "tasks.jsonl", shown)
         preparer.report_hidden_repairs()
-        tally.report()
-        num_failed = sum(own.count("executor_error") for own in tally.statuses.values())
+        _report_limits(counts, endings.total())
+        num_failed = sum(own.count("executor_error") for own in statuses.values())
         if num_failed:
             raise InfrastructureError(f"{num_failed} repairs could not be run; see {out / 'results.jsonl'}")
-        write_rows(out / "predictions.jsonl", tally.predictions)
-        summary = _summarise(config, tasks, tally.statuses)
-        summary["prompts_too_long"] = tally.num_over_our_limit + tally.num_over_server_limit
-        summary |= {"replies_out_of_tokens": tally.num_cut_off, "left_out": preparer.left_out}
-        summary["located_by_tests"] = count_located_by_tests(tally.tasks, env)
-        summary["expected_to_fail"] = {task.id: task.caveat for task in tally.tasks if task.caveat}
+        write_rows(out / "predictions.jsonl", predictions)
+        summary, tried = _summarise(config, tasks, statuses), [task for task in shown if task.id in statuses]
+        summary["prompts_too_long"] = counts["over_our_limit"] + counts["over_server_limit"]
+        summary |= {"replies_out_of_tokens": counts["cut_off"], "left_out": preparer.left_out}
+        summary["located_by_tests"] = count_located_by_tests(tried, env)
+        summary["expected_to_fail"] = {task.id: task.caveat for task in tried if task.caveat}
         if config.env.agent is not None:
-            summary["endings"] = dict(tally.endings)
+            summary["endings"] = dict(endings)
         write_json(out / "summary.json", summary)
         return summary
 
 
-@dataclass
-class _Tally:
-    """What the windows of an evaluation have given so far."""
-
-    tasks: list[Task] = field(default_factory=list)
-    statuses: dict[str, list[str]] = field(default_factory=dict)
-    predictions: list[Row] = field(default_factory=list)
-    endings: Counter[str] = field(default_factory=Counter)
-    num_over_our_limit: int = 0
-    num_over_server_limit: int = 0
-    num_cut_off: int = 0
-
-    def report(self) -> None:
-        if self.num_over_our_limit:
-            say(f"{self.num_over_our_limit} prompts are longer than --max-prompt-tokens, and count as failed")
-        if self.num_over_server_limit:
-            say(f"{self.num_over_server_limit} prompts are longer than the server allows, and count as failed")
-        if self.num_cut_off:
-            count = f"{self.num_cut_off} of {self.endings.total()}"
-            say(f"{count} replies ran out of tokens; --max-reply-tokens gives them more")
+def _report_limits(counts: Counter[str], num_replies: int) -> None:
+    if counts["over_our_limit"]:
+        say(f"{counts['over_our_limit']} prompts are longer than --max-prompt-tokens, and count as failed")
+    if counts["over_server_limit"]:
+        say(f"{counts['over_server_limit']} prompts are longer than the server allows, and count as failed")
+    if counts["cut_off"]:
+        say(f"{counts['cut_off']} of {num_replies} replies ran out of tokens; --max-reply-tokens gives them more")
 
 
 def _store_settings(config: EvalConfig, tasks: Sequence[Task], out: Path) -> None:
