@@ -52,6 +52,12 @@ def test_what_pytest_runs_to_show_a_failure_is_not_covered(grader):
     assert coverage.tests["test_lib.py::test_down"].lines["lib.py"] == {5, 7}
 
 
+def test_a_generator_that_two_tests_share_gives_each_the_lines_that_it_ran(grader):
+    lib = "def numbers():\n    yield 1\n    yield -1\nshared = numbers()\ndef sign(n):\n    return next(shared)\n"
+    coverage = measure(grader, {"kind": "pytest"}, lib)
+    assert [test.lines["lib.py"] for test in coverage.tests.values()] == [{2, 6}, {3, 6}]
+
+
 def test_another_command_is_one_test_with_the_lines_of_all_its_processes(grader):
     command = "python3 -c 'import lib; lib.sign(1)' && python3 -c 'import lib; lib.sign(-1)'"
     [(name, test)] = measure(grader, {"kind": "command", "command": command}).tests.items()
