@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,45 +13,35 @@ from repairgym.common import InfrastructureError
 from repairgym.rewards.loading.low_rank import merge
 
 Array = NDArray[Any]
+Chunk = Mapping[str, Array]
+"""Some of a model's tensors, by name."""
 Adapter = Mapping[str, tuple[Array, Array]]
 """For each weight that LoRA changes, two factors whose product is added to it."""
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """Some of a model's tensors by name, and the LoRA factors that are to be merged into them."""
+def merged_tensors(
+    chunk: Chunk, adapter: Adapter, device: torch.device, dtype: torch.dtype | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields each tensor, with any factors that the adapter has for it merged in at that precision.
 
-    arrays: Mapping[str, Array]
-    adapter: Adapter = field(default_factory=dict)
-
-    def tensors(self, device: torch.device, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
-        """Yields each tensor, with any adapter merged in at that precision.
-
-        It may share the object store's memory, so only read it.
-        """
-        for name, array in self.arrays.items():
-            factors = [tensor_of(factor).to(device) for factor in self.adapter.get(name, ())]
-            yield name, merge(tensor_of(array).to(device, dtype), *factors) if factors else tensor_of(array)
+    It may share the object store's memory, so only read it.
+    """
+    for name, array in chunk.items():
+        factors = [tensor_of(factor).to(device) for factor in adapter.get(name, ())]
+        yield name, merge(tensor_of(array).to(device, dtype), *factors) if factors else tensor_of(array)
 
 
-def with_adapter(chunks: Iterable[Chunk], adapter: Adapter) -> Iterator[Chunk]:
-    """Gives each chunk the factors for its own tensors."""
-    unused = dict(adapter)
-    for chunk in chunks:
-        yield replace(chunk, adapter={name: unused.pop(name) for name in chunk.arrays if name in unused})
-    if unused:
-        raise InfrastructureError(f"the adapter changes {min(unused)}, which the sampler was not sent")
-
-
-def check_chunks(chunks: Iterable[Chunk], network: torch.nn.Module) -> Iterator[Chunk]:
+def check_chunks(chunks: Iterable[Chunk], adapter: Adapter, network: torch.nn.Module) -> Iterator[Chunk]:
     """Yields the chunks, and raises unless they match the network's tensors. Loaders tend to skip unknown names."""
     shapes = {name: tuple(parameter.shape) for name, parameter in network.named_parameters()}
     missing = set(shapes)
+    if unknown := adapter.keys() - missing:
+        raise InfrastructureError(f"the adapter changes {min(unknown)}, which the sampler's model does not have")
     for chunk in chunks:
-        for name, array in chunk.arrays.items():
+        for name, array in chunk.items():
             if array.shape != shapes.get(name):
                 raise InfrastructureError(f"the sampler's model has no tensor {name} of shape {array.shape}")
-        missing -= chunk.arrays.keys()
+        missing -= chunk.keys()
         yield chunk
     if missing:
         raise InfrastructureError(f"the weights sent to the sampler lack {', '.join(sorted(missing)[:5])}")

@@ -15,7 +15,6 @@ from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.group import Group
 from repairgym.actors.learner.rank_batches import plan_rank_batches
 from repairgym.actors.rollout.policy import LocalPolicy
-from repairgym.actors.rollout.sampler import Sample
 from repairgym.envs.episodes import Episode
 from repairgym.envs.policy import Turn
 from repairgym.tasks.patches.patch import Patch
@@ -61,6 +60,11 @@ def statuses(verdict):
     return [test.status for test in verdict.tests]
 
 
+def sample_of(token_ids, logprobs=(), stop_reason="stop", version=0):
+    """A turn as a sampler gives it."""
+    return Turn("", stop_reason, (), token_ids, logprobs, (), version)
+
+
 @dataclass
 class Replies:
     """A group of one-turn episodes in plain tuples, for tests that recompute what the learner does with it."""
@@ -72,9 +76,8 @@ class Replies:
 
     @property
     def experience(self):
-        turns = [Turn("", s.stop_reason, (), s.token_ids, s.logprobs, (), s.policy_version) for s in self.samples]
-        numbers = [own or [()] * len(turns) for own in (self.rewards, self.bonuses)]
-        return Experience.of(self.prompt_ids, list(map(Trajectory.of, ([turn] for turn in turns), *numbers)))
+        numbers = [own or [()] * len(self.samples) for own in (self.rewards, self.bonuses)]
+        return Experience.of(self.prompt_ids, list(map(Trajectory.of, ([turn] for turn in self.samples), *numbers)))
 
 
 class Script:
@@ -88,7 +91,7 @@ class Script:
     def sample(self, prompts, sampling):
         self.prompts += [prompt.token_ids for prompt in prompts]
         self.sampled.append(ids := self._replies.pop(0) + self._ending)
-        sample = Sample(ids, (-1.0,) * len(ids), "stop" if self._ending else "length")
+        sample = sample_of(ids, (-1.0,) * len(ids), "stop" if self._ending else "length")
         return [(sample,) * len(prompt.seeds) for prompt in prompts]
 
 
@@ -132,7 +135,7 @@ def uneven_groups(model, temperature=1.0, version=0, vocabulary=300):
         with torch.no_grad():
             logprobs = [plain_logprobs(network, prompt, reply, temperature).tolist() for reply in replies]
         samples = tuple(
-            Sample(reply, tuple(own), "stop", version) for reply, own in zip(replies, logprobs, strict=True)
+            sample_of(reply, tuple(own), "stop", version) for reply, own in zip(replies, logprobs, strict=True)
         )
         rewards = tuple((*[0.0] * (len(reply) - 1), rng.random()) for reply in replies)
         groups.append(Replies(prompt, samples, rewards))
@@ -148,13 +151,20 @@ def plain_logprobs(network, prompt, reply, temperature=1.0):
 
 
 def exported(learner):
-    from repairgym.actors.chunks import with_adapter
+    """The chunks and the adapter of a `Learner`, or of a `LearnerGroup`."""
+    if not hasattr(learner, "ranks"):
+        return learner.export_chunks(), learner.export_adapter()
+    import ray
 
-    return with_adapter(learner.export_chunks(), learner.export_adapter())
+    weights = learner.export()
+    return ray.get(weights.chunks), ray.get(weights.adapter)
 
 
-def tensors_of(chunks):
-    return {name: tensor.clone() for chunk in chunks for name, tensor in chunk.tensors("cpu")}
+def tensors_of(weights):
+    from repairgym.actors.chunks import merged_tensors
+
+    chunks, adapter = weights
+    return {name: tensor.clone() for chunk in chunks for name, tensor in merged_tensors(chunk, adapter, "cpu")}
 
 
 def manuals_advantage():

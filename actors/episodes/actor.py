@@ -97,7 +97,7 @@ def connected(setup: Setup[TurnPool]) -> Setup[Policy]:
             def borrow(player: Player[TurnPool]) -> Player[Policy]:
                 pool, counts = player.model, setup.has_agent and isinstance(player.env, FeedbackEnv)
                 worker = stack.enter_context(pool.borrow())
-                return Player(RemotePolicy(worker, player.env.config, pool.in_lock_step, counts), player.env)
+                return Player(RemotePolicy(worker, pool.in_lock_step, counts), player.env)
 
             yield setup.map(borrow)
 

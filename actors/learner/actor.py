@@ -1,7 +1,7 @@
 """The learner's ranks as Ray actors in one placement group."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -57,6 +57,7 @@ class LearnerActor:
 
         self._rank, self._deadline = rank_among(nodes, number), config.deadline_seconds
         self._sender: Any = None
+        self._frozen: dict[int | None, list[Any]] = {}
         self._learner = Learner(config, self._rank, address, self._listener if number == 0 else None, context_tokens)
         return self._rank
 
@@ -67,11 +68,16 @@ class LearnerActor:
     def can_see(self, path: Path) -> bool:
         return path.exists()
 
-    def export(self, with_chunks: bool) -> Iterator[object]:
-        """Yields `None` first, so that a caller can wait without fetching the weights."""
-        yield None
-        yield self._learner.export_adapter()
-        yield from self._learner.export_chunks() if with_chunks else ()
+    def export(self, probe: tuple[tuple[int, ...], float] | None, with_chunks: bool) -> Weights:
+        learner = self._learner
+        with translating_out_of_memory("learner", "export"):
+            scored = probe and Probe(probe[0], learner.score(probe[0]), probe[1])
+            chunks = self._frozen.get(learner.frozen_since, [])
+            if with_chunks and not chunks:
+                chunks = [ray.put(chunk) for chunk in learner.export_chunks()]
+            self._frozen = {} if learner.frozen_since is None else {learner.frozen_since: chunks}
+            adapter = ray.put(learner.export_adapter())
+        return Weights(learner.version, learner.frozen_since, chunks if with_chunks else [], adapter, scored)
 
     def send_between_gpus(self, route: Route, merged: bool) -> None:
         from repairgym.actors.learner.gpu_sender import GpuSender
@@ -103,10 +109,9 @@ class LearnerGroup:
 
     def __init__(self, config: LearnerConfig, allocation: Allocation, context_tokens: int | None = None) -> None:
         self._config = config
-        self.ranks = cast("Learner", _Proxy(lambda method, *own: self._call_each(method, [own] * config.ranks)))
+        self.ranks = cast("Learner", _Proxy(lambda method, *own: self._on_all(method, "call", method, *own)))
         """Calling a method of this runs it on every rank, and returns rank 0's result."""
-        self._lock = threading.RLock()  # Ranks must be given collective calls in one order.
-        self._frozen: dict[int | None, list[Ref[Any]]] = {}
+        self._lock = threading.Lock()  # Ranks must be given collective calls in one order.
         self._reservation = Reservation({allocation.role: allocation}, every_role=allocation.placement is None)
         allocation = self._reservation.plan[allocation.role]
         actor = ray.remote(LearnerActor)
@@ -149,33 +154,22 @@ class LearnerGroup:
 
         `probe` is a text's tokens, which these very weights score, and the gap by which a sampler may differ on it.
         """
-        with self._lock:
-            scored = probe and Probe(probe[0], self.ranks.score(probe[0]), probe[1])
-            version, frozen_since, num_chunks = self.ranks.plan_export()
-            kept = self._frozen.get(frozen_since, [])
-            needs_chunks = with_chunks and not kept
-            options = {"num_returns": 2 + num_chunks if needs_chunks else 2}
-            refs = [actor.export.options(**options).remote(needs_chunks) for actor in self._actors]
-            self._await([receipt for receipt, *_ in refs], self._config.deadline_seconds, "the learner's weights")
-            _, adapter, *chunks = refs[0]
-            self._frozen = {} if frozen_since is None else {frozen_since: kept or chunks}
-        return Weights(version, frozen_since, (kept or chunks) if with_chunks else [], adapter, scored)
+        return cast(Weights, self._on_all("weights", "export", probe, with_chunks))
 
     def send_between_gpus(self, route: Route, merged: bool) -> None:
         """Sends the weights from device to device. `merged` says whether the adapter is added to them."""
-        with self._lock:
-            refs = [actor.send_between_gpus.remote(route, merged) for actor in self._actors]
-        self._await(refs, self._config.deadline_seconds, "the transfer of weights between GPUs")
+        self._on_all("transfer of weights between GPUs", "send_between_gpus", route, merged)
 
     def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
         self._reservation.close()
 
-    def _call_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Any:
+    def _on_all(self, work: str, method: str, *arguments: Any) -> Any:
+        """Calls a method of every rank's actor, and returns rank 0's result. An error names it as this `work`."""
         with self._lock:
-            refs = [actor.call.remote(method, *own) for actor, own in zip(self._actors, arguments, strict=True)]
-        return self._await(refs, self._config.deadline_seconds, f"the learner's {method}")[0]
+            refs = [getattr(actor, method).remote(*arguments) for actor in self._actors]
+        return self._await(refs, self._config.deadline_seconds, f"the learner's {work}")[0]
 
     def _await(self, refs: list[Ref[Any]], seconds: float, purpose: str) -> list[Any]:
         """Waits for the ranks. If one has died, it reports that, and not another rank's broken connection."""

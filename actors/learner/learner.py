@@ -199,15 +199,16 @@ class Learner:
     def weights(self) -> list[Weight]:
         return policy_weights(self._networks.policy)
 
-    def plan_export(self) -> tuple[int, int | None, int]:
-        """The `version` and `frozen_since` of the `Weights`, and the number of their chunks."""
-        return self.version, self._num_stages if self._config.lora else None, len(plan_chunks(self.weights()))
+    @property
+    def frozen_since(self) -> int | None:
+        """As in `Weights`."""
+        return self._num_stages if self._config.lora else None
 
     def export_chunks(self) -> Iterator[Chunk]:
         """Yields the weights without the adapter. All ranks gather them, but only rank 0's chunks hold anything."""
         for chunk in plan_chunks(self.weights()):
             tensors = {weight.name: weight.gather() for weight in chunk}
-            yield Chunk({name: array_of(tensor) for name, tensor in tensors.items() if self._rank == 0})
+            yield {name: array_of(tensor) for name, tensor in tensors.items() if self._rank == 0}
 
     def export_adapter(self) -> Adapter:
         factors = {weight.name: weight.factors() for weight in self.weights() if weight.adapter is not None}

@@ -13,17 +13,16 @@ from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.engines import make_sampler
 from repairgym.actors.rollout.frozen import FrozenModel
 from repairgym.actors.rollout.policy import LocalPolicy
-from repairgym.actors.rollout.sampler import ModelSource
+from repairgym.actors.rollout.sampler import ModelSource, Sampler
 from repairgym.actors.rollout.worker import RolloutWorker
 from repairgym.actors.transfer import Weights
 from repairgym.cluster.errors import ActorLost
-from repairgym.cluster.metrics import Stopwatch
 from repairgym.cluster.plan import Allocation
 from repairgym.cluster.pools.calls import Call
 from repairgym.cluster.pools.pool import Pool
 from repairgym.cluster.pools.worker import Worker
 from repairgym.common import InfrastructureError, InputError
-from repairgym.envs import Chat, EnvConfig, GenerationRequest, Messages, Policy, Turn
+from repairgym.envs import Chat, EnvConfig, GenerationRequest, Messages, Turn
 
 CALLS_PER_WORKER = 8
 """How many calls of single replies share a vLLM. When one ends, its groups go on to be graded and the next starts."""
@@ -31,56 +30,33 @@ _KEY = "OPENAI_API_KEY"
 T = TypeVar("T")
 
 
-class _TimedWorker(RolloutWorker):
-    """Its calls bypass the pool's queue, so it measures its own busy time."""
-
-    def __init__(self, policy_for: Callable[[EnvConfig], Policy], batch_samples: int | None) -> None:
-        super().__init__(policy_for, batch_samples)
-        self._busy, self._reported = Stopwatch(), 0.0
-
-    def take_turns(self, requests: list[GenerationRequest], env: EnvConfig) -> list[Turn]:
-        with self._busy.running():
-            return super().take_turns(requests, env)
-
-    def new_busy_seconds(self) -> float:
-        before, self._reported = self._reported, self._busy.seconds
-        return self._reported - before
-
-
-class RolloutActor(_TimedWorker):
+class RolloutActor(RolloutWorker):
     """A rollout worker that is sent the model's configuration and, later, its weights. It reads no shared disk."""
 
     def __init__(self, config: RolloutConfig, model_config: str, source: ModelSource, chat: Chat) -> None:
-        super().__init__(self._policy, None if config.uses_vllm else config.max_samples)
         with tempfile.TemporaryDirectory(prefix="repairgym-model-") as folder:
             Path(folder, "config.json").write_text(model_config)
             self.sampler = make_sampler(config, replace(source, path=folder))
-        self._chat, self._max_samples, self._has_weights = chat, config.max_samples, False
+        policy = LocalPolicy(chat, self._loaded, chat.env.max_reply_tokens, config.max_samples, not config.uses_vllm)
+        super().__init__(policy, chat.env, config.max_samples)
+        self._has_weights = False
         self._frozen_since: int | None = None
 
     def takes_adapter(self) -> bool:
         return self.sampler.takes_adapter
 
-    def _policy(self, env: EnvConfig) -> LocalPolicy:
+    def _loaded(self) -> Sampler:
         if not self._has_weights:
             raise InfrastructureError("a rollout worker was asked to sample before it had the policy's weights")
-        return LocalPolicy(self._chat, lambda: self.sampler, env.max_reply_tokens, self._max_samples)
+        return self.sampler
 
     def load_weights(self, weights: Weights) -> float | None:
         """Loads the weights. With a probe, returns the gap between its log-probabilities and the learner's."""
-        from repairgym.actors.chunks import with_adapter
-
-        sampler, adapter, chunks = self.sampler, ray.get(weights.adapter), map(ray.get, weights.chunks)
+        sampler, adapter = self.sampler, ray.get(weights.adapter)
+        are_the_same = weights.frozen_since is not None and weights.frozen_since == self._frozen_since
+        needs_chunks = weights.chunks and not (sampler.takes_adapter and are_the_same)
         with sampler.paused():
-            if sampler.takes_adapter:
-                has_them = weights.frozen_since is not None and weights.frozen_since == self._frozen_since
-                if weights.chunks and not has_them:
-                    sampler.load_weights(weights.version, chunks)
-                sampler.load_adapter(weights.version, adapter)
-            elif weights.chunks:
-                sampler.load_weights(weights.version, with_adapter(chunks, adapter))
-            else:
-                sampler.finish_transfer(weights.version)  # type: ignore[attr-defined]
+            sampler.load_weights(weights.version, map(ray.get, weights.chunks) if needs_chunks else None, adapter)
             self._has_weights, self._frozen_since = True, weights.frozen_since
             return None if weights.probe is None else weights.probe.check(sampler.score(weights.probe.token_ids))
 
@@ -91,13 +67,12 @@ class RolloutActor(_TimedWorker):
         self.sampler.transfer(method, *arguments)  # type: ignore[attr-defined]
 
 
-class FrozenActor(_TimedWorker):
+class FrozenActor(RolloutWorker):
     """A rollout worker for a model that is not trained. `variables` bring it the driver's key for an endpoint."""
 
     def __init__(self, model: FrozenModel, env: EnvConfig, variables: dict[str, str]) -> None:
         os.environ.update(variables)
-        self._policy = model.open(env)
-        super().__init__(lambda _: self._policy, model.rollout.max_samples if self._policy.in_lock_step else None)
+        super().__init__(model.open(env), env, model.rollout.max_samples)
 
     def warm_up(self) -> None:
         if isinstance(self._policy, LocalPolicy):
@@ -138,7 +113,7 @@ class TurnPool(Pool):
     @property
     def busy_seconds(self) -> float:
         """Between two readings, it grows by the time of the busiest worker."""
-        self._seconds += max(self.gather(Call(_TimedWorker.new_busy_seconds)), default=0)
+        self._seconds += max(self.gather(Call(RolloutWorker.new_busy_seconds)), default=0)
         return self._seconds
 
 
@@ -173,16 +148,15 @@ class RemotePolicy:
     """One rollout worker, as a `Policy`."""
 
     worker: Worker
-    env: EnvConfig
     in_lock_step: bool
     counts: bool = False
     """Whether it asks the worker for counts, to fit code into a prompt. The worker refuses a long one anyway."""
 
     def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
-        return self._ask(Call(RolloutWorker.count_tokens, messages, history, self.env), False) if self.counts else 0
+        return self._ask(Call(RolloutWorker.count_tokens, messages, history), False) if self.counts else 0
 
     def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
-        return enumerate(self._ask(Call(RolloutWorker.take_turns, list(requests), self.env), True))
+        return enumerate(self._ask(Call(RolloutWorker.take_turns, list(requests)), True))
 
     def _ask(self, call: Call[T], is_work: bool) -> T:
         try:

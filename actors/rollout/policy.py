@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 
-from repairgym.actors.rollout.sampler import Prompt, Sample, Sampler, Sampling
+from repairgym.actors.rollout.sampler import Prompt, Sampler, Sampling
 from repairgym.envs import Chat, GenerationRequest, Messages, Turn
 
 
@@ -42,9 +42,6 @@ class LocalPolicy:
                 batch = [Prompt(ids, tuple(requests[number].seed for number in own)) for ids, own in sharing.items()]
                 samples = chain(*self.load_sampler().sample(batch, sampling))
                 for number, sample in zip(chain(*sharing.values()), samples, strict=True):
-                    yield number, self._turn(observations[number], sample)
-
-    def _turn(self, observation_ids: tuple[int, ...], sample: Sample) -> Turn:
-        decoded, ids = self.chat.decode(sample.token_ids), (observation_ids, sample.token_ids)
-        versions = sample.policy_version, sample.token_versions
-        return Turn(decoded.text, sample.stop_reason, *ids, sample.logprobs, decoded.token_ends, *versions)
+                    decoded, shown = self.chat.decode(sample.action_ids), observations[number]
+                    turn = replace(sample, text=decoded.text, token_ends=decoded.token_ends, observation_ids=shown)
+                    yield number, turn

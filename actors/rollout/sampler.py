@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from repairgym.actors.learner.config import LoraConfig
 from repairgym.actors.transfer import Backend
+from repairgym.envs import Turn
 
 if TYPE_CHECKING:
     from repairgym.actors.chunks import Adapter, Chunk
@@ -18,18 +19,6 @@ class Prompt:
 
     token_ids: tuple[int, ...]
     seeds: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A sampled continuation. It ends with a stop token, unless it was cut off."""
-
-    token_ids: tuple[int, ...]
-    logprobs: tuple[float, ...] = ()
-    stop_reason: Literal["stop", "length"] = "stop"
-    policy_version: int = 0
-    token_versions: tuple[int, ...] = ()
-    """As in a `Turn`."""
 
 
 @dataclass(frozen=True)
@@ -69,17 +58,19 @@ class Sampler(Protocol):
 
     version: int
     takes_adapter: bool
-    """Whether it is given a LoRA adapter by `load_adapter`. Otherwise the adapter comes with the weights."""
+    """Whether it holds a LoRA adapter apart, so that a new one can come without the weights beneath it."""
 
-    def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]: ...
+    def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Turn, ...]]:
+        """Each prompt's continuations, as turns with no text. One ends with a stop token, unless it was cut off."""
 
     def paused(self) -> AbstractContextManager[object]:
-        """Nothing is sampled during the block, so that several updates count as one. `score` still answers."""
+        """Nothing is sampled during the block, so that an update can be verified first. `score` still answers."""
 
-    def load_weights(self, version: int, chunks: Iterable["Chunk"]) -> None:
-        """Replaces all the weights. A tensor that is unknown, missing or of the wrong shape raises."""
+    def load_weights(self, version: int, chunks: Iterable["Chunk"] | None, adapter: "Adapter") -> None:
+        """Replaces all the weights and their adapter. A tensor that is unknown, missing or of the wrong shape raises.
 
-    def load_adapter(self, version: int, adapter: "Adapter") -> None: ...
+        vLLM is given no chunks if it has the weights already: from device to device, or beneath an earlier adapter.
+        """
 
     def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:
         """The log-probability of each token after the first, at a temperature of 1."""

@@ -7,7 +7,6 @@ where samples part ways, and a finished sample costs nothing more.
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,12 +15,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from repairgym.actors.attention.tree import AttentionSpec, use_tree_attention
-from repairgym.actors.chunks import Adapter, Chunk, check_chunks, tensor_of
+from repairgym.actors.chunks import Adapter, Chunk, check_chunks, merged_tensors, tensor_of
 from repairgym.actors.cpu_matmul import prefers_onednn, speed_up_small_batches, use_onednn
 from repairgym.actors.models import empty_network, load_network
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.decoding import RowDecoder, SharedDecoder
-from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
+from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
+from repairgym.envs import Turn
 from repairgym.rewards.loading.low_rank import can_hold_factors, set_factors
 from repairgym.rewards.loading.transformers_setup import set_up_transformers
 
@@ -61,21 +61,17 @@ class TransformersSampler:
         return self._lock
 
     @torch.no_grad()
-    def load_weights(self, version: int, chunks: Iterable[Chunk]) -> None:
-        network = self._awake()
-        for chunk in check_chunks(chunks, network):
-            to_merge = dict(chunk.adapter)
-            for name in chunk.arrays:
+    def load_weights(self, version: int, chunks: Iterable[Chunk] | None, adapter: Adapter) -> None:
+        network, to_merge = self._awake(), dict(adapter)
+        for chunk in check_chunks(chunks or (), adapter, network):
+            for name in chunk:
                 path, _, kind = name.rpartition(".")
                 if not self._merges and kind == "weight" and can_hold_factors(layer := network.get_submodule(path)):
                     own = [tensor_of(each).to(layer.weight, copy=True) for each in to_merge.pop(name, ())]
                     set_factors(layer, (own[0], own[1]) if own else None)
-            for name, tensor in replace(chunk, adapter=to_merge).tensors(self._device, network.dtype):
+            for name, tensor in merged_tensors(chunk, to_merge, self._device, network.dtype):
                 network.get_parameter(name).copy_(tensor)
         self.version = version
-
-    def load_adapter(self, version: int, adapter: Adapter) -> None:
-        raise TypeError("this sampler takes an adapter only together with its weights")
 
     @torch.inference_mode()
     def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:
@@ -90,7 +86,7 @@ class TransformersSampler:
         self._network.cpu()
         torch.cuda.empty_cache()
 
-    def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]:
+    def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Turn, ...]]:
         parts = [
             Prompt(prompt.token_ids, prompt.seeds[start : start + _SAMPLES_PER_BUFFER])
             for prompt in prompts
@@ -125,10 +121,10 @@ class TransformersSampler:
             logits = decoder.advance(branches // vocabulary, branches % vocabulary)
         return tokens, logprobs
 
-    def _sample(self, padded_ids: list[int], logprobs: list[float], sampling: Sampling) -> Sample:
+    def _sample(self, padded_ids: list[int], logprobs: list[float], sampling: Sampling) -> Turn:
         ids = tuple(token for token in padded_ids if token >= 0)
         has_stopped = ids[-1] in sampling.stop_ids
-        return Sample(ids, tuple(logprobs[: len(ids)]), "stop" if has_stopped else "length", self.version)
+        return Turn("", "stop" if has_stopped else "length", (), ids, tuple(logprobs[: len(ids)]), (), self.version)
 
 
 def _choose(logits: Tensor, rows: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

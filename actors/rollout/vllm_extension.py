@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-from repairgym.actors.chunks import Chunk
+from repairgym.actors.chunks import Adapter, Chunk, merged_tensors
 from repairgym.actors.models import empty_network, reloadable_tensors
 
 # An adapter that vLLM is given never changes the experts, so they keep their usual kernels. vLLM would choose ones
@@ -58,10 +58,10 @@ class WeightLoader:
             initialize_layerwise_reload(self.get_model())
 
     @torch.no_grad()
-    def load_chunk(self: Any, chunk: Chunk) -> None:
-        tensors = reloadable_tensors(self._skeleton, dict(chunk.tensors(self.device, self.model_config.dtype)))
+    def load_chunk(self: Any, chunk: Chunk, adapter: Adapter) -> None:
+        tensors = dict(merged_tensors(chunk, adapter, self.device, self.model_config.dtype))
         with set_current_vllm_config(self.vllm_config):
-            self.get_model().load_weights(tensors)
+            self.get_model().load_weights(reloadable_tensors(self._skeleton, tensors))
 
     @torch.no_grad()
     def finish_loading(self: Any) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, partialmethod
 from typing import Any
@@ -15,10 +15,11 @@ from repairgym.actors.chunks import Adapter, Chunk, array_of, check_chunks
 from repairgym.actors.models import config_json, empty_network
 from repairgym.actors.rollout.batcher import Batcher, Generation
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
+from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
 from repairgym.actors.rollout.vllm_adapter import AdapterSlot, lora_settings, with_merged_ranks
 from repairgym.actors.rollout.vllm_memory import cache_bytes
 from repairgym.common import InfrastructureError, InputError, cache_folder, write_whole
+from repairgym.envs import Turn
 from repairgym.rewards.loading.low_rank import read_factors, subtract_factors
 from repairgym.rewards.loading.weight_files import read_weights
 
@@ -76,8 +77,8 @@ class VllmSampler:
         factors = read_factors(model) if self.takes_adapter else {}
         names = {name for name, _ in self._skeleton.named_parameters()}
         weights = subtract_factors(read_weights(self._skeleton, model, names.__contains__), factors)
-        self.load_weights(0, (Chunk({name: array_of(weight.to(dtype))}) for name, weight in weights))
-        self.load_adapter(0, {name: (array_of(left), array_of(right)) for name, (left, right) in factors.items()})
+        adapter = {name: (array_of(left), array_of(right)) for name, (left, right) in factors.items()}
+        self.load_weights(0, ({name: array_of(weight.to(dtype))} for name, weight in weights), adapter)
 
     def _build_engine(self, path: str, settings: dict[str, Any]) -> Any:
         import vllm
@@ -100,18 +101,30 @@ class VllmSampler:
         finally:
             self._batcher.resume()
 
-    def load_weights(self, version: int, chunks: Iterable[Chunk]) -> None:
-        def load() -> None:
-            self._engine.collective_rpc("begin_loading")
-            for chunk in check_chunks(chunks, self._skeleton):
-                self._engine.collective_rpc("load_chunk", args=(chunk,))
-            self._engine.collective_rpc("finish_loading")
-            self._has_dropped_weights = False
+    def load_weights(self, version: int, chunks: Iterable[Chunk] | None, adapter: Adapter) -> None:
+        def update() -> None:
+            self._wake()
+            if chunks is not None:
+                self._load_chunks(chunks, {} if self.takes_adapter else adapter)
+            if self.takes_adapter:
+                self._adapter.replace(adapter)
+            if not self._engine.reset_prefix_cache():  # What is cached for prompts belongs to the old weights.
+                raise RuntimeError("vLLM did not clear its prefix cache")
+            self.version = version
 
-        self._update(version, load)
+        with self.paused():
+            self._batcher.run(update)
+        if self._is_receiving:
+            self._is_receiving = False
+            self._batcher.resume()
 
-    def load_adapter(self, version: int, adapter: Adapter) -> None:
-        self._update(version, lambda: self._adapter.replace(adapter))
+    def _load_chunks(self, chunks: Iterable[Chunk], to_merge: Adapter) -> None:
+        self._engine.collective_rpc("begin_loading")
+        for chunk in check_chunks(chunks, to_merge, self._skeleton):
+            own = {name: to_merge[name] for name in chunk if name in to_merge}
+            self._engine.collective_rpc("load_chunk", args=(chunk, own))
+        self._engine.collective_rpc("finish_loading")
+        self._has_dropped_weights = False
 
     def sleep(self) -> None:
         def sleep() -> None:
@@ -129,7 +142,7 @@ class VllmSampler:
     def transfer(self, method: str, *arguments: Any) -> None:
         """Runs one step of vLLM's own weight transfer, which the learner drives.
 
-        Sampling is paused from the first step until `finish_transfer` or `load_adapter` names the new version.
+        Sampling is paused from the first step until `load_weights` names the new version.
         """
 
         def call() -> None:
@@ -144,24 +157,7 @@ class VllmSampler:
             self._batcher.pause()
         self._batcher.run(call)
 
-    def finish_transfer(self, version: int) -> None:
-        self._update(version, lambda: None)
-
-    def _update(self, version: int, change: Callable[[], None]) -> None:
-        def update() -> None:
-            self._wake()
-            change()
-            if not self._engine.reset_prefix_cache():  # What is cached for prompts belongs to the old weights.
-                raise RuntimeError("vLLM did not clear its prefix cache")
-            self.version = version
-
-        with self.paused():
-            self._batcher.run(update)
-        if self._is_receiving:
-            self._is_receiving = False
-            self._batcher.resume()
-
-    def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Sample, ...]]:
+    def sample(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[tuple[Turn, ...]]:
         """Samples from the prompts. Calls from several threads share the engine's batches."""
         shared: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p, "logprobs": 0}
         shared |= {"max_tokens": sampling.max_tokens, "stop_token_ids": list(sampling.stop_ids)}
@@ -243,9 +239,10 @@ def _without_progress_bars() -> Iterator[None]:
         tqdm.__init__ = plain
 
 
-def _sample(generation: Generation) -> Sample:
+def _sample(generation: Generation) -> Turn:
     stop_reason, versions = generation.output.result().outputs[0].finish_reason, generation.versions
     if stop_reason not in ("stop", "length"):
         raise InfrastructureError(f"vLLM ended a reply with {stop_reason!r}, so it is not the policy's answer")
     token_versions = tuple(versions) if len(set(versions)) > 1 else ()
-    return Sample(tuple(generation.token_ids), tuple(generation.logprobs), stop_reason, versions[0], token_versions)
+    ids, logprobs = tuple(generation.token_ids), tuple(generation.logprobs)
+    return Turn("", stop_reason, (), ids, logprobs, (), versions[0], token_versions)

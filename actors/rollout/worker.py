@@ -1,49 +1,54 @@
 """Serves a model's turns to episodes that run elsewhere. It needs no Ray."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
+from repairgym.cluster.metrics import Stopwatch
 from repairgym.envs import EnvConfig, GenerationRequest, Messages, Policy, Turn, generate_if_fits, in_order
 
 
 class RolloutWorker:
-    """Takes calls from several threads. If the model runs one `batch_samples` at a time, waiting calls share one."""
+    """Takes calls from several threads. If the policy runs one batch at a time, waiting calls share `batch_samples`."""
 
-    def __init__(self, policy_for: Callable[[EnvConfig], Policy], batch_samples: int | None) -> None:
-        self._policy_for, self._batch_samples = policy_for, batch_samples
-        self._waiting: deque[tuple[list[GenerationRequest], EnvConfig, Future[list[Turn]]]] = deque()
+    def __init__(self, policy: Policy, env: EnvConfig, batch_samples: int) -> None:
+        self._policy, self._env, self._batch_samples = policy, env, batch_samples
+        self._waiting: deque[tuple[list[GenerationRequest], Future[list[Turn]]]] = deque()
         self._batches = ThreadPoolExecutor(1, "sampler")
+        self._busy, self._reported = Stopwatch(), 0.0
 
-    def take_turns(self, requests: list[GenerationRequest], env: EnvConfig) -> list[Turn]:
+    def take_turns(self, requests: list[GenerationRequest]) -> list[Turn]:
         """The next turn of each episode. A prompt over the limit gets `TOO_LONG`."""
-        if self._batch_samples is None:
-            return self._generate(requests, env)
+        if not self._policy.in_lock_step:
+            return self._generate(requests)
         turns: Future[list[Turn]] = Future()
-        self._waiting.append((requests, env, turns))
-        self._batches.submit(self._sample_waiting, self._batch_samples)
+        self._waiting.append((requests, turns))
+        self._batches.submit(self._sample_waiting)
         return turns.result()
 
-    def count_tokens(self, messages: Messages, history: Sequence[Turn], env: EnvConfig) -> int:
-        return self._policy_for(env).count_tokens(messages, history)
+    def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
+        return self._policy.count_tokens(messages, history)
 
-    def _generate(self, requests: list[GenerationRequest], env: EnvConfig) -> list[Turn]:
-        return in_order(generate_if_fits(env, requests, self._policy_for(env)))
+    def new_busy_seconds(self) -> float:
+        """Its calls bypass the pool's queue, so it measures its own busy time."""
+        before, self._reported = self._reported, self._busy.seconds
+        return self._reported - before
 
-    def _sample_waiting(self, limit: int) -> None:
-        if not self._waiting:
-            return
-        calls = [self._waiting.popleft()]
-        batch, env = list(calls[0][0]), calls[0][1]
-        while self._waiting and self._waiting[0][1] == env and len(batch) + len(self._waiting[0][0]) <= limit:
+    def _generate(self, requests: list[GenerationRequest]) -> list[Turn]:
+        with self._busy.running():
+            return in_order(generate_if_fits(self._env, requests, self._policy))
+
+    def _sample_waiting(self) -> None:
+        calls, batch = [], list[GenerationRequest]()
+        while self._waiting and (not calls or len(batch) + len(self._waiting[0][0]) <= self._batch_samples):
             calls.append(self._waiting.popleft())
             batch += calls[-1][0]
         try:
-            turns = iter(self._generate(batch, env))
+            turns = iter(self._generate(batch))
         except Exception as error:
-            for *_, future in calls:
+            for _, future in calls:
                 future.set_exception(error)
         else:
-            for requests, _, future in calls:
+            for requests, future in calls:
                 future.set_result(list(islice(turns, len(requests))))

@@ -37,7 +37,7 @@ class Chat:
         if not keeps_code(self._tokenizer):
             problem = "does not give indented code back unchanged, so it cannot repair"
             raise InputError(f"the tokenizer of {model} {problem}")
-        self._uses_template = env.chat
+        self.env = env
         self._options = dict(env.chat_template_kwargs) if env.chat else {}
         self._tools = native_tools(env)
         if self._tools and "tools" not in str(self._tokenizer.chat_template):
@@ -72,7 +72,7 @@ class Chat:
             return self.prompt_ids(messages)
         new = [*takewhile(lambda message: message["role"] != "assistant", reversed(messages))][::-1]
         new = [{**message, "content": self._as_text(message["content"])} for message in new]
-        if not self._uses_template:
+        if not self.env.chat:
             return self.encode("".join(message["content"] for message in new))
         framed = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}, *new]
         ids = self.encode(self._render(framed, add_generation_prompt=True).partition(_PLACEHOLDER)[2])
@@ -146,7 +146,7 @@ class Chat:
 
     @cached_property
     def _opened_thinking(self) -> str:
-        if not self._uses_template:
+        if not self.env.chat:
             return ""
         prompt = self._render([{"role": "user", "content": "?"}], add_generation_prompt=True).rstrip()
         return next((opening for opening in TAGS if prompt.endswith(opening)), "")

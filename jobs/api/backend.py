@@ -133,7 +133,7 @@ class Backend:
 
     async def count_prompt(self, role: str, task: Task) -> int:
         env = self.envs[role]
-        return await self.call(role, Call(RolloutWorker.count_tokens, env.messages(task), (), env.config))
+        return await self.call(role, Call(RolloutWorker.count_tokens, env.messages(task)))
 
     async def grade(self, task: Task, *patches: Patch, wait: bool = False, detail: Detail = "tests") -> list[Verdict]:
         """Tests the patches. With `wait` the queue has no deadline, so that a model's work is not thrown away."""

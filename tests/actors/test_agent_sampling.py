@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 
 from agent_cases import NATIVE, TASK
 from repairgym.actors import Group, Scorer
-from repairgym.actors.chunks import Chunk, array_of
+from repairgym.actors.chunks import array_of
 from repairgym.actors.experience import Trajectory
 from repairgym.actors.learner.config import GrpoConfig
 from repairgym.actors.rollout.policy import LocalPolicy
@@ -100,7 +100,7 @@ def play(engine, trained, sandbox):
 
 
 def load(engine, version, network):
-    engine.load_weights(version, [Chunk({name: array_of(tensor) for name, tensor in network.named_parameters()})])
+    engine.load_weights(version, [{name: array_of(tensor) for name, tensor in network.named_parameters()}], {})
 
 
 def all_ids(turns):

@@ -16,8 +16,8 @@ from repairgym.actors.learner.config import LoraConfig, PpoConfig, SftConfig
 from repairgym.actors.models import load_network
 from repairgym.actors.rollout.config import RolloutConfig
 from repairgym.actors.rollout.engines import make_sampler
-from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
-from support import Replies, exported, outputs_of, plain_logprobs, take_step, tensors_of, uneven_groups
+from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
+from support import Replies, exported, outputs_of, plain_logprobs, sample_of, take_step, tensors_of, uneven_groups
 
 SGD = {"steps": 9, "optimizer": "sgd", "max_grad_norm": 0}
 PROMPTS = [Prompt(tuple(range(2, 150)), (1, 2, 3)), Prompt((2, 3, 9), (4, 5))]
@@ -44,11 +44,11 @@ def test_the_manual_lists_exactly_the_architectures_that_are_tested_here():
 @pytest.mark.parametrize("name", EVERY)
 def test_shared_prompts_give_the_gradients_of_plain_rows(name, folder_of, new_learner):
     groups, plain = uneven_groups(model := folder_of(name)), transformers.AutoModelForCausalLM.from_pretrained(model)
-    logprobs = [plain_logprobs(plain, group.prompt_ids, s.token_ids) for group in groups for s in group.samples]
+    logprobs = [plain_logprobs(plain, group.prompt_ids, s.action_ids) for group in groups for s in group.samples]
     (-torch.cat(logprobs).mean()).backward()
     learner = new_learner(model, SftConfig(**SGD, lr=1.0), gradient_checkpointing=name.startswith("qwen3"))
     num_tokens = take_step(learner, *groups)["learner_tokens"]
-    assert num_tokens < sum(len(g.prompt_ids) + sum(len(s.token_ids) for s in g.samples) for g in groups)
+    assert num_tokens < sum(len(g.prompt_ids) + sum(len(s.action_ids) for s in g.samples) for g in groups)
     after = tensors_of(exported(learner))
     gradients = {name: parameter.detach() - after[name] for name, parameter in plain.named_parameters()}
     torch.testing.assert_close(
@@ -59,27 +59,24 @@ def test_shared_prompts_give_the_gradients_of_plain_rows(name, folder_of, new_le
 def test_with_slow_decay_changing_one_sample_leaves_another_unchanged(new_learner, tmp_path):
     """Every layer is linear attention, so a leak could only be of its state or through its convolution."""
     model = save_tiny_model("qwen3_5", tmp_path, layer_types=["linear_attention"] * 2)
-    learner, prompt, kept = new_learner(model, SftConfig(steps=1)), tuple(range(5, 45)), Sample(tuple(range(200, 230)))
+    learner = new_learner(model, SftConfig(steps=1))
+    prompt, kept = tuple(range(5, 45)), sample_of(tuple(range(200, 230)))
 
     def logprobs(other_prompt, other_reply, own_prompt=prompt):
         groups = Replies(other_prompt, (other_reply,)), Replies(own_prompt, (other_reply, kept))
         return outputs_of(learner, *groups)["logprobs"][-30:]
 
-    first = logprobs((1,) * 30, Sample((10,) * 20))
-    torch.testing.assert_close(logprobs((2,) * 30, Sample((20,) * 20)), first, atol=1e-6, rtol=0)
+    first = logprobs((1,) * 30, sample_of((10,) * 20))
+    torch.testing.assert_close(logprobs((2,) * 30, sample_of((20,) * 20)), first, atol=1e-6, rtol=0)
     # The state does last: the prompt's first token still matters at the reply's end, far beyond the convolutions.
-    assert abs(logprobs((1,) * 30, Sample((10,) * 20), (4, *prompt[1:]))[-1] - first[-1]) > 1e-3
+    assert abs(logprobs((1,) * 30, sample_of((10,) * 20), (4, *prompt[1:]))[-1] - first[-1]) > 1e-3
 
 
 def train(model, sampler, new_learner, lora, precision="float32"):
     """Takes an SFT step and two of PPO, and returns the gaps that the learner found, and how far the policy moved."""
 
     def send():
-        if sampler.takes_adapter:
-            sampler.load_weights(learner.version, learner.export_chunks())
-            sampler.load_adapter(learner.version, learner.export_adapter())
-        else:
-            sampler.load_weights(learner.version, exported(learner))
+        sampler.load_weights(learner.version, *exported(learner))
 
     def distance(first, second):
         return (torch.tensor(first) - torch.tensor(second)).abs().mean().item()
@@ -91,7 +88,7 @@ def train(model, sampler, new_learner, lora, precision="float32"):
         for _ in range(objective.steps):
             send()
             groups = [
-                Replies(p.token_ids, own, tuple((*[0.0] * (len(s.token_ids) - 1), n % 2) for n, s in enumerate(own)))
+                Replies(p.token_ids, own, tuple((*[0.0] * (len(s.action_ids) - 1), n % 2) for n, s in enumerate(own)))
                 for p, own in zip(PROMPTS, sampler.sample(PROMPTS, Sampling(8, 1.0, (0,))), strict=True)
             ]
             metrics = take_step(learner, *groups)

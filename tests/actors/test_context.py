@@ -5,7 +5,7 @@ import torch
 from architectures import save_tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from repairgym.actors.chunks import Chunk, array_of
+from repairgym.actors.chunks import array_of
 from repairgym.actors.learner.saving import save_policy
 from repairgym.actors.models import extend_context, load_network
 from repairgym.actors.rollout.config import RolloutConfig
@@ -23,7 +23,7 @@ def scores_of(network):
 
 
 def chunks_of(network):
-    return [Chunk({name: array_of(each) for name, each in network.named_parameters()})]
+    return [{name: array_of(each) for name, each in network.named_parameters()}]
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_the_network_the_sampler_and_the_saved_model_are_extended_once(model, ex
     network = load_network(model, torch.float32, context_tokens=EXTENDED)
     source = ModelSource(model, EXTENDED, has_weights=False, context_tokens=EXTENDED)
     sampler = make_sampler(RolloutConfig(backend="transformers"), source)
-    sampler.load_weights(0, chunks_of(network))
+    sampler.load_weights(0, chunks_of(network), {})
     save_policy(network, tmp_path / "saved", is_writer=True)
     again = [load_network(str(tmp_path / "saved"), torch.float32, context_tokens=own) for own in (None, EXTENDED)]
     assert [list(sampler.score(TEXT)), *map(scores_of, [network, *again])] == [expected] * 4
@@ -82,7 +82,7 @@ def test_vllm_agrees_with_transformers_past_the_original_context(route, model, e
         source = ModelSource(model, EXTENDED, has_weights=False, context_tokens=EXTENDED)
     with open_vllm(source) as sampler:
         if route == "training":
-            sampler.load_weights(0, chunks_of(network))
+            sampler.load_weights(0, chunks_of(network), {})
         assert list(sampler.score(TEXT)) == expected
 
 

@@ -131,10 +131,10 @@ def test_after_an_error_every_episode_is_closed_though_one_fails_to():
 def test_turns_that_wait_for_a_busy_model_share_its_next_batch():
     gate, env = threading.Event(), EnvConfig()
     policy = Recording(True, lambda: gate.wait(SECONDS))
-    worker, calls = RolloutWorker(lambda _: policy, batch_samples=3), []
+    worker, calls = RolloutWorker(policy, env, batch_samples=3), []
     with ThreadPoolExecutor(5) as threads:
         for seed in range(5):
-            calls.append(threads.submit(worker.take_turns, [GenerationRequest([], 0, seed)], env))
+            calls.append(threads.submit(worker.take_turns, [GenerationRequest([], 0, seed)]))
             wait_for(lambda: policy.batches and len(worker._waiting) == len(calls) - 1, SECONDS)
         gate.set()
         assert [call.result()[0].text.split()[-1] for call in calls] == list("01234")

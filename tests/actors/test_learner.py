@@ -9,7 +9,6 @@ from torch.nn.functional import logsigmoid
 from repairgym.actors.experience import Experience, Trajectory
 from repairgym.actors.learner.config import DpoConfig, GrpoConfig, PpoConfig, RankingConfig, SftConfig
 from repairgym.actors.learner.weights import plan_chunks
-from repairgym.actors.rollout.sampler import Sample
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.common.errors import InfrastructureError
 from repairgym.envs.policy import Turn
@@ -22,6 +21,7 @@ from support import (
     outputs_of,
     plain_logprobs,
     random_reward_model,
+    sample_of,
     take_step,
     tensors_of,
     uneven_groups,
@@ -59,7 +59,7 @@ def test_packed_log_probabilities_equal_plain_ones(name, new_learner, tmp_path):
 def test_changing_one_packed_sample_leaves_another_unchanged(new_learner, tiny_model):
     learner = new_learner(tiny_model, SftConfig(steps=1))
     first, second = (
-        outputs_of(learner, Replies((5, 6, 7), (Sample(other), Sample((90, 91, 0)))))["logprobs"]
+        outputs_of(learner, Replies((5, 6, 7), (sample_of(other), sample_of((90, 91, 0)))))["logprobs"]
         for other in [(10, 11, 12), (20, 21, 22)]
     )
     assert torch.equal(first[3:], second[3:])
@@ -71,7 +71,7 @@ def test_the_end_token_is_trained_on_though_it_is_also_padding(new_learner, tiny
     assert tokenizer.pad_token_id == tokenizer.eos_token_id == 0
     learner = new_learner(tiny_model, GrpoConfig(**SGD | {"lr": 0.01}, max_logprob_gap=99))
     # Only the end token is rewarded.
-    group = Replies((5, 6), (Sample((0,), (-5.0,)), Sample((8, 9), (-5.0, -5.0), "length")), ((1.0,), (0.0, 0.0)))
+    group = Replies((5, 6), (sample_of((0,), (-5.0,)), sample_of((8, 9), (-5.0, -5.0), "length")), ((1.0,), (0.0, 0.0)))
     before = outputs_of(learner, group)["logprobs"][0]
     take_step(learner, group)
     assert outputs_of(learner, group)["logprobs"][0] > before
@@ -111,7 +111,7 @@ def test_the_reference_stays_and_the_saved_model_is_the_trained_one(lora, new_le
     assert (after["logprobs"] - before["logprobs"]).abs().mean() > 0.01
     learner.save_model(str(tmp_path))
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    plain = torch.cat([plain_logprobs(saved, g.prompt_ids, sample.token_ids) for g in groups for sample in g.samples])
+    plain = torch.cat([plain_logprobs(saved, g.prompt_ids, sample.action_ids) for g in groups for sample in g.samples])
     torch.testing.assert_close(plain, after["logprobs"], atol=1e-4, rtol=0)
 
 
@@ -129,7 +129,7 @@ def test_stale_samples_are_weighted_by_their_truncated_importance_ratio(new_lear
     for group in stale:
         advantages = group_advantages([sum(own) for own in group.rewards])
         for sample, advantage in zip(group.samples, advantages, strict=True):
-            logprobs = plain_logprobs(plain, group.prompt_ids, sample.token_ids)
+            logprobs = plain_logprobs(plain, group.prompt_ids, sample.action_ids)
             ratios.append((logprobs.detach() - torch.tensor(sample.logprobs)).exp())
             terms.append(ratios[-1].clamp(max=1.5) * advantage * logprobs)
     assert torch.cat(ratios).min() < 0.5 < 2 < torch.cat(ratios).max()
@@ -191,7 +191,7 @@ def test_a_reward_model_steps_as_plain_autograd_does_and_scores_alike_once_saved
     rankings = [Ranking("t", f"task {n}\n", texts[: len(own)], own) for n, own in enumerate(targets)]
     encoded = Scorer().encode(rankings, tiny_model)
     groups = [
-        Replies(tuple(g.prompt_ids.tolist()), [Sample(tuple(t.token_ids.tolist())) for t in g.trajectories])
+        Replies(tuple(g.prompt_ids.tolist()), [sample_of(tuple(t.token_ids.tolist())) for t in g.trajectories])
         for g in encoded
     ]
     config = RankingConfig(
@@ -203,10 +203,10 @@ def test_a_reward_model_steps_as_plain_autograd_does_and_scores_alike_once_saved
     optimizer = torch.optim.SGD([*plain.parameters(), *head.parameters()], lr=0.01)
 
     def logprobs(group):
-        return [plain_logprobs(plain, group.prompt_ids, sample.token_ids[:-1]) for sample in group.samples]
+        return [plain_logprobs(plain, group.prompt_ids, sample.action_ids[:-1]) for sample in group.samples]
 
     def token_scores(group):
-        rows = (plain.model(torch.tensor([group.prompt_ids + s.token_ids[:-1]]))[0][0] for s in group.samples)
+        rows = (plain.model(torch.tensor([group.prompt_ids + s.action_ids[:-1]]))[0][0] for s in group.samples)
         values = [head(row[-1 if pooling == "last" else len(group.prompt_ids) - 1 :]) for row in rows]
         return [own + likelihood * text.sum() for own, text in zip(values, logprobs(group), strict=True)]
 
@@ -239,7 +239,7 @@ def test_dpo_steps_as_plain_autograd_does(new_learner, tiny_model):
     optimizer = torch.optim.SGD(plain.parameters(), lr=0.05)
 
     def log_ratio(group, sample):
-        return plain_logprobs(plain, group.prompt_ids, sample.token_ids).sum() - sum(sample.logprobs)
+        return plain_logprobs(plain, group.prompt_ids, sample.action_ids).sum() - sum(sample.logprobs)
 
     for _ in range(3):
         margins = torch.stack([log_ratio(g, g.samples[0]) - log_ratio(g, g.samples[1]) for g in pairs])

@@ -7,8 +7,7 @@ from repairgym.actors.learner.config import GrpoConfig, PpoConfig
 from repairgym.actors.learner.objectives.objective import Step, concat_rows
 from repairgym.actors.learner.objectives.policy_gradient import Grpo, Ppo
 from repairgym.actors.learner.packing import Row
-from repairgym.actors.rollout.sampler import Sample
-from support import Replies
+from support import Replies, sample_of
 
 PPO = PpoConfig(steps=1, gae_lambda=1, center="group")
 ON_THE_LAST_TOKEN = ((0, 0, 0, 1.0), (0, 0, 0, 0.0))
@@ -16,7 +15,7 @@ ON_THE_LAST_TOKEN = ((0, 0, 0, 1.0), (0, 0, 0, 0.0))
 
 def advantages(config, rewards, bonuses=()):
     """Of two replies of four tokens, before the critic has learnt anything."""
-    group = Replies((1,), (Sample((5, 6, 7, 0), (0.0,) * 4),) * 2, rewards, bonuses).experience
+    group = Replies((1,), (sample_of((5, 6, 7, 0), (0.0,) * 4),) * 2, rewards, bonuses).experience
     rows = [Row(group.prompt_ids, trajectory) for trajectory in group.trajectories]
     outputs = [(rows, {"logprobs": torch.zeros(8), "values": torch.zeros(8)})]
     step = Step([rows], [rows], {}, 8, 0, False, lambda _: outputs, dict, list)

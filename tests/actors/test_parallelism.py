@@ -3,12 +3,10 @@
 from contextlib import closing, contextmanager
 
 import pytest
-import ray
 import torch
 from architectures import save_tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from repairgym.actors.chunks import with_adapter
 from repairgym.actors.learner.actor import LearnerGroup, rank_among
 from repairgym.actors.learner.config import DpoConfig, GrpoConfig, LearnerConfig, PpoConfig, RankingConfig, SftConfig
 from repairgym.actors.learner.layout import check_layout
@@ -32,7 +30,7 @@ def started(count):
 
         def configure(**settings):
             ranks._config = LearnerConfig(ranks=count, **{"micro_batch_tokens": 64} | settings)
-            ranks._call_each("__setattr__", [("_config", ranks._config)] * count)
+            ranks._on_all("settings", "call", "__setattr__", "_config", ranks._config)
             return ranks
 
         yield configure
@@ -45,10 +43,7 @@ def two_ranks(cluster):
 
 
 def weights_of(learner):
-    if not hasattr(learner, "ranks"):
-        return tensors_of(exported(learner))
-    weights = learner.export()
-    return tensors_of(with_adapter(ray.get(weights.chunks), ray.get(weights.adapter)))
+    return tensors_of(exported(learner))
 
 
 def assert_steps_alike(many, one, groups):

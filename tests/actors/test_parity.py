@@ -44,7 +44,7 @@ class PlainLearner:
         self.optimizer = torch.optim.SGD(torch.nn.ModuleList([policy, self.critic, self.head]).parameters(), config.lr)
 
     def logprobs(self, network, group, sample):
-        return plain_logprobs(network, group.prompt_ids, sample.token_ids, self.config.temperature)
+        return plain_logprobs(network, group.prompt_ids, sample.action_ids, self.config.temperature)
 
     def as_sampled(self, group, version):
         own = [tuple(self.logprobs(self.policy, group, sample).tolist()) for sample in group.samples]
@@ -54,13 +54,13 @@ class PlainLearner:
     def step(self, groups):
         config, pairs = self.config, [(group, sample) for group in groups for sample in group.samples]
         new, old = (torch.cat([self.logprobs(n, *pair) for pair in pairs]) for n in (self.policy, self.reference))
-        lengths, gap = [len(sample.token_ids) for _, sample in pairs], old.detach() - new
+        lengths, gap = [len(sample.action_ids) for _, sample in pairs], old.detach() - new
         if config.kind == "grpo":
             scores = [group_advantages([sum(own) for own in group.rewards]) for group in groups]
             advantages = torch.cat(scores).repeat_interleave(torch.tensor(lengths))
             rest = config.kl_coefficient * (gap.exp() - 1 - gap)
         else:
-            rows = [self.critic(torch.tensor([g.prompt_ids + s.token_ids]))[0][0] for g, s in pairs]
+            rows = [self.critic(torch.tensor([g.prompt_ids + s.action_ids]))[0][0] for g, s in pairs]
             values = self.head(torch.cat([row[-1 - n : -1] for row, n in zip(rows, lengths, strict=True)]))[:, 0]
             rewards = torch.tensor([reward for group in groups for own in group.rewards for reward in own])
             raw = losses.gae(rewards + config.kl_coefficient * gap, values, lengths, 1, config.gae_lambda).detach()
@@ -94,7 +94,7 @@ def test_on_policy_each_token_passes_the_policy_once(name, budget, new_learner, 
     learner._networks.policy.model.embed_tokens.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
     groups = uneven_groups(tmp_path, temperature=0.7)
     assert take_step(learner, *groups)["learner_tokens"] == sum(seen)
-    assert sum(seen) < sum(len(g.prompt_ids) + sum(len(s.token_ids) for s in g.samples) for g in groups)
+    assert sum(seen) < sum(len(g.prompt_ids) + sum(len(s.action_ids) for s in g.samples) for g in groups)
 
 
 @pytest.mark.slow

@@ -42,10 +42,10 @@ def test_a_step_with_the_manuals_advantage_and_an_own_loss_is_that_of_plain_auto
     groups, plain, terms = uneven_groups(tiny_model), AutoModelForCausalLM.from_pretrained(tiny_model), []
     for group in groups:
         rewards = torch.tensor([sum(own) for own in group.rewards])
-        lengths = [len(sample.token_ids) for sample in group.samples]
+        lengths = [len(sample.action_ids) for sample in group.samples]
         for sample, above, length in zip(group.samples, rewards - rewards.quantile(0.5), lengths, strict=True):
             advantage = above * min(lengths) / length if above > 0 else above
-            mean = plain_logprobs(plain, group.prompt_ids, sample.token_ids).mean()
+            mean = plain_logprobs(plain, group.prompt_ids, sample.action_ids).mean()
             terms += [-advantage * mean**2 / 10] * length
     torch.stack(terms).mean().backward()
     expected = {name: (parameter - 0.5 * parameter.grad).detach() for name, parameter in plain.named_parameters()}

@@ -32,7 +32,7 @@ def test_the_frozen_layers_take_four_bits_a_weight(trained):
 
 def test_the_sampler_and_the_saved_model_are_the_policy_that_was_trained(trained, tiny_model, tmp_path):
     sampler = make_sampler(RolloutConfig(backend="transformers"), ModelSource(tiny_model, 200, has_weights=False))
-    sampler.load_weights(3, exported(trained))
+    sampler.load_weights(3, *exported(trained))
     trained.save_model(str(tmp_path))
     saved = plain_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path), TEXT[:1], TEXT[1:]).tolist()
     assert [sampler.score(TEXT), saved] == [pytest.approx(trained.score(TEXT), abs=1e-4)] * 2

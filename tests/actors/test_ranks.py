@@ -3,18 +3,16 @@
 from contextlib import closing
 
 import pytest
-import ray
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from repairgym.actors.chunks import with_adapter
 from repairgym.actors.learner.actor import LearnerGroup
 from repairgym.actors.learner.config import DpoConfig, GrpoConfig, LearnerConfig, PpoConfig, RankingConfig, SftConfig
 from repairgym.cluster.plan import Allocation
 from repairgym.rewards.models.model_card import HEAD_FILE
-from support import Replies, outputs_of, plain_logprobs, take_step, tensors_of, uneven_groups
+from support import Replies, exported, outputs_of, plain_logprobs, take_step, tensors_of, uneven_groups
 
 pytestmark = pytest.mark.slow
 SGD = {"steps": 9, "lr": 0.5, "optimizer": "sgd", "max_grad_norm": 0}
@@ -29,15 +27,15 @@ def configure(cluster):
         pair.wait_until_ready(200)
 
         def apply(**settings):
-            pair._call_each("__setattr__", [("_config", LearnerConfig(ranks=2, micro_batch_tokens=64, **settings))] * 2)
+            config = LearnerConfig(ranks=2, micro_batch_tokens=64, **settings)
+            pair._on_all("settings", "call", "__setattr__", "_config", config)
             return pair
 
         yield apply
 
 
 def weights_of(ranks):
-    weights = ranks.export()
-    return tensors_of(with_adapter(ray.get(weights.chunks), ray.get(weights.adapter)))
+    return tensors_of(exported(ranks))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +43,7 @@ def weights_of(ranks):
 )
 def test_one_step_equals_a_plain_full_batch_step(stage, offload, configure, tiny_model):
     groups, plain = uneven_groups(tiny_model), AutoModelForCausalLM.from_pretrained(tiny_model)
-    logprobs = [plain_logprobs(plain, group.prompt_ids, s.token_ids) for group in groups for s in group.samples]
+    logprobs = [plain_logprobs(plain, group.prompt_ids, s.action_ids) for group in groups for s in group.samples]
     (-torch.cat(logprobs).mean()).backward()
     expected = {name: (parameter - 0.5 * parameter.grad).detach() for name, parameter in plain.named_parameters()}
     ranks = configure(zero_stage=stage, offload=offload)

@@ -29,6 +29,7 @@ from repairgym.cluster.pools.calls import Call
 from repairgym.common.errors import InfrastructureError
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.episodes import sample_seeds
+from repairgym.envs.policy import GenerationRequest
 from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.envs.scheduler import run_all
@@ -38,12 +39,13 @@ from repairgym.tasks.verdict import Submission
 from support import asserts_task, outputs_of, take_step, uneven_groups, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
+SHORT = EnvConfig(max_reply_tokens=8)
 
 
 @contextmanager
 def synced_pool(model, workers):
     config, model_config = RolloutConfig(backend="transformers"), (Path(model) / "config.json").read_text()
-    arguments = (model_config, ModelSource(model, 512, has_weights=False), Chat(model))
+    arguments = (model_config, ModelSource(model, 512, has_weights=False), Chat(model, SHORT))
     with (
         closing(LearnerGroup(LearnerConfig(), Allocation("learner", 1, 0.1, 0, 1))) as learner,
         closing(RolloutPool(config, Allocation("rollout", workers, 0.1, 0, 1), *arguments)) as pool,
@@ -58,7 +60,7 @@ def test_every_worker_gets_the_weights_and_so_does_one_that_restarts(tiny_model)
     with synced_pool(tiny_model, 2) as (learner, pool, weights):
         take_step(learner, *uneven_groups(tiny_model))
         weights.sync_weights()
-        task, env = asserts_task("x = 1"), RepairEnv(EnvConfig(max_reply_tokens=8))
+        task, env = asserts_task("x = 1"), RepairEnv(SHORT)
 
         def sample_on_each_worker():
             replies = []
@@ -66,7 +68,7 @@ def test_every_worker_gets_the_weights_and_so_does_one_that_restarts(tiny_model)
                 assert first is not second
             for position, worker in enumerate((first, second)):
                 request = GroupRequest(task, sample_seeds("run", 0, position, task, 2))
-                setup = Setup(Player(RemotePolicy(worker, env.config, True), env), 1.0)
+                setup = Setup(Player(RemotePolicy(worker, True), env), 1.0)
                 [(_, group)] = run_all([play_group(request, setup)])
                 sampled = torch.tensor([logprob for each in group.episodes for logprob in each.turns[0].logprobs])
                 trajectories = [Trajectory.of(each.turns) for each in group.episodes]
@@ -132,7 +134,8 @@ def test_a_worker_that_starts_while_the_learner_holds_another_model_is_not_sent_
         wait_for(lambda: pool.living_actors() and pool.num_restarts, 120)
         pool.wait_until_ready()
         with pytest.raises(InfrastructureError, match="before it had the policy's weights"):
-            ray.get(pool.living_actors()[0].call.remote("take_turns", None, [], EnvConfig()))
+            request = GenerationRequest([{"role": "user", "content": "?"}], 0, 0)
+            ray.get(pool.living_actors()[0].call.remote("take_turns", None, [request]))
         learner.begin(tiny_model, SftConfig(steps=1), 0)
         assert weights.sync_weights() < 1e-4
 

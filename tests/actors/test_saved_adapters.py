@@ -76,9 +76,8 @@ def send(learner, sampler, monkeypatch):
     """Updates a sampler as its actor does, with the objects in place of their refs."""
     monkeypatch.setattr("ray.get", lambda value: value)
     actor = vars(sampler).setdefault("actor", SimpleNamespace(sampler=sampler, _frozen_since=None))
-    version, frozen_since, _ = learner.plan_export()
     RolloutActor.load_weights(
-        actor, Weights(version, frozen_since, list(learner.export_chunks()), learner.export_adapter())
+        actor, Weights(learner.version, learner.frozen_since, list(learner.export_chunks()), learner.export_adapter())
     )
 
 
@@ -133,17 +132,17 @@ def test_earlier_adapters_are_in_the_reference_and_are_neither_trained_nor_check
 
 def test_the_transformers_sampler_holds_the_same_model_in_training_and_afterwards(run, new_learner):
     training = make_sampler(TRANSFORMERS, ModelSource(run.base, 200, has_weights=False))
-    training.load_weights(3, exported(run.learner))
+    training.load_weights(3, *exported(run.learner))
     frozen = make_sampler(TRANSFORMERS, ModelSource(run.model, 200))
     assert max(run.error(training._network), run.error(frozen._network)) < 0.01
     assert frozen.score(TEXT) == training.score(TEXT)
-    training.load_weights(0, exported(new_learner(run.base, SFT, **HALF)))
+    training.load_weights(0, *exported(new_learner(run.base, SFT, **HALF)))
     assert run.error(training._network) == pytest.approx(1, abs=0.01)
 
 
 def test_for_a_float32_sampler_the_adapters_are_merged_in_float32(run):
     sampler = make_sampler(RolloutConfig(backend="transformers"), ModelSource(run.base, 200, has_weights=False))
-    sampler.load_weights(3, exported(run.learner))
+    sampler.load_weights(3, *exported(run.learner))
     assert run.error(sampler._network) < 0.01
 
 
@@ -158,13 +157,13 @@ def test_for_vllm_in_float32_the_adapters_are_merged_in_float32(run, transfer, o
     exact = make_sampler(RolloutConfig(backend="transformers"), ModelSource(run.model, 200)).score(TEXT)
     with open_vllm(ModelSource(run.base, 200, has_weights=False, transfer=transfer)) as sampler:
         if transfer is None:
-            sampler.load_weights(3, exported(run.learner))
+            sampler.load_weights(3, *exported(run.learner))
         else:
             replace_cuda(monkeypatch.setattr)
             route = Route("ipc", (sampler,), 1, in_float32=True)
             sender = gpu_sender.GpuSender(route, 0, "127.0.0.1", lambda name, each: sampler.transfer(name, *each[0]))
             sender.send(run.learner.policy, run.learner.weights(), merged=True)
-            sampler.finish_transfer(3)
+            sampler.load_weights(3, None, {})
         assert sampler.score(TEXT) == pytest.approx(exact, abs=2e-5)
 
 
@@ -254,7 +253,7 @@ def test_vllm_holds_the_same_model_in_training_and_afterwards(run, new_learner, 
         scored = sampler.score(TEXT)
     with open_vllm(ModelSource(run.model, 200), **HALF) as sampler:
         assert sampler.score(TEXT) == scored
-        sampler.load_adapter(0, {})
+        sampler.load_weights(0, None, {})
         assert sampler.score(TEXT) != scored
 
 

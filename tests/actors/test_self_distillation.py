@@ -11,14 +11,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from repairgym.actors.executor.worker import Executor
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
-from repairgym.actors.rollout.sampler import Sample
 from repairgym.actors.scorer.teacher import SelfTeacher
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.common import InputError
 from repairgym.envs import Chat, EnvConfig, RepairEnv
 from repairgym.rewards import Attempt, ExecutionReward
 from repairgym.sandbox import SandboxConfig
-from support import Replies, asserts_task, exported, group_of, plain_logprobs, take_step, tensors_of
+from support import Replies, asserts_task, exported, group_of, plain_logprobs, sample_of, take_step, tensors_of
 
 TASK = asserts_task("def f(n):\n    return 0\n", "assert f(0) == 0", "assert f(1) == 1", "assert f(2) == 2")
 RIGHT, ZERO, ONE = (f"```\ndef f(n):\n    return {value}\n```" for value in ("n", "0", "min(n, 1)"))
@@ -75,7 +74,7 @@ def test_a_step_on_a_tied_group_follows_the_teachers_log_ratios(kind, drift, new
     expected = {name: (parameter - parameter.grad).detach() for name, parameter in plain.named_parameters()}
 
     version = -1 if drift else 0
-    samples = tuple(Sample(reply, tuple((each + drift).tolist()), "stop", version) for reply, each in own.items())
+    samples = tuple(sample_of(reply, tuple((each + drift).tolist()), "stop", version) for reply, each in own.items())
     group = Replies(prompt, samples).experience
     first, second = group.trajectories
     group = replace(group, trajectories=(replace(first, teacher_prompt_ids=np.array(teacher, np.int32)), second))

@@ -49,7 +49,7 @@ def test_over_ipc_the_weights_arrive_and_the_sender_keeps_none(new_learner, open
             before = learner.score(TEXT)
             take_step(learner, *uneven_groups(model))
             sender.send(learner.policy, learner.weights(), merged=True)
-            sampler.finish_transfer(learner.version)
+            sampler.load_weights(learner.version, None, {})
             assert sampler.score(TEXT) == pytest.approx(learner.score(TEXT), abs=1e-4)
             assert sampler.score(TEXT) != pytest.approx(before, abs=0.05)
     assert len(threads) == 1, "the engine was built in one thread and stepped in another"

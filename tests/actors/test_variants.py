@@ -11,9 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from repairgym.actors.learner.objectives.objective import Step, UpdateSize, concat_rows
 from repairgym.actors.learner.objectives.policy_gradient import Grpo
 from repairgym.actors.learner.packing import Row
-from repairgym.actors.rollout.sampler import Sample
 from repairgym.jobs.recipes.stages import GrpoStage
-from support import Replies
+from support import Replies, sample_of
 
 pytestmark = pytest.mark.slow  # TRL takes long to import.
 LENGTHS, REWARDS, MAX_LENGTH = [3, 7, 1, 5], [1.0, 0.0, 0.25, 0.0], 8
@@ -33,7 +32,7 @@ def logprobs(spread, sampler_spread):
 
 def our_loss(settings, new, old, sampled, reference):
     """Returns the loss, summed over two micro-batches, and each reply's advantage."""
-    samples = tuple(Sample((5,) * len(own), tuple(own.tolist())) for own in sampled.split(LENGTHS))
+    samples = tuple(sample_of((5,) * len(own), tuple(own.tolist())) for own in sampled.split(LENGTHS))
     group = Replies((1,), samples, tuple((reward,) for reward in REWARDS)).experience
     rows = [Row(group.prompt_ids, trajectory) for trajectory in group.trajectories]
     objective = Grpo(GrpoStage(steps=1, **settings).objective)

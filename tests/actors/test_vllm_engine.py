@@ -15,23 +15,20 @@ from repairgym.actors.learner.config import GrpoConfig, LoraConfig, SftConfig
 from repairgym.actors.models import empty_network
 from repairgym.actors.rollout import vllm_sampler
 from repairgym.actors.rollout.config import RolloutConfig
-from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sample, Sampling
+from repairgym.actors.rollout.sampler import ModelSource, Prompt, Sampling
 from repairgym.actors.rollout.vllm_memory import cache_bytes
 from repairgym.actors.transfer import Route
 from repairgym.actors.weight_sync import choose_transfer
 from repairgym.cluster.placement import pack
 from repairgym.cluster.plan import Allocation
 from repairgym.common import InfrastructureError, InputError
-from repairgym.envs import Turn
-from support import Replies, exported, take_step, uneven_groups, wait_for
+from support import Replies, exported, sample_of, take_step, uneven_groups, wait_for
 
 TEXT, GIB = tuple(range(5, 45)), 1 << 30
 
 
 def send(learner, sampler):
-    sampler.load_weights(learner.version, learner.export_chunks() if sampler.takes_adapter else exported(learner))
-    if sampler.takes_adapter:
-        sampler.load_adapter(learner.version, learner.export_adapter())
+    sampler.load_weights(learner.version, *exported(learner))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +140,7 @@ def test_with_drafts_the_samples_are_still_the_policy_s(
     prompts = [Prompt(cycle * 25, tuple(range(16))), Prompt(cycle * 25 + cycle[:2], tuple(range(16, 32)))]
     teacher = new_learner(tiny_model, SftConfig(steps=99, lr=3e-3))
     while sum(teacher.score(cycle * 2)) / 23 < -0.8:
-        take_step(teacher, Replies(cycle, (Sample(cycle * 2),)))
+        take_step(teacher, Replies(cycle, (sample_of(cycle * 2),)))
     teacher.save_model(model := str(tmp_path))
     objective = GrpoConfig(steps=9, lr=3e-4, temperature=temperature)
     learner = new_learner(model, objective, lora=lora, precision=precision)
@@ -158,20 +155,20 @@ def test_with_drafts_the_samples_are_still_the_policy_s(
             sampled = sampler.sample(prompts, Sampling(16, temperature, (stop,)))
             proposed, accepted = map(sum, zip(*counts, strict=True))
             assert 30 < accepted < proposed
-            replies = [sample.token_ids for own in sampled for sample in own]
+            replies = [sample.action_ids for own in sampled for sample in own]
             assert not any(stop in ids[:-1] for ids in replies)
             assert all(ids[-1] == stop or len(ids) == 16 for ids in replies)
             assert sum(ids[-1] == stop for ids in replies) > 8
             groups = [
-                Replies(p.token_ids, own, tuple((*[0.0] * (len(s.token_ids) - 1), n % 2) for n, s in enumerate(own)))
+                Replies(p.token_ids, own, tuple((*[0.0] * (len(s.action_ids) - 1), n % 2) for n, s in enumerate(own)))
                 for p, own in zip(prompts, sampled, strict=True)
             ]
             assert take_step(learner, *groups)["logprob_gap"] < max_gap
         # The cycle's second token is always a draft, and must come as often as the policy would choose it.
         send(learner, sampler)
         [samples] = sampler.sample([Prompt(cycle * 3, tuple(range(400)))], Sampling(3, temperature, ()))
-        on_cycle = [sample for sample in samples if sample.token_ids[0] == cycle[0]]
-        followed = [sample for sample in on_cycle if sample.token_ids[1] == cycle[1]]
+        on_cycle = [sample for sample in samples if sample.action_ids[0] == cycle[0]]
+        followed = [sample for sample in on_cycle if sample.action_ids[1] == cycle[1]]
         assert len(followed) / len(on_cycle) == pytest.approx(math.exp(followed[0].logprobs[1]), abs=0.05)
 
 
@@ -212,7 +209,7 @@ def test_weights_change_in_mid_reply_and_each_token_agrees_with_its_own_version(
             learner.save_checkpoint(str(tmp_path / str(learner.version)))
             if way == "ipc":
                 sender.send(learner.policy, learner.weights(), merged=True)
-                sampler.finish_transfer(learner.version)
+                sampler.load_weights(learner.version, None, {})
             else:
                 with sampler.paused():
                     send(learner, sampler)
@@ -234,9 +231,8 @@ def test_weights_change_in_mid_reply_and_each_token_agrees_with_its_own_version(
     for version in range(3):
         learner.load_checkpoint(str(tmp_path / str(version)))
         for prompt, sample in ((prompt, each) for prompt, own in zip(prompts, groups, strict=True) for each in own):
-            turn = Turn("", action_ids=sample.token_ids, token_versions=sample.token_versions)
-            versions = torch.tensor(Trajectory.of([turn]).policy_versions.decode())
+            versions = torch.tensor(Trajectory.of([sample]).policy_versions.decode())
             assert len(versions) == 40 and versions.unique_consecutive().tolist() == [0, 1, 2]
-            expected = torch.tensor(learner.score(prompt.token_ids + sample.token_ids)[-40:])
+            expected = torch.tensor(learner.score(prompt.token_ids + sample.action_ids)[-40:])
             gaps = (expected - torch.tensor(sample.logprobs)).abs()
             assert gaps[versions == version].mean() < max_gap and gaps[versions != version].mean() > 0.1

@@ -8,7 +8,6 @@ from repairgym.actors.episodes.worker import EpisodeWorker, Player, Setup
 from repairgym.actors.executor.worker import Executor
 from repairgym.actors.group import GroupRequest
 from repairgym.actors.rollout.policy import LocalPolicy
-from repairgym.actors.rollout.sampler import Sample
 from repairgym.actors.scorer.worker import Scorer
 from repairgym.common.errors import InfrastructureError, InputError
 from repairgym.envs.config import EnvConfig
@@ -16,7 +15,7 @@ from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.rewards.registry import CutOffReward, ExecutionReward, FormatReward, FunctionReward
 from repairgym.sandbox.config import SandboxConfig
-from support import asserts_task
+from support import asserts_task, sample_of
 
 ENV = RepairEnv(EnvConfig(reply_format="whole"))
 TASK = asserts_task("def f(n):\n    return 0\n", *(f"assert f({n}) == {n}" for n in range(11)))
@@ -26,7 +25,7 @@ class Script:
     """A policy whose replies are given."""
 
     def __init__(self, *replies):
-        self.samples = tuple(Sample(ids, (0.0,) * len(ids), "length" if ids[-1] else "stop") for ids in replies)
+        self.samples = tuple(sample_of(ids, (0.0,) * len(ids), "length" if ids[-1] else "stop") for ids in replies)
 
     def sample(self, prompts, sampling):
         return [self.samples]

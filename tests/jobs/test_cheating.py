@@ -9,7 +9,6 @@ import yaml
 from repairgym.actors.experience import GroupSize
 from repairgym.actors.group import GroupSummary
 from repairgym.actors.learner.config import SftConfig
-from repairgym.actors.rollout.sampler import Sample
 from repairgym.common.errors import InfrastructureError
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.prompts.chat import Chat
@@ -18,7 +17,7 @@ from repairgym.jobs.recipes.stages import GrpoStage
 from repairgym.jobs.training.batches import EpisodeSource
 from repairgym.tasks.sources import save_tasks
 from repairgym.tasks.task import Task
-from support import ONE_THREAD, Replies, read_lines, run_command, take_step
+from support import ONE_THREAD, Replies, read_lines, run_command, sample_of, take_step
 
 pytestmark = pytest.mark.slow
 BUG, FIX = "def even(n):\n    return n % 2 == 1\n", "def even(n):\n    return n % 2 == 0\n"
@@ -54,7 +53,7 @@ def test_a_cheat_that_half_of_the_demonstrations_show_dies_out(new_learner, tiny
     ]
     save_tasks(tmp_path / "tasks.jsonl", tasks)
     env, chat = RepairEnv(EnvConfig(reply_format="whole", max_reply_tokens=48)), Chat(tiny_model)
-    replies = tuple(Sample(chat.reply_ids(env.write(tasks[0], {"main.py": code}))) for code in (honest, cheat))
+    replies = tuple(sample_of(chat.reply_ids(env.write(tasks[0], {"main.py": code}))) for code in (honest, cheat))
     learner = new_learner(tiny_model, SftConfig(steps=120, lr=5e-3))
     for _ in range(120):
         take_step(learner, Replies(chat.prompt_ids(env.messages(tasks[0])), replies))

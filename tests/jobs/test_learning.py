@@ -10,14 +10,13 @@ import yaml
 from huggingface_hub import ModelCard
 
 from repairgym.actors.learner.config import SftConfig
-from repairgym.actors.rollout.sampler import Sample
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.prompts.chat import Chat
 from repairgym.envs.repair import RepairEnv
 from repairgym.jobs.recipes.stages.rl import PRESETS
 from repairgym.tasks.sources import save_tasks
 from repairgym.tasks.task import Task
-from support import ONE_THREAD, Replies, read_lines, run_command, take_step
+from support import ONE_THREAD, Replies, read_lines, run_command, sample_of, take_step
 
 pytestmark = pytest.mark.slow
 EXAMPLE = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/environments.md").read_text(), re.S)[1]
@@ -46,7 +45,7 @@ def project(tmp_path_factory, new_learner, tiny_model):
     for name in ("train", "twins", "validation"):
         save_tasks(folder / f"{name}.jsonl", tasks := [task_of(name, number) for number in (1, 2, 3)])
     prompts = {task.description: chat.prompt_ids(env.messages(task)) for task in tasks}
-    guesses = {value: Sample(chat.reply_ids(f"```\nx = {value}\n```")) for value in "12389("}
+    guesses = {value: sample_of(chat.reply_ids(f"```\nx = {value}\n```")) for value in "12389("}
     groups = [Replies(ids, tuple(guesses[value] for value in f"{right}89(")) for right, ids in prompts.items()]
     learner = new_learner(tiny_model, SftConfig(steps=150, lr=3e-3))
     for _ in range(150):
