@@ -59,7 +59,7 @@ class Trajectory:
             np.concatenate([np.array(ids, np.int32) for ids in parts]),
             np.repeat(np.arange(len(parts)) % 2 == 0, list(map(len, parts))),
             np.concatenate([np.array(turn.logprobs, np.float32) for turn in turns]),
-            RunLengths.encode([version for turn in turns for version in turn.versions]),
+            RunLengths.encode([version for turn in turns for version in turn.versions or [0] * len(turn.action_ids)]),
             padded(rewards),
             padded(bonuses),
         )

@@ -85,9 +85,8 @@ def random_groups(num_prompts: int, prompt_tokens: int, num_samples: int, reply_
         return tuple(rng.choices(range(49152), k=count))
 
     def group() -> Experience:
-        turns = [
-            Turn("", "length", (), tokens(reply_tokens), (-11.0,) * reply_tokens, (), -1) for _ in range(num_samples)
-        ]
+        logprobs, versions = (-11.0,) * reply_tokens, (-1,) * reply_tokens
+        turns = [Turn("", "length", (), tokens(reply_tokens), logprobs, (), versions) for _ in range(num_samples)]
         return Experience.of(tokens(prompt_tokens), [Trajectory.of([turn], [rng.random()]) for turn in turns])
 
     return [group() for _ in range(num_prompts)]

@@ -36,9 +36,9 @@ OBJECTIVES = {
 
 def received_group(seed: int, num_tokens: int, version: int) -> Experience:
     """Every token but a short prompt's is an action, which costs the most."""
-    rng = np.random.default_rng(seed)
+    rng, versions = np.random.default_rng(seed), (version,) * num_tokens
     turns = [
-        Turn("", "length", (), rng.integers(VOCABULARY, size=num_tokens), -rng.random(num_tokens), (), version)
+        Turn("", "length", (), rng.integers(VOCABULARY, size=num_tokens), -rng.random(num_tokens), (), versions)
         for _ in range(GROUP_SIZE)
     ]
     trajectories = [Trajectory.of([turn], [rng.random()]) for turn in turns]

@@ -2,8 +2,8 @@
 
 import json
 import logging
+import multiprocessing.pool
 import os
-import queue
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,8 +51,9 @@ class EndpointPolicy:
 
         key = os.environ.get("OPENAI_API_KEY") or "none"
         self._client = openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=_REPLY_SECONDS)
-        self._url, self._model, self._env, self._concurrency = url, model, env, concurrency
-        self._under_way = threading.Semaphore(concurrency)
+        self._url, self._model, self._env = url, model, env
+        # Unlike an executor's, these threads do not keep the process waiting for a hung server after Ctrl-C.
+        self._threads = multiprocessing.pool.ThreadPool(concurrency)
         self._refused: set[str] = set()
         """The parameters of ours that the model has refused."""
         self._quiet_until = 0.0
@@ -60,42 +61,31 @@ class EndpointPolicy:
 
     def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[int, Turn]]:
         """Yields replies as they arrive. After a failure, those already under way are still delivered."""
-        waiting, stopped = enumerate(requests), threading.Event()
-        arrivals: queue.SimpleQueue[tuple[int, Turn] | Exception | None] = queue.SimpleQueue()
+        stopped, failures = threading.Event(), []
 
-        def work() -> None:
+        def answer(index: int) -> list[tuple[int, Turn]]:
             try:
-                while not stopped.is_set() and (each := next(waiting, None)):
-                    with self._under_way:
-                        arrivals.put((each[0], self._request_with_retries(each[1])))
+                return [] if stopped.is_set() else [(index, self._request_with_retries(requests[index]))]
             except Exception as error:
                 stopped.set()
-                arrivals.put(error)
-            arrivals.put(None)
+                failures.append(error)
+                return []
 
-        num_working, failure = min(self._concurrency, len(requests)), None
-        for _ in range(num_working):  # A thread pool would keep the process waiting for a hung server after Ctrl-C.
-            threading.Thread(target=work, daemon=True).start()
+        arrivals = self._threads.imap_unordered(answer, range(len(requests)))
         try:
-            while num_working:
-                if (arrival := self._next(arrivals)) is None:
-                    num_working -= 1
-                elif isinstance(arrival, Exception):
-                    failure = failure or arrival
-                else:
-                    yield arrival
+            for _ in requests:
+                yield from self._next(arrivals)
         finally:
             stopped.set()
-        if failure is not None:
-            raise failure
+        if failures:
+            raise failures[0]
 
-    def _next(self, arrivals: queue.SimpleQueue[Any]) -> Any:
+    def _next(self, arrivals: "multiprocessing.pool.IMapIterator[Any]") -> Any:
         began = time.monotonic()
         while True:
-            try:
-                return arrivals.get(timeout=_NOTICE_SECONDS)
-            except queue.Empty:
-                _log.warning("%s has answered nothing for %.0f s; Ctrl-C stops", self._url, time.monotonic() - began)
+            with suppress(multiprocessing.TimeoutError):
+                return arrivals.next(_NOTICE_SECONDS)
+            _log.warning("%s has answered nothing for %.0f s; Ctrl-C stops", self._url, time.monotonic() - began)
 
     def _request_with_retries(self, request: GenerationRequest) -> Turn:
         """A wait that the server asks for holds back every request, and does not count as one of the tries."""

@@ -26,15 +26,8 @@ class Turn:
     logprobs: tuple[float, ...] = ()
     token_ends: tuple[int, ...] = ()
     """How many characters of the text are complete after each action token."""
-    policy_version: int = 0
-    """The version of the weights that sampled the first token."""
-    token_versions: tuple[int, ...] = ()
-    """Each action token's version, if the weights changed during the turn."""
-
-    @property
-    def versions(self) -> tuple[int, ...]:
-        """The version that sampled each action token."""
-        return self.token_versions or (self.policy_version,) * len(self.action_ids)
+    versions: tuple[int, ...] = ()
+    """The version of the weights that sampled each action token. They may change during a turn."""
 
 
 TOO_LONG = Turn("", "prompt_too_long")

@@ -133,7 +133,10 @@ def open_vllm(new_learner):
         finally:
             with pytest.MonkeyPatch.context() as patches:
                 patches.setattr(parallel_state, "destroy_distributed_environment", lambda: None)
-                sampler.close()
+                batcher = sampler._batcher
+                batcher.run_when_idle(lambda: None)
+                batcher._engine.engine_core.shutdown()
+            del batcher._engine, sampler._engine, sampler._adapter  # So that this process can build another.
             gc.collect()
 
     return open_sampler

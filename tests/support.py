@@ -62,7 +62,7 @@ def statuses(verdict):
 
 def sample_of(token_ids, logprobs=(), stop_reason="stop", version=0):
     """A turn as a sampler gives it."""
-    return Turn("", stop_reason, (), token_ids, logprobs, (), version)
+    return Turn("", stop_reason, (), token_ids, logprobs, (), (version,) * len(token_ids))
 
 
 @dataclass
@@ -106,7 +106,20 @@ def take_step(learner, *groups):
 
 
 def outputs_of(learner, *groups):
-    return getattr(learner, "ranks", learner).evaluate(*(getattr(group, "experience", group) for group in groups))
+    """The networks' outputs for every action token of these groups, in a `Learner` or on every rank of a group."""
+    if hasattr(learner, "ranks"):
+        import ray
+
+        on_rank = [a.__ray_call__.remote(lambda own: outputs_of(own._learner, *groups)) for a in learner._actors]
+        return ray.get(on_rank, timeout=500)[0]
+    from repairgym.actors.learner.modeling.networks import OUTPUTS
+    from repairgym.actors.learner.packing import Row, concat_rows, split_rows
+
+    experiences = [getattr(group, "experience", group) for group in groups]
+    rows = [Row(each.prompt_ids, trajectory) for each in experiences for trajectory in each.trajectories]
+    for some, outputs in learner._passes(rows).evaluate(OUTPUTS, keep_last=False):
+        split_rows(some, outputs)
+    return concat_rows(rows, lambda row: row.columns)
 
 
 def group_of(attempts, action_ids, token_ends):

@@ -7,7 +7,7 @@ import math
 import shutil
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -29,13 +29,13 @@ from repairgym.actors.learner.checkpoints import local_checkpoint
 from repairgym.actors.learner.config import LearnerConfig, ObjectiveConfig, PolicyGradient, RankingConfig
 from repairgym.actors.learner.layout import check_layout
 from repairgym.actors.learner.modeling.kernels import Kernels, choose_kernels
-from repairgym.actors.learner.modeling.networks import OUTPUTS, Networks
+from repairgym.actors.learner.modeling.networks import Networks
 from repairgym.actors.learner.objectives.comparisons import Dpo, Ranking
 from repairgym.actors.learner.objectives.losses import lr_share
-from repairgym.actors.learner.objectives.objective import Columns, Objective, Step, concat_rows, split_rows
+from repairgym.actors.learner.objectives.objective import Objective, Step
 from repairgym.actors.learner.objectives.plugins import try_plugins
 from repairgym.actors.learner.objectives.policy_gradient import Grpo, Ppo
-from repairgym.actors.learner.packing import Row, collate
+from repairgym.actors.learner.packing import Columns, Row, collate
 from repairgym.actors.learner.passes import Passes
 from repairgym.actors.learner.rank_batches import Part
 from repairgym.actors.learner.saving import save_adapter, save_policy
@@ -126,7 +126,7 @@ class Learner:
         own_groups = [
             [rows[n] for n in parts[at].episodes] if at in parts else rows for at, rows in enumerate(whole_groups)
         ]
-        whole, is_one_update = self._passes(own_groups), len(updates) == 1
+        whole, is_one_update = self._passes(chain(*own_groups)), len(updates) == 1
         if not whole.size.num_tokens:  # Every episode is masked.
             self.version += 1
             return {"groups_trained": 0}
@@ -139,7 +139,7 @@ class Learner:
         totals: dict[str, float] = defaultdict(float, step.all_sum({"groups_trained": num_groups}))
         is_split = any(distributed.from_all_ranks(len(updates[0]) < len(groups)))
         for number, chosen in enumerate(updates):
-            passes = self._passes([own_groups[at] for at in chosen]) if is_split else whole
+            passes = self._passes(row for at in chosen for row in own_groups[at]) if is_split else whole
             losses, statistics = passes.forward_backward(targets, measure=is_one_update)
             if number == 0:
                 totals |= self._objective.compute_metrics(statistics | targets.statistics, step.num_tokens)
@@ -167,15 +167,8 @@ class Learner:
             group["lr"] = 0.0 if is_frozen else share * peak
         return share * plan.lr
 
-    def evaluate(self, *groups: Experience) -> Columns:
-        """The networks' outputs for every action token of these groups, in order."""
-        by_group = _rows(groups)
-        for rows, outputs in self._passes(by_group).evaluate(OUTPUTS, keep_last=False):
-            split_rows(rows, outputs)
-        return concat_rows(list(chain(*by_group)), lambda row: row.columns)
-
     def _logprobs_of(self, rows: Sequence[Row]) -> Iterator[tuple[list[Row], Columns]]:
-        return self._passes([list(rows)]).evaluate(["logprobs"], keep_last=False)
+        return self._passes(rows).evaluate(["logprobs"], keep_last=False)
 
     def score(self, token_ids: tuple[int, ...]) -> tuple[float, ...]:
         """The policy's log-probability of each token after the first, at a temperature of 1."""
@@ -184,9 +177,8 @@ class Learner:
         with torch.no_grad():
             return tuple(self._engine(batch, 1.0, frozenset({"logprobs"}))["logprobs"].tolist())
 
-    def _passes(self, groups: list[list[Row]]) -> Passes:
-        rows = list(chain(*groups))
-        return Passes(self._engine, self._objective, rows, self._config.token_budget, self._networks.attention)
+    def _passes(self, rows: Iterable[Row]) -> Passes:
+        return Passes(self._engine, self._objective, list(rows), self._config.token_budget, self._networks.attention)
 
     def release_memory(self) -> None:
         """Frees cached GPU memory, for a role that shares the GPU."""

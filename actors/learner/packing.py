@@ -1,10 +1,11 @@
 """Packs a rank's trajectories into micro-batches. A micro-batch is one prefix tree, or else padded rows."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,10 @@ from repairgym.actors.attention.sequence_parallel import TokenSplit
 from repairgym.actors.attention.tree import AttentionSpec, TreeAttention
 from repairgym.actors.experience import Trajectory
 from repairgym.actors.trees import common_length, grow_tree
+
+Columns = dict[str, Tensor]
+"""Named tensors with one value for each action token of some rows."""
+ColumnsOfRow = Callable[["Row"], Mapping[str, NDArray[Any]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +57,24 @@ class MicroBatch:
         if self.attend is None or self.attend.split.ranks.size == 1:
             return own
         return self.attend.split.ranks.add_up(own.new_zeros(self.num_actions).index_copy(0, self.places, own))
+
+
+def lengths_of(rows: Sequence[Row]) -> list[int]:
+    return [row.trajectory.num_actions for row in rows]
+
+
+def concat_rows(rows: Sequence[Row], of_row: ColumnsOfRow) -> Columns:
+    """Concatenates each column over the rows, in float32."""
+    each = [of_row(row) for row in rows]
+    names = each[0] if each else ()
+    return {name: torch.from_numpy(np.concatenate([own[name] for own in each], dtype=np.float32)) for name in names}
+
+
+def split_rows(rows: Sequence[Row], columns: Columns) -> None:
+    """Gives each row its part of each column."""
+    for name, values in columns.items():
+        for row, own in zip(rows, np.split(values.numpy(), np.cumsum(lengths_of(rows))[:-1]), strict=True):
+            row.columns[name] = own
 
 
 def divide(rows: Sequence[Row], budget: int, as_trees: bool) -> list[list[Row]]:

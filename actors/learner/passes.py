@@ -14,8 +14,8 @@ import torch
 from repairgym.actors.attention.tree import AttentionSpec
 from repairgym.actors.learner.distributed import from_all_ranks
 from repairgym.actors.learner.modeling.networks import Output
-from repairgym.actors.learner.objectives.objective import Columns, Objective, Targets, UpdateSize, concat_rows
-from repairgym.actors.learner.packing import MicroBatch, Row, collate, divide
+from repairgym.actors.learner.objectives.objective import Objective, Targets, UpdateSize
+from repairgym.actors.learner.packing import Columns, MicroBatch, Row, collate, concat_rows, divide
 
 _WINDOW = 8
 

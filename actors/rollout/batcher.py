@@ -52,9 +52,7 @@ class Batcher:
         self._running: dict[str, Generation] = {}
         self._held: list[Generation] = []
         self._version = self._num_pauses = 0
-        self._is_open = True
-        self._thread = threading.Thread(target=self._serve, name="vllm-engine", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._serve, name="vllm-engine", daemon=True).start()
         self._engine = self.run(build_engine)
 
     def generate(self, generations: Sequence[Generation], *, ignores_pause: bool = False) -> None:
@@ -116,13 +114,6 @@ class Batcher:
 
         self.run(drain_and_work)
 
-    def close(self) -> None:
-        """Ends the thread and shuts the engine down, once the requests under way have ended."""
-        self.run_when_idle(lambda: setattr(self, "_is_open", False))
-        self._thread.join()
-        self._engine.engine_core.shutdown()
-        del self._engine
-
     def _start(self, generations: Sequence[Generation]) -> None:
         for generation in generations:
             try:
@@ -134,7 +125,7 @@ class Batcher:
                 generation.output.set_exception(error)
 
     def _serve(self) -> None:
-        while self._is_open:
+        while True:
             if self._running and self._inbox.empty():
                 self._step()
                 continue

@@ -7,6 +7,7 @@ where samples part ways, and a finished sample costs nothing more.
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -123,8 +124,8 @@ class TransformersSampler:
 
     def _sample(self, padded_ids: list[int], logprobs: list[float], sampling: Sampling) -> Turn:
         ids = tuple(token for token in padded_ids if token >= 0)
-        has_stopped = ids[-1] in sampling.stop_ids
-        return Turn("", "stop" if has_stopped else "length", (), ids, tuple(logprobs[: len(ids)]), (), self.version)
+        turn = Turn("", action_ids=ids, logprobs=tuple(logprobs[: len(ids)]), versions=(self.version,) * len(ids))
+        return turn if ids[-1] in sampling.stop_ids else replace(turn, stop_reason="length")
 
 
 def _choose(logits: Tensor, rows: Tensor, draws: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

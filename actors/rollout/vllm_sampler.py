@@ -134,11 +134,6 @@ class VllmSampler:
 
         self._batcher.run_when_idle(sleep)
 
-    def close(self) -> None:
-        """Frees the engine, so that this process can build another."""
-        self._batcher.close()
-        del self._engine, self._adapter
-
     def transfer(self, method: str, *arguments: Any) -> None:
         """Runs one step of vLLM's own weight transfer, which the learner drives.
 
@@ -240,9 +235,8 @@ def _without_progress_bars() -> Iterator[None]:
 
 
 def _sample(generation: Generation) -> Turn:
-    stop_reason, versions = generation.output.result().outputs[0].finish_reason, generation.versions
+    stop_reason = generation.output.result().outputs[0].finish_reason
     if stop_reason not in ("stop", "length"):
         raise InfrastructureError(f"vLLM ended a reply with {stop_reason!r}, so it is not the policy's answer")
-    token_versions = tuple(versions) if len(set(versions)) > 1 else ()
     ids, logprobs = tuple(generation.token_ids), tuple(generation.logprobs)
-    return Turn("", stop_reason, (), ids, logprobs, (), versions[0], token_versions)
+    return Turn("", stop_reason, action_ids=ids, logprobs=logprobs, versions=tuple(generation.versions))

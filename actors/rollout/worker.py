@@ -8,13 +8,15 @@ from itertools import islice
 from repairgym.cluster.metrics import Stopwatch
 from repairgym.envs import EnvConfig, GenerationRequest, Messages, Policy, Turn, generate_if_fits, in_order
 
+_Call = tuple[list[GenerationRequest], Future[list[Turn]]]
+
 
 class RolloutWorker:
     """Takes calls from several threads. If the policy runs one batch at a time, waiting calls share `batch_samples`."""
 
     def __init__(self, policy: Policy, env: EnvConfig, batch_samples: int) -> None:
         self._policy, self._env, self._batch_samples = policy, env, batch_samples
-        self._waiting: deque[tuple[list[GenerationRequest], Future[list[Turn]]]] = deque()
+        self._waiting: deque[_Call] = deque()
         self._batches = ThreadPoolExecutor(1, "sampler")
         self._busy, self._reported = Stopwatch(), 0.0
 
@@ -40,7 +42,7 @@ class RolloutWorker:
             return in_order(generate_if_fits(self._env, requests, self._policy))
 
     def _sample_waiting(self) -> None:
-        calls, batch = [], list[GenerationRequest]()
+        calls, batch = list[_Call](), list[GenerationRequest]()
         while self._waiting and (not calls or len(batch) + len(self._waiting[0][0]) <= self._batch_samples):
             calls.append(self._waiting.popleft())
             batch += calls[-1][0]

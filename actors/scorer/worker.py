@@ -126,7 +126,7 @@ def _apply_scores(episode: Episode, scores: dict[RewardConfig, Score]) -> tuple[
         parts[config.label] = float(placed[0].sum())
         credits += placed_credits(score, config.weight)
     trajectory = Trajectory.of(episode.turns, *totals)
-    sampling = (trajectory.num_actions, last.stop_reason, episode.turns[0].policy_version)
+    sampling = (trajectory.num_actions, last.stop_reason, next(iter(episode.turns[0].versions), 0))
     report = SampleReport(attempt.text, attempt.reply.form, attempt.verdict, parts, *sampling, credits=tuple(credits))
     if attempt.edits:
         report = replace(report, edit=attempt.edits[0].text, leak=leak_of(attempt))

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
-from repairgym.actors.learner.objectives.objective import Step, concat_rows
+from repairgym.actors.learner.objectives.objective import Step
 from repairgym.actors.learner.objectives.policy_gradient import Grpo, Ppo
-from repairgym.actors.learner.packing import Row
+from repairgym.actors.learner.packing import Row, concat_rows
 from support import Replies, sample_of
 
 PPO = PpoConfig(steps=1, gae_lambda=1, center="group")

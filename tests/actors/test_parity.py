@@ -13,7 +13,7 @@ import transformers
 from repairgym.actors.learner.config import GrpoConfig, PpoConfig
 from repairgym.actors.learner.modeling import head, networks
 from repairgym.actors.learner.objectives import losses
-from support import exported, group_advantages, plain_logprobs, take_step, tensors_of, uneven_groups
+from support import exported, group_advantages, plain_logprobs, sample_of, take_step, tensors_of, uneven_groups
 
 pytestmark = pytest.mark.gpu
 SGD = {"steps": 9, "lr": 0.05, "optimizer": "sgd", "max_grad_norm": 0, "kl_coefficient": 0.5}
@@ -48,7 +48,7 @@ class PlainLearner:
 
     def as_sampled(self, group, version):
         own = [tuple(self.logprobs(self.policy, group, sample).tolist()) for sample in group.samples]
-        samples = (replace(s, logprobs=p, policy_version=version) for s, p in zip(group.samples, own, strict=True))
+        samples = (sample_of(s.action_ids, p, s.stop_reason, version) for s, p in zip(group.samples, own, strict=True))
         return replace(group, samples=tuple(samples))
 
     def step(self, groups):

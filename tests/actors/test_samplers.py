@@ -100,7 +100,7 @@ def test_changed_weights_reach_a_sampler_whose_prefix_cache_is_warm(sampler, net
     sampled = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
     assert (outputs_of(learner, Replies(LONG.token_ids, samples))["logprobs"] - sampled).abs().mean() < 1e-4
     assert gap(network, [LONG], [samples]) > 0.05
-    assert {sample.policy_version for sample in samples} == {1}
+    assert {version for sample in samples for version in sample.versions} == {1}
 
 
 def test_unknown_missing_and_misshapen_tensors_raise(sampler, network):

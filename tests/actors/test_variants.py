@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from repairgym.actors.learner.objectives.objective import Step, UpdateSize, concat_rows
+from repairgym.actors.learner.objectives.objective import Step, UpdateSize
 from repairgym.actors.learner.objectives.policy_gradient import Grpo
-from repairgym.actors.learner.packing import Row
+from repairgym.actors.learner.packing import Row, concat_rows
 from repairgym.jobs.recipes.stages import GrpoStage
 from support import Replies, sample_of
 

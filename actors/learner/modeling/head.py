@@ -1,7 +1,6 @@
 """Log-probabilities of chosen tokens, from one slice of the vocabulary at a time. The full logits never exist."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -21,7 +20,7 @@ class ChunkedHead(nn.Module):
     def __init__(self, weight: nn.Parameter, is_fused: bool = False) -> None:
         super().__init__()
         self.weight = weight
-        self._softmax = _fused_softmax() if is_fused else _Softmax(_log_sums, _logit_gradients)
+        self._softmax = _fused_softmax() if is_fused else (_log_sums, _logit_gradients)
 
     def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """For each target, its float32 log-probability after `hidden[row]`."""
@@ -29,18 +28,11 @@ class ChunkedHead(nn.Module):
         return logprobs
 
 
-@dataclass(frozen=True)
-class _Softmax:
-    """The work on a slice of the logits, forward and backward."""
-
-    log_sums: Callable[..., Tensor]
-    gradients: Callable[..., Tensor]
-
-
 @cache
-def _fused_softmax() -> _Softmax:
+def _fused_softmax() -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """The work on a slice of the logits, forward and backward."""
     compiler = torch.compile(dynamic=True, options={"compile_threads": 1})
-    return _Softmax(compiler(_log_sums), compiler(_logit_gradients))
+    return compiler(_log_sums), compiler(_logit_gradients)
 
 
 def _log_sums(logits: Tensor, temperature: float) -> Tensor:
@@ -60,12 +52,12 @@ class _Logprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
-        hidden, weight, rows, targets, context.temperature, context.softmax = arguments
+        hidden, weight, rows, targets, context.temperature, (log_sums, context.gradients) = arguments
         chosen, lses = torch.zeros_like(targets, dtype=hidden.dtype), []
         for part, logits in _slices(hidden, weight):
             indices, is_here = _locate(part, rows, targets)
             chosen = torch.where(is_here, logits.view(-1)[indices], chosen)
-            lses.append(context.softmax.log_sums(logits, context.temperature))
+            lses.append(log_sums(logits, context.temperature))
         lse = torch.stack(lses).logsumexp(0)
         context.save_for_backward(hidden, weight, rows, targets, lse)
         logprobs: Tensor = chosen.float() / context.temperature - lse[rows]
@@ -80,7 +72,7 @@ class _Logprobs(torch.autograd.Function):
         grad_weight = torch.empty_like(weight) if context.needs_input_grad[1] else None
         for part, logits in _slices(hidden, weight):
             indices, is_here = _locate(part, rows, targets)
-            grads = context.softmax.gradients(logits, context.temperature, lse, by_row, indices, by_target * is_here)
+            grads = context.gradients(logits, context.temperature, lse, by_row, indices, by_target * is_here)
             grad_hidden += grads @ weight[part]
             if grad_weight is not None:
                 torch.mm(grads.T, hidden, out=grad_weight[part])

@@ -1,7 +1,8 @@
 """The objectives that compare replies: DPO, and the ranking loss of reward models."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -9,18 +10,8 @@ from torch import Tensor
 from repairgym.actors.learner.config import DpoConfig, RankingConfig
 from repairgym.actors.learner.modeling.networks import OUTPUTS, Needs, Output
 from repairgym.actors.learner.objectives import losses
-from repairgym.actors.learner.objectives.objective import (
-    Columns,
-    Objective,
-    Step,
-    Targets,
-    UpdateSize,
-    concat_rows,
-    lengths_of,
-    new_sums,
-    split_rows,
-)
-from repairgym.actors.learner.packing import Row
+from repairgym.actors.learner.objectives.objective import Objective, Step, Targets, UpdateSize
+from repairgym.actors.learner.packing import Columns, Row, concat_rows, lengths_of, split_rows
 from repairgym.rewards.models.reward_model import pooled_score
 
 _IMITATED_FROM = 0.9
@@ -37,10 +28,11 @@ class _GroupObjective(Objective):
     def prepare(self, step: Step) -> Targets:
         for rows, outputs in step.evaluate(OUTPUTS):
             split_rows(rows, outputs)
-        own_counts, sums = new_sums(), new_sums()
+        own_counts = Counter[str]()
         for group in step.groups:
             own_counts.update(self._counts(group))
         counts = step.all_sum(own_counts)
+        sums: dict[str, Any] = Counter()
         for group in step.groups:
             outputs = concat_rows(group, lambda row: row.columns)
             leaves = [outputs[name].requires_grad_() for name in self._differentiated]

@@ -4,25 +4,16 @@ A rank holds little for each token: only the columns that need a pass of the net
 all other targets are computed when a micro-batch needs them.
 """
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from repairgym.actors.learner.config import Optimization
 from repairgym.actors.learner.modeling.networks import Needs, Output
 from repairgym.actors.learner.objectives import losses
-from repairgym.actors.learner.packing import Row
+from repairgym.actors.learner.packing import Columns, ColumnsOfRow, Row
 from repairgym.actors.learner.rank_batches import Part
-
-Columns = dict[str, Tensor]
-"""Named tensors with one value for each action token of some rows."""
-ColumnsOfRow = Callable[[Row], Mapping[str, NDArray[Any]]]
 
 
 @dataclass(frozen=True)
@@ -106,26 +97,3 @@ class Objective:
     def compute_metrics(self, sums: Mapping[str, float], num_tokens: int) -> dict[str, float]:
         """Turns the step's statistics into metrics. It may raise, to keep a bad step from being applied."""
         return {}
-
-
-def new_sums() -> dict[str, Any]:
-    """A dict whose `update` adds."""
-    return cast(dict[str, Any], Counter())
-
-
-def lengths_of(rows: Sequence[Row]) -> list[int]:
-    return [row.trajectory.num_actions for row in rows]
-
-
-def concat_rows(rows: Sequence[Row], of_row: ColumnsOfRow) -> Columns:
-    """Concatenates each column over the rows, in float32."""
-    each = [of_row(row) for row in rows]
-    names = each[0] if each else ()
-    return {name: torch.from_numpy(np.concatenate([own[name] for own in each], dtype=np.float32)) for name in names}
-
-
-def split_rows(rows: Sequence[Row], columns: Columns) -> None:
-    """Gives each row its part of each column."""
-    for name, values in columns.items():
-        for row, own in zip(rows, np.split(values.numpy(), np.cumsum(lengths_of(rows))[:-1]), strict=True):
-            row.columns[name] = own

@@ -1,6 +1,7 @@
 """The policy-gradient objectives, PPO and GRPO."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,19 +14,9 @@ from repairgym.actors.learner.config import GrpoConfig, PolicyGradient, PpoConfi
 from repairgym.actors.learner.modeling.networks import OUTPUTS, Needs
 from repairgym.actors.learner.objectives import losses
 from repairgym.actors.learner.objectives.inputs import GroupRewards, TokenBatch
-from repairgym.actors.learner.objectives.objective import (
-    Columns,
-    Objective,
-    Step,
-    Targets,
-    UpdateSize,
-    concat_rows,
-    lengths_of,
-    new_sums,
-    split_rows,
-)
+from repairgym.actors.learner.objectives.objective import Objective, Step, Targets, UpdateSize
 from repairgym.actors.learner.objectives.plugins import Advantage, PolicyLoss
-from repairgym.actors.learner.packing import Row
+from repairgym.actors.learner.packing import Columns, Row, concat_rows, lengths_of, split_rows
 from repairgym.common import InfrastructureError
 
 _MAX_TEACHER_LOG_RATIO = 5.0
@@ -151,7 +142,8 @@ class Ppo(_PolicyGradient):
 
         Advantages are whitened over the whole step, so this pass must come before any gradient is taken.
         """
-        config, sums = self._config, new_sums()
+        config = self._config
+        sums: dict[str, Any] = Counter()
 
         def of_row(row: Row) -> dict[str, NDArray[Any]]:
             return self._columns_of(row, step) | {"rewards": row.trajectory.rewards.decode()}
@@ -215,7 +207,7 @@ class Grpo(_PolicyGradient):
 
         if step.is_one_update:
             return Targets(of_row, teaching, reads=OUTPUTS)
-        sums = new_sums()
+        sums: dict[str, Any] = Counter()
         for rows, old in step.evaluate(OUTPUTS):
             split_rows(rows, old)
             sums.update({name: value.item() for name, value in self.statistics(concat_rows(rows, of_row)).items()})
