@@ -24,7 +24,7 @@ from repairgym.actors import Experience
 from repairgym.jobs.recipes.loading import load_recipe
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.resources.auto import gpus_wanted, resolve
-from repairgym.jobs.resources.learner_memory import rank_footprint
+from repairgym.jobs.resources.learner_memory import Rank
 from repairgym.jobs.resources.machine import GIB, Machine
 from repairgym.jobs.resources.workload import Episodes, training_loads
 
@@ -99,7 +99,7 @@ def compare(recipe: Recipe, show_places: bool) -> dict[str, float]:
     if show_places:
         _show("At the peak", blocks)
         _show("At the activations' peak", activations)
-    parts = rank_footprint(load, config).parts
+    parts = Rank(load, config).footprint().parts
     figures = {
         "traced": sum(block.size for block in blocks),
         "estimated": sum(size for part, size in parts.items() if part not in ("CUDA", "margin")),  # No tensors.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import date
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -225,16 +225,12 @@ class Recipe(Record):
     @property
     def local_teachers(self) -> list[Teacher]:
         """The teachers that run in the cluster, and not behind an endpoint."""
-        return [self.section(key.removesuffix(".rollout")) for key in self.rollout_keys("teacher")]
+        return [self.section(key.removesuffix(".rollout")) for key in self.keys_of("teacher")]
 
-    @property
-    def has_reward_models(self) -> bool:
-        return any(stage.features & {"learned", "model"} or stage.output == "reward model" for stage in self.stages)
-
-    def rollout_keys(self, role: str) -> list[str]:
-        """The dotted keys of the `rollout` settings of the policy, the editor, the adviser or the teachers."""
+    def keys_of(self, role: str) -> list[str]:
+        """The dotted keys of the settings of a role's workers. Only the teachers can have several."""
         if role != "teacher":
-            return ["rollout" if role == "rollout" else f"{role}.rollout"]
+            return [f"{role}.rollout" if role in ("editor", "adviser") else role]
         teachers = {stage.label: stage.teacher for stage in self.stages if isinstance(stage, DemonstrationsStage)}
         return [f"stages.{name}.teacher.rollout" for name, each in teachers.items() if each and each.endpoint is None]
 
@@ -264,9 +260,8 @@ class Recipe(Record):
         data = self.model_dump(mode="json")
         if self.gpus is None:
             return data
-        samplers = ["rollout", *(f"{role}.rollout" for role in ("editor", "adviser") if self.section(role))]
-        samplers += self.rollout_keys("teacher")
-        for key in ["learner", "scorer", *samplers]:
+        roles = ["learner", "scorer", "rollout", *filter(self.section, ("editor", "adviser")), "teacher"]
+        for key in chain.from_iterable(map(self.keys_of, roles)):
             node = data
             for part in key.split("."):
                 node = node[list(self.named_stages).index(part)] if isinstance(node, list) else node[part]

@@ -9,10 +9,10 @@ from contextlib import suppress
 from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.resources import memory, speed
 from repairgym.jobs.resources.fit import USABLE_SHARE, count_gpus, gpu_shortfalls, host_shortfalls, shortfalls
-from repairgym.jobs.resources.layouts import MOST_SAMPLES, Layouts, Settings, fixed_workers, free_roles, keys_of
+from repairgym.jobs.resources.layouts import MOST_SAMPLES, Layouts, Settings, fixed_workers, free_roles
 from repairgym.jobs.resources.machine import Machine
 from repairgym.jobs.resources.savings import EFFICIENT_BUDGET, TOKEN_BUDGETS, most_step_tokens
-from repairgym.jobs.resources.timing import estimate_step
+from repairgym.jobs.resources.timing import StepEstimate
 from repairgym.jobs.resources.workload import sampling_loads
 
 _SMALL_MODEL = 0.5e9
@@ -57,7 +57,7 @@ def _layouts(recipe: Recipe, machine: Machine) -> Iterator[Recipe]:
     if recipe.gpus == "auto" and sampling_loads(recipe)["rollout"].size.parameters < _SMALL_MODEL:
         count = min(count, max(recipe.cluster.expected_gpus, *(fixed_workers(recipe, role) or 1 for role in roles)))
     precision = "bfloat16" if machine.gpu.has_bfloat16 else "float32"
-    keys = [key for role in roles if role != "scorer" for key in keys_of(recipe, role)]
+    keys = [key for role in roles if role != "scorer" for key in recipe.keys_of(role)]
     recipe = _with_defaults(recipe, {f"{key}.precision": precision for key in keys})
     for settings in Layouts(recipe, machine, max(count, 1), min(room, 1)):
         with suppress(ValueError):  # It contradicts a setting that the recipe gives.
@@ -91,7 +91,7 @@ def _seconds(plan: Recipe, machine: Machine) -> float:
     """The time of all RL steps. Without any, it is that of one step of each stage and of a short evaluation."""
     assert machine.gpu is not None
     if plan.rl_stages:
-        return sum(stage.steps * estimate_step(plan, stage, machine).seconds for stage in plan.rl_stages)
+        return sum(stage.steps * StepEstimate(plan, stage, machine).seconds for stage in plan.rl_stages)
     loads, node_gpus = memory.learner_loads(plan), max(machine.gpus_by_node)
     count = -(-_EVALUATED_TASKS // plan.rollout.workers)
     sampling = speed.sampling_seconds(sampling_loads(plan)["rollout"], count, count, machine.gpu.memory)
@@ -118,7 +118,7 @@ def _size_sample_batches(recipe: Recipe, machine: Machine) -> Recipe:
             if load.config.uses_vllm and load.episodes.turns > 1:
                 # Conversations are short for most of their turns, and vLLM queues those that its cache cannot take.
                 size = max(size, _LEAST_TURNS)
-            recipe = _with_defaults(recipe, {f"{key}.batch_samples": size for key in recipe.rollout_keys(role)})
+            recipe = _with_defaults(recipe, {f"{key}.batch_samples": size for key in recipe.keys_of(role)})
     return recipe
 
 

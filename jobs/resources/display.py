@@ -12,7 +12,7 @@ from repairgym.jobs.recipes.stages import RlStage
 from repairgym.jobs.resources import memory, speed
 from repairgym.jobs.resources.fit import USUAL_HOST_MEMORY, count_gpus, host_memory
 from repairgym.jobs.resources.machine import GIB, Machine
-from repairgym.jobs.resources.timing import TESTING_TURNS, estimate_step
+from repairgym.jobs.resources.timing import TESTING_TURNS, StepEstimate
 from repairgym.jobs.resources.workload import SAMPLED_SHARE, sampling_loads
 
 _PARTS = {"executor": "tests", "tools": "agent's tools", "weights": "sending of weights"}
@@ -96,7 +96,7 @@ def _show_host_memory(recipe: Recipe, machine: Machine) -> None:
 
 
 def _show_step(recipe: Recipe, stage: RlStage, machine: Machine) -> None:
-    step = estimate_step(recipe, stage, machine)
+    step = StepEstimate(recipe, stage, machine)
     table = Table("Part", "Seconds", "Share", title=f"A step of {stage.label}: {step.seconds:,.0f} s")
     for name, seconds in step.work.items():
         table.add_row(name, f"{seconds:.1f}", f"{seconds / step.seconds:.0%}")

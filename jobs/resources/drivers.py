@@ -64,10 +64,7 @@ def check_cluster_drivers() -> None:
     """Raises if a node of the cluster has GPUs that its torch cannot use."""
     from repairgym.cluster.pools.calls import ask_gpu_nodes
 
-    for host, problem in ask_gpu_nodes(_host_and_problem, "the nodes to describe their drivers"):
+    answers = ask_gpu_nodes(lambda: (socket.gethostname(), driver_problem()), "the nodes to describe their drivers")
+    for host, problem in answers:
         if problem is not None:
             raise InfrastructureError(f"the GPUs of {host} cannot be used: {problem}")
-
-
-def _host_and_problem() -> tuple[str, str | None]:
-    return socket.gethostname(), driver_problem()

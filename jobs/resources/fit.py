@@ -136,14 +136,13 @@ def _possible_changes(recipe: Recipe, roles: tuple[str, ...]) -> Iterator[Mappin
     learner = recipe.learner
     for role, load in sampling_loads(recipe).items():
         if role in roles:
-            key, share = recipe.rollout_keys(role)[0], load.config.gpu_memory_share
+            key, share = recipe.keys_of(role)[0], load.config.gpu_memory_share
             yield {f"{key}.batch_samples": max(load.config.max_samples // 4, 1)}
             for other in (min(share + 0.1, 0.92), min(share + 0.3, 0.92), share - 0.1, share - 0.3):
                 yield {f"{key}.gpu_memory_share": round(other, 2)}
             yield {f"{key}.gpus": 2 * int(load.config.gpus), f"{key}.backend": "vllm"} if load.config.gpus >= 1 else {}
     if "learner" in roles:
-        for changes in further_savings(learner, memory.learner_loads(recipe)):
-            yield {f"learner.{name}": value for name, value in changes.items()}
+        yield from further_savings(recipe)
         yield {"learner.micro_batch_tokens": max(learner.token_budget // 4, 1)}
         yield {"rollout.sleep": True}
         yield {"learner.zero_stage": 3}

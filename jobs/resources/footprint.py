@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from repairgym.jobs.resources.machine import GIB
 
 BYTES = {"float32": 4, "bfloat16": 2}
-# What a process takes on the host before it loads a model.
-SMALL_PROCESS, TORCH_PROCESS, VLLM_PROCESS = 0.1 * GIB, 0.5 * GIB, 1.0 * GIB
+TORCH_PROCESS = 0.5 * GIB
+"""What a process with torch takes on the host before it loads a model."""
 CUDA_CONTEXT = 1.0 * GIB
 """What a process takes on a GPU for CUDA's context and workspaces."""
 

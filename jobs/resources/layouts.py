@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -11,8 +12,8 @@ from repairgym.jobs.resources import memory
 from repairgym.jobs.resources.fit import USABLE_SHARE, usable_host_memory
 from repairgym.jobs.resources.footprint import CUDA_CONTEXT, Footprint
 from repairgym.jobs.resources.machine import Machine
-from repairgym.jobs.resources.savings import CHOSEN_SETTINGS, Chooser, Room
-from repairgym.jobs.resources.workload import SamplingLoad, sampling_loads, training_loads
+from repairgym.jobs.resources.savings import CHOSEN_SETTINGS, Choice, learner_choices
+from repairgym.jobs.resources.workload import SamplingLoad, sampling_loads, scorer_models
 
 Settings = dict[str, Any]
 """Recipe settings, by dotted key."""
@@ -30,20 +31,16 @@ def free_roles(recipe: Recipe) -> list[str]:
     has_model = {
         "learner": True,
         "rollout": True,
-        "scorer": recipe.has_reward_models,
+        "scorer": bool(scorer_models(recipe)),
         "teacher": bool(recipe.local_teachers),
         "editor": recipe.editor is not None and recipe.editor.endpoint is None,
         "adviser": recipe.adviser is not None and recipe.adviser.endpoint is None,
     }
-    return [role for role, has in has_model.items() if has and not recipe.is_set(f"{keys_of(recipe, role)[0]}.gpus")]
-
-
-def keys_of(recipe: Recipe, role: str) -> list[str]:
-    return [role] if role in ("learner", "scorer") else recipe.rollout_keys(role)
+    return [role for role, has in has_model.items() if has and not recipe.is_set(f"{recipe.keys_of(role)[0]}.gpus")]
 
 
 def fixed_workers(recipe: Recipe, role: str) -> int | None:
-    key = f"{keys_of(recipe, role)[0]}.{'ranks' if role == 'learner' else 'workers'}"
+    key = f"{recipe.keys_of(role)[0]}.{'ranks' if role == 'learner' else 'workers'}"
     return recipe.section(key) if recipe.is_set(key) else None
 
 
@@ -56,16 +53,13 @@ class Layouts:
         self._roles, self._node_gpus = free_roles(recipe), max(machine.gpus_by_node)
         self._host_per_gpu = usable_host_memory(machine, self._node_gpus) / min(self._node_gpus, count)
         self._scorer = memory.scorer_footprint(recipe.with_settings({"scorer.gpus": 1}, validate=False))
-        loads, by_stage = tuple(memory.learner_loads(recipe)), training_loads(recipe)
-        timed = tuple(by_stage[stage.label] for stage in recipe.rl_stages) or loads
-        given = frozenset(recipe.learner.model_fields_set)
-        self._chooser = Chooser(recipe.learner, given, loads, timed, self._node_gpus)
+        self._learner_choices = cache(partial(learner_choices, recipe, self._node_gpus))
 
     def __iter__(self) -> Iterator[Settings]:
         """First all roles share every GPU. Then the learner has GPUs of its own, perhaps with the scorer."""
         recipe, roles, count = self._recipe, self._roles, self._count
         ranks = fixed_workers(recipe, "learner") if "learner" in roles else None
-        may_sleep = {"learner", "rollout"} <= set(roles) and not any(each.max_staleness for each in recipe.rl_stages)
+        may_sleep = {"learner", "rollout"} <= set(roles) and recipe.is_synchronous
         if not (may_sleep and recipe.rollout.sleep):
             yield from self._together(roles, ranks or count)
         if may_sleep and (recipe.rollout.sleep or not recipe.is_set("rollout.sleep")):
@@ -117,33 +111,32 @@ class Layouts:
         needs = {role: self._least_memory(role) for role in workers}
         spare = self._room * USABLE_SHARE * self._gpu_memory - sum(per_gpu[role] * needs[role].peak for role in needs)
         if "learner" not in roles:
-            yield self._shares(workers, per_gpu, spare, count, None, sleep)
+            yield self._shares(workers, count, spare, {}, sleep)
             return
         host = self._host_per_gpu - sum(per_gpu[role] * need.host for role, need in needs.items())
-        has_samplers = any(role != "scorer" for role in workers)
         freed = needs["rollout"].peak - 2 * CUDA_CONTEXT if sleep else 0
-        parts = _LEARNER_PARTS if has_samplers else (1,)
-        rooms = (Room(spare + freed if sleep else part * spare, part * spare, host) for part in parts)
-        choices = filter(None, (self._chooser.fastest(count, room) for room in rooms))
-        for config, need in {choice.config: choice.need for choice in choices}.items():
+        parts = _LEARNER_PARTS if any(role != "scorer" for role in workers) else (1,)
+        found = (self._fastest(count, spare + freed if sleep else part * spare, part * spare, host) for part in parts)
+        for config, need in {choice.config: choice.need for choice in found if choice}.items():
             learner = {f"learner.{name}": value for name, value in config if name in CHOSEN_SETTINGS}
-            left = spare - (need.resting if sleep else need.peak)
-            yield self._shares(workers, per_gpu, left, count, learner, sleep)
+            yield self._shares(workers, count, spare - (need.resting if sleep else need.peak), learner, sleep)
 
-    def _shares(
-        self,
-        workers: dict[str, int],
-        per_gpu: dict[str, int],
-        spare: float,
-        count: int,
-        learner: Settings | None,
-        sleep: bool,
-    ) -> Settings:
+    def _fastest(self, ranks: int, peak: float, resting: float, host: float) -> Choice | None:
+        """The fastest learner that fits in these bytes, or else the nearest. None if these ranks are ruled out."""
+
+        def cost(choice: Choice) -> tuple[float, float, float]:
+            need = choice.need
+            return max(need.peak - peak, need.resting - resting, 0), max(need.host - host, 0), choice.seconds
+
+        return min(self._learner_choices(ranks), key=cost, default=None)
+
+    def _shares(self, workers: dict[str, int], count: int, spare: float, learner: Settings, sleep: bool) -> Settings:
         """Gives the samplers on a GPU its spare memory, and each role its share of the GPU as Ray counts it."""
         samplers = [role for role in workers if role != "scorer"]
+        per_gpu = {role: math.ceil(own / count) for role, own in workers.items()}
         shares = {role: self._memory_share(role, spare / len(samplers) / per_gpu[role]) for role in samplers}
         # The first role takes what the others leave. With more than half, two of its workers never fit on one GPU.
-        first = "learner" if learner is not None else samplers[0]
+        first = "learner" if learner else samplers[0]
         counted = {role: shares[role] for role in samplers if role != first and not (sleep and role == "rollout")}
         tokens = {role: _TOKEN_SHARE for role in workers if role != first and role not in counted}
         most = self._room - (0.51 if count > 1 else 0.05) - sum(per_gpu[role] * _TOKEN_SHARE for role in tokens)
@@ -156,12 +149,12 @@ class Layouts:
         for role, own in workers.items():
             share = {"gpu_memory_share": shares[role]} if role in shares else {}
             settings |= self._for_role(role, workers=own, gpus=fractions[role], **share)
-        return settings if learner is None else settings | learner | {"learner.gpus": fractions["learner"]}
+        return settings | learner | {"learner.gpus": fractions["learner"]} if learner else settings
 
     def _memory_share(self, role: str, spare: float) -> float:
         """The share of a GPU for a sampler that may have these bytes beyond the least that it needs."""
         load, least = self._load(role), self._least_memory(role).peak
-        if self._recipe.is_set(f"{keys_of(self._recipe, role)[0]}.gpu_memory_share"):
+        if self._recipe.is_set(f"{self._recipe.keys_of(role)[0]}.gpu_memory_share"):
             return load.config.gpu_memory_share
         wanted = least + min(memory.cache_bytes(load, MOST_SAMPLES) + 0.02 * self._gpu_memory, spare)
         percent = max(math.floor(100 * wanted / self._gpu_memory), math.ceil(100 * least / self._gpu_memory))
@@ -172,7 +165,7 @@ class Layouts:
             return self._scorer
         load = self._load(role)
         need = memory.sampler_footprint(load)
-        if self._recipe.is_set(f"{keys_of(self._recipe, role)[0]}.gpu_memory_share"):
+        if self._recipe.is_set(f"{self._recipe.keys_of(role)[0]}.gpu_memory_share"):
             return Footprint({"share": load.config.gpu_memory_share * self._gpu_memory}, need.host)
         return need
 
@@ -181,4 +174,4 @@ class Layouts:
         return replace(load, config=load.config.model_copy(update={"gpus": gpus}))
 
     def _for_role(self, role: str, **settings: Any) -> Settings:
-        return {f"{key}.{name}": value for key in keys_of(self._recipe, role) for name, value in settings.items()}
+        return {f"{key}.{name}": value for key in self._recipe.keys_of(role) for name, value in settings.items()}

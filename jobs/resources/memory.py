@@ -4,29 +4,22 @@ from collections.abc import Iterable
 
 from repairgym.actors import LearnerConfig
 from repairgym.jobs.recipes.schema import Recipe
-from repairgym.jobs.recipes.stages import BASE
-from repairgym.jobs.resources.footprint import (
-    BYTES,
-    CUDA_CONTEXT,
-    SMALL_PROCESS,
-    TORCH_PROCESS,
-    VLLM_PROCESS,
-    Footprint,
-)
-from repairgym.jobs.resources.learner_memory import rank_footprint
+from repairgym.jobs.resources.footprint import BYTES, CUDA_CONTEXT, TORCH_PROCESS, Footprint
+from repairgym.jobs.resources.learner_memory import Rank
 from repairgym.jobs.resources.machine import GIB
-from repairgym.jobs.resources.sizes import ModelSize, size_of
+from repairgym.jobs.resources.sizes import ModelSize
 from repairgym.jobs.resources.workload import (
     Episodes,
     SamplingLoad,
     TrainingLoad,
-    model_of,
-    reward_models_of,
     sampling_loads,
+    scorer_models,
+    size_in,
     training_loads,
 )
 
 _RAY, _DASHBOARD, _LIBRARIES = 0.5 * GIB, 0.7 * GIB, 0.5 * GIB
+_SMALL_PROCESS, _VLLM_PROCESS = 0.1 * GIB, 1.0 * GIB
 _VLLM_CPU_CACHE = 2 * GIB
 _VLLM_WORKSPACE = 2.0 * GIB
 """What vLLM takes on a GPU for its graphs and activations."""
@@ -36,18 +29,14 @@ def footprints(recipe: Recipe) -> dict[str, Footprint]:
     """The least memory that a worker of each role can work with."""
     needs = {role: sampler_footprint(load) for role, load in sampling_loads(recipe).items()}
     rollout = recipe.rollout
-    if rollout.sleep and rollout.gpus and not drops_weights_in_sleep(recipe):
+    # A sleeping sampler keeps its weights on the host, unless it is told to drop them. It needs them under an adapter.
+    has_adapter = recipe.learner.lora is not None and rollout.dtype == "bfloat16" and not rollout.merge_adapter
+    drops_weights = rollout.uses_vllm and rollout.sleep_level == 2 and not has_adapter
+    if rollout.sleep and rollout.gpus and not drops_weights:
         parts = needs["rollout"].parts
         needs["rollout"] = Footprint(parts, needs["rollout"].host + parts["weights"])
     learner = learner_footprint(learner_loads(recipe), recipe.learner)
     return {**needs, "scorer": scorer_footprint(recipe), "learner": learner}
-
-
-def drops_weights_in_sleep(recipe: Recipe) -> bool:
-    """Whether a sleeping sampler keeps no copy of its weights on the host. It needs one beneath an adapter."""
-    rollout = recipe.rollout
-    has_adapter = recipe.learner.lora is not None and rollout.dtype == "bfloat16" and not rollout.merge_adapter
-    return rollout.uses_vllm and rollout.sleep_level == 2 and not has_adapter
 
 
 def cache_bytes(load: SamplingLoad, num_samples: int) -> float:
@@ -67,7 +56,7 @@ def sampler_footprint(load: SamplingLoad, num_samples: int | None = None) -> Foo
         parts["workspace"] += CUDA_CONTEXT + (_VLLM_WORKSPACE if config.uses_vllm else 0)
     elif config.uses_vllm:
         parts["cache"] = max(parts["cache"], _VLLM_CPU_CACHE)
-    return Footprint(parts, gpus * (VLLM_PROCESS if config.uses_vllm else TORCH_PROCESS))
+    return Footprint(parts, gpus * (_VLLM_PROCESS if config.uses_vllm else TORCH_PROCESS))
 
 
 def cached_episodes(load: SamplingLoad, gpu_memory: float) -> float:
@@ -80,15 +69,9 @@ def cached_episodes(load: SamplingLoad, gpu_memory: float) -> float:
     return max(group_size * room / cache_bytes(load, group_size), 1)
 
 
-def scorer_models(recipe: Recipe) -> list[ModelSize]:
-    """The sizes of all the run's reward models, because a scorer keeps each one that it has used."""
-    names = {name for name, stage in recipe.named_stages.items() if stage.output == "reward model"}
-    return [size_of(model_of(recipe, name)) for name in names.union(*map(reward_models_of, recipe.stages))]
-
-
 def scorer_footprint(recipe: Recipe) -> Footprint:
-    if not (models := scorer_models(recipe)):
-        return Footprint({}, SMALL_PROCESS)
+    if not (models := [size_in(recipe, name) for name in scorer_models(recipe)]):
+        return Footprint({}, _SMALL_PROCESS)
     on_gpu = recipe.scorer.gpus > 0
     each, tokens = 2 if on_gpu else 4, max(recipe.env.max_prompt_tokens + recipe.env.max_reply_tokens, 4096)
     workspace = each * tokens * max(map(_inference_width, models)) + (CUDA_CONTEXT if on_gpu else 0)
@@ -103,13 +86,13 @@ def _inference_width(size: ModelSize) -> int:
 
 def learner_loads(recipe: Recipe) -> list[TrainingLoad]:
     """The stages' loads. The learner also loads every policy that is only sampled from."""
-    idle = TrainingLoad(size_of(model_of(recipe, BASE)), Episodes(1, 0, 1, 1, 1), 1)
+    idle = TrainingLoad(size_in(recipe), Episodes(1, 0, 1, 1, 1), 1)
     return list(dict.fromkeys([*training_loads(recipe).values(), idle]))
 
 
 def learner_footprint(loads: Iterable[TrainingLoad], config: LearnerConfig) -> Footprint:
     """The memory of one rank, in the stages that need most."""
-    needs = [rank_footprint(load, config) for load in loads]
+    needs = [Rank(load, config).footprint() for load in loads]
     return Footprint(max(needs, key=lambda need: need.peak).parts, max(need.host for need in needs))
 
 
@@ -125,13 +108,13 @@ def shared_host_memory(recipe: Recipe) -> dict[str, float]:
 
     The store holds the last weights until the next have arrived.
     """
-    weights = size_of(model_of(recipe, BASE)).parameters * BYTES[recipe.learner.dtype]
+    weights = size_in(recipe).parameters * BYTES[recipe.learner.dtype]
     episode_processes = 2 * recipe.executor.workers if recipe.has_agent else recipe.rollout.workers
     return {
         "driver": TORCH_PROCESS,
         "libraries": _LIBRARIES,
         "Ray": _RAY + (_DASHBOARD if recipe.cluster.dashboard else 0),
-        "executors": 2 * SMALL_PROCESS * recipe.executor.workers,
-        "episode workers": SMALL_PROCESS * episode_processes,
+        "executors": 2 * _SMALL_PROCESS * recipe.executor.workers,
+        "episode workers": _SMALL_PROCESS * episode_processes,
         "weights in transit": 0 if sends_weights_directly(recipe) else 2 * weights,
     }

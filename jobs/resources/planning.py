@@ -34,7 +34,7 @@ def plan_run(recipe: Recipe, pending: list[str], name: str) -> tuple[Recipe, dic
     _check_layout(recipe)
     machine = found.with_at_least(wanted, recipe.cluster.gpu_memory_gib)
     resolved = resolve(recipe, machine)
-    pools = {resolved.section(key) for key in resolved.rollout_keys("teacher") if key.split(".")[1] in pending}
+    pools = {resolved.section(key) for key in resolved.keys_of("teacher") if key.split(".")[1] in pending}
     if len(pools) > 1:
         raise InputError("teachers that run in one command need the same `rollout` settings; use --stage for each")
     demands = [demand for demand in resolved.demands if demand.role != "teacher"]
@@ -68,13 +68,12 @@ def after_out_of_memory(recipe: Recipe, resolved: Recipe, error: OutOfMemory) ->
     if error.role == "scorer":
         raise ClusterError(f"{error}; give the scorer a GPU of its own with scorer.gpus=1, or none with 0") from None
     if error.role == "learner":
-        savings = further_savings(resolved.learner, memory.learner_loads(resolved))
-        possible = [{f"learner.{name}": value for name, value in changes.items()} for changes in savings]
+        possible = list(further_savings(resolved))
         advice = "set learner.zero_stage, offload or lora, lower rollout.gpu_memory_share, or give it more GPUs"
         if error.method not in _LOADING:
             advice = f"its micro-batches cannot be made smaller, so lower env.max_prompt_tokens, {advice}"
     else:
-        section = recipe.rollout_keys(error.role)[0]
+        section = recipe.keys_of(error.role)[0]
         size = resolved.section(section).max_samples
         possible = [{f"{section}.batch_samples": size // 2}] if size > 1 else []
         advice = "give it more GPUs, or lower env.max_prompt_tokens"
@@ -122,7 +121,7 @@ def _with_vllm(recipe: Recipe) -> Recipe:
     """The recipe as a GPU machine will run it, where the set-up installs vLLM whether or not it is installed here."""
     free = free_roles(recipe) if recipe.gpus else []
     roles = [role for role, load in sampling_loads(recipe).items() if load.config.gpus or role in free]
-    keys = [key for role in roles for key in recipe.rollout_keys(role) if recipe.section(key).backend == "auto"]
+    keys = [key for role in roles for key in recipe.keys_of(role) if recipe.section(key).backend == "auto"]
     with validating("with vLLM"):
         return recipe.with_settings({f"{key}.backend": "vllm" for key in keys})
 

@@ -23,56 +23,58 @@ class Experts:
     """Of all of them, in all layers."""
 
 
-@dataclass(frozen=True, eq=False)
 class ModelSize:
-    """The dimensions of a model. Every figure counts numbers, not bytes."""
+    """The dimensions of the language model that has this configuration. Every figure counts numbers, not bytes."""
 
-    config: Any
-    """The language model's configuration."""
-    parameters: int
-    trunk_parameters: int
-    """Those of the layers, without the embeddings and the output head."""
-    linear_layers: tuple[tuple[str, int, int], ...]
-    """The name, input width and output width of each linear layer, except the output head."""
-    num_layers: int
-    width: int
-    vocabulary: int
-    num_heads: int
-    num_key_heads: int
-    head_width: int
-    normalizes_heads: bool
-    """Whether its queries and keys have norms of their own."""
-    windows: tuple[int | None, ...]
-    """How many tokens each attention layer sees, or None for all. Linear-attention layers are not listed."""
-    linear_attention_width: int
-    sequence_state: int
-    """What the linear-attention layers keep of a sequence."""
-    mlp_width: int
-    """The inner width of the MLP that every token goes through. In a mixture, that is the shared expert, if any."""
-    experts: Experts
-    shares_prefixes: bool
+    def __init__(self, config: Any) -> None:
+        import torch
+        from transformers import AutoModel
 
-    @property
-    def query_width(self) -> int:
-        return self.num_heads * self.head_width
+        from repairgym.actors.attention.tree import AttentionSpec
 
-    @property
-    def key_width(self) -> int:
-        return self.num_key_heads * self.head_width
+        def get(name: str, default: int = 0) -> int:
+            return int(getattr(config, name, None) or default)
 
-    @property
-    def token_cache(self) -> int:
+        with torch.device("meta"):
+            trunk = AutoModel.from_config(config)
+        counts: dict[str, int] = {name: parameter.numel() for name, parameter in trunk.named_parameters()}
+        self.config, self.shares_prefixes = config, AttentionSpec.of(config) is not None
+        self.width, self.num_layers, self.vocabulary = get("hidden_size"), get("num_hidden_layers"), get("vocab_size")
+        self.is_tied = bool(getattr(config, "tie_word_embeddings", True))
+        self.parameters = sum(counts.values()) + (0 if self.is_tied else self.vocabulary * self.width)
+        linear = ((name, layer) for name, layer in trunk.named_modules() if isinstance(layer, torch.nn.Linear))
+        self.linear_layers = [(name, layer.in_features, layer.out_features) for name, layer in linear]
+        """The name, input width and output width of each linear layer, except the output head."""
+        self.linear_parameters = sum(inputs * outputs for _, inputs, outputs in self.linear_layers)
+
+        self.num_heads = get("num_attention_heads")
+        self.num_key_heads = get("num_key_value_heads", self.num_heads)
+        self.head_width = get("head_dim", self.width // self.num_heads)
+        self.query_width, self.key_width = self.num_heads * self.head_width, self.num_key_heads * self.head_width
+        self.normalizes_heads = any(".q_norm." in name for name in counts)
+        """Whether its queries and keys have norms of their own."""
+        window = get("sliding_window") or None
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * self.num_layers
+        self.windows = [window if kind == "sliding_attention" else None for kind in kinds if kind != "linear_attention"]
+        """How many tokens each attention layer sees, or None for all. Linear-attention layers are not listed."""
+        self.token_cache = 2 * self.key_width * len(self.windows)
         """A token's keys and values, in all layers."""
-        return 2 * self.key_width * len(self.windows)
+        self.linear_attention_width = get("linear_num_value_heads") * get("linear_value_head_dim")
+        num_linear = self.num_layers - len(self.windows)
+        self.sequence_state = 2 * num_linear * self.linear_attention_width * get("linear_key_head_dim")
+        """What the linear-attention layers keep of a sequence."""
 
-    @property
-    def active_parameters(self) -> float:
+        self.mlp_width = get("intermediate_size", 4 * self.width)
+        """The inner width of the MLP that every token goes through. In a mixture, that is the shared expert, if any."""
+        self.experts = Experts()
+        if active := get("num_experts_per_tok"):
+            routed = sum(count for name, count in counts.items() if ".experts." in name)
+            count = get("num_experts") or get("num_local_experts") or get("n_routed_experts", active)
+            self.experts = Experts(count, active, get("moe_intermediate_size", self.mlp_width), routed)
+            self.mlp_width = get("shared_expert_intermediate_size")
+        in_layers: int = sum(counts.values()) - trunk.get_input_embeddings().weight.numel()
+        self.active_parameters = in_layers - (1 - self.experts.active / self.experts.count) * self.experts.parameters
         """The layers' parameters that one token is multiplied by."""
-        return self.trunk_parameters - (1 - self.experts.active / self.experts.count) * self.experts.parameters
-
-    @property
-    def linear_parameters(self) -> int:
-        return sum(inputs * outputs for _, inputs, outputs in self.linear_layers)
 
 
 @cache
@@ -90,51 +92,8 @@ def read_config(model: str) -> Any:
 
 @cache
 def size_of(model: str | ScratchModel) -> ModelSize:
-    import torch
-    from transformers import AutoModel
-
-    from repairgym.actors.attention.tree import AttentionSpec
-
     config = read_config(model).get_text_config() if isinstance(model, str) else model.llama_config(model.vocabulary)
-    with torch.device("meta"):
-        trunk = AutoModel.from_config(config)
-
-    def get(name: str, default: int = 0) -> int:
-        return int(getattr(config, name, None) or default)
-
-    width, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
-    counts = {name: parameter.numel() for name, parameter in trunk.named_parameters()}
-    mlp_width, experts = get("intermediate_size", 4 * width), Experts()
-    if active := get("num_experts_per_tok"):
-        routed = sum(count for name, count in counts.items() if ".experts." in name)
-        count = get("num_experts") or get("num_local_experts") or get("n_routed_experts", active)
-        experts = Experts(count, active, get("moe_intermediate_size", mlp_width), routed)
-        mlp_width = get("shared_expert_intermediate_size")
-    window = get("sliding_window") or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
-    windows = tuple(window if kind == "sliding_attention" else None for kind in kinds if kind != "linear_attention")
-    linear_width = get("linear_num_value_heads") * get("linear_value_head_dim")
-    head = 0 if getattr(config, "tie_word_embeddings", True) else config.vocab_size * width
-    linear = ((name, layer) for name, layer in trunk.named_modules() if isinstance(layer, torch.nn.Linear))
-    return ModelSize(
-        config=config,
-        parameters=sum(counts.values()) + head,
-        trunk_parameters=sum(counts.values()) - trunk.get_input_embeddings().weight.numel(),
-        linear_layers=tuple((name, layer.in_features, layer.out_features) for name, layer in linear),
-        num_layers=layers,
-        width=width,
-        vocabulary=config.vocab_size,
-        num_heads=heads,
-        num_key_heads=get("num_key_value_heads", heads),
-        head_width=get("head_dim", width // heads),
-        normalizes_heads=any(".q_norm." in name for name in counts),
-        windows=windows,
-        linear_attention_width=linear_width,
-        sequence_state=2 * (layers - len(windows)) * linear_width * get("linear_key_head_dim"),
-        mlp_width=mlp_width,
-        experts=experts,
-        shares_prefixes=AttentionSpec.of(config) is not None,
-    )
+    return ModelSize(config)
 
 
 def check_model(model: str, max_tokens: int, *, is_trained: bool = False, context_tokens: int | None = None) -> str:

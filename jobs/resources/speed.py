@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from repairgym.actors import LearnerConfig
 from repairgym.jobs.resources.footprint import BYTES
-from repairgym.jobs.resources.learner_memory import own_parameters, trained_parameters
+from repairgym.jobs.resources.learner_memory import Rank
 from repairgym.jobs.resources.memory import cache_bytes, cached_episodes
 from repairgym.jobs.resources.sizes import ModelSize
 from repairgym.jobs.resources.workload import SamplingLoad, TrainingLoad
@@ -63,48 +63,40 @@ def learning_seconds(load: TrainingLoad, config: LearnerConfig, node_gpus: int) 
     forward_passes = load.early_passes + load.has_reference + trained * (1 + recomputed)
     backward = (2 if config.lora is None else 1) * matrices + 2.5 * attention + mlps
     seconds = (forward_passes * (matrices + attention) + trained * backward) / config.sequence_parallel / device.flops
-
-    each, own_tokens = BYTES[config.dtype], tokens / config.sequence_parallel
-    num_batches = math.ceil(tokens / load.micro_batch_tokens(config))
-    one_pass = num_batches * _weight_seconds(size, config, node_gpus)
-    one_pass += own_tokens * _exchange_seconds(size, config, node_gpus)
-    seconds += (forward_passes + trained) * one_pass
-    if config.offload_activations:
-        seconds += trained * 2 * each * own_tokens * size.width * size.num_layers / TO_HOST
-    return seconds + load.epochs * _gradient_seconds(load, config, num_batches, node_gpus)
+    return seconds + _transfer_seconds(Rank(load, config), forward_passes + trained, node_gpus)
 
 
-def _seconds_a_byte(ranks: int, config: LearnerConfig, node_gpus: int) -> float:
-    """For an exchange within each set of this many consecutive ranks. A rank's own part stays where it is."""
-    is_in_node = config.ranks <= node_gpus or node_gpus % ranks == 0
-    return (1 - 1 / ranks) / (WITHIN_NODE if is_in_node else BETWEEN_NODES)
+def _transfer_seconds(rank: Rank, num_passes: int, node_gpus: int) -> float:
+    """What a rank spends on moving weights, activations and gradients, in a step with this many passes."""
+    load, size, config, each = rank.load, rank.size, rank.config, rank.number_bytes
+    own_tokens = load.step_tokens(config) / config.sequence_parallel
+    num_batches = math.ceil(load.step_tokens(config) / load.micro_batch_tokens(config))
 
+    def exchange(ranks: int) -> float:
+        """The seconds a byte, within each set of this many consecutive ranks. A rank's own part stays where it is."""
+        is_in_node = config.ranks <= node_gpus or node_gpus % ranks == 0
+        return (1 - 1 / ranks) / (WITHIN_NODE if is_in_node else BETWEEN_NODES)
 
-def _weight_seconds(size: ModelSize, config: LearnerConfig, node_gpus: int) -> float:
-    """Each pass over a micro-batch reads the weights, which ZeRO-3 must first gather."""
-    seconds_a_byte = 1 / device_of(config.gpus).memory_bytes
+    # Each pass over a micro-batch reads the weights, which ZeRO-3 must first gather.
+    reading = 1 / device_of(config.gpus).memory_bytes
     if config.zero_stage == 3:
-        seconds_a_byte += _seconds_a_byte(config.gather_ranks or config.ranks, config, node_gpus)
+        reading += exchange(config.gather_ranks or config.ranks)
     if config.offload == "all":
-        seconds_a_byte += 1 / config.ranks / TO_HOST
-    return BYTES[config.dtype] * own_parameters(size, config) * seconds_a_byte
+        reading += 1 / config.ranks / TO_HOST
+    # In each pass, sequence and expert parallelism exchange every token in every layer.
+    heads = 2 * (size.query_width + size.key_width) * exchange(config.sequence_parallel)
+    experts = 2 * size.experts.active * size.width * exchange(config.expert_parallel)
+    one_pass = num_batches * rank.own_parameters * reading + own_tokens * size.num_layers * (heads + experts)
+    seconds = num_passes * each * one_pass
+    if config.offload_activations:
+        seconds += load.epochs * load.num_trained * 2 * each * own_tokens * size.width * size.num_layers / TO_HOST
 
-
-def _exchange_seconds(size: ModelSize, config: LearnerConfig, node_gpus: int) -> float:
-    """What sequence and expert parallelism spend on one token in one pass."""
-    heads = 2 * (size.query_width + size.key_width) * _seconds_a_byte(config.sequence_parallel, config, node_gpus)
-    experts = 2 * size.experts.active * size.width * _seconds_a_byte(config.expert_parallel, config, node_gpus)
-    return BYTES[config.dtype] * size.num_layers * (heads + experts)
-
-
-def _gradient_seconds(load: TrainingLoad, config: LearnerConfig, num_batches: int, node_gpus: int) -> float:
-    """From ZeRO-2 on, every micro-batch's gradient is reduced. Below that, the update's is."""
-    trained, reductions = trained_parameters(load, config), num_batches if config.zero_stage >= 2 else 2
-    own = trained if config.lora else load.num_trained * own_parameters(load.size, config)
-    seconds = reductions * BYTES[config.dtype] * own * _seconds_a_byte(config.ranks, config, node_gpus)
+    # From ZeRO-2 on, every micro-batch's gradient is reduced. Below that, the update's is.
+    reduced = rank.trained_parameters if config.lora else load.num_trained * rank.own_parameters
+    update = (num_batches if config.zero_stage >= 2 else 2) * each * reduced * exchange(config.ranks)
     if config.offload != "none":
-        seconds += trained / config.ranks * (4 * (num_batches + 1) / TO_HOST + 1 / _HOST_UPDATES)
-    return seconds
+        update += rank.trained_parameters / config.ranks * (4 * (num_batches + 1) / TO_HOST + 1 / _HOST_UPDATES)
+    return seconds + load.epochs * update
 
 
 def sampling_seconds(load: SamplingLoad, count: int, under_way: int, gpu_memory: float) -> float:

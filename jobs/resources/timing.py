@@ -18,12 +18,13 @@ from repairgym.jobs.resources import memory, speed
 from repairgym.jobs.resources.fit import count_gpus, roles_by_gpu
 from repairgym.jobs.resources.footprint import BYTES
 from repairgym.jobs.resources.machine import Machine
-from repairgym.jobs.resources.sizes import adapter_parameters, size_of
+from repairgym.jobs.resources.sizes import ModelSize, adapter_parameters
 from repairgym.jobs.resources.workload import (
+    Episodes,
     SamplingLoad,
-    model_of,
     reward_models_of,
     sampling_loads,
+    size_in,
     training_loads,
 )
 
@@ -51,64 +52,94 @@ class Work:
     """With tools, how often it can finish a step's work if later steps are under way too."""
 
 
-@dataclass(frozen=True)
 class StepEstimate:
-    """The times of one step, in seconds."""
+    """The times of one step, in seconds. The recipe's devices and batch sizes must have been decided."""
 
-    seconds: float
-    work: dict[str, float]
-    """How long the step has each role at work, and the `tools` and the sending of the `weights`. These may overlap."""
-    waiting: dict[tuple[str, ...], float]
-    """For each set of roles that share a GPU, the share of the step in which none of them has work."""
-    executor_cores: int
-    cores_needed: int
-    """With this many, the GPUs would not wait for a free core."""
-    test_seconds: float
-    evicted_share: float
-    """The share of the policy's turns that find some of their context gone from the cache."""
+    def __init__(self, recipe: Recipe, stage: RlStage, machine: Machine) -> None:
+        assert machine.gpu is not None
+        self._recipe, self._stage, self._gpu_memory = recipe, stage, machine.gpu.memory
+        self.executor_cores = cores = executor_cores(recipe)
+        self.test_seconds = test_seconds = seconds_per_test(recipe)
+        loads = {role: load for role, load in sampling_loads(recipe).items() if role in ("rollout", "editor")}
+        episodes = Episodes.of(recipe.env, stage.group_size)
+        loads["rollout"] = policy = replace(loads["rollout"], episodes=episodes)
+        groups = {"rollout": stage.batch_tasks, "editor": stage.batch_tasks * stage.group_size}
+        work = {role: self._sampling(load, groups[role]) for role, load in loads.items()}
+        work |= {"scorer": self._scoring(), "learner": self._learning(max(machine.gpus_by_node))}
+
+        tested = math.ceil(stage.tested_share * stage.batch_tasks) * stage.group_size
+        runs = tested * (recipe.editor.edits if recipe.editor else 1)
+        tool_runs = sum(groups[role] * load.episodes.group_size * _testing_turns(load) for role, load in loads.items())
+        sampling = sum(work[role].longest for role in loads)
+        tools = max(sum(work[role].stalled for role in loads), tool_runs * test_seconds / cores - sampling)
+        parts = {role: own.longest for role, own in work.items()}
+        parts |= {"tools": tools, "executor": math.ceil(runs / cores) * test_seconds}
+        weights, core_seconds = _sending_seconds(recipe, policy.size), (runs + tool_runs) * test_seconds
+        self.work = {name: each for name, each in (parts | {"weights": weights}).items() if each > 0}
+        """How long the step has each role at work, and the `tools` and the sending of `weights`. These may overlap."""
+
+        # A step's parts follow one another. With `max_staleness`, that many more steps are under way meanwhile.
+        on_gpus = {roles: [work[role] for role in set(roles) & set(work)] for roles in roles_by_gpu(recipe)}
+        shared = (sum(each.longest for each in own) for own in on_gpus.values())
+        busiest = max(*shared, *(each.longest for each in work.values()))
+        pace = max(busiest, *(own.period for own in work.values())) + weights
+        self.seconds = max(sum(self.work.values()) / (stage.max_staleness + 1), pace, core_seconds / cores)
+        self.waiting = {roles: 1 - sum(each.busy for each in own) / self.seconds for roles, own in on_gpus.items()}
+        """For each set of roles that share a GPU, the share of the step in which none of them has work."""
+        if stage.max_staleness:
+            needed = core_seconds / pace
+        else:  # The tools keep pace with the samplers, and the final tests take one round, or else a tenth of the step.
+            needed = max(tool_runs * test_seconds / sampling, min(runs, runs * test_seconds / (0.1 * busiest)))
+        self.cores_needed = math.ceil(needed)
+        """With this many, the GPUs would not wait for a free core."""
+        evicted = speed.evictions(policy, self._under_way(policy, stage.batch_tasks), self._gpu_memory)
+        self.evicted_share = len(evicted) / episodes.turns
+        """The share of the policy's turns that find some of their context gone from the cache."""
 
     def waits_for(self, roles: tuple[str, ...]) -> str:
         """The longest part of the step that is not these roles' own."""
         return max((name for name in self.work if name not in roles), key=self.work.__getitem__)
 
+    def _under_way(self, load: SamplingLoad, groups: int) -> int:
+        """The episodes that a sampler has open at a time, if a step has this many groups."""
+        open_groups, size = groups * (self._stage.max_staleness + 1), load.episodes.group_size
+        if self._recipe.has_agent:
+            sessions = self._recipe.executor.sessions * self._recipe.executor.workers
+            open_groups = min(open_groups, max(sessions // size, 1))
+        return math.ceil(open_groups / load.config.workers) * size
 
-def estimate_step(recipe: Recipe, stage: RlStage, machine: Machine) -> StepEstimate:
-    """The recipe's devices and batch sizes must have been decided."""
-    assert machine.gpu is not None
-    cores, test_seconds = executor_cores(recipe), seconds_per_test(recipe)
-    loads = _sampling_loads(recipe, stage)
-    groups = {"rollout": stage.batch_tasks, "editor": stage.batch_tasks * stage.group_size}
-    work = {role: _sampling(recipe, stage, load, groups[role], machine.gpu.memory) for role, load in loads.items()}
-    work |= {"scorer": _scoring(recipe, stage), "learner": _learning(recipe, stage, machine)}
+    def _sampling(self, load: SamplingLoad, groups: int) -> Work:
+        episodes, workers = load.episodes, load.config.workers
+        own_groups, under_way = math.ceil(groups / workers), self._under_way(load, groups)
+        count = own_groups * episodes.group_size
+        longest = speed.sampling_seconds(load, count, under_way, self._gpu_memory)
+        busy = longest * groups / workers / own_groups
+        if episodes.turns == 1:
+            return Work(busy, longest)
+        in_tools = episodes.turns * (_COMMAND_SECONDS + TESTING_TURNS * self.test_seconds)
+        alone, overlapped = (
+            count / at_once * _cycle_seconds(at_once, longest / count, in_tools)
+            for at_once in (min(count, under_way), under_way)
+        )
+        return Work(busy, longest, alone - longest, overlapped)
 
-    runs = _test_runs(recipe, stage)
-    tool_runs = sum(groups[role] * load.episodes.group_size * _testing_turns(load) for role, load in loads.items())
-    sampling = sum(work[role].longest for role in loads)
-    tools = max(sum(work[role].stalled for role in loads), tool_runs * test_seconds / cores - sampling)
-    parts = {role: own.longest for role, own in work.items()}
-    parts |= {"tools": tools, "executor": math.ceil(runs / cores) * test_seconds}
-    weights, core_seconds = _sending_seconds(recipe), (runs + tool_runs) * test_seconds
+    def _scoring(self) -> Work:
+        """Each reward model reads every reply, and the prompt too unless it was trained to read the diff alone."""
+        recipe, stage, flops = self._recipe, self._stage, 0.0
+        for name in reward_models_of(stage):
+            size, trained_by = size_in(recipe, name), recipe.named_stages.get(name)
+            reads_diff = isinstance(trained_by, RewardModelStage) and trained_by.reads == "diff"
+            prompt = 0 if reads_diff else recipe.env.max_prompt_tokens
+            flops += speed.forward_flops(size, 0, prompt)
+            flops += stage.group_size * speed.forward_flops(size, prompt, recipe.env.max_reply_tokens)
+        seconds, groups = flops / speed.device_of(recipe.scorer.gpus).flops, stage.batch_tasks / recipe.scorer.workers
+        return Work(groups * seconds, math.ceil(groups) * seconds)
 
-    # A step's parts follow one another. With `max_staleness`, that many more steps are under way meanwhile.
-    gpus = roles_by_gpu(recipe)
-    busiest = max(sum(work[role].longest for role in set(roles) & set(work)) for roles in [*gpus, *zip(work)])
-    pace = max(busiest, *(own.period for own in work.values())) + weights
-    seconds = max((sum(parts.values()) + weights) / (stage.max_staleness + 1), pace, core_seconds / cores)
-    if stage.max_staleness:
-        needed = core_seconds / pace
-    else:  # The tools keep pace with the samplers, and the final tests take one round, or else a tenth of the step.
-        needed = max(tool_runs * test_seconds / sampling, min(runs, runs * test_seconds / (0.1 * busiest)))
-    policy = loads["rollout"]
-    evicted = speed.evictions(policy, _under_way(recipe, stage, policy, stage.batch_tasks), machine.gpu.memory)
-    return StepEstimate(
-        seconds,
-        {name: each for name, each in (parts | {"weights": weights}).items() if each > 0},
-        {roles: 1 - sum(work[role].busy for role in set(roles) & set(work)) / seconds for roles in gpus},
-        cores,
-        math.ceil(needed),
-        test_seconds,
-        len(evicted) / policy.episodes.turns,
-    )
+    def _learning(self, node_gpus: int) -> Work:
+        load, config = training_loads(self._recipe)[self._stage.label], self._recipe.learner
+        longest = speed.learning_seconds(load, config, node_gpus)
+        mean_episodes = load.groups * load.episodes.group_size / config.replicas
+        return Work(longest * mean_episodes / load.episodes_of_replica(config), longest)
 
 
 def executor_cores(recipe: Recipe) -> int:
@@ -133,38 +164,8 @@ def _has_repositories(source: str) -> bool:
     return any(row.fields.get(name) for row in islice(read_rows(path), 1) for name in _REPOSITORY_FIELDS)
 
 
-def _sampling_loads(recipe: Recipe, stage: RlStage) -> dict[str, SamplingLoad]:
-    loads = {role: load for role, load in sampling_loads(recipe).items() if role in ("rollout", "editor")}
-    policy = loads["rollout"]
-    return loads | {"rollout": replace(policy, episodes=replace(policy.episodes, group_size=stage.group_size))}
-
-
 def _testing_turns(load: SamplingLoad) -> float:
     return TESTING_TURNS * load.episodes.turns if load.episodes.turns > 1 else 0
-
-
-def _under_way(recipe: Recipe, stage: RlStage, load: SamplingLoad, groups: int) -> int:
-    """The episodes that a sampler has open at a time, if a step has this many groups."""
-    open_groups, size = groups * (stage.max_staleness + 1), load.episodes.group_size
-    if recipe.has_agent:
-        open_groups = min(open_groups, max(recipe.executor.sessions * recipe.executor.workers // size, 1))
-    return math.ceil(open_groups / load.config.workers) * size
-
-
-def _sampling(recipe: Recipe, stage: RlStage, load: SamplingLoad, groups: int, gpu_memory: float) -> Work:
-    episodes, workers = load.episodes, load.config.workers
-    own_groups, under_way = math.ceil(groups / workers), _under_way(recipe, stage, load, groups)
-    count = own_groups * episodes.group_size
-    longest = speed.sampling_seconds(load, count, under_way, gpu_memory)
-    busy = longest * groups / workers / own_groups
-    if episodes.turns == 1:
-        return Work(busy, longest)
-    in_tools = episodes.turns * (_COMMAND_SECONDS + TESTING_TURNS * seconds_per_test(recipe))
-    alone, overlapped = (
-        count / at_once * _cycle_seconds(at_once, longest / count, in_tools)
-        for at_once in (min(count, under_way), under_way)
-    )
-    return Work(busy, longest, alone - longest, overlapped)
 
 
 def _cycle_seconds(num_episodes: int, on_sampler: float, in_tools: float) -> float:
@@ -176,34 +177,9 @@ def _cycle_seconds(num_episodes: int, on_sampler: float, in_tools: float) -> flo
     return response + in_tools
 
 
-def _test_runs(recipe: Recipe, stage: RlStage) -> int:
-    groups = math.ceil(stage.tested_share * stage.batch_tasks)
-    return groups * stage.group_size * (recipe.editor.edits if recipe.editor else 1)
-
-
-def _scoring(recipe: Recipe, stage: RlStage) -> Work:
-    """Each reward model reads every reply, and the prompt too unless it was trained to read the diff alone."""
-    flops = 0.0
-    for name in reward_models_of(stage):
-        size, trained_by = size_of(model_of(recipe, name)), recipe.named_stages.get(name)
-        reads_diff = isinstance(trained_by, RewardModelStage) and trained_by.reads == "diff"
-        prompt = 0 if reads_diff else recipe.env.max_prompt_tokens
-        flops += speed.forward_flops(size, 0, prompt)
-        flops += stage.group_size * speed.forward_flops(size, prompt, recipe.env.max_reply_tokens)
-    group_seconds, groups = flops / speed.device_of(recipe.scorer.gpus).flops, stage.batch_tasks / recipe.scorer.workers
-    return Work(groups * group_seconds, math.ceil(groups) * group_seconds)
-
-
-def _learning(recipe: Recipe, stage: RlStage, machine: Machine) -> Work:
-    load, config = training_loads(recipe)[stage.label], recipe.learner
-    longest = speed.learning_seconds(load, config, max(machine.gpus_by_node))
-    mean_episodes = stage.batch_tasks * stage.group_size / config.replicas
-    return Work(longest * mean_episodes / load.episodes_of_replica(config), longest)
-
-
-def _sending_seconds(recipe: Recipe) -> float:
+def _sending_seconds(recipe: Recipe, size: ModelSize) -> float:
     """The time to send the samplers new weights, and for them to sleep and wake."""
-    size, lora, each = sampling_loads(recipe)["rollout"].size, recipe.learner.lora, BYTES[recipe.learner.dtype]
+    lora, each = recipe.learner.lora, BYTES[recipe.learner.dtype]
     if lora is not None and not recipe.rollout.merge_adapter:
         seconds = each * adapter_parameters(size, lora) / speed.OBJECT_STORE
     else:

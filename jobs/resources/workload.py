@@ -9,17 +9,8 @@ from typing import Self
 
 from repairgym.actors import LearnerConfig, RolloutConfig
 from repairgym.envs import EnvConfig
-from repairgym.jobs.recipes.schema import Recipe, ScratchModel
-from repairgym.jobs.recipes.stages import (
-    BASE,
-    DpoStage,
-    OwnModelStage,
-    PpoStage,
-    RlStage,
-    SamplesStage,
-    StageConfig,
-    TrainedStage,
-)
+from repairgym.jobs.recipes import stages
+from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.resources.sizes import ModelSize, size_of
 from repairgym.rewards import ModelReward
 
@@ -108,9 +99,9 @@ class TrainingLoad:
 def sampling_loads(recipe: Recipe) -> dict[str, SamplingLoad]:
     """The load of each role that samples from a model of its own."""
     episodes = Episodes.of(recipe.env, min((stage.group_size for stage in recipe.rl_stages), default=1))
-    loads = {"rollout": SamplingLoad(recipe.rollout, size_of(model_of(recipe, BASE)), episodes)}
+    loads = {"rollout": SamplingLoad(recipe.rollout, size_in(recipe), episodes)}
     if (editor := recipe.editor) is not None and editor.endpoint is None:
-        size = size_of(model_of(recipe, editor.model))
+        size = size_in(recipe, editor.model)
         loads["editor"] = SamplingLoad(editor.rollout, size, Episodes.of(editor.env, editor.edits))
     if (adviser := recipe.adviser) is not None and adviser.endpoint is None:
         one_reply = recipe.env.model_copy(update={"agent": None})
@@ -123,35 +114,42 @@ def sampling_loads(recipe: Recipe) -> dict[str, SamplingLoad]:
 
 def training_loads(recipe: Recipe) -> dict[str, TrainingLoad]:
     """The load of each stage that trains, by its name."""
-    return {stage.label: _training_load(recipe, stage) for stage in recipe.stages if isinstance(stage, TrainedStage)}
+    return {own.label: _training_load(recipe, own) for own in recipe.stages if isinstance(own, stages.TrainedStage)}
 
 
-def model_of(recipe: Recipe, name: str) -> str | ScratchModel:
-    """The model that a stage descends from. Any other name is taken for a model's own."""
-    if name == BASE:
-        return recipe.model or recipe.scratch or ""
+def size_in(recipe: Recipe, name: str = stages.BASE) -> ModelSize:
+    """The size of the model that a stage descends from. Any other name is taken for a model's own."""
+    if name == stages.BASE:
+        return size_of(recipe.model or recipe.scratch or "")
     if (stage := recipe.named_stages.get(name)) is None:
-        return name
-    own = stage.model if isinstance(stage, OwnModelStage) else None
-    return own or model_of(recipe, recipe.parent_of(name))
+        return size_of(name)
+    own = stage.model if isinstance(stage, stages.OwnModelStage) else None
+    return size_of(own) if own else size_in(recipe, recipe.parent_of(name))
 
 
-def reward_models_of(stage: StageConfig) -> set[str]:
+def scorer_models(recipe: Recipe) -> set[str]:
+    """The names of all the run's reward models, because a scorer keeps each one that it has used."""
+    trained = {name for name, stage in recipe.named_stages.items() if stage.output == "reward model"}
+    return trained.union(*map(reward_models_of, recipe.stages))
+
+
+def reward_models_of(stage: stages.StageConfig) -> set[str]:
     """The names of the stages, or of the models, with which the scorer scores this stage's episodes."""
     classifiers = {reward.model for reward in stage.scored_by if isinstance(reward, ModelReward)}
     return classifiers | {model for _, model in stage.reward_models}
 
 
-def _training_load(recipe: Recipe, stage: TrainedStage) -> TrainingLoad:
-    size = size_of(model_of(recipe, stage.label))
+def _training_load(recipe: Recipe, stage: stages.TrainedStage) -> TrainingLoad:
+    size = size_in(recipe, stage.label)
     env = recipe.editor.env if recipe.editor and stage.output == "editor" else recipe.env
-    if not isinstance(stage, RlStage):
-        is_dpo = isinstance(stage, DpoStage)
+    if not isinstance(stage, stages.RlStage):
+        is_dpo = isinstance(stage, stages.DpoStage)
         source = recipe.named_stages[str(recipe.data_of(stage.label))] if stage.output == "reward model" else None
-        group_size = source.group_size if isinstance(source, SamplesStage | RlStage) else 2 if is_dpo else 1
+        usual = 2 if is_dpo else 1
+        group_size = source.group_size if isinstance(source, stages.SamplesStage | stages.RlStage) else usual
         return TrainingLoad(size, Episodes.of(env, group_size), stage.batch_tasks, has_reference=is_dpo)
     objective = stage.objective
-    critic = stage.objective.critic if isinstance(stage, PpoStage) else None
+    critic = stage.objective.critic if isinstance(stage, stages.PpoStage) else None
     needs_old_policy = objective.epochs * objective.minibatches > 1 or (critic is not None and stage.max_staleness > 0)
     return TrainingLoad(
         size,

@@ -22,7 +22,7 @@ from repairgym.jobs.resources.fit import count_gpus, host_memory, shortfalls
 from repairgym.jobs.resources.machine import GIB, Gpu, Machine
 from repairgym.jobs.resources.planning import after_out_of_memory, dry_run, idle_gpus
 from repairgym.jobs.resources.sizes import check_model, size_of
-from repairgym.jobs.resources.timing import estimate_step, seconds_per_test
+from repairgym.jobs.resources.timing import StepEstimate, seconds_per_test
 from repairgym.jobs.resources.workload import sampling_loads
 from repairgym.jobs.store.run_folder import RunFolder
 from support import run_command
@@ -43,7 +43,7 @@ def machine(gpus, gib=80, has_bfloat16=True):
 
 def step_of(recipe, found):
     resolved = resolve(recipe, found)
-    return estimate_step(resolved, resolved.rl_stages[-1], found)
+    return StepEstimate(resolved, resolved.rl_stages[-1], found)
 
 
 def with_vllm(name, *overrides):
