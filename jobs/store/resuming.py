@@ -66,25 +66,16 @@ class StoredWork:
         shipped = load_recipe(recipe.shipped) if changes and recipe.shipped else None
         for change in changes:
             if not _is_default(change, shipped):
-                raise self._refusal(change, recipe)
+                stored, new, remedy = _shown(change.stored), _shown(change.new), "choose another run_dir"
+                if change.stage in recipe.named_stages:
+                    remedy = f"add `--stage {change.stage} --rerun`, or {remedy}"
+                raise InputError(f"{self.location} holds a run with {change.key}={stored}, not {new}; {remedy}")
         for change in changes:
             stored, new = _shown(change.stored), _shown(change.new)
             remedy = f"`--stage {change.stage} --rerun`" if change.stage else "another run_dir"
             say(f"The run began with {change.key}={stored}, and keeps to that; {remedy} would use {new}")
         with validating(f"with the settings that {self.location} began with"):
             return recipe.with_settings({change.key: change.stored for change in changes}, validate=bool(changes))
-
-    def check(self, recipe: Recipe) -> None:
-        """Raises if the recipe contradicts the work."""
-        for change in self._changes(recipe):
-            raise self._refusal(change, recipe)
-
-    def _refusal(self, change: _Change, recipe: Recipe) -> InputError:
-        remedy = "choose another run_dir"
-        if change.stage in recipe.named_stages:
-            remedy = f"add `--stage {change.stage} --rerun`, or {remedy}"
-        stored, new = _shown(change.stored), _shown(change.new)
-        return InputError(f"{self.location} holds a run with {change.key}={stored}, not {new}; {remedy}")
 
     def _changes(self, recipe: Recipe) -> Iterator[_Change]:
         if not self.begun:

@@ -19,6 +19,7 @@ from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.recipes.stages import BASE
 from repairgym.jobs.store import migrations
 from repairgym.jobs.store.folders import delete, exclusive_folder, read_json, write_json
+from repairgym.jobs.store.jsonl import JsonlStore
 from repairgym.jobs.store.mirror import Mirror
 from repairgym.jobs.store.resuming import CHECKPOINT_LAYOUT, StoredWork
 
@@ -60,6 +61,10 @@ class RunFolder:
     def checkpoint_at(self, stage: str, step: int) -> Path:
         return self.stage_folder(stage) / "checkpoints" / f"step-{step:08}"
 
+    def rows(self, stage: str, name: str, *more_keys: str) -> JsonlStore:
+        """One of a stage's files of costly results, by their tasks."""
+        return JsonlStore(self.stage_folder(stage) / f"{name}.jsonl", "task_id", *more_keys)
+
     def where(self, path: Path) -> str:
         return f"{self.location}/{path.relative_to(self.path)}"
 
@@ -91,13 +96,10 @@ class RunFolder:
         return work.fill_defaults(recipe)
 
     def adopt(self, recipe: Recipe, discarded: list[str]) -> None:
-        """Stores the recipe, unless it contradicts work that is here and is not about to be `discarded`."""
-        if self.recipe.exists():
-            work = self._stored_work(discarded)
-            work.check(recipe)
-            if not work.begun:
-                for stale in (self.training_tasks, self.validation_tasks, self.eval_folder(), self.stage_folder(BASE)):
-                    self.remove(stale)
+        """Stores the recipe that `resumed` gave, and deletes the work that is `discarded` or that nothing rests on."""
+        if self.recipe.exists() and not self._stored_work(discarded).begun:
+            for stale in (self.training_tasks, self.validation_tasks, self.eval_folder(), self.stage_folder(BASE)):
+                self.remove(stale)
         if discarded:
             self.remove(self.path / "model")
         for name in discarded:

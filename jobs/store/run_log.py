@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,17 +25,14 @@ class RunLog:
 
     def __init__(self, folder: RunFolder, recipe: Recipe) -> None:
         self._folder, self._config, self.groups_per_step = folder, recipe.logging, recipe.logging.groups_per_step
-        self._latest: tuple[str, dict[str, float]] = ("", {})
+        self.latest: tuple[str, dict[str, float]] = ("", {})
+        """The stage and all the metrics of the latest step."""
         self._board: Any = None
         self._wandb = _start_wandb(folder, recipe) if recipe.logging.wandb_project else None
 
-    @property
-    def latest_metrics(self) -> dict[str, float]:
-        return self._latest[1]
-
     def export(self, run: str) -> None:
         """Sends the latest step's figures to Ray's metrics."""
-        stage, figures = self._latest
+        stage, figures = self.latest
         for name in figures.keys() & _EXPORTED:
             gauges.gauge(name, figures[name], run=run, stage=stage)
 
@@ -46,16 +42,14 @@ class RunLog:
             if path.exists():
                 write_whole(path, _lines_until(path, stage, step))
         if self._config.tensorboard:
-            from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-            from tensorboard.summary.writer.event_file_writer import EventFileWriter
+            from torch.utils.tensorboard import SummaryWriter
 
             if self._board is not None:
                 self._board.close()
             events = self._folder.path / "tensorboard" / stage
             if step == 0:
                 self._folder.remove(events)
-            self._board = EventFileWriter(str(events), flush_secs=10)
-            self._board.add_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
+            self._board = SummaryWriter(str(events), purge_step=step + 1, flush_secs=10)
 
     def step(
         self,
@@ -70,15 +64,12 @@ class RunLog:
         num_samples = sum(len(summary.figures) for summary in summaries)
         if num_samples:
             metrics["samples_per_second"] = num_samples / metrics["step_seconds"]
-        self._latest = (stage, {"step": step, **metrics})
+        self.latest = (stage, {"step": step, **metrics})
         _append(self._folder.metrics, stage, step, [metrics])
         _append(self._folder.samples, stage, step, [_sample_row(*sample) for sample in samples])
         if self._board is not None:
-            from tensorboard.compat.proto.event_pb2 import Event
-            from tensorboard.compat.proto.summary_pb2 import Summary
-
-            values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
-            self._board.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+            for name, value in metrics.items():
+                self._board.add_scalar(name, value, step)
         if self._wandb is not None:
             self._wandb.log({f"{stage}/{name}": value for name, value in {"step": step, **metrics}.items()})
         return "  ".join(f"{name} {metrics[name]:.3f}" for name in _SHOWN if name in metrics)

@@ -1,20 +1,18 @@
 """The sources of the training loop's batches: the policy's own episodes, or stored text."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
 from repairgym.actors import Demonstration, GroupRequest, GroupSize, GroupSummary, Scorer
-from repairgym.actors.scorer.teacher import SelfTeacher
 from repairgym.cluster.pools.calls import Call, Shared
 from repairgym.cluster.pools.pool import Pool
 from repairgym.common import InfrastructureError
 from repairgym.envs import Chat, Env, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.stages import RlStage
-from repairgym.jobs.training.groups import Batch, EncodedGroup, PendingGroup
+from repairgym.jobs.training.groups import Batch, EncodedGroup, Launch, PendingGroup
 from repairgym.jobs.training.inputs.data import TrainingData
 from repairgym.jobs.training.monitoring.audit import audit, audit_metrics, first_and_latest
 from repairgym.jobs.training.schedule import follow_curriculum
@@ -22,9 +20,6 @@ from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.workers import ScoredGroup, WorkerGroups
 from repairgym.rewards import Ranking
 from repairgym.tasks import Task
-
-Launch = Callable[[int], Sequence[PendingGroup]]
-"""Launches the batch of a given number."""
 
 
 class BatchSource(ABC):
@@ -73,7 +68,6 @@ class EpisodeSource(BatchSource):
         self._env = data.env.fresh(lenient=not stage.strict)
         self.lookahead, self.max_dropped_share = stage.max_staleness, stage.max_dropped_share
         self.carries_over = stage.carry_over
-        self._teacher = SelfTeacher(self._env, Shared(data.chat)) if stage.objective.self_distillation else None
 
     def steer(self, chosen: list[Task], items: Sequence[Task], state: TrainState, seed: str) -> list[Task]:
         if self._stage.curriculum is None:
@@ -86,16 +80,7 @@ class EpisodeSource(BatchSource):
         ready = {task.id: task for task in preparer.ready(items) if task.id not in preparer.too_long}
         numbered = [(number, ready[task.id]) for number, task in enumerate(items) if task.id in ready]
         requests = [GroupRequest(t, sample_seeds(seed, step, n, t, stage.group_size)) for n, t in numbered]
-        num_executed = math.ceil(stage.tested_share * len(requests))
-        scoring = (stage.rewards, num_executed, stage.mask_cut_off)
-        groups = self._workers.sample_and_score(
-            requests,
-            self._env,
-            stage.objective.temperature,
-            *scoring,
-            teacher=self._teacher,
-            keep_examples=stage.audit.keep_samples,
-        )
+        groups = self._workers.sample_and_score(requests, self._env, stage.objective.temperature, stage)
         causes = (preparer.left_out.get(task.id, "its prompt is longer than env.max_prompt_tokens") for task in items)
         pairs = zip(items, causes, strict=True)
         launched = [next(groups) if task.id in ready else ScoredGroup.left_out(task.id, why) for task, why in pairs]

@@ -1,6 +1,6 @@
 """What the driver holds of a step's groups: futures while they are under way, and then refs and counts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Self
@@ -22,6 +22,8 @@ class EncodedGroup:
 
 
 PendingGroup = ScoredGroup | EncodedGroup
+Launch = Callable[[int], Sequence[PendingGroup]]
+"""Launches the batch of a given number."""
 
 
 @dataclass

@@ -105,7 +105,7 @@ class Loop:
             state.add_validation(metrics["validation_pass_rate"], evaluation.passes_by_id)
         figures = self.log.step(name, state.step, metrics, batch.summaries, batch.logged)
         self.log.audited(name, state.step, batch.examples)
-        health.record(state.watched, self.log.latest_metrics)
+        health.record(state.watched, self.log.latest[1])
         for problem, description in health.find_problems(state.watched):
             if problem not in state.warnings:
                 state.warnings[problem] = f"at step {state.step} of {name}, {description}"

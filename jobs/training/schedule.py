@@ -1,14 +1,14 @@
 """Decides which items each step samples, and which of the groups under way it trains on."""
 
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 from repairgym.jobs.recipes.controls import CurriculumConfig
-from repairgym.jobs.training.groups import PendingGroup
+from repairgym.jobs.training.groups import Launch, PendingGroup
 from repairgym.tasks import Task
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ GroupKey = tuple[int, int]
 class Schedule:
     """The groups that are under way. Each step trains on its own, while `lookahead` later steps are sampled."""
 
-    def __init__(self, launch: Callable[[int], Sequence[PendingGroup]], steps: range, lookahead: int) -> None:
+    def __init__(self, launch: Launch, steps: range, lookahead: int) -> None:
         self._launch, self._steps, self._lookahead = launch, steps, lookahead
         self._next_step = steps.start
         self._under_way: dict[GroupKey, PendingGroup] = {}
@@ -55,14 +55,7 @@ class CarryOverSchedule(Schedule):
     from its launch, so the bound holds for each of its turns.
     """
 
-    def __init__(
-        self,
-        launch: Callable[[int], Sequence[PendingGroup]],
-        steps: range,
-        size: int,
-        max_staleness: int,
-        unfinished: Sequence[GroupKey],
-    ) -> None:
+    def __init__(self, launch: Launch, steps: range, size: int, max_staleness: int, unfinished: list[GroupKey]) -> None:
         super().__init__(launch, steps, lookahead=1)
         self._size, self._max_staleness = size, max_staleness
         if unfinished:  # The resumed step's own groups had been launched, and some may have been trained on.

@@ -16,12 +16,8 @@ from repairgym.jobs.recipes.stages import BASE, PpoStage
 from repairgym.jobs.store import FOLDER_LINE, RunFolder, read_json, write_json
 from repairgym.jobs.training.inputs.leaks import SPLIT_FILE, notes_on
 
-_SECTIONS = {
-    "stages": (BASE, "sft", "dpo", "ppo", "grpo", "rllib"),
-    "data": ("demonstrations", "samples", "candidates"),
-    "editors": ("editor",),
-    "reward_models": ("sequence_reward", "line_reward"),
-}
+_SECTIONS = {"policy": "stages", "data": "data", "editor": "editors", "reward model": "reward_models"}
+"""The part of the summary that lists the stages with each output."""
 
 
 def train(recipe: Recipe, *, stage: str | None = None, rerun: bool = False, may_fork: bool = False) -> dict[str, Any]:
@@ -112,10 +108,10 @@ def _run_stages(recipe: Recipe, folder: RunFolder, wanted: list[str], may_fork: 
 
 
 def _summarise(recipe: Recipe, folder: RunFolder) -> dict[str, Any]:
-    results = [result for name in (BASE, *recipe.named_stages) if (result := folder.result(name))]
-    summary: dict[str, Any] = {
-        name: [each for each in results if each["kind"] in own] for name, own in _SECTIONS.items()
-    }
+    summary: dict[str, Any] = {section: [] for section in _SECTIONS.values()}
+    for name, output in [(BASE, "policy"), *((stage.label, stage.output) for stage in recipe.stages)]:
+        if result := folder.result(name):
+            summary[_SECTIONS[output]].append(result)
     if leaks := read_json(folder.path / SPLIT_FILE):
         summary["split"] = {"sets": leaks, "notes": notes_on(leaks, has_agent=recipe.has_agent)}
     if len(summary["stages"]) > 1:

@@ -1,10 +1,12 @@
 """The workers of a run, and how a group of episodes passes between them as object refs."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -19,11 +21,12 @@ from repairgym.actors.rollout.actor import FrozenActor, RolloutPool, TurnPool, f
 from repairgym.actors.scorer.teacher import SelfTeacher
 from repairgym.actors.weight_sync import WeightSync
 from repairgym.cluster.plan import Allocation
-from repairgym.cluster.pools.calls import Call, Ref, fetch, when_ready
+from repairgym.cluster.pools.calls import Call, Ref, Shared, fetch, when_ready
 from repairgym.cluster.pools.pool import Pool
-from repairgym.envs import GREEDY, Editing, EditRequest, Env, hinted
+from repairgym.envs import GREEDY, Chat, Editing, EditRequest, Env, hinted
 from repairgym.envs.feedback.editor import as_edit
-from repairgym.rewards import Attempt, RewardConfig, TaskExamples
+from repairgym.jobs.recipes.stages import RlStage, ScoredStage
+from repairgym.rewards import Attempt, TaskExamples
 from repairgym.rewards.registry import detail_of
 from repairgym.tasks import Task
 
@@ -92,25 +95,22 @@ class WorkerGroups:
     editing: Editing = GREEDY
 
     def sample_and_score(
-        self,
-        requests: Sequence[GroupRequest],
-        env: Env,
-        temperature: float,
-        rewards: Sequence[RewardConfig] = (),
-        num_executed: int | None = None,
-        mask_cut_off: bool = False,
-        *,
-        teacher: SelfTeacher | None = None,
-        keep_examples: bool = False,
+        self, requests: Sequence[GroupRequest], env: Env, temperature: float, stage: ScoredStage | None = None
     ) -> Iterator[ScoredGroup]:
-        """Has groups played, tested and scored. Those after the first `num_executed` are not tested."""
+        """Has groups played, tested, and scored by any stage's rewards. An RL stage may test only the first few."""
+        rewards, num_tested = stage.rewards if stage else (), len(requests)
+        teacher, keep_examples, mask_cut_off = None, False, False
+        if isinstance(stage, RlStage):
+            num_tested = math.ceil(stage.tested_share * len(requests))
+            keep_examples, mask_cut_off = stage.audit.keep_samples, stage.mask_cut_off
+            teacher = SelfTeacher(env, self._chat) if stage.objective.self_distillation else None
         measure, coverage = any(each.needs_effects for each in rewards), any(each.needs_coverage for each in rewards)
         detail = "tests" if teacher or keep_examples else detail_of(rewards)
         needs_unrepaired = any(each.needs_unrepaired for each in rewards)
         masks = env.config.agent is not None and env.config.agent.unfinished == "mask", mask_cut_off
         for number, (task, group) in enumerate(self.sample(requests, env, temperature)):
             examples = None
-            if num_executed is None or number < num_executed:
+            if number < num_tested:
                 extras = measure, coverage or (keep_examples and task.language == "python"), detail, needs_unrepaired
                 group = self.executor.submit(Call(Executor.execute, when_ready(group), *extras), affinity(task))
                 if keep_examples:
@@ -135,10 +135,8 @@ class WorkerGroups:
         """The editor's edits for feedback that the driver holds. The episode workers play them."""
         assert self.editor is not None and self.editor.player is not None
         editor = self.editor.player
-        hints = [
-            GroupRequest(hinted(each.task, each.feedback), tuple(range(each.seed, each.seed + editing.edits)))
-            for each in requests
-        ]
+        seeds = (tuple(range(each.seed, each.seed + editing.edits)) for each in requests)
+        hints = list(map(GroupRequest, (hinted(each.task, each.feedback) for each in requests), seeds))
         groups = self.episodes.transcribe(hints, Setup(editor, editing.temperature, editing.top_p))
         return [
             tuple(as_edit(attempt, request.task, editor.env.config) for attempt in fetch(group.result()).attempts)
@@ -152,6 +150,10 @@ class WorkerGroups:
         while ahead:
             ahead.extend(islice(groups, 1))
             yield ahead.popleft()
+
+    @cached_property
+    def _chat(self) -> Shared[Chat]:
+        return Shared(self.rollout.chat)
 
     def _groups_per_batch(self, group_size: int) -> int:
         return max(self.rollout.config.max_samples // group_size, 1)

@@ -25,13 +25,13 @@ def test_a_checkpoint_counts_only_once_its_manifest_is_written(tmp_path):
 def test_settings_that_stored_work_rests_on_cannot_change(tmp_path):
     folder = RunFolder(tmp_path)
     folder.adopt(load_recipe("demo"), [])
-    folder.adopt(load_recipe("demo", ["seed=5"]), [])  # Nothing has been done yet.
+    folder.adopt(folder.resumed(load_recipe("demo", ["seed=5"]), []), [])  # Nothing has been done yet.
     folder.finish("sft", {})
-    folder.adopt(load_recipe("demo", ["seed=5", "stages.ppo.steps=99", "executor.workers=3"]), [])
-    with pytest.raises(InputError, match="seed=5, not 0"):
-        folder.adopt(load_recipe("demo"), [])
+    folder.resumed(load_recipe("demo", ["seed=5", "stages.ppo.steps=99", "executor.workers=3"]), [])
+    with pytest.raises(InputError, match="seed=5, not 1"):
+        folder.resumed(load_recipe("demo", ["seed=1"]), [])
     with pytest.raises(InputError, match=r"stages.sft.lr=.*--stage sft --rerun"):
-        folder.adopt(load_recipe("demo", ["seed=5", "stages.sft.lr=1"]), [])
+        folder.resumed(load_recipe("demo", ["seed=5", "stages.sft.lr=1"]), [])
     assert folder.result("sft") == {}
 
 
@@ -53,9 +53,9 @@ def test_a_teachers_replies_bind_its_model_but_not_its_address_or_the_fallback(t
     folder.stage_folder("demonstrations").mkdir(parents=True)
     (folder.stage_folder("demonstrations") / "replies.jsonl").write_text("{}\n")
     free = [f"{teacher}.endpoint=http://localhost:9/v1", "stages.demonstrations.references=true"]
-    folder.adopt(load_recipe("boostapr", free), [])
+    assert folder.resumed(load_recipe("boostapr", free), []) == load_recipe("boostapr", free)
     with pytest.raises(InputError, match="--stage demonstrations --rerun"):
-        folder.adopt(load_recipe("boostapr", [f"{teacher}.model=another"]), [])
+        folder.resumed(load_recipe("boostapr", [f"{teacher}.model=another"]), [])
 
 
 def test_a_stage_that_began_without_overlap_resumes_without_it(tmp_path):

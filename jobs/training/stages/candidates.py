@@ -9,7 +9,7 @@ from repairgym.cluster.pools.calls import fetch
 from repairgym.common.schema import Record
 from repairgym.envs import sample_seeds
 from repairgym.jobs.recipes.stages import CandidatesStage
-from repairgym.jobs.store import JsonlStore, Row, RunFolder
+from repairgym.jobs.store import Row, RunFolder
 from repairgym.jobs.training.stages.runner import ScoredRunner
 from repairgym.tasks import Task
 
@@ -42,7 +42,7 @@ class CandidatesRunner(ScoredRunner[CandidatesStage]):
         self.start_editor()
         self.workers.sample_from(self.start_model)
         tasks = {task.id: task for task in self.data.ready(self.data.choose_unseen(self.stage.tasks), self.name)}
-        _store(self.folder, self.name).fill(self.name, tasks, self._sample)
+        self.folder.rows(self.name, "candidates").fill(self.name, tasks, self._sample)
         scores = [[each.reward for each in own.samples] for own in read_candidates(self.folder, self.name)]
         mean, best = fmean(map(fmean, scores)), fmean(map(max, scores))
         return {"num_tasks": len(scores), "mean_reward": mean, "best_reward": best}
@@ -50,7 +50,7 @@ class CandidatesRunner(ScoredRunner[CandidatesStage]):
     def _sample(self, tasks: list[Task]) -> Iterator[Row]:
         size = self.stage.group_size
         requests = [GroupRequest(task, sample_seeds(self.seed, 0, 0, task, size)) for task in tasks]
-        groups = self.workers.sample_and_score(requests, self.data.env, self.stage.temperature, self.rewards)
+        groups = self.workers.sample_and_score(requests, self.data.env, self.stage.temperature, self.located)
         for group in self.workers.read_ahead(groups, size):
             samples = tuple(
                 Candidate(completion=s.completion, reward=sum(s.rewards.values()), was_cut_off=s.stop_reason != "stop")
@@ -60,8 +60,4 @@ class CandidatesRunner(ScoredRunner[CandidatesStage]):
 
 
 def read_candidates(folder: RunFolder, stage: str) -> list[Candidates]:
-    return list(map(Candidates.model_validate, _store(folder, stage).values()))
-
-
-def _store(folder: RunFolder, stage: str) -> JsonlStore:
-    return JsonlStore(folder.stage_folder(stage) / "candidates.jsonl", "task_id")
+    return list(map(Candidates.model_validate, folder.rows(stage, "candidates").values()))

@@ -18,7 +18,7 @@ from repairgym.envs import Env, RepairEnv, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.grade import describe, grade_all
 from repairgym.jobs.recipes.stages import DemonstrationsStage, Teacher
-from repairgym.jobs.store import JsonlStore, Row, RunFolder, digest
+from repairgym.jobs.store import Row, RunFolder, digest
 from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.training.stages.trajectories import Offered, read_trajectories, rehearse
 from repairgym.tasks import PatchError, Submission, Task, fence, read_predictions
@@ -109,7 +109,7 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
             for task in tasks
             for number, own in enumerate(sample_seeds(seed, 0, 0, task, teacher.attempts))
         }
-        store = JsonlStore(self.folder.stage_folder(self.name) / "replies.jsonl", "task_id", "sample")
+        store = self.folder.rows(self.name, "replies", "sample")
         store.fill(f"{self.name}, asking the teacher", wanted, partial(self._sample, teacher, env))
         rows = ((request.task, store[key]) for key, (_, request) in wanted.items())
         return [(task, row["replies"] if self._is_for_agent else [row["completion"]]) for task, row in rows]

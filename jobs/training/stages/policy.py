@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
 
-from repairgym.actors import Demonstration, SftConfig
+from repairgym.actors import Demonstration
 from repairgym.common import InfrastructureError, InputError, read_rows, write_whole
 from repairgym.envs import Env, RepairEnv, feedback_of
 from repairgym.jobs.console import say
@@ -104,7 +104,7 @@ class RlRunner(_PolicyRunner[RlStage], ScoredRunner[RlStage]):
     """Runs PPO or GRPO."""
 
     def train_policy(self) -> dict[str, Any]:
-        stage = self.stage.model_copy(update={"rewards": self.rewards})
+        stage = self.located
         return self.train(stage, epoch_of(self.data.trainable), EpisodeSource(stage, self.data, self.workers))
 
 
@@ -187,7 +187,7 @@ class RllibRunner(_PolicyRunner[RllibStage]):
         from repairgym.jobs.training.stages.rllib import train_with_rllib
 
         training = train_with_rllib(self)
-        self.workers.begin(self.model_of(self.name), SftConfig(steps=1), 0)
+        self.workers.sample_from(self.model_of(self.name))
         return training
 
 

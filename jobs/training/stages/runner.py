@@ -12,7 +12,7 @@ from repairgym.cluster.pools.pool import Pool
 from repairgym.common import InfrastructureError, local_copy
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
-from repairgym.jobs.recipes.stages import BASE, OwnModelStage, ScoredStage, TrainedStage
+from repairgym.jobs.recipes.stages import BASE, CandidatesStage, OwnModelStage, RlStage, ScoredStage, TrainedStage
 from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store import PROMPTING_FILE, RunFolder, write_json
 from repairgym.jobs.store.run_log import RunLog
@@ -25,7 +25,7 @@ from repairgym.jobs.training.workers import WorkerGroups
 from repairgym.rewards import ModelCard, RewardConfig
 
 Stage = TypeVar("Stage")
-Scored = TypeVar("Scored", bound=ScoredStage)
+Scored = TypeVar("Scored", RlStage, CandidatesStage)
 
 
 @dataclass(frozen=True)
@@ -151,10 +151,11 @@ class ScoredRunner(StageRunner[Scored]):
                 ModelCard.read(Path(local_copy(source, weights=False)), f"{role}_reward")
 
     @property
-    def rewards(self) -> tuple[RewardConfig, ...]:
-        """The stage's rewards, in which a model that is named by its stage has that stage's folder."""
+    def located(self) -> Scored:
+        """The stage, in whose rewards a model that is named by its stage has that stage's folder."""
 
         def folders(reward: RewardConfig) -> dict[str, str]:
             return {role: self.model_of(n) for role, n in reward.models.items() if n in self.recipe.named_stages}
 
-        return tuple(reward.model_copy(update=folders(reward)) for reward in self.stage.rewards)
+        rewards = tuple(reward.model_copy(update=folders(reward)) for reward in self.stage.rewards)
+        return self.stage.model_copy(update={"rewards": rewards})

@@ -13,7 +13,7 @@ from repairgym.common import InfrastructureError, read_rows
 from repairgym.envs import sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.stages import SamplesStage
-from repairgym.jobs.store import JsonlStore, Row, RunFolder
+from repairgym.jobs.store import Row, RunFolder
 from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.rewards import TaskExamples
 from repairgym.tasks import Task
@@ -32,7 +32,7 @@ class SamplesRunner(StageRunner[SamplesStage]):
         parts: dict[Part, list[Task]] = {"train": train, "held_out": held_out}
         for part, tasks in parts.items():
             label = partial(self._label, self.stage.measure in ("all", part), self.stage.max_dropped_share * len(tasks))
-            _store(self.folder, self.name, part).fill(f"{self.name}, {part}", {task.id: task for task in tasks}, label)
+            self.folder.rows(self.name, part).fill(f"{self.name}, {part}", {task.id: task for task in tasks}, label)
         return {part: _summarise(read_examples(self.folder, self.name, part)) for part in parts}
 
     def _label(self, measure: bool, max_dropped: float, tasks: list[Task]) -> Iterator[Row]:
@@ -54,17 +54,13 @@ class SamplesRunner(StageRunner[SamplesStage]):
 
 
 def read_examples(folder: RunFolder, stage: str, part: Part) -> list[TaskExamples]:
-    return list(map(TaskExamples.model_validate, _store(folder, stage, part).values()))
+    return list(map(TaskExamples.model_validate, folder.rows(stage, part).values()))
 
 
 def read_audited(folder: RunFolder, stage: str) -> list[TaskExamples]:
     """The groups that an RL stage's audit tested and kept."""
     rows = (row.fields for row in read_rows(folder.audit)) if folder.audit.exists() else ()
     return [TaskExamples(task_id=row["task_id"], patches=row["patches"]) for row in rows if row["stage"] == stage]
-
-
-def _store(folder: RunFolder, stage: str, part: Part) -> JsonlStore:
-    return JsonlStore(folder.stage_folder(stage) / f"{part}.jsonl", "task_id")
 
 
 def _summarise(examples: Sequence[TaskExamples]) -> dict[str, Any]:
