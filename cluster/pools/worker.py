@@ -46,37 +46,38 @@ class Worker:
         if is_work:
             method = self.actor.work.options(num_returns=2, concurrency_group="direct")
             receipt, result = method.remote(call.method, *call.arguments)
-            self._wait_while_working(call, receipt)
-            metrics.time_call(self.wait(call, receipt, result), run=self._run, role=self._role)
+            metrics.time_call(self.wait(call, receipt, result, is_work=True), run=self._run, role=self._role)
         else:
             receipt, result = self.submit(call)
             self.wait(call, receipt, result)
         return fetch(cast(Ref[T], result))
 
-    def _wait_while_working(self, call: Call[Any], receipt: Ref[Any]) -> None:
-        """Any amount of work may be ahead of the call, so its deadline starts again whenever some of that ends."""
-        began, purpose = time.monotonic(), f"a sign of life from a {self._role} worker"
-        while not ray.wait([receipt], timeout=min(PING_SECONDS / 4, self._deadline))[0]:
-            [seconds] = await_all([self.actor.seconds_since_work_ended.remote()], PING_SECONDS, purpose)
-            if min(seconds, time.monotonic() - began) > self._deadline:
-                raise ActorLost(f"waited {self._deadline:g} s for the {self._role}'s {call.method}")
+    def wait(self, call: Call[Any], receipt: Ref[Any], *outputs: Ref[Any], is_work: bool = False) -> float:
+        """Waits for a call, and returns its seconds. A worker with a spare thread must answer pings meanwhile.
 
-    def wait(self, call: Call[Any], receipt: Ref[Any], *outputs: Ref[Any]) -> float:
-        """Waits for a call, and returns its seconds. A worker with a spare thread must answer pings meanwhile."""
-        remaining, can_ping = self._deadline, self._max_concurrency > 1
-        while can_ping and remaining > PING_SECONDS and not ray.wait([receipt], timeout=PING_SECONDS / 4)[0]:
-            remaining -= PING_SECONDS / 4
-            self.ping()
+        Any amount of work may be ahead of a call that `is_work`, so its deadline starts again whenever some ends.
+        """
+        began, remaining, purpose = time.monotonic(), self._deadline, f"the {self._role}'s {call.method}"
+        while not ray.wait([receipt], timeout=min(PING_SECONDS / 4, remaining), fetch_local=False)[0]:
+            if is_work:
+                seconds = self.ping()
+                began = max(began, time.monotonic() - seconds)
+            elif self._max_concurrency > 1 and remaining > PING_SECONDS:
+                self.ping()
+            if (remaining := began + self._deadline - time.monotonic()) <= 0:
+                raise ActorLost(f"waited {self._deadline:g} s for {purpose}")
         try:
-            return float(await_all([receipt], remaining, f"the {self._role}'s {call.method}")[0])
+            return float(await_all([receipt], self._deadline, purpose)[0])
         except Exception:
             for output in outputs:  # Each holds the error too, and Ray prints any that nobody has read.
                 with contextlib.suppress(Exception):
                     ray.get(output, timeout=0)
             raise
 
-    def ping(self) -> None:
-        await_all([self.actor.__ray_ready__.remote()], PING_SECONDS, f"a sign of life from a {self._role} worker")
+    def ping(self) -> float:
+        """Raises ActorLost unless the actor answers. Returns the seconds since a borrower's work last ended."""
+        answer: Ref[float] = self.actor.seconds_since_work_ended.remote()
+        return await_all([answer], PING_SECONDS, f"a sign of life from a {self._role} worker")[0]
 
     def run(self, job: Job, arguments: list[Any]) -> tuple[float, list[Ref[Any]]]:
         call = job.call

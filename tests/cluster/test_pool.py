@@ -129,6 +129,17 @@ def test_a_borrowed_worker_misses_its_deadline_by_hanging_and_not_by_having_a_lo
             worker.ask(Call(Clerk.fail_once, tmp_path / "flag", "hang"), True)
 
 
+def test_a_missed_deadline_is_named_in_full_though_pings_were_answered_meanwhile(tmp_path, monkeypatch):
+    with (
+        closing(Pool(Allocation("late", 1, 0.1, 0, 1), Clerk, deadline=3, max_concurrency=2)) as pool,
+        pool.borrow() as worker,
+    ):
+        monkeypatch.setattr("repairgym.cluster.pools.worker.PING_SECONDS", 1)
+        monkeypatch.setattr(worker, "ping", lambda: 0)
+        with pytest.raises(ActorLost, match="waited 3 s for the late's fail_once"):
+            worker.ask(Call(Clerk.fail_once, tmp_path / "flag", "hang"), False)
+
+
 def test_workers_that_die_together_do_not_use_up_a_calls_attempts():
     with new_pool("doomed", workers=4) as pool:
         pool.wait_until_ready()
