@@ -45,7 +45,7 @@ def waiting(message: str) -> Iterator[None]:
 
 def progress(title: str, total: int, done: int = 0) -> contextlib.AbstractContextManager[Advance]:
     """Shows progress as a live bar in a terminal, or as an occasional line in a log."""
-    return _bar(title, total, done) if console.is_terminal else _ProgressLog(title, total, done).running()
+    return _bar(title, total, done) if console.is_terminal else _log(title, total, done)
 
 
 @contextlib.contextmanager
@@ -57,41 +57,35 @@ def _bar(title: str, total: int, done: int) -> Iterator[Advance]:
         yield lambda note: bar.update(line, advance=1, note=note)
 
 
-class _ProgressLog:
+@contextlib.contextmanager
+def _log(title: str, total: int, done: int) -> Iterator[Advance]:
     """Prints the count soon after the work begins, and then now and again, even while one unit takes minutes."""
+    began, is_over = time.monotonic(), threading.Event()
+    count, line = done, f"{title} {done}/{total}"
 
-    def __init__(self, title: str, total: int, done: int) -> None:
-        self._title, self._total, self._first = title, total, done
-        self._count, self._note = done, ""
-        self._began = self._advanced = time.monotonic()
-        self._is_over = threading.Event()
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[Advance]:
-        thread = threading.Thread(target=self._log, name="progress", daemon=True)
-        thread.start()
-        try:
-            yield self._advance
-        finally:
-            self._is_over.set()
-            thread.join()
-
-    def _advance(self, note: str) -> None:
-        self._count, self._note, self._advanced = self._count + 1, note, time.monotonic()
-
-    def _log(self) -> None:
-        wait, last_count, last_time = _FIRST_LINE_SECONDS, None, self._began
-        while not self._is_over.wait(wait):
-            if self._count != last_count or time.monotonic() - last_time >= _REPEAT_SECONDS:
-                wait, last_count, last_time = _LINE_SECONDS, self._count, time.monotonic()
-                say(self._line(last_count))
-
-    def _line(self, count: int) -> str:
-        num_new, left = count - self._first, ""
-        if num_new and (20 * num_new >= self._total - self._first or num_new > 100):
-            seconds = (self._advanced - self._began) / num_new * (self._total - count)
+    def advance(note: str) -> None:
+        nonlocal count, line
+        count += 1
+        num_new, left = count - done, ""
+        if 20 * num_new >= total - done or num_new > 100:
+            seconds = (time.monotonic() - began) / num_new * (total - count)
             left = f", {timedelta(seconds=round(seconds))} left"
-        return f"{self._title} {count}/{self._total}{left}  {self._note}".rstrip()
+        line = f"{title} {count}/{total}{left}  {note}".rstrip()
+
+    def repeat() -> None:
+        wait, said, said_at = _FIRST_LINE_SECONDS, None, began
+        while not is_over.wait(wait):
+            if line != said or time.monotonic() - said_at >= _REPEAT_SECONDS:
+                wait, said, said_at = _LINE_SECONDS, line, time.monotonic()
+                say(said)
+
+    thread = threading.Thread(target=repeat, name="progress", daemon=True)
+    thread.start()
+    try:
+        yield advance
+    finally:
+        is_over.set()
+        thread.join()
 
 
 def tracked(title: str, items: Iterable[T], total: int) -> Iterator[T]:

@@ -52,13 +52,11 @@ class Backend:
             executors = ExecutorPool(config.executor, plan["executor"], Requirements.of(self._tasks.values()))
             self._pools: dict[str, Pool] = {"executor": stack.enter_context(closing(executors))}
             stack.enter_context(closing(scaler_for(config.executor, RUN_NAME))).follow(executors)
-            self._models: dict[str, TurnPool] = {}
+            self._models: dict[str, tuple[TurnPool, Slots]] = {}
             for role, model in config.models.items():
-                self._models[role] = stack.enter_context(
-                    closing(frozen_pool(model, self.envs[role].config, plan[role]))
-                )
-            self._pools |= self._models
-            self._slots = {role: _slots_of(pool) for role, pool in self._models.items()}
+                served = frozen_pool(model, self.envs[role].config, plan[role])
+                self._pools[role] = stack.enter_context(closing(served))
+                self._models[role] = served, _slots_of(served)
             if self.envs:
                 players = EpisodePool(config.executor, plan["episode"], config.executor.sessions, executors.locality)
                 self._pools["episode"] = stack.enter_context(closing(players))
@@ -119,11 +117,11 @@ class Backend:
 
         A call that has begun cannot be withdrawn, so a request waits here until the model has room for it.
         """
-        model = self._models[role]
+        model, slots = self._models[role]
         setup = Setup(Player(model, self.envs[role]), temperature, top_p)
         call = Call(EpisodeWorker.transcribe, [request], connected(setup))
         with ExitStack() as stack:
-            granted = stack.enter_context(self._slots[role].claim(min(len(request.seeds), model.direct_calls)))
+            granted = stack.enter_context(slots.claim(min(len(request.seeds), model.direct_calls)))
             await asyncio.wait([asyncio.wrap_future(granted)])
             queued = self._pools["episode"].submit(call, affinity(request.task) if setup.has_agent else None)
             claim = stack.pop_all()

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option, Typer
 
 from repairgym.common import Bucket, InputError, cache_folder, is_remote
 from repairgym.jobs.cli.options import Backend, DashboardAddress, Image, sandbox_config
+from repairgym.jobs.console import waiting
 
 app = Typer(help="Start and stop Ray on this machine.", no_args_is_help=True)
 
@@ -28,7 +29,6 @@ def up(
 ) -> None:
     """Start a Ray head node, or join one. It runs in the background until `cluster down`."""
     from repairgym.cluster.local.nodes import NodeConfig, start_node
-    from repairgym.jobs.console import waiting
 
     if storage is not None and join is not None:
         raise InputError("--storage is for the head, where the jobs' drivers run")

@@ -9,6 +9,7 @@ from typer import Argument, Context, Exit, Option
 
 from repairgym.common import InputError, encoding_of, open_data
 from repairgym.jobs.cli import options
+from repairgym.jobs.console import say
 
 _AGENT_PROMPT_TOKENS = 32_000
 _AGENT_OPTIONS = ("agent", "issue", "tool_format", "max_turns", "transcript")
@@ -56,7 +57,6 @@ def fix(
     image: options.Image = None,
 ) -> None:
     """Repair your own failing code. It prints a diff that passes the tests, or exits 1 if it finds none."""
-    from repairgym.jobs.console import say
     from repairgym.jobs.evaluation.advisers import open_adviser
     from repairgym.jobs.fixing.agent import repair_as_agent
     from repairgym.jobs.fixing.applying import apply_repair, diff_of

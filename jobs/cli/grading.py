@@ -7,6 +7,7 @@ from typer import Argument, Context, Option
 
 from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.cli import options
+from repairgym.jobs.console import say, waiting
 
 
 def grade(
@@ -25,7 +26,6 @@ def grade(
     address: options.Address = None,
 ) -> None:
     """Run the tests on given repairs. If it is stopped, the same command resumes."""
-    from repairgym.jobs.console import say
     from repairgym.jobs.evaluation.grade import Repairs, describe, grade_to_file, plan_grading
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.jobs.evaluation.journal import Journal
@@ -95,7 +95,6 @@ def evaluate(
     from repairgym.actors import open_policy
     from repairgym.common.yaml_text import parse_yaml
     from repairgym.jobs.cli.display import show_evaluation, show_rounds
-    from repairgym.jobs.console import waiting
     from repairgym.jobs.evaluation.advisers import open_adviser
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.jobs.evaluation.journal import Journal

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from repairgym.common import InputError
 from repairgym.jobs.cli.options import MODEL_SOURCE, Backend, Image
+from repairgym.jobs.console import announce_dashboard, say
 
 
 def serve(
@@ -32,7 +33,6 @@ def serve(
     from repairgym.cluster.network import check_listenable, is_loopback
     from repairgym.cluster.session import ray_session
     from repairgym.jobs.api.config import TOKEN_VARIABLE, ServiceConfig
-    from repairgym.jobs.console import announce_dashboard, say
     from repairgym.jobs.recipes.loading import overridden
     from repairgym.tasks import load_tasks
 

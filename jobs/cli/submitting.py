@@ -7,6 +7,7 @@ from typer import Argument, Exit, Option, Typer
 
 from repairgym.jobs.cli.options import DashboardAddress
 from repairgym.jobs.cli.training import OnlyStage, Overrides, RecipeSource, Rerun
+from repairgym.jobs.console import say, waiting
 
 if TYPE_CHECKING:
     from repairgym.cluster.dashboard import Dashboard
@@ -26,7 +27,6 @@ def submit(
     address: DashboardAddress = None,
 ) -> None:
     """Train on a cluster, as a Ray job. It uploads local tasks and reward code, and prints the job's id."""
-    from repairgym.jobs.console import say
     from repairgym.jobs.recipes.loading import load_recipe
     from repairgym.jobs.remote import client
 
@@ -72,7 +72,6 @@ def status(job: Job, address: DashboardAddress = None) -> None:
 @app.command()
 def stop(job: Job, address: DashboardAddress = None) -> None:
     """Stop a job once it has saved its training step. Submit it again to resume."""
-    from repairgym.jobs.console import waiting
     from repairgym.jobs.remote.client import connect, status_of
 
     with waiting("Waiting for the job to save its step"):
@@ -88,7 +87,6 @@ def fetch(
     address: DashboardAddress = None,
 ) -> None:
     """Copy a job's results to this machine. They are its summary, metrics, samples, evaluations and final model."""
-    from repairgym.jobs.console import waiting
     from repairgym.jobs.remote import client
 
     out = out or Path("runs", Path(job).name)
@@ -99,7 +97,6 @@ def fetch(
 
 def _follow(dashboard: "Dashboard", job: str) -> None:
     """Prints the job's log until it ends, and exits with a status that says how it ended."""
-    from repairgym.jobs.console import say
     from repairgym.jobs.remote.client import status_of
 
     try:

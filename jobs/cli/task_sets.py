@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from repairgym.common import InfrastructureError, InputError
 from repairgym.jobs.cli import options
+from repairgym.jobs.console import say
 
 
 def check(
@@ -23,7 +24,6 @@ def check(
     address: options.Address = None,
 ) -> None:
     """List the tasks that are flaky, broken or unfair. Each bug must fail and each known fix must pass, twice over."""
-    from repairgym.jobs.console import say
     from repairgym.jobs.evaluation.checking import examine
     from repairgym.jobs.evaluation.grade import describe
     from repairgym.jobs.evaluation.graders import open_grader
@@ -53,7 +53,6 @@ def check(
 
 def convert(tasks: options.Tasks, out: options.TasksOut) -> None:
     """Write tasks as RepairGym's JSON Lines. They may be a benchmark, or in any other form that it can read."""
-    from repairgym.jobs.console import say
     from repairgym.tasks import load_tasks, save_tasks
 
     options.refuse_to_overwrite(out, tasks)
@@ -74,7 +73,6 @@ def prepare(
     address: options.Address = None,
 ) -> None:
     """Pull images and set up repositories before a run. It needs no GPU, and it can resume."""
-    from repairgym.jobs.console import say
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.jobs.evaluation.preparation import Preparer
     from repairgym.sandbox import environment_key
@@ -139,7 +137,6 @@ def describe(
 ) -> None:
     """Describe each task by its failing tests. A model can also write a bug report from those."""
     from repairgym.envs import EnvConfig
-    from repairgym.jobs.console import say
     from repairgym.jobs.datasets.descriptions import describe_by_model, describe_by_tests
     from repairgym.jobs.evaluation.graders import open_grader
     from repairgym.tasks import load_tasks, save_tasks
@@ -171,7 +168,6 @@ def split(
     since: Annotated[datetime | None, Option(formats=["%Y-%m-%d"], help="Hold out the tasks from this day on.")] = None,
 ) -> None:
     """Split tasks as a training run does. No training task then holds the answer to a held-out one."""
-    from repairgym.jobs.console import say
     from repairgym.jobs.training.inputs.leaks import notes_on, without_answers
     from repairgym.tasks import load_tasks, save_tasks
     from repairgym.tasks.split import split_by_date, split_tasks

@@ -9,6 +9,7 @@ from typer import Argument, Option, Typer
 
 from repairgym.common import InputError, as_input_error
 from repairgym.jobs.cli import options, task_sets
+from repairgym.jobs.console import say
 
 if TYPE_CHECKING:
     from repairgym.jobs.datasets.mining.project import Project
@@ -81,7 +82,6 @@ def inject(
     address: options.Address = None,
 ) -> None:
     """Make repair tasks by putting bugs in correct code. The tests must catch each. It can resume."""
-    from repairgym.jobs.console import say
     from repairgym.jobs.datasets.mining.project import is_project
     from repairgym.jobs.datasets.mining.run import Mining
     from repairgym.jobs.evaluation.grade import TrackedGrader
@@ -200,7 +200,6 @@ def add_feedback(
 ) -> None:
     """Add feedback to tasks. A model writes a correct and a wrong explanation of each bug."""
     from repairgym.envs import EnvConfig
-    from repairgym.jobs.console import say
     from repairgym.jobs.datasets.feedback import Annotator, with_feedback
     from repairgym.jobs.datasets.histories import assembly, feedback
     from repairgym.jobs.evaluation.cached_policy import open_cached

@@ -7,6 +7,7 @@ from typer import Argument, Context, Option
 
 from repairgym.common import InputError
 from repairgym.jobs.cli.options import given_options
+from repairgym.jobs.console import say, waiting
 
 if TYPE_CHECKING:
     from repairgym.jobs.recipes.schema import Recipe
@@ -57,8 +58,6 @@ def train(
 
 
 def _estimate(loaded: "Recipe") -> None:
-    from repairgym.jobs.console import waiting
-
     with waiting("Estimating the run's memory and time"):
         from repairgym.jobs.resources.planning import dry_run
 
@@ -67,7 +66,6 @@ def _estimate(loaded: "Recipe") -> None:
 
 def _train_here(loaded: "Recipe", stage: str | None, rerun: bool) -> None:
     from repairgym.jobs.cli.display import show_run
-    from repairgym.jobs.console import say
     from repairgym.jobs.store import RunFolder, locate
     from repairgym.jobs.training import train as job
 
@@ -90,7 +88,6 @@ def report(
     port: Annotated[int, Option(min=0, max=65535, help="The port for --watch. With 0, any free one.")] = 8300,
 ) -> None:
     """Write an HTML page of curves, pass rates and samples. The page is one file, and needs no network."""
-    from repairgym.jobs.console import say
     from repairgym.jobs.report.page import write_page
     from repairgym.jobs.report.readers.sources import read_runs
 
