@@ -3,8 +3,8 @@
 Give a file of tasks and a file of predictions, as `repairgym grade` reads them, for each project. The tasks are
 pytest's, in local repositories.
 
-The cost of a reward includes all that a new worker does once: starting its sandbox, and measuring and recording the
-suite. It leaves out what a machine does once and keeps on disk: preparing the environment and compiling the project.
+The cost of a reward includes a new worker's start. It leaves out what a machine does once and keeps on disk: preparing
+the environment, compiling the project, and measuring and recording the suite. The last is timed, and given beside it.
 It is compared with the process of a plain `pytest` on the project's own code, with its bytecode kept. The plain
 rewards come from running all the listed tests and then, if they earn anything, the whole suite in one piece. Those
 runs are slow, so they are kept in --work, and an interrupted benchmark goes on from there.
@@ -132,6 +132,22 @@ def comes_by_chance(reward, sample, config, partial_credit):
         return any(scaled(runs.reward(*sample), partial_credit) == reward for _ in range(NUM_REPEATS))
 
 
+def seconds_once(task, tree, config):
+    """How much longer a machine's first correct repair takes than a later worker's first."""
+    [(path, text), *_] = (repaired := reference_of(task).apply(task.sources(tree))).items()
+    submission = Submission(task, Patch.from_files({**repaired, path: f"{text}\n# Repaired.\n"}), detail="status")
+    seconds = []
+    for is_first in (True, False):
+        with LocalGrader(config) as grader:
+            if is_first:
+                for kept in grader.environments.prepare(task).environment.tree.parent.glob("suite-*"):
+                    kept.unlink()
+            began = processor_seconds()
+            list(grader.grade([submission]))
+            seconds.append(processor_seconds() - began)
+    return seconds[0] - seconds[1]
+
+
 def timed_rewards(samples, plain, config, partial_credit):
     """The rewards from a new grader by row, and the count and processor time of the repairs with each outcome."""
     rewards, totals, detail = {}, Counter(), detail_for(partial_credit, "fixed")
@@ -167,6 +183,8 @@ def measure(tasks_path, predictions, options):
     print(f"\n{tasks_path}: {len(samples)} repairs of {len(tasks)} tasks; a plain run of the suite takes {suite:.2f} s")
     print(f"  {', '.join(f'{kinds[kind]} {kind}' for kind in KINDS)}")
     print(f"  {plain.count(1)} pass, and {sum(0 < each < 1 for each in plain)} earn partial credit")
+    once = seconds_once(samples[0][0], trees[samples[0][0].id], config) / suite
+    print(f"  measuring and recording the suite takes {once:.1f} plain runs, once on a machine")
     totals = {}
     for name, partial_credit in REWARDS.items():
         rewards, total = timed_rewards(samples, plain, config, partial_credit)
@@ -174,7 +192,7 @@ def measure(tasks_path, predictions, options):
         differing = [row for row, reward in enumerate(wanted) if rewards[row] != reward]
         total.update({(outcome, "runs"): total[outcome, "seconds"] / suite for outcome in OUTCOMES})
         by_chance = [row for row in differing if comes_by_chance(rewards[row], samples[row], config, partial_credit)]
-        total.update({"differing": len(differing) - len(by_chance), "by chance": len(by_chance)})
+        total.update({"differing": len(differing) - len(by_chance), "by chance": len(by_chance), "once": once})
         totals[name] = total
         print(f"  {describe(name, total)}", flush=True)
         for row in differing:
@@ -189,6 +207,7 @@ def describe(name, total):
 
     apart = ", ".join(f"{mean('runs', [outcome]):.3f} if {outcome}" for outcome in OUTCOMES)
     cost = f"{1000 * mean('seconds'):.0f} ms, {mean('runs'):.3f} of a plain run ({apart})"
+    cost += f", {mean('runs') + total['once'] / sum(total[each] for each in OUTCOMES):.3f} with what is done once"
     counts = f"{total['timeouts']} timed out, {total['differing']} differ, {total['by chance']} vary by chance"
     return f"{name}: {cost}; {counts}"
 

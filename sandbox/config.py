@@ -45,6 +45,10 @@ class SandboxConfig(Record):
         """The usual hash of a record cannot take its mirrors."""
         return hash((self.backend, self.image, self.slots))
 
+    def image_for(self, own: str | None) -> str | None:
+        """What a task with this image of its own, or with none, runs in. None is bubblewrap."""
+        return own or (self.image if self.backend == "docker" else None)
+
     @property
     def disk_bytes(self) -> float | None:
         with as_input_error("REPAIRGYM_DISK_GB", ValueError):

@@ -62,7 +62,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         self.max_sessions = self._config.sessions
         self._by_patch, self._by_code = VerdictCache(self._config.cache_size), VerdictCache(self._config.cache_size)
         self._baselines: Callable[[bytes], dict[object, Any]] = lru_cache(_MAX_BASELINES)(lambda key: {})
-        self._suites = Suites(self._judge_for_suite, self._config.narrow_suite)
+        self._suites = Suites(self._judge_for_suite, self._config)
         self._lock = threading.Lock()
 
     def __exit__(self, *exception: object) -> None:
@@ -124,7 +124,7 @@ class LocalGrader(contextlib.AbstractContextManager["LocalGrader"]):
         if not (task.needs_whole_suite and earns_credit(task, verdict)):
             return verdict
         try:
-            return self._suites.check(submission, verdict, self.tree_of(task))
+            return self._suites.check(submission, verdict, self.environments.prepare(task))
         except (InfrastructureError, InputError) as error:
             return replace(unrun(task, "executor_error", str(error)), is_input_error=isinstance(error, InputError))
 

@@ -50,6 +50,11 @@ class TestResult:
     """The tests that pytest ran for a command with no report, where coverage was asked for."""
 
     @property
+    def may_be_renamed(self) -> bool:
+        """Whether it is a case of a parametrised test, and fails as it would if the run had no case of its name."""
+        return self.name.endswith("]") and self.status == "failed" and not self.frames
+
+    @property
     def was_skipped(self) -> bool:
         return self.message == SKIPPED
 

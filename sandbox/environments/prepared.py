@@ -97,7 +97,7 @@ class Environments:
         spec, tree, base = shared.environment, _Leased(shared, files), shared.base
         if base is None:
             return Prepared(spec, tree, files, shared)
-        hidden = concealment(task, files | task.files, base, spec, self._image_of(spec))
+        hidden = concealment(task, files | task.files, base, spec, self._config.image_for(spec.image))
         masks = (Mount(_empty_file(base.get(path.removeprefix(f"{PRISTINE}/"))), path) for path in hidden.files)
         for_grading = replace(spec, mounts=(*spec.mounts, *masks))
         masked = {path.removeprefix(f"{PRISTINE}/") for path in hidden.files if path.startswith(f"{PRISTINE}/")}
@@ -111,9 +111,6 @@ class Environments:
     def close(self) -> None:
         """Ends the set-up commands that other threads are waiting for."""
         self._stop.set()
-
-    def _image_of(self, spec: ContainerSpec) -> str | None:
-        return spec.image or (self._config.image if self._config.backend == "docker" else None)
 
     def _shared(self, task: Task) -> Prepared:
         key = environment_key(task)
@@ -178,7 +175,7 @@ class Environments:
 
     def _folders(self, repository: Repository, spec: ContainerSpec) -> tuple[Lease, Lease]:
         """The entries that hold the tree and /opt/env, which may be one."""
-        image = self._image_of(spec)
+        image = self._config.image_for(spec.image)
         commit, setup = repository.path and self._commit_of(repository), repository.setup
         runs_in = preparation.identify(image) if setup or repository.requirements or not commit else None
         if repository.setup_mounts:

@@ -6,7 +6,6 @@ does not show who can see a change to it, and nor does one that runs on import.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -35,7 +34,8 @@ class CountedRun(NamedTuple):
 class CallRecord:
     """What the tests of one batch call, with the reference."""
 
-    tests: Sequence[str]
+    tests: set[str]
+    """It leaves out the cases that no run finds again, such as those that are named after the time."""
     callers: Mapping[str, Mapping[int, set[str]]]
     """The tests that call each function, by its path and its first line."""
     shared: set[_Place]
@@ -66,18 +66,18 @@ def read_record(usual: CountedRun, backwards: CountedRun, modules: Mapping[str, 
         (first, spawners), (second, other_spawners) = _counts(usual), _counts(backwards)
     except (KeyError, TypeError, ValueError):
         return None
-    names = [test.name for test in usual.results]
-    in_both = first.keys() & second.keys() & set(names)
+    names = {test.name for test in usual.results if test.name in first or not test.may_be_renamed}
+    in_both = first.keys() & second.keys() & names
     is_reversed = [name for name in first if name in in_both] == [name for name in reversed(second) if name in in_both]
     is_complete = _OUTSIDE_TESTS in first and _OUTSIDE_TESTS in second
     # A process that one test starts for others, such as a server, may run any function for any test.
     shares_a_process = _OUTSIDE_TESTS in spawners or not in_both.isdisjoint(spawners ^ other_spawners)
     if not is_reversed or not is_complete or shares_a_process:
         return None
-    callers: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    callers: dict[str, dict[int, set[str]]] = {}
     for name, counts in (*first.items(), *second.items()):
         for path, line in counts:
-            callers[path][line].add(name)
+            callers.setdefault(path, {}).setdefault(line, set()).add(name)
     shared = {*first[_OUTSIDE_TESTS], *second[_OUTSIDE_TESTS]}
     shared.update(place for name in in_both for place, _ in first[name].items() ^ second[name].items())
     passed, passed_backwards = (_passed(run) for run in (usual, backwards))

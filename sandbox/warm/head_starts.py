@@ -17,6 +17,7 @@ from repairgym.sandbox.containers.container import PRISTINE
 from repairgym.sandbox.grading.candidate import Candidate, Observations
 from repairgym.sandbox.grading.pytest_guard import SITE
 from repairgym.sandbox.grading.reports import HarnessRun, printable
+from repairgym.sandbox.warm.kept_files import digest
 from repairgym.sandbox.warm.pytest_runs import (
     HeadStart,
     changes_more_than_python,
@@ -25,9 +26,10 @@ from repairgym.sandbox.warm.pytest_runs import (
     run_pytest,
     warm_up_command,
 )
-from repairgym.sandbox.warm.warm_records import Findings, Record, Version, digest, record_of
+from repairgym.sandbox.warm.warm_records import Findings, Record, Version, record_of
 from repairgym.tasks import Limits, PatchError, PytestTests
 from repairgym.tasks.analysis.library_set_up import changes_set_up
+from repairgym.tasks.making.whole_suite import function_of
 
 RUNS_BEFORE_TRIAL = 2
 """A trial costs about this many runs, so tests that are run once or twice are better off without one."""
@@ -195,8 +197,11 @@ def _compare(
     if forked.account == fresh:
         return True, forked
     again = _observe(baseline, tests, job, HeadStart())
-    stable = {key for key in (*fresh, *forked.account) if fresh.get(key) == again.account.get(key)}
-    return all(forked.account.get(key) == fresh.get(key) for key in stable), again
+    # A case that is named after the time, or at random, has a third name in the fork.
+    renamed = {function_of(key) for key in fresh.keys() ^ again.account.keys() if "[" in key}
+    varying = {key for key, _ in fresh.items() ^ again.account.items()}
+    differing = {key for key, _ in fresh.items() ^ forked.account.items()}
+    return all(key not in fresh and function_of(key) in renamed for key in differing - varying), again
 
 
 def _observe(baseline: Candidate, tests: PytestTests, job: Mapping[str, Any], start: HeadStart) -> _Observed:

@@ -1,20 +1,13 @@
 """Keeps what has been learnt and compiled for each environment's pytest: in memory, and beside its repository."""
 
-import contextlib
-import hashlib
-import marshal
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from repairgym.sandbox.config import SandboxConfig
-from repairgym.sandbox.containers.bubblewrap import host_packages
 from repairgym.sandbox.containers.container import ContainerSpec
-from repairgym.sandbox.environments import preparation
-from repairgym.sandbox.environments.disk_cache import add_to_entry
-from repairgym.sandbox.grading.pytest_guard import harness_files
+from repairgym.sandbox.warm.kept_files import KeptFile
 from repairgym.tasks import PytestTests
 
 _MAX_RECORDS, _MAX_BYTES = 4096, 256 << 20
@@ -40,9 +33,9 @@ class Findings:
 
 
 class Record:
-    """An environment's findings, with their file if it has a repository. Hold `lock` to change them."""
+    """An environment's findings, and their file. Hold `lock` to change them."""
 
-    def __init__(self, file: Path | None) -> None:
+    def __init__(self, file: KeptFile) -> None:
         self._file, self.lock = file, threading.Lock()
         self.findings, self.num_bytes = Findings(), 0
         self.num_runs: Counter[Version] = Counter()
@@ -52,16 +45,13 @@ class Record:
         self.reload()
 
     def reload(self) -> None:
-        """Takes what other processes have found. A file that cannot be read is made again."""
-        if self._file is not None:
-            with contextlib.suppress(OSError, EOFError, ValueError, TypeError):
-                self._keep(Findings(**marshal.loads(self._file.read_bytes())))
+        """Takes what other processes have found."""
+        if kept := self._file.read():
+            self._keep(Findings(**kept))
 
     def update(self, findings: Findings) -> None:
         self._keep(findings)
-        if self._file is not None:
-            with contextlib.suppress(OSError):  # The disk may be full, and only other processes lose by that.
-                add_to_entry(self._file, marshal.dumps(vars(findings)))
+        self._file.write(vars(findings))
 
     def _keep(self, findings: Findings) -> None:
         self.findings, self.num_bytes = findings, findings.num_bytes
@@ -73,8 +63,6 @@ _lock = threading.Lock()
 
 def record_of(config: SandboxConfig, environment: ContainerSpec, tests: PytestTests, owner: Hashable) -> Record:
     """The record for this way of starting pytest. Without a repository, each `owner` has its own."""
-    tree = environment.tree
-    image = environment.image or (config.image if config.backend == "docker" else None)
     # The mounts differ by the files that each task masks, and the tokens and folders stand for the rest.
     settings = (
         replace(environment, mounts=(), private_tree=None),
@@ -82,11 +70,11 @@ def record_of(config: SandboxConfig, environment: ContainerSpec, tests: PytestTe
         sorted(tests.env.items()),
         tests.options,
     )
-    key = (image, repr(settings), tree or owner)
+    key = (config.image_for(environment.image), repr(settings), environment.tree or owner)
     with _lock:
         record = _records.get(key)
     if record is None:
-        record = Record(tree and tree.with_name(f"pytest-{digest(repr([settings, _software(environment, image)]))}"))
+        record = Record(KeptFile(config, environment, "pytest", settings))
     with _lock:
         record = _records.setdefault(key, record)
         _records.move_to_end(key)
@@ -95,16 +83,5 @@ def record_of(config: SandboxConfig, environment: ContainerSpec, tests: PytestTe
     return record
 
 
-def digest(text: str | None) -> str:
-    return "" if text is None else hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
-
-
 def _held_by_others(record: Record) -> int:
     return sum(each.num_bytes for each in _records.values()) - record.num_bytes
-
-
-def _software(environment: ContainerSpec, image: str | None) -> list[object]:
-    """What may have changed since an earlier process made a record: Python, the packages, and our own harness."""
-    folders = (Path(folder).parent for folder in environment.bin_folders)
-    installed = sorted(path.name for folder in folders for path in folder.glob("lib/*/*/*-info"))
-    return [preparation.identify(image), () if image else host_packages(), installed, harness_files()]

@@ -38,6 +38,10 @@ def module_of(test: str) -> str:
     return test.partition("::")[0]
 
 
+def function_of(test: str) -> str:
+    return test.partition("[")[0]
+
+
 def listed_only(task: Task) -> Task:
     """The task, judged without the rest of its suite."""
     if not task.needs_whole_suite:
@@ -152,7 +156,7 @@ class WholeSuite:
         for results in self._rounds(patch, part.modules, part.passing):
             failed = [test for test in _failures(results) if test.name not in listed]
             renamed = self._renamed(patch, batch, failed)
-            failed = [test for test in failed if _function(test.name) not in renamed]
+            failed = [test for test in failed if function_of(test.name) not in renamed]
             if failed and len(controls) > 1 and isinstance(self._tests, PytestTests):
                 excused = self._failing_by_bug(part.only({test.name for test in failed}))
                 failed = [test for test in failed if test.name not in excused]
@@ -178,18 +182,18 @@ class WholeSuite:
 
         Under the new names, none of the cases fails, and no fewer pass.
         """
-        functions = {_function(test.name) for test in failed if test.name.endswith("]") and test.status == "failed"}
-        functions -= {_function(test.name) for test in failed if test.frames}  # It has run under its old name.
+        functions = {function_of(test.name) for test in failed if test.may_be_renamed}
+        functions -= {function_of(test.name) for test in failed if test.frames}  # It has run under its old name.
         if not functions:
             return set()
         modules = [path for path in batch.modules if any(name.startswith(f"{path}::") for name in functions)]
         results = self._run(patch, modules or batch.modules, ())
-        lost = Counter(map(_function, batch.passing)) - Counter(
-            _function(test.name) for test in results if test.status == "passed"
+        lost = Counter(map(function_of, batch.passing)) - Counter(
+            function_of(test.name) for test in results if test.status == "passed"
         )
-        failing = {_function(test.name) for test in results if test.status != "passed" and not test.was_skipped}
+        failing = {function_of(test.name) for test in results if test.status != "passed" and not test.was_skipped}
         reported = {test.name for test in results}
-        absent = {_function(test.name) for test in failed if test.name not in reported}
+        absent = {function_of(test.name) for test in failed if test.name not in reported}
         return (absent & functions) - lost.keys() - failing
 
     def _confirmed(
@@ -230,10 +234,6 @@ class WholeSuite:
 
     def _run(self, patch: Patch, modules: Sequence[str], names: Sequence[str]) -> tuple[TestResult, ...]:
         return self.judge(self.submission(patch, modules, names)).or_raise(self.task).tests
-
-
-def _function(name: str) -> str:
-    return name.partition("[")[0]
 
 
 def _failures(results: Sequence[TestResult]) -> list[TestResult]:

@@ -1,6 +1,8 @@
 """A run leaves out only the tests that cannot change the reward."""
 
+import os
 import random
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,7 @@ from repairgym.rewards.rules import verdict_reward
 from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.sandbox import grader as grader_module
 from repairgym.sandbox.grading import judge as judge_module
+from repairgym.sandbox.selection.suites import Suites
 from repairgym.tasks import Patch, Submission, Task
 from repairgym.tasks.making.mutations import mutate, mutations
 from repairgym.tasks.patches.patch import Blob
@@ -247,6 +250,34 @@ def test_what_the_tests_themselves_cause_needs_no_run_of_the_reference_for_each_
     monkeypatch.setattr(judge_module, "_observe", lambda baseline: observed.append(baseline) or baseline.seen)
     assert graded(grader, task, {"sums.py": RIGHT.replace("== 0", "< 1")}).status == "passed"
     assert not observed
+
+
+def test_a_case_that_is_named_after_the_time_costs_no_run(grader, tmp_path, runs):
+    named = "import pytest, time\n@pytest.mark.parametrize('now', [time.time_ns()])\ndef test_now(now): pass\n"
+    task = task_in(tmp_path, {"tests/test_sums.py": BUG_TESTS + named}, whole_suite=True)
+    assert graded(grader, task, {"sums.py": RIGHT.replace("== 0", "< 1")}).status == "passed"
+    assert runs == [{"odd"}, {"odd", "even"}]
+
+
+@pytest.mark.parametrize(("body", "is_kept"), [("pass", True), ("raise MemoryError", False)])
+def test_a_suite_is_measured_once_on_a_node_unless_a_test_hits_a_limit(tmp_path, monkeypatch, runs, body, is_kept):
+    task = task_in(tmp_path, {"tests/test_sums.py": f"{BUG_TESTS}def test_other(): {body}\n"}, whole_suite=True)
+    measured, measure = [], Suites._measure
+    monkeypatch.setattr(Suites, "_measure", lambda *given: measured.append(given) or measure(*given))
+
+    def is_measured_by_a_new_grader():
+        measured.clear()
+        runs.clear()
+        with LocalGrader(SandboxConfig(slots=1)) as grader:
+            verdict = graded(grader, task, {"sums.py": RIGHT.replace("n % 2 == 0", "n < 0")})
+        assert verdict.message.endswith("such as tests/test_sums.py::test_even") and runs[1] == {"odd", "even"}
+        return bool(measured)
+
+    assert is_measured_by_a_new_grader()
+    assert is_measured_by_a_new_grader() != is_kept
+    for file in Path(os.environ["REPAIRGYM_CACHE"]).rglob("suite-*"):
+        file.write_bytes(file.read_bytes()[:-9])
+    assert is_measured_by_a_new_grader()
 
 
 def test_a_repair_of_a_files_mode_alone_has_its_own_verdict(grader, tmp_path):

@@ -294,6 +294,13 @@ def test_tests_that_a_fork_would_change_run_in_a_new_process(grader_with, tmp_pa
         assert session.run("python3 -m pytest test_mine.py").exit_code == 0
 
 
+@pytest.mark.parametrize(("name", "is_forked"), [("__import__('time').time_ns()", True), (IS_FORK, False)])
+def test_a_cases_name_rules_out_forks_only_if_it_is_the_fork_that_changes_it(grader_with, tmp_path, name, is_forked):
+    cases = f"import pytest\n@pytest.mark.parametrize('name', [{name}])\ndef test_named(name): pass\n"
+    with grader_with() as grader:
+        assert value_of(grader, bug_in(tmp_path, {"tests/test_lib.py": TESTS + cases}), IS_FORK) == is_forked
+
+
 def test_bugs_in_different_files_share_a_container_that_shows_neither_fix(grader_with, tmp_path, commands):
     task = bug_in(tmp_path)
     other_bug = task.model_copy(update={"files": {"other.py": "straw = 1\n"}, "reference": None})
