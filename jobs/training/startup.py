@@ -5,7 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from repairgym.actors import FrozenModel, resolve_model_path
+from repairgym.actors import FrozenModel, Scorer, resolve_model_path
 from repairgym.actors.episodes.actor import EpisodePool
 from repairgym.actors.executor.actor import ExecutorPool
 from repairgym.actors.learner.actor import LearnerGroup
@@ -15,14 +15,16 @@ from repairgym.actors.scorer.actor import scorer_pool
 from repairgym.actors.weight_sync import WeightSync, choose_transfer
 from repairgym.cluster.placement import Reservation
 from repairgym.cluster.plan import Allocation
+from repairgym.cluster.pools.calls import Call
 from repairgym.cluster.pools.elastic import Scaler
+from repairgym.cluster.pools.pool import Pool
 from repairgym.cluster.pools.worker import START_SECONDS
 from repairgym.common import InputError, is_remote, local_copy
 from repairgym.envs import GREEDY, AgentEnv, Chat, Env, EnvConfig, FeedbackEnv, RepairEnv, hinted, repair_env
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.advisers import adviser_env
 from repairgym.jobs.recipes.schema import Recipe
-from repairgym.jobs.recipes.stages import BASE, RlStage
+from repairgym.jobs.recipes.stages import BASE, OwnModelStage, RlStage, StageConfig
 from repairgym.jobs.resources.drivers import check_cluster_drivers
 from repairgym.jobs.resources.sizes import check_model
 from repairgym.jobs.store import PROMPTING_FILE, RunFolder, read_json
@@ -33,6 +35,7 @@ from repairgym.jobs.training.inputs.upcoming import prepare_ahead
 from repairgym.jobs.training.stages import candidates, demonstrations, editor, policy, reward_models, samples
 from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.training.workers import FrozenRole, WorkerGroups
+from repairgym.rewards import ModelCard
 from repairgym.sandbox import Requirements
 from repairgym.tasks.making.check import BY_EXIT_STATUS, is_judged_by_exit_status
 
@@ -135,10 +138,7 @@ def start_run(
     executor.wait_until_ready(1)
     scorer.wait_until_ready()
     for own in filter(None, map(recipe.named_stages.get, pending)):
-        _RUNNERS[own.kind].check_settings(own, recipe, scorer)
-        if isinstance(own, RlStage) and own.objective.has_users_code:
-            learner.wait_until_ready(START_SECONDS)
-            learner.ranks.try_plugins(own.objective, own.group_size)
+        _check_stage(own, recipe, scorer, learner)
     if recipe.editor is not None and recipe.editor.endpoint is None and recipe.editor_stage is None:
         _check_editor(resolve_model_path(recipe.editor.model), recipe.editor.env)
 
@@ -174,6 +174,20 @@ def _complete_and_describe(sets: TaskSets, recipe: Recipe, executor: ExecutorPoo
     if num_weak := sum(map(is_judged_by_exit_status, sets.train)):
         say(f"Warning: a policy can pass {num_weak} training tasks by exiting early. For each, {BY_EXIT_STATUS}")
     return sets
+
+
+def _check_stage(stage: StageConfig, recipe: Recipe, scorer: Pool, learner: LearnerGroup) -> None:
+    """Raises for a mistake in the stage's settings. It is called before the tasks are prepared, which is slow."""
+    if isinstance(stage, OwnModelStage) and stage.model is not None:
+        check_model(stage.model, recipe.env.max_reply_tokens, is_trained=True, context_tokens=recipe.context_tokens)
+    # Every reward is loaded but the learned ones, whose models earlier stages may have yet to train.
+    scorer.broadcast(Call(Scorer.prepare, [each for each in stage.scored_by if not each.models]))
+    for role, source in stage.reward_models:
+        if source not in recipe.named_stages:
+            ModelCard.read(Path(local_copy(source, weights=False)), f"{role}_reward")
+    if isinstance(stage, RlStage) and stage.objective.has_users_code:
+        learner.wait_until_ready(START_SECONDS)
+        learner.ranks.try_plugins(stage.objective, stage.group_size)
 
 
 def _checked_adviser_env(adviser: FrozenModel, agent_env: EnvConfig) -> Env:

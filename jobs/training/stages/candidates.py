@@ -10,7 +10,7 @@ from repairgym.common.schema import Record
 from repairgym.envs import sample_seeds
 from repairgym.jobs.recipes.stages import CandidatesStage
 from repairgym.jobs.store import Row, RunFolder
-from repairgym.jobs.training.stages.runner import ScoredRunner
+from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.tasks import Task
 
 
@@ -35,7 +35,7 @@ class Candidates(Record):
         return max((each for each in self.samples if not each.was_cut_off), key=lambda each: each.reward, default=None)
 
 
-class CandidatesRunner(ScoredRunner[CandidatesStage]):
+class CandidatesRunner(StageRunner[CandidatesStage]):
     """Samples and scores replies to each of its tasks."""
 
     def run(self) -> dict[str, Any]:
@@ -48,9 +48,9 @@ class CandidatesRunner(ScoredRunner[CandidatesStage]):
         return {"num_tasks": len(scores), "mean_reward": mean, "best_reward": best}
 
     def _sample(self, tasks: list[Task]) -> Iterator[Row]:
-        size = self.stage.group_size
+        stage, size = self.with_reward_folders(self.stage), self.stage.group_size
         requests = [GroupRequest(task, sample_seeds(self.seed, 0, 0, task, size)) for task in tasks]
-        groups = self.workers.sample_and_score(requests, self.data.env, self.stage.temperature, self.located)
+        groups = self.workers.sample_and_score(requests, self.data.env, stage.temperature, stage)
         for group in self.workers.read_ahead(groups, size):
             samples = tuple(
                 Candidate(completion=s.completion, reward=sum(s.rewards.values()), was_cut_off=s.stop_reason != "stop")

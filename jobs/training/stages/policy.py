@@ -21,7 +21,7 @@ from repairgym.jobs.training.monitoring.held_out import Evaluation, evaluate
 from repairgym.jobs.training.schedule import epoch_of, weighted
 from repairgym.jobs.training.stages.candidates import Candidates, read_candidates
 from repairgym.jobs.training.stages.demonstrations import read_demonstrations, references
-from repairgym.jobs.training.stages.runner import ScoredRunner, Stage, StageRunner
+from repairgym.jobs.training.stages.runner import Stage, StageRunner
 from repairgym.jobs.training.stages.trajectories import rehearse
 from repairgym.tasks import Task
 
@@ -100,11 +100,11 @@ class _PolicyRunner(_Evaluating[Stage]):
         """Saves the trained model, leaves it in the learner, and returns figures of the training."""
 
 
-class RlRunner(_PolicyRunner[RlStage], ScoredRunner[RlStage]):
+class RlRunner(_PolicyRunner[RlStage]):
     """Runs PPO or GRPO."""
 
     def train_policy(self) -> dict[str, Any]:
-        stage = self.located
+        stage = self.with_reward_folders(self.stage)
         return self.train(stage, epoch_of(self.data.trainable), EpisodeSource(stage, self.data, self.workers))
 
 

@@ -3,17 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from repairgym.actors import FrozenModel, Scorer, resolve_model_path
-from repairgym.cluster.pools.calls import Call
-from repairgym.cluster.pools.pool import Pool
-from repairgym.common import InfrastructureError, local_copy
+from repairgym.actors import FrozenModel, resolve_model_path
+from repairgym.common import InfrastructureError
 from repairgym.jobs.console import say
 from repairgym.jobs.recipes.schema import Recipe
-from repairgym.jobs.recipes.stages import BASE, CandidatesStage, OwnModelStage, RlStage, ScoredStage, TrainedStage
-from repairgym.jobs.resources.sizes import check_model
+from repairgym.jobs.recipes.stages import BASE, CandidatesStage, OwnModelStage, RlStage, TrainedStage
 from repairgym.jobs.store import PROMPTING_FILE, RunFolder, write_json
 from repairgym.jobs.store.run_log import RunLog
 from repairgym.jobs.training.batches import BatchSource
@@ -22,7 +18,7 @@ from repairgym.jobs.training.loop import Loop
 from repairgym.jobs.training.monitoring.held_out import Evaluation, evaluate
 from repairgym.jobs.training.state import TrainState
 from repairgym.jobs.training.workers import WorkerGroups
-from repairgym.rewards import ModelCard, RewardConfig
+from repairgym.rewards import RewardConfig
 
 Stage = TypeVar("Stage")
 Scored = TypeVar("Scored", RlStage, CandidatesStage)
@@ -39,12 +35,6 @@ class StageRunner(ABC, Generic[Stage]):
     workers: WorkerGroups
     folder: RunFolder
     log: RunLog
-
-    @staticmethod
-    def check_settings(stage: Any, recipe: Recipe, scorer: Pool) -> None:
-        """Raises for a mistake in the stage's settings. It is called before the tasks are prepared, which is slow."""
-        if isinstance(stage, OwnModelStage) and stage.model is not None:
-            check_model(stage.model, recipe.env.max_reply_tokens, is_trained=True, context_tokens=recipe.context_tokens)
 
     def check(self) -> None:
         """Raises, before any stage has run, if the tasks lack what this stage needs."""
@@ -66,6 +56,15 @@ class StageRunner(ABC, Generic[Stage]):
     def model_of(self, stage: str) -> str:
         """Where any node finds the model that a stage ends with."""
         return self.workers.rollout.source.path if stage == BASE else self.folder.where(self.folder.model_of(stage))
+
+    def with_reward_folders(self, stage: Scored) -> Scored:
+        """The stage, in whose rewards a model that is named by its stage has that stage's folder."""
+
+        def folders(reward: RewardConfig) -> dict[str, str]:
+            return {role: self.model_of(n) for role, n in reward.models.items() if n in self.recipe.named_stages}
+
+        rewards = tuple(reward.model_copy(update=folders(reward)) for reward in stage.rewards)
+        return stage.model_copy(update={"rewards": rewards})
 
     def start_editor(self, stage: str | None = None) -> None:
         """Starts an editor stage's model, or else the recipe's editor if it has one."""
@@ -137,25 +136,3 @@ class StageRunner(ABC, Generic[Stage]):
     def _restore(self, step: int) -> None:
         with self.workers.weights.sleep_for_training():
             self.workers.learner.ranks.load_checkpoint(self.folder.where(self.folder.checkpoint_at(self.name, step)))
-
-
-class ScoredRunner(StageRunner[Scored]):
-    """Runs a stage that has `rewards`."""
-
-    @staticmethod
-    def check_settings(stage: ScoredStage, recipe: Recipe, scorer: Pool) -> None:
-        """Loads every reward but the learned ones, whose models earlier stages may have yet to train."""
-        scorer.broadcast(Call(Scorer.prepare, [each for each in stage.rewards if not each.models]))
-        for role, source in stage.reward_models:
-            if source not in recipe.named_stages:
-                ModelCard.read(Path(local_copy(source, weights=False)), f"{role}_reward")
-
-    @property
-    def located(self) -> Scored:
-        """The stage, in whose rewards a model that is named by its stage has that stage's folder."""
-
-        def folders(reward: RewardConfig) -> dict[str, str]:
-            return {role: self.model_of(n) for role, n in reward.models.items() if n in self.recipe.named_stages}
-
-        rewards = tuple(reward.model_copy(update=folders(reward)) for reward in self.stage.rewards)
-        return self.stage.model_copy(update={"rewards": rewards})
