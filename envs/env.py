@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import CountTokens, Messages
@@ -76,6 +76,11 @@ class Env(ABC):
     def may_block(self) -> bool:
         """Whether its steps run tools or a user's code. They then run in threads, so that no other episode waits."""
         return self.config.agent is not None or self.config.entry_point is not None
+
+    @property
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        """The tools that the policy may call in this episode."""
+        return []
 
     def in_sandbox(self, sandbox: LocalGrader, slots: Slots | None = None) -> Self:
         """The environment, ready to run episodes. One that needs sessions opens them there, within any `slots`."""

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from repairgym.common.user_code import running_user_code
 from repairgym.envs.config import EnvConfig
@@ -47,6 +47,9 @@ class Episode:
     attempt: Attempt
     transcript: Messages = field(default_factory=list)
     """The messages after the first prompt."""
+    prompt: Messages = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """An agent's first prompt, and the schemas of its tools. An external agent's are known only once it has run."""
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:
@@ -111,7 +114,10 @@ class Conversation:
                 left = self._config.max_reply_tokens - len(last.action_ids) if last.action_ids else None
                 attempt = replace(self._env.result(), was_cut_off=last.stop_reason == "length", tokens_left=left)
         self.close()
-        return Episode(self.turns, ending, attempt, self.messages[self._prompt_length :])
+        prompt, transcript = self.messages[: self._prompt_length], self.messages[self._prompt_length :]
+        if self._config.agent is None:
+            return Episode(self.turns, ending, attempt, transcript)
+        return Episode(self.turns, ending, attempt, transcript, prompt, self._env.tool_schemas)
 
     def _calling_env(self) -> contextlib.AbstractContextManager[None]:
         name = self._config.entry_point

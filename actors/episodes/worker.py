@@ -88,17 +88,21 @@ class EpisodeWorker:
         return [Group(group.task, tuple(map(as_text, group.episodes))) for group in self._play(requests, setup)]
 
     def rehearse(self, task: Task, env: AgentEnv, replies: Sequence[str] | None) -> tuple[str, Messages]:
-        """Plays these replies, or else the reference's script, in a session. Returns a status and the transcript."""
+        """Plays these replies, or else the reference's script, in a session. Returns a status and the transcript.
+
+        An external agent is run on the replies, and its transcript begins with the prompt that it wrote.
+        """
         replies = replies or env.script(task, task.sources(self._sandbox.tree_of(task)))
         if not replies:
             return "no_reference", []
         with self._slots.claim() as granted:
             granted.result()
             episode = replay(env.in_sandbox(self._sandbox), EpisodeRequest(task), list(map(Turn, replies)))
-        if episode.ending != "done" and "submit" in env.settings.tools:
+        if episode.ending != "done" and (env.settings.external or "submit" in env.settings.tools):
             return "unfinished", []
         [verdict] = self._sandbox.grade([Submission(task, episode.attempt.reply.patch, detail="status")])
-        return verdict.or_raise(task).status, episode.transcript
+        prompt = episode.prompt if env.settings.external else []
+        return verdict.or_raise(task).status, [*prompt, *episode.transcript]
 
     def close(self) -> None:
         self._sandbox.close()

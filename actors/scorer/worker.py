@@ -27,7 +27,12 @@ class Demonstration:
     rejected: str | None = None
     """For DPO, a worse reply."""
     transcript: Messages | None = None
-    """For an agent, in place of `reply`: all the messages after the prompt."""
+    """For an agent, in place of `reply`: all the messages after our prompt. An external agent's has its own prompt."""
+
+    def turns(self, env: Env, chat: Chat) -> list[Turn]:
+        """The transcript, in the tokens that the policy would have read and sampled."""
+        is_external = env.config.agent is not None and env.config.agent.external is not None
+        return chat.turns_of([] if is_external else env.messages(self.task), self.transcript or [])
 
 
 class Scored(NamedTuple):
@@ -85,10 +90,12 @@ class Scorer:
         """Encodes each demonstration as if the policy had sampled it."""
         chat, experiences = load_chat(), []
         for each in shown:
+            if each.transcript is not None:
+                turns = each.turns(env, chat)
+                experiences.append(Experience.of(turns[0].observation_ids, [Trajectory.of(turns)]))
+                continue
             replies = [chat.reply_ids(text) for text in (each.reply, each.rejected) if text is not None]
             trajectories = [Trajectory.of([Turn("", action_ids=ids)]) for ids in replies]
-            if each.transcript is not None:
-                trajectories = [Trajectory.of(chat.turns_of(env.messages(each.task), each.transcript))]
             experiences.append(Experience.of(chat.prompt_ids(env.messages(each.task)), trajectories))
         return experiences
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 from repairgym.envs.agents.scripts import reference_calls
 from repairgym.envs.agents.tool_calls import answer_with_calls, describe_in_text, read_calls, write_call
@@ -140,6 +140,10 @@ class AgentEnv(Env):
     def close(self) -> None:
         if self._session is not None:
             self._session.close()
+
+    @property
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        return [tool.schema for tool in load_tools(self.settings.tools).values()]
 
     @property
     def session(self) -> Session:

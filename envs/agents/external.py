@@ -98,6 +98,10 @@ class ExternalAgentEnv(AgentEnv):
             proxy.close()
         super().close()
 
+    @property
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        return [{"type": "function", "function": tool.model_dump(exclude_unset=True)} for tool in self._tools.values()]
+
     def _next_request(self) -> object:
         """Waits for the agent's next request, or else returns what its function returned."""
         assert self._running is not None

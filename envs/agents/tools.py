@@ -9,7 +9,7 @@ import re
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from pydantic import BaseModel, ValidationError, create_model
@@ -112,7 +112,7 @@ class Tool:
     def description(self) -> str:
         return " ".join((self.function.__doc__ or "").split())
 
-    @property
+    @cached_property
     def schema(self) -> dict[str, Any]:
         """The tool as chat templates and OpenAI-compatible APIs take it."""
         parameters = self.arguments.model_json_schema()

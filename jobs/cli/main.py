@@ -31,6 +31,7 @@ app.add_typer(head_jobs.app, name="head-job", hidden=True)
 app.command()(training.report)
 app.command()(results.compare)
 app.command()(results.export)
+app.command()(results.trajectories)
 app.command()(cluster.doctor)
 
 

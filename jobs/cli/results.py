@@ -1,9 +1,10 @@
-"""The commands that use a finished run: `compare` and `export`."""
+"""The commands that use a finished run or evaluation: `compare`, `export` and `trajectories`."""
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 from statistics import fmean
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -47,3 +48,28 @@ def export(
     from repairgym.jobs.store import hub
 
     print(hub.export(model, repository, public=public, base_model=base_model))
+
+
+def trajectories(
+    sources: Annotated[
+        list[Path], Argument(help="Folders of `eval --agent` or of Harbor jobs, or files of ATIF or mini-swe-agent.")
+    ],
+    out: Annotated[Path, Option(help="A .jsonl file, or a new folder that gets a .json file for each episode.")],
+    form: Annotated[
+        Literal["atif", "messages"], Option("--format", help="ATIF, or the chat messages that other trainers take.")
+    ] = "atif",
+    keep_all: Annotated[
+        bool, Option("--all", help="Also keep the episodes that did not pass or finish, or that repeat another.")
+    ] = False,
+    results: Annotated[Path | None, Option(help="The results of `grade`, for episodes that have no verdict.")] = None,
+) -> None:
+    """Turn an agent's episodes into SFT data. It keeps those that passed, and says what it left out.
+
+    A recipe's `demonstrations` stage takes the output as its `file`.
+    """
+    from repairgym.jobs.trajectories import selection
+
+    tally = selection.export(sources, out, form, keep_all=keep_all, results=results)
+    print(f"Wrote {len(tally.kept)} of {tally.total} episodes to {out}. Tasks covered: {len(set(tally.kept))}.")
+    for line in tally.reasons():
+        print(line)

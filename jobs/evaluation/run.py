@@ -193,7 +193,8 @@ def _row(episode: Episode) -> Row:
     if not episode.turns:
         return {"completion": "", "unfinished": "prompt_too_long"}
     if episode.attempt.authors is not None:
-        return {"completion": episode.attempt.text, "ending": episode.ending, "transcript": episode.transcript}
+        conversation = {"prompt": episode.prompt, "tools": episode.tools, "transcript": episode.transcript}
+        return {"completion": episode.attempt.text, "ending": episode.ending, **conversation}
     *earlier, last = episode.turns
     row: Row = {"completion": last.text}
     if last.stop_reason == "length":

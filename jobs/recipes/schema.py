@@ -352,12 +352,19 @@ class Recipe(Record):
             refuse(_FOR_SINGLE_REPLIES, "single replies, so it cannot go with env.agent")
         if self.editor is not None and self.has_agent:
             refuse({"editor", "rllib"}, "single replies, but the editor is an agent")
-        if self.env.agent is not None and self.env.agent.external and features & {"sft", "demonstrations"}:
-            raise ValueError(f"stages.{name}: an external agent is trained by RL only; run SFT in a recipe without it")
+        if self.env.agent is not None and self.env.agent.external and self._imitates_references(name):
+            remedy = "use a `demonstrations` stage with a `teacher` or a `file`, and no `references`"
+            raise ValueError(f"stages.{name}: an external agent cannot imitate the tasks' references; {remedy}")
         if "self_distillation" in features and "feedback" not in (self.env.template or "feedback"):
             raise ValueError(f"stages.{name}.self_distillation: env.template must show {{{{ feedback }}}}")
         if self.env.entry_point is not None and "rllib" in features:
             raise ValueError(f"stages.{name}: RLlib's episodes have one turn, so it takes no env.entry_point")
+
+    def _imitates_references(self, name: str) -> bool:
+        stage = self.named_stages[name]
+        if stage.kind == "demonstrations":
+            return stage.references or not (stage.teacher or stage.file)
+        return stage.kind == "sft" and self.data_of(name) is None
 
 
 def _part_of(node: Any, name: str) -> Any:

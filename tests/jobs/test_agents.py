@@ -13,13 +13,21 @@ import yaml
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from repairgym.actors import GroupRequest
+from repairgym.actors import Demonstration, GroupRequest
+from repairgym.actors.episodes.worker import EpisodeWorker
+from repairgym.actors.scorer.worker import Scorer
+from repairgym.envs import EnvConfig, repair_env
+from repairgym.envs.prompts.chat import Chat
 from repairgym.jobs.api.backend import Backend
 from repairgym.jobs.api.config import ServiceConfig
 from repairgym.jobs.api.routes import own_routes
+from repairgym.jobs.recipes.schema import Recipe
 from repairgym.jobs.report.readers.sources import read_runs
 from repairgym.jobs.store import trained_env
-from repairgym.tasks import Task, read_diff, save_tasks
+from repairgym.jobs.trajectories.reading import read_trajectories
+from repairgym.jobs.trajectories.replies import replies_of
+from repairgym.sandbox import SandboxConfig
+from repairgym.tasks import Task, load_tasks, read_diff, save_tasks
 from support import ONE_THREAD, read_lines, run_command, wait_for
 
 pytestmark = pytest.mark.slow
@@ -28,6 +36,21 @@ FILES = {"main.py": "from a import a\nfrom b import b\n", "a.py": "a = 0\n", "b.
 REFERENCE = {"a.py": "a = 1\n", "b.py": "b = 2\n"}
 TESTS = {"kind": "asserts", "cases": ["assert a == 1", "assert b == 2"]}
 COMMANDS = ["echo a = 1 > a.py", "echo b = 2 > b.py"]
+SFT = {"kind": "sft", "steps": 1}
+OWN_AGENT = """
+import json, re, urllib.request
+
+def solve(session, url):
+    messages = [{"role": "user", "content": f"Mine: {session.task.description}"}]
+    while True:
+        body, headers = json.dumps({"model": "m", "messages": messages}).encode(), {"Content-Type": "application/json"}
+        with urllib.request.urlopen(urllib.request.Request(f"{url}/chat/completions", body, headers)) as response:
+            reply = json.load(response)["choices"][0]["message"]["content"]
+        if not (found := re.fullmatch("<shell>(.*)</shell>", reply)):
+            return
+        result = session.run(found[1]).describe()
+        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": result}]
+"""
 
 
 def is_helpful(feedback):
@@ -120,6 +143,42 @@ def test_an_endpoint_is_evaluated_with_its_own_tool_calls(project, server):
     [run] = read_runs(["out"], 10).values()
     episodes = {sample.task_id: (sample.status, sample.ending, len(sample.turns)) for sample in run.samples}
     assert (episodes["easy"], episodes["hard"][1:]) == (("passed", "done", 3), ("max_turns", 4))
+
+
+def test_an_external_agents_evaluation_becomes_sft_data_with_its_own_prompts(project, server, tiny_model, monkeypatch):
+    (project / "own_prompts.py").write_text(OWN_AGENT)
+    monkeypatch.syspath_prepend(project)
+    options = ["--endpoint", server.url, "--external-agent", "own_prompts:solve", "--max-turns", 4, "--out", "out"]
+    assert run_command("eval", "m", "tasks.jsonl", *options).returncode == 0
+    result = run_command("trajectories", "out", "--out", "sft.jsonl")
+    assert result.stdout.startswith("Wrote 1 of 3 episodes to sft.jsonl"), result.stderr
+    assert "2 left out because it did not pass" in result.stdout
+    [found] = read_trajectories(project / "sft.jsonl")
+    assert found.trajectory.steps[0].message == "Mine: easy"
+
+    config = EnvConfig(agent={"external": "own_prompts:solve"})
+    env, chat, task = repair_env(config), Chat(str(tiny_model), config), load_tasks("tasks.jsonl")[0]
+    with closing(EpisodeWorker(SandboxConfig())) as worker:
+        status, transcript = worker.rehearse(task, env, replies_of(found.trajectory, config.agent))
+    assert status == "passed"
+    [experience] = Scorer().tokenize([Demonstration(task, "", transcript=transcript)], env, lambda: chat)
+    assert tuple(experience.prompt_ids) == chat.prompt_ids([{"role": "user", "content": "Mine: easy"}])
+    [own] = experience.trajectories
+    replies = [*(f"<shell>{command}</shell>" for command in COMMANDS), "<submit></submit>"]
+    assert own.token_ids[own.is_action].tolist() == [token for each in replies for token in chat.reply_ids(each)]
+
+
+@pytest.mark.parametrize("stage", [SFT, {"kind": "demonstrations", "file": "a", "references": True}])
+def test_an_external_agent_imitates_episodes_but_no_references(stage):
+    recipe = {
+        "model": "m",
+        "run_dir": "run",
+        "tasks": {"train": "tasks.jsonl"},
+        "env": {"agent": {"external": "own_prompts:solve"}},
+    }
+    Recipe.model_validate(recipe | {"stages": [{"kind": "demonstrations", "file": "a"}, SFT]})
+    with pytest.raises(ValueError, match="cannot imitate the tasks' references"):
+        Recipe.model_validate(recipe | {"stages": [stage, SFT | {"name": "last"}]})
 
 
 def test_an_agent_imitates_three_sources_and_is_then_trained_on_its_own_episodes(

@@ -26,7 +26,7 @@ class DemonstrationsStage(StageConfig):
     teacher: Teacher | None = None
     """A model that writes demonstrations."""
     file: Path | None = None
-    """A file of your own demonstrations, in the format of predictions."""
+    """A file of your own demonstrations, in the format of predictions. An agent's are trajectories."""
     references: bool = False
     """Whether a task with no demonstration uses its reference repair. With no `teacher` and no `file`, all do."""
     tasks: int | None = Field(default=None, ge=1)

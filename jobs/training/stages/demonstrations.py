@@ -20,7 +20,7 @@ from repairgym.jobs.evaluation.grade import describe, grade_all
 from repairgym.jobs.recipes.stages import DemonstrationsStage, Teacher
 from repairgym.jobs.store import Row, RunFolder, digest
 from repairgym.jobs.training.stages.runner import StageRunner
-from repairgym.jobs.training.stages.trajectories import Offered, read_trajectories, rehearse
+from repairgym.jobs.training.stages.trajectories import Offered, offer_trajectories, rehearse
 from repairgym.tasks import PatchError, Submission, Task, fence, read_predictions
 
 _FILE = "demonstrations.jsonl"
@@ -34,7 +34,7 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
 
     def check(self) -> None:
         if self.stage.file is not None and self._is_for_agent:
-            read_trajectories(self, self.stage.file.expanduser())
+            offer_trajectories(self, self.stage.file.expanduser())
         elif self.stage.file is not None:
             list(read_predictions(self.stage.file.expanduser(), self.data.by_id))
 
@@ -77,7 +77,9 @@ class DemonstrationsRunner(StageRunner[DemonstrationsStage]):
     def _read_file(self, path: Path) -> Offered:
         """Reads the user's demonstrations, except those for held-out tasks or for prompts that are too long."""
         if self._is_for_agent:
-            found = read_trajectories(self, path)
+            found, tally = offer_trajectories(self, path)
+            for line in tally.reasons():
+                say(f"{path}: {line}")
             ready = {task.id for task in self.data.ready([task for task, _ in found], self.name)}
             return [(task, replies) for task, replies in found if task.id in ready]
         tasks, own = self.data.by_id, list[tuple[Task, list[str] | None]]()

@@ -1,6 +1,5 @@
-"""An agent's demonstrations: reading mini-swe-agent's files, and playing replies in a real session."""
+"""An agent's demonstrations: taking them from trajectories, and playing replies in a real session."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,39 +9,54 @@ from repairgym.actors import Demonstration
 from repairgym.actors.episodes.worker import EpisodeWorker
 from repairgym.actors.executor.actor import affinity
 from repairgym.cluster.pools.calls import Call, fetch
-from repairgym.common import InputError, as_input_error, data_files, read_rows
+from repairgym.common import InputError
+from repairgym.common.schema import suggest
 from repairgym.envs import AgentEnv
-from repairgym.envs.agents.tool_calls import ToolCall, write_call
-from repairgym.envs.config import ToolFormat
-from repairgym.envs.mini_swe_agent import SUBMIT
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.grade import describe
 from repairgym.jobs.store import JsonlCache, digest
 from repairgym.jobs.training.stages.runner import StageRunner
-from repairgym.tasks import Task
+from repairgym.jobs.trajectories.reading import read_trajectories
+from repairgym.jobs.trajectories.replies import NoSuchTool, replies_of
+from repairgym.jobs.trajectories.selection import Tally
+from repairgym.tasks import TAGS, Task
 
 Offered = Sequence[tuple[Task, list[str] | None]]
 """Tasks, each with replies to play. None stands for the reference's script."""
 
 
-def read_trajectories(runner: StageRunner[Any], path: Path) -> Offered:
-    """Reads mini-swe-agent's trajectories, except those of held-out tasks or of prompts that are too long."""
+def offer_trajectories(runner: StageRunner[Any], path: Path) -> tuple[Offered, Tally]:
+    """Reads trajectories as replies of the recipe's agent, and tallies those that it cannot learn from."""
     agent, trainable = runner.recipe.env.agent, {task.id: task for task in runner.data.trainable}
-    if agent is None or "shell" not in agent.tools:
-        raise InputError(f"{runner.name}: mini-swe-agent's trajectories need `shell` among env.agent.tools")
-    files = [file for file in (data_files(path) if path.is_dir() else [path]) if file.name != "preds.json"]
-    if empty := next((file for file in files if not any(read_rows(file))), None):
-        raise InputError(f"{empty} is empty, so it is not a trajectory of mini-swe-agent 2")
-    offered: list[tuple[Task, list[str] | None]] = []
-    for file, row in ((each, row) for each in files for row in read_rows(each)):
-        name = str(row.fields.get("instance_id") or file.name.partition(".traj")[0])
-        if name not in runner.data.by_id:
-            raise InputError(f"{row.place}: there is no task {name!r}")
-        with as_input_error(f"{row.place} is not a trajectory of mini-swe-agent 2", LookupError, TypeError):
-            replies = list(_replies_of(row.fields["messages"], agent.tool_format))
-        if name in trainable and replies:
-            offered.append((trainable[name], replies))
-    return offered
+    assert agent is not None
+    offered, tally, thinking = list[tuple[Task, list[str] | None]](), Tally(), _thinking_tag(runner)
+    has_unknown_tool = False
+    for found in read_trajectories(path):
+        if found.task_id not in runner.data.by_id:
+            hint = suggest(found.task_id, list(runner.data.by_id))
+            raise InputError(f"{found.place}: there is no task {found.task_id!r}; {hint}")
+        try:
+            replies = replies_of(found.trajectory, agent, thinking)
+        except NoSuchTool as error:
+            tally.left_out[str(error)].append(found.task_id)
+            has_unknown_tool = True
+            continue
+        if found.task_id not in trainable:
+            tally.left_out["its task is held out or too long"].append(found.task_id)
+        elif not replies:
+            tally.left_out["the agent called no tool"].append(found.task_id)
+        else:
+            offered.append((trainable[found.task_id], replies))
+    if has_unknown_tool and not offered:
+        raise InputError("\n".join([f"{runner.name}: no trajectory of {path} can be played", *tally.reasons()]))
+    return offered, tally
+
+
+def _thinking_tag(runner: StageRunner[Any]) -> str | None:
+    """The tag that opens the policy's thinking, if its template writes that or the recipe turns thinking on."""
+    prompt = runner.data.chat.prompt_text([{"role": "user", "content": "?"}]) if runner.recipe.env.chat else ""
+    usual = "<think>" if runner.recipe.env.chat_template_kwargs.get("enable_thinking") else None
+    return next((tag for tag in TAGS if prompt.rstrip().endswith(tag)), usual)
 
 
 def rehearse(runner: StageRunner[Any], title: str, offered: Offered) -> tuple[list[Demonstration], Counter[str]]:
@@ -57,19 +71,11 @@ def rehearse(runner: StageRunner[Any], title: str, offered: Offered) -> tuple[li
     cache, kept, counts = JsonlCache(runner.folder.stage_folder(runner.name) / "rehearsals.jsonl"), [], Counter[str]()
     results = cache.resolve(title, [(digest(task.id, own), (task, own)) for task, own in offered], play)
     for (task, _), (status, transcript) in zip(offered, results, strict=True):
-        turns = chat.turns_of(env.messages(task), transcript) if status == "passed" else []
+        shown = Demonstration(task, "", transcript=transcript)
+        turns = shown.turns(env, chat) if status == "passed" else []
         lengths = [len(ids) for turn in turns for ids in (turn.observation_ids, turn.action_ids)]
         fits = env.config.allows(sum(lengths[:-1])) and max(lengths[1::2], default=0) <= env.config.max_reply_tokens
         counts[status if fits else "too_long"] += 1
-        kept += [Demonstration(task, "", transcript=transcript)] if turns and fits else []
+        kept += [shown] if turns and fits else []
     say(f"{title}: {describe(counts)}")
     return kept, counts
-
-
-def _replies_of(messages: list[dict[str, Any]], tool_format: ToolFormat) -> Iterator[str]:
-    """Rewrites mini-swe-agent's replies as ours: each one's prose, and then its commands as calls of `shell`."""
-    for message in (each for each in messages if each["role"] == "assistant"):
-        commands = [action["command"] for action in message["extra"]["actions"]]
-        calls = (ToolCall("submit") if SUBMIT in each else ToolCall("shell", {"command": each}) for each in commands)
-        prose = re.sub(r"(?s)```.*", "", message.get("content") or "").strip()
-        yield "\n".join(filter(None, [prose, *(write_call(call, tool_format) for call in calls)]))
