@@ -7,8 +7,8 @@ from pathlib import Path
 
 from repairgym.jobs.report.content import AgentTurn, DiffLine, Evaluation, Outcome, Rate, RunReport, Sample, Stage
 from repairgym.jobs.report.diffs import ShownPatch, show_patch
-from repairgym.jobs.report.readers.statements import MAX_LINE, MAX_TEXT, cut, read_tasks, statements_of
 from repairgym.jobs.report.selection import Allowance
+from repairgym.jobs.report.statements import MAX_LINE, MAX_TEXT, cut, read_tasks, statements_of
 from repairgym.jobs.report.stored import StoredReply
 from repairgym.tasks import Task
 

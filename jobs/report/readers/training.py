@@ -10,9 +10,9 @@ from repairgym.jobs.report.content import Rate, RunReport, Sample, Stage
 from repairgym.jobs.report.diffs import show_patch
 from repairgym.jobs.report.figures import TestedSample, calibrations, curves, seconds_by_role
 from repairgym.jobs.report.readers.settings import read_settings, short_name
-from repairgym.jobs.report.readers.statements import read_tasks
 from repairgym.jobs.report.samples import Replies, make_sample
 from repairgym.jobs.report.selection import Allowance, choose_groups
+from repairgym.jobs.report.statements import read_tasks
 from repairgym.jobs.report.stored import read_document, read_log
 from repairgym.tasks import Task
 
