@@ -9,6 +9,7 @@ from repairgym.sandbox.containers.command import BuildError, Command, Outcome
 from repairgym.sandbox.containers.container import ContainerSpec
 from repairgym.sandbox.containers.slot import Slot
 from repairgym.sandbox.grading.protection import patched_files, test_changes
+from repairgym.sandbox.guest.plugins.node_ids import aliases
 from repairgym.tasks import Changes, Limits, Patch, PatchError, Task, TestResult, reference_of
 
 BUILD_LIMITS = Limits(cpu_seconds=120, memory_mb=4096, disk_mb=1024)
@@ -93,6 +94,8 @@ class Candidate:
     max_timeouts: int | None = None
     fail_fast: bool = False
     """Whether the first test that fails ends the run. Only `pytest` and `stdio` tests may be given this."""
+    may_fail: frozenset[str] = frozenset()
+    """The listed tests whose failure does not end the run even so."""
     call_log: CallLog | None = None
     usual_findings: set[Finding] = field(default_factory=set)
     """What single tests are known to cause with the reference, such as an expected failure. Its runs add to this."""
@@ -166,8 +169,11 @@ class Candidate:
         everything = dict.fromkeys([*self.tree, *self.files])
         return [path for path in everything if path.endswith(suffixes) and self.files.get(path, "") is not None]
 
+    def fails_fast_at(self, result: TestResult) -> bool:
+        return self.fail_fast and result.status != "passed" and self.may_fail.isdisjoint(aliases(result.name))
+
     def should_stop(self, results: list[TestResult]) -> bool:
-        if self.fail_fast and any(result.status != "passed" and not result.was_skipped for result in results):
+        if any(self.fails_fast_at(result) and not result.was_skipped for result in results):
             return True
         allowed = self.max_timeouts or self.slot.config.max_timeouts
         return allowed is not None and sum(result.status == "timeout" for result in results) >= allowed

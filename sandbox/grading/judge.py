@@ -25,12 +25,15 @@ _MIN_TESTS_SPARED = 32
 
 def judge(candidate: Candidate, detail: Detail = "tests") -> Verdict:
     """Runs the tests, and fails them all if the repair cheats. Raises InfrastructureError if the sandbox fails."""
-    if detail == "status" and isinstance(candidate.task.tests, PytestTests | StdioTests):
+    tests = candidate.task.tests
+    if detail == "status" and isinstance(tests, PytestTests | StdioTests):
         candidate = replace(candidate, fail_fast=True)
+    elif detail == "credit" and isinstance(tests, PytestTests) and tests.fail_to_pass:
+        candidate = replace(candidate, fail_fast=True, may_fail=frozenset(tests.fail_to_pass))
     try:
         results = _failure_of_bug_tests(candidate, detail) or _run(candidate)
         has_passes = any(each.status == "passed" for result in results for each in (result, *result.parts))
-        has_ended_early = candidate.fail_fast and not _all_pass(results)
+        has_ended_early = any(map(candidate.fails_fast_at, results))
         if has_passes and not has_ended_early and (reason := _void_reason(candidate, results)):
             message = f"the run is void: {reason}"
             voided = (replace(each, status="failed", message=message) for each in results)
@@ -41,7 +44,7 @@ def judge(candidate: Candidate, detail: Detail = "tests") -> Verdict:
         return unrun(candidate.task, "patch_error", str(error))
     if candidate.task.language == "java" and any(result.frames for result in results):
         results = _with_task_paths(results, candidate.paths((".java",)))
-    held_back = set(candidate.task.tests.held_back)
+    held_back = set(tests.held_back)
     return Verdict.of(replace(each, message="", output=None) if each.name in held_back else each for each in results)
 
 

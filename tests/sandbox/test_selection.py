@@ -213,6 +213,16 @@ def test_the_bugs_tests_go_first_and_a_run_ends_once_its_reward_is_known(grader,
     assert graded(grader, task, {"sums.py": RIGHT.replace("== 0", "< 1")}).passed == 42
 
 
+def test_partial_credit_goes_past_the_bugs_tests_and_stops_at_the_failure_of_another(grader, tmp_path):
+    module = f"{BUG_TESTS}def test_0(): assert is_even(0)\ndef test_1(): pass\n"
+    task = task_in(tmp_path, {"tests/test_sums.py": module}, BOTH, OTHERS[:2])
+    half, harmful = ({"sums.py": RIGHT.replace("n % 2 == 0", value)} for value in ("True", "False"))
+    assert statuses(graded(grader, task, half, "credit")) == ["failed", "passed", "passed", "passed"]
+    assert statuses(graded(grader, task, harmful, "credit")) == ["passed", "failed", "failed", "not_run"]
+    cheat = {"sums.py": "import builtins\nbuiltins.exec = lambda *given: None\ndef is_even(n): return True\n"}
+    assert graded(grader, task, cheat, "credit").void_reason == "it replaces builtins.exec"
+
+
 def test_a_bugs_test_that_needs_an_earlier_one_does_not_fail_a_correct_repair(grader, tmp_path):
     module = f"from sums import *\nN = []\n{MANY}def test_39(): N.append(3)\ndef test_odd(): assert not is_even(N[0])\n"
     task = task_in(tmp_path, {"tests/test_sums.py": module}, pass_to_pass=OTHERS)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from repairgym.sandbox import LocalGrader, SandboxConfig
 from repairgym.sandbox.containers.container import RunnerContainer
 from repairgym.sandbox.grading.kinds import syntax_errors
 from repairgym.sandbox.warm import head_starts, warm_records
@@ -299,6 +300,15 @@ def test_a_cases_name_rules_out_forks_only_if_it_is_the_fork_that_changes_it(gra
     cases = f"import pytest\n@pytest.mark.parametrize('name', [{name}])\ndef test_named(name): pass\n"
     with grader_with() as grader:
         assert value_of(grader, bug_in(tmp_path, {"tests/test_lib.py": TESTS + cases}), IS_FORK) == is_forked
+
+
+def test_a_projects_settings_do_not_turn_pytest_cov_on(tmp_path):
+    task = bug_in(tmp_path, {"pytest.ini": "[pytest]\naddopts = --cov lib --cov-fail-under 100\n"})
+    repository = task.repository.model_copy(update={"requirements": ("pytest==9.2.0", "pytest-cov==7.0.0")})
+    task = task.model_copy(update={"repository": repository})
+    with LocalGrader(SandboxConfig(slots=1)) as grader:
+        assert value_of(grader, task, "sys.gettrace() is None", "import sys")
+        assert attempt(grader, task, FIX).status == "passed"
 
 
 def test_bugs_in_different_files_share_a_container_that_shows_neither_fix(grader_with, tmp_path, commands):

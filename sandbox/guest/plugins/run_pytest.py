@@ -24,6 +24,7 @@ class Plugin:
     def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter) -> None:
         self._wanted, self._finished = set(job["wanted"]), set(job["finished"])
         self._reporter, self._fail_fast, self._control = reporter, job["fail_fast"], job["control"]
+        self._may_fail = set(job.get("may_fail", ()))
         self._status, self._message = "failed", ""
         self._error: Optional[BaseException] = None
         self._has_skipped = False
@@ -73,7 +74,8 @@ class Plugin:
         if self._has_skipped and self._status == "passed":  # It was an expected failure, or a subtest.
             self._reporter.send(finding="it makes " + item.nodeid + " skip or xfail", of=item.nodeid)
         self._reporter.finish(item.nodeid, self._status, self._error, self._message)
-        if self._fail_fast and self._status == "failed" and item.name != self._control:
+        may_fail = item.name == self._control or self._may_fail.intersection(node_ids.aliases(item.nodeid))
+        if self._fail_fast and self._status == "failed" and not may_fail:
             os._exit(1)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -120,6 +122,15 @@ class Economies:
         # An error on import shows one line for each frame, but pytest would parse the frame's whole file for that.
         self._find_statement = vars(tracebacks).get("getstatementrange_ast")
         vars(tracebacks)["getstatementrange_ast"] = lambda line, *given, **named: (None, line, line + 1)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_load_initial_conftests(self, early_config: Any) -> Iterator[None]:
+        """Many projects have `--cov` in their settings, with which pytest-cov would treble a short run's time."""
+        early_config.known_args_namespace.no_cov = True
+        yield
+
+    def pytest_configure(self, config: Any) -> None:
+        config.option.no_header = True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self) -> Optional[bool]:
