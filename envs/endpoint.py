@@ -8,13 +8,15 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, cast
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_chain, wait_fixed
 
 from repairgym.common import InfrastructureError, InputError
-from repairgym.envs.agents.tool_calls import ToolCall, as_api_messages, write_call
+from repairgym.envs.agents.api_messages import as_api_messages, own_fields
+from repairgym.envs.agents.tool_calls import ToolCall, write_call
 from repairgym.envs.agents.tools import native_tools, split_tools
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import RAW, TOO_LONG, GenerationRequest, Turn, estimate_tokens
@@ -56,6 +58,8 @@ class EndpointPolicy:
         self._threads = multiprocessing.pool.ThreadPool(concurrency)
         self._refused: set[str] = set()
         """The parameters of ours that the model has refused."""
+        self._unwanted: frozenset[str] = frozenset()
+        """The fields of its own messages that the server has refused to take back."""
         self._quiet_until = 0.0
         """No request is sent before this time, because the server has asked for that."""
 
@@ -133,6 +137,8 @@ class EndpointPolicy:
                 return TOO_LONG
             if status in (400, 422) and self._drop_refused_parameter(body, str(error)):
                 return self._request(request)
+            if status in (400, 422) and self._drop_unwanted_fields(body, str(error)):
+                return self._request(request)
             raise InputError(f"{self._url} failed: {error}") from None
         except openai.APIError as error:
             raise _Failed(error) from None
@@ -147,7 +153,7 @@ class EndpointPolicy:
         messages: list[Any]
         messages, tools = split_tools(request.messages, native_tools(self._env))
         if tools:
-            messages, body["tools"] = as_api_messages(messages), tools
+            messages, body["tools"] = as_api_messages(messages, request.history, self._unwanted), tools
         body |= {"prompt": "".join(each["content"] for each in messages)} if is_raw else {"messages": messages}
         return {name: value for name, value in (body | self._env.endpoint_parameters).items() if value is not None}
 
@@ -161,6 +167,13 @@ class EndpointPolicy:
             _log.warning("%s takes no %s, so the server's own is used", self._model, name)
         self._refused.add(name)
         return True
+
+    def _drop_unwanted_fields(self, body: dict[str, Any], message: str) -> bool:
+        """Notes the fields that the error names. Some servers send their reasoning, and refuse to be sent it."""
+        replies = (each for each in body.get("messages", ()) if "tools" in body and each["role"] == "assistant")
+        named = {name for reply in replies for name in own_fields(reply) if name in message}
+        self._unwanted |= named
+        return bool(named)
 
 
 def _asked_seconds(headers: Mapping[str, str]) -> float:
@@ -179,7 +192,8 @@ def _asked_seconds(headers: Mapping[str, str]) -> float:
 def _parse_reply(body: str, is_raw: bool) -> Turn:
     """Reads a server's response, without any thinking in a separate field. Its tool calls become `hermes` text."""
     try:
-        choice = json.loads(body)["choices"][0]
+        response = json.loads(body)
+        choice = response["choices"][0]
         content, ending = choice["text"] if is_raw else choice["message"].get("content"), choice.get("finish_reason")
         if isinstance(content, list):
             content = "".join(part["text"] for part in content if part.get("type", "text") in ("text", "output_text"))
@@ -189,4 +203,8 @@ def _parse_reply(body: str, is_raw: bool) -> Turn:
         raise _Failed(f"it did not answer as an OpenAI-compatible server does: {body[:200]}") from None
     if ending in ("error", "abort") or choice.get("error"):
         raise _Failed(f"its reply ended with an error: {str(choice.get('error') or ending)[:200]}")
-    return Turn(str(content or ""), "length" if ending == "length" else "stop")
+    turn = Turn(str(content or ""), "length" if ending == "length" else "stop", api_message=choice.get("message"))
+    match response.get("usage"):
+        case {"prompt_tokens": int(num_prompt), "completion_tokens": int(num_reply)}:
+            return replace(turn, api_usage=(num_prompt, num_reply))
+    return turn

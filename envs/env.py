@@ -1,12 +1,12 @@
 """The base class of environments. An environment turns a task into messages, and a policy's replies into an attempt."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.policy import CountTokens, Messages
+from repairgym.envs.policy import CountTokens, Messages, Turn
 from repairgym.envs.slots import Slots
 from repairgym.rewards import Attempt
 from repairgym.sandbox import LocalGrader
@@ -60,6 +60,9 @@ class Env(ABC):
     def reset(self, task: Task, seed: int) -> Messages:
         """Starts the episode, and returns the messages that the policy sees first."""
         return self.messages(task)
+
+    def note_turns(self, turns: Sequence[Turn]) -> None:  # noqa: B027
+        """Is shown the policy's turns before each `step`, for an environment that needs more than the reply's text."""
 
     def step(self, reply: str) -> Messages | None:
         """Returns the messages that follow the policy's reply, or None to end the episode."""

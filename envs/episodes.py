@@ -83,6 +83,7 @@ class Conversation:
         self.turns += (turn,)
         with self._calling_env():
             self._env.reply = turn.text
+            self._env.note_turns(self.turns)
             observation = self._env.step(turn.text)
             self.observation = [] if observation is None else _checked(observation)
         self.messages = [*self.messages, {"role": "assistant", "content": turn.text}, *self.observation]

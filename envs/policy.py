@@ -1,8 +1,8 @@
 """The interface of a model that replies to prompts, whether it runs here, in a pool of actors or at an endpoint."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar
 
 Messages = list[dict[str, str]]
 CountTokens = Callable[[Messages], int]
@@ -28,6 +28,10 @@ class Turn:
     """How many characters of the text are complete after each action token."""
     versions: tuple[int, ...] = ()
     """The version of the weights that sampled each action token. They may change during a turn."""
+    api_message: Mapping[str, Any] | None = field(default=None, compare=False)
+    """The message as an endpoint sent it, since some want their reasoning or its signature back in later requests."""
+    api_usage: tuple[int, int] | None = field(default=None, compare=False)
+    """The numbers of tokens in the whole prompt and in the reply, if an endpoint has counted them."""
 
 
 TOO_LONG = Turn("", "prompt_too_long")

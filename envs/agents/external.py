@@ -4,17 +4,18 @@ The agent runs in a thread. Each of its requests becomes an observation, and the
 one episode loop still samples, and the tokens are recorded exactly as for any other episode.
 """
 
-import contextlib
 import json
 import queue
 import threading
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from repairgym.common import InputError
 from repairgym.common.user_code import import_object, running_user_code
 from repairgym.envs.agents.agent import AgentEnv
+from repairgym.envs.agents.argument_types import typed_arguments
 from repairgym.envs.agents.proxy import ChatProxy, ChatRequest, ToolFunction
 from repairgym.envs.agents.tool_calls import (
     ToolCall,
@@ -24,7 +25,7 @@ from repairgym.envs.agents.tool_calls import (
     text_before_calls,
 )
 from repairgym.envs.config import EnvConfig
-from repairgym.envs.policy import TOOLS, Messages
+from repairgym.envs.policy import TOOLS, Messages, Turn, estimate_tokens
 from repairgym.tasks import Task
 
 _SPARE_SECONDS, _EXIT_SECONDS = 120, 10
@@ -42,6 +43,7 @@ class ExternalAgentEnv(AgentEnv):
         self._running: tuple[ChatProxy, threading.Thread] | None = None
         self._tools: dict[str, ToolFunction] = {}
         self._seen: Messages = []
+        self._turns: Sequence[Turn] = ()
 
     def messages(self, task: Task) -> Messages:
         """The agent writes the real prompt, which is taken to be at least this long."""
@@ -68,6 +70,9 @@ class ExternalAgentEnv(AgentEnv):
         self._seen = request.conversation
         return self._first_prompt(request)
 
+    def note_turns(self, turns: Sequence[Turn]) -> None:
+        self._turns = turns
+
     def step(self, reply: str) -> Messages | None:
         assert self._running is not None
         answer = answer_with_calls(reply, self.settings.tool_format, self._tools)
@@ -76,7 +81,7 @@ class ExternalAgentEnv(AgentEnv):
         calls = [self._typed(call) for call in found if call.problem is None]
         self._uses.update(call.name for call in calls if call.name in self._tools)
         content = text_before_calls(answer, self.settings.tool_format, parameters) if calls else answer
-        self._running[0].answer(content, calls)
+        self._running[0].answer(content, calls, self._usage(), was_cut_off=self._turns[-1].stop_reason == "length")
         request = self._next_request()
         self._note_changes()
         self._num_turns += 1
@@ -133,12 +138,15 @@ class ExternalAgentEnv(AgentEnv):
         goes_on = conversation[: len(seen)] == seen and all(message["role"] != "assistant" for message in new)
         return new if goes_on else []
 
+    def _usage(self) -> tuple[int, int]:
+        """The tokens of the last turn's whole prompt and of its reply. They are estimated if nobody counted them."""
+        last = self._turns[-1]
+        if last.action_ids:
+            total = sum(len(turn.observation_ids) + len(turn.action_ids) for turn in self._turns)
+            return total - len(last.action_ids), len(last.action_ids)
+        return last.api_usage or (estimate_tokens(self._seen), estimate_tokens([{"content": last.text}]))
+
     def _typed(self, call: ToolCall) -> ToolCall:
-        """Tags hold only text, so a value that is declared as something else is read as JSON."""
-        declared = self._tools[call.name].parameters.properties if call.name in self._tools else {}
-        arguments = dict(call.arguments)
-        for name, value in arguments.items():
-            if isinstance(value, str) and declared.get(name, {}).get("type", "string") != "string":
-                with contextlib.suppress(ValueError, RecursionError):
-                    arguments[name] = json.loads(value)
-        return ToolCall(call.name, arguments)
+        if call.name not in self._tools:
+            return call
+        return ToolCall(call.name, typed_arguments(call.arguments, self._tools[call.name].parameters.model_dump()))

@@ -7,6 +7,7 @@ import secrets
 import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -71,6 +72,15 @@ class ChatRequest(BaseModel):
         return [message.normalised for message in self.messages]
 
 
+@dataclass(frozen=True)
+class Completion:
+    """The policy's reply, in the API's terms."""
+
+    message: dict[str, Any]
+    finish_reason: str
+    usage: dict[str, int]
+
+
 class ChatProxy:
     """Serves on loopback, under a path that cannot be guessed.
 
@@ -83,23 +93,26 @@ class ChatProxy:
         """New requests. The proxy's owner may put in a future, to say that the client has finished."""
         self._lock, self._is_closed = threading.Lock(), False
         self._last: Messages | None = None
-        self._num_retries, self._reply = 0, Future[dict[str, Any]]()
+        self._num_retries, self._reply = 0, Future[Completion]()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.proxy = self  # type: ignore[attr-defined]
         self.path = f"/{secrets.token_urlsafe(16)}/v1"
         self.url = f"http://127.0.0.1:{self._server.server_port}{self.path}"
         threading.Thread(target=self._server.serve_forever, args=(0.1,), daemon=True).start()
 
-    def answer(self, content: str, calls: Sequence[ToolCall]) -> None:
+    def answer(self, content: str, calls: Sequence[ToolCall], usage: tuple[int, int], *, was_cut_off: bool) -> None:
+        """Answers the request that is waiting. `usage` counts the tokens of its prompt and of the reply."""
         message: dict[str, Any] = {"role": "assistant", "content": content}
         for index, call in enumerate(calls):
             function = {"name": call.name, "arguments": json.dumps(call.arguments)}
             own = {"index": index, "id": f"call_{len(self._last or ())}_{index}", "type": "function"}
             message.setdefault("tool_calls", []).append(own | {"function": function})
-        self._reply.set_result(message)
+        ending = "tool_calls" if calls else "stop"
+        counts = {"prompt_tokens": usage[0], "completion_tokens": usage[1], "total_tokens": sum(usage)}
+        self._reply.set_result(Completion(message, "length" if was_cut_off else ending, counts))
 
-    def ask(self, request: ChatRequest) -> dict[str, Any]:
-        """Waits for the reply's message. Raises CancelledError if the episode is over."""
+    def ask(self, request: ChatRequest) -> Completion:
+        """Waits for the reply. Raises CancelledError if the episode is over."""
         with self._lock:
             if self._is_closed:
                 raise CancelledError
@@ -132,17 +145,17 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(404, "an episode's address serves only /chat/completions")
         try:
             request = ChatRequest.model_validate_json(self.rfile.read(int(self.headers.get("Content-Length", 0))))
-            message = proxy.ask(request)
+            reply = proxy.ask(request)
         except CancelledError:
             return self._refuse(404, "the episode is over")
         except ValueError as error:
             return self._refuse(400, explain(error) if isinstance(error, ValidationError) else str(error))
-        choice = {"index": 0, "finish_reason": "tool_calls" if "tool_calls" in message else "stop"}
-        body: dict[str, Any] = {"id": secrets.token_hex(8), "created": 0, "model": "policy"}
+        choice = {"index": 0, "finish_reason": reply.finish_reason}
+        body: dict[str, Any] = {"id": secrets.token_hex(8), "created": 0, "model": "policy", "usage": reply.usage}
         if request.stream:
-            body |= {"object": "chat.completion.chunk", "choices": [choice | {"delta": message}]}
+            body |= {"object": "chat.completion.chunk", "choices": [choice | {"delta": reply.message}]}
             return self._send(200, f"data: {json.dumps(body)}\n\ndata: [DONE]\n\n", "text/event-stream")
-        body |= {"object": "chat.completion", "choices": [choice | {"message": message}]}
+        body |= {"object": "chat.completion", "choices": [choice | {"message": reply.message}]}
         return self._send(200, json.dumps(body))
 
     def log_message(self, *_: Any) -> None:

@@ -3,6 +3,9 @@
 | `text` | `<view>a.py</view>`, or `<view><path>a.py</path><start>9</start></view>` |
 | `hermes` | `<tool_call>{"name": "view", "arguments": {"path": "a.py"}}</tool_call>` |
 | `qwen3_xml` | `<tool_call><function=view><parameter=path>a.py</parameter></function></tool_call>` |
+
+An endpoint's calls, and those that a model's own parser reads, are rewritten as `hermes`. Qwen's formats are read here
+because transformers' parser strips the indentation from a value, and vLLM's ends one at any `</parameter>` inside it.
 """
 
 import json
@@ -13,11 +16,26 @@ from itertools import islice
 from typing import Any
 
 from repairgym.envs.config import ToolFormat
-from repairgym.envs.policy import Messages
 from repairgym.tasks.replies.thinking import TAGS, answer_of
 
 MAX_CALLS = 16
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+NATIVE_TAGS = (_OPEN, _CLOSE, "<function=", "</function>", "<parameter=", "</parameter>")
+_FUNCTION = re.compile(r"\s*+<function=([\w.:-]++)(?:>|(?=\s*+</function>))")
+_NATIVE_START = re.compile(r"<tool_call>\s*+|(?=<function=[\w.:-]++>)")
+_FUNCTION_END = re.compile(r"\s*+</(?:function|tool_call)>")
+_PARAMETER = re.compile(r"\s*+< *parameter *= *([^<>\s]++) *>")
+_VALUE_ENDS = (
+    r"(?<=\n)</parameter>(?=\n)",
+    r"< */ *parameter *>(?=\s*+(?:< *parameter *=|</function>|</tool_call>|\Z))",
+    # The rest end a value whose own closing tag is missing.
+    r"(?<=\n)(?=<parameter=)",
+    r"(?=</function>\s*+(?:</?tool_call>|<function=|\Z))",
+    r"(?<=\n)(?=</tool_call>\s*+(?:<tool_call>|\Z))",
+)
+_BLOCK_END = re.compile("|".join(_VALUE_ENDS))
+"""Ends a value that begins on a line of its own. A tag in the middle of it is part of the value."""
+_INLINE_END = re.compile("|".join([*_VALUE_ENDS, "(?=<parameter=)"]))
 
 
 @dataclass(frozen=True)
@@ -31,9 +49,10 @@ class ToolCall:
 
 def answer_with_calls(reply: str, tool_format: ToolFormat, names: Iterable[str]) -> str:
     """A reply without its thinking. A tag that would end thinking is only text if it is inside a call."""
-    answer, tags = answer_of(reply), "|".join(map(re.escape, names)) if tool_format == "text" else "tool_call"
+    answer = answer_of(reply)
+    tags = "|".join(map(re.escape, names)) if tool_format == "text" else r"tool_call|function(?:=[\w.:-]+)?"
     before, after = (re.findall(f"<(/?(?:{tags}))>", part) for part in (reply.removesuffix(answer), answer))
-    is_in_call = before and after and after[0] == f"/{before[-1]}"
+    is_in_call = before and after and after[0] == f"/{before[-1].partition('=')[0]}"
     return reply if is_in_call and not reply.lstrip().startswith(tuple(TAGS)) else answer
 
 
@@ -65,26 +84,15 @@ def describe_in_text(tools: Mapping[str, tuple[Sequence[str], str]]) -> str:
 
 
 def text_before_calls(text: str, tool_format: ToolFormat, names: Iterable[str]) -> str:
-    opening = f"<({'|'.join(map(re.escape, names))})( ?/)?>" if tool_format == "text" else _OPEN
+    opening = f"<({'|'.join(map(re.escape, names))})( ?/)?>" if tool_format == "text" else _NATIVE_START
     return re.split(opening, text, maxsplit=1)[0].strip()
 
 
-def as_api_messages(messages: Messages) -> list[dict[str, Any]]:
-    """A conversation as an OpenAI-compatible API takes it: calls stand beside the text, and results name their call."""
-    converted: list[dict[str, Any]] = []
-    unanswered: list[str] = []
-    for number, message in enumerate(messages):
-        own: dict[str, Any] = dict(message)
-        if message["role"] == "assistant" and (calls := read_calls(message["content"], "hermes", {})):
-            unanswered = [f"call{number:03}{at:02}" for at in range(len(calls))]
-            functions = ({"name": call.name or "unreadable", "arguments": json.dumps(call.arguments)} for call in calls)
-            pairs = zip(unanswered, functions, strict=True)
-            own["tool_calls"] = [{"id": name, "type": "function", "function": each} for name, each in pairs]
-            own["content"] = message["content"].partition(_OPEN)[0].strip() or None
-        elif message["role"] == "tool":
-            own = {**own, "tool_call_id": unanswered.pop(0)} if unanswered else {**own, "role": "user"}
-        converted.append(own)
-    return converted
+def split_native(reply: str) -> tuple[str, list[ToolCall]]:
+    """What a reply in a native format says before its calls, with any thinking, and the calls."""
+    answer = answer_with_calls(reply, "hermes", ())
+    said = reply.removesuffix(answer) + _NATIVE_START.split(answer, maxsplit=1)[0]
+    return said.strip(), read_calls(answer, "hermes", {})
 
 
 def _text_calls(text: str, parameters: Mapping[str, Sequence[str]]) -> Iterator[ToolCall]:
@@ -99,7 +107,7 @@ def _text_calls(text: str, parameters: Mapping[str, Sequence[str]]) -> Iterator[
         else:
             body, at = text[at:end], end
             if parameters[name] and body.lstrip().startswith(tuple(f"<{each}>" for each in parameters[name])):
-                yield _tagged_call(name, body, rf"<({'|'.join(map(re.escape, parameters[name]))})>", "</{}>")
+                yield _tagged_call(name, body, parameters[name])
             else:
                 yield ToolCall(name, dict.fromkeys(parameters[name][: bool(body.strip())], _unwrapped(body)))
 
@@ -107,24 +115,45 @@ def _text_calls(text: str, parameters: Mapping[str, Sequence[str]]) -> Iterator[
 def _native_calls(text: str) -> Iterator[ToolCall]:
     """Reads either native format, since a reply's own text shows which it is in."""
     at = 0
-    while (at := text.find(_OPEN, at)) >= 0:
-        at = _SPACE.match(text, at + len(_OPEN)).end()  # type: ignore[union-attr]
-        if not (function := _FUNCTION.match(text, at)):
-            try:
-                content, at = json.JSONDecoder().raw_decode(text, at)
-                yield _json_call(content)
-            except (ValueError, RecursionError) as error:
-                cause = error.msg if isinstance(error, json.JSONDecodeError) else error
-                yield ToolCall("", problem=f"the call is not valid JSON: {cause}")
-        elif (end := text.find("</function>", at)) < 0:
-            yield ToolCall(function[1], problem="the call is not closed with </function>")
-            return
-        else:
-            yield _tagged_call(function[1], text[function.end() : end], r"<parameter=([\w-]++)>", "</parameter>")
-            at = end
+    while start := _NATIVE_START.search(text, at):
+        at = start.end()
+        if function := _FUNCTION.match(text, at):
+            call, at = _xml_call(function[1], text, function.end())
+            yield call
+            continue
+        try:
+            content, at = json.JSONDecoder().raw_decode(text, at)
+            yield _json_call(content)
+        except (ValueError, RecursionError) as error:
+            cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+            yield ToolCall("", problem=f"the call is not valid JSON: {cause}")
 
 
-_SPACE, _FUNCTION = re.compile(r"\s*"), re.compile(r"<function=([\w-]++)>")
+def _xml_call(name: str, text: str, at: int) -> tuple[ToolCall, int]:
+    """Reads a call's arguments from `at`, and says where it ends.
+
+    Qwen3-Coder often leaves out a tag, which is forgiven where the next tag shows what was meant. A call that was cut
+    off is never run.
+    """
+
+    def unreadable(problem: str) -> tuple[ToolCall, int]:
+        end = text.find("</function>", at)
+        return ToolCall(name, problem=problem), len(text) if end < 0 else end
+
+    arguments: dict[str, str] = {}
+    while parameter := _PARAMETER.match(text, at):
+        key, at = parameter[1], parameter.end()
+        end = (_BLOCK_END if text.startswith("\n", at) else _INLINE_END).search(text, at)
+        if end is None or (not end[0] and "</parameter>" in text[at : end.start()]):
+            return unreadable(f"the argument {key} does not end with </parameter>")
+        if key in arguments:
+            return unreadable(f"the argument {key} is given twice")
+        arguments[key], at = _unwrapped(text[at : end.start()]), end.end()
+    if closing := _FUNCTION_END.match(text, at):
+        return ToolCall(name, arguments), closing.end()
+    if rest := text[at:].strip():
+        return unreadable(f"expected the tag of an argument at {rest[:40]!r}")
+    return unreadable("the call is not closed with </function>")
 
 
 def _json_call(content: Any) -> ToolCall:
@@ -135,11 +164,11 @@ def _json_call(content: Any) -> ToolCall:
     return ToolCall(name, arguments)
 
 
-def _tagged_call(name: str, body: str, opening: str, closing: str) -> ToolCall:
-    """Reads a body that has only tagged arguments. `closing` is formatted with an argument's name."""
-    at, pattern, arguments = 0, re.compile(rf"\s*+{opening}"), {}
+def _tagged_call(name: str, body: str, parameters: Sequence[str]) -> ToolCall:
+    """Reads a body that has only tagged arguments."""
+    at, pattern, arguments = 0, re.compile(rf"\s*+<({'|'.join(map(re.escape, parameters))})>"), {}
     while found := pattern.match(body, at):
-        if (end := body.find(tag := closing.format(found[1]), found.end())) < 0:
+        if (end := body.find(tag := f"</{found[1]}>", found.end())) < 0:
             return ToolCall(name, problem=f"the argument {found[1]} is not closed with {tag}")
         arguments[found[1]], at = _unwrapped(body[found.end() : end]), end + len(tag)
     if rest := body[at:].strip():

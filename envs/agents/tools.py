@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError, create_model
 from repairgym.common import InputError
 from repairgym.common.schema import explain, suggest
 from repairgym.common.user_code import import_object, running_user_code
+from repairgym.envs.agents.argument_types import typed_arguments
 from repairgym.envs.agents.tool_calls import ToolCall
 from repairgym.envs.agents.visible_tests import run_visible_tests
 from repairgym.envs.config import EnvConfig
@@ -146,8 +147,9 @@ def call_tool(tools: Mapping[str, Tool], call: ToolCall, session: Session) -> st
         raise ToolError(call.problem)
     if (tool := tools.get(call.name)) is None:
         raise ToolError(f"there is no tool {call.name[:100]!r}; {suggest(call.name[:100], list(tools))}")
+    given = typed_arguments(call.arguments, tool.schema["function"]["parameters"])
     try:
-        arguments = dict(tool.arguments.model_validate(call.arguments))
+        arguments = dict(tool.arguments.model_validate(given))
     except ValidationError as error:
         raise ToolError(explain(error)) from None
     if tool.function in BUILT_IN.values():

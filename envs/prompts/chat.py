@@ -9,20 +9,22 @@ from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any
 
-from jinja2 import TemplateError
-
-from repairgym.common import InputError, as_input_error, local_copy
-from repairgym.envs.agents.tools import native_tools, split_tools
+from repairgym.common import InputError, local_copy
+from repairgym.envs.agents.tool_calls import NATIVE_TAGS, answer_with_calls, split_native
+from repairgym.envs.agents.tools import load_tools, native_tools
 from repairgym.envs.config import EnvConfig
 from repairgym.envs.policy import RAW, Messages, Turn
+from repairgym.envs.prompts.own_calls import HARMONY_TAGS, own_calls_of
+from repairgym.envs.prompts.template import ChatTemplate
 from repairgym.rewards.loading.tokenizer import keeps_code, load_tokenizer
-from repairgym.tasks import TAGS
-
-_PLACEHOLDER = "REPLY"
+from repairgym.tasks import TAGS, answer_of
 
 
 class Chat:
-    """Turns messages into a model's token ids, and its sampled ids into text."""
+    """Turns messages into a model's token ids, and its sampled ids into text.
+
+    It refuses a template whose turns it cannot join as the template itself would.
+    """
 
     def __init__(self, model: str, env: EnvConfig | None = None) -> None:
         from transformers import GenerationConfig
@@ -39,14 +41,19 @@ class Chat:
             raise InputError(f"the tokenizer of {model} {problem}")
         self.env = env
         self._options = dict(env.chat_template_kwargs) if env.chat else {}
-        self._tools = native_tools(env)
-        if self._tools and "tools" not in str(self._tokenizer.chat_template):
+        tools = native_tools(env)
+        if tools and "tools" not in str(self._tokenizer.chat_template):
             raise InputError(f"the chat template of {model} has no tools; set env.agent.tool_format to `text`")
-        self._end_of_turn = self._find_end_of_turn() if env.chat else None
-        stops = [self._end_of_turn, self._tokenizer.eos_token_id]
+        stops = [self._tokenizer.eos_token_id]
         with contextlib.suppress(OSError):  # The file is optional.
             more = GenerationConfig.from_pretrained(folder).eos_token_id
             stops += more if isinstance(more, list) else [more]
+        self.template = ChatTemplate(model, self._tokenizer, self._options, tools, stops)
+        self._own_calls = own_calls_of(self.template, folder) if tools else None
+        if env.chat:
+            has_turns = bool(env.agent or env.entry_point) and env.max_turns > 1
+            self.template.check(env.system_prompt, has_turns=has_turns)
+            stops = [self.template.end_of_turn, *stops, self.template.end_of_calls if tools else None]
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(stop for stop in stops if stop is not None))
 
     def check_template_kwargs(self) -> None:
@@ -74,10 +81,10 @@ class Chat:
         new = [{**message, "content": self._as_text(message["content"])} for message in new]
         if not self.env.chat:
             return self.encode("".join(message["content"] for message in new))
-        framed = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}, *new]
-        ids = self.encode(self._render(framed, add_generation_prompt=True).partition(_PLACEHOLDER)[2])
-        has_ended_turn = history[-1].stop_reason == "stop" and self._end_of_turn in ids
-        return ids[ids.index(self._end_of_turn) + 1 :] if has_ended_turn else ids
+        names = []
+        if new and new[0]["role"] == "tool":
+            names = [call.name for call in split_native(messages[-len(new) - 1]["content"])[1]]
+        return self.template.ids_after(history[-1], new, names)
 
     def count_tokens(self, messages: Messages, history: Sequence[Turn] = ()) -> int:
         earlier = sum(len(turn.observation_ids) + len(turn.action_ids) for turn in history)
@@ -88,8 +95,13 @@ class Chat:
 
         It begins with whatever the template puts before a reply, such as empty thinking, and ends the turn.
         """
-        opening = "" if self._end_of_turn is None or TAGS["<think>"] in text else self._reply_frame[0]
-        return (*self.encode(opening + text), self.stop_ids[0])
+        if not self.env.chat:
+            return (*self.encode(text), self.stop_ids[0])
+        if self._own_calls is not None and split_native(text)[1]:
+            return self._own_calls.write(text)
+        agent = self.env.agent
+        answer = answer_with_calls(text, agent.tool_format, load_tools(agent.tools)) if agent else answer_of(text)
+        return (*self.encode(self.template.as_reply(text.removesuffix(answer), answer)), self.stop_ids[0])
 
     def turns_of(self, prompt: Messages, transcript: Messages) -> list[Turn]:
         """A demonstration of several turns, in the tokens that an episode would have if the model wrote it."""
@@ -104,17 +116,22 @@ class Chat:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, token_ids: Sequence[int]) -> Turn:
-        """A reply's `text` and `token_ends`. It begins with the tag that opens thinking, if the template wrote that."""
+        """A reply's `text` and `token_ends`. It begins with the tag that opens thinking, if the template wrote that.
+
+        A reply with calls in the model's own format is rewritten, so none of its text is complete before its end.
+        """
         from tokenizers.decoders import DecodeStream
 
+        is_finished = bool(token_ids) and token_ids[-1] in self.stop_ids
+        if is_finished and self._own_calls is not None and (rewritten := self._own_calls.read(token_ids)):
+            return Turn(rewritten, token_ends=(*[0] * (len(token_ids) - 1), len(rewritten)))
         backend, stream = self._tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=True)
         text, ends = "", []
         for token in token_ids:
             if token not in self.stop_ids:
-                text += self._thinking_marks.get(token) or stream.step(backend, token) or ""
+                text += self._marks.get(token) or stream.step(backend, token) or ""
             ends.append(len(text))
-        is_finished = bool(token_ids) and token_ids[-1] in self.stop_ids
-        opening = self._opened_thinking
+        opening = self.template.opened_thinking if self.env.chat else ""
         if opening and is_finished and TAGS[opening] not in text:  # The model answered without thinking.
             opening = ""
         return Turn(opening + text, token_ends=tuple(len(opening) + end for end in ends))
@@ -135,39 +152,14 @@ class Chat:
         messages = json.loads(messages_json)
         if messages[0]["role"] == RAW:
             return tuple(self._tokenizer.encode(messages[0]["content"], verbose=False))
-        return self.encode(self._render(messages, add_generation_prompt=True))
-
-    def _render(self, messages: Messages, *, add_generation_prompt: bool) -> str:
-        options: dict[str, object] = {"add_generation_prompt": add_generation_prompt, "tokenize": False}
-        messages, tools = split_tools(messages, self._tools)
-        options |= {"tools": tools} if tools else {}
-        with as_input_error("the model's chat template refuses the prompt", TemplateError):
-            return str(self._tokenizer.apply_chat_template(messages, **self._options | options))
+        return self.encode(self.template.render(messages))
 
     @cached_property
-    def _opened_thinking(self) -> str:
-        if not self.env.chat:
-            return ""
-        prompt = self._render([{"role": "user", "content": "?"}], add_generation_prompt=True).rstrip()
-        return next((opening for opening in TAGS if prompt.endswith(opening)), "")
-
-    @cached_property
-    def _thinking_marks(self) -> dict[int, str]:
-        """The special tokens that tell thinking from the answer. Decoding leaves out all others."""
+    def _marks(self) -> dict[int, str]:
+        """The special tokens that set off thinking and tool calls. Decoding leaves out all others."""
         added, tags = self._tokenizer.added_tokens_decoder, [*TAGS, *TAGS.values()]
+        if self.template.tools:
+            tags += NATIVE_TAGS
+        if self.env.chat and HARMONY_TAGS[0] in self.template.before_reply:
+            tags += HARMONY_TAGS
         return {n: each.content for n, each in added.items() if each.special and any(each.content in t for t in tags)}
-
-    @cached_property
-    def _reply_frame(self) -> tuple[str, str]:
-        """What the template writes between the generation prompt and a reply, and what it writes after the reply."""
-        question = [{"role": "user", "content": "?"}]
-        prompt = self._render(question, add_generation_prompt=True)
-        whole = self._render([*question, {"role": "assistant", "content": _PLACEHOLDER}], add_generation_prompt=False)
-        before, found, after = whole.rpartition(_PLACEHOLDER)
-        opening = before.removeprefix(prompt) if before.startswith(prompt) else ""
-        return opening if opening.strip() else "", after if found else ""
-
-    def _find_end_of_turn(self) -> int | None:
-        """The token with which the template closes a reply. Gemma's and Phi's, for instance, is not their EOS."""
-        added = self._tokenizer.added_tokens_decoder
-        return next((t for t in self.encode(self._reply_frame[1]) if t in added and added[t].content.strip()), None)

@@ -116,7 +116,7 @@ def test_the_sampled_ids_are_the_templates_and_mistakes_are_observations(play, t
     chat, messages = trained.chat, [*repair_env(trained.config).messages(TASK), *episode.transcript]
     ours = chat._tokenizer.decode(all_ids(episode.turns), clean_up_tokenization_spaces=False)
     assert THINKING in ours
-    assert ours.replace(THINKING, "") + "\n" == chat._render(messages, add_generation_prompt=False).replace(
+    assert ours.replace(THINKING, "") + "\n" == chat.template.render(messages, add_generation_prompt=False).replace(
         THINKING, ""
     )
 

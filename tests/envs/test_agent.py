@@ -203,7 +203,7 @@ def test_only_the_sampled_tokens_are_trained_on_and_between_them_stands_the_temp
     trajectory = Trajectory.of(episode.turns)
     assert (*episode.prompt_ids, *trajectory.token_ids.tolist()) == script.prompts[-1] + episode.turns[-1].action_ids
     assert trajectory.token_ids[trajectory.is_action].tolist() == [token for ids in script.sampled for token in ids]
-    whole = chat._render([*env.messages(TASK), *episode.transcript[:-1]], add_generation_prompt=True)
+    whole = chat.template.render([*env.messages(TASK), *episode.transcript[:-1]], add_generation_prompt=True)
     ours = chat._tokenizer.decode(script.prompts[-1], clean_up_tokenization_spaces=False)
     assert "<think>Hm.</think>" in ours
     assert ours.replace("<think>Hm.</think>", "") == whole.replace("<think>Hm.</think>", "")
@@ -217,7 +217,9 @@ def test_a_demonstration_has_the_ids_of_the_whole_conversation(sandbox, model):
         play(env, *env.script(TASK, FILES)).transcript,
     )
     ids = [token for turn in chat.turns_of(prompt, transcript) for token in turn.observation_ids + turn.action_ids]
-    assert (*ids, *chat.encode("\n")) == chat.encode(chat._render([*prompt, *transcript], add_generation_prompt=False))
+    assert (*ids, *chat.encode("\n")) == chat.encode(
+        chat.template.render([*prompt, *transcript], add_generation_prompt=False)
+    )
 
 
 def test_a_files_text_cannot_end_a_turn(sandbox, model):

@@ -78,6 +78,35 @@ def test_a_users_own_parameter_is_never_dropped(server):
         ask(server, refusal("Unsupported value: 'temperature'"), endpoint_parameters={"temperature": 2})
 
 
+SIGNED = {"id": "own", "type": "function", "function": {"name": "test", "arguments": "{}"}, "extra_content": {"a": "b"}}
+REASONED = {"role": "assistant", "content": None, "reasoning_content": "Hm.", "tool_calls": [SIGNED]}
+
+
+def second_request(server, refuses_reasoning=False):
+    def answer(request):
+        if refuses_reasoning and any("reasoning_content" in each for each in request["messages"]):
+            return refusal("property 'reasoning_content' is unsupported")
+        usage = {"prompt_tokens": 9, "completion_tokens": 3}
+        return 200, json.dumps({"choices": [{"message": REASONED | {"refusal": None}}], "usage": usage})
+
+    server.answer, messages = answer, [{"role": "user", "content": "?"}]
+    policy = endpoint.EndpointPolicy(server.url, "m", EnvConfig(agent={"tool_format": "hermes"}), 1)
+    [(_, turn)] = policy.generate([GenerationRequest(messages, 0, 1)])
+    assert turn.api_usage == (9, 3)
+    messages += [{"role": "assistant", "content": turn.text}, {"role": "tool", "content": "Passed."}]
+    list(policy.generate([GenerationRequest(messages, 0, 1, history=(turn,))]))
+    return server.requests[-1]["messages"][1:]
+
+
+def test_a_server_gets_its_reasoning_and_its_calls_ids_and_signatures_back(server):
+    assert second_request(server) == [REASONED, {"role": "tool", "content": "Passed.", "tool_call_id": "own"}]
+
+
+def test_a_server_that_refuses_its_own_reasoning_is_asked_without_it(server):
+    reply, _ = second_request(server, refuses_reasoning=True)
+    assert reply == {"role": "assistant", "content": None, "tool_calls": [SIGNED]}
+
+
 def test_content_may_be_null_or_a_list_of_parts(server):
     parts = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     empty, joined, cut = ask(server, choice(None), choice(parts), choice(None, "length"), count=3)

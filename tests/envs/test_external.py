@@ -30,11 +30,11 @@ def sandbox():
 
 @pytest.fixture
 def episode_of(sandbox, tiny_model, monkeypatch):
-    def play(agent, *replies, model=tiny_model, tool_format="text", max_turns=9):
+    def play(agent, *replies, model=tiny_model, tool_format="text", max_turns=9, ends=True):
         monkeypatch.setattr(sys.modules[__name__], "chosen", agent, raising=False)
         settings = {"external": agent if isinstance(agent, str) else f"{__name__}:chosen", "tool_format": tool_format}
         config = EnvConfig(agent=settings, max_turns=max_turns, max_prompt_tokens=99999)
-        policy = Script(Chat(model, config), *replies).policy
+        policy = Script(Chat(model, config), *replies, ends=ends).policy
         [(_, episode)] = run_episodes(repair_env(config).in_sandbox(sandbox), [EpisodeRequest(TASK)], policy)
         assert sandbox.num_sessions == 0
         return episode
@@ -66,6 +66,21 @@ def test_the_agents_own_tools_are_shown_and_called_and_empty_content_joins(
     assert (episode.ending, episode.attempt.tool_uses) == ("done", {"peek": 1, "invalid": 0})
     prompt, observation = (Chat(str(model)).decode(turn.observation_ids).text for turn in episode.turns)
     assert "peek" in prompt and "submit" not in prompt and "Seen." in observation
+
+
+@pytest.mark.parametrize(("ends", "reason"), [(True, "stop"), (False, "length")])
+def test_a_reply_says_why_it_ended_and_counts_the_whole_prompt(episode_of, ends, reason):
+    replies = []
+
+    def agent(session, url):
+        with openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client:
+            for messages in ([GO], [GO, {"role": "assistant", "content": "First."}, GO]):
+                replies.append(client.chat.completions.create(model="any", messages=messages))
+
+    first, second = episode_of(agent, "First.", "Second.", ends=ends).turns
+    prompt = first.observation_ids + first.action_ids + second.observation_ids
+    assert [reply.choices[0].finish_reason for reply in replies] == [reason, reason]
+    assert (replies[1].usage.prompt_tokens, replies[1].usage.completion_tokens) == (len(prompt), len(second.action_ids))
 
 
 def test_a_retry_gets_the_same_reply_so_none_is_sampled_and_never_seen(episode_of):
