@@ -10,7 +10,7 @@ from pydantic import Field
 
 from repairgym.common import InfrastructureError, InputError, write_rows
 from repairgym.common.schema import Record, validating
-from repairgym.envs import Env, EnvConfig, Policy, Turn, repair_env
+from repairgym.envs import Env, EnvConfig, Messages, Policy, Turn, repair_env
 from repairgym.envs.episodes import NO_REPLY, Adviser, Episode, EpisodeRequest, replay, run_episodes, sample_seeds
 from repairgym.jobs.console import say
 from repairgym.jobs.evaluation.cached_policy import version_of
@@ -193,7 +193,7 @@ def _row(episode: Episode) -> Row:
     if not episode.turns:
         return {"completion": "", "unfinished": "prompt_too_long"}
     if episode.attempt.authors is not None:
-        conversation = {"prompt": episode.prompt, "tools": episode.tools, "transcript": episode.transcript}
+        conversation = {"prompt": episode.prompt, "tools": episode.tools, "transcript": _with_reasoning(episode)}
         return {"completion": episode.attempt.text, "ending": episode.ending, **conversation}
     *earlier, last = episode.turns
     row: Row = {"completion": last.text}
@@ -202,6 +202,18 @@ def _row(episode: Episode) -> Row:
     if earlier:
         row["earlier_replies"] = [turn.text for turn in earlier]
     return row
+
+
+def _with_reasoning(episode: Episode) -> Messages:
+    """The transcript, with the thinking that an endpoint sent beside each reply."""
+    transcript = [dict(message) for message in episode.transcript]
+    replies = (message for message in transcript if message["role"] == "assistant")
+    for reply, turn in zip(replies, episode.turns, strict=False):
+        sent = turn.api_message or {}
+        reasoning = sent.get("reasoning_content") or sent.get("reasoning")
+        if reasoning and isinstance(reasoning, str):
+            reply["reasoning_content"] = reasoning
+    return transcript
 
 
 def _episode(env: Env, request: EpisodeRequest, row: Row) -> Episode:

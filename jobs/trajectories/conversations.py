@@ -1,16 +1,16 @@
 """Converts a list of messages to ATIF and back. The list may be mini-swe-agent's, our own, or a row of chat data."""
 
-import contextlib
-import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from repairgym.envs.agents.argument_types import typed_arguments
 from repairgym.envs.agents.tool_calls import ToolCall, answer_with_calls, read_calls, text_before_calls
 from repairgym.envs.config import ToolFormat
 from repairgym.jobs.trajectories import mini
 from repairgym.jobs.trajectories.atif import Call, CallNotes, Observation, Result, Step, StepNotes, Trajectory, text_of
-from repairgym.jobs.trajectories.messages import Message, joined
+from repairgym.jobs.trajectories.messages import Declared, Message, joined
 from repairgym.tasks import TAGS
 
 
@@ -18,10 +18,8 @@ class StepReader:
     """Reads the messages of one conversation. `tools` are the schemas of those that a reply's text may call."""
 
     def __init__(self, tools: Sequence[dict[str, Any]], tool_format: ToolFormat, *, is_mini: bool = False) -> None:
-        functions = (tool.get("function", tool) for tool in tools)
-        self._parameters = {
-            each.get("name", ""): each.get("parameters", {}).get("properties", {}) for each in functions
-        }
+        functions = (Declared.model_validate(tool.get("function") or tool) for tool in tools)
+        self._schemas = {each.name: each.parameters.model_dump() for each in functions}
         self._tool_format, self._is_mini = tool_format, is_mini
         self._steps: list[Step] = []
         self._unanswered: list[str | None] = []
@@ -70,7 +68,7 @@ class StepReader:
 
     def _written_calls(self, text: str, step: Step) -> list[ToolCall]:
         """Divides a reply, as a model wrote it, into its thinking, its prose and its calls."""
-        form, names = self._tool_format, {name: list(own) for name, own in self._parameters.items()}
+        form, names = self._tool_format, {name: list(own["properties"]) for name, own in self._schemas.items()}
         answer = answer_with_calls(text, form, names)
         if thinking := text.removesuffix(answer).strip():
             for opening, closing in TAGS.items():
@@ -86,15 +84,8 @@ class StepReader:
         step.message = "\n".join(filter(None, map(str.strip, prose)))
         if form == "text" or any(call.problem for call in calls):
             step.extra = StepNotes(text_with_calls=text)
-        return list(map(self._typed, calls))
-
-    def _typed(self, call: ToolCall) -> ToolCall:
-        arguments = dict(call.arguments)
-        for name, declared in self._parameters.get(call.name, {}).items():
-            if isinstance(arguments.get(name), str) and declared.get("type", "string") != "string":
-                with contextlib.suppress(ValueError):
-                    arguments[name] = json.loads(arguments[name])
-        return ToolCall(call.name, arguments, call.problem)
+        schemas = self._schemas
+        return [replace(call, arguments=typed_arguments(call.arguments, schemas.get(call.name, {}))) for call in calls]
 
     def _add_other(self, message: Message) -> None:
         text, is_system = joined(message.content), message.role in ("system", "developer")

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from repairgym.common import InputError, read_rows
+from repairgym.common import InputError, as_input_error, read_rows
 from repairgym.common.schema import validating
 from repairgym.envs import AgentEnv, EnvConfig
 from repairgym.envs.config import BUILT_IN_TOOLS
@@ -67,7 +67,7 @@ def read_evaluation(folder: Path) -> Iterator[tuple[str, Trajectory]]:
     name, tool_format = config.agent.external or "repairgym", config.agent.tool_format
     agent, earlier = Agent(name=name, version=version("repairgym"), model_name=settings.get("model")), None
     for row in read_rows(completions):
-        with validating(row.place):
+        with as_input_error(row.place, ValueError), validating(row.place):
             own = _Completion.model_validate(row.fields)
             if own.prompt is None and own.transcript:
                 earlier = earlier or _rebuilt_prompts(folder, config)

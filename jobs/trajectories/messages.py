@@ -25,6 +25,19 @@ class _Saved(BaseModel):
         return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
+class Parameters(_Saved, extra="allow"):
+    """The JSON schema of a tool's arguments."""
+
+    properties: dict[str, Any] = {}
+
+
+class Declared(_Saved):
+    """A tool that the model was offered."""
+
+    name: str = ""
+    parameters: Parameters = Parameters()
+
+
 class Function(_Saved):
     """The tool that a call names, and its arguments."""
 

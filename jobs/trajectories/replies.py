@@ -101,7 +101,7 @@ def _translated(call: ToolCall, tools: Mapping[str, Tool]) -> list[ToolCall]:
         name = str(arguments.get("command"))
     try:
         return _shell_calls(arguments) if name in _SHELLS else [_file_call(name, arguments)]
-    except (LookupError, TypeError, ValueError):
+    except (AttributeError, LookupError, TypeError, ValueError):
         raise NoSuchTool(f"no tool of ours does what its call of `{call.name}` did") from None
 
 

@@ -76,6 +76,7 @@ class Model(BaseHTTPRequestHandler):
             name, command = ("test", "shell", "submit")[turn], ("", "; ".join(COMMANDS), "")[turn]
         call = {"id": "c", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
         native, text = {"content": None, "tool_calls": [call]}, {"content": f"<{name}>{command}</{name}>"}
+        native["reasoning_content"] = f"Thought {turn}."
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
@@ -143,6 +144,10 @@ def test_an_endpoint_is_evaluated_with_its_own_tool_calls(project, server):
     [run] = read_runs(["out"], 10).values()
     episodes = {sample.task_id: (sample.status, sample.ending, len(sample.turns)) for sample in run.samples}
     assert (episodes["easy"], episodes["hard"][1:]) == (("passed", "done", 3), ("max_turns", 4))
+    [easy] = (each.trajectory for each in read_trajectories(project / "out") if each.task_id == "easy")
+    steps = [(step.reasoning_content, step.tool_calls[0].function_name) for step in easy.replies]
+    assert steps == [("Thought 0.", "shell"), ("Thought 1.", "shell"), ("Thought 2.", "submit")]
+    assert easy.agent.tool_definitions == server.requests[0]["tools"]
 
 
 def test_an_external_agents_evaluation_becomes_sft_data_with_its_own_prompts(project, server, tiny_model, monkeypatch):

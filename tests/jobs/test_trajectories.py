@@ -194,6 +194,12 @@ def test_the_calls_of_other_agents_become_ours_and_their_last_words_submit(name,
     assert replies_of(trajectory, external)[1:] == [write_call(ToolCall(name, arguments), "hermes"), "Mended."]
 
 
+def test_a_command_that_harbor_left_in_the_message_is_found():
+    content = atif(agent={"name": "mini-swe-agent", "version": "2"})
+    content["steps"][-1]["message"] = f"So.\n```mswea_bash_command\n{FIX}\n```"
+    assert replies_of(only(save("t.json", content)), HERMES, "<think>") == [reply("So.", "shell", command=FIX)]
+
+
 def test_a_call_that_the_agent_cannot_make_is_named():
     with pytest.raises(NoSuchTool, match="its call of `WebFetch`"):
         replies_of(only(save("t.json", atif(("WebFetch", {"url": "x"})))), HERMES)
@@ -362,6 +368,21 @@ def test_a_call_that_cannot_be_read_is_recorded_but_not_imitated():
     assert (step.extra.text_with_calls, step.tool_calls, step.results[0].content) == (broken, None, "Error.")
     [last] = replies_of(only(folder), HERMES)
     assert read_calls(last, "hermes", {}) == [ToolCall("submit")]
+
+
+def test_a_table_of_conversations_may_hold_json_in_strings_and_nulls():
+    use = {"type": "tool_use", "id": "u", "name": "Bash", "input": {"command": FIX, "timeout": None}}
+    messages = [
+        {"role": "user", "content": "Mend it.", "tool_calls": None},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}, use]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "u", "content": "ran"}]},
+    ]
+    tools = [{"type": "function", "function": {"name": "Bash", "parameters": None}}]
+    trajectory = only(save("a.json", {"instance_id": 7, "messages": json.dumps(messages), "tools": json.dumps(tools)}))
+    assert (trajectory.outcome.task_id, trajectory.steps[-1].results[0].content) == ("7", "ran")
+    assert replies_of(trajectory, HERMES, "<think>") == [
+        spelt("Hm.", "", [ToolCall("shell", {"command": FIX})], "hermes")
+    ]
 
 
 def changed(step, **fields):

@@ -19,7 +19,7 @@ from repairgym.jobs.training.stages.runner import StageRunner
 from repairgym.jobs.trajectories.reading import read_trajectories
 from repairgym.jobs.trajectories.replies import NoSuchTool, replies_of
 from repairgym.jobs.trajectories.selection import Tally
-from repairgym.tasks import TAGS, Task
+from repairgym.tasks import Task
 
 Offered = Sequence[tuple[Task, list[str] | None]]
 """Tasks, each with replies to play. None stands for the reference's script."""
@@ -54,9 +54,10 @@ def offer_trajectories(runner: StageRunner[Any], path: Path) -> tuple[Offered, T
 
 def _thinking_tag(runner: StageRunner[Any]) -> str | None:
     """The tag that opens the policy's thinking, if its template writes that or the recipe turns thinking on."""
-    prompt = runner.data.chat.prompt_text([{"role": "user", "content": "?"}]) if runner.recipe.env.chat else ""
-    usual = "<think>" if runner.recipe.env.chat_template_kwargs.get("enable_thinking") else None
-    return next((tag for tag in TAGS if prompt.rstrip().endswith(tag)), usual)
+    env = runner.recipe.env
+    if env.chat and runner.data.chat.template.opened_thinking:
+        return runner.data.chat.template.opened_thinking
+    return "<think>" if env.chat_template_kwargs.get("enable_thinking") else None
 
 
 def rehearse(runner: StageRunner[Any], title: str, offered: Offered) -> tuple[list[Demonstration], Counter[str]]:
