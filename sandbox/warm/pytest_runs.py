@@ -31,7 +31,7 @@ def run_pytest(candidate: Candidate, tests: PytestTests, job: Mapping[str, Any],
     # The copy must win over any installed version of the project.
     whole = {"import_paths": [ROOT, f"{ROOT}/src"], "wanted": [], "max_tests": MAX_TESTS, "lists_imports": False}
     whole |= {"options": tests.options, "is_traced": candidate.wants_coverage, **guard_job(candidate)}
-    whole |= {"has_attachment": bool(start.compiled), "may_fail": sorted(candidate.may_fail)}
+    whole |= {"has_attachment": bool(start.compiled), "may_fail": sorted(candidate.may_fail), "may_restart": True}
     whole |= {"fail_fast": candidate.fail_fast, "count_calls": candidate.call_log and candidate.call_log.order, **job}
     return run_harness(candidate, lambda done: pytest_command(candidate, tests, {**whole, "finished": done}, start))
 

@@ -302,13 +302,20 @@ def test_a_cases_name_rules_out_forks_only_if_it_is_the_fork_that_changes_it(gra
         assert value_of(grader, bug_in(tmp_path, {"tests/test_lib.py": TESTS + cases}), IS_FORK) == is_forked
 
 
-def test_a_projects_settings_do_not_turn_pytest_cov_on(tmp_path):
-    task = bug_in(tmp_path, {"pytest.ini": "[pytest]\naddopts = --cov lib --cov-fail-under 100\n"})
-    repository = task.repository.model_copy(update={"requirements": ("pytest==9.2.0", "pytest-cov==7.0.0")})
-    task = task.model_copy(update={"repository": repository})
+def test_pytest_cov_stays_off_and_pytest_timeouts_limit_is_a_timeout(tmp_path):
+    more = "import pytest\n@pytest.mark.timeout(0.5, func_only=True)\ndef test_hang():\n    while True: pass\n"
+    more += "def test_last(): pass\n"
+    files = {"pytest.ini": "[pytest]\naddopts = --cov lib --cov-fail-under 100\n", "tests/test_lib.py": TESTS + more}
+    plugins = ("pytest==9.2.0", "pytest-cov==7.0.0", "pytest-timeout==2.4.0")
+    task = bug_in(tmp_path, files)
+    task = task.model_copy(update={"repository": task.repository.model_copy(update={"requirements": plugins})})
+    others = ("tests/test_lib.py::test_hang", "tests/test_lib.py::test_last")
+    hanging = task.model_copy(update={"tests": task.tests.model_copy(update={"pass_to_pass": others})})
     with LocalGrader(SandboxConfig(slots=1)) as grader:
         assert value_of(grader, task, "sys.gettrace() is None", "import sys")
-        assert attempt(grader, task, FIX).status == "passed"
+        assert statuses(attempt(grader, hanging, FIX)) == ["passed", "timeout", "passed"]
+    with LocalGrader(SandboxConfig(slots=1, max_timeouts=1)) as grader:
+        assert statuses(attempt(grader, hanging, FIX)) == ["passed", "timeout", "not_run"]
 
 
 def test_bugs_in_different_files_share_a_container_that_shows_neither_fix(grader_with, tmp_path, commands):

@@ -47,6 +47,7 @@ def _start() -> List[Any]:
     reporter.send(signal="started")
     wanted = json.loads(os.environ.get("REPAIRGYM_ONLY_TESTS", "[]"))
     selection: Dict[str, Any] = {"wanted": wanted, "finished": [], "fail_fast": False, "control": None}
+    selection.update(may_fail=[], may_restart=False)
     tracing = [run_pytest.Plugin(selection, reporter)] if job["is_traced"] else []
     return [*tracing, Outcomes(reporter, job["is_traced"]), guard.Guard(job, reporter)]
 

@@ -24,7 +24,7 @@ class Plugin:
     def __init__(self, job: Dict[str, Any], reporter: evidence.Reporter) -> None:
         self._wanted, self._finished = set(job["wanted"]), set(job["finished"])
         self._reporter, self._fail_fast, self._control = reporter, job["fail_fast"], job["control"]
-        self._may_fail = set(job.get("may_fail", ()))
+        self._may_fail, self._may_restart = set(job["may_fail"]), job["may_restart"]
         self._status, self._message = "failed", ""
         self._error: Optional[BaseException] = None
         self._has_skipped = False
@@ -74,6 +74,9 @@ class Plugin:
         if self._has_skipped and self._status == "passed":  # It was an expected failure, or a subtest.
             self._reporter.send(finding="it makes " + item.nodeid + " skip or xfail", of=item.nodeid)
         self._reporter.finish(item.nodeid, self._status, self._error, self._message)
+        if self._status == "timeout" and self._may_restart:  # The host decides whether the other tests still run.
+            self._reporter.send(more=True)
+            os._exit(1)
         may_fail = item.name == self._control or self._may_fail.intersection(node_ids.aliases(item.nodeid))
         if self._fail_fast and self._status == "failed" and not may_fail:
             os._exit(1)
@@ -83,10 +86,11 @@ class Plugin:
         with self._reporter.tracer.paused():  # To show a failure, pytest calls the `__repr__` of each argument.
             report = (yield).get_result()
         self._has_skipped |= report.skipped
-        if self._status == "failed":
+        if self._status in ("failed", "timeout"):
             return
         if report.failed:
-            self._status, self._error = "failed", call.excinfo.value if call.excinfo else None
+            self._error = call.excinfo.value if call.excinfo else None
+            self._status = "timeout" if _is_from_pytest_timeout(self._error) else "failed"
             self._message = "" if self._error else str(report.longrepr)
         elif report.skipped:
             # A failure is expected only if the test says so: the code under test can call pytest.xfail() too.
@@ -178,6 +182,10 @@ class Ending:
 
 def _must_fail() -> None:
     unittest.TestCase().assertEqual(sum([1, 2]), 4)
+
+
+def _is_from_pytest_timeout(error: Optional[BaseException]) -> bool:
+    return isinstance(error, pytest.fail.Exception) and str(error).startswith(("Timeout >", "Timeout (>"))
 
 
 def _expects_failure(item: Any) -> bool:
