@@ -36,15 +36,16 @@ KINDS = ("did not apply", "same as another", "inside functions", "module-level",
 
 
 def plain_seconds(task, config):
-    """The processor time of pytest on the task's commit, in the task's environment."""
+    """The processor time of pytest on the task's commit. It is given the test modules if it cannot run without."""
     whole = project_task(Path(task.repository.path)).model_copy(update={"repository": task.repository})
     with LocalGrader(config) as grader:
         session = grader.open_session(whole, LIMITS)
-        runs = [{"path": None, "arguments": [*OPTIONS, *task.tests.options]}] * 3
-        timed = [run["plain"] for run in time_plain_pytest(session, runs, is_first=True)]
-    if any(os.waitstatus_to_exitcode(status) not in (0, 1) for _, status in timed):
-        sys.exit(f"pytest cannot run in {task.repository.path}")
-    return statistics.median(seconds for seconds, _ in timed)
+        for paths in ((), whole.tests.files):
+            runs = [{"path": None, "arguments": [*OPTIONS, *task.tests.options, *paths]}] * 3
+            timed = [run["plain"] for run in time_plain_pytest(session, runs, is_first=True)]
+            if all(os.waitstatus_to_exitcode(status) in (0, 1) for _, status in timed):
+                return statistics.median(seconds for seconds, _ in timed)
+    sys.exit(f"pytest cannot run in {task.repository.path}")
 
 
 def changes_of(task, patch, tree):
