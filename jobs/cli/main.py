@@ -54,7 +54,7 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     restore_proxies()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if sys.argv[1:2] in (["grade"], ["eval"], ["fix"], ["tasks"]):
+    if sys.argv[1:2] in (["grade"], ["eval"], ["fix"], ["tasks"], ["reward-accuracy"]):
         stop_promptly()
     try:
         app()

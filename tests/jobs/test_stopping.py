@@ -179,3 +179,14 @@ threading.Thread(target=threading.Event().wait).start()
 signal.raise_signal(signal.SIGTERM)
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60).returncode == 130
+
+
+@pytest.mark.parametrize("command", ["grade", "eval", "fix", "tasks", "reward-accuracy", "train"])
+def test_every_command_that_runs_tests_stops_promptly_but_train_finishes_its_step(command):
+    script = f"""import signal, sys
+from repairgym.jobs.cli import main
+main.app, sys.argv = lambda: print(signal.getsignal(signal.SIGTERM).__qualname__), ["repairgym", "{command}"]
+main.main()
+"""
+    handler = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert handler.startswith("stop_promptly") == (command != "train")
