@@ -4,7 +4,6 @@ Environments see them as `hermes` text, as they do an endpoint's. The tokens sta
 """
 
 import contextlib
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -12,8 +11,8 @@ from typing import Any, cast
 
 from repairgym.common import InputError
 from repairgym.envs.agents.tool_calls import ToolCall, split_native, write_call
-from repairgym.envs.prompts.template import QUESTION, USE_TEXT, ChatTemplate, message_with_calls
-from repairgym.tasks import TAGS, answer_of
+from repairgym.envs.prompts.template import QUESTION, THINKING_TAG, USE_TEXT, ChatTemplate, message_with_calls
+from repairgym.tasks import answer_of
 
 HARMONY_TAGS = ("<|channel|>", "<|start|>", "<|end|>")
 _HARMONY = {
@@ -39,7 +38,6 @@ _HARMONY = {
 """gpt-oss's format. TRL's description of it misses a call that names its tool after the channel."""
 _PROBE = ToolCall("edit", {"path": "12", "new": "    if a < b:\n        return 'a', \"b\\n\"\n"})
 """Parsers go wrong on text that looks like a number, on quotes, and on the whitespace around code."""
-_TAG = re.compile("|".join(map(re.escape, [*TAGS, *TAGS.values()])))
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class OwnCalls:
         """A demonstration with calls, as the model would write it after its prompt."""
         said, calls = split_native(reply)
         prose = answer_of(said).strip()
-        thinking = _TAG.sub("", said.removesuffix(prose)).strip()
+        thinking = THINKING_TAG.sub("", said.removesuffix(prose)).strip()
         message = message_with_calls(calls, prose)
         if thinking and prose and self.response_template == _HARMONY:  # It has room for only one of them.
             message["content"] = f"{thinking}\n{prose}"

@@ -20,6 +20,7 @@ _REPLY, _NEXT, _OTHER = (uuid.uuid4().hex for _ in range(3))
 """These marks are random, so that no file or output can hold one. They differ between processes, so none is cached."""
 QUESTION = {"role": "user", "content": _ASKED}
 _ANSWER = {"role": "assistant", "content": _REPLY}
+THINKING_TAG = re.compile("|".join(map(re.escape, [*TAGS, *TAGS.values()])))
 USE_TEXT = "set env.agent.tool_format to `text`"
 
 
@@ -110,8 +111,7 @@ class ChatTemplate:
         if rest.startswith(header):
             return rest.removeprefix(header)
         # The prompt has thinking tags that a stored reply lacks, or has in another form.
-        tags = "|".join(map(re.escape, [*TAGS, *TAGS.values()]))
-        rest = rest.removeprefix(re.split(tags, header)[0])
+        rest = rest.removeprefix(THINKING_TAG.split(header)[0])
         if not self.opened_thinking:
             return rest
         rest, closing = rest.removeprefix(self.opened_thinking), TAGS[self.opened_thinking]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from repairgym.sandbox.grading.candidate import Candidate, Observations
 from repairgym.sandbox.grading.protection import patched_files
 from repairgym.tasks import Patch, SuiteTests, TestResult, reference_of
+from repairgym.tasks.making.whole_suite import function_of
 
 _SCRIPT = re.compile(r"\.[cm]?[jt]s$")
 Observe = Callable[[Candidate], Observations]
@@ -41,8 +42,8 @@ def lost_names(candidate: Candidate, reported: set[str], observe: Observe) -> li
     # A run that fails also has names that are no tests, such as that of a file that did not load.
     text = "\n".join(reported)
     missing = {name for name in missing if name in baseline.tests_passed or not _is_part_of(name, text)}
-    functions = {name.partition("[")[0] for name in reported}
-    missing = {name for name in missing if name.partition("[")[0] not in functions}
+    functions = set(map(function_of, reported))
+    missing = {name for name in missing if function_of(name) not in functions}
     new = {name for name in new if not _SCRIPT.search(name)}  # Node reports a file that ran no test as one that passed.
     if new:  # Names may vary from run to run, or with the code.
         missing &= baseline.tests_passed
@@ -63,7 +64,7 @@ def _unrepaired(candidate: Candidate) -> Candidate:
 
 
 def _cases(names: Iterable[str]) -> Counter[str]:
-    return Counter(name.partition("[")[0] for name in names if name.endswith("]") and "[" in name)
+    return Counter(function_of(name) for name in names if name.endswith("]") and "[" in name)
 
 
 def _is_part_of(name: str, text: str) -> bool:

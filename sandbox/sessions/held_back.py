@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from repairgym.tasks import Changes, SuiteTests, Task, split_lines, try_parse
+from repairgym.tasks.making.whole_suite import function_of
 
 T = TypeVar("T")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -39,7 +40,7 @@ def without_held_back(task: Task, sources: Mapping[str, str]) -> Changes:
 
 def _functions(ids: Sequence[str]) -> list[tuple[str, ...]]:
     """Each test function once, as its module's path, its classes and its name."""
-    return list(dict.fromkeys(tuple(each.partition("[")[0].split("::")) for each in ids if "::" in each))
+    return list(dict.fromkeys(tuple(function_of(each).split("::")) for each in ids if "::" in each))
 
 
 def _without_functions(text: str, names: list[tuple[str, ...]]) -> str:

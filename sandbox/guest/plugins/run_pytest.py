@@ -77,8 +77,8 @@ class Plugin:
         if self._status == "timeout" and self._may_restart:  # The host decides whether the other tests still run.
             self._reporter.send(more=True)
             os._exit(1)
-        may_fail = item.name == self._control or self._may_fail.intersection(node_ids.aliases(item.nodeid))
-        if self._fail_fast and self._status == "failed" and not may_fail:
+        has_failed = self._status == "failed" and item.name != self._control
+        if self._fail_fast and has_failed and self._may_fail.isdisjoint(node_ids.aliases(item.nodeid)):
             os._exit(1)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
